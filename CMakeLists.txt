@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.22)
+project(shoal VERSION 0.1.0 DESCRIPTION "Fast collective communication" LANGUAGES CXX)
+
+option(SHOAL_BUILD_TESTS "Build the tests" OFF)
+option(SHOAL_BUILD_EXAMPLES "Build the examples" OFF)
+option(SHOAL_BUILD_BENCHMARKS "Build the comparisons with other libraries" OFF)
+option(SHOAL_WERROR "Treat warnings as errors" OFF)
+set(SHOAL_SANITIZE "" CACHE STRING "The argument of -fsanitize, if any")
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+# Before the flags below, which are not for other people's code.
+include(cmake/dependencies.cmake)
+
+add_compile_options(-Wall -Wextra $<$<BOOL:${SHOAL_WERROR}>:-Werror>)
+if(SHOAL_SANITIZE)
+  add_compile_options(-fsanitize=${SHOAL_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  # ThreadSanitizer ignores fences. Ours order wake-ups, which tests/model checks instead.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-tsan>)
+  add_link_options(-fsanitize=${SHOAL_SANITIZE})
+endif()
+
+add_subdirectory(src)
+add_subdirectory(cli)
+if(SHOAL_BUILD_EXAMPLES OR SHOAL_BUILD_TESTS)
+  add_subdirectory(examples)
+endif()
+if(SHOAL_BUILD_BENCHMARKS)
+  add_subdirectory(bench)
+endif()
+if(SHOAL_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+include(cmake/install.cmake)

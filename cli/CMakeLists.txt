@@ -1,0 +1,13 @@
+add_executable(shoal_cli main.cpp)
+set_target_properties(shoal_cli PROPERTIES OUTPUT_NAME shoal)
+target_link_libraries(shoal_cli PRIVATE shoal CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
+                                        PkgConfig::hwloc)
+target_include_directories(shoal_cli PRIVATE .)
+# The command only parses, starts and prints, so optimising it further only slows the build.
+set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+foreach(command run bench explain topology)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${command}/CMakeLists.txt)
+    add_subdirectory(${command})
+  endif()
+endforeach()

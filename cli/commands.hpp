@@ -1,0 +1,51 @@
+// The subcommands. Each returns the exit status, or throws a shoal::Error.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace shoal::cli {
+
+inline constexpr int exit_failed = 1;
+inline constexpr int exit_bad_input = 2;
+
+struct RunOptions {
+  int ranks = 1;
+  bool label = false;
+  bool pin = true;
+  std::vector<std::string> command;
+};
+int run(const RunOptions& options);
+
+struct BenchOptions {
+  std::string collective = "all_reduce";
+  int ranks = 0;  // 0 for one on each core.
+  std::size_t min_bytes = 8;
+  std::size_t max_bytes = std::size_t{64} << 20;
+  double factor = 2;
+  std::string type = "float32";
+  std::string op = "sum";
+  std::string algorithm;
+  bool json = false;
+  std::string plot;
+};
+int bench(const BenchOptions& options);
+
+struct ExplainOptions {
+  std::string collective;
+  int ranks = 0;  // 0 to take the number from the rank table.
+  std::size_t bytes = 0;
+  std::string type = "float32";
+  int root = 0;
+  int rank = 0;  // Whose steps to list.
+  std::string rank_table;
+  std::string algorithm;
+  bool json = false;
+  std::string plot;
+};
+int explain(const ExplainOptions& options);
+
+int topology(const std::string& file, bool json);
+
+}  // namespace shoal::cli

@@ -1,0 +1,15 @@
+# Every path in the installed tree is relative, so that it can be moved.
+include(CMakePackageConfigHelpers)
+
+set_target_properties(shoal_cli PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+install(TARGETS shoal_cli RUNTIME DESTINATION bin)
+install(TARGETS shoal EXPORT shoal LIBRARY DESTINATION lib)
+install(DIRECTORY include/shoal DESTINATION include)
+install(FILES LICENSE DESTINATION share/doc/shoal)
+
+install(EXPORT shoal NAMESPACE shoal:: FILE shoalConfig.cmake DESTINATION lib/cmake/shoal)
+write_basic_package_version_file(shoalConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/shoalConfigVersion.cmake DESTINATION lib/cmake/shoal)
+
+configure_file(cmake/shoal.pc.in shoal.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/shoal.pc DESTINATION lib/pkgconfig)

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shoal/call.hpp"
+#include "shoal/export.hpp"
+#include "shoal/handle.hpp"
+
+namespace shoal {
+
+/// What is left unset comes from the parent communicator, or else from the environment.
+struct Options {
+  /// Appears in messages. A subgroup's name also tells it from others with the same ranks.
+  std::string name{};
+  /// Tells a subgroup from others with the same ranks and name.
+  std::uint64_t id = 0;
+  /// How long a wait may last without progress, as `SHOAL_TIMEOUT`.
+  std::optional<std::chrono::duration<double>> timeout{};
+  /// Forces an algorithm where it applies, as `SHOAL_ALGORITHM`. All ranks must agree.
+  std::string algorithm{};
+};
+
+/// The calls of a communicator in the form that returns a `Handle` and never waits for a peer.
+class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
+ public:
+  Handle run(const Call& call) const;
+  Handle run(const Batch& batch) const;
+
+ private:
+  friend class Communicator;
+  explicit AsyncCalls(std::shared_ptr<detail::Membership> membership)
+      : membership_(std::move(membership)) {}
+  Handle start(std::span<const Call> calls) const;
+
+  std::shared_ptr<detail::Membership> membership_;
+};
+
+/// One rank's place in a group: a cheap handle, whose copies share the group. Its calls block.
+/// Any thread may use it, as long as the collectives start in the same order on every rank.
+///
+/// A bad argument throws before anything is sent, and changes nothing. Any other error fails the
+/// communicator for good: its later calls throw the same error, and its peers' calls fail too.
+///
+/// Destroying the last copy never waits for a peer. What the rank has sent still arrives, and its
+/// unfinished asynchronous calls are aborted unless a `Handle` is still held.
+class SHOAL_API Communicator : public Calls<Communicator> {
+ public:
+  explicit Communicator(std::shared_ptr<detail::Membership> membership)
+      : membership_(std::move(membership)) {}
+
+  int rank() const;
+  int size() const;
+  const std::string& name() const;
+  /// Each member's rank in the communicator with which the job started.
+  const std::vector<int>& world_ranks() const;
+
+  void run(const Call& call) const;
+  void run(const Batch& batch) const;
+  /// `world.async().all_reduce(in, out)` starts the call and returns its `Handle`.
+  AsyncCalls async() const;
+
+  /// The group of `ranks`, numbered in that order. Only its members call, and none waits.
+  /// Groups with the same ranks, name and id are matched in the order of their creation.
+  Communicator subgroup(const std::vector<int>& ranks, const Options& options = {}) const;
+  /// A collective: ranks with one colour form a group, ordered by key and then by rank.
+  /// A negative colour joins none.
+  std::optional<Communicator> split(int colour, int key = 0, const Options& options = {}) const;
+  /// Aborts this communicator and returns one of the ranks that have neither died nor left the
+  /// job, in the same order. All of those must call. If another dies meanwhile, call again.
+  Communicator shrink() const;
+
+  /// Fails the communicator without the peers' help. On return, no call uses its buffers any more.
+  void abort() const;
+  /// The error that failed the communicator, or null.
+  std::exception_ptr error() const;
+
+ private:
+  friend struct detail::Membership;
+
+  std::shared_ptr<detail::Membership> membership_;
+};
+
+}  // namespace shoal

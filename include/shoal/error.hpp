@@ -1,0 +1,33 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "shoal/export.hpp"
+
+namespace shoal {
+
+enum class ErrorCode {
+  invalid_argument = 1,  ///< A bad argument, setting or file. Nothing was sent.
+  unsupported,           ///< A valid request that this build cannot serve. Nothing was sent.
+  mismatch,              ///< Ranks disagree about a call, or about the job.
+  timeout,               ///< A wait made no progress for the length of the timeout.
+  peer_died,             ///< A rank was killed or crashed.
+  peer_left,             ///< A rank exited, or destroyed its communicator, while it was needed.
+  aborted,               ///< A rank called `abort`.
+  system,                ///< The machine refused memory, a descriptor or a thread.
+  forked,                ///< The communicator belongs to the parent of this process.
+};
+
+/// Every failure that Shoal reports.
+class SHOAL_API Error : public std::runtime_error {
+ public:
+  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+
+  ErrorCode code() const noexcept { return code_; }
+
+ private:
+  ErrorCode code_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,3 @@
+#pragma once
+
+#define SHOAL_API __attribute__((visibility("default")))

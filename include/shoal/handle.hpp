@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <exception>
+#include <functional>
+#include <memory>
+
+#include "shoal/export.hpp"
+
+namespace shoal {
+
+namespace detail {
+struct Membership;
+class Task;
+}  // namespace detail
+
+/// An asynchronous call. It makes progress whether or not anybody waits, and its buffers must live
+/// until it has completed or failed. A handle keeps its communicator alive. Any thread may use it.
+class SHOAL_API Handle {
+ public:
+  /// A call that has already completed.
+  Handle() = default;
+
+  /// Whether the call has completed. Never waits for a peer. Throws the call's error, if any.
+  bool test() const;
+  /// Blocks until the call has completed. Throws its error, if any.
+  void wait() const;
+  /// As `wait`, but returns false after `limit`, and the call goes on.
+  bool wait_for(std::chrono::duration<double> limit) const;
+  /// Runs `callback` once the call has ended, with its error or null: at once if it already has,
+  /// otherwise on whichever thread sees it end. The callback may make further calls.
+  void then(std::function<void(std::exception_ptr)> callback) const;
+
+ private:
+  friend class AsyncCalls;
+  friend class Stream;
+
+  std::shared_ptr<detail::Membership> membership_;
+  std::shared_ptr<detail::Task> task_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,57 @@
+// The ways to start a job. Each blocks until all ranks have joined, or throws at the timeout.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shoal/communicator.hpp"
+#include "shoal/export.hpp"
+
+namespace shoal {
+
+/// From the environment of `shoal run`, torchrun, mpirun or srun, and from `RANK_TABLE_FILE` if
+/// that is set. With no launcher, a group of one.
+SHOAL_API Communicator init(const Options& options = {});
+
+/// All ranks at once, for as many threads. Does not wait.
+SHOAL_API std::vector<Communicator> init_all(int size, const Options& options = {});
+
+/// A job's secret token. One rank makes it, and the program copies its bytes to the others.
+struct RootInfo {
+  std::array<std::byte, 512> bytes;
+};
+SHOAL_API RootInfo make_root_info();
+SHOAL_API Communicator init(const RootInfo& root, int rank, int size, const Options& options = {});
+
+SHOAL_API Communicator init_from_rank_table(const std::filesystem::path& file, int rank,
+                                            const Options& options = {});
+
+/// A framework's key-value store, which all ranks can reach.
+class SHOAL_API Store {
+ public:
+  virtual ~Store() = default;
+  virtual void set(const std::string& key, const std::string& value) = 0;
+  /// Blocks until the key has been set, or throws.
+  virtual std::string get(const std::string& key) = 0;
+};
+/// Jobs that share a store at the same time need different names or ids.
+SHOAL_API Communicator init(Store& store, int rank, int size, const Options& options = {});
+
+/// A framework's all-gather: fills `all` with every rank's `own`, in rank order.
+using AllGather = std::function<void(std::span<const std::byte> own, std::span<std::byte> all)>;
+SHOAL_API Communicator init(const AllGather& all_gather, int rank, int size,
+                            const Options& options = {});
+
+/// The group of `ranks`, of which the caller is `own_rank`, both in the parent's numbering.
+/// It is derived from `parent`. If that is null, or has failed on any member, all members start
+/// afresh through `store`, and the log says so. Only members call.
+SHOAL_API Communicator init_subgroup(const Communicator* parent, Store& store,
+                                     const std::vector<int>& ranks, int own_rank,
+                                     const Options& options = {});
+
+}  // namespace shoal

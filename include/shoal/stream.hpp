@@ -1,0 +1,73 @@
+// Ordered queues of calls, across communicators.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "shoal/call.hpp"
+#include "shoal/communicator.hpp"
+#include "shoal/export.hpp"
+
+namespace shoal {
+
+/// A point in a stream. Copies share it, and any thread may use them.
+class SHOAL_API Event {
+ public:
+  /// An event that has already been reached.
+  Event() = default;
+
+  /// Whether all that came before it has ended. These three throw the stream's error, if any.
+  bool test() const;
+  void wait() const;
+  bool wait_for(std::chrono::duration<double> limit) const;
+
+ private:
+  friend class Stream;
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+class StreamCalls;
+
+/// Starts each item when the one before it has completed. Adding an item never waits for a peer.
+/// After an error the stream skips what follows, and reports that error from then on.
+/// Copies share the stream, any thread may use them, and its work goes on when the last is gone.
+class SHOAL_API Stream {
+ public:
+  Stream();
+
+  /// `stream.on(world).all_reduce(in, out)` adds the call. Bad arguments throw at once.
+  StreamCalls on(Communicator communicator) const;
+  /// Adds a function. It runs on whichever thread reaches it, which may be this one, now.
+  void then(std::function<void()> function) const;
+  /// Marks the present end of the stream.
+  Event record() const;
+  /// Holds back later items until `event` has been reached.
+  void wait(const Event& event) const;
+  /// Blocks until all that has been added has ended.
+  void synchronize() const { record().wait(); }
+
+ private:
+  friend class Event;
+  friend class StreamCalls;
+  class Queue;
+  std::shared_ptr<Queue> queue_;
+};
+
+class SHOAL_API StreamCalls : public Calls<StreamCalls> {
+ public:
+  void run(const Call& call) const;
+  void run(const Batch& batch) const;
+
+ private:
+  friend class Stream;
+  StreamCalls(Stream stream, Communicator communicator)
+      : stream_(std::move(stream)), communicator_(std::move(communicator)) {}
+
+  Stream stream_;
+  Communicator communicator_;
+};
+
+}  // namespace shoal

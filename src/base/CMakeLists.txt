@@ -1,0 +1,3 @@
+shoal_layer(
+  SOURCES cores.cpp descriptor.cpp doorbell.cpp fail.cpp half.cpp names.cpp process.cpp settings.cpp
+  USES fmt::fmt Threads::Threads)

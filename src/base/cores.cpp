@@ -1,0 +1,92 @@
+#include "base/cores.hpp"
+
+#include <sched.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <fstream>
+#include <string>
+
+namespace shoal::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+// In cores. An unlimited quota reads "max" in version 2 of control groups, and -1 in version 1.
+double quota_in(const fs::path& group) {
+  double quota = 0;
+  double period = 0;
+  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
+    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(group / "cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? quota / period : 0;
+}
+
+void take_tightest_quota(const fs::path& mount, fs::path group, Cores& cores) {
+  for (;; group = group.parent_path()) {
+    const fs::path folder = mount / group;
+    const double quota = quota_in(folder);
+    struct stat status {};
+    if (quota > 0 && (cores.quota == 0 || quota < cores.quota) &&
+        stat(folder.c_str(), &status) == 0) {
+      cores.quota = quota;
+      cores.quota_group = status.st_ino;
+    }
+    if (group.empty()) return;
+  }
+}
+
+}  // namespace
+
+Cores Cores::of_this_thread() {
+  Cores cores;
+  std::array<cpu_set_t, 2> mask{};
+  const bool known = sched_getaffinity(0, sizeof mask, mask.data()) == 0;
+  for (std::size_t cpu = 0; cpu < cores.allowed.size(); ++cpu) {
+    cores.allowed[cpu] = !known || CPU_ISSET_S(cpu, sizeof mask, mask.data());
+  }
+
+  // Each line is "number:controllers:path", with no controllers in version 2.
+  std::ifstream lines("/proc/self/cgroup");
+  for (std::string number, controllers, path; std::getline(lines, number, ':') &&
+                                              std::getline(lines, controllers, ':') &&
+                                              std::getline(lines, path);) {
+    if (controllers.empty() || ("," + controllers + ",").find(",cpu,") != std::string::npos) {
+      take_tightest_quota(fs::path("/sys/fs/cgroup") / controllers, fs::path(path).relative_path(),
+                          cores);
+    }
+  }
+  return cores;
+}
+
+Crowding crowding_of(const Cores& own, std::span<const Cores> all) {
+  decltype(own.allowed) shared;
+  std::size_t neighbours = 0;
+  decltype(own.allowed) under_quota;
+  std::size_t rationed = 0;
+  for (const Cores& other : all) {
+    if ((other.allowed & own.allowed).any()) {
+      shared |= other.allowed;
+      ++neighbours;
+    }
+    if (other.quota_group == own.quota_group) {
+      under_quota |= other.allowed;
+      ++rationed;
+    }
+  }
+  if (own.quota > 0 && own.quota < static_cast<double>(std::min(rationed, under_quota.count()))) {
+    return Crowding::rationed;
+  }
+  return neighbours > shared.count() ? Crowding::shared : Crowding::none;
+}
+
+double ranks_per_core(std::span<const Cores> all) {
+  decltype(Cores::allowed) usable;
+  for (const Cores& each : all) usable |= each.allowed;
+  return std::max(1.0, static_cast<double>(all.size()) / static_cast<double>(usable.count()));
+}
+
+}  // namespace shoal::detail

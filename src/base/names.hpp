@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+
+namespace shoal::detail {
+
+// The position of `name` in `valid`, or an error that lists what is valid for `what`.
+std::size_t find_name(std::string_view what, std::string_view name,
+                      std::span<const std::string_view> valid);
+
+}  // namespace shoal::detail

@@ -1,0 +1,80 @@
+#include "base/process.hpp"
+
+#include <pthread.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <vector>
+
+#include "base/fail.hpp"
+#include "base/hash.hpp"
+
+namespace shoal::detail {
+namespace {
+
+struct Process {
+  std::atomic<std::uint64_t> id;
+  std::uint64_t forks = 0;
+  std::mutex mutex;
+  std::vector<std::atomic<bool>*> exit_flags;
+};
+
+Process& process();
+
+void before_fork() {
+  process().mutex.lock();
+  ++process().forks;
+}
+
+void after_fork_in_parent() { process().mutex.unlock(); }
+
+void after_fork_in_child() {
+  Process& self = process();
+  self.id = Hash().add(self.id).add(self.forks).add(getpid()).value();
+  // The parent's ranks do not leave when its child exits.
+  self.exit_flags.clear();
+  self.mutex.unlock();
+}
+
+void at_exit() {
+  const std::lock_guard lock(process().mutex);
+  for (std::atomic<bool>* flag : process().exit_flags) *flag = true;
+}
+
+// Never destroyed: other threads may still use it while the process exits.
+Process& process() {
+  static Process* const self = [] {
+    std::uint64_t id = 0;
+    fill_random(std::as_writable_bytes(std::span(&id, 1)));
+    auto* made = new Process;
+    made->id = id;
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    std::atexit(at_exit);
+    return made;
+  }();
+  return *self;
+}
+
+}  // namespace
+
+void fill_random(std::span<std::byte> bytes) {
+  if (getentropy(bytes.data(), bytes.size()) != 0) fail_system("get random bytes");
+}
+
+std::uint64_t process_id() { return process().id; }
+
+ForkCheck::ForkCheck() : current_(&process().id), made_in_(*current_) {}
+
+ExitFlag::ExitFlag(std::atomic<bool>& flag) : flag_(&flag) {
+  const std::lock_guard lock(process().mutex);
+  process().exit_flags.push_back(flag_);
+}
+
+ExitFlag::~ExitFlag() {
+  const std::lock_guard lock(process().mutex);
+  std::erase(process().exit_flags, flag_);
+}
+
+}  // namespace shoal::detail

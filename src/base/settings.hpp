@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "shoal/communicator.hpp"
+
+namespace shoal::detail {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// Saturates, so that an infinite limit is a time that never comes.
+Clock::time_point deadline_after(Seconds limit);
+
+enum class Family : std::uint8_t { mesh, ring, rhd, nhr, hierarchical, concurrent_mesh_nhr };
+std::string_view to_string(Family family);
+Family parse_family(std::string_view name, std::string_view what = "algorithm");
+
+enum class LogLevel : std::uint8_t { warn, info, debug };
+
+// Read once, when a job starts. A bad value is an error that lists the valid ones.
+struct Settings {
+  static Settings from_environment();
+  Settings with(const Options& options) const;
+
+  bool logs(LogLevel level) const { return level <= log_level; }
+  void log(LogLevel level, std::string_view text) const;
+
+  std::optional<Family> algorithm;
+  Seconds timeout{1800};
+  bool reproducible = false;
+  LogLevel log_level = LogLevel::warn;
+};
+
+void warn(std::string_view text);
+
+// An empty variable counts as unset.
+std::optional<std::string> environment(const char* name);
+
+}  // namespace shoal::detail

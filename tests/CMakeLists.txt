@@ -1,0 +1,25 @@
+include(GoogleTest)
+
+# What the sanitizer presets build and run.
+add_custom_target(sanitized_tests)
+
+# shoal_test(NAME [SANITIZED] SOURCES ... USES ...) makes the GoogleTest program NAME_test.
+function(shoal_test name)
+  cmake_parse_arguments(ARG "SANITIZED" "" "SOURCES;USES" ${ARGN})
+  add_executable(${name}_test ${ARG_SOURCES})
+  target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name}_test PRIVATE ${ARG_USES} GTest::gmock GTest::gtest_main)
+  # Tests spend their time in the library, so optimising them further only slows the build.
+  target_compile_options(${name}_test PRIVATE -O1)
+  if(ARG_SANITIZED)
+    add_dependencies(sanitized_tests ${name}_test)
+    set(labels PROPERTIES LABELS sanitized)
+  endif()
+  gtest_discover_tests(${name}_test DISCOVERY_TIMEOUT 60 ${labels})
+endfunction()
+
+foreach(suite support kernels schedule explain rank_table bootstrap api failures cli model install)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${suite}/CMakeLists.txt)
+    add_subdirectory(${suite})
+  endif()
+endforeach()
