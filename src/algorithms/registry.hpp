@@ -1,0 +1,27 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/settings.hpp"
+#include "schedule/schedule.hpp"
+
+namespace shoal::detail {
+
+struct Algorithm {
+  Collective collective;
+  Family family;
+  std::string_view variant;  // Empty if the family has only one for this collective.
+  Schedule (*build)(Seat);
+
+  std::string name() const;
+  bool serves(int ranks) const { return ranks > 1 || family == Family::mesh; }
+  // Whether every reduction is one step over all ranks, in rank order.
+  bool keeps_rank_order() const { return family == Family::mesh; }
+};
+
+// Mesh comes first. None for send and recv. A call's signature holds a position in this list.
+std::span<const Algorithm> algorithms_for(Collective collective);
+
+}  // namespace shoal::detail

@@ -1,0 +1,43 @@
+// The loops that touch user data. Pointers need no alignment, not even their element's.
+#pragma once
+
+#include <cstddef>
+
+#include "shoal/types.hpp"
+
+namespace shoal::detail {
+
+enum class Stores : bool {
+  cached,
+  // Past the cache, for large outputs. Other cores see them in order only after `finish_streaming`.
+  streamed,
+};
+
+struct Reduction {
+  const std::byte* const* sources;
+  int source_count;        // At least 1.
+  std::byte* destination;  // May be one of the sources, but overlaps none in any other way.
+  std::size_t bytes;
+  // For `Reduce::avg`, what the sum is divided by: the number of ranks in a final step, else 1.
+  int divisor;
+  Stores stores;
+};
+
+// Combines the sources from first to last; 16-bit floats in float32, rounded once to nearest even.
+// Every NaN comes out as the type's positive quiet NaN with no payload, and every bool as 0 or 1.
+// The bits depend on neither the instruction set, the length, the alignment nor `stores`.
+using ReduceKernel = void (*)(const Reduction&);
+using CopyKernel = void (*)(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores);
+
+// The kernels of one instruction set.
+struct Kernels {
+  // Null where `can_reduce` is false.
+  ReduceKernel reduce[data_type_count][reduce_count];
+  CopyKernel copy;
+  void (*finish_streaming)();
+};
+
+// For the best instruction set that Highway allows at this moment. Keep the reference.
+const Kernels& best_kernels();
+
+}  // namespace shoal::detail

@@ -1,0 +1,1 @@
+shoal_layer(SOURCES schedule.cpp USES shoal_base)

@@ -1,0 +1,95 @@
+// An algorithm as data: one rank's steps, with no pointer, byte count or protocol.
+//
+// A collective's data is cut into slices, and slice s means the same place in the input, the output
+// and the scratch. (A buffer that holds only this rank's part has just the slice `rank`.) A rank
+// takes its steps in order. Messages between two ranks arrive in order, and each is received in the
+// round in which it is sent.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shoal/types.hpp"
+
+namespace shoal::detail {
+
+// The slices first, first + stride, ..., modulo the schedule's number of slices.
+struct Slices {
+  int first = 0;
+  int count = 1;
+  int stride = 1;
+
+  int at(int index, int total) const { return (first + index * stride) % total; }
+};
+
+enum class Place : std::uint8_t { input, output, scratch, peer };
+
+struct End {
+  Place place;
+  int peer = -1;
+
+  bool is_peer() const { return place == Place::peer; }
+};
+
+inline constexpr End input{Place::input};
+inline constexpr End output{Place::output};
+inline constexpr End scratch{Place::scratch};
+constexpr End peer(int rank) { return {Place::peer, rank}; }
+
+// Either a send, from one local buffer to some peers, or a write to one local buffer, of one source
+// or of the reduction of several, in order. All its slices travel as one message.
+struct Step {
+  int round;
+  Slices slices;
+  std::vector<End> sources;
+  std::vector<End> destinations;
+  // The reduction has every rank's contribution, so this is where an average divides.
+  bool completes = false;
+
+  bool sends() const { return destinations.front().is_peer(); }
+};
+
+// `slices` and `rounds` are the same on every rank.
+struct Schedule {
+  int slices = 1;
+  int rounds = 1;
+  std::vector<Step> steps;
+};
+
+// Whose schedule is wanted.
+struct Seat {
+  int rank;
+  int size;
+  int root = 0;
+
+  int ahead(int distance) const { return (rank + distance) % size; }
+  int behind(int distance) const { return (rank + size - distance) % size; }
+  // The distance from the root, for algorithms that work outward from it.
+  int depth() const { return behind(root); }
+  bool is_root() const { return rank == root; }
+};
+
+class ScheduleBuilder {
+ public:
+  explicit ScheduleBuilder(int slices) { schedule_.slices = slices; }
+
+  // Opens a round, the first one too; local steps before it join it. Idle ranks count it as well.
+  void next_round() { ++round_; }
+  void copy(Slices slices, End from, End to) { add(slices, {from}, {to}); }
+  void multicast(Slices slices, End from, std::vector<End> peers);
+  void reduce(Slices slices, std::vector<End> sources, End to, bool completes);
+  Schedule finish();
+
+ private:
+  void add(Slices slices, std::vector<End> sources, std::vector<End> destinations);
+
+  Schedule schedule_;
+  int round_ = -1;
+};
+
+// For each step, whether it is a send whose peers may read its source where it lies, at any time
+// until they have finished that round. They may unless this rank overwrites the source before it
+// has heard from all of them in a later round. In place, writing the output overwrites the input.
+std::vector<bool> lendable_steps(const Schedule& schedule, bool in_place);
+
+}  // namespace shoal::detail

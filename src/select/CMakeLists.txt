@@ -1,0 +1,1 @@
+shoal_layer(SOURCES cost.cpp selector.cpp USES shoal_algorithms)

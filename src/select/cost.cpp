@@ -1,0 +1,79 @@
+#include "select/cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+namespace shoal::detail {
+namespace {
+
+Load load_of(const Schedule& schedule, const Fabric& fabric) {
+  Load load;
+  int last_active = -1;
+  int last_wait = -1;
+  for (const Step& step : schedule.steps) {
+    const double slices = step.slices.count;
+    const int sources = static_cast<int>(step.sources.size());
+    int peers = static_cast<int>(step.destinations.size());
+    if (step.sends()) {
+      load.sent += slices * (fabric.multicast ? 1 : peers);
+    } else {
+      peers = static_cast<int>(std::count_if(step.sources.begin(), step.sources.end(),
+                                             [](End end) { return end.is_peer(); }));
+      load.received += slices * peers;
+      load.local += slices * (sources - peers + 1);
+      load.reduced += slices * (sources - 1);
+      if (peers > 0 && std::exchange(last_wait, step.round) != step.round) ++load.waits;
+    }
+    load.messages += peers;
+    if (peers > 0 && std::exchange(last_active, step.round) != step.round) ++load.active_rounds;
+  }
+  return load;
+}
+
+}  // namespace
+
+Profile profile_of(const Algorithm& algorithm, const Topology& topology) {
+  Profile profile;
+  const int ranks = topology.ranks;
+  for (const int rank : std::set{0, 1 % ranks, ranks / 2, ranks - 1}) {
+    const Schedule schedule = algorithm.build({rank, ranks});
+    profile.slices = schedule.slices;
+    profile.rounds = schedule.rounds;
+    profile.loads.push_back(load_of(schedule, topology.fabric));
+  }
+  return profile;
+}
+
+Cost cost_of(Collective collective, const Profile& profile, const Topology& topology,
+             std::size_t bytes) {
+  const Fabric& fabric = topology.fabric;
+  const double slice = static_cast<double>(bytes) / profile.slices;
+  const double chunk =
+      std::min(slice, static_cast<double>(chunk_bytes(collective, topology.ranks)));
+  const double passes = bytes == 0 ? 1 : std::ceil(slice / chunk);
+
+  Cost worst;
+  Cost mean;
+  for (const Load& load : profile.loads) {
+    // In the rounds that a rank sits out, the first chunk is on its way to it or the last from it.
+    const double hop = fabric.round + chunk * (fabric.byte_sent + fabric.byte_received);
+    const Cost cost{
+        .waiting = passes * std::max(load.waits, 1) * fabric.round +
+                   (profile.rounds - load.active_rounds) * hop,
+        .moving = passes * load.messages * fabric.message +
+                  slice * (load.sent * fabric.byte_sent + load.received * fabric.byte_received),
+        .computing = slice * (load.local + load.reduced) * fabric.byte_local,
+        .load = load,
+        .passes = static_cast<std::size_t>(passes)};
+    if (cost.total() >= worst.total()) worst = cost;
+    mean.moving += cost.moving / static_cast<double>(profile.loads.size());
+    mean.computing += cost.computing / static_cast<double>(profile.loads.size());
+  }
+  // A rank that shares its core also waits out its neighbours' work.
+  worst.waiting += (topology.ranks_per_core - 1) * (worst.waiting + mean.total());
+  return worst;
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "select/cost.hpp"
+
+namespace shoal::detail {
+
+// Sizes from one power of two up to the next share a choice, which is made for the lower one.
+inline constexpr int size_class_count = 65;
+constexpr int size_class(std::size_t bytes) { return static_cast<int>(std::bit_width(bytes)); }
+constexpr std::size_t class_bytes(int size_class) {
+  return size_class == 0 ? 0 : std::size_t{1} << (size_class - 1);
+}
+
+struct Preference {
+  std::optional<Family> forced;
+  bool reproducible = false;
+};
+
+struct Candidate {
+  const Algorithm* algorithm;
+  int rounds;
+  int slices;
+  Cost cost;
+  std::string_view excluded;  // Why it may not be chosen, or empty.
+};
+
+// Chooses among the algorithms of one collective.
+class Selector {
+ public:
+  Selector(Collective collective, const Topology& topology);
+
+  // In the order of `algorithms_for`. `floats` says whether the elements are floating-point.
+  std::vector<Candidate> candidates(int size_class, bool floats, Preference preference) const;
+
+ private:
+  Collective collective_;
+  Topology topology_;
+  std::vector<Profile> profiles_;
+};
+
+// The position of the quickest that is not excluded.
+std::size_t best_of(const std::vector<Candidate>& candidates);
+
+}  // namespace shoal::detail
