@@ -1,0 +1,136 @@
+// The one driver through which every library runs the grid. Each rank takes its orders from
+// grid.py over a socket and sleeps between them, so that libraries can take turns cell by cell.
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+namespace grid {
+
+inline constexpr std::size_t largest_bytes = std::size_t{64} << 20;
+
+// In the order of COLLECTIVES in grid.py.
+enum class Collective : std::int64_t {
+  all_reduce,
+  all_gather,
+  reduce_scatter,
+  all_to_all,
+  broadcast
+};
+
+struct Order {
+  Collective collective;
+  std::int64_t bytes;
+  std::int64_t calls;
+};
+
+struct Reply {
+  double mean_seconds;
+  std::int64_t wrong_elements;
+};
+
+// Small integers, so that sums are exact in any order.
+inline float value(int rank, std::size_t index, int call) {
+  return static_cast<float>(((static_cast<int>(index) + call) & 0xffff) + 7 * rank);
+}
+
+inline float expected(Collective collective, int rank, int ranks, std::size_t part,
+                      std::size_t index, int call) {
+  const auto sum_at = [&](std::size_t at) {
+    float sum = 0;
+    for (int peer = 0; peer < ranks; ++peer) sum += value(peer, at, call);
+    return sum;
+  };
+  const std::size_t own = static_cast<std::size_t>(rank) * part;
+  const int sender = static_cast<int>(index / part);
+  switch (collective) {
+    case Collective::all_reduce: return sum_at(index);
+    case Collective::all_gather: return value(sender, index % part, call);
+    case Collective::reduce_scatter: return sum_at(own + index);
+    case Collective::all_to_all: return value(sender, own + index % part, call);
+    case Collective::broadcast: break;
+  }
+  return value(0, index, call);
+}
+
+template <class Library>
+void call_once(Library& library, Collective collective, std::span<float> in, std::span<float> out) {
+  switch (collective) {
+    case Collective::all_reduce: return library.all_reduce(in, out);
+    case Collective::all_gather: return library.all_gather(in, out);
+    case Collective::reduce_scatter: return library.reduce_scatter(in, out);
+    case Collective::all_to_all: return library.all_to_all(in, out);
+    case Collective::broadcast: return library.broadcast(out);
+  }
+}
+
+template <class Library>
+Reply sample(Library& library, const Order& order, float* input, float* output) {
+  using Clock = std::chrono::steady_clock;
+  const int rank = library.rank();
+  const int ranks = library.size();
+  const Collective collective = order.collective;
+  const std::size_t whole = static_cast<std::size_t>(order.bytes) / sizeof(float);
+  const std::size_t part = whole / static_cast<std::size_t>(ranks);
+  const std::span in(input, collective == Collective::all_gather ? part : whole);
+  const std::span out(output, collective == Collective::reduce_scatter ? part : whole);
+  const std::span fresh =
+      collective != Collective::broadcast ? in : out.first(rank == 0 ? whole : 0);
+
+  const int warm_up = 1 + static_cast<int>(order.calls) / 8;
+  const int calls = warm_up + static_cast<int>(order.calls);
+  Clock::duration spent{};
+  for (int call = 0; call < calls; ++call) {
+    for (std::size_t i = 0; i < fresh.size(); ++i) fresh[i] = value(rank, i, call);
+    library.barrier();
+    const auto start = Clock::now();
+    call_once(library, collective, in, out);
+    if (call >= warm_up) spent += Clock::now() - start;
+  }
+  // Nobody's check may take a core from a rank that is still being timed.
+  library.barrier();
+
+  Reply reply{std::chrono::duration<double>(spent).count() / static_cast<double>(order.calls), 0};
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    reply.wrong_elements += out[i] != expected(collective, rank, ranks, part, i, calls - 1) ? 1 : 0;
+  }
+  return reply;
+}
+
+// Answers orders until grid.py hangs up. Both buffers hold `largest_bytes`.
+template <class Library>
+void serve(Library& library, const std::string& socket_path, float* input, float* output) {
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  socket_path.copy(address.sun_path, sizeof address.sun_path - 1);
+  const int line = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+  if (connect(line, reinterpret_cast<sockaddr*>(&address), sizeof address) != 0) {
+    throw std::runtime_error("cannot connect to " + socket_path);
+  }
+  Order order{};
+  while (read(line, &order, sizeof order) == sizeof order) {
+    const Reply reply = sample(library, order, input, output);
+    if (write(line, &reply, sizeof reply) != sizeof reply) break;
+  }
+  close(line);
+}
+
+// With buffers from the ordinary heap, aligned as PyTorch aligns its tensors.
+template <class Library>
+void serve(Library& library, const std::string& socket_path) {
+  auto* input = static_cast<float*>(std::aligned_alloc(64, largest_bytes));
+  auto* output = static_cast<float*>(std::aligned_alloc(64, largest_bytes));
+  serve(library, socket_path, input, output);
+  std::free(input);
+  std::free(output);
+}
+
+}  // namespace grid
