@@ -14,6 +14,9 @@ struct RunOptions {
   int ranks = 1;
   bool label = false;
   bool pin = true;
+  bool keep_going = false;
+  bool dry_run = false;
+  double grace_seconds = 3;
   std::vector<std::string> command;
 };
 int run(const RunOptions& options);
@@ -27,6 +30,9 @@ struct BenchOptions {
   std::string type = "float32";
   std::string op = "sum";
   std::string algorithm;
+  std::string buffers = "heap";
+  bool threads = false;
+  bool join = false;  // This process is one rank of a job that something else started.
   bool json = false;
   std::string plot;
 };

@@ -1,0 +1,57 @@
+#include "sizes.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <optional>
+
+#include "errors.hpp"
+
+namespace shoal::cli {
+namespace {
+
+constexpr std::array<std::string_view, 5> units = {"B", "KiB", "MiB", "GiB", "TiB"};
+
+std::optional<double> bytes_in(std::string_view unit) {
+  std::string upper;
+  for (const unsigned char letter : unit) {
+    if (letter != ' ') upper += static_cast<char>(std::toupper(letter));
+  }
+  if (upper.empty() || upper == "B") return 1;
+  for (std::size_t power = 1; power < units.size(); ++power) {
+    const std::string prefix(units[power].substr(0, 1));
+    if (upper == prefix || upper == prefix + "B" || upper == prefix + "IB") {
+      return std::pow(1024.0, power);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::size_t parse_size(std::string_view option, std::string_view text) {
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  const auto unit = bytes_in({end, text.end()});
+  if (error != std::errc{} || !unit || !(number >= 0)) {
+    refuse("{}: \"{}\" is not a size. Give bytes, as 4096, 64K, 16M, 1G or 4KiB.", option, text);
+  }
+  const double bytes = number * *unit;
+  // Below this a double holds every whole number.
+  if (bytes >= 0x1p53) refuse("{}: \"{}\" is too large.", option, text);
+  if (*unit == 1 && bytes != std::floor(bytes)) {
+    refuse("{}: \"{}\" is not a whole number of bytes.", option, text);
+  }
+  return static_cast<std::size_t>(bytes);
+}
+
+std::string format_size(double bytes) {
+  std::size_t power = 0;
+  for (; bytes >= 1024 && power + 1 < units.size(); ++power) bytes /= 1024;
+  return fmt::format("{:.4g} {}", bytes, units[power]);
+}
+
+}  // namespace shoal::cli
