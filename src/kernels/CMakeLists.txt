@@ -1,0 +1,1 @@
+shoal_layer(SOURCES kernels.cpp USES shoal_base hwy::hwy)

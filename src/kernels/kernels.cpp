@@ -1,0 +1,113 @@
+// The table of kernels. Highway compiles this file once for each instruction set in targets.hpp.
+#include "kernels/kernels.hpp"
+
+#include <cstdint>
+#include <type_traits>
+
+#include "base/fail.hpp"
+#include "kernels/targets.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/kernels.cpp"
+#include <hwy/foreach_target.h>
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include "kernels/loops-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::detail::HWY_NAMESPACE {
+namespace {
+
+// Types share a kernel wherever their bits would be the same.
+template <class T, Reduce op>
+constexpr ReduceKernel integer_kernel() {
+  if constexpr (op == Reduce::avg) {
+    return average_integers<T>;
+  } else if constexpr (op == Reduce::min || op == Reduce::max) {
+    return reduce<IntegerOperator<T, op>>;
+  } else if constexpr (op == Reduce::sum || op == Reduce::prod) {
+    return reduce<IntegerOperator<std::make_unsigned_t<T>, op>>;
+  } else {
+    return reduce<IntegerOperator<std::uint8_t, op>>;
+  }
+}
+
+constexpr void add(Kernels& table, DataType type, Reduce op, ReduceKernel kernel) {
+  table.reduce[static_cast<int>(type)][static_cast<int>(op)] = kernel;
+}
+
+template <class T, Reduce... ops>
+constexpr void add_integer_operators(Kernels& table) {
+  (add(table, data_type_of<T>(), ops, integer_kernel<T, ops>()), ...);
+}
+
+template <class... Ts>
+constexpr void add_integers(Kernels& table) {
+  (add_integer_operators<Ts, Reduce::sum, Reduce::prod, Reduce::min, Reduce::max, Reduce::avg,
+                         Reduce::bit_and, Reduce::bit_or, Reduce::bit_xor>(table),
+   ...);
+}
+
+template <class Format>
+constexpr void add_float(Kernels& table, DataType type) {
+  add(table, type, Reduce::sum, reduce<FloatArithmetic<Format, Reduce::sum>>);
+  add(table, type, Reduce::prod, reduce<FloatArithmetic<Format, Reduce::prod>>);
+  add(table, type, Reduce::avg, reduce<FloatArithmetic<Format, Reduce::avg>>);
+  add(table, type, Reduce::min, reduce<FloatExtreme<Format, Reduce::min>>);
+  add(table, type, Reduce::max, reduce<FloatExtreme<Format, Reduce::max>>);
+}
+
+constexpr void add_bool(Kernels& table) {
+  for (const Reduce op : {Reduce::sum, Reduce::max, Reduce::bit_or}) {
+    add(table, DataType::boolean, op, reduce<BoolOperator<Reduce::bit_or>>);
+  }
+  for (const Reduce op : {Reduce::prod, Reduce::min, Reduce::bit_and}) {
+    add(table, DataType::boolean, op, reduce<BoolOperator<Reduce::bit_and>>);
+  }
+  add(table, DataType::boolean, Reduce::bit_xor, reduce<BoolOperator<Reduce::bit_xor>>);
+}
+
+void finish_streaming() { hwy::FlushStream(); }
+
+constexpr Kernels make_kernels() {
+  Kernels table{};
+  add_integers<std::int8_t, std::int16_t, std::int32_t, std::int64_t>(table);
+  add_integers<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t>(table);
+  add_float<Float16Format>(table, DataType::float16);
+  add_float<BFloat16Format>(table, DataType::bfloat16);
+  add_float<Float32Format>(table, DataType::float32);
+  add_float<Float64Format>(table, DataType::float64);
+  add_bool(table);
+  table.copy = copy;
+  table.finish_streaming = finish_streaming;
+  return table;
+}
+
+const Kernels& target_kernels() {
+  static constexpr Kernels table = make_kernels();
+  return table;
+}
+
+}  // namespace
+}  // namespace shoal::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shoal::detail {
+
+HWY_EXPORT(target_kernels);
+
+const Kernels& best_kernels() {
+#if HWY_ARCH_X86
+  if (!__builtin_cpu_supports("ssse3")) {
+    fail(ErrorCode::unsupported,
+         "Shoal needs a processor with SSSE3. In a virtual machine, choose a newer CPU model.");
+  }
+#endif
+  return HWY_DYNAMIC_DISPATCH(target_kernels)();
+}
+
+}  // namespace shoal::detail
+#endif

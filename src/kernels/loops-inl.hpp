@@ -1,0 +1,201 @@
+// The walks over memory. A reduction makes one pass, however many sources it has.
+#if defined(SHOAL_KERNELS_LOOPS_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHOAL_KERNELS_LOOPS_INL
+#undef SHOAL_KERNELS_LOOPS_INL
+#else
+#define SHOAL_KERNELS_LOOPS_INL
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/kernels.hpp"
+#include "kernels/operators-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::detail::HWY_NAMESPACE {
+
+using Whole = hn::ScalableTag<std::uint8_t>;
+using Piece = hn::Full128<std::uint8_t>;
+
+inline constexpr std::size_t line_bytes = 64;
+inline constexpr std::size_t piece_bytes = 16;
+inline constexpr std::size_t vector_bytes = hn::MaxLanes(Whole());
+inline constexpr std::size_t block_bytes = 4 * vector_bytes;
+// Below this, stores that straddle cache lines cost less than the steps that would align them.
+inline constexpr std::size_t aligned_from_bytes = 1024;
+
+HWY_INLINE std::size_t bytes_to_next_line(const std::byte* at) {
+  return -reinterpret_cast<std::uintptr_t>(at) % line_bytes;
+}
+
+template <class T>
+HWY_INLINE T read(const std::byte* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <class T>
+HWY_INLINE void write(T value, std::byte* to) {
+  std::memcpy(to, &value, sizeof(T));
+}
+
+HWY_INLINE hn::Vec<Whole> load(const std::byte* from) {
+  return hn::LoadU(Whole(), reinterpret_cast<const std::uint8_t*>(from));
+}
+
+template <class V>
+HWY_INLINE void store(V v, std::byte* to) {
+  const auto bytes = as<std::uint8_t>(v);
+  hn::StoreU(bytes, hn::DFromV<decltype(bytes)>(), reinterpret_cast<std::uint8_t*>(to));
+}
+
+// Streaming needs `to` aligned to a vector.
+template <class V>
+HWY_INLINE void store_block(V a, V b, V c, V d, std::byte* to, bool streamed) {
+  if (streamed) {
+    auto* aligned = reinterpret_cast<std::uint8_t*>(to);
+    hn::Stream(as<std::uint8_t>(a), Whole(), aligned);
+    hn::Stream(as<std::uint8_t>(b), Whole(), aligned + vector_bytes);
+    hn::Stream(as<std::uint8_t>(c), Whole(), aligned + 2 * vector_bytes);
+    hn::Stream(as<std::uint8_t>(d), Whole(), aligned + 3 * vector_bytes);
+  } else {
+    store(a, to);
+    store(b, to + vector_bytes);
+    store(c, to + 2 * vector_bytes);
+    store(d, to + 3 * vector_bytes);
+  }
+}
+
+// A piece has 16, 8, 4, 2 or 1 bytes. Masks would take fewer steps, but a masked access may still
+// fetch the next cache line, which another core is often about to write.
+HWY_INLINE hn::Vec<Piece> load_piece(const std::byte* from, std::size_t bytes) {
+  if (bytes == piece_bytes) return hn::LoadU(Piece(), reinterpret_cast<const std::uint8_t*>(from));
+  const std::uint64_t word = bytes == 8   ? read<std::uint64_t>(from)
+                             : bytes == 4 ? read<std::uint32_t>(from)
+                             : bytes == 2 ? read<std::uint16_t>(from)
+                                          : read<std::uint8_t>(from);
+  return as<std::uint8_t>(hn::Set(hn::Full128<std::uint64_t>(), word));
+}
+
+template <class V>
+HWY_INLINE void store_piece(V v, std::byte* to, std::size_t bytes) {
+  if (bytes == piece_bytes) return store(v, to);
+  const std::uint64_t word = hn::GetLane(as<std::uint64_t>(v));
+  if (bytes == 8) return write<std::uint64_t>(word, to);
+  if (bytes == 4) return write<std::uint32_t>(word, to);
+  if (bytes == 2) return write<std::uint16_t>(word, to);
+  write<std::uint8_t>(word, to);
+}
+
+// Reduces the bytes from `at` to `end`, a vector and then a piece at a time.
+template <class Op>
+HWY_NOINLINE void reduce_short(const Reduction& job, std::size_t at, std::size_t end) {
+  for (; end - at >= vector_bytes; at += vector_bytes) {
+    auto total = Op::open(load(job.sources[0] + at));
+    for (int source = 1; source < job.source_count; ++source) {
+      total = Op::combine(total, Op::open(load(job.sources[source] + at)));
+    }
+    store(Op::close(total, job.divisor), job.destination + at);
+  }
+  while (at < end) {
+    std::size_t bytes = piece_bytes;
+    while (bytes > end - at) bytes /= 2;
+    auto total = Op::open(load_piece(job.sources[0] + at, bytes));
+    for (int source = 1; source < job.source_count; ++source) {
+      total = Op::combine(total, Op::open(load_piece(job.sources[source] + at, bytes)));
+    }
+    store_piece(Op::close(total, job.divisor), job.destination + at, bytes);
+    at += bytes;
+  }
+}
+
+template <class Op>
+HWY_NOINLINE void reduce_long(const Reduction& job) {
+  // In locals, since the compiler must assume that a store of bytes changes `job`.
+  const auto [sources, source_count, destination, bytes, divisor, stores] = job;
+  const std::size_t head = bytes_to_next_line(destination);
+  const bool aligns = bytes >= aligned_from_bytes && head % Op::element_bytes == 0;
+  const bool streamed = aligns && stores == Stores::streamed;
+  std::size_t at = aligns ? head : 0;
+  if (at > 0) reduce_short<Op>(job, 0, at);
+
+  for (; bytes - at >= block_bytes; at += block_bytes) {
+    const std::byte* from = sources[0] + at;
+    auto a = Op::open(load(from));
+    auto b = Op::open(load(from + vector_bytes));
+    auto c = Op::open(load(from + 2 * vector_bytes));
+    auto d = Op::open(load(from + 3 * vector_bytes));
+    for (int source = 1; source < source_count; ++source) {
+      from = sources[source] + at;
+      a = Op::combine(a, Op::open(load(from)));
+      b = Op::combine(b, Op::open(load(from + vector_bytes)));
+      c = Op::combine(c, Op::open(load(from + 2 * vector_bytes)));
+      d = Op::combine(d, Op::open(load(from + 3 * vector_bytes)));
+    }
+    store_block(Op::close(a, divisor), Op::close(b, divisor), Op::close(c, divisor),
+                Op::close(d, divisor), destination + at, streamed);
+  }
+  if (at < bytes) reduce_short<Op>(job, at, bytes);
+}
+
+// Two functions, so that short calls do not pay for the long loop's set-up.
+template <class Op>
+void reduce(const Reduction& job) {
+  if (job.bytes < block_bytes) return reduce_short<Op>(job, 0, job.bytes);
+  reduce_long<Op>(job);
+}
+
+// No processor divides vectors of integers, so this sums and then divides in a second pass.
+template <class T>
+void average_integers(const Reduction& job) {
+  using Sum = IntegerOperator<std::make_unsigned_t<T>, Reduce::sum>;
+  if (job.divisor == 1) return reduce<Sum>(job);
+  Reduction sum = job;
+  sum.stores = Stores::cached;
+  reduce<Sum>(sum);
+
+  // A float with bits to spare gives the exact quotient, and lets the compiler vectorise.
+  using Exact = std::conditional_t<sizeof(T) <= 2, float,
+                                   std::conditional_t<sizeof(T) == 4, double, std::uint64_t>>;
+  const auto divisor = static_cast<Exact>(sum.divisor);
+  std::byte* const data = sum.destination;
+  const std::size_t count = sum.bytes / sizeof(T);
+  for (std::size_t i = 0; i < count; ++i) {
+    const T total = read<T>(data + i * sizeof(T));
+    // For negative x, floor(x / d) is ~(~x / d).
+    const T flip = std::is_signed_v<T> ? total >> (8 * sizeof(T) - 1) : 0;
+    const auto quotient = static_cast<T>(static_cast<Exact>(total ^ flip) / divisor);
+    write<T>(quotient ^ flip, data + i * sizeof(T));
+  }
+}
+
+HWY_NOINLINE inline void copy_streamed(const std::byte* from, std::byte* to, std::size_t bytes) {
+  std::size_t at = bytes_to_next_line(to);
+  std::memcpy(to, from, at);
+  for (; bytes - at >= block_bytes; at += block_bytes) {
+    const std::byte* block = from + at;
+    store_block(load(block), load(block + vector_bytes), load(block + 2 * vector_bytes),
+                load(block + 3 * vector_bytes), to + at, /*streamed=*/true);
+  }
+  std::memcpy(to + at, from + at, bytes - at);
+}
+
+// The C library's copy is already tuned for each processor, but cannot be asked to stream.
+inline void copy(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores) {
+  if (stores == Stores::streamed && bytes >= aligned_from_bytes) {
+    copy_streamed(from, to, bytes);
+  } else if (bytes > 0) {
+    std::memcpy(to, from, bytes);
+  }
+}
+
+}  // namespace shoal::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
