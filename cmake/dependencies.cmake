@@ -8,7 +8,7 @@ endfunction()
 macro(shoal_find_or_fetch name version package repository tag)
   find_package(${name} ${version} QUIET)
   if(NOT ${name}_FOUND)
-    message(STATUS "Fetching ${name} ${tag}. To build offline, install ${package} instead.")
+    message(NOTICE "Fetching ${name} ${tag}. To build offline, install ${package} instead.")
     FetchContent_Declare(${name} GIT_REPOSITORY https://github.com/${repository}.git
                          GIT_TAG ${tag} GIT_SHALLOW ON SOURCE_SUBDIR no-configure)
     FetchContent_MakeAvailable(${name})

@@ -1,6 +1,10 @@
 # Every path in the installed tree is relative, so that it can be moved.
 include(CMakePackageConfigHelpers)
 
+set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+target_link_options(shoal PRIVATE LINKER:--version-script=${exports})
+set_property(TARGET shoal APPEND PROPERTY LINK_DEPENDS ${exports})
+
 set_target_properties(shoal_cli PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
 install(TARGETS shoal_cli RUNTIME DESTINATION bin)
 install(TARGETS shoal EXPORT shoal LIBRARY DESTINATION lib)

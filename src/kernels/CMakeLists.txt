@@ -1,1 +1,9 @@
 shoal_layer(SOURCES kernels.cpp USES shoal_base hwy::hwy)
+
+# These checks apply to each of Highway's many temporaries, and would triple the time to compile.
+# Accesses outside a buffer are still caught.
+if(SHOAL_SANITIZE MATCHES address)
+  target_compile_options(
+    shoal_kernels PRIVATE -fno-sanitize-address-use-after-scope
+                          -fno-sanitize=alignment,null,pointer-overflow,object-size)
+endif()
