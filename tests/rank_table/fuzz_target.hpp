@@ -1,0 +1,7 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// libFuzzer's entry point. It throws std::logic_error if the reader breaks a promise.
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size);
