@@ -1,0 +1,92 @@
+#include "run/environment.hpp"
+
+#include <netinet/in.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <string>
+
+namespace shoal::cli {
+namespace {
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+void set(const char* name, const std::string& value) {
+  checked(setenv(name, value.c_str(), 1), "set a variable");
+}
+
+// A launcher leaves a copy of its job's value, by which a nested one tells that from the user's.
+struct JobVariable {
+  bool set_by_user() const { return !variable(name).empty() && variable(name) != variable(copy); }
+  void publish(const std::string& value) const {
+    set(name, value);
+    set(copy, value);
+  }
+
+  const char* name;
+  const char* copy;
+};
+constexpr JobVariable token{"SHOAL_TOKEN", "SHOAL_RUN_TOKEN"};
+constexpr JobVariable port{"MASTER_PORT", "SHOAL_RUN_PORT"};
+
+std::string random_token() {
+  std::array<std::uint64_t, 2> bits{};
+  checked(getentropy(bits.data(), sizeof bits), "make a random token");
+  return fmt::format("{:016x}{:016x}", bits[0], bits[1]);
+}
+
+int free_port() {
+  const Descriptor probe(checked(socket(AF_INET, SOCK_STREAM, 0), "open a socket"));
+  // Any address, since that is where rank 0 may listen. Nothing can connect to the probe.
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  socklen_t size = sizeof address;
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  checked(bind(probe.get(), generic, size), "find a free MASTER_PORT");
+  checked(getsockname(probe.get(), generic, &size), "find a free MASTER_PORT");
+  return ntohs(address.sin_port);
+}
+
+// Holding the port itself would keep rank 0 from it, so the claim is a socket named after it.
+Descriptor claim(int number) {
+  Descriptor holder(checked(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket"));
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  const std::string name = fmt::format("shoal-port-{}", number);
+  name.copy(address.sun_path + 1, name.size());
+  const bool won = bind(holder.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
+  return won ? std::move(holder) : Descriptor();
+}
+
+}  // namespace
+
+Descriptor export_job(int ranks) {
+  set("WORLD_SIZE", std::to_string(ranks));
+  set("LOCAL_WORLD_SIZE", std::to_string(ranks));
+  if (variable("MASTER_ADDR").empty()) set("MASTER_ADDR", "127.0.0.1");
+  token.publish(token.set_by_user() ? variable(token.name) : random_token());
+  if (port.set_by_user()) {
+    port.publish(variable(port.name));
+    return {};
+  }
+  for (int attempt = 0; attempt < 100; ++attempt) {
+    const int number = free_port();
+    if (Descriptor claimed = claim(number)) {
+      port.publish(std::to_string(number));
+      return claimed;
+    }
+  }
+  throw Error(ErrorCode::system, "cannot claim a free port. Set MASTER_PORT to one.");
+}
+
+void export_rank(int rank) {
+  set("RANK", std::to_string(rank));
+  set("LOCAL_RANK", std::to_string(rank));
+}
+
+}  // namespace shoal::cli

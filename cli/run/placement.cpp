@@ -1,0 +1,129 @@
+#include "run/placement.hpp"
+
+#include <hwloc.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <memory>
+#include <span>
+
+#include "errors.hpp"
+
+namespace shoal::cli {
+namespace {
+
+using Node = std::vector<Cpus>;  // The cores of a NUMA node.
+
+Cpus cpus_in(hwloc_const_cpuset_t set) {
+  Cpus cpus;
+  for (int cpu = hwloc_bitmap_first(set); cpu >= 0; cpu = hwloc_bitmap_next(set, cpu)) {
+    cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+std::vector<Node> usable_nodes() {
+  hwloc_topology_t machine = nullptr;
+  checked(hwloc_topology_init(&machine), "start hwloc");
+  const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(machine,
+                                                                          hwloc_topology_destroy);
+  checked(hwloc_topology_load(machine), "find this machine's cores");
+  const std::unique_ptr<hwloc_bitmap_s, void (*)(hwloc_bitmap_t)> allowed(hwloc_bitmap_alloc(),
+                                                                          hwloc_bitmap_free);
+  checked(hwloc_get_cpubind(machine, allowed.get(), HWLOC_CPUBIND_THREAD), "read the CPU affinity");
+  checked(hwloc_topology_restrict(machine, allowed.get(), 0), "apply the CPU affinity");
+
+  std::vector<Node> nodes;
+  const int depth = hwloc_get_type_or_below_depth(machine, HWLOC_OBJ_CORE);
+  for (hwloc_obj_t core = hwloc_get_obj_by_depth(machine, depth, 0); core != nullptr;
+       core = core->next_cousin) {
+    if (hwloc_bitmap_iszero(core->cpuset) != 0) continue;
+    if (nodes.empty() || hwloc_bitmap_isequal(core->nodeset, core->prev_cousin->nodeset) == 0) {
+      nodes.emplace_back();
+    }
+    nodes.back().push_back(cpus_in(core->cpuset));
+  }
+  return nodes;
+}
+
+std::vector<Cpus> cores_of(const std::vector<Node>& nodes) {
+  std::vector<Cpus> cores;
+  for (const Node& node : nodes) cores.insert(cores.end(), node.begin(), node.end());
+  return cores;
+}
+
+Cpus merge(std::span<const Cpus> units) {
+  Cpus all;
+  for (const Cpus& unit : units) all.insert(all.end(), unit.begin(), unit.end());
+  std::sort(all.begin(), all.end());
+  return all;
+}
+
+// Appends `count` shares, each an even run of at least one unit.
+void deal(std::span<const Cpus> units, std::size_t count, std::vector<Cpus>& shares) {
+  for (std::size_t share = 0; share < count; ++share) {
+    const std::size_t first = share * units.size() / count;
+    const std::size_t end = std::max(first + 1, (share + 1) * units.size() / count);
+    shares.push_back(merge(units.subspan(first, end - first)));
+  }
+}
+
+// Each rank in turn goes to the node where it gets the most cores.
+std::vector<std::size_t> ranks_on(const std::vector<Node>& nodes, std::size_t ranks) {
+  std::vector<std::size_t> counts(nodes.size());
+  for (std::size_t rank = 0; rank < ranks; ++rank) {
+    std::size_t best = 0;
+    for (std::size_t node = 1; node < nodes.size(); ++node) {
+      if (nodes[node].size() * (counts[best] + 1) > nodes[best].size() * (counts[node] + 1)) {
+        best = node;
+      }
+    }
+    ++counts[best];
+  }
+  return counts;
+}
+
+}  // namespace
+
+int usable_cores() { return static_cast<int>(cores_of(usable_nodes()).size()); }
+
+std::vector<Cpus> place_ranks(int ranks) {
+  const auto count = static_cast<std::size_t>(ranks);
+  const std::vector<Node> nodes = usable_nodes();
+  const std::vector<Cpus> cores = cores_of(nodes);
+  std::vector<Cpus> shares;
+  if (count >= cores.size()) {
+    deal(cores, count, shares);
+  } else if (count < nodes.size()) {
+    std::vector<Cpus> whole_nodes(nodes.size());
+    std::transform(nodes.begin(), nodes.end(), whole_nodes.begin(), merge);
+    deal(whole_nodes, count, shares);
+  } else {
+    const std::vector<std::size_t> counts = ranks_on(nodes, count);
+    for (std::size_t node = 0; node < nodes.size(); ++node) deal(nodes[node], counts[node], shares);
+  }
+  return shares;
+}
+
+void pin_to(const Cpus& cpus) {
+  std::vector<cpu_set_t> mask(cpus.back() / CPU_SETSIZE + 1);
+  const std::size_t bytes = mask.size() * sizeof(cpu_set_t);
+  for (const int cpu : cpus) CPU_SET_S(cpu, bytes, mask.data());
+  if (sched_setaffinity(0, bytes, mask.data()) != 0) {
+    const char* reason = std::strerror(errno);
+    fmt::print(stderr, "shoal: a rank runs unpinned, since CPUs {} were refused: {}.\n",
+               format_cpus(cpus), reason);
+  }
+}
+
+std::string format_cpus(const Cpus& cpus) {
+  std::string text;
+  for (std::size_t first = 0, last = 0; first < cpus.size(); first = ++last) {
+    while (last + 1 < cpus.size() && cpus[last + 1] == cpus[last] + 1) ++last;
+    text += fmt::format("{}{}", first == 0 ? "" : ",", cpus[first]);
+    if (last > first) text += fmt::format("-{}", cpus[last]);
+  }
+  return text;
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,25 @@
+// Which CPUs each rank gets.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace shoal::cli {
+
+// The kernel's numbers of logical CPUs, ascending.
+using Cpus = std::vector<int>;
+
+// The physical cores that the calling thread's affinity allows.
+int usable_cores();
+
+// Shares out the usable cores, whole and in order, so that neighbouring ranks are close. No rank
+// holds a part of two NUMA nodes. With more ranks than cores, each rank gets one core.
+std::vector<Cpus> place_ranks(int ranks);
+
+// Binds the calling thread, or warns that it cannot.
+void pin_to(const Cpus& cpus);
+
+// As taskset writes them: "0-3,8".
+std::string format_cpus(const Cpus& cpus);
+
+}  // namespace shoal::cli

@@ -1,0 +1,18 @@
+// What /proc says about other processes. Where it is missing, or belongs to another PID namespace,
+// these find nothing.
+#pragma once
+
+#include <sys/types.h>
+
+#include <vector>
+
+namespace shoal::cli {
+
+// The caller's children, their children and so on.
+std::vector<pid_t> descendants();
+
+// Whether the kernel has begun to end the process. Its peers can notice that long before its
+// parent is told, which waits for its memory to be freed or its core to be dumped.
+bool is_ending(pid_t pid);
+
+}  // namespace shoal::cli

@@ -1,0 +1,84 @@
+#include <sys/wait.h>
+
+#include <cmath>
+#include <csignal>
+
+#include "commands.hpp"
+#include "errors.hpp"
+#include "run/descriptor.hpp"
+#include "run/failures.hpp"
+#include "run/placement.hpp"
+#include "run/supervisor.hpp"
+
+namespace shoal::cli {
+namespace {
+
+sigset_t handled_signals() {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int signal : {SIGINT, SIGTERM, SIGQUIT, SIGCHLD, SIGPIPE, kill_job_signal()}) {
+    sigaddset(&set, signal);
+  }
+  struct sigaction on_hangup {};
+  sigaction(SIGHUP, nullptr, &on_hangup);
+  if (on_hangup.sa_handler != SIG_IGN) sigaddset(&set, SIGHUP);  // As it is under nohup.
+  return set;
+}
+
+// Otherwise a closed standard stream's number would go to one of the launcher's own descriptors.
+void open_standard_streams() {
+  for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; ++stream) {
+    if (fcntl(stream, F_GETFD) < 0) checked(open("/dev/null", O_RDWR), "open /dev/null");
+  }
+}
+
+int wait_for(pid_t supervisor, const sigset_t& handled) {
+  int interrupt = 0;
+  int status = 0;
+  while (waitpid(supervisor, &status, WNOHANG) == 0) {
+    const int signal = sigwaitinfo(&handled, nullptr);
+    if (signal < 0 || signal == SIGCHLD || signal == SIGPIPE) continue;
+    // A second Ctrl-C skips the grace period.
+    kill(supervisor, signal == SIGINT && interrupt != 0 ? kill_job_signal() : signal);
+    if (interrupt == 0) interrupt = signal;
+  }
+  if (WIFEXITED(status)) return WEXITSTATUS(status);
+  if (interrupt != 0) return 128 + interrupt;
+  fmt::print(stderr, "shoal: the supervisor was killed by {}, and the ranks with it.\n",
+             signal_name(WTERMSIG(status)));
+  return 128 + WTERMSIG(status);
+}
+
+}  // namespace
+
+int run(const RunOptions& options) {
+  if (!(options.grace_seconds >= 0) || std::isinf(options.grace_seconds)) {
+    refuse("--grace: {} is not a time to wait. Give seconds, as 0 or 2.5.", options.grace_seconds);
+  }
+  Launch launch{options, {}, handled_signals(), {}};
+  if (options.pin) launch.cpus = place_ranks(options.ranks);
+  if (options.dry_run) {
+    for (int rank = 0; rank < options.ranks; ++rank) {
+      fmt::print("rank {}: {}\n", rank,
+                 options.pin ? "CPUs " + format_cpus(launch.cpus[rank]) : "not pinned");
+    }
+    return 0;
+  }
+  if (options.command.empty()) refuse("name a program to run, as in `shoal run -n 2 ./program`.");
+
+  open_standard_streams();
+  std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit statuses would be thrown away.
+  sigprocmask(SIG_BLOCK, &launch.handled, &launch.original_mask);
+  const pid_t launcher = getpid();
+  const pid_t supervisor = checked(fork(), "start the supervisor");
+  if (supervisor != 0) return wait_for(supervisor, launch.handled);
+
+  die_with(launcher, kill_job_signal());
+  try {
+    _exit(supervise(launch));
+  } catch (const std::exception& error) {
+    _exit(report(error));
+  }
+}
+
+}  // namespace shoal::cli
