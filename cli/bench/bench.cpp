@@ -1,0 +1,139 @@
+// Checks the request, and starts the ranks as processes or threads, or becomes one of them.
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <filesystem>
+#include <mutex>
+#include <thread>
+
+#include "bench/chart.hpp"
+#include "bench/meter.hpp"
+#include "bench/report.hpp"
+#include "commands.hpp"
+#include "errors.hpp"
+#include "run/placement.hpp"
+#include "shoal/init.hpp"
+#include "sizes.hpp"
+
+namespace shoal::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+void check_plot_file(const fs::path& file) {
+  if (file.extension() != ".svg") refuse("--plot: \"{}\" must end in .svg.", file.string());
+  std::error_code ignored;
+  if (fs::is_directory(file, ignored)) refuse("--plot: \"{}\" is a folder.", file.string());
+  const fs::path written = fs::exists(file, ignored) ? file : file.parent_path() / ".";
+  if (access(written.c_str(), W_OK) != 0) {
+    const char* reason = std::strerror(errno);
+    refuse("--plot: cannot write \"{}\": {}.", file.string(), reason);
+  }
+}
+
+void check_memory(std::span<const Case> cases, int ranks) {
+  const auto each = static_cast<double>(largest_bytes(cases));
+  const double present = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
+  if (2 * each * ranks > present) {
+    refuse("two buffers of {} for each rank make {}, but this machine has {}. Lower -e or -n.",
+           format_size(each), format_size(2 * each * ranks), format_size(present));
+  }
+}
+
+// Returns this rank's exit status.
+int take_part(const Communicator& world, const BenchOptions& options) {
+  const std::vector<Case> cases = cases_for(options, world.size());
+  Meter meter(world, cases, options.buffers == "shoal");
+  std::optional<Report> report;
+  if (world.rank() == 0) report.emplace(options, world.size(), cases.size());
+  for (const Case& each : cases) {
+    if (report) report->begin(each);
+    const Result result = meter.measure(each);
+    if (report) report->add(result);
+  }
+  if (report) report->finish();
+  // A launcher would cut the report short if another rank failed before its end.
+  world.barrier();
+  if (!meter.saw_wrong_elements()) return 0;
+  std::fputs(fmt::format("shoal: rank {} got wrong elements.\n", world.rank()).c_str(), stderr);
+  return exit_failed;
+}
+
+int run_threads(const BenchOptions& options, int ranks) {
+  const std::vector<Cpus> cpus = place_ranks(ranks);
+  const std::vector<Communicator> worlds = init_all(ranks, {.algorithm = options.algorithm});
+  std::atomic<int> status = 0;
+  std::once_flag failed;
+  std::exception_ptr first_error;
+  const auto give_up = [&] {
+    std::call_once(failed, [&] { first_error = std::current_exception(); });
+    for (const Communicator& world : worlds) world.abort();
+  };
+  const auto be_rank = [&](int rank) {
+    try {
+      pin_to(cpus[rank]);
+      status |= take_part(worlds[rank], options);
+    } catch (const std::exception&) {
+      give_up();
+    }
+  };
+
+  std::vector<std::thread> threads;
+  try {
+    threads.reserve(ranks);
+    for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(be_rank, rank);
+  } catch (const std::exception&) {
+    give_up();
+  }
+  for (std::thread& thread : threads) thread.join();
+  if (first_error) std::rethrow_exception(first_error);
+  return status;
+}
+
+int run_processes(const BenchOptions& options, int ranks) {
+  RunOptions job;
+  job.ranks = ranks;
+  job.command = {fs::read_symlink("/proc/self/exe"), "bench", options.collective, "--join"};
+  const auto pass = [&](const char* name, const auto& value) {
+    job.command.insert(job.command.end(), {name, fmt::format("{}", value)});
+  };
+  pass("-b", options.min_bytes);
+  pass("-e", options.max_bytes);
+  pass("-f", options.factor);
+  pass("-d", options.type);
+  pass("-o", options.op);
+  pass("--buffers", options.buffers);
+  if (!options.algorithm.empty()) pass("--algorithm", options.algorithm);
+  if (!options.plot.empty()) pass("--plot", options.plot);
+  if (options.json) job.command.emplace_back("--json");
+  return run(job);
+}
+
+}  // namespace
+
+int bench(const BenchOptions& options) {
+  const Options settings{.algorithm = options.algorithm};
+  if (options.join) return take_part(init(settings), options);
+
+  if (options.buffers != "heap" && options.buffers != "shoal") {
+    refuse("\"{}\" is not a valid kind of buffer. Choose from: heap, shoal.", options.buffers);
+  }
+  const int ranks = options.ranks > 0 ? options.ranks : std::max(2, usable_cores());
+  const std::vector<Case> cases = cases_for(options, ranks);
+  if (!options.plot.empty()) {
+    check_drawable(cases);
+    check_plot_file(options.plot);
+  }
+  // The library refuses a bad algorithm or setting here, once, and not in every rank.
+  init_all(1, settings);
+
+  if (options.ranks == 0 && !options.threads) {
+    const Communicator world = init(settings);
+    if (world.size() > 1) return take_part(world, options);
+  }
+  check_memory(cases, ranks);
+  return options.threads ? run_threads(options, ranks) : run_processes(options, ranks);
+}
+
+}  // namespace shoal::cli

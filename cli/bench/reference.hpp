@@ -1,0 +1,45 @@
+// The inputs of a benchmark, and its right answers, worked out without the library's kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "bench/cases.hpp"
+
+namespace shoal::cli {
+
+// An endless run of elements. It repeats, so that gigabytes are written and checked at the speed of
+// memory, with a prime period, so that a slice in the wrong place does not match.
+class Pattern {
+ public:
+  static constexpr std::size_t period = 4093;
+
+  Pattern(std::vector<std::byte> elements, std::size_t width)
+      : elements_(std::move(elements)), width_(width) {}
+
+  // Both take `count` elements at `data` for those from `position` on.
+  void write(std::byte* data, std::size_t position, std::size_t count) const;
+  std::uint64_t differences(const std::byte* data, std::size_t position, std::size_t count) const;
+
+ private:
+  std::vector<std::byte> elements_;
+  std::size_t width_;
+};
+
+// Values differ by rank and by position, and are chosen so that every partial result is exact. The
+// answer's bits then do not depend on the order of reduction.
+class Reference {
+ public:
+  static constexpr int reduced = -1;
+
+  Reference(const Series& series, int ranks);
+
+  // A rank's input, or the `reduced` result of all of them.
+  const Pattern& of(int source) const { return patterns_[source - reduced]; }
+
+ private:
+  std::vector<Pattern> patterns_;
+};
+
+}  // namespace shoal::cli
