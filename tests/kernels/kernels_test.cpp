@@ -108,7 +108,8 @@ class Kernels : public InstructionSetTest {
   testing::AssertionResult matches_reference(Operation operation,
                                              const std::vector<Elements>& inputs, int divisor = 1,
                                              Placement placement = {}) const {
-    const auto [type, op] = operation;
+    const DataType type = operation.type;
+    const Reduce op = operation.op;
     const std::size_t count = inputs[0].size();
     std::vector<Buffer> buffers;
     std::vector<const std::byte*> sources;
