@@ -42,6 +42,19 @@ void all_gather(ScheduleBuilder& steps, Seat seat) {
   }
 }
 
+// The slices that a broadcast's scatter passes through `rank`: its own and those just after it.
+Slices subtree(Seat seat, int rank) {
+  const int depth = Seat{rank, seat.size, seat.root}.depth();
+  return {rank, depth == 0 ? seat.size : std::min(depth & -depth, seat.size - depth)};
+}
+
+// What a round of the all-gather brings `rank`, less what it has from the scatter.
+Slices still_lacking(Seat seat, int rank, int distance) {
+  const Slices all = crossing(seat, (rank + distance) % seat.size, distance);
+  const int had = (subtree(seat, rank).count + distance - 1) / all.stride;
+  return {all.at(had, seat.size), all.count - had, all.stride};
+}
+
 }  // namespace
 
 Schedule nhr_all_reduce(Seat seat) {
@@ -64,24 +77,27 @@ Schedule nhr_all_gather(Seat seat) {
   return steps.finish();
 }
 
-// The root scatters the slices down a binomial tree, and an all-gather follows.
+// The root scatters the slices down a binomial tree, and an all-gather brings each rank the rest.
 Schedule nhr_broadcast(Seat seat) {
   ScheduleBuilder steps(seat.size);
+  const End held = seat.is_root() ? input : output;
   const int depth = seat.depth();
-  const auto subtree = [&](int top, int top_depth, int distance) {
-    return Slices{top, std::min(distance, seat.size - top_depth)};
-  };
   for (int distance = longest_distance(seat); distance >= 1; distance /= 2) {
     steps.next_round();
     if (depth % (2 * distance) == 0 && depth + distance < seat.size) {
-      steps.copy(subtree(seat.ahead(distance), depth + distance, distance),
-                 seat.is_root() ? input : output, peer(seat.ahead(distance)));
+      steps.copy(subtree(seat, seat.ahead(distance)), held, peer(seat.ahead(distance)));
     } else if (depth % (2 * distance) == distance) {
-      steps.copy(subtree(seat.rank, depth, distance), peer(seat.behind(distance)), output);
+      steps.copy(subtree(seat, seat.rank), peer(seat.behind(distance)), output);
     }
   }
-  if (seat.is_root()) steps.copy({seat.rank}, input, output);
-  all_gather(steps, seat);
+  for (int distance = longest_distance(seat); distance >= 1; distance /= 2) {
+    steps.next_round();
+    const Slices given = still_lacking(seat, seat.behind(distance), distance);
+    const Slices taken = still_lacking(seat, seat.rank, distance);
+    if (given.count > 0) steps.copy(given, held, peer(seat.behind(distance)));
+    if (taken.count > 0) steps.copy(taken, peer(seat.ahead(distance)), output);
+  }
+  if (seat.is_root()) steps.copy(subtree(seat, seat.rank), input, output);
   return steps.finish();
 }
 
