@@ -1,12 +1,12 @@
 #include "select/cost.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <set>
 #include <utility>
 
 namespace shoal::detail {
-namespace {
 
 Load load_of(const Schedule& schedule, const Fabric& fabric) {
   Load load;
@@ -32,12 +32,13 @@ Load load_of(const Schedule& schedule, const Fabric& fabric) {
   return load;
 }
 
-}  // namespace
-
 Profile profile_of(const Algorithm& algorithm, const Topology& topology) {
   Profile profile;
   const int ranks = topology.ranks;
-  for (const int rank : std::set{0, 1 % ranks, ranks / 2, ranks - 1}) {
+  // The root, both ends of a chain, the top of a binomial tree's largest full branch, and the last
+  // rank of RHD's core, which sits out the folding.
+  const int core = static_cast<int>(std::bit_floor(static_cast<unsigned>(ranks)));
+  for (const int rank : std::set{0, 1 % ranks, core / 2, core - 1, ranks - 1}) {
     const Schedule schedule = algorithm.build({rank, ranks});
     profile.slices = schedule.slices;
     profile.rounds = schedule.rounds;

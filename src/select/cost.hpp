@@ -20,7 +20,9 @@ struct Load {
   double reduced = 0;
 };
 
-// The loads of a few ranks, which stand for all: every algorithm is hardest on one of them.
+Load load_of(const Schedule& schedule, const Fabric& fabric);
+
+// The loads of a few ranks, which stand for all: no rank has much more to do than the busiest.
 struct Profile {
   int slices = 1;
   int rounds = 0;
