@@ -1,0 +1,77 @@
+// The stages of the proof. Each relies on those declared before it, and throws a `Rejection`.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "schedule/verify.hpp"
+
+namespace shoal::detail::verifier {
+
+struct Rejection : std::runtime_error {
+  Rejection(Fault fault, const std::string& message) : std::runtime_error(message), fault(fault) {}
+
+  Fault fault;
+};
+
+// One step of one rank.
+struct Position {
+  int rank;
+  int step;
+};
+
+struct Job {
+  int size() const { return static_cast<int>(schedules.size()); }
+  int slices() const { return schedules.front().slices; }
+  int step_count(int rank) const { return static_cast<int>(schedules[rank].steps.size()); }
+  const Step& step(Position at) const { return schedules[at.rank].steps[at.step]; }
+  std::vector<int> slices_of(const Step& step) const;
+  // Whether the rank's buffer has the slice. In place, an input and an output that both have a
+  // slice share its memory.
+  bool has(int rank, Place place, int slice) const;
+  bool is_exchange() const;
+  std::string describe(Position at) const;
+
+  template <class... Args>
+  [[noreturn]] void reject(Fault fault, Position at, fmt::format_string<const Args&...> format,
+                           const Args&... args) const {
+    throw Rejection(fault,
+                    describe(at) + " " + fmt::vformat(format, fmt::make_format_args(args...)));
+  }
+
+  const Claim& claim;
+  std::span<const Schedule> schedules;
+};
+
+const char* name_of(Place place);
+
+// In place, such a step writes nothing.
+inline bool copies_input_to_output(const Step& step) {
+  return step.sources.size() == 1 && step.sources.front().place == Place::input &&
+         step.destinations.front().place == Place::output;
+}
+
+void check_form(const Job& job);
+
+// By rank and step, the steps at the other ends of its messages, in the order of its peers.
+using Partners = std::vector<std::vector<std::vector<Position>>>;
+Partners match_messages(const Job& job);
+
+struct Event {
+  Position at;
+  int pass;
+};
+
+// An order in which the steps of consecutive passes can be taken.
+std::vector<Event> find_order(const Job& job);
+
+void check_barrier(const Job& job, const Partners& partners, std::span<const Event> order);
+void check_values(const Job& job, const Partners& partners, std::span<const Event> order);
+void check_in_place(const Job& job);
+void check_loans(const Job& job, const Partners& partners, std::span<const Event> order);
+
+}  // namespace shoal::detail::verifier

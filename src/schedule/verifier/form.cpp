@@ -1,0 +1,160 @@
+// What can be seen without running the schedules: the shape of each step, and its partners.
+#include <algorithm>
+
+#include "base/collective.hpp"
+#include "schedule/verifier/checks.hpp"
+
+namespace shoal::detail::verifier {
+namespace {
+
+bool has_repeats(std::vector<int> values) {
+  std::sort(values.begin(), values.end());
+  return std::adjacent_find(values.begin(), values.end()) != values.end();
+}
+
+std::vector<int> peers_of(const Step& step) {
+  std::vector<int> peers;
+  for (const End& end : step.sends() ? step.destinations : step.sources) {
+    if (end.is_peer()) peers.push_back(end.peer);
+  }
+  return peers;
+}
+
+void check_job(const Job& job) {
+  const auto require = [](bool holds, const char* message) {
+    if (!holds) throw Rejection(Fault::malformed, message);
+  };
+  require(!is_transfer(job.claim.collective), "send and recv have no schedules");
+  require(job.claim.root >= 0 && job.claim.root < job.size(), "the root is not one of the ranks");
+  for (const Schedule& each : job.schedules) {
+    require(each.slices == job.slices(), "the ranks disagree about the number of slices");
+    require(each.rounds == job.schedules.front().rounds,
+            "the ranks disagree about the number of rounds");
+  }
+  // The scratch has room for a chunk per rank.
+  require(job.slices() >= 1 && job.slices() <= job.size(),
+          "there must be at least one slice, and no more slices than ranks");
+  require(!has_parts(job.claim.collective) || job.slices() == job.size(),
+          "this collective needs one slice for each rank");
+}
+
+void check_shape(const Job& job, Position at) {
+  const Step& step = job.step(at);
+  const auto require = [&](bool holds, const char* message) {
+    if (!holds) job.reject(Fault::malformed, at, "{}", message);
+  };
+  const int earliest = at.step == 0 ? 0 : job.step({at.rank, at.step - 1}).round;
+  require(step.round >= earliest && step.round < job.schedules[at.rank].rounds,
+          "has a round that is out of order or out of range");
+
+  const auto [first, count, stride] = step.slices;
+  require(first >= 0 && first < job.slices() && count >= 1 && count <= job.slices() && stride >= 1,
+          "names slices that do not exist");
+  require(!has_repeats(job.slices_of(step)), "names a slice twice");
+
+  require(!step.sources.empty() && !step.destinations.empty(), "lacks a source or a destination");
+  const std::vector<int> peers = peers_of(step);
+  if (step.sends()) {
+    require(step.sources.size() == 1 && !step.sources.front().is_peer() && !step.completes &&
+                peers.size() == step.destinations.size(),
+            "is a send, so it must copy one local buffer to peers only");
+  } else {
+    require(step.destinations.size() == 1, "is a write, so it must have one destination");
+  }
+  for (const int other : peers) {
+    require(other >= 0 && other < job.size() && other != at.rank,
+            "names a peer that is not another rank");
+  }
+  require(!has_repeats(peers), "names a peer twice");
+  require(reduces(job.claim.collective) || job.claim.collective == Collective::barrier ||
+              (step.sources.size() == 1 && !step.completes),
+          "reduces, in a collective that has no operator");
+}
+
+void check_access(const Job& job, Position at) {
+  const Step& step = job.step(at);
+  if (step.destinations.front().place == Place::input) {
+    job.reject(Fault::forbidden_access, at, "writes the input");
+  }
+  for (const int slice : job.slices_of(step)) {
+    for (const auto* ends : {&step.sources, &step.destinations}) {
+      for (const End& end : *ends) {
+        if (job.has(at.rank, end.place, slice)) continue;
+        job.reject(Fault::forbidden_access, at, "uses slice {} of the {}, which this rank lacks",
+                   slice, name_of(end.place));
+      }
+    }
+  }
+}
+
+void check_message(const Job& job, Position from, Position to) {
+  const Step& send = job.step(from);
+  const Step& receive = job.step(to);
+  if (send.round != receive.round) {
+    job.reject(Fault::wrong_round, from, "is received by {}", job.describe(to));
+  }
+  // In an all-to-all, each end files the message under the rank at the other end.
+  const bool agree = job.is_exchange() ? job.slices_of(send) == std::vector{to.rank} &&
+                                             job.slices_of(receive) == std::vector{from.rank}
+                                       : job.slices_of(send) == job.slices_of(receive);
+  if (!agree) {
+    job.reject(Fault::wrong_slices, from, "sends other slices than {} expects", job.describe(to));
+  }
+}
+
+}  // namespace
+
+void check_form(const Job& job) {
+  check_job(job);
+  for (int rank = 0; rank < job.size(); ++rank) {
+    for (int step = 0; step < job.step_count(rank); ++step) {
+      check_shape(job, {rank, step});
+      check_access(job, {rank, step});
+    }
+  }
+}
+
+// A channel keeps its order, so its nth send meets its nth receive.
+Partners match_messages(const Job& job) {
+  struct Port {
+    Position at;
+    std::size_t peer_index;
+  };
+  struct Channel {
+    std::vector<Port> sends, receives;
+  };
+  const int size = job.size();
+  std::vector<Channel> channels(static_cast<std::size_t>(size) * size);
+  Partners partners(size);
+  for (int rank = 0; rank < size; ++rank) {
+    for (int index = 0; index < job.step_count(rank); ++index) {
+      const Step& step = job.step({rank, index});
+      const std::vector<int> peers = peers_of(step);
+      partners[rank].emplace_back(peers.size());
+      for (std::size_t i = 0; i < peers.size(); ++i) {
+        auto& ports = step.sends() ? channels[rank * size + peers[i]].sends
+                                   : channels[peers[i] * size + rank].receives;
+        ports.push_back({{rank, index}, i});
+      }
+    }
+  }
+
+  for (int index = 0; index < size * size; ++index) {
+    const auto& [sends, receives] = channels[index];
+    if (sends.size() != receives.size()) {
+      throw Rejection(Fault::unmatched_message,
+                      fmt::format("rank {} sends {} messages to rank {}, which receives {}",
+                                  index / size, sends.size(), index % size, receives.size()));
+    }
+    for (std::size_t i = 0; i < sends.size(); ++i) {
+      const Position from = sends[i].at;
+      const Position to = receives[i].at;
+      check_message(job, from, to);
+      partners[from.rank][from.step][sends[i].peer_index] = to;
+      partners[to.rank][to.step][receives[i].peer_index] = from;
+    }
+  }
+  return partners;
+}
+
+}  // namespace shoal::detail::verifier
