@@ -15,7 +15,18 @@ using Json = nlohmann::json;
 using Kind = Node::Kind;
 
 // What an object stands for.
-enum Role { none, table, server, device, pod, pod_server, group, instance, instance_device, roles };
+enum Role : std::size_t {
+  none,
+  table,
+  server,
+  device,
+  pod,
+  pod_server,
+  group,
+  instance,
+  instance_device,
+  roles
+};
 
 struct Field {
   Role owner;
