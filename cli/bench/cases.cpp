@@ -142,7 +142,7 @@ Timing timing_of(const Case& what, int ranks, double seconds, std::uint64_t wron
                          : has_parts(collective)     ? foreign
                                                      : 1;
   const double bandwidth = seconds > 0 ? static_cast<double>(what.bytes()) / seconds / 1e9 : 0;
-  return {seconds, bandwidth, bandwidth * traffic, wrong_elements};
+  return {seconds, bandwidth, ranks > 1 ? bandwidth * traffic : 0, wrong_elements};
 }
 
 }  // namespace shoal::cli
