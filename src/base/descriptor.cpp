@@ -1,7 +1,9 @@
 #include "base/descriptor.hpp"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -13,6 +15,18 @@ namespace shoal::detail {
 
 Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
+}
+
+Descriptor Descriptor::duplicate() const {
+  Descriptor copy(fcntl(number_, F_DUPFD_CLOEXEC, 0));
+  if (!copy) fail_system("duplicate a descriptor");
+  return copy;
+}
+
+std::uint64_t Descriptor::inode() const {
+  struct stat status {};
+  if (fstat(number_, &status) != 0) fail_system("identify a descriptor");
+  return status.st_ino;
 }
 
 Descriptor make_memory_file(const char* name, std::uint64_t bytes) {

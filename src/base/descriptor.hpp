@@ -20,6 +20,9 @@ class Descriptor {
 
   int get() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
+  Descriptor duplicate() const;
+  // Tells memory files apart, in any process.
+  std::uint64_t inode() const;
 
  private:
   int number_ = -1;

@@ -54,4 +54,14 @@ Collective parse_collective(std::string_view name) {
   return static_cast<Collective>(detail::find_name("collective", name, collective_names));
 }
 
+std::string detail::ranges_of(std::span<const int> ranks) {
+  std::string text;
+  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    text += fmt::format("{}{}", first == 0 ? "" : ", ", ranks[first]);
+    if (last > first) text += fmt::format("{}{}", last == first + 1 ? ", " : "-", ranks[last]);
+  }
+  return text;
+}
+
 }  // namespace shoal

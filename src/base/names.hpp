@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
 #include <string_view>
 
 namespace shoal::detail {
@@ -9,5 +10,8 @@ namespace shoal::detail {
 // The position of `name` in `valid`, or an error that lists what is valid for `what`.
 std::size_t find_name(std::string_view what, std::string_view name,
                       std::span<const std::string_view> valid);
+
+// Ascending ranks, as "0-3, 7".
+std::string ranges_of(std::span<const int> ranks);
 
 }  // namespace shoal::detail

@@ -1,0 +1,171 @@
+#include "transport/shm/lane.hpp"
+
+#include <bit>
+#include <new>
+
+#include "base/knob.hpp"
+#include "transport/shm/heap.hpp"
+
+namespace shoal::detail {
+namespace {
+
+// Below this, a copy costs less than waiting to hear that the loan has been read.
+const std::size_t smallest_loan = knob("LOAN", 4097);
+const bool use_shuttle = knob("SHUTTLE", 1);
+const bool use_claim = knob("CLAIM", 1);
+constexpr std::size_t smallest_ring = std::size_t{32} << 10;
+
+}  // namespace
+
+void Lane::open(int peer) {
+  const Address address = mailbox_.allocate(sizeof(Port));
+  links_[peer].channel.open(*new (mailbox_.segment().at(address)) Port);
+  mailbox_.post()
+      .members()[peer]
+      .ports.at(static_cast<int>(traffic_))
+      .store(address, std::memory_order_release);
+}
+
+bool Lane::connect(int peer) {
+  const Post* theirs = mailbox_.post_of(peer);
+  if (theirs == nullptr) return false;
+  if (theirs->order != mailbox_.post().order) throw Broken();
+  Channel& channel = links_[peer].channel;
+  if (!channel.is_open()) open(peer);
+  const Address address = theirs->members()[mailbox_.rank()]
+                              .ports.at(static_cast<int>(traffic_))
+                              .load(std::memory_order_acquire);
+  if (address == 0) return false;
+  channel.connect(*reinterpret_cast<const Port*>(mailbox_.segment().at(address)));
+  return true;
+}
+
+bool Lane::delivered(int peer, std::uint64_t count) {
+  Channel& channel = links_[peer].channel;
+  return channel.delivered(count) ||
+         (!channel.is_connected() && connect(peer) && channel.delivered(count));
+}
+
+int Lane::find_borrower() {
+  for (int peer = 0; peer < mailbox_.size(); ++peer) {
+    if (borrows(peer)) return peer;
+  }
+  has_loans_ = false;
+  return nobody;
+}
+
+Lane::Berth Lane::find_berth(std::span<const int> peers, const Message& message) {
+  Berth berth;
+  if (message.lendable != nullptr && message.bytes >= smallest_loan &&
+      lend(peers, message, berth)) {
+    return berth;
+  }
+  if (use_shuttle && message.exchange && message.bytes <= chunk_bytes_) {
+    if (const Address address = shuttle(peers.front(), message.bytes)) {
+      return {nobody, Protocol::shuttled, address, mailbox_.segment().at(address)};
+    }
+  }
+  return stage(peers, message.bytes);
+}
+
+bool Lane::lend(std::span<const int> peers, const Message& message, Berth& berth) {
+  if (mailbox_.within_process()) {
+    berth.protocol = Protocol::direct;
+    berth.location = reinterpret_cast<std::uintptr_t>(message.lendable);
+  } else if (const auto offset = Heap::of_this_process().region().offset_of(message.lendable)) {
+    berth.protocol = Protocol::direct_heap;
+    berth.location = *offset;
+  } else {
+    return false;
+  }
+  for (const int peer : peers) links_[peer].last_loan = links_[peer].channel.sent() + 1;
+  has_loans_ = true;
+  return true;
+}
+
+// We have just read the block, so its lines are in our cache. Those of a ring would be in the
+// reader's, and each store would have to fetch one back.
+Address Lane::shuttle(int peer, std::size_t bytes) {
+  Shuttles& shuttles = links_[peer].shuttles[class_of(bytes)];
+  if (shuttles.count > 0) return shuttles.held[--shuttles.count];
+  if (shuttles.made) return 0;
+  shuttles.made = true;
+  return mailbox_.allocate(bytes <= small_bytes ? small_bytes : chunk_bytes_);
+}
+
+Lane::Berth Lane::stage(std::span<const int> peers, std::size_t bytes) {
+  const bool shared = traffic_ == Traffic::collectives;
+  Staging& ring = rings_[shared ? 0 : peers.front()][class_of(bytes)];
+  if (!ring.is_open()) {
+    // Twice a round: a rank must never wait for room that its own round has taken.
+    const std::size_t readers = shared ? std::bit_ceil(links_.size()) : 1;
+    const std::size_t round = bytes <= small_bytes ? readers * small_bytes : round_bytes_;
+    const std::size_t size = std::max(2 * std::bit_ceil(round), smallest_ring);
+    ring.open(mailbox_.allocate(size), size, readers * (Port::cell_count + 1));
+  }
+  while (const Staging::Lease* oldest = ring.obstacle(bytes, peers.size())) {
+    if (!delivered(oldest->peer, oldest->count)) return {.obstacle = oldest->peer};
+    ring.drop_oldest();
+  }
+  const Address address = ring.take(bytes);
+  for (const int peer : peers) ring.lease(peer, links_[peer].channel.sent() + 1);
+  return {nobody, use_claim && peers.size() == 1 ? Protocol::claimed : Protocol::staged, address,
+          mailbox_.segment().at(address)};
+}
+
+const std::byte* Lane::locate(int peer, const Cell& cell) const {
+  const Segment& segment = mailbox_.segment();
+  switch (cell.protocol) {
+    case Protocol::direct: return reinterpret_cast<const std::byte*>(cell.location);
+    case Protocol::direct_heap: return segment.heap(mailbox_.world_rank(peer)).at(cell.location);
+    default: return segment.at(cell.location);
+  }
+}
+
+void Lane::take_payload(int peer, std::size_t bytes) {
+  Link& link = links_[peer];
+  const Cell& cell = link.channel.next();
+  if (cell.protocol == Protocol::shuttled) {
+    Shuttles& shuttles = link.shuttles[class_of(bytes)];
+    shuttles.held.at(shuttles.count++) = cell.location;
+  } else if (cell.protocol == Protocol::claimed) {
+    // Between cache domains, a store to a line that both cores hold is several times slower than
+    // one to a line that only the other holds.
+    volatile std::byte* lines = mailbox_.segment().at(cell.location);
+    for (std::size_t at = 0; at < bytes; at += 64) lines[at] = std::byte{};
+  }
+}
+
+// A thread's buffer may be unmapped once its call has failed, so we announce that we are reading,
+// and `Mailbox::fail` waits for us. A heap stays mapped, so there it is enough to check afterwards.
+Lane::Borrowing::Borrowing(Lane& lane, std::span<const int> peers) : lane_(lane), peers_(peers) {
+  count();
+  if (!lane.mailbox_.within_process()) return;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (recalled()) {
+    count();
+    throw Broken();
+  }
+}
+
+void Lane::Borrowing::confirm() const {
+  if (lane_.mailbox_.within_process()) return;
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (recalled()) throw Broken();
+}
+
+bool Lane::Borrowing::recalled() const {
+  for (const int peer : peers_) {
+    if (lane_.links_[peer].channel.next().is_loan() && lane_.mailbox_.post_of(peer)->failed()) {
+      return true;
+    }
+  }
+  return false;
+}
+
+void Lane::Borrowing::count() const {
+  auto& counter = lane_.mailbox_.post().borrowing;
+  counter.store(counter.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "transport/shm/post.hpp"
+#include "transport/shm/station.hpp"
+
+namespace shoal::detail {
+
+// One rank's presence in one group: its post, its peers' posts and its memory. Creating one needs
+// nothing from the peers. Ranks are numbered as in the group. For one thread at a time.
+class Mailbox {
+ public:
+  Mailbox(Station& station, std::uint64_t id, std::span<const int> members, int rank,
+          std::string_view name);
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(peers_.size()); }
+  int world_rank(int rank) const { return peers_[rank].world_rank; }
+  Segment& segment() const { return station_.segment(); }
+  bool within_process() const { return within_process_; }
+
+  Post& post() const { return *holdings_.post; }
+  // Null until that rank has created the group.
+  const Post* post_of(int rank) {
+    Peer& peer = peers_[rank];
+    if (peer.post == nullptr) peer.post = station_.find(peer.world_rank, post().id);
+    return peer.post;
+  }
+  Address allocate(std::size_t bytes) { return station_.allocate(holdings_, bytes); }
+
+  // Notes that a rank has something new to see. One fence in `wake_peers` then serves for all.
+  void alert(int rank) {
+    if (peers_[rank].alerted) return;
+    peers_[rank].alerted = true;
+    alerted_[alerted_count_++] = rank;
+  }
+  // Call it before waiting for long, and before leaving the library.
+  void wake_peers() {
+    if (alerted_count_ == 0) return;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    do {
+      Peer& peer = peers_[alerted_[--alerted_count_]];
+      peer.alerted = false;
+      peer.doorbell->ring();
+    } while (alerted_count_ != 0);
+  }
+
+  // Publishes the error, which also recalls every loan. On return no thread reads our buffers, and
+  // no process will use what it reads from them.
+  void fail(const Error& error);
+  // Nothing else may be called afterwards.
+  void close();
+
+ private:
+  struct Peer {
+    Doorbell* doorbell;
+    const Post* post;
+    int world_rank;
+    bool alerted;
+  };
+
+  Station& station_;
+  int rank_;
+  bool within_process_ = true;
+  std::vector<Peer> peers_;
+  std::vector<int> alerted_;
+  std::size_t alerted_count_ = 0;
+  Holdings holdings_;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,114 @@
+// What a rank shows of itself in one group: where its channels are, which calls it has made, and
+// how it ended. Peers read it to connect, and when a wait stalls.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "shoal/error.hpp"
+#include "transport/shm/segment.hpp"
+#include "transport/signature.hpp"
+
+namespace shoal::detail {
+
+inline constexpr int nobody = -2;
+
+// Collectives and transfers have channels of their own, so that neither holds up the other.
+enum class Traffic : std::uint8_t { collectives, transfers };
+
+class SharedSignature {
+ public:
+  void store(Signature signature) {
+    count_.store(signature.count, std::memory_order_release);
+    rest_.store(signature.rest, std::memory_order_release);
+  }
+  Signature load() const {
+    return {count_.load(std::memory_order_acquire), rest_.load(std::memory_order_acquire)};
+  }
+
+ private:
+  std::atomic<std::uint64_t> count_;
+  std::atomic<std::uint64_t> rest_;
+};
+
+// A rank's recent collectives, numbered from 1.
+class History {
+ public:
+  static constexpr std::uint64_t depth = 32;
+
+  std::uint64_t started() const { return started_.load(std::memory_order_acquire); }
+  std::uint64_t finished() const { return finished_.load(std::memory_order_acquire); }
+  void start(std::uint64_t number, Signature signature) {
+    calls_[number % depth].store(signature);
+    started_.store(number, std::memory_order_release);
+  }
+  void finish(std::uint64_t number) { finished_.store(number, std::memory_order_release); }
+
+  std::optional<Signature> call(std::uint64_t number) const {
+    if (number == 0 || number > started()) return std::nullopt;
+    const Signature signature = calls_[number % depth].load();
+    // The call after the last one started may be overwriting its entry right now.
+    if (number + depth <= started() + 1) return std::nullopt;
+    return signature;
+  }
+
+ private:
+  std::atomic<std::uint64_t> started_{0};
+  std::atomic<std::uint64_t> finished_{0};
+  std::array<SharedSignature, depth> calls_;
+};
+
+// A send or a receive, for reports only: its two parts may be read torn.
+struct TransferNote {
+  void set(Signature value, int rank) {
+    signature.store(value);
+    peer.store(rank, std::memory_order_release);
+  }
+
+  SharedSignature signature;
+  std::atomic<int> peer{nobody};
+};
+
+struct Post {
+  struct Member {
+    std::array<std::atomic<Address>, 2> ports{};  // The poster's to this member, by `Traffic`.
+    int world_rank = 0;
+    bool released = false;  // The poster has set its own `detached` in this member's post.
+    // The one word that the member writes: it will not touch the poster's memory again.
+    std::atomic<bool> detached{false};
+  };
+
+  static std::size_t bytes_for(std::size_t members) {
+    return sizeof(Post) + members * sizeof(Member);
+  }
+  std::span<Member> members() {
+    return {reinterpret_cast<Member*>(this + 1), static_cast<std::size_t>(size)};
+  }
+  std::span<const Member> members() const { return const_cast<Post*>(this)->members(); }
+  bool failed() const { return has_failed.load(std::memory_order_acquire); }
+  Error failure() const { return {failure_code, failure_text.data()}; }
+
+  std::uint64_t id;
+  std::uint64_t order;  // A hash of the members in order. The id ignores their order.
+  int size;
+  int rank;
+  std::atomic<bool> retired{false};  // The rank has destroyed its communicator.
+  std::atomic<bool> has_failed{false};
+  ErrorCode failure_code;
+  std::array<char, 96> name;
+  std::array<char, 1024> failure_text;
+
+  // Written in every call, so apart from what peers read while all is well.
+  alignas(128) History history;
+  std::atomic<std::uint64_t> borrowing{0};  // Odd while it reads another thread's buffer.
+  std::atomic<int> waits_for{nobody};       // In call `waits_in`, as of the last inspection.
+  std::atomic<std::uint64_t> waits_in{0};
+  TransferNote last_transfer;
+  TransferNote pending_transfer;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "transport/shm/arena.hpp"
+#include "transport/shm/post.hpp"
+#include "transport/shm/segment.hpp"
+
+namespace shoal::detail {
+
+// A post, and all the shared memory that a rank has taken for that group.
+struct Holdings {
+  Post* post = nullptr;
+  Directory::Entry* entry = nullptr;
+  std::vector<Arena::Block> blocks;
+};
+
+// The keeper of one rank's region. Any thread may use it.
+class Station {
+ public:
+  Station(std::shared_ptr<Segment> segment, int rank);
+
+  Segment& segment() const { return *segment_; }
+  int rank() const { return rank_; }
+
+  // Publishes a post for the group of these ranks of the job, in which this one is number `rank`.
+  Holdings open(std::uint64_t id, std::span<const int> members, int rank, std::string_view name);
+  Address allocate(Holdings& holdings, std::size_t bytes);
+  // Null until that rank has opened the group. Then valid until this rank retires its own holdings.
+  Post* find(int world_rank, std::uint64_t id) const;
+
+  // Never waits. Peers may still read the memory, so it is freed when all have retired or gone.
+  void retire(Holdings holdings);
+  // Frees what has become free since. Call it a few times a second.
+  void sweep();
+
+ private:
+  enum class Absence : std::uint8_t { none, recent, long_ago };
+  void try_to_free(Holdings holdings);
+  void retry_oldest();
+
+  std::shared_ptr<Segment> segment_;
+  int rank_;
+  std::mutex mutex_;
+  Arena arena_;
+  std::deque<Holdings> retired_;
+  std::vector<Absence> absence_;
+};
+
+}  // namespace shoal::detail
