@@ -1,0 +1,221 @@
+#include "engine/diagnosis.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+
+#include "base/names.hpp"
+#include "engine/report.hpp"
+
+namespace shoal::detail {
+namespace {
+
+std::string what_was_passed(Signature signature, Signature other) {
+  const std::string arguments = signature.arguments();
+  if (signature.collective() == other.collective()) return "passed " + arguments;
+  return fmt::format("called {}{}{}", to_string(signature.collective()),
+                     arguments.empty() ? "" : " with ", arguments);
+}
+
+}  // namespace
+
+std::string Diagnosis::name_of(int rank) const {
+  const int world_rank = mailbox_.world_rank(rank);
+  if (world_rank == rank) return fmt::format("rank {}", rank);
+  return fmt::format("rank {} (rank {} of the job)", rank, world_rank);
+}
+
+std::string Diagnosis::title(bool collective) const {
+  const std::string group = fmt::format("\"{}\"", mailbox_.post().name.data());
+  const std::uint64_t number = history_.started();
+  if (collective) return collective_title(*history_.call(number), number) + " on " + group;
+  if (transfers_.empty()) return group;
+  return transfer_title(transfers_.front().first, transfers_.front().second) + " on " + group;
+}
+
+Error Diagnosis::error(ErrorCode code, const std::string& cause) const {
+  return {code, title(in_collective()) + ": " + cause};
+}
+
+bool Diagnosis::has_closed(int rank) const {
+  const Post* post = mailbox_.post_of(rank);
+  return life_of(rank) == Life::left || (post != nullptr && post->retired);
+}
+
+// Of a rank that has gone. A receive from any source outlasts those who leave, up to the last.
+bool Diagnosis::is_needed(int rank, bool died) const {
+  const Post* post = mailbox_.post_of(rank);
+  if (in_collective() && (post == nullptr || post->history.finished() < history_.started())) {
+    return true;
+  }
+  const auto all_have_closed = [&] {
+    for (int other = 0; other < mailbox_.size(); ++other) {
+      if (other != mailbox_.rank() && !has_closed(other)) return false;
+    }
+    return true;
+  };
+  return std::any_of(transfers_.begin(), transfers_.end(), [&](const Transfer& transfer) {
+    return transfer.second == rank ||
+           (transfer.second == any_source && (died || all_have_closed()));
+  });
+}
+
+std::optional<Error> Diagnosis::find_death() const {
+  for (int rank = 0; rank < mailbox_.size(); ++rank) {
+    if (life_of(rank) != Life::died || !is_needed(rank, true)) continue;
+    // One that failed first probably died of that, and its error names the true cause.
+    const Post* post = mailbox_.post_of(rank);
+    if (post != nullptr && post->failed()) continue;
+    return error(
+        ErrorCode::peer_died,
+        fmt::format("{} died: process {} was killed, crashed or skipped its exit handlers. "
+                    "The survivors can go on with shrink().",
+                    name_of(rank), mailbox_.segment().record(mailbox_.world_rank(rank)).pid));
+  }
+  return std::nullopt;
+}
+
+// Its error is taken over word for word, so that all ranks name the first cause.
+std::optional<Error> Diagnosis::find_failure() const {
+  for (int rank = 0; rank < mailbox_.size(); ++rank) {
+    const Post* post = mailbox_.post_of(rank);
+    if (post == nullptr || !post->failed()) continue;
+    if (!transfers_.empty() || is_needed(rank, false)) return post->failure();
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> Diagnosis::find_other_order() const {
+  for (int rank = 0; rank < mailbox_.size(); ++rank) {
+    const Post* post = mailbox_.post_of(rank);
+    if (post == nullptr || post->order == mailbox_.post().order) continue;
+    return error(ErrorCode::mismatch,
+                 fmt::format("ranks {} and {} of the job listed the members in different orders.",
+                             mailbox_.world_rank(rank), mailbox_.world_rank(mailbox_.rank())));
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> Diagnosis::find_departure() const {
+  for (int rank = 0; rank < mailbox_.size(); ++rank) {
+    if (!has_closed(rank) || !is_needed(rank, false)) continue;
+    std::string cause = fmt::format(
+        "{} left: it exited or destroyed its communicator while {} "
+        "was waiting for it.",
+        name_of(rank), name_of(mailbox_.rank()));
+    // It may have left because of a death that it met in another group.
+    for (int other = 0; other < mailbox_.segment().ranks(); ++other) {
+      if (mailbox_.segment().life_of(other) != Life::died) continue;
+      cause += fmt::format(" Before that, rank {} of the job died.", other);
+      break;
+    }
+    return error(ErrorCode::peer_left, cause);
+  }
+  return std::nullopt;
+}
+
+Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Signature ours) const {
+  const std::string head =
+      fmt::format("{} on \"{}\": ", collective_title(ours, number), mailbox_.post().name.data());
+  const int rank = mailbox_.rank();
+  const std::string their_call = what_was_passed(theirs, ours);
+  const std::string our_call = what_was_passed(ours, theirs);
+  std::string cause;
+  if (their_call != our_call) {
+    cause = fmt::format("{} {}, but {} {}. Every rank must make the same call.", name_of(peer),
+                        their_call, name_of(rank), our_call);
+  } else if (theirs.count != ours.count) {
+    cause = fmt::format(
+        "{0} sends {1} x {2} to {3}, which expects {4} x {2}. The two ends of each "
+        "part must give the same count.",
+        name_of(peer), theirs.count, to_string(ours.type()), name_of(rank), ours.count);
+  } else {
+    const auto algorithms = algorithms_for(ours.collective());
+    cause = fmt::format(
+        "{} uses the {} algorithm, but {} uses {}. Every rank must have the same "
+        "SHOAL_ALGORITHM, SHOAL_REPRODUCIBLE and options.",
+        name_of(peer), algorithms[theirs.algorithm()].name(), name_of(rank),
+        algorithms[ours.algorithm()].name());
+  }
+  return {ErrorCode::mismatch, head + cause};
+}
+
+std::optional<Error> Diagnosis::find_mismatch() const {
+  const std::uint64_t last = history_.started();
+  for (std::uint64_t number = last - std::min(last, History::depth) + 1; number <= last; ++number) {
+    const auto ours = history_.call(number);
+    for (int rank = 0; ours && rank < mailbox_.size(); ++rank) {
+      const Post* post = mailbox_.post_of(rank);
+      const auto theirs = post != nullptr ? post->history.call(number) : std::nullopt;
+      if (theirs && *theirs != *ours) return mismatch(number, rank, *theirs, *ours);
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> Diagnosis::find_fault(int waits_for) const {
+  // Read first: a peer that has finished our call has also recorded it.
+  const Post* awaited = waits_for == nobody ? nullptr : mailbox_.post_of(waits_for);
+  const bool passed_us = awaited != nullptr && awaited->history.finished() >= history_.started();
+  // Causes before their consequences: ranks fail, and then leave, because another has died.
+  for (const auto find :
+       {&Diagnosis::find_other_order, &Diagnosis::find_mismatch, &Diagnosis::find_death,
+        &Diagnosis::find_failure, &Diagnosis::find_departure}) {
+    if (auto fault = (this->*find)()) return fault;
+  }
+  if (!in_collective() || !passed_us) return std::nullopt;
+  return error(
+      ErrorCode::mismatch,
+      fmt::format("{} made another call in its place, and now {}. Every rank must make the "
+                  "same call.",
+                  name_of(waits_for), describe_progress(awaited, life_of(waits_for))));
+}
+
+Error Diagnosis::explain(const Disagreement& disagreement) const {
+  const auto [peer, theirs, ours] = disagreement;
+  if (is_transfer(ours.collective())) {
+    return {ErrorCode::mismatch,
+            fmt::format("{} on \"{}\": {} sent {}, but {} expects {}. A receive must have the "
+                        "sender's type and count.",
+                        transfer_title(ours, peer), mailbox_.post().name.data(), name_of(peer),
+                        theirs.arguments(), name_of(mailbox_.rank()), ours.arguments())};
+  }
+  if (auto earliest = find_mismatch()) return *earliest;
+  if (theirs.number() == ours.number()) return mismatch(history_.started(), peer, theirs, ours);
+  return error(ErrorCode::mismatch,
+               fmt::format("{} sent a message of {}, so the ranks' calls have differed. Every rank "
+                           "must make the same call.",
+                           name_of(peer), collective_title(theirs, theirs.number())));
+}
+
+Error Diagnosis::explain(Broken /*broken*/) const {
+  if (auto fault = find_fault(nobody)) return *fault;
+  return error(ErrorCode::aborted, "a rank took back the buffer that it was sending.");
+}
+
+Error Diagnosis::timeout(Seconds limit, bool in_collective, int waits_for) const {
+  std::string text = fmt::format("{}: {} timed out after {:g} s", title(in_collective),
+                                 name_of(mailbox_.rank()), limit.count());
+  if (waits_for >= 0) text += ", waiting for " + name_of(waits_for);
+  std::map<std::string, std::vector<int>> ranks_at;
+  for (int rank = 0; rank < mailbox_.size(); ++rank) {
+    ranks_at[describe_progress(mailbox_.post_of(rank), life_of(rank))].push_back(rank);
+  }
+  // The odd ones out first: they are the news, and a post cuts a long message short.
+  std::vector<std::pair<std::string, std::vector<int>>> lines(ranks_at.begin(), ranks_at.end());
+  const auto key = [](const auto& line) {
+    return std::pair(line.first.starts_with("is in ") && !line.first.starts_with("is in no"),
+                     line.second);
+  };
+  std::sort(lines.begin(), lines.end(),
+            [&](const auto& a, const auto& b) { return key(a) < key(b); });
+  text += ".";
+  for (const auto& [progress, ranks] : lines) {
+    text += fmt::format("\n  {} {} {}.", ranks.size() == 1 ? "rank" : "each of ranks",
+                        ranges_of(ranks), progress);
+  }
+  return {ErrorCode::timeout, text};
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "engine/context.hpp"
+#include "engine/operation.hpp"
+#include "engine/task.hpp"
+#include "engine/transfers.hpp"
+
+namespace shoal::detail {
+
+// One rank's calls on one communicator. Any thread may use it: whoever holds its token moves them.
+// Each group has its own token, channels and queue, so a stalled one holds up no other.
+class Group : public std::enable_shared_from_this<Group> {
+ public:
+  // `members` are ranks of the job. All must give the same id, which is not 0.
+  Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const int> members, int rank,
+        std::string_view name, const Settings& settings);
+
+  // Blocks, and throws the call's error.
+  void run(const Call& call);
+  void run(std::span<const Call> batch);
+  // Never waits for a peer.
+  void start(const std::shared_ptr<AsyncTask>& task);
+
+  // For `Progress`. True if something moved, or may have: then it is not safe to sleep.
+  bool try_advance(Allowance allowance);
+  // Fails the group if its calls have stalled for good, or for too long.
+  void inspect(Clock::time_point now);
+
+  void abort();
+  std::exception_ptr error();
+  // Aborts what is unfinished, and gives up the group's memory. Only `Progress` may call after it.
+  void close();
+
+ private:
+  class Turn;
+  // Since when a count of steps has stood still.
+  struct Stall {
+    std::optional<Clock::duration> length(std::uint64_t steps_now, Clock::time_point now);
+    std::uint64_t steps = UINT64_MAX;
+    Clock::time_point since;
+  };
+
+  bool has_transfers() const { return transfers_ && transfers_->busy(); }
+  bool busy() const { return !collectives_.empty() || has_transfers(); }
+  std::uint64_t collective_steps() const { return operation_.steps_taken() + started_; }
+  std::uint64_t steps() const {
+    return collective_steps() + (transfers_ ? transfers_->steps_taken() : 0);
+  }
+  std::vector<std::pair<Signature, int>> pending_transfers() const;
+  void run(Task& task, std::span<Request> requests);
+  void submit(std::span<Request> requests, Allowance allowance, Endings& endings);
+  void advance(Allowance allowance, Endings& endings);
+  void advance_collectives(Patience& patience, Endings& endings);
+  void fail_with_current_exception(Endings& endings);
+  void fail(const Error& error, Endings& endings);
+  void warn_of_unseen_mismatch();
+
+  std::shared_ptr<Context> context_;
+  Planner& planner_;
+  Seconds timeout_;
+
+  std::mutex token_;
+  // Threads that wait for the token. Its holder gives way to them.
+  std::atomic<int> contenders_{0};
+  Mailbox mailbox_;
+  Operation operation_;
+  RequestList collectives_;
+  std::uint64_t started_ = 0;
+  bool running_ = false;  // The first of `collectives_` has been started.
+  bool listed_ = false;   // With `Progress`.
+  std::unique_ptr<Transfers> transfers_;
+  std::exception_ptr error_;
+  Stall collective_stall_;
+  Stall transfer_stall_;
+};
+
+}  // namespace shoal::detail

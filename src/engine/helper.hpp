@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+
+#include "engine/context.hpp"
+
+namespace shoal::detail {
+
+// A rank's one thread. It holds the rank's lifeline, drives the calls that nobody waits for, and
+// frees retired memory. When it is destroyed, the rank has left the job.
+class Helper {
+ public:
+  // Returns once the peers can see that the rank is alive.
+  explicit Helper(std::shared_ptr<Context> context);
+  Helper(const Helper&) = delete;
+  Helper& operator=(const Helper&) = delete;
+  ~Helper();
+
+  const std::shared_ptr<Context>& context() const { return context_; }
+
+ private:
+  std::shared_ptr<Context> context_;
+  std::thread thread_;
+};
+
+}  // namespace shoal::detail

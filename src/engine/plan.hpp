@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <vector>
+
+#include "schedule/schedule.hpp"
+#include "select/selector.hpp"
+#include "transport/signature.hpp"
+
+namespace shoal::detail {
+
+// A schedule with all that can be worked out before the buffers are known. Immutable.
+struct Plan {
+  struct Operand {
+    Place place;
+    int position;  // Among the sources of a write.
+  };
+  struct Move {
+    bool sends;
+    bool completes;
+    bool exchange;                 // As in `Message`.
+    bool final;                    // No later step reads what it writes.
+    std::array<bool, 2> lendable;  // Out of place, and in place.
+    Place place;                   // What a send reads, or a write writes.
+    int source_count;
+    Slices slices;
+    std::vector<int> peers;
+    std::vector<int> peer_positions;
+    std::vector<Operand> locals;
+  };
+
+  Plan(const Schedule& schedule, int algorithm, std::size_t chunk);
+
+  int algorithm;  // Its position in `algorithms_for`.
+  int slices;
+  std::size_t chunk;
+  bool uses_scratch = false;
+  std::vector<Move> moves;
+};
+
+// The plans of one rank of any group with this topology. Any thread may use it.
+class Planner {
+ public:
+  Planner(const Topology& topology, int rank, Preference preference);
+
+  // After the first time, two table look-ups.
+  const Plan& plan_for(Signature signature, std::size_t bytes) {
+    Table& table = tables_[static_cast<int>(signature.collective())];
+    const unsigned choice =
+        table.choices[is_float(signature.type()) ? 1 : 0][size_class(bytes)].load(
+            std::memory_order_relaxed);
+    if (choice != 0) {
+      const auto& slot = table.plans[(choice - 1) * table.roots + signature.root()];
+      if (const Plan* plan = slot.load(std::memory_order_acquire)) return *plan;
+    }
+    return make_plan(signature, bytes);
+  }
+
+ private:
+  struct Table {
+    // The algorithm's position plus one, for integers and for floats. 0 until chosen.
+    std::array<std::array<std::atomic<std::uint8_t>, size_class_count>, 2> choices{};
+    std::size_t roots = 1;
+    std::vector<std::atomic<const Plan*>> plans;
+  };
+  const Plan& make_plan(Signature signature, std::size_t bytes);
+
+  Topology topology_;
+  int rank_;
+  Preference preference_;
+  std::array<Table, collective_count> tables_;
+  std::mutex mutex_;
+  std::deque<Plan> plans_;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,142 @@
+#include "engine/progress.hpp"
+
+#include <algorithm>
+#include <climits>
+
+#include "base/knob.hpp"
+#include "engine/group.hpp"
+
+namespace shoal::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Stalled groups are inspected this often, which bounds the time to notice any failure.
+constexpr auto inspection_period = 25ms;
+// How long the helper leaves a call to its caller, who will probably wait for it soon.
+constexpr auto nap = 1ms;
+// A sleeper takes some 50 us to wake, which this makes small beside any wait that pays it.
+constexpr auto longest_yielding = 5ms;
+// The helper shares a core with its rank's computation.
+constexpr auto helper_yielding = 50us;
+constexpr int passes_in_a_turn = 16;
+
+}  // namespace
+
+Allowance Progress::first_allowance() const {
+  // Other calls need driving too.
+  if (group_count_.load(std::memory_order_relaxed) != 0) return {0, 0, passes_in_a_turn};
+  switch (crowding_.load(std::memory_order_relaxed)) {
+    case Crowding::none: return {1024, 0, INT_MAX};
+    case Crowding::shared: return {0, 16, INT_MAX};
+    case Crowding::rationed: break;
+  }
+  return {64, 0, INT_MAX};
+}
+
+void Progress::add(std::shared_ptr<Group> group) {
+  const std::lock_guard lock(mutex_);
+  groups_.push_back(std::move(group));
+  group_count_ = groups_.size();
+}
+
+void Progress::remove(const Group& group) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(groups_, [&](const auto& each) { return each.get() == &group; });
+  group_count_ = groups_.size();
+}
+
+// A removal may make a sweep skip a group. It also rings the doorbell, so nobody sleeps on that.
+std::shared_ptr<Group> Progress::group_at(std::size_t index) {
+  if (index >= group_count_) return nullptr;
+  const std::lock_guard lock(mutex_);
+  return index < groups_.size() ? groups_[index] : nullptr;
+}
+
+bool Progress::sweep(Allowance allowance) {
+  bool busy = false;
+  for (std::size_t index = 0; const auto group = group_at(index); ++index) {
+    busy |= group->try_advance(allowance);
+  }
+  return busy;
+}
+
+void Progress::inspect_if_due(Clock::time_point now) {
+  Clock::time_point due = next_inspection_.load(std::memory_order_relaxed);
+  if (now < due || !next_inspection_.compare_exchange_strong(due, now + inspection_period)) return;
+  for (std::size_t index = 0; const auto group = group_at(index); ++index) group->inspect(now);
+}
+
+void Progress::poll() {
+  sweep({0, 0, passes_in_a_turn});
+  inspect_if_due(Clock::now());
+}
+
+template <class Done>
+bool Progress::drive(Done done, Clock::time_point deadline, bool is_helper) {
+  const Crowding crowding = crowding_;
+  const Clock::duration yielding = crowding == Crowding::rationed ? 0us
+                                   : is_helper                    ? helper_yielding
+                                                                  : longest_yielding;
+  Clock::time_point last_move = Clock::now();
+  for (bool sleepy = false; !done();) {
+    const bool spins = crowding != Crowding::shared && group_count_ == 1 && !sleepy;
+    const std::uint32_t ticket = sleepy ? doorbell_.arm() : 0;
+    const bool busy = sweep({spins ? 128 : 0, 0, passes_in_a_turn});
+    if (done()) break;
+    const Clock::time_point now = Clock::now();
+    inspect_if_due(now);
+    if (now >= deadline) return done();
+    if (busy) {
+      last_move = now;
+      sleepy = false;
+    } else if (sleepy) {
+      doorbell_.sleep(ticket, std::min<Clock::duration>(inspection_period, deadline - now));
+    } else if (now - last_move >= yielding) {
+      sleepy = true;
+    } else {
+      sched_yield();
+    }
+  }
+  return true;
+}
+
+bool Progress::wait(const Task& task, Clock::time_point deadline) {
+  if (task.done()) return true;
+  struct Waiter {
+    explicit Waiter(Progress& progress) : progress(progress) { ++progress.waiters_; }
+    ~Waiter() {
+      if (--progress.waiters_ == 0 && progress.group_count_ != 0) progress.leave_to_helper();
+    }
+    Progress& progress;
+  } const waiter(*this);
+  return drive([&] { return task.done(); }, deadline, false);
+}
+
+// Whoever rings a sleeper pays for a system call. So once woken, the helper naps where nobody
+// rings, and a run of short asynchronous calls pays at most once for each nap.
+void Progress::help(Clock::duration limit) {
+  const std::uint32_t nap_ticket = nap_bell_.arm();
+  if (!hurried_.exchange(false) && !stopping_) nap_bell_.sleep(nap_ticket, nap);
+  if (needs_helper()) {
+    hurried_ = !drive([&] { return !needs_helper(); }, Clock::now() + limit, true);
+  }
+  const std::uint32_t ticket = helper_bell_.arm();
+  if (!needs_helper() && !stopping_) helper_bell_.sleep(ticket, limit);
+}
+
+void Progress::hurry_helper() {
+  if (waiters_ != 0) return;
+  hurried_ = true;
+  nap_bell_.fence_and_ring();
+  helper_bell_.ring();
+}
+
+void Progress::stop_helper() {
+  stopping_ = true;
+  nap_bell_.fence_and_ring();
+  helper_bell_.ring();
+  doorbell_.ring();
+}
+
+}  // namespace shoal::detail

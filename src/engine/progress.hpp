@@ -1,0 +1,73 @@
+// Who drives a rank's unfinished calls. Whoever waits for one drives them all, so calls on
+// different groups may be issued in any order. The helper takes over when nobody waits.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "base/cores.hpp"
+#include "base/doorbell.hpp"
+#include "base/settings.hpp"
+#include "engine/patience.hpp"
+#include "engine/task.hpp"
+
+namespace shoal::detail {
+
+class Group;
+
+// Any thread may use it.
+class Progress {
+ public:
+  // Peers ring the doorbell.
+  explicit Progress(Doorbell& doorbell) : doorbell_(doorbell) {}
+  void set_crowding(Crowding crowding) { crowding_ = crowding; }
+
+  // For a blocking call, before it falls back on `wait`.
+  Allowance first_allowance() const;
+
+  // Under the group's token: it has unfinished calls, or no longer has.
+  void add(std::shared_ptr<Group> group);
+  void remove(const Group& group);
+  // After releasing a token under which a call was left unfinished, or one ended.
+  void wake_drivers() { doorbell_.fence_and_ring(); }
+
+  // Never waits.
+  void poll();
+  // Whether the task ended before the deadline.
+  bool wait(const Task& task, Clock::time_point deadline = Clock::time_point::max());
+
+  // The helper's work for up to about `limit`, most of it asleep.
+  void help(Clock::duration limit);
+  // Tells the helper that there may be calls which nobody drives. It looks within a millisecond.
+  void leave_to_helper() { helper_bell_.fence_and_ring(); }
+  // Tells it that nobody is going to wait for them, so that it need not hold back.
+  void hurry_helper();
+  void stop_helper();
+  bool helper_must_stop() const { return stopping_; }
+
+ private:
+  template <class Done>
+  bool drive(Done done, Clock::time_point deadline, bool is_helper);
+  bool sweep(Allowance allowance);
+  void inspect_if_due(Clock::time_point now);
+  std::shared_ptr<Group> group_at(std::size_t index);
+  bool needs_helper() const { return group_count_ != 0 && waiters_ == 0 && !stopping_; }
+
+  Doorbell& doorbell_;
+  std::atomic<Crowding> crowding_{Crowding::rationed};
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Group>> groups_;
+  std::atomic<std::size_t> group_count_{0};
+  std::atomic<int> waiters_{0};
+  std::atomic<Clock::time_point> next_inspection_{};
+
+  Doorbell helper_bell_;
+  Doorbell nap_bell_;
+  std::atomic<bool> hurried_{false};
+  std::atomic<bool> stopping_{false};
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,26 @@
+// Checks a call's arguments, before anything is sent.
+#pragma once
+
+#include <cstddef>
+
+#include "shoal/call.hpp"
+#include "transport/signature.hpp"
+
+namespace shoal::detail {
+
+// What the engine needs to know of a valid call. A buffer that this rank does not use is null.
+struct Shape {
+  Signature signature;  // Not yet numbered.
+  const std::byte* in;
+  std::byte* out;
+  std::size_t in_bytes;
+  std::size_t out_bytes;
+  std::size_t bytes;       // The larger buffer of any rank. 0 in the uneven forms.
+  std::size_t part_bytes;  // One rank's share, in an even call that has parts.
+  bool in_place;
+};
+
+// Throws an error that names the fault.
+Shape shape_of(const Call& call, int rank, int size);
+
+}  // namespace shoal::detail

@@ -1,0 +1,70 @@
+#include "engine/task.hpp"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "base/collective.hpp"
+#include "base/settings.hpp"
+
+namespace shoal::detail {
+
+void keep_parts(Call& call, std::vector<std::size_t>& storage) {
+  const auto arrays = {&call.in_parts.counts, &call.in_parts.offsets, &call.out_parts.counts,
+                       &call.out_parts.offsets};
+  for (const auto* array : arrays) storage.insert(storage.end(), array->begin(), array->end());
+  std::size_t at = 0;
+  for (auto* array : arrays) {
+    *array = std::span(storage).subspan(at, array->size());
+    at += array->size();
+  }
+}
+
+AsyncTask::AsyncTask(std::span<const Call> calls, int rank, int size)
+    : Task(calls.size()), calls_(calls.begin(), calls.end()) {
+  is_async_ = true;
+  requests_.reserve(calls_.size());
+  for (Call& call : calls_) {
+    requests_.push_back({&call, shape_of(call, rank, size), this});
+    if (is_uneven(call.collective)) keep_parts(call, parts_);
+  }
+}
+
+bool AsyncTask::call_at_end(const Callback& callback) {
+  const std::lock_guard lock(mutex_);
+  // Whoever ends the task takes the mutex afterwards, and so finds what is added here.
+  if (done()) return false;
+  callbacks_.push_back(callback);
+  return true;
+}
+
+void AsyncTask::run_callbacks() {
+  std::unique_lock lock(mutex_);
+  const std::vector<Callback> callbacks = std::move(callbacks_);
+  lock.unlock();
+  for (const Callback& callback : callbacks) {
+    // Whoever happens to run it has no use for its exception.
+    try {
+      callback(error());
+    } catch (const std::exception& thrown) {
+      warn(fmt::format("a completion callback threw: {}", thrown.what()));
+    } catch (...) {
+      warn("a completion callback threw.");
+    }
+  }
+}
+
+void Endings::keep(AsyncTask& task) {
+  (first_ == nullptr ? first_ : last_->next_ended_) = &task;
+  last_ = &task;
+}
+
+void Endings::run_all() {
+  while (first_ != nullptr) {
+    const std::shared_ptr<AsyncTask> task = std::move(first_->self_);
+    first_ = task->next_ended_;
+    task->run_callbacks();
+  }
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,200 @@
+#include "engine/transfers.hpp"
+
+#include <algorithm>
+
+#include "engine/operation.hpp"
+#include "select/topology.hpp"
+
+namespace shoal::detail {
+namespace {
+
+constexpr std::size_t chunk = chunk_bytes(Collective::send, 2);
+// A loan ends only with the matching receive, and programs count on small sends not to wait for it.
+constexpr std::size_t largest_eager = std::size_t{64} << 10;
+// For each peer in one `advance`, so that none can keep the others waiting.
+constexpr unsigned chunks_in_a_turn = Port::cell_count;
+
+Signature signature_of(const Request& request) {
+  return request.shape.signature.numbered(static_cast<std::uint32_t>(request.call->tag));
+}
+
+std::size_t bytes_of(Signature signature) { return signature.count * size_of(signature.type()); }
+
+}  // namespace
+
+Transfers::Transfers(Mailbox& mailbox, const Kernels& kernels)
+    : mailbox_(mailbox),
+      kernels_(kernels),
+      lane_(mailbox, Traffic::transfers, chunk, chunk * (Port::cell_count + 1) / 2),
+      peers_(mailbox.size()) {}
+
+int& Transfers::waiting_receives(const Request& request) {
+  const int source = request.call->peer;
+  return source == any_source ? receives_from_any_ : peers_[source].receives;
+}
+
+void Transfers::add(Request& request) {
+  if (request.call->collective == Collective::send) return sends_.push(request);
+  receives_.push(request);
+  ++waiting_receives(request);
+  has_new_receives_ = true;
+}
+
+bool Transfers::advance(Endings& endings) {
+  const std::uint64_t before = steps_taken_;
+  for (Request** link = sends_.head(); *link != nullptr;) {
+    if (push(**link)) {
+      Request& request = sends_.remove(link);
+      finish(request, request.call->peer, endings);
+    } else {
+      link = &(*link)->next;
+    }
+  }
+  if (std::exchange(has_new_receives_, false)) take_from_asides(endings);
+  // In turn, so that a receive from any source starves nobody.
+  for (int i = 0, rank = first_served_; i < mailbox_.size(); ++i) {
+    pull(rank, endings);
+    if (++rank == mailbox_.size()) rank = 0;
+  }
+  return steps_taken_ != before;
+}
+
+// Whether the send has completed.
+bool Transfers::push(const Request& request) {
+  const int rank = request.call->peer;
+  Peer& peer = peers_[rank];
+  if (peer.sending == nullptr) peer.sending = &request;
+  if (peer.sending != &request) return false;
+
+  const std::size_t bytes = request.shape.in_bytes;
+  for (unsigned turn = 0; !peer.all_posted; ++turn, ++steps_taken_) {
+    const std::size_t length = std::min(chunk, bytes - peer.sent);
+    const std::byte* from = request.shape.in + peer.sent;
+    const Message message{signature_of(request), length, bytes > largest_eager ? from : nullptr,
+                          false};
+    const auto fill = [&](std::byte* to) { kernels_.copy(from, to, length, Stores::cached); };
+    if (turn == chunks_in_a_turn || lane_.send({&rank, 1}, message, fill) != nobody) return false;
+    peer.sent += length;
+    peer.all_posted = peer.sent == bytes;
+  }
+  if (lane_.borrows(rank)) return false;
+  peer.sending = nullptr;
+  peer.sent = 0;
+  peer.all_posted = false;
+  return true;
+}
+
+void Transfers::pull(int rank, Endings& endings) {
+  Peer& peer = peers_[rank];
+  for (unsigned turn = 0; turn < chunks_in_a_turn; ++turn, ++steps_taken_) {
+    const bool under_way = peer.receiving != nullptr || peer.aside != nullptr;
+    // Nobody else could take a message to ourselves, so it must not wait for its receive.
+    const bool wanted = peer.receives > 0 || receives_from_any_ > 0 ||
+                        (rank == mailbox_.rank() && peer.sending != nullptr);
+    const Cell* cell = peer.receiving != nullptr || wanted ? lane_.peek(rank) : nullptr;
+    if (cell == nullptr) return;
+    if (!under_way) route(rank, cell->signature);
+
+    const std::size_t bytes = bytes_of(cell->signature);
+    const std::size_t length = std::min(chunk, bytes - peer.received);
+    if (peer.aside != nullptr) peer.aside->data.resize(peer.received + length);
+    std::byte* to = peer.aside != nullptr ? peer.aside->data.data() : peer.receiving->shape.out;
+    const auto copy = [&] {
+      kernels_.copy(lane_.payload(rank, *cell), to + peer.received, length, Stores::cached);
+    };
+    if (cell->is_loan()) {
+      const Lane::Borrowing borrowing(lane_, {&rank, 1});
+      copy();
+      borrowing.confirm();
+    } else {
+      copy();
+    }
+    lane_.take(rank, length);
+    peer.received += length;
+    if (peer.received < bytes) continue;
+    peer.received = 0;
+    peer.aside = nullptr;
+    if (Request* request = std::exchange(peer.receiving, nullptr)) finish(*request, rank, endings);
+  }
+}
+
+// Decides where a new message goes.
+void Transfers::route(int rank, Signature signature) {
+  Peer& peer = peers_[rank];
+  peer.receiving = match(rank, signature);
+  if (peer.receiving != nullptr) return;
+  peer.aside = &asides_.emplace_back(Aside{rank, signature, {}});
+  peer.aside->data.reserve(bytes_of(signature));
+}
+
+// The oldest receive for this message, if any, which then counts as arriving.
+Request* Transfers::match(int rank, Signature signature) {
+  for (Request** link = receives_.head(); *link != nullptr; link = &(*link)->next) {
+    const Call& call = *(*link)->call;
+    if (call.tag != signature.tag() || (call.peer != rank && call.peer != any_source)) continue;
+    if (call.out.count != signature.count || call.out.type != signature.type()) {
+      throw Disagreement{rank, signature, signature_of(**link)};
+    }
+    if (call.peer == any_source) first_served_ = (rank + 1) % mailbox_.size();
+    Request& request = receives_.remove(link);
+    --waiting_receives(request);
+    arriving_.push(request);
+    return &request;
+  }
+  return nullptr;
+}
+
+void Transfers::take_from_asides(Endings& endings) {
+  for (auto aside = asides_.begin(); aside != asides_.end() && !receives_.empty();) {
+    Request* request = match(aside->peer, aside->signature);
+    if (request == nullptr) {
+      ++aside;
+      continue;
+    }
+    std::copy(aside->data.begin(), aside->data.end(), request->shape.out);
+    Peer& peer = peers_[aside->peer];
+    if (peer.aside == &*aside) {
+      peer.aside = nullptr;
+      peer.receiving = request;
+    } else {
+      finish(*request, aside->peer, endings);
+    }
+    aside = asides_.erase(aside);
+  }
+}
+
+void Transfers::finish(Request& request, int rank, Endings& endings) {
+  if (request.call->collective == Collective::recv) {
+    Request** link = arriving_.head();
+    while (*link != &request) link = &(*link)->next;
+    arriving_.remove(link);
+    if (request.call->source != nullptr) *request.call->source = rank;
+  }
+  mailbox_.post().last_transfer.set(signature_of(request), rank);
+  ++steps_taken_;
+  endings.end(request);
+}
+
+void Transfers::fail(Endings& endings, const std::exception_ptr& error) {
+  for (RequestList* list : {&sends_, &receives_, &arriving_}) {
+    while (!list->empty()) endings.fail(list->pop(), error);
+  }
+  asides_.clear();
+}
+
+std::vector<std::pair<Signature, int>> Transfers::pending() const {
+  std::vector<std::pair<Signature, int>> pending;
+  for (int rank = 0; rank < mailbox_.size(); ++rank) {
+    if (const Request* request = peers_[rank].receiving) {
+      pending.emplace_back(signature_of(*request), rank);
+    }
+  }
+  for (const RequestList* list : {&receives_, &sends_}) {
+    for (const Request* request = list->front(); request != nullptr; request = request->next) {
+      pending.emplace_back(signature_of(*request), request->call->peer);
+    }
+  }
+  return pending;
+}
+
+}  // namespace shoal::detail

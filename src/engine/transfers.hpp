@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "engine/task.hpp"
+#include "kernels/kernels.hpp"
+#include "transport/shm/lane.hpp"
+
+namespace shoal::detail {
+
+// A group's sends and receives. A message stays with its sender until a receive wants it, unless it
+// stands in the way of one with another tag: then it is set aside in the receiver's memory.
+class Transfers {
+ public:
+  Transfers(Mailbox& mailbox, const Kernels& kernels);
+
+  void add(Request& request);
+  // Moves what it can without waiting, and says whether anything moved. Throws as `Operation` does.
+  bool advance(Endings& endings);
+  void fail(Endings& endings, const std::exception_ptr& error);
+
+  bool busy() const { return !sends_.empty() || !receives_.empty() || !arriving_.empty(); }
+  std::uint64_t steps_taken() const { return steps_taken_; }
+  // Each unfinished transfer's signature, and the rank that it needs, which may be `any_source`.
+  std::vector<std::pair<Signature, int>> pending() const;
+
+ private:
+  struct Aside {
+    int peer;
+    Signature signature;
+    std::vector<std::byte> data;  // As much as has come.
+  };
+  struct Peer {
+    const Request* sending = nullptr;
+    std::size_t sent = 0;
+    bool all_posted = false;
+
+    int receives = 0;  // Unmatched, and for this peer by name.
+    // The message on its way in goes to one of these.
+    Request* receiving = nullptr;
+    Aside* aside = nullptr;
+    std::size_t received = 0;
+  };
+
+  bool push(const Request& request);
+  void pull(int rank, Endings& endings);
+  void route(int rank, Signature signature);
+  void take_from_asides(Endings& endings);
+  Request* match(int rank, Signature signature);
+  int& waiting_receives(const Request& request);
+  void finish(Request& request, int rank, Endings& endings);
+
+  Mailbox& mailbox_;
+  const Kernels& kernels_;
+  Lane lane_;
+  std::vector<Peer> peers_;
+  RequestList sends_;
+  RequestList receives_;  // Unmatched.
+  RequestList arriving_;  // Matched.
+  int receives_from_any_ = 0;
+  bool has_new_receives_ = false;
+  int first_served_ = 0;
+  std::list<Aside> asides_;
+  std::uint64_t steps_taken_ = 0;
+};
+
+}  // namespace shoal::detail
