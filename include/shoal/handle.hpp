@@ -11,7 +11,7 @@ namespace shoal {
 
 namespace detail {
 struct Membership;
-class Task;
+class AsyncTask;
 }  // namespace detail
 
 /// An asynchronous call. It makes progress whether or not anybody waits, and its buffers must live
@@ -29,14 +29,13 @@ class SHOAL_API Handle {
   bool wait_for(std::chrono::duration<double> limit) const;
   /// Runs `callback` once the call has ended, with its error or null: at once if it already has,
   /// otherwise on whichever thread sees it end. The callback may make further calls.
-  void then(std::function<void(std::exception_ptr)> callback) const;
+  void then(const std::function<void(std::exception_ptr)>& callback) const;
 
  private:
   friend class AsyncCalls;
-  friend class Stream;
 
   std::shared_ptr<detail::Membership> membership_;
-  std::shared_ptr<detail::Task> task_;
+  std::shared_ptr<detail::AsyncTask> task_;
 };
 
 }  // namespace shoal

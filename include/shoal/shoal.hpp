@@ -7,5 +7,7 @@
 #include "shoal/handle.hpp"
 #include "shoal/init.hpp"
 #include "shoal/memory.hpp"
+#include "shoal/rank_table.hpp"
+#include "shoal/status.hpp"
 #include "shoal/stream.hpp"
 #include "shoal/types.hpp"

@@ -65,6 +65,7 @@ class SHOAL_API StreamCalls : public Calls<StreamCalls> {
   friend class Stream;
   StreamCalls(Stream stream, Communicator communicator)
       : stream_(std::move(stream)), communicator_(std::move(communicator)) {}
+  void add(std::span<const Call> calls) const;
 
   Stream stream_;
   Communicator communicator_;

@@ -1,0 +1,2 @@
+shoal_layer(SOURCES host.cpp launcher.cpp local_socket.cpp meeting.cpp packet.cpp token.cpp
+            USES shoal_base)

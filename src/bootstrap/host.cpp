@@ -1,0 +1,192 @@
+#include "bootstrap/host.hpp"
+
+#include <algorithm>
+#include <list>
+#include <set>
+
+#include "base/fail.hpp"
+#include "base/names.hpp"
+
+namespace shoal::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using Kind = Packet::Kind;
+
+// Beyond these, the oldest that has said nothing is dropped. A true rank then comes again.
+constexpr std::size_t most_strangers = 32;
+// How long the host of a failed start stays to tell latecomers, who would otherwise wait in vain.
+constexpr auto lingering = 1s;
+
+class Host {
+ public:
+  Host(const Meeting& meeting, const std::string& token, LocalSocket listener,
+       Clock::time_point deadline)
+      : meeting_(meeting),
+        token_(token),
+        listener_(std::move(listener)),
+        deadline_(deadline),
+        expected_(meeting.size),
+        has_come_(meeting.size),
+        is_ready_(meeting.size) {}
+
+  std::vector<Descriptor> gather() {
+    try {
+      job_file_ = meeting_.make_job_file();
+      has_come_[meeting_.rank] = true;
+      admit(meeting_.rank, meeting_.enter(job_file_.duplicate()));
+      while (ready_count_ < meeting_.size) {
+        if (Clock::now() >= deadline_) time_out(fmt::format("{:g}", meeting_.timeout.count()));
+        serve();
+      }
+    } catch (const Error& error) {
+      turn_everybody_away(error);
+      throw;
+    }
+    // First, so that a rank which goes on to start another job with this token does not find us.
+    listener_.reset();
+    for (const Guest& guest : guests_) start(guest);
+    return std::move(files_);
+  }
+
+ private:
+  struct Guest {
+    LocalSocket socket;
+    int rank;
+  };
+
+  void serve() {
+    std::vector<pollfd> sockets{listener_->readable()};
+    for (const Guest& guest : guests_) sockets.push_back(guest.socket.readable());
+    for (const LocalSocket& stranger : strangers_) sockets.push_back(stranger.readable());
+    wait_for_any(sockets, deadline_);
+    auto polled = sockets.begin() + 1;
+    for (const Guest& guest : guests_) {
+      if ((polled++)->revents != 0) hear(guest);
+    }
+    for (auto stranger = strangers_.begin(); stranger != strangers_.end();) {
+      const auto current = stranger++;
+      if ((polled++)->revents != 0) examine(current);
+    }
+    if (auto socket = listener_->accept(); socket && socket->peer_is_this_user()) {
+      strangers_.push_back(std::move(*socket));
+      if (strangers_.size() > most_strangers) strangers_.pop_front();
+    }
+  }
+
+  void examine(std::list<LocalSocket>::iterator stranger) {
+    const auto [closed, hello, files] = stranger->receive();
+    if (!closed && !hello) return;
+    LocalSocket socket = std::move(*stranger);
+    strangers_.erase(stranger);
+    if (closed || hello->kind != Kind::hello || hello->text != token_) return;
+    ++arrivals_;
+    expected_ = std::max(expected_, hello->size);
+    if (refusal_) return static_cast<void>(socket.send(*refusal_, deadline_));
+    guests_.push_back({std::move(socket), hello->rank});
+    check(*hello);
+    has_come_[hello->rank] = true;
+    guests_.back().socket.send(
+        {.kind = Kind::welcome, .rank = meeting_.rank, .size = meeting_.size}, deadline_,
+        {&job_file_, 1});
+  }
+
+  void check(const Packet& hello) const {
+    if (hello.version != wire_version) {
+      fail(ErrorCode::mismatch,
+           "init: rank {} speaks protocol {}, but rank {} speaks {}. Every rank needs the same "
+           "version of Shoal.",
+           hello.rank, hello.version, meeting_.rank, wire_version);
+    }
+    if (hello.size != meeting_.size) {
+      fail(ErrorCode::mismatch, "init: rank {} has world size {}, but rank {} has world size {}.",
+           hello.rank, hello.size, meeting_.rank, meeting_.size);
+    }
+    if (has_come_[hello.rank]) {
+      fail(ErrorCode::mismatch,
+           "init: duplicate rank: two processes or threads claim to be rank {}. Each needs a rank "
+           "of its own, and each job a token of its own.",
+           hello.rank);
+    }
+  }
+
+  void hear(const Guest& guest) {
+    auto [closed, packet, files] = guest.socket.receive();
+    if (closed)
+      fail(ErrorCode::peer_died, "init: rank {} died or failed while the job was starting.",
+           guest.rank);
+    if (!packet) return;
+    if (packet->kind == Kind::give_up) time_out(packet->text);
+    if (packet->kind == Kind::ready && files.size() == 1 && !is_ready_[guest.rank]) {
+      admit(guest.rank, std::move(files.front()));
+    }
+  }
+
+  void admit(int rank, Descriptor file) {
+    is_ready_[rank] = true;
+    ++ready_count_;
+    if (inodes_.insert(file.inode()).second) files_.push_back(std::move(file));
+  }
+
+  // A guest that has died by now is noticed by the first call that needs it.
+  void start(const Guest& guest) const {
+    const Clock::time_point deadline = deadline_after(meeting_.timeout);
+    for (std::span rest(files_); !rest.empty();) {
+      const auto some = rest.first(std::min(rest.size(), LocalSocket::most_files));
+      if (!guest.socket.send({.kind = Kind::files}, deadline, some)) return;
+      rest = rest.subspan(some.size());
+    }
+    guest.socket.send({.kind = Kind::start}, deadline);
+  }
+
+  [[noreturn]] void time_out(const std::string& seconds) const {
+    std::vector<int> missing;
+    for (int rank = 0; rank < meeting_.size; ++rank) {
+      if (!is_ready_[rank]) missing.push_back(rank);
+    }
+    fail(
+        ErrorCode::timeout,
+        "init: timed out after {} s: {} {} of {} never joined. All ranks must run in this host, as "
+        "one user and with one token.",
+        seconds, missing.size() == 1 ? "rank" : "ranks", ranges_of(missing), meeting_.size);
+  }
+
+  void turn_everybody_away(const Error& error) {
+    refusal_ = {.kind = Kind::refusal, .code = error.code(), .text = error.what()};
+    if (error.code() == ErrorCode::system) {
+      refusal_->text = fmt::format("init: rank {} failed: {}", meeting_.rank, error.what());
+    }
+    deadline_ = deadline_after(lingering);
+    for (const Guest& guest : guests_) guest.socket.send(*refusal_, deadline_);
+    guests_.clear();
+    while (error.code() != ErrorCode::timeout && arrivals_ < expected_ &&
+           Clock::now() < deadline_) {
+      serve();
+    }
+  }
+
+  const Meeting& meeting_;
+  const std::string& token_;
+  std::optional<LocalSocket> listener_;
+  Clock::time_point deadline_;
+  Descriptor job_file_;
+  std::list<LocalSocket> strangers_;
+  std::vector<Guest> guests_;
+  int arrivals_ = 1;
+  int expected_;
+  int ready_count_ = 0;
+  std::vector<bool> has_come_;
+  std::vector<bool> is_ready_;
+  std::set<std::uint64_t> inodes_;
+  std::vector<Descriptor> files_;
+  std::optional<Packet> refusal_;
+};
+
+}  // namespace
+
+std::vector<Descriptor> host(const Meeting& meeting, const std::string& token, LocalSocket listener,
+                             Clock::time_point deadline) {
+  return Host(meeting, token, std::move(listener), deadline).gather();
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bootstrap/local_socket.hpp"
+#include "bootstrap/meeting.hpp"
+
+namespace shoal::detail {
+
+// The part of the rank that listens. If it throws, the others that have come throw the same.
+std::vector<Descriptor> host(const Meeting& meeting, const std::string& token, LocalSocket listener,
+                             Clock::time_point deadline);
+
+}  // namespace shoal::detail

@@ -1,0 +1,80 @@
+// A communicator's calls, blocking and asynchronous, and their handles.
+#include "shoal/communicator.hpp"
+
+#include "comm/membership.hpp"
+
+namespace shoal {
+
+using detail::AsyncTask;
+
+int Communicator::rank() const { return membership_->rank; }
+int Communicator::size() const { return membership_->size(); }
+const std::string& Communicator::name() const { return membership_->name; }
+const std::vector<int>& Communicator::world_ranks() const { return membership_->world_ranks; }
+
+void Communicator::run(const Call& call) const {
+  membership_->check_process();
+  membership_->group->run(call);
+}
+
+void Communicator::run(const Batch& batch) const {
+  membership_->check_process();
+  membership_->group->run(batch.calls());
+}
+
+AsyncCalls Communicator::async() const { return AsyncCalls(membership_); }
+
+void Communicator::abort() const {
+  membership_->check_process();
+  membership_->group->abort();
+}
+
+std::exception_ptr Communicator::error() const {
+  membership_->check_process();
+  return membership_->group->error();
+}
+
+Handle AsyncCalls::run(const Call& call) const { return start({&call, 1}); }
+Handle AsyncCalls::run(const Batch& batch) const { return start(batch.calls()); }
+
+Handle AsyncCalls::start(std::span<const Call> calls) const {
+  membership_->check_process();
+  Handle handle;
+  handle.membership_ = membership_;
+  handle.task_ = std::make_shared<AsyncTask>(calls, membership_->rank, membership_->size());
+  membership_->group->start(handle.task_);
+  return handle;
+}
+
+bool Handle::test() const {
+  if (!task_) return true;
+  membership_->check_process();
+  if (!task_->done()) membership_->context.progress.poll();
+  if (!task_->done()) return false;
+  task_->throw_if_failed();
+  return true;
+}
+
+void Handle::wait() const { wait_for(detail::Seconds::max()); }
+
+bool Handle::wait_for(std::chrono::duration<double> limit) const {
+  if (!task_) return true;
+  membership_->check_process();
+  if (!task_->done() &&
+      !membership_->context.progress.wait(*task_, detail::deadline_after(limit))) {
+    return false;
+  }
+  task_->throw_if_failed();
+  return true;
+}
+
+void Handle::then(const std::function<void(std::exception_ptr)>& callback) const {
+  if (!task_) return callback(nullptr);
+  membership_->check_process();
+  // The callback may destroy this handle.
+  const Handle self = *this;
+  if (!self.task_->call_at_end(callback)) return callback(self.task_->error());
+  self.membership_->context.progress.hurry_helper();
+}
+
+}  // namespace shoal

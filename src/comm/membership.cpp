@@ -1,0 +1,55 @@
+#include "comm/membership.hpp"
+
+#include "base/fail.hpp"
+#include "base/hash.hpp"
+
+namespace shoal::detail {
+
+std::uint64_t GroupIds::next(std::uint64_t key) {
+  const std::lock_guard lock(mutex_);
+  // The top bit keeps it from 0.
+  return Hash().add(origin_).add(key).add(uses_[key]++).value() | std::uint64_t{1} << 63;
+}
+
+Membership::Membership(std::shared_ptr<Helper> helper, std::uint64_t id,
+                       std::vector<int> world_ranks, int rank, std::string name,
+                       const Settings& settings)
+    : helper(std::move(helper)),
+      context(*this->helper->context()),
+      world_ranks(std::move(world_ranks)),
+      rank(rank),
+      name(std::move(name)),
+      settings(settings),
+      children(id),
+      remnants(std::make_shared<GroupIds>(~id)),
+      group(std::make_shared<Group>(this->helper->context(), id, this->world_ranks, rank,
+                                    this->name, settings)) {}
+
+Membership::~Membership() {
+  if (context.fork.forked()) {
+    // The shared memory is still the parent's, and the helper thread was not copied.
+    struct Abandoned {
+      std::shared_ptr<Helper> helper;
+      std::shared_ptr<Group> group;
+      Abandoned* earlier;
+    };
+    static std::atomic<Abandoned*> last{nullptr};
+    auto* abandoned = new Abandoned{std::move(helper), std::move(group), nullptr};
+    abandoned->earlier = last.exchange(abandoned);
+    return;
+  }
+  try {
+    group->close();
+  } catch (const std::exception& error) {
+    warn(error.what());
+  }
+}
+
+void Membership::refuse_forked() const {
+  fail(ErrorCode::forked,
+       "\"{}\" belongs to the parent of this forked process, and cannot be used here. A child may "
+       "start a job of its own.",
+       name);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,127 @@
+#include "shoal/status.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <map>
+
+#include "base/fail.hpp"
+#include "base/names.hpp"
+#include "engine/report.hpp"
+
+namespace shoal {
+namespace detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The kernel lets only the same user open another process's descriptors.
+std::vector<Descriptor> job_files_of(int pid) {
+  std::error_code error;
+  fs::directory_iterator entry(fmt::format("/proc/{}/fd", pid), error);
+  const auto refuse = [&] {
+    fail(ErrorCode::invalid_argument,
+         "cannot read process {}: it belongs to another user, or may not be inspected.", pid);
+  };
+  if (error == std::errc::permission_denied) refuse();
+  if (error) fail(ErrorCode::invalid_argument, "there is no process {}.", pid);
+  const std::string wanted = fmt::format("/memfd:{} (deleted)", Segment::file_name);
+  std::map<std::uint64_t, Descriptor> by_inode;
+  for (; entry != fs::directory_iterator(); entry.increment(error)) {
+    const fs::path target = fs::read_symlink(entry->path(), error);
+    if (error == std::errc::permission_denied) refuse();
+    if (target != wanted) continue;
+    Descriptor file(open(entry->path().c_str(), O_RDWR | O_CLOEXEC));
+    if (!file && errno == EACCES) refuse();
+    if (file) by_inode.emplace(file.inode(), file.duplicate());
+  }
+  std::vector<Descriptor> files;
+  files.reserve(by_inode.size());
+  for (auto& [inode, file] : by_inode) files.push_back(std::move(file));
+  return files;
+}
+
+// Ranks free and reuse posts while we read, so nothing in one is trusted to be whole.
+struct GroupView {
+  std::string name;
+  std::vector<int> members;
+  std::map<int, std::string> progress;  // By rank in the job.
+  bool is_open = false;
+  std::string failure;
+};
+
+void read_post(const Segment& segment, int rank, const Post& post,
+               std::map<std::uint64_t, GroupView>& groups) {
+  const int size = post.size;
+  if (size < 1 || size > segment.ranks()) return;
+  std::vector<int> members(size);
+  for (int i = 0; i < size; ++i) {
+    members[i] = post.members().data()[i].world_rank;
+    if (members[i] < 0 || members[i] >= segment.ranks()) return;
+  }
+  const auto text_of = [](const auto& chars) {
+    return std::string(chars.data(), strnlen(chars.data(), chars.size()));
+  };
+  GroupView& group = groups[post.id];
+  group.name = text_of(post.name);
+  group.members = std::move(members);
+  const Life life = segment.life_of(rank);
+  group.progress[rank] = describe_progress(&post, life);
+  group.is_open |= life == Life::alive && !post.retired;
+  if (post.failed() && group.failure.empty()) group.failure = text_of(post.failure_text);
+}
+
+std::string describe_group(const Segment& segment, const GroupView& group) {
+  std::string text = fmt::format("\"{}\", {} ranks\n", group.name, group.members.size());
+  for (std::size_t rank = 0; rank < group.members.size(); ++rank) {
+    const int member = group.members[rank];
+    const auto known = group.progress.find(member);
+    text += fmt::format(
+        "  rank {} ({}process {}) {}.\n", rank,
+        member == static_cast<int>(rank) ? "" : fmt::format("rank {} of the job, ", member),
+        segment.record(member).pid,
+        known != group.progress.end() ? known->second
+                                      : describe_progress(nullptr, segment.life_of(member)));
+  }
+  if (!group.failure.empty()) text += fmt::format("  Error: {}\n", group.failure);
+  return text;
+}
+
+std::string describe_job(const Segment& segment) {
+  std::map<std::uint64_t, GroupView> groups;
+  std::vector<int> absent;
+  for (int rank = 0; rank < segment.ranks(); ++rank) {
+    if (segment.life_of(rank) == Life::absent) absent.push_back(rank);
+    Region& region = segment.region(rank);
+    for (const std::uint64_t offset : segment.record(rank).directory.offsets(region)) {
+      read_post(segment, rank, *reinterpret_cast<const Post*>(region.at(offset)), groups);
+    }
+  }
+  std::string text = fmt::format("A job of {} ranks.\n", segment.ranks());
+  if (!absent.empty()) text += fmt::format("It is starting. Yet to join: {}.\n", ranges_of(absent));
+  for (const auto& [id, group] : groups) {
+    if (group.is_open) text += describe_group(segment, group);
+  }
+  return text;
+}
+
+}  // namespace
+}  // namespace detail
+
+std::string job_status(int pid) {
+  std::string text;
+  for (detail::Descriptor& file : detail::job_files_of(pid)) {
+    text += (text.empty() ? "" : "\n") + detail::describe_job(detail::Segment(std::move(file)));
+  }
+  if (text.empty()) {
+    detail::fail(ErrorCode::invalid_argument,
+                 "process {} is in no Shoal job. Give the id of a rank, not of its launcher.", pid);
+  }
+  return text;
+}
+
+}  // namespace shoal
