@@ -1,0 +1,351 @@
+// Handles, streams, events, and sends and receives.
+#include <array>
+#include <atomic>
+#include <deque>
+
+#include "support/ranks.hpp"
+
+namespace shoal::test {
+namespace {
+
+using C = Collective;
+constexpr std::size_t large = 300'000;
+
+// Two ranks that one thread drives.
+class Pair : public testing::Test {
+ protected:
+  std::vector<Communicator> ranks = init_all(2);
+};
+using Handles = Pair;
+using Streams = Pair;
+using Messages = Pair;
+
+TEST(Async, OneThreadCanStartEveryCallForAllRanksAndOnlyThenWait) {
+  const std::vector<Communicator> ranks = init_all(3);
+  std::deque<Trial> trials;
+  std::vector<Handle> handles;
+  for (const Communicator& rank : ranks) {
+    for (const C collective : every_collective) {
+      for (const std::size_t count : {0, 10, 500, 50'000}) {
+        trials.emplace_back(Case{.collective = collective, .count = count, .root = 1}, rank);
+        handles.push_back(trials.back().start(rank.async()));
+      }
+    }
+  }
+  for (const Handle& handle : handles) handle.wait();
+  for (const Trial& trial : trials) trial.check();
+}
+
+TEST(Async, CallsProgressWhileNobodyWaits) {
+  on_threads(3, [](auto& world) {
+    for (const C collective : every_collective) {
+      const Trial trial({.collective = collective, .count = large, .root = 2}, world);
+      std::atomic<bool> ended = false;
+      trial.start(world.async()).then([&](const std::exception_ptr& error) {
+        EXPECT_FALSE(error);
+        ended = true;
+      });
+      await([&] { return ended.load(); });
+      trial.check();
+    }
+  });
+}
+
+TEST(Async, BlockingCallsTakeTheirTurnBehindAsynchronousOnes) {
+  on_threads(3, [](auto& world) {
+    for (std::uint64_t seed = 0; seed < 200; seed += 2) {
+      const Trial first(random_case(seed, 3), world);
+      // Ranks need not agree on the form of a call.
+      Handle handle;
+      if (mix(seed, world.rank()) % 3 == 0) {
+        first.start(world);
+      } else {
+        handle = first.start(world.async());
+      }
+      run_case(world, random_case(seed + 1, 3));
+      handle.wait();
+      first.check();
+    }
+  });
+}
+
+TEST_F(Handles, ReportACallThatWaitsForAPeerAsUnfinished) {
+  const Trial own({}, ranks[0]);
+  const Handle handle = own.start(ranks[0].async());
+  EXPECT_FALSE(handle.test());
+  EXPECT_FALSE(handle.wait_for(0s));
+  const Meeting began;
+  began.arrive();
+  EXPECT_FALSE(handle.wait_for(30ms));
+  EXPECT_GE(began.seconds_since_last_arrival(), 0.03);
+
+  run_case(ranks[1], {});
+  EXPECT_TRUE(handle.wait_for(std::chrono::duration<double>::max()));
+  EXPECT_TRUE(handle.test());
+  handle.wait();
+  own.check();
+}
+
+TEST_F(Handles, RunEachCallbackOnceAndAtOnceIfTheCallHasEnded) {
+  std::atomic<int> runs = 0;
+  const auto count = [&](const std::exception_ptr& error) { runs += error ? 100 : 1; };
+  const Handle handle = ranks[0].async().barrier();
+  handle.then(count);
+  handle.then(count);
+  EXPECT_EQ(runs, 0);
+  ranks[1].barrier();
+  await([&] { return runs >= 2; });
+  handle.then(count);
+  Handle().then(count);
+  EXPECT_EQ(runs, 4);
+  EXPECT_TRUE(Handle().test() && Handle().wait_for(0s));
+}
+
+TEST(Async, ACallbackMayMakeFurtherCalls) {
+  on_threads(3, [](auto& world) {
+    std::atomic<bool> ended = false;
+    if (world.rank() == 0) sleep_for(20ms);
+    world.async().barrier().then([&](const std::exception_ptr& /*error*/) {
+      EXPECT_NO_THROW(run_case(world, {.count = large}));
+      world.async().barrier().then([&](const std::exception_ptr& /*error*/) { ended = true; });
+    });
+    await([&] { return ended.load(); });
+  });
+}
+
+TEST_F(Handles, MayBeWaitedForByManyThreads) {
+  const Trial own({.count = large}, ranks[0]);
+  const Handle handle = own.start(ranks[0].async());
+  in_parallel(4, [&](int thread) {
+    if (thread == 0) {
+      sleep_for(20ms);
+      run_case(ranks[1], {.count = large});
+    } else {
+      handle.wait();
+      own.check();
+    }
+  });
+}
+
+TEST_F(Handles, KeepTheirCommunicatorAlive) {
+  const Trial own({.count = large}, ranks[1]);
+  const Handle handle = own.start(ranks[1].async());
+  ranks.pop_back();
+  run_case(ranks[0], {.count = large});
+  handle.wait();
+  own.check();
+}
+
+TEST_F(Handles, DoNotKeepTheArraysOfParts) {
+  const std::vector<int> one = {1};
+  const std::vector<int> two = {2, 3};
+  std::vector<int> whole(3);
+  std::vector<int> other(3);
+  std::vector<std::size_t> counts = {1, 2};
+  const Stream stream;
+  // Behind a barrier, neither call can start before the array changes.
+  ranks[0].async().barrier();
+  const Handle handle = ranks[0].async().all_gather_v(one, whole, counts);
+  const Stream gate;
+  const Communicator side = ranks[1].subgroup({0, 1});
+  gate.on(side).barrier();
+  stream.wait(gate.record());
+  stream.on(ranks[1]).barrier();
+  stream.on(ranks[1]).all_gather_v(two, other, counts);
+  counts.assign({99, 99});
+
+  const Communicator other_side = ranks[0].subgroup({0, 1});
+  other_side.barrier();
+  handle.wait();
+  stream.synchronize();
+  EXPECT_TRUE(whole == std::vector<int>({1, 2, 3}) && other == whole);
+}
+
+TEST(Stream, RunsItsItemsInOrderAcrossCommunicators) {
+  on_threads(4, [](auto& world) {
+    const Communicator half = *world.split(world.rank() / 2);
+    std::vector<int> data(5000, world.rank() + 1);
+    const Stream stream;
+    stream.on(half).all_reduce(data, data);  // 3 or 7
+    stream.then([&] { data.back() *= 100; });
+    stream.on(world).all_reduce(data, data);
+    stream.on(half).all_reduce(data, data);
+    stream.synchronize();
+    EXPECT_EQ(data.front(), 40);
+    EXPECT_EQ(data.back(), 4000);
+  });
+}
+
+TEST_F(Streams, TakeEveryCallWithoutWaitingAndGoOnWhenDestroyed) {
+  std::deque<Trial> trials;
+  std::vector<Event> ends;
+  for (const Communicator& rank : ranks) {
+    const Stream stream;
+    for (std::uint64_t seed = 0; seed < 200; ++seed) {
+      trials.emplace_back(random_case(seed, 2), rank).start(stream.on(rank));
+    }
+    ends.push_back(stream.record());
+  }
+  for (const Event& end : ends) end.wait();
+  for (const Trial& trial : trials) trial.check();
+}
+
+TEST_F(Streams, WaitForEachOthersEvents) {
+  const Stream first;
+  const Stream second;
+  EXPECT_TRUE(Event().test() && first.record().test());
+  first.on(ranks[0]).barrier();
+  const Event event = first.record();
+  std::atomic<bool> ran = false;
+  second.wait(Event());
+  second.wait(event);
+  second.then([&] { ran = true; });
+  EXPECT_FALSE(event.test() || second.record().wait_for(20ms) || ran);
+
+  ranks[1].barrier();
+  await([&] { return ran.load(); });
+  EXPECT_TRUE(event.test() && event.wait_for(0s));
+  second.synchronize();
+}
+
+TEST_F(Streams, HoldVeryManyItemsWithoutOverflowingTheStack) {
+  const Stream stream;
+  const Communicator alone = ranks[0].subgroup({0});
+  int runs = 0;
+  stream.on(ranks[0]).barrier();
+  for (int item = 0; item < 50'000; ++item) {
+    stream.on(alone).barrier();
+    stream.then([&] { ++runs; });
+  }
+  ranks[1].barrier();
+  stream.synchronize();
+  EXPECT_EQ(runs, 50'000);
+}
+
+TEST_F(Streams, SkipWhatFollowsAnErrorAndKeepReportingIt) {
+  const Stream stream;
+  const Stream dependent;
+  bool ran = false;
+  const Event before = stream.record();
+  stream.on(ranks[0]).barrier();
+  stream.then([&] { ran = true; });
+  const Event after = stream.record();
+  dependent.wait(after);
+  ranks[1].abort();
+
+  EXPECT_TRUE(throws([&] { after.wait(); }, ErrorCode::aborted));
+  EXPECT_TRUE(throws([&] { after.test(); }, ErrorCode::aborted));
+  EXPECT_TRUE(throws([&] { dependent.synchronize(); }, ErrorCode::aborted));
+  stream.then([&] { ran = true; });
+  EXPECT_TRUE(throws([&] { stream.synchronize(); }, ErrorCode::aborted));
+  EXPECT_FALSE(ran);
+  EXPECT_TRUE(before.test());
+}
+
+TEST(Stream, ReportsWhatAFunctionThrows) {
+  const Stream stream;
+  stream.then([] { throw Error(ErrorCode::unsupported, "from the function"); });
+  EXPECT_TRUE(throws([&] { stream.synchronize(); }, ErrorCode::unsupported, {"from the function"}));
+}
+
+TEST_F(Messages, SmallSendsCompleteBeforeTheirRecvAndArriveInOrder) {
+  const std::array counts = {0, 1, 58, 59, 200, 1};
+  for (const int count : counts) ranks[0].send(std::vector<int>(count, count), 1);
+  for (const int count : counts) {
+    std::vector<int> data(count, -1);
+    ranks[1].recv(data, 0);
+    EXPECT_TRUE(data == std::vector<int>(count, count));
+  }
+}
+
+TEST_F(Messages, AreMatchedByTagAndInOrderWithinATag) {
+  // More than a channel holds, received against the order of their tags.
+  for (const std::size_t count : {std::size_t{3}, std::size_t{500}, std::size_t{20'000}}) {
+    std::vector<std::vector<int>> sent(60);
+    std::vector<Handle> handles(sent.size());
+    for (int index = 0; index < 60; ++index) {
+      sent[index].assign(count + index, index);
+      handles[index] = ranks[0].async().send(sent[index], 1, index % 3);
+    }
+    for (const int tag : {2, 1, 0}) {
+      for (int index = tag; index < 60; index += 3) {
+        std::vector<int> data(count + index, -1);
+        ranks[1].recv(data, 0, tag);
+        ASSERT_TRUE(data == sent[index]) << count << " " << index;
+      }
+    }
+    for (const Handle& handle : handles) handle.wait();
+  }
+}
+
+TEST_F(Messages, DoNotHoldUpCollectives) {
+  const std::vector<int> sent(large, 5);
+  std::vector<int> received(large);
+  const Handle send = ranks[0].async().send(sent, 1, 9);
+  const Handle recv = ranks[0].async().recv(received, 1, 9);
+  in_parallel(2, [&](int rank) { check_works(ranks[rank]); });
+  EXPECT_FALSE(recv.test());
+
+  std::vector<int> relayed(large);
+  ranks[1].recv(relayed, 0, 9);
+  ranks[1].send(relayed, 0, 9);
+  send.wait();
+  recv.wait();
+  EXPECT_TRUE(received == sent);
+}
+
+TEST_F(Messages, ARankMaySendToItself) {
+  for (const std::size_t count : {std::size_t{0}, std::size_t{5}, large}) {
+    run_case(ranks[1], {.collective = C::send, .count = count, .root = 0});
+  }
+  ranks[1].send(std::array{42}, 1);
+  std::array data = {0};
+  int source = -1;
+  ranks[1].recv(data, any_source, 0, &source);
+  EXPECT_TRUE(data[0] == 42 && source == 1);
+  ranks[1].run(Batch());
+  EXPECT_TRUE(ranks[1].async().run(Batch()).test());
+}
+
+TEST(Message, AnySourceTakesEachMessageOnceAndNamesItsSender) {
+  on_threads(5, [](auto& world) {
+    for (const int count : {2, 30'000}) {
+      if (world.rank() != 2) {
+        for (int turn = 0; turn < 20; ++turn) {
+          world.send(std::vector<int>(count, world.rank() * 100 + turn), 2, count);
+        }
+        continue;
+      }
+      std::array<int, 5> turns{};
+      std::vector<int> data(count);
+      for (int message = 0; message < 80; ++message) {
+        int source = -1;
+        world.recv(data, any_source, count, &source);
+        ASSERT_TRUE(data == std::vector<int>(count, source * 100 + turns.at(source)++));
+      }
+    }
+  });
+}
+
+TEST(Message, ABatchExchangesLargeMessagesWithEveryRank) {
+  on_threads(4, [](auto& world) {
+    std::array<std::vector<int>, 4> out;
+    std::array<std::vector<int>, 4> in;
+    Batch batch;
+    for (int peer = 0; peer < 4; ++peer) {
+      out[peer].assign(large, world.rank() * 10 + peer);
+      batch.send(out[peer], peer);
+    }
+    for (int peer = 0; peer < 4; ++peer) {
+      in[peer].resize(large);
+      batch.recv(in[peer], peer);
+    }
+    world.run(batch);
+    for (int peer = 0; peer < 4; ++peer) {
+      EXPECT_TRUE(in[peer] == std::vector<int>(large, peer * 10 + world.rank()));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace shoal::test

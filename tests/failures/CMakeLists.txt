@@ -1,0 +1,3 @@
+shoal_test(failures SANITIZED SOURCES hangs_test.cpp mismatch_test.cpp USES test_support)
+shoal_test(failures_processes SOURCES deaths_test.cpp machine_test.cpp
+           USES test_support test_programs)
