@@ -1,1 +1,1 @@
-shoal_layer(SOURCES cost.cpp selector.cpp USES shoal_algorithms)
+shoal_layer(SOURCES cost.cpp explain.cpp picture.cpp selector.cpp USES shoal_algorithms)

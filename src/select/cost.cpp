@@ -72,6 +72,7 @@ Cost cost_of(Collective collective, const Profile& profile, const Topology& topo
     mean.moving += cost.moving / static_cast<double>(profile.loads.size());
     mean.computing += cost.computing / static_cast<double>(profile.loads.size());
   }
+  if (topology.ranks == 1) worst.waiting = 0;
   // A rank that shares its core also waits out its neighbours' work.
   worst.waiting += (topology.ranks_per_core - 1) * (worst.waiting + mean.total());
   return worst;

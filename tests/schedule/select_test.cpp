@@ -78,6 +78,12 @@ TEST(Cost, ChargesAMulticastOnce) {
   EXPECT_EQ(cost(C::broadcast, "mesh", on(8, only(&Fabric::byte_sent, true)), 100).moving, 100);
 }
 
+TEST(Cost, OfALoneRankIsItsCopy) {
+  const Cost alone = cost(C::all_reduce, "mesh one-shot", Topology::one_host(1), 1024);
+  EXPECT_GT(alone.computing, 0);
+  EXPECT_EQ(alone.total(), alone.computing);
+}
+
 TEST(Cost, PaysForEachPassButFillsAPipelineOnce) {
   const Topology topology = on(8, only(&Fabric::round));
   const std::size_t chunk = chunk_bytes(C::all_reduce, 8);

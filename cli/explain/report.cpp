@@ -1,0 +1,54 @@
+#include "explain/report.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <iterator>
+
+#include "sizes.hpp"
+
+namespace shoal::cli {
+
+bool Answer::has_root() const {
+  const Collective collective = request.collective;
+  return collective == Collective::reduce || collective == Collective::broadcast ||
+         collective == Collective::gather || collective == Collective::scatter;
+}
+
+std::string Answer::call() const {
+  std::string text(to_string(request.collective));
+  if (has_data()) {
+    text += fmt::format(" of {} ({})", format_size(static_cast<double>(request.bytes)),
+                        to_string(request.type));
+  }
+  text += " on " + counted(request.ranks, "rank", "ranks");
+  return has_root() ? fmt::format("{}, root {}", text, request.root) : text;
+}
+
+std::string format_duration(double seconds) {
+  constexpr const char* units[] = {"ns", "us", "ms", "s"};
+  double value = seconds * 1e9;
+  std::size_t unit = 0;
+  for (; value >= 999.5 && unit + 1 < std::size(units); ++unit) value /= 1000;
+  return value < 0.5 ? "0" : fmt::format("{:.3g} {}", value, units[unit]);
+}
+
+std::string counted(std::size_t count, const char* one, const char* many) {
+  return fmt::format("{} {}", count, count == 1 ? one : many);
+}
+
+std::string message_sizes(const Explanation::Round& round) {
+  if (round.messages.empty()) return "";
+  const auto [least, most] =
+      std::minmax_element(round.messages.begin(), round.messages.end(),
+                          [](const auto& a, const auto& b) { return a.slices < b.slices; });
+  if (least->slices == most->slices) return counted(most->slices, "slice", "slices");
+  return fmt::format("{}-{} slices", least->slices, most->slices);
+}
+
+const char* name_of(Explanation::Place place) {
+  constexpr const char* names[] = {"input", "output", "scratch", "peer"};
+  return names[static_cast<int>(place)];
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,37 @@
+// An explanation, and the three forms in which the command shows it.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "shoal/explain.hpp"
+
+namespace shoal::cli {
+
+struct Answer {
+  bool has_root() const;
+  // A barrier's schedule has slices and reductions like any other, but of nothing.
+  bool has_data() const { return request.collective != Collective::barrier; }
+  // As "all_reduce of 1 MiB (float32) on 8 ranks".
+  std::string call() const;
+
+  ExplainRequest request;
+  Explanation explanation;
+  std::size_t hosts = 1;
+  std::vector<std::string> notes{};  // Where the answer is to another question than was asked.
+};
+
+void print_explanation(const Answer& answer);
+void print_explanation_as_json(const Answer& answer);
+std::string draw_explanation(const Answer& answer);
+
+// As "340 ns" or "1.25 ms".
+std::string format_duration(double seconds);
+// As "1 rank" or "8 ranks".
+std::string counted(std::size_t count, const char* one, const char* many);
+// As "1 slice" or "1-2 slices", for the messages of a round. Empty if it has none.
+std::string message_sizes(const Explanation::Round& round);
+const char* name_of(Explanation::Place place);
+
+}  // namespace shoal::cli

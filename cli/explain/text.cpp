@@ -1,0 +1,198 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "explain/report.hpp"
+#include "sizes.hpp"
+
+namespace shoal::cli {
+namespace {
+
+using Candidate = Explanation::Candidate;
+using Place = Explanation::Place;
+using Row = std::vector<std::string>;
+
+constexpr std::size_t most_steps_in_full = 32;
+constexpr std::size_t first_steps = 12;
+constexpr std::size_t last_steps = 6;
+
+// `alignments` has an 'l' or an 'r' for each column. A row of one cell spans them all.
+void print_table(const std::vector<Row>& rows, const std::string& alignments) {
+  std::vector<std::size_t> widths(alignments.size());
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; row.size() > 1 && i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], row[i].size());
+    }
+  }
+  for (const Row& row : rows) {
+    std::string line;
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - std::min(widths[i], row[i].size()), ' ');
+      line += "  " + (alignments[i] == 'l' ? row[i] + padding : padding + row[i]);
+    }
+    line.erase(line.find_last_not_of(' ') + 1);
+    fmt::print("{}\n", line);
+  }
+}
+
+void print_candidates(const Answer& answer) {
+  const Explanation& explanation = answer.explanation;
+  fmt::print("\nPredicted for the busiest rank, in one host with a core for each rank");
+  if (answer.has_data() && explanation.priced_bytes != answer.request.bytes) {
+    fmt::print(",\nat {}, since all sizes from there to the next power of two share a choice",
+               format_size(static_cast<double>(explanation.priced_bytes)));
+  }
+  fmt::print(":\n");
+
+  std::vector<Row> rows{{"  algorithm", "time", "= waiting", "+ moving", "+ computing", "rounds",
+                         "passes", "sent", "received"}};
+  for (const Candidate& each : explanation.candidates) {
+    const char* mark = &each == &explanation.chosen() ? "* " : each.excluded.empty() ? "  " : "x ";
+    rows.push_back({mark + each.algorithm, format_duration(each.seconds()),
+                    format_duration(each.waiting), format_duration(each.moving),
+                    format_duration(each.computing), std::to_string(each.rounds),
+                    std::to_string(each.passes), format_size(each.bytes_sent),
+                    format_size(each.bytes_received)});
+  }
+  print_table(rows, "lrrrrrrrr");
+
+  std::string names;
+  const auto& all = explanation.candidates;
+  for (auto each = all.begin(); each != all.end(); ++each) {
+    if (each->excluded.empty()) continue;
+    names += (names.empty() ? "" : ", ") + each->algorithm;
+    const auto next = std::find_if(each + 1, all.end(),
+                                   [](const Candidate& later) { return !later.excluded.empty(); });
+    if (next != all.end() && next->excluded == each->excluded) continue;
+    fmt::print("Excluded ({}): {}.\n", each->excluded, names);
+    names.clear();
+  }
+}
+
+std::string reason_for_choice(const Explanation& explanation) {
+  const Candidate& chosen = explanation.chosen();
+  const Candidate* rival = nullptr;
+  for (const Candidate& each : explanation.candidates) {
+    if (&each == &chosen || !each.excluded.empty()) continue;
+    if (rival == nullptr || each.seconds() < rival->seconds()) rival = &each;
+  }
+  const bool forced = !explanation.forced.empty() && explanation.forcing_ignored.empty();
+  if (rival == nullptr) {
+    if (forced) return "which is forced";
+    return explanation.candidates.size() == 1 ? "the only candidate" : "the only one allowed";
+  }
+  const double ratio = rival->seconds() / chosen.seconds();
+  if (ratio < 1.005) return fmt::format("about level with {}", rival->algorithm);
+  return fmt::format("the quickest allowed; {} takes {:.2f} times as long", rival->algorithm,
+                     ratio);
+}
+
+void print_choice(const Answer& answer) {
+  const Candidate& chosen = answer.explanation.chosen();
+  fmt::print("\nChoice: {}, {}.\n", chosen.algorithm, reason_for_choice(answer.explanation));
+  if (!answer.has_data()) return;
+  fmt::print("The data is {} of {}. A pass takes {}, over a chunk of each slice.\n",
+             counted(chosen.slices, "slice", "slices"),
+             format_size(static_cast<double>(answer.request.bytes) / chosen.slices),
+             counted(chosen.rounds, "round", "rounds"));
+}
+
+std::string receivers(const Explanation::Round& round, int sender, int ranks) {
+  int count = 0;
+  int receiver = 0;
+  for (const Explanation::Message& message : round.messages) {
+    if (message.from != sender) continue;
+    count += message.count;
+    receiver = message.to;
+  }
+  if (count <= 1) return count == 0 ? "." : std::to_string(receiver);
+  return count == ranks - 1 ? "all" : fmt::format("({} ranks)", count);
+}
+
+void print_rounds(const Answer& answer) {
+  const Explanation& explanation = answer.explanation;
+  const int ranks = answer.request.ranks;
+  const std::size_t shown = explanation.pictured_ranks.size();
+  fmt::print("\nWhom each rank sends to{}:\n",
+             std::ssize(explanation.pictured_ranks) < ranks
+                 ? fmt::format(", for {} of the {} ranks", shown, ranks)
+                 : "");
+  std::vector<Row> rows{{"rank"}};
+  for (const int rank : explanation.pictured_ranks) rows[0].push_back(std::to_string(rank));
+  int previous = 0;
+  for (const Explanation::Round& round : explanation.pictured_rounds) {
+    if (round.number > previous + 1) {
+      rows.push_back({fmt::format("... {} more rounds ...", round.number - previous - 1)});
+    }
+    previous = round.number;
+    Row row{fmt::format("round {}", round.number)};
+    for (const int rank : explanation.pictured_ranks) row.push_back(receivers(round, rank, ranks));
+    if (answer.has_data() && !round.messages.empty()) {
+      const bool reduced = round.messages.front().reduced;
+      row.push_back(fmt::format(" {} {}", reduced ? "reduce" : "copy", message_sizes(round)));
+    }
+    rows.push_back(row);
+  }
+  print_table(rows, "l" + std::string(shown, 'r') + "l");
+}
+
+std::string describe_slices(const Explanation::Step& step, int total) {
+  const auto at = [&](int index) { return (step.first_slice + index * step.slice_stride) % total; };
+  if (step.slice_count == total) return "all";
+  if (step.slice_count > 4) {
+    return fmt::format("{}, {}, ..., {}", at(0), at(1), at(step.slice_count - 1));
+  }
+  std::string text = std::to_string(at(0));
+  for (int index = 1; index < step.slice_count; ++index) text += fmt::format(", {}", at(index));
+  return text;
+}
+
+// Consecutive peers become a range.
+std::string describe_ends(const std::vector<Explanation::End>& ends) {
+  std::string text;
+  for (std::size_t first = 0, last = 0; first < ends.size(); first = ++last) {
+    if (first > 0) text += ", ";
+    if (ends[first].place != Place::peer) {
+      text += name_of(ends[first].place);
+      continue;
+    }
+    while (last + 1 < ends.size() && ends[last + 1].peer == ends[last].peer + 1) ++last;
+    text += last == first ? fmt::format("rank {}", ends[first].peer)
+                          : fmt::format("ranks {}-{}", ends[first].peer, ends[last].peer);
+  }
+  return text;
+}
+
+void print_steps(const Answer& answer) {
+  const auto& steps = answer.explanation.steps;
+  fmt::print("\nSteps of rank {}{}:\n", answer.request.rank,
+             answer.has_data() ? "" : ", on buffers of no bytes");
+  std::vector<Row> rows{{"round", "slices", "step"}};
+  for (std::size_t index = 0; index < steps.size(); ++index) {
+    if (steps.size() > most_steps_in_full && index == first_steps) {
+      index = steps.size() - last_steps;
+      rows.push_back(
+          {fmt::format("... {} more steps, which --json lists ...", index - first_steps)});
+    }
+    const Explanation::Step& step = steps[index];
+    std::string sources = describe_ends(step.sources);
+    if (step.sources.size() > 1) sources = fmt::format("reduce({})", sources);
+    rows.push_back({std::to_string(step.round),
+                    describe_slices(step, answer.explanation.chosen().slices),
+                    sources + " -> " + describe_ends(step.destinations)});
+  }
+  print_table(rows, "rll");
+}
+
+}  // namespace
+
+void print_explanation(const Answer& answer) {
+  fmt::print("{}\n", answer.call());
+  for (const std::string& note : answer.notes) fmt::print("{}\n", note);
+  print_candidates(answer);
+  print_choice(answer);
+  if (answer.request.ranks > 1) print_rounds(answer);
+  print_steps(answer);
+}
+
+}  // namespace shoal::cli

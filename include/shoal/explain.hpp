@@ -1,0 +1,104 @@
+// Which algorithm a call gets, and why, worked out with no rank started.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "shoal/error.hpp"
+#include "shoal/export.hpp"
+#include "shoal/types.hpp"
+
+namespace shoal {
+
+/// A call in one host, with a core for each rank.
+struct ExplainRequest {
+  Collective collective = Collective::all_reduce;  ///< Any but `send` and `recv`.
+  int ranks = 1;                                   ///< Up to 65,536.
+  std::size_t bytes = 0;                           ///< The larger of a rank's two buffers.
+  DataType type = DataType::float32;
+  int root = 0;
+  int rank = 0;             ///< Whose steps to list.
+  std::string algorithm{};  ///< Forces an algorithm where it applies, in place of SHOAL_ALGORITHM.
+};
+
+/// An algorithm cuts the data into slices, and is run in passes, each over a chunk of every slice.
+/// A pass consists of rounds, which count from 1.
+struct Explanation {
+  /// The times are in seconds. They and the amounts are for the whole call on its busiest rank.
+  struct Candidate {
+    double seconds() const { return waiting + moving + computing; }
+
+    std::string algorithm;
+    std::string excluded;  ///< Why it may not be chosen, or empty.
+    int slices = 1;
+    int rounds = 1;
+    std::size_t passes = 1;
+    double waiting = 0;     ///< For messages to arrive.
+    double moving = 0;      ///< Sending and receiving them.
+    double computing = 0;   ///< Reducing, and copying within the rank.
+    double messages = 0;    ///< Sent and received.
+    double bytes_sent = 0;  ///< What several peers read from one copy counts once.
+    double bytes_received = 0;
+    double bytes_reduced = 0;
+  };
+
+  enum class Place : std::uint8_t { input, output, scratch, peer };
+  struct End {
+    Place place = Place::input;
+    int peer = -1;
+  };
+
+  /// Copies one source to its destinations, or reduces several in order.
+  struct Step {
+    int round = 1;
+    /// The slices first, first + stride, ..., modulo the number of slices.
+    int first_slice = 0;
+    int slice_count = 1;
+    int slice_stride = 1;
+    std::vector<End> sources;
+    std::vector<End> destinations;
+    bool completes = false;  ///< The reduction has every contribution, so an average divides here.
+  };
+
+  struct Message {
+    int from = 0;
+    int to = 0;
+    int slices = 1;
+    bool reduced = false;  ///< The receiver reduces it, as opposed to storing it.
+    /// In a round, a pictured rank's messages to ranks outside the picture are merged into one
+    /// that names the lowest of them, and likewise its messages from such ranks.
+    int count = 1;
+  };
+  struct Round {
+    int number = 1;
+    std::vector<Message> messages;  ///< By sender, then receiver.
+  };
+
+  const Candidate& chosen() const { return candidates[choice]; }
+
+  /// Sizes from one power of two up to the next share a choice. The candidates are priced for this,
+  /// the lowest of them.
+  std::size_t priced_bytes = 0;
+  std::vector<Candidate> candidates;
+  std::size_t choice = 0;
+  std::string forced;           ///< The algorithm that was asked for, or empty.
+  std::string forcing_ignored;  ///< Why it does not apply, or empty.
+  bool reproducible = false;
+
+  std::vector<Step> steps;  ///< All of one pass, for the requested rank.
+
+  /// The picture has all ranks if there are at most 16. Otherwise it has 12 in a row, starting at
+  /// the root or, if there is none, including the requested rank.
+  std::vector<int> pictured_ranks;
+  /// All rounds if there are at most 32, and otherwise the first 10 and the last 4.
+  std::vector<Round> pictured_rounds;
+};
+
+/// Makes the choice that a communicator would, under this process's SHOAL_ALGORITHM and
+/// SHOAL_REPRODUCIBLE. Any thread may call it. Time and memory grow linearly with the ranks.
+/// A bad request throws an `Error` with the code `invalid_argument`.
+SHOAL_API Explanation explain(const ExplainRequest& request);
+
+}  // namespace shoal

@@ -1,0 +1,117 @@
+#include "select/picture.hpp"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "base/collective.hpp"
+
+namespace shoal::detail {
+namespace {
+
+using Message = Explanation::Message;
+using Round = Explanation::Round;
+
+constexpr int most_ranks_in_full = 16;
+constexpr int ranks_in_excerpt = 12;
+constexpr int most_rounds_in_full = 32;
+constexpr int first_rounds = 10;
+constexpr int last_rounds = 4;
+
+std::vector<int> ranks_to_picture(Collective collective, Seat seat) {
+  const bool all = seat.size <= most_ranks_in_full;
+  std::vector<int> ranks(all ? seat.size : ranks_in_excerpt);
+  int first = std::min(seat.rank - seat.rank % ranks_in_excerpt, seat.size - ranks_in_excerpt);
+  if (has_root(collective)) first = seat.root;
+  for (int i = 0; i < std::ssize(ranks); ++i) ranks[i] = all ? i : (first + i) % seat.size;
+  return ranks;
+}
+
+std::vector<Round> rounds_to_picture(int total) {
+  std::vector<Round> rounds;
+  for (int number = 1; number <= total; ++number) {
+    if (total <= most_rounds_in_full || number <= first_rounds || number > total - last_rounds) {
+      rounds.push_back({number, {}});
+    }
+  }
+  return rounds;
+}
+
+class Painter {
+ public:
+  Painter(const Algorithm& algorithm, Seat seat, const std::vector<int>& ranks)
+      : algorithm_(algorithm), seat_(seat), pictured_(seat.size) {
+    for (const int rank : ranks) pictured_[rank] = true;
+  }
+
+  Schedule schedule_of(int rank) const { return algorithm_.build({rank, seat_.size, seat_.root}); }
+
+  // A message between two pictured ranks is added for its receiver, which knows what it is for.
+  void add_messages(int rank, const Schedule& schedule, Round& round) {
+    Message outward{.from = rank, .to = seat_.size, .count = 0};
+    Message inward{.from = seat_.size, .to = rank, .count = 0};
+    for (const Step& step : schedule.steps) {
+      if (step.round + 1 != round.number) continue;
+      for (const End& to : step.destinations) {
+        if (to.is_peer() && !pictured_[to.peer]) merge(outward, {rank, to.peer, step.slices.count});
+      }
+      for (const End& from : step.sources) {
+        if (!from.is_peer()) continue;
+        const Message message{from.peer, rank, step.slices.count, step.sources.size() > 1};
+        if (pictured_[from.peer]) {
+          round.messages.push_back(message);
+        } else {
+          merge(inward, message);
+        }
+      }
+    }
+    if (inward.count > 0) round.messages.push_back(inward);
+    if (outward.count > 0) {
+      outward.reduced = reducing_rounds(outward.to)[round.number - 1];
+      round.messages.push_back(outward);
+    }
+  }
+
+ private:
+  static void merge(Message& merged, const Message& next) {
+    const int count = merged.count + 1;
+    if (next.from < merged.from || next.to < merged.to) merged = next;
+    merged.count = count;
+  }
+
+  const std::vector<bool>& reducing_rounds(int rank) {
+    std::vector<bool>& rounds = reducing_rounds_[rank];
+    if (rounds.empty()) {
+      const Schedule schedule = schedule_of(rank);
+      rounds.resize(schedule.rounds);
+      for (const Step& step : schedule.steps) {
+        if (step.sources.size() > 1) rounds[step.round] = true;
+      }
+    }
+    return rounds;
+  }
+
+  const Algorithm& algorithm_;
+  Seat seat_;
+  std::vector<bool> pictured_;
+  std::map<int, std::vector<bool>> reducing_rounds_;
+};
+
+}  // namespace
+
+void add_picture(Explanation& explanation, const Algorithm& algorithm, Seat seat) {
+  explanation.pictured_ranks = ranks_to_picture(algorithm.collective, seat);
+  explanation.pictured_rounds = rounds_to_picture(explanation.chosen().rounds);
+  Painter painter(algorithm, seat, explanation.pictured_ranks);
+  for (const int rank : explanation.pictured_ranks) {
+    const Schedule schedule = painter.schedule_of(rank);
+    for (Round& round : explanation.pictured_rounds) painter.add_messages(rank, schedule, round);
+  }
+  for (Round& round : explanation.pictured_rounds) {
+    std::sort(round.messages.begin(), round.messages.end(), [](const auto& a, const auto& b) {
+      return std::pair(a.from, a.to) < std::pair(b.from, b.to);
+    });
+  }
+}
+
+}  // namespace shoal::detail
