@@ -19,7 +19,7 @@ using Clock = std::chrono::steady_clock;
 constexpr int warm_up_samples = 2;
 constexpr double run_seconds = 2;
 constexpr double shortest_sample_seconds = 100e-6;
-constexpr double longest_sample_seconds = 20e-3;
+constexpr double longest_sample_seconds = 10e-3;
 
 double seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 

@@ -16,7 +16,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 void print_heading(Collective collective) {
-  fmt::print("#\n# {:<40}{:^36}{:>22}\n",
+  fmt::print("#\n# {:<44}{:^32}{:>24}\n",
              fmt::format("{}{}", name_of(collective),
                          has_root(collective) ? fmt::format(", root {}", bench_root) : ""),
              "out-of-place", "in-place");
