@@ -14,6 +14,8 @@ from pathlib import Path
 
 # In the order of grid::Collective in grid/driver.hpp.
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
+NEW_GROUP = "new_group"
+ORDERS = (*COLLECTIVES, NEW_GROUP)
 SIZES = (64, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
 SECONDS_PER_SAMPLE = 0.004
 PATIENCE_SECONDS = 120
@@ -60,7 +62,7 @@ class Job:
     def sample(self, cell: Cell, calls: int) -> float:
         """The slowest rank's mean time, in seconds."""
         for line in self._lines:
-            line.send(struct.pack("qqq", COLLECTIVES.index(cell[0]), cell[1], calls))
+            line.send(struct.pack("qqq", ORDERS.index(cell[0]), cell[1], calls))
         replies = [struct.unpack("dq", line.recv(16)) for line in self._lines]
         if wrong := sum(reply[1] for reply in replies):
             raise RuntimeError(f"{self.name} gave {wrong} wrong elements in {cell}")

@@ -1,7 +1,8 @@
 // The one driver through which every library runs the grid. Each rank takes its orders from
-// grid.py over a socket and sleeps between them, so that libraries can take turns cell by cell.
+// jobs.py over a socket and sleeps between them, so that libraries can take turns cell by cell.
 #pragma once
 
+#include <sched.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -18,13 +19,14 @@ namespace grid {
 
 inline constexpr std::size_t largest_bytes = std::size_t{64} << 20;
 
-// In the order of COLLECTIVES in grid.py.
+// In the order of COLLECTIVES in jobs.py.
 enum class Collective : std::int64_t {
   all_reduce,
   all_gather,
   reduce_scatter,
   all_to_all,
-  broadcast
+  broadcast,
+  new_group,  // Makes a group of all ranks, all-reduces in it, and destroys it.
 };
 
 struct Order {
@@ -37,6 +39,18 @@ struct Reply {
   double mean_seconds;
   std::int64_t wrong_elements;
 };
+
+// For ranks that no launcher pins: the calling thread takes one of the cores that it may use.
+inline void pin_to_core(int rank) {
+  cpu_set_t cores;
+  sched_getaffinity(0, sizeof cores, &cores);
+  int skip = rank % CPU_COUNT(&cores);
+  int core = 0;
+  while (!CPU_ISSET(core, &cores) || skip-- > 0) ++core;
+  CPU_ZERO(&cores);
+  CPU_SET(core, &cores);
+  sched_setaffinity(0, sizeof cores, &cores);
+}
 
 // Small integers, so that sums are exact in any order.
 inline float value(int rank, std::size_t index, int call) {
@@ -53,6 +67,7 @@ inline float expected(Collective collective, int rank, int ranks, std::size_t pa
   const std::size_t own = static_cast<std::size_t>(rank) * part;
   const int sender = static_cast<int>(index / part);
   switch (collective) {
+    case Collective::new_group:
     case Collective::all_reduce: return sum_at(index);
     case Collective::all_gather: return value(sender, index % part, call);
     case Collective::reduce_scatter: return sum_at(own + index);
@@ -70,6 +85,7 @@ void call_once(Library& library, Collective collective, std::span<float> in, std
     case Collective::reduce_scatter: return library.reduce_scatter(in, out);
     case Collective::all_to_all: return library.all_to_all(in, out);
     case Collective::broadcast: return library.broadcast(out);
+    case Collective::new_group: return library.all_reduce_in_new_group(in, out);
   }
 }
 
@@ -106,7 +122,7 @@ Reply sample(Library& library, const Order& order, float* input, float* output) 
   return reply;
 }
 
-// Answers orders until grid.py hangs up. Both buffers hold `largest_bytes`.
+// Answers orders until jobs.py hangs up. Both buffers hold `largest_bytes`.
 template <class Library>
 void serve(Library& library, const std::string& socket_path, float* input, float* output) {
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};

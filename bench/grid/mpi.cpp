@@ -34,6 +34,12 @@ class Mpi {
   static void broadcast(std::span<float> data) {
     MPI_Bcast(data.data(), count(data), MPI_FLOAT, 0, MPI_COMM_WORLD);
   }
+  void all_reduce_in_new_group(std::span<float> in, std::span<float> out) const {
+    MPI_Comm group = MPI_COMM_NULL;
+    MPI_Comm_split(MPI_COMM_WORLD, 0, rank_, &group);
+    MPI_Allreduce(in.data(), out.data(), count(in), MPI_FLOAT, MPI_SUM, group);
+    MPI_Comm_free(&group);
+  }
 
  private:
   static int count(std::span<float> data) { return static_cast<int>(data.size()); }

@@ -1,0 +1,99 @@
+"""Shoal beside the MPIs in one host: the grid, too few cores, and new groups."""
+
+import os
+from collections.abc import Sequence
+
+import chart
+from jobs import COLLECTIVES, NEW_GROUP, SIZES, Cell, Contender, measure
+from page import BUILD, PAGE, machine, publish
+from peers import Peers
+from results import Results, size_text, table, time_text
+
+GRID = [(collective, size) for collective in COLLECTIVES for size in SIZES]
+HEAP, OWN, THREADS, YARDSTICK = "Shoal", "Shoal's buffers", "Threads", "Yardstick"
+CROWD = 8
+
+
+def shoal(name: str, ranks: int, *flags: str) -> Contender:
+    launcher = [str(BUILD / "bin/shoal"), "run", "-n", str(ranks)]
+    return Contender(name, [*launcher, str(BUILD / "bin/grid_shoal"), *flags])
+
+
+def mpis(peers: Peers, ranks: int) -> list[Contender]:
+    crowded = ranks > len(os.sched_getaffinity(0))
+    found = peers.with_too_few_cores(ranks) if crowded else peers.with_a_core_each(ranks)
+    if not found:
+        raise SystemExit("There is no MPI to compare with. `shoal bench` times Shoal alone.")
+    return found
+
+
+def compare(
+    peers: Peers, ours: Sequence[Contender], ranks: int, cells: Sequence[Cell], rounds: int
+) -> Results:
+    rivals = mpis(peers, ranks)
+    return Results(measure([*rivals, *ours], ranks, cells, rounds), [each.name for each in rivals])
+
+
+def grid(peers: Peers, rounds: int) -> None:
+    ours = [
+        shoal(HEAP, 2),
+        shoal(OWN, 2, "--allocator"),
+        Contender(THREADS, [str(BUILD / "bin/grid_shoal"), "--threads", "2"]),
+        Contender(YARDSTICK, [str(BUILD / "bin/grid_yardstick")]),
+    ]
+    results = compare(peers, ours, 2, GRID, rounds)
+    names = [each.name for each in ours]
+    all_reduce = GRID[: len(SIZES)]
+    means = [
+        ["All 30 cells", *(results.mean(name) for name in names)],
+        ["all_reduce", *(results.mean(name, all_reduce) for name in names)],
+        ["all_reduce, 64 KiB to 16 MiB", *(results.mean(name, all_reduce[2:5]) for name in names)],
+        ["Worst cell", *(results.worst(name) for name in names)],
+    ]
+    summary = [[str(row[0]), *(f"{mean:.2f}x" for mean in row[1:])] for row in means]
+    rows = [
+        [
+            f"{cell[0]} {size_text(cell[1])}",
+            results.rival(cell),
+            time_text(results.time(cell, results.rival(cell))),
+            time_text(results.time(cell, HEAP)),
+            f"**{results.ratio(cell, HEAP):.2f}x**",
+            results.spread(cell, HEAP),
+            *(f"{results.ratio(cell, name):.2f}x" for name in names[1:]),
+        ]
+        for cell in GRID
+    ]
+    title = f"Speed over the best MPI in each cell: 2 processes on {machine()}"
+    (PAGE.parent / "grid.svg").write_text(chart.draw(results, [HEAP, OWN], title))
+    head = ["Cell", "Best MPI", "Its µs", "Shoal's µs", HEAP, "Quartiles", *names[1:]]
+    intro = f"{rounds} rounds on {machine()}, against {', '.join(results.peers)}."
+    publish("grid", [intro, table(["Geometric mean", *names], summary), table(head, rows)])
+
+
+def crowded(peers: Peers, rounds: int) -> None:
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        results = compare(peers, [shoal(HEAP, CROWD)], CROWD, GRID, rounds)
+        where = machine()
+    finally:
+        os.sched_setaffinity(0, cores)
+    rows = [
+        [collective, *(f"{results.ratio((collective, size), HEAP):.2f}x" for size in SIZES)]
+        for collective in COLLECTIVES
+    ]
+    intro = f"{rounds} rounds on {where}. Geometric mean: **{results.mean(HEAP):.2f}x**."
+    publish("crowded", [intro, table(["", *map(size_text, SIZES)], rows)])
+
+
+def groups(peers: Peers, rounds: int) -> None:
+    cell = (NEW_GROUP, 64)
+    ways = {"`subgroup`": [], "`split`": ["--split"], "Full start": ["--full-start"]}
+    rows = []
+    for ranks in (2, CROWD):
+        ours = [shoal(name, ranks, *flags) for name, flags in ways.items()]
+        results = compare(peers, ours, ranks, [cell], rounds)
+        times = [results.time(cell, name) for name in (*ways, results.rival(cell))]
+        rows.append([str(ranks), *map(time_text, times), results.rival(cell)])
+    head = ["Ranks", *ways, "`MPI_Comm_split`", "Best MPI"]
+    publish("groups", [f"In µs. {rounds} rounds on {machine()}.", table(head, rows)])

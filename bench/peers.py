@@ -1,0 +1,75 @@
+"""Finds the MPIs to compare with, and builds the grid's driver for each."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from jobs import Contender
+
+HOME = Path(os.environ.get("SHOAL_PEERS", Path.home() / ".cache/shoal/peers"))
+PACKAGES = {"openmpi": ["openmpi", "ucx", "ucc"], "mpich": ["mpich"]}
+ENVIRONMENT = {
+    "UCX_TLS": "sm,self",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+OB1 = "--mca pml ob1 --mca btl self,sm"
+UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
+UCC = "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
+
+
+@dataclass(frozen=True)
+class Mpi:
+    """One installation, and the driver built against it."""
+
+    prefix: Path
+    driver: Path
+
+    def contender(self, name: str, ranks: int, flags: str) -> Contender:
+        launcher = str(self.prefix / "bin/mpirun")
+        command = [launcher, "-n", str(ranks), *flags.split(), str(self.driver)]
+        return Contender(name, command, ENVIRONMENT)
+
+
+def find(name: str, build: Path) -> Mpi | None:
+    """Installs the MPI from conda-forge if it is missing and micromamba is there."""
+    prefix = HOME / name
+    if not (prefix / "bin/mpirun").exists():
+        command = ["micromamba", "create", "-qy", "-p", str(prefix), "-c", "conda-forge"]
+        command += PACKAGES[name]
+        if not shutil.which("micromamba"):
+            print(f"Skipping {name}. To get it: {' '.join(command)}", file=sys.stderr)
+            return None
+        print(f"Installing {name} into {prefix}", file=sys.stderr)
+        subprocess.run(command, check=True)
+    driver = build / f"bin/grid_{name}"
+    source = Path(__file__).parent / "grid/mpi.cpp"
+    flags = f"-std=c++20 -O3 -I{prefix}/include -L{prefix}/lib -Wl,-rpath,{prefix}/lib -lmpi"
+    subprocess.run(["c++", str(source), "-o", str(driver), *flags.split()], check=True)
+    return Mpi(prefix, driver)
+
+
+class Peers:
+    """The MPIs of this machine."""
+
+    def __init__(self, build: Path) -> None:
+        self._open_mpi = find("openmpi", build)
+        self._mpich = find("mpich", build)
+
+    def with_a_core_each(self, ranks: int) -> list[Contender]:
+        found = []
+        if mpi := self._open_mpi:
+            found.append(mpi.contender("Open MPI", ranks, f"--bind-to core {OB1}"))
+            found.append(mpi.contender("Open MPI + UCX", ranks, f"--bind-to core {UCX}"))
+            found.append(mpi.contender("UCC", ranks, f"--bind-to core {UCX} {UCC}"))
+        if mpi := self._mpich:
+            found.append(mpi.contender("MPICH", ranks, "-bind-to core"))
+        return found
+
+    def with_too_few_cores(self, ranks: int) -> list[Contender]:
+        """Only Open MPI can yield. The others spin through whole time slices."""
+        flags = f"--oversubscribe --bind-to none --mca mpi_yield_when_idle 1 {OB1}"
+        return [self._open_mpi.contender("Open MPI", ranks, flags)] if self._open_mpi else []

@@ -1,0 +1,27 @@
+"""Runs the benchmarks and rewrites their figures in docs/performance.md."""
+
+import argparse
+
+import one_host
+from page import BUILD
+from peers import Peers
+
+BENCHMARKS = {"grid": one_host.grid, "crowded": one_host.crowded, "groups": one_host.groups}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(BENCHMARKS)} (all)")
+    parser.add_argument("--rounds", type=int, default=15, help="samples of each cell (15)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is called {unknown.pop()}. Choose from {', '.join(BENCHMARKS)}")
+    if arguments.rounds < 2:
+        parser.error("a spread takes at least 2 rounds")
+    peers = Peers(BUILD)
+    for name in arguments.names or BENCHMARKS:
+        BENCHMARKS[name](peers, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
