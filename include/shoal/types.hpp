@@ -119,8 +119,7 @@ struct Output {
   Output() = default;
   Output(void* data, std::size_t count, DataType type) : data(data), count(count), type(type) {}
   template <ElementRange R>
-  requires std::ranges::output_range<R, std::ranges::range_value_t<R>> Output(
-      R&& range)  // NOLINT(bugprone-forwarding-reference-overload): an Output is no range
+  requires std::ranges::output_range<R, std::ranges::range_value_t<R>> Output(R&& range)
       : Output(std::ranges::data(range), std::ranges::size(range),
                data_type_of<std::ranges::range_value_t<R>>()) {}
 

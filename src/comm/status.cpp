@@ -115,7 +115,8 @@ std::string describe_job(const Segment& segment) {
 std::string job_status(int pid) {
   std::string text;
   for (detail::Descriptor& file : detail::job_files_of(pid)) {
-    text += (text.empty() ? "" : "\n") + detail::describe_job(detail::Segment(std::move(file)));
+    if (!text.empty()) text += '\n';
+    text += detail::describe_job(detail::Segment(std::move(file)));
   }
   if (text.empty()) {
     detail::fail(ErrorCode::invalid_argument,
