@@ -1,0 +1,9 @@
+shoal_test(bootstrap SANITIZED SOURCES bootstrap_test.cpp fuzz_target.cpp USES shoal_bootstrap)
+
+# For longer runs than the seeded test, configure with CXX=clang++ and
+# -DSHOAL_SANITIZE=address,undefined,fuzzer-no-link, and give this program an empty folder.
+if(SHOAL_SANITIZE MATCHES fuzzer)
+  add_executable(bootstrap_fuzzer fuzz_target.cpp)
+  target_link_libraries(bootstrap_fuzzer PRIVATE shoal_bootstrap)
+  target_link_options(bootstrap_fuzzer PRIVATE -fsanitize=fuzzer)
+endif()
