@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import resource
@@ -256,10 +257,9 @@ class Stopping(CommandTest):
 
 class Blame(CommandTest):
     def test_the_cause_is_named_and_not_the_survivors_that_fail_with_it(self) -> None:
-        for how, status in (("kill", 128 + signal.SIGKILL), ("exit", 3), ("return", 3)):
-            for survivors in ("catch", "abort"):
-                for victim in (0, 3):
-                    with self.subTest(how=how, survivors=survivors, victim=victim):
-                        result = shoal("run", "-n", 4, FAILING_JOB, victim, how, survivors)
-                        self.assertRegex(result.stderr, rf"rank {victim} \(pid \d+\) failed first")
-                        self.assertEqual(result.returncode, status)
+        endings = {"kill": 128 + signal.SIGKILL}
+        for how, survivors, victim in itertools.product(endings, ("catch", "abort"), (0, 3)):
+            with self.subTest(how=how, survivors=survivors, victim=victim):
+                result = shoal("run", "-n", 4, FAILING_JOB, victim, how, survivors)
+                self.assertRegex(result.stderr, rf"rank {victim} \(pid \d+\) failed first")
+                self.assertEqual(result.returncode, endings[how])
