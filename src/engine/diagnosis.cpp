@@ -30,8 +30,9 @@ std::string Diagnosis::title(bool collective) const {
   const std::string group = fmt::format("\"{}\"", mailbox_.post().name.data());
   const std::uint64_t number = history_.started();
   if (collective) return collective_title(*history_.call(number), number) + " on " + group;
-  if (transfers_.empty()) return group;
-  return transfer_title(transfers_.front().first, transfers_.front().second) + " on " + group;
+  if (transfers_ == nullptr) return group;
+  const auto [signature, peer] = transfers_->first_pending();
+  return transfer_title(signature, peer) + " on " + group;
 }
 
 Error Diagnosis::error(ErrorCode code, const std::string& cause) const {
@@ -55,10 +56,8 @@ bool Diagnosis::is_needed(int rank, bool died) const {
     }
     return true;
   };
-  return std::any_of(transfers_.begin(), transfers_.end(), [&](const Transfer& transfer) {
-    return transfer.second == rank ||
-           (transfer.second == any_source && (died || all_have_closed()));
-  });
+  if (transfers_ == nullptr) return false;
+  return transfers_->needs(rank) || (transfers_->needs(any_source) && (died || all_have_closed()));
 }
 
 std::optional<Error> Diagnosis::find_death() const {
@@ -81,7 +80,7 @@ std::optional<Error> Diagnosis::find_failure() const {
   for (int rank = 0; rank < mailbox_.size(); ++rank) {
     const Post* post = mailbox_.post_of(rank);
     if (post == nullptr || !post->failed()) continue;
-    if (!transfers_.empty() || is_needed(rank, false)) return post->failure();
+    if (transfers_ != nullptr || is_needed(rank, false)) return post->failure();
   }
   return std::nullopt;
 }
@@ -122,7 +121,11 @@ Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Sign
   const std::string their_call = what_was_passed(theirs, ours);
   const std::string our_call = what_was_passed(ours, theirs);
   std::string cause;
-  if (their_call != our_call) {
+  if (theirs.mark() != ours.mark()) {
+    cause =
+        fmt::format("{} and {} differed in an earlier call. Every rank must make the same calls.",
+                    name_of(peer), name_of(rank));
+  } else if (their_call != our_call) {
     cause = fmt::format("{} {}, but {} {}. Every rank must make the same call.", name_of(peer),
                         their_call, name_of(rank), our_call);
   } else if (theirs.count != ours.count) {
@@ -182,11 +185,7 @@ Error Diagnosis::explain(const Disagreement& disagreement) const {
                         theirs.arguments(), name_of(mailbox_.rank()), ours.arguments())};
   }
   if (auto earliest = find_mismatch()) return *earliest;
-  if (theirs.number() == ours.number()) return mismatch(history_.started(), peer, theirs, ours);
-  return error(ErrorCode::mismatch,
-               fmt::format("{} sent a message of {}, so the ranks' calls have differed. Every rank "
-                           "must make the same call.",
-                           name_of(peer), collective_title(theirs, theirs.number())));
+  return mismatch(history_.started(), peer, theirs, ours);
 }
 
 Error Diagnosis::explain(Broken /*broken*/) const {

@@ -2,23 +2,22 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <string>
-#include <utility>
 
 #include "base/settings.hpp"
 #include "engine/operation.hpp"
+#include "engine/transfers.hpp"
 #include "transport/shm/mailbox.hpp"
 
 namespace shoal::detail {
 
 class Diagnosis {
  public:
-  using Transfer = std::pair<Signature, int>;
-
-  // `transfers` are the unfinished ones, with their peers.
-  explicit Diagnosis(Mailbox& mailbox, std::span<const Transfer> transfers = {})
-      : mailbox_(mailbox), history_(mailbox.post().history), transfers_(transfers) {}
+  // `transfers` may be null.
+  Diagnosis(Mailbox& mailbox, const Transfers* transfers)
+      : mailbox_(mailbox),
+        history_(mailbox.post().history),
+        transfers_(transfers != nullptr && transfers->busy() ? transfers : nullptr) {}
 
   // An error, if the calls that we are in could complete only on what has already been sent.
   // The peer that the collective waits for may be `nobody`.
@@ -47,7 +46,7 @@ class Diagnosis {
 
   Mailbox& mailbox_;
   const History& history_;
-  std::span<const Transfer> transfers_;
+  const Transfers* transfers_;  // Null if none is unfinished.
 };
 
 }  // namespace shoal::detail

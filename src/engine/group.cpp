@@ -160,8 +160,9 @@ inline void Group::advance_collectives(Patience& patience, Endings& endings) {
     if (!running_) {
       const Shape& shape = request->shape;
       const Plan& plan = planner_.plan_for(shape.signature, shape.bytes);
-      const Signature signature = shape.signature.numbered(++started_, plan.algorithm);
-      history.start(started_, signature);
+      const Signature signature = shape.signature.marked(mark_, plan.algorithm);
+      mark_ = signature.next_mark();
+      history.start(++started_, signature);
       operation_.start(*request->call, shape, plan, signature);
       running_ = true;
     }
@@ -176,10 +177,6 @@ inline void Group::advance_collectives(Patience& patience, Endings& endings) {
   }
 }
 
-std::vector<std::pair<Signature, int>> Group::pending_transfers() const {
-  return has_transfers() ? transfers_->pending() : std::vector<std::pair<Signature, int>>();
-}
-
 std::optional<Clock::duration> Group::Stall::length(std::uint64_t steps_now,
                                                     Clock::time_point now) {
   if (std::exchange(steps, steps_now) == steps_now) return now - since;
@@ -192,11 +189,12 @@ void Group::inspect(Clock::time_point now) {
   if (!busy()) return;
   try {
     Post& post = mailbox_.post();
-    const auto transfers = pending_transfers();
     const int waits_for = running_ ? operation_.waits_for() : nobody;
     post.waits_for = waits_for;
     post.waits_in = started_;
-    if (!transfers.empty()) post.pending_transfer.set(transfers[0].first, transfers[0].second);
+    const auto transfer =
+        has_transfers() ? transfers_->first_pending() : Transfers::Pending{{}, nobody};
+    post.pending_transfer.set(transfer.signature, transfer.peer);
 
     const auto collective_stall =
         running_ ? collective_stall_.length(collective_steps(), now) : std::nullopt;
@@ -204,11 +202,11 @@ void Group::inspect(Clock::time_point now) {
         has_transfers() ? transfer_stall_.length(transfers_->steps_taken(), now) : std::nullopt;
     if (!collective_stall && !transfer_stall) return;
 
-    const Diagnosis diagnosis(mailbox_, transfers);
+    const Diagnosis diagnosis(mailbox_, transfers_.get());
     std::optional<Error> fault = diagnosis.find_fault(waits_for);
     if (!fault && collective_stall > timeout_) fault = diagnosis.timeout(timeout_, true, waits_for);
     if (!fault && transfer_stall > timeout_)
-      fault = diagnosis.timeout(timeout_, false, transfers[0].second);
+      fault = diagnosis.timeout(timeout_, false, transfer.peer);
     if (!fault) return;
     // What a peer sent before it went may have arrived since our last look.
     const std::uint64_t before = steps();
@@ -221,8 +219,7 @@ void Group::inspect(Clock::time_point now) {
 }
 
 void Group::fail_with_current_exception(Endings& endings) {
-  const auto transfers = pending_transfers();
-  const Diagnosis diagnosis(mailbox_, transfers);
+  const Diagnosis diagnosis(mailbox_, transfers_.get());
   const auto own = [&](ErrorCode code, const char* what) {
     return diagnosis.error(code,
                            fmt::format("{} failed: {}", diagnosis.name_of(mailbox_.rank()), what));
@@ -254,8 +251,7 @@ void Group::fail(const Error& error, Endings& endings) {
 
 void Group::abort() {
   Turn turn(*this);
-  const auto transfers = pending_transfers();
-  const Diagnosis diagnosis(mailbox_, transfers);
+  const Diagnosis diagnosis(mailbox_, transfers_.get());
   fail(diagnosis.error(ErrorCode::aborted,
                        diagnosis.name_of(mailbox_.rank()) + " aborted the communicator."),
        turn.endings);
@@ -268,7 +264,7 @@ std::exception_ptr Group::error() {
 
 // A rank whose last calls had nothing to wait for has had no other chance to learn of it.
 void Group::warn_of_unseen_mismatch() {
-  std::optional<Error> mismatch = Diagnosis(mailbox_).find_mismatch();
+  std::optional<Error> mismatch = Diagnosis(mailbox_, nullptr).find_mismatch();
   for (int rank = 0; !mismatch && rank < mailbox_.size(); ++rank) {
     const Post* post = mailbox_.post_of(rank);
     if (post != nullptr && post->failed() && post->failure_code == ErrorCode::mismatch) {
@@ -281,8 +277,7 @@ void Group::warn_of_unseen_mismatch() {
 void Group::close() {
   Turn turn(*this);
   if (busy()) {
-    const auto transfers = pending_transfers();
-    const Diagnosis diagnosis(mailbox_, transfers);
+    const Diagnosis diagnosis(mailbox_, transfers_.get());
     fail(diagnosis.error(
              ErrorCode::aborted,
              diagnosis.name_of(mailbox_.rank()) +

@@ -55,7 +55,6 @@ class Group : public std::enable_shared_from_this<Group> {
   std::uint64_t steps() const {
     return collective_steps() + (transfers_ ? transfers_->steps_taken() : 0);
   }
-  std::vector<std::pair<Signature, int>> pending_transfers() const;
   void run(Task& task, std::span<Request> requests);
   void submit(std::span<Request> requests, Allowance allowance, Endings& endings);
   void advance(Allowance allowance, Endings& endings);
@@ -75,8 +74,9 @@ class Group : public std::enable_shared_from_this<Group> {
   Operation operation_;
   RequestList collectives_;
   std::uint64_t started_ = 0;
-  bool running_ = false;  // The first of `collectives_` has been started.
-  bool listed_ = false;   // With `Progress`.
+  std::uint32_t mark_ = 0;  // For the next collective.
+  bool running_ = false;    // The first of `collectives_` has been started.
+  bool listed_ = false;     // With `Progress`.
   std::unique_ptr<Transfers> transfers_;
   std::exception_ptr error_;
   Stall collective_stall_;

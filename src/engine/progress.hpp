@@ -22,7 +22,10 @@ class Group;
 class Progress {
  public:
   // Peers ring the doorbell.
-  explicit Progress(Doorbell& doorbell) : doorbell_(doorbell) {}
+  explicit Progress(Doorbell& doorbell) : doorbell_(doorbell) {
+    // So that a call does not allocate just because it is the first to stall.
+    groups_.reserve(64);
+  }
   void set_crowding(Crowding crowding) { crowding_ = crowding; }
 
   // For a blocking call, before it falls back on `wait`.

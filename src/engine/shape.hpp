@@ -10,7 +10,7 @@ namespace shoal::detail {
 
 // What the engine needs to know of a valid call. A buffer that this rank does not use is null.
 struct Shape {
-  Signature signature;  // Not yet numbered.
+  Signature signature;  // Not yet marked.
   const std::byte* in;
   std::byte* out;
   std::size_t in_bytes;

@@ -15,7 +15,7 @@ constexpr std::size_t largest_eager = std::size_t{64} << 10;
 constexpr unsigned chunks_in_a_turn = Port::cell_count;
 
 Signature signature_of(const Request& request) {
-  return request.shape.signature.numbered(static_cast<std::uint32_t>(request.call->tag));
+  return request.shape.signature.marked(static_cast<std::uint32_t>(request.call->tag));
 }
 
 std::size_t bytes_of(Signature signature) { return signature.count * size_of(signature.type()); }
@@ -182,19 +182,26 @@ void Transfers::fail(Endings& endings, const std::exception_ptr& error) {
   asides_.clear();
 }
 
-std::vector<std::pair<Signature, int>> Transfers::pending() const {
-  std::vector<std::pair<Signature, int>> pending;
+template <class Wanted>
+std::optional<Transfers::Pending> Transfers::find(Wanted wanted) const {
   for (int rank = 0; rank < mailbox_.size(); ++rank) {
-    if (const Request* request = peers_[rank].receiving) {
-      pending.emplace_back(signature_of(*request), rank);
-    }
+    const Request* request = peers_[rank].receiving;
+    if (request != nullptr && wanted(rank)) return Pending{signature_of(*request), rank};
   }
   for (const RequestList* list : {&receives_, &sends_}) {
     for (const Request* request = list->front(); request != nullptr; request = request->next) {
-      pending.emplace_back(signature_of(*request), request->call->peer);
+      if (wanted(request->call->peer)) return Pending{signature_of(*request), request->call->peer};
     }
   }
-  return pending;
+  return std::nullopt;
+}
+
+Transfers::Pending Transfers::first_pending() const {
+  return *find([](int /*peer*/) { return true; });
+}
+
+bool Transfers::needs(int rank) const {
+  return find([&](int peer) { return peer == rank; }).has_value();
 }
 
 }  // namespace shoal::detail

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
-#include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/task.hpp"
@@ -25,8 +25,15 @@ class Transfers {
 
   bool busy() const { return !sends_.empty() || !receives_.empty() || !arriving_.empty(); }
   std::uint64_t steps_taken() const { return steps_taken_; }
-  // Each unfinished transfer's signature, and the rank that it needs, which may be `any_source`.
-  std::vector<std::pair<Signature, int>> pending() const;
+
+  // An unfinished transfer, and the rank that it needs. That may be `any_source`, here and below.
+  struct Pending {
+    Signature signature;
+    int peer;
+  };
+  // While busy.
+  Pending first_pending() const;
+  bool needs(int rank) const;
 
  private:
   struct Aside {
@@ -46,6 +53,8 @@ class Transfers {
     std::size_t received = 0;
   };
 
+  template <class Wanted>
+  std::optional<Pending> find(Wanted wanted) const;
   bool push(const Request& request);
   void pull(int rank, Endings& endings);
   void route(int rank, Signature signature);

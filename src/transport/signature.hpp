@@ -13,9 +13,17 @@ struct Signature {
                                 std::uint64_t count) {
     return {count, field(collective) | field(type) << 4 | field(op) << 8 | field(root) << 16};
   }
-  // `number` is a collective's place in its communicator's order, or a transfer's tag.
-  constexpr Signature numbered(std::uint64_t number, int algorithm = 0) const {
-    return {count, rest | field(algorithm) << 11 | number << 32};
+  // `mark` is a transfer's tag, or for a collective the `next_mark` of the one before it.
+  constexpr Signature marked(std::uint32_t mark, int algorithm = 0) const {
+    return {count, rest | field(algorithm) << 11 | field(mark) << 32};
+  }
+  // A hash of all calls so far. Ranks that once differed, even where no message showed it, then
+  // disagree in every later message.
+  constexpr std::uint32_t next_mark() const {
+    constexpr std::uint64_t odd = 0x9e3779b97f4a7c15;
+    const std::uint64_t call = (count * odd + static_cast<std::uint32_t>(rest)) * odd;
+    // An odd step makes this a generator of full period: a repeated call gets 2^32 different marks.
+    return 5 * mark() + (static_cast<std::uint32_t>(call >> 32) | 1);
   }
 
   Collective collective() const { return static_cast<Collective>(rest & 15); }
@@ -23,8 +31,8 @@ struct Signature {
   Reduce op() const { return static_cast<Reduce>(rest >> 8 & 7); }
   int algorithm() const { return static_cast<int>(rest >> 11 & 31); }
   int root() const { return static_cast<int>(rest >> 16 & 0xffff); }
-  std::uint32_t number() const { return static_cast<std::uint32_t>(rest >> 32); }
-  int tag() const { return static_cast<int>(number()); }
+  constexpr std::uint32_t mark() const { return static_cast<std::uint32_t>(rest >> 32); }
+  int tag() const { return static_cast<int>(mark()); }
 
   // As "1000 x float32 (sum, root 2)". Empty for a barrier.
   std::string arguments() const;
