@@ -11,8 +11,6 @@
 #include <array>
 #include <atomic>
 #include <cstring>
-#include <deque>
-#include <thread>
 
 #include "support/ranks.hpp"
 
@@ -226,52 +224,37 @@ TEST(Costs, ARepeatedCallAllocatesNothing) {
   });
 }
 
-// A rank that waits may yield or sleep, so here the peer's half of each call is always there
-// already. The peer's helper may still fall asleep and need waking, so some calls are excused.
+// A rank that waits may yield or sleep. So one thread plays both ranks, and the peer's half of each
+// call is there already. A helper wakes now and then, so the test looks for an unbroken run.
 TEST(Costs, ACallThatNeedNotWaitMakesNoSystemCall) {
-  constexpr int repeats = 200;
-  const Meeting started;
-  on_processes(2, [&](auto& world) {
-    std::deque<Trial> trials;
+  const std::vector<Communicator> ranks = init_all(2);
+  std::atomic<long> system_calls = 0;
+  const auto has_clean_run = [&](const Case& what) {
+    const Trial own(what, ranks[0]);
+    const Trial peers(what, ranks[1]);
+    int clean = 0;
+    for (int call = 0; call < 20'000 && clean < 100; ++call) {
+      const Handle handle = peers.start(ranks[1].async());
+      const long before = system_calls;
+      own.start(ranks[0]);
+      clean = system_calls == before ? clean + 1 : 0;
+      handle.wait();
+    }
+    own.check();
+    return clean == 100;
+  };
+  const bool counted = counting_system_calls(system_calls, [&] {
+    const long before = system_calls;
+    getppid();
+    ASSERT_EQ(system_calls, before + 1) << "the counter does not count";
     for (const C collective : every_collective) {
       for (const std::size_t count : {2, 200}) {
-        trials.emplace_back(Case{.collective = collective, .count = count, .root = 1}, world);
+        EXPECT_TRUE(has_clean_run({.collective = collective, .count = count, .root = 1}))
+            << to_string(collective) << " of " << count;
       }
-    }
-    if (world.rank() == 1) {
-      for (const Trial& trial : trials) {
-        for (int call = 0; call < repeats; ++call) {
-          const Handle handle = trial.start(world.async());
-          started.arrive();
-          while (!handle.test()) std::this_thread::yield();
-        }
-      }
-      return;
-    }
-
-    std::atomic<long> system_calls = 0;
-    std::vector<int> clean(trials.size());
-    int made = 0;
-    const auto measure = [&] {
-      for (std::size_t index = 0; index < trials.size(); ++index) {
-        for (int call = 0; call < repeats; ++call) {
-          for (++made; started.arrivals() < made;) std::this_thread::yield();
-          const long before = system_calls;
-          trials[index].start(world);
-          clean[index] += system_calls == before ? 1 : 0;
-        }
-      }
-    };
-    if (!counting_system_calls(system_calls, measure)) {
-      measure();
-      GTEST_SKIP() << "this kernel does not report system calls through seccomp";
-    }
-    EXPECT_GT(system_calls, 0) << "the counter does not count";
-    for (std::size_t index = 0; index < trials.size(); ++index) {
-      EXPECT_GT(clean[index], repeats / 2) << to_string(every_collective[index / 2]);
-      trials[index].check();
     }
   });
+  if (!counted) GTEST_SKIP() << "this kernel does not report system calls through seccomp";
 }
 
 }  // namespace

@@ -10,10 +10,10 @@ TEST(Abort, ReleasesABlockedThreadWithoutThePeersHelp) {
   const std::vector<Communicator> ranks = init_all(2);
   for (const Collective collective : {Collective::all_reduce, Collective::send}) {
     const Communicator group = ranks[0].subgroup({0, 1});
+    const Case what{.collective = collective, .count = 100'000, .root = 1};
     const Meeting aborted;
     in_parallel(2, [&](int thread) {
       if (thread == 0) {
-        const Case what{.collective = collective, .count = 100'000, .root = 1};
         EXPECT_TRUE(throws([&] { run_case(group, what); }, ErrorCode::aborted));
       } else {
         sleep_for(100ms);
@@ -25,7 +25,7 @@ TEST(Abort, ReleasesABlockedThreadWithoutThePeersHelp) {
     // The peer learns of it even though it makes the group only now.
     EXPECT_TRUE(throws(
         [&] {
-          ranks[1].subgroup({0, 1}).barrier();
+          run_case(ranks[1].subgroup({0, 1}), what);
         },
         ErrorCode::aborted, {"rank 0 aborted"}));
   }
@@ -156,7 +156,12 @@ TEST(Timeout, SaysWhoIsAtWhichCall) {
   });
   EXPECT_GE(began.seconds_since_last_arrival(), 0.5);
   EXPECT_LT(began.seconds_since_last_arrival(), 2.5);
-  EXPECT_TRUE(throws([&] { run_case(ranks[2], {}); }, ErrorCode::timeout));
+  // The latecomer may find all that it needs for this call, but not for the next.
+  const auto come_late = [&] {
+    run_case(ranks[2], {});
+    ranks[2].barrier();
+  };
+  EXPECT_TRUE(throws(come_late, ErrorCode::timeout));
 }
 
 TEST(Timeout, ComesFromTheGroupOrItsParentOrTheEnvironment) {
@@ -217,9 +222,10 @@ TEST(Shrink, AfterAnAbortKeepsEveryRank) {
 }
 
 TEST(Shrink, DropsARankThatLeftTheJobAndKeepsTheOrder) {
-  on_threads(4, [](auto& world) {
-    if (world.rank() == 1) return;
-    const Communicator survivors = world.subgroup({3, 1, 0, 2}).shrink();
+  std::vector<Communicator> ranks = init_all(4);
+  ranks.erase(ranks.begin() + 1);
+  in_parallel(3, [&](int index) {
+    const Communicator survivors = ranks[index].subgroup({3, 1, 0, 2}).shrink();
     EXPECT_EQ(survivors.world_ranks(), std::vector<int>({3, 0, 2}));
     check_works(survivors);
   });

@@ -288,13 +288,13 @@ TEST(Machine, RanksInSeparatePidNamespacesShareMemoryAndSeeADeath) {
   }).finish();
 }
 
-TEST(Machine, RanksInUnconnectedNetworkNamespacesFailAtTheTimeout) {
+TEST(Machine, RanksInUnconnectedNetworkNamespacesGetAClearError) {
   Job(2, [](auto& self) {
     const bool apart = unshare(CLONE_NEWNET) == 0;
     self.root_info();
     if (!apart) GTEST_SKIP() << no_namespaces;
-    EXPECT_TRUE(throws([&] { self.join({.timeout = 300ms}); }, ErrorCode::timeout,
-                       {rank_name(1 - self.rank)}));
+    EXPECT_TRUE(throws([&] { self.join({.timeout = 300ms}); }, std::nullopt,
+                       {self.rank == 0 ? "rank 1" : "network namespace"}));
   }).finish();
 }
 

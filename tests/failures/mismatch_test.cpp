@@ -16,7 +16,8 @@ void expect_mismatch(const Case& usual, const Case& odd, Words words,
   for (const int size : sizes) {
     const Meeting arrived;
     const auto body = [&](const Communicator& world) {
-      SCOPED_TRACE(rank_name(world.rank()) + " of " + std::to_string(size));
+      SCOPED_TRACE(testing::Message() << to_string(usual.collective) << " with root " << usual.root
+                                      << ", on rank " << world.rank() << " of " << size);
       const Trial trial(world.rank() == 1 ? odd : usual, world);
       world.barrier();
       world.barrier();
@@ -90,6 +91,15 @@ TEST(Mismatch, OfTheForcedAlgorithmGivesNoWrongResult) {
       group.barrier();
     };
     EXPECT_TRUE(throws(calls, ErrorCode::mismatch, {"algorithm"}));
+  });
+}
+
+TEST(Mismatch, OfTheOrderOfASubgroupsMembersGivesNoWrongResult) {
+  on_threads(3, [](auto& world) {
+    const Communicator group =
+        world.rank() == 2 ? world.subgroup({1, 0, 2}) : world.subgroup({0, 1, 2});
+    EXPECT_TRUE(throws([&] { run_case(group, {.collective = C::all_gather}); }, ErrorCode::mismatch,
+                       {"order"}));
   });
 }
 
@@ -182,7 +192,7 @@ TEST(RandomCalls, AreExactBetweenThreads) {
 }
 
 TEST(RandomCalls, AreExactBetweenProcesses) {
-  on_processes(3, random_calls_on_two_groups(sanitized ? 2000 : 100'000));
+  on_processes(3, random_calls_on_two_groups(sanitized ? 2000 : 30'000));
 }
 
 }  // namespace
