@@ -241,7 +241,7 @@ TEST(Explain, StaysShortAndSmallForThousandsOfRanks) {
   const Folder folder;
   const std::string file = folder.path("rounds.svg");
   const auto check = [&](const std::string& arguments) {
-    const std::string output = text(arguments + " --bytes 1G --plot", "", file);
+    std::string output = text(arguments + " --bytes 1G --plot", "", file);
     EXPECT_LT(occurrences(output, "\n"), 100) << arguments;
     EXPECT_LT(output.size(), 10 * kib) << arguments;
     EXPECT_LT(read_file(file).size(), 256 * kib) << arguments;
