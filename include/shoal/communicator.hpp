@@ -76,6 +76,8 @@ class SHOAL_API Communicator : public Calls<Communicator> {
   /// job, in the same order. All of those must call. If another dies meanwhile, call again.
   Communicator shrink() const;
 
+  /// For this rank's unfinished and later calls. New groups still inherit the first timeout.
+  void set_timeout(std::chrono::duration<double> timeout) const;
   /// Fails the communicator without the peers' help. On return, no call uses its buffers any more.
   void abort() const;
   /// The error that failed the communicator, or null.

@@ -28,7 +28,8 @@ class SHOAL_API Handle {
   /// As `wait`, but returns false after `limit`, and the call goes on.
   bool wait_for(std::chrono::duration<double> limit) const;
   /// Runs `callback` once the call has ended, with its error or null: at once if it already has,
-  /// otherwise on whichever thread sees it end. The callback may make further calls.
+  /// otherwise on whichever thread sees it end. It may start asynchronous calls, but may not
+  /// block: a blocking call or wait throws there.
   void then(const std::function<void(std::exception_ptr)>& callback) const;
 
  private:

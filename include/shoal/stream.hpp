@@ -33,6 +33,7 @@ class StreamCalls;
 
 /// Starts each item when the one before it has completed. Adding an item never waits for a peer.
 /// After an error the stream skips what follows, and reports that error from then on.
+/// Skipping a call aborts its communicator, since the peers still expect that call.
 /// Copies share the stream, any thread may use them, and its work goes on when the last is gone.
 class SHOAL_API Stream {
  public:
@@ -41,6 +42,7 @@ class SHOAL_API Stream {
   /// `stream.on(world).all_reduce(in, out)` adds the call. Bad arguments throw at once.
   StreamCalls on(Communicator communicator) const;
   /// Adds a function. It runs on whichever thread reaches it, which may be this one, now.
+  /// Like a callback, it may not block.
   void then(std::function<void()> function) const;
   /// Marks the present end of the stream.
   Event record() const;

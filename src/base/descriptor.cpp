@@ -10,11 +10,21 @@
 #include <memory>
 
 #include "base/fail.hpp"
+#include "base/process.hpp"
 
 namespace shoal::detail {
 
+Descriptor::Descriptor(int number) : number_(number) {
+  // In a process that has closed a standard stream, what it prints must not land in our file.
+  if (number < 0 || number > STDERR_FILENO) return;
+  number_ = fcntl(number, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  close(number);
+}
+
 Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
+  if (number_ < 0) return;
+  const NoCancellation no_cancellation;
+  close(number_);
 }
 
 Descriptor Descriptor::duplicate() const {

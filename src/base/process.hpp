@@ -1,6 +1,8 @@
 // What belongs to the process and not to a rank: its identity across fork, and its exit.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cstdint>
 #include <span>
@@ -21,6 +23,18 @@ class ForkCheck {
  private:
   const std::atomic<std::uint64_t>* current_;
   std::uint64_t made_in_;
+};
+
+// Puts off the cancellation of this thread, which cannot unwind from a destructor or under a token.
+class NoCancellation {
+ public:
+  NoCancellation() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
+  NoCancellation(const NoCancellation&) = delete;
+  NoCancellation& operator=(const NoCancellation&) = delete;
+  ~NoCancellation() { pthread_setcancelstate(before_, nullptr); }
+
+ private:
+  int before_ = 0;
 };
 
 // Sets a flag if the process exits normally during this object's life.

@@ -7,6 +7,7 @@
 
 #include "base/fail.hpp"
 #include "base/names.hpp"
+#include "base/process.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -35,6 +36,7 @@ Seconds parse_timeout(std::string_view text) {
 }
 
 void print(std::string_view level, std::string_view text) {
+  const NoCancellation no_cancellation;
   // One write, so that the lines of several ranks do not mix.
   std::fputs(fmt::format("shoal {}: {}\n", level, text).c_str(), stderr);
 }

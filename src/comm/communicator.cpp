@@ -2,6 +2,7 @@
 #include "shoal/communicator.hpp"
 
 #include "comm/membership.hpp"
+#include "engine/callbacks.hpp"
 
 namespace shoal {
 
@@ -23,6 +24,11 @@ void Communicator::run(const Batch& batch) const {
 }
 
 AsyncCalls Communicator::async() const { return AsyncCalls(membership_); }
+
+void Communicator::set_timeout(std::chrono::duration<double> timeout) const {
+  membership_->check_process();
+  membership_->group->set_timeout(membership_->settings.with({.timeout = timeout}).timeout);
+}
 
 void Communicator::abort() const {
   membership_->check_process();
@@ -60,6 +66,7 @@ void Handle::wait() const { wait_for(detail::Seconds::max()); }
 bool Handle::wait_for(std::chrono::duration<double> limit) const {
   if (!task_) return true;
   membership_->check_process();
+  if (limit.count() > 0 && !task_->done()) detail::check_may_block();
   if (!task_->done() &&
       !membership_->context.progress.wait(*task_, detail::deadline_after(limit))) {
     return false;

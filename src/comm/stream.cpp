@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "comm/membership.hpp"
+#include "engine/callbacks.hpp"
 
 namespace shoal {
 
@@ -27,11 +28,16 @@ class Stream::Queue : public std::enable_shared_from_this<Queue> {
   };
 
   void add(Item item) {
+    const Followers followers;
     std::unique_lock lock(mutex_);
     items_.push_back(std::move(item));
     if (++added_ == ended_ + 1) work(lock);
   }
 
+  bool has_reached(std::uint64_t point) {
+    const std::lock_guard lock(mutex_);
+    return ended_ >= point;
+  }
   std::uint64_t end() {
     const std::lock_guard lock(mutex_);
     return added_;
@@ -43,18 +49,19 @@ class Stream::Queue : public std::enable_shared_from_this<Queue> {
     while (ended_ < point) {
       const std::uint64_t ended = ended_;
       Item blocker = blocker_;
-      lock.unlock();
-      const bool in_time = wait_for(blocker, deadline);
       const bool had_blocker = blocker.task || blocker.other;
-      blocker = {};
+      lock.unlock();
+      const bool drove = drive(std::move(blocker), deadline);
       lock.lock();
-      // Another thread is running a function, or is about to move on.
+      // Otherwise another thread is running a function, or is about to move on.
       const auto moved = [&] {
         return ended_ != ended || (!had_blocker && (blocker_.task || blocker_.other));
       };
-      if (!in_time || !changed_.wait_until(lock, deadline, moved)) return ended_ >= point;
+      const Clock::time_point now = Clock::now();
+      if (now >= deadline) break;
+      if (!drove) changed_.wait_until(lock, std::min(deadline, now + recheck), moved);
     }
-    return true;
+    return ended_ >= point;
   }
 
   std::exception_ptr error_before(std::uint64_t point) {
@@ -64,13 +71,47 @@ class Stream::Queue : public std::enable_shared_from_this<Queue> {
 
  private:
   using Callback = AsyncTask::Callback;
+  // A stream that we wait for does not tell us when it starts a call that we could drive.
+  static constexpr std::chrono::milliseconds recheck{10};
 
-  static bool wait_for(const Item& item, Clock::time_point deadline) {
-    if (item.other) return item.other->wait(item.point, deadline);
-    if (!item.task) return true;
+  // False if no unfinished call holds the item up.
+  static bool drive(Item item, Clock::time_point deadline) {
+    // To the end of a chain of streams, by a loop since it may be long.
+    while (const std::shared_ptr<Queue> other = item.other) {
+      const std::lock_guard lock(other->mutex_);
+      if (other->ended_ >= item.point) return false;
+      item = other->blocker_;
+    }
+    if (!item.task || item.task->done()) return false;
     item.membership->check_process();
-    return item.membership->context.progress.wait(*item.task, deadline);
+    item.membership->context.progress.wait(*item.task, deadline);
+    return true;
   }
+
+  // Streams that follow ours go on after ours has, and in a loop, since they too may have
+  // followers.
+  class Followers {
+   public:
+    Followers() : outermost_(current_ == nullptr) {
+      if (outermost_) current_ = this;
+    }
+    ~Followers() {
+      if (!outermost_) return;
+      for (std::size_t next = 0; next < due_.size(); ++next) {
+        const auto [follower, outcome] = std::move(due_[next]);
+        follower(outcome);
+      }
+      current_ = nullptr;
+    }
+    static void add(Callback follower, const std::exception_ptr& outcome) {
+      current_->due_.emplace_back(std::move(follower), outcome);
+    }
+
+   private:
+    static inline thread_local Followers* current_ = nullptr;
+    bool outermost_;
+    std::vector<std::pair<Callback, std::exception_ptr>> due_;
+  };
 
   // Runs items until one has to wait. The lock is released whenever other code may run.
   void work(std::unique_lock<std::mutex>& lock) {
@@ -82,6 +123,8 @@ class Stream::Queue : public std::enable_shared_from_this<Queue> {
       changed_.notify_all();
       lock.unlock();
       std::exception_ptr error;
+      if (skip && item.task)
+        item.membership->group->abort(": its stream skipped a call after an error.");
       const bool ended = skip || start(item, error);
       item = {};
       if (!ended) return;
@@ -93,16 +136,19 @@ class Stream::Queue : public std::enable_shared_from_this<Queue> {
   bool start(const Item& item, std::exception_ptr& error) {
     const auto resume = [&] {
       return [self = shared_from_this()](const std::exception_ptr& outcome) {
+        const Followers followers;
         std::unique_lock lock(self->mutex_, std::defer_lock);
         if (self->note_end(lock, outcome)) self->work(lock);
       };
     };
     try {
       if (item.function) {
-        item.function();
+        error = detail::run_callback(item.function);
       } else if (item.task) {
         item.membership->group->start(item.task);
         if (!item.task->done() && item.task->call_at_end(resume())) return false;
+        // A thread that waits for the stream may already be asleep on this call.
+        item.membership->context.progress.wake_drivers();
         error = item.task->error();
       } else {
         if (item.other->call_at(item.point, resume())) return false;
@@ -131,7 +177,7 @@ class Stream::Queue : public std::enable_shared_from_this<Queue> {
     lock.unlock();
     finished = {};
     if (followers) {
-      for (const Callback& follower : followers.mapped()) follower(outcome);
+      for (Callback& follower : followers.mapped()) Followers::add(std::move(follower), outcome);
     }
     if (has_more) lock.lock();
     return has_more;
@@ -184,6 +230,7 @@ void Event::wait() const { wait_for(detail::Seconds::max()); }
 
 bool Event::wait_for(std::chrono::duration<double> limit) const {
   if (!state_) return true;
+  if (limit.count() > 0 && !state_->queue->has_reached(state_->point)) detail::check_may_block();
   if (!state_->queue->wait(state_->point, detail::deadline_after(limit))) return false;
   if (const auto error = state_->queue->error_before(state_->point)) std::rethrow_exception(error);
   return true;

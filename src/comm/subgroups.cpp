@@ -8,6 +8,7 @@
 #include "base/names.hpp"
 #include "comm/membership.hpp"
 #include "comm/subgroups.hpp"
+#include "engine/callbacks.hpp"
 
 namespace shoal {
 namespace detail {
@@ -52,12 +53,13 @@ Communicator derive_by(Membership& parent, std::string_view kind, const std::vec
                        const Options& options) {
   const std::vector<int> members = checked_members(ranks, parent.rank, parent.size());
   const Settings settings = parent.settings.with(options);
-  // Of the sorted list, so that members who list each other in different orders still meet, and
-  // are told.
-  const std::uint64_t key = hash_of(members).add(kind).add(options.id).add(options.name).value();
   std::vector<int> world_ranks(ranks.size());
   std::transform(ranks.begin(), ranks.end(), world_ranks.begin(),
                  [&](int rank) { return parent.world_ranks[rank]; });
+  // Of the sorted list, so that members who list each other in different orders still meet, and
+  // are told.
+  const std::uint64_t key =
+      hash_of(sorted(world_ranks)).add(kind).add(options.id).add(options.name).value();
   std::string name =
       options.name.empty() ? parent.name + "{" + ranges_of(members) + "}" : options.name;
   return Communicator(make_child(parent, parent.children.next(key), std::move(world_ranks),
@@ -116,6 +118,7 @@ std::optional<Communicator> Communicator::split(int colour, int key, const Optio
 // missed a death waits for the dead rank there, fails, and on trying again finds the others.
 Communicator Communicator::shrink() const {
   detail::Membership& old = *membership_;
+  detail::check_may_block();
   abort();
   std::vector<int> survivors = old.world_ranks;
   std::erase_if(survivors, [&](int rank) {

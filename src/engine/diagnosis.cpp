@@ -26,17 +26,16 @@ std::string Diagnosis::name_of(int rank) const {
   return fmt::format("rank {} (rank {} of the job)", rank, world_rank);
 }
 
-std::string Diagnosis::title(bool collective) const {
-  const std::string group = fmt::format("\"{}\"", mailbox_.post().name.data());
+std::string Diagnosis::title() const {
+  std::string group = fmt::format("\"{}\"", mailbox_.post().name.data());
+  if (transfer_) return transfer_title(transfer_->signature, transfer_->peer) + " on " + group;
+  if (!in_collective()) return group;
   const std::uint64_t number = history_.started();
-  if (collective) return collective_title(*history_.call(number), number) + " on " + group;
-  if (transfers_ == nullptr) return group;
-  const auto [signature, peer] = transfers_->first_pending();
-  return transfer_title(signature, peer) + " on " + group;
+  return collective_title(*history_.call(number), number) + " on " + group;
 }
 
 Error Diagnosis::error(ErrorCode code, const std::string& cause) const {
-  return {code, title(in_collective()) + ": " + cause};
+  return {code, title() + ": " + cause};
 }
 
 bool Diagnosis::has_closed(int rank) const {
@@ -45,33 +44,41 @@ bool Diagnosis::has_closed(int rank) const {
 }
 
 // Of a rank that has gone. A receive from any source outlasts those who leave, up to the last.
-bool Diagnosis::is_needed(int rank, bool died) const {
-  const Post* post = mailbox_.post_of(rank);
-  if (in_collective() && (post == nullptr || post->history.finished() < history_.started())) {
-    return true;
+bool Diagnosis::is_needed(int rank) const {
+  if (!transfer_) {
+    const Post* post = mailbox_.post_of(rank);
+    return post == nullptr || post->history.finished() < history_.started();
   }
-  const auto all_have_closed = [&] {
-    for (int other = 0; other < mailbox_.size(); ++other) {
-      if (other != mailbox_.rank() && !has_closed(other)) return false;
-    }
-    return true;
-  };
-  if (transfers_ == nullptr) return false;
-  return transfers_->needs(rank) || (transfers_->needs(any_source) && (died || all_have_closed()));
+  if (transfer_->peer != any_source) return transfer_->peer == rank;
+  for (int other = 0; other < mailbox_.size(); ++other) {
+    if (other != mailbox_.rank() && !has_closed(other)) return false;
+  }
+  return true;
+}
+
+Error Diagnosis::death_of(int rank) const {
+  return error(
+      ErrorCode::peer_died,
+      fmt::format("{} died: process {} was killed, crashed or skipped its exit handlers. "
+                  "The survivors can go on with shrink().",
+                  name_of(rank), mailbox_.segment().record(mailbox_.world_rank(rank)).pid));
 }
 
 std::optional<Error> Diagnosis::find_death() const {
   for (int rank = 0; rank < mailbox_.size(); ++rank) {
-    if (life_of(rank) != Life::died || !is_needed(rank, true)) continue;
+    if (life_of(rank) != Life::died || !is_needed(rank)) continue;
     // One that failed first probably died of that, and its error names the true cause.
     const Post* post = mailbox_.post_of(rank);
-    if (post != nullptr && post->failed()) continue;
-    return error(
-        ErrorCode::peer_died,
-        fmt::format("{} died: process {} was killed, crashed or skipped its exit handlers. "
-                    "The survivors can go on with shrink().",
-                    name_of(rank), mailbox_.segment().record(mailbox_.world_rank(rank)).pid));
+    if (post == nullptr || !(post->failed() || post->retired)) return death_of(rank);
   }
+  return std::nullopt;
+}
+
+std::optional<Error> Diagnosis::find_casualty(int rank) const {
+  const bool died = life_of(rank) == Life::died;
+  const Post* post = mailbox_.post_of(rank);
+  if (post != nullptr && post->failed()) return post->failure();
+  if (died && (post == nullptr || !post->retired)) return death_of(rank);
   return std::nullopt;
 }
 
@@ -80,7 +87,7 @@ std::optional<Error> Diagnosis::find_failure() const {
   for (int rank = 0; rank < mailbox_.size(); ++rank) {
     const Post* post = mailbox_.post_of(rank);
     if (post == nullptr || !post->failed()) continue;
-    if (transfers_ != nullptr || is_needed(rank, false)) return post->failure();
+    if (transfer_ || is_needed(rank)) return post->failure();
   }
   return std::nullopt;
 }
@@ -98,7 +105,7 @@ std::optional<Error> Diagnosis::find_other_order() const {
 
 std::optional<Error> Diagnosis::find_departure() const {
   for (int rank = 0; rank < mailbox_.size(); ++rank) {
-    if (!has_closed(rank) || !is_needed(rank, false)) continue;
+    if (!has_closed(rank) || !is_needed(rank)) continue;
     std::string cause = fmt::format(
         "{} left: it exited or destroyed its communicator while {} "
         "was waiting for it.",
@@ -159,7 +166,7 @@ std::optional<Error> Diagnosis::find_mismatch() const {
 
 std::optional<Error> Diagnosis::find_fault(int waits_for) const {
   // Read first: a peer that has finished our call has also recorded it.
-  const Post* awaited = waits_for == nobody ? nullptr : mailbox_.post_of(waits_for);
+  const Post* awaited = waits_for < 0 ? nullptr : mailbox_.post_of(waits_for);
   const bool passed_us = awaited != nullptr && awaited->history.finished() >= history_.started();
   // Causes before their consequences: ranks fail, and then leave, because another has died.
   for (const auto find :
@@ -189,13 +196,16 @@ Error Diagnosis::explain(const Disagreement& disagreement) const {
 }
 
 Error Diagnosis::explain(Broken /*broken*/) const {
-  if (auto fault = find_fault(nobody)) return *fault;
+  if (auto fault = find_other_order()) return *fault;
+  for (int rank = 0; rank < mailbox_.size(); ++rank) {
+    if (auto fault = find_casualty(rank)) return *fault;
+  }
   return error(ErrorCode::aborted, "a rank took back the buffer that it was sending.");
 }
 
-Error Diagnosis::timeout(Seconds limit, bool in_collective, int waits_for) const {
-  std::string text = fmt::format("{}: {} timed out after {:g} s", title(in_collective),
-                                 name_of(mailbox_.rank()), limit.count());
+Error Diagnosis::timeout(Seconds limit, int waits_for) const {
+  std::string text = fmt::format("{}: {} timed out after {:g} s", title(), name_of(mailbox_.rank()),
+                                 limit.count());
   if (waits_for >= 0) text += ", waiting for " + name_of(waits_for);
   std::map<std::string, std::vector<int>> ranks_at;
   for (int rank = 0; rank < mailbox_.size(); ++rank) {

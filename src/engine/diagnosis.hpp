@@ -13,31 +13,32 @@ namespace shoal::detail {
 
 class Diagnosis {
  public:
-  // `transfers` may be null.
-  Diagnosis(Mailbox& mailbox, const Transfers* transfers)
-      : mailbox_(mailbox),
-        history_(mailbox.post().history),
-        transfers_(transfers != nullptr && transfers->busy() ? transfers : nullptr) {}
+  // Of this transfer, or else of the collective that we are in, if any.
+  explicit Diagnosis(Mailbox& mailbox, std::optional<Transfers::Pending> transfer = {})
+      : mailbox_(mailbox), history_(mailbox.post().history), transfer_(transfer) {}
 
-  // An error, if the calls that we are in could complete only on what has already been sent.
-  // The peer that the collective waits for may be `nobody`.
+  // An error, if the call could complete only on what has already been sent. `waits_for` may be
+  // `nobody` in a collective, or `any_source` in a receive.
   std::optional<Error> find_fault(int waits_for) const;
+  // For a receive from any source: an error, if this rank has died or failed.
+  std::optional<Error> find_casualty(int rank) const;
   // The earliest recent collective on which some member differs from us.
   std::optional<Error> find_mismatch() const;
 
   Error explain(const Disagreement& disagreement) const;
   Error explain(Broken /*broken*/) const;
-  Error timeout(Seconds limit, bool in_collective, int waits_for) const;
+  Error timeout(Seconds limit, int waits_for) const;
   // As `all_reduce #12 on "world": <cause>`.
   Error error(ErrorCode code, const std::string& cause) const;
   std::string name_of(int rank) const;
 
  private:
-  bool in_collective() const { return history_.started() > history_.finished(); }
+  bool in_collective() const { return !transfer_ && history_.in_call(); }
   Life life_of(int rank) const { return mailbox_.segment().life_of(mailbox_.world_rank(rank)); }
   bool has_closed(int rank) const;
-  bool is_needed(int rank, bool died) const;
-  std::string title(bool collective) const;
+  bool is_needed(int rank) const;
+  std::string title() const;
+  Error death_of(int rank) const;
   std::optional<Error> find_death() const;
   std::optional<Error> find_failure() const;
   std::optional<Error> find_other_order() const;
@@ -46,7 +47,7 @@ class Diagnosis {
 
   Mailbox& mailbox_;
   const History& history_;
-  const Transfers* transfers_;  // Null if none is unfinished.
+  std::optional<Transfers::Pending> transfer_;
 };
 
 }  // namespace shoal::detail

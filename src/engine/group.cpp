@@ -4,7 +4,7 @@
 
 #include <memory_resource>
 
-#include "engine/diagnosis.hpp"
+#include "engine/callbacks.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -56,9 +56,9 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
              int rank, std::string_view name, const Settings& settings)
     : context_(std::move(context)),
       planner_(context_->planner(static_cast<int>(members.size()), rank, settings)),
-      timeout_(settings.timeout),
       mailbox_(context_->station, id, members, rank, name),
-      operation_(mailbox_, context_->kernels) {}
+      operation_(mailbox_, context_->kernels),
+      watch_(mailbox_, operation_, settings.timeout) {}
 
 void Group::run(const Call& call) {
   Task task(1);
@@ -81,6 +81,7 @@ void Group::run(std::span<const Call> batch) {
 }
 
 inline void Group::run(Task& task, std::span<Request> requests) {
+  check_may_block();
   {
     Turn turn(*this);
     turn.submitted = true;
@@ -142,8 +143,6 @@ inline void Group::advance(Allowance allowance, Endings& endings) {
     while (has_transfers()) {
       if (transfers_->advance(endings)) {
         patience.moved();
-        if (!has_transfers())
-          mailbox_.post().pending_transfer.peer.store(nobody, std::memory_order_relaxed);
         if (endings.any() || !patience.allows_another_pass()) break;
       } else if (!patience.wait()) {
         break;
@@ -177,49 +176,31 @@ inline void Group::advance_collectives(Patience& patience, Endings& endings) {
   }
 }
 
-std::optional<Clock::duration> Group::Stall::length(std::uint64_t steps_now,
-                                                    Clock::time_point now) {
-  if (std::exchange(steps, steps_now) == steps_now) return now - since;
-  since = now;
-  return std::nullopt;
-}
-
 void Group::inspect(Clock::time_point now) {
   Turn turn(*this);
   if (!busy()) return;
   try {
-    Post& post = mailbox_.post();
-    const int waits_for = running_ ? operation_.waits_for() : nobody;
-    post.waits_for = waits_for;
-    post.waits_in = started_;
-    const auto transfer =
-        has_transfers() ? transfers_->first_pending() : Transfers::Pending{{}, nobody};
-    post.pending_transfer.set(transfer.signature, transfer.peer);
-
-    const auto collective_stall =
-        running_ ? collective_stall_.length(collective_steps(), now) : std::nullopt;
-    const auto transfer_stall =
-        has_transfers() ? transfer_stall_.length(transfers_->steps_taken(), now) : std::nullopt;
-    if (!collective_stall && !transfer_stall) return;
-
-    const Diagnosis diagnosis(mailbox_, transfers_.get());
-    std::optional<Error> fault = diagnosis.find_fault(waits_for);
-    if (!fault && collective_stall > timeout_) fault = diagnosis.timeout(timeout_, true, waits_for);
-    if (!fault && transfer_stall > timeout_)
-      fault = diagnosis.timeout(timeout_, false, transfer.peer);
-    if (!fault) return;
-    // What a peer sent before it went may have arrived since our last look.
-    const std::uint64_t before = steps();
+    const auto alarm = watch_.inspect(now, transfers_.get());
+    if (!alarm) return;
     advance(no_waiting, turn.endings);
-    const bool same_wait = !running_ || operation_.waits_for() == waits_for;
-    if (steps() == before && same_wait && !turn.endings.any()) fail(*fault, turn.endings);
+    if (watch_.still_holds(*alarm, transfers_.get())) fail(alarm->error, turn.endings);
   } catch (...) {
     fail_with_current_exception(turn.endings);
   }
 }
 
+void Group::set_timeout(Seconds timeout) {
+  const Turn turn(*this);
+  watch_.set_timeout(timeout);
+}
+
+Diagnosis Group::diagnosis() {
+  if (!collectives_.empty() || !has_transfers()) return Diagnosis(mailbox_);
+  return Diagnosis(mailbox_, transfers_->first_pending());
+}
+
 void Group::fail_with_current_exception(Endings& endings) {
-  const Diagnosis diagnosis(mailbox_, transfers_.get());
+  const Diagnosis diagnosis = this->diagnosis();
   const auto own = [&](ErrorCode code, const char* what) {
     return diagnosis.error(code,
                            fmt::format("{} failed: {}", diagnosis.name_of(mailbox_.rank()), what));
@@ -249,12 +230,16 @@ void Group::fail(const Error& error, Endings& endings) {
   if (transfers_) transfers_->fail(endings, error_);
 }
 
-void Group::abort() {
+void Group::abort(std::string_view reason) {
   Turn turn(*this);
-  const Diagnosis diagnosis(mailbox_, transfers_.get());
-  fail(diagnosis.error(ErrorCode::aborted,
-                       diagnosis.name_of(mailbox_.rank()) + " aborted the communicator."),
-       turn.endings);
+  abort(reason, turn.endings);
+}
+
+void Group::abort(std::string_view reason, Endings& endings) {
+  const Diagnosis diagnosis = this->diagnosis();
+  fail(diagnosis.error(ErrorCode::aborted, fmt::format("{} aborted the communicator{}",
+                                                       diagnosis.name_of(mailbox_.rank()), reason)),
+       endings);
 }
 
 std::exception_ptr Group::error() {
@@ -264,7 +249,7 @@ std::exception_ptr Group::error() {
 
 // A rank whose last calls had nothing to wait for has had no other chance to learn of it.
 void Group::warn_of_unseen_mismatch() {
-  std::optional<Error> mismatch = Diagnosis(mailbox_, nullptr).find_mismatch();
+  std::optional<Error> mismatch = Diagnosis(mailbox_).find_mismatch();
   for (int rank = 0; !mismatch && rank < mailbox_.size(); ++rank) {
     const Post* post = mailbox_.post_of(rank);
     if (post != nullptr && post->failed() && post->failure_code == ErrorCode::mismatch) {
@@ -276,14 +261,7 @@ void Group::warn_of_unseen_mismatch() {
 
 void Group::close() {
   Turn turn(*this);
-  if (busy()) {
-    const Diagnosis diagnosis(mailbox_, transfers_.get());
-    fail(diagnosis.error(
-             ErrorCode::aborted,
-             diagnosis.name_of(mailbox_.rank()) +
-                 " aborted the call, by destroying its communicator and all its handles."),
-         turn.endings);
-  }
+  if (busy()) abort(", by destroying it and all its handles.", turn.endings);
   if (!error_) warn_of_unseen_mismatch();
   mailbox_.close();
 }

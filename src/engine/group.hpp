@@ -10,9 +10,11 @@
 #include <string_view>
 
 #include "engine/context.hpp"
+#include "engine/diagnosis.hpp"
 #include "engine/operation.hpp"
 #include "engine/task.hpp"
 #include "engine/transfers.hpp"
+#include "engine/watch.hpp"
 
 namespace shoal::detail {
 
@@ -35,37 +37,33 @@ class Group : public std::enable_shared_from_this<Group> {
   // Fails the group if its calls have stalled for good, or for too long.
   void inspect(Clock::time_point now);
 
-  void abort();
+  void set_timeout(Seconds timeout);
+  // `reason` follows "rank 3 aborted the communicator".
+  void abort(std::string_view reason = ".");
   std::exception_ptr error();
   // Aborts what is unfinished, and gives up the group's memory. Only `Progress` may call after it.
   void close();
 
  private:
   class Turn;
-  // Since when a count of steps has stood still.
-  struct Stall {
-    std::optional<Clock::duration> length(std::uint64_t steps_now, Clock::time_point now);
-    std::uint64_t steps = UINT64_MAX;
-    Clock::time_point since;
-  };
 
   bool has_transfers() const { return transfers_ && transfers_->busy(); }
   bool busy() const { return !collectives_.empty() || has_transfers(); }
-  std::uint64_t collective_steps() const { return operation_.steps_taken() + started_; }
   std::uint64_t steps() const {
-    return collective_steps() + (transfers_ ? transfers_->steps_taken() : 0);
+    return operation_.steps_taken() + started_ + (transfers_ ? transfers_->steps_taken() : 0);
   }
+  Diagnosis diagnosis();
   void run(Task& task, std::span<Request> requests);
   void submit(std::span<Request> requests, Allowance allowance, Endings& endings);
   void advance(Allowance allowance, Endings& endings);
   void advance_collectives(Patience& patience, Endings& endings);
   void fail_with_current_exception(Endings& endings);
   void fail(const Error& error, Endings& endings);
+  void abort(std::string_view reason, Endings& endings);
   void warn_of_unseen_mismatch();
 
   std::shared_ptr<Context> context_;
   Planner& planner_;
-  Seconds timeout_;
 
   std::mutex token_;
   // Threads that wait for the token. Its holder gives way to them.
@@ -79,8 +77,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool listed_ = false;     // With `Progress`.
   std::unique_ptr<Transfers> transfers_;
   std::exception_ptr error_;
-  Stall collective_stall_;
-  Stall transfer_stall_;
+  Watch watch_;
 };
 
 }  // namespace shoal::detail

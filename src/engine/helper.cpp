@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "base/fail.hpp"
+#include "engine/callbacks.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -29,8 +30,11 @@ class SignalsBlocked {
   sigset_t before_{};
 };
 
-void serve(const std::shared_ptr<Context>& context, std::promise<void> started) {
+void serve(const std::shared_ptr<Context>& context, std::promise<void> started,
+           std::promise<bool> ended) {
   is_helper = true;
+  std::function<void()> say_parked = [&] { ended.set_value(false); };
+  before_parking = &say_parked;
   pthread_setname_np(pthread_self(), "shoal-helper");
   std::optional<Lifeline> lifeline;
   try {
@@ -50,6 +54,7 @@ void serve(const std::shared_ptr<Context>& context, std::promise<void> started) 
       warn(error.what());
     }
   }
+  ended.set_value(true);
 }
 
 }  // namespace
@@ -57,9 +62,11 @@ void serve(const std::shared_ptr<Context>& context, std::promise<void> started) 
 Helper::Helper(std::shared_ptr<Context> context) : context_(std::move(context)) {
   std::promise<void> started;
   std::future<void> result = started.get_future();
+  std::promise<bool> ended;
+  ended_ = ended.get_future();
   try {
     const SignalsBlocked blocked;
-    thread_ = std::thread(serve, context_, std::move(started));
+    thread_ = std::thread(serve, context_, std::move(started), std::move(ended));
   } catch (const std::system_error& error) {
     fail(ErrorCode::system, "cannot start a thread: {}", error.what());
   }
@@ -72,10 +79,11 @@ Helper::Helper(std::shared_ptr<Context> context) : context_(std::move(context)) 
 }
 
 Helper::~Helper() {
+  const NoCancellation no_cancellation;
   context_->progress.stop_helper();
   // A callback may drop the last communicator, of its own rank or of one whose helper is doing the
   // same to ours. The thread then ends by itself.
-  if (is_helper) {
+  if (is_helper || !ended_.get()) {
     thread_.detach();
   } else {
     thread_.join();

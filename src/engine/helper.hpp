@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <memory>
 #include <thread>
 
@@ -21,6 +22,7 @@ class Helper {
 
  private:
   std::shared_ptr<Context> context_;
+  std::future<bool> ended_;  // False if a callback has parked the thread.
   std::thread thread_;
 };
 

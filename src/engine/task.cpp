@@ -6,6 +6,7 @@
 
 #include "base/collective.hpp"
 #include "base/settings.hpp"
+#include "engine/callbacks.hpp"
 
 namespace shoal::detail {
 
@@ -43,11 +44,12 @@ void AsyncTask::run_callbacks() {
   const std::vector<Callback> callbacks = std::move(callbacks_);
   lock.unlock();
   for (const Callback& callback : callbacks) {
+    const std::exception_ptr thrown = run_callback([&] { callback(error()); });
     // Whoever happens to run it has no use for its exception.
     try {
-      callback(error());
-    } catch (const std::exception& thrown) {
-      warn(fmt::format("a completion callback threw: {}", thrown.what()));
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const std::exception& exception) {
+      warn(fmt::format("a completion callback threw: {}", exception.what()));
     } catch (...) {
       warn("a completion callback threw.");
     }

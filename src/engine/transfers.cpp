@@ -11,6 +11,8 @@ namespace {
 constexpr std::size_t chunk = chunk_bytes(Collective::send, 2);
 // A loan ends only with the matching receive, and programs count on small sends not to wait for it.
 constexpr std::size_t largest_eager = std::size_t{64} << 10;
+constexpr std::size_t most_bytes_obliged = std::size_t{4} << 20;
+constexpr std::size_t aside_overhead = 128;
 // For each peer in one `advance`, so that none can keep the others waiting.
 constexpr unsigned chunks_in_a_turn = Port::cell_count;
 
@@ -42,11 +44,13 @@ void Transfers::add(Request& request) {
 
 bool Transfers::advance(Endings& endings) {
   const std::uint64_t before = steps_taken_;
+  small_send_is_stuck_ = false;
   for (Request** link = sends_.head(); *link != nullptr;) {
     if (push(**link)) {
       Request& request = sends_.remove(link);
       finish(request, request.call->peer, endings);
     } else {
+      small_send_is_stuck_ |= (*link)->shape.in_bytes <= largest_eager;
       link = &(*link)->next;
     }
   }
@@ -67,7 +71,7 @@ bool Transfers::push(const Request& request) {
   if (peer.sending != &request) return false;
 
   const std::size_t bytes = request.shape.in_bytes;
-  for (unsigned turn = 0; !peer.all_posted; ++turn, ++steps_taken_) {
+  for (unsigned turn = 0; !peer.all_posted; ++turn, count_step(peer)) {
     const std::size_t length = std::min(chunk, bytes - peer.sent);
     const std::byte* from = request.shape.in + peer.sent;
     const Message message{signature_of(request), length, bytes > largest_eager ? from : nullptr,
@@ -84,15 +88,22 @@ bool Transfers::push(const Request& request) {
   return true;
 }
 
+bool Transfers::wants(int rank) const {
+  const Peer& peer = peers_[rank];
+  // Nobody else could take a message to ourselves, so it must not wait for its receive.
+  return peer.receiving != nullptr || peer.receives > 0 || receives_from_any_ > 0 ||
+         (rank == mailbox_.rank() && peer.sending != nullptr);
+}
+
 void Transfers::pull(int rank, Endings& endings) {
   Peer& peer = peers_[rank];
-  for (unsigned turn = 0; turn < chunks_in_a_turn; ++turn, ++steps_taken_) {
+  for (unsigned turn = 0; turn < chunks_in_a_turn; ++turn, count_step(peer)) {
     const bool under_way = peer.receiving != nullptr || peer.aside != nullptr;
-    // Nobody else could take a message to ourselves, so it must not wait for its receive.
-    const bool wanted = peer.receives > 0 || receives_from_any_ > 0 ||
-                        (rank == mailbox_.rank() && peer.sending != nullptr);
-    const Cell* cell = peer.receiving != nullptr || wanted ? lane_.peek(rank) : nullptr;
-    if (cell == nullptr) return;
+    const bool wanted = wants(rank);
+    // Ranks that all send many small messages before they receive would otherwise wait for ever.
+    const bool obliges = small_send_is_stuck_ && aside_bytes_ < most_bytes_obliged;
+    const Cell* cell = wanted || obliges ? lane_.peek(rank) : nullptr;
+    if (cell == nullptr || (!wanted && bytes_of(cell->signature) > largest_eager)) return;
     if (!under_way) route(rank, cell->signature);
 
     const std::size_t bytes = bytes_of(cell->signature);
@@ -125,6 +136,7 @@ void Transfers::route(int rank, Signature signature) {
   if (peer.receiving != nullptr) return;
   peer.aside = &asides_.emplace_back(Aside{rank, signature, {}});
   peer.aside->data.reserve(bytes_of(signature));
+  aside_bytes_ += bytes_of(signature) + aside_overhead;
 }
 
 // The oldest receive for this message, if any, which then counts as arriving.
@@ -159,6 +171,7 @@ void Transfers::take_from_asides(Endings& endings) {
     } else {
       finish(*request, aside->peer, endings);
     }
+    aside_bytes_ -= bytes_of(aside->signature) + aside_overhead;
     aside = asides_.erase(aside);
   }
 }
@@ -171,7 +184,8 @@ void Transfers::finish(Request& request, int rank, Endings& endings) {
     if (request.call->source != nullptr) *request.call->source = rank;
   }
   mailbox_.post().last_transfer.set(signature_of(request), rank);
-  ++steps_taken_;
+  count_step(peers_[rank]);
+  if (!busy()) mailbox_.post().pending_transfer.peer.store(nobody, std::memory_order_relaxed);
   endings.end(request);
 }
 
@@ -200,8 +214,8 @@ Transfers::Pending Transfers::first_pending() const {
   return *find([](int /*peer*/) { return true; });
 }
 
-bool Transfers::needs(int rank) const {
-  return find([&](int peer) { return peer == rank; }).has_value();
+std::optional<Transfers::Pending> Transfers::pending_on(int rank) const {
+  return find([&](int peer) { return peer == rank; });
 }
 
 }  // namespace shoal::detail

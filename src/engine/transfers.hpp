@@ -6,14 +6,15 @@
 #include <optional>
 #include <vector>
 
+#include "engine/stall.hpp"
 #include "engine/task.hpp"
 #include "kernels/kernels.hpp"
 #include "transport/shm/lane.hpp"
 
 namespace shoal::detail {
 
-// A group's sends and receives. A message stays with its sender until a receive wants it, unless it
-// stands in the way of one with another tag: then it is set aside in the receiver's memory.
+// A group's sends and receives. A message stays with its sender until a receive wants it. It is set
+// aside in the receiver's memory only where leaving it could block the job.
 class Transfers {
  public:
   Transfers(Mailbox& mailbox, const Kernels& kernels);
@@ -33,7 +34,11 @@ class Transfers {
   };
   // While busy.
   Pending first_pending() const;
-  bool needs(int rank) const;
+  std::optional<Pending> pending_on(int rank) const;
+  std::uint64_t steps_with(int rank) const {
+    return rank == any_source ? steps_taken_ : peers_[rank].steps;
+  }
+  Stall& stall_with(int rank) { return rank == any_source ? stall_ : peers_[rank].stall; }
 
  private:
   struct Aside {
@@ -51,12 +56,20 @@ class Transfers {
     Request* receiving = nullptr;
     Aside* aside = nullptr;
     std::size_t received = 0;
+
+    std::uint64_t steps = 0;
+    Stall stall;
   };
 
   template <class Wanted>
   std::optional<Pending> find(Wanted wanted) const;
   bool push(const Request& request);
   void pull(int rank, Endings& endings);
+  bool wants(int rank) const;
+  void count_step(Peer& peer) {
+    ++peer.steps;
+    ++steps_taken_;
+  }
   void route(int rank, Signature signature);
   void take_from_asides(Endings& endings);
   Request* match(int rank, Signature signature);
@@ -74,7 +87,10 @@ class Transfers {
   bool has_new_receives_ = false;
   int first_served_ = 0;
   std::list<Aside> asides_;
+  std::size_t aside_bytes_ = 0;
+  bool small_send_is_stuck_ = false;
   std::uint64_t steps_taken_ = 0;
+  Stall stall_;
 };
 
 }  // namespace shoal::detail

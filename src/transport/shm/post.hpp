@@ -42,6 +42,7 @@ class History {
 
   std::uint64_t started() const { return started_.load(std::memory_order_acquire); }
   std::uint64_t finished() const { return finished_.load(std::memory_order_acquire); }
+  bool in_call() const { return started() > finished(); }
   void start(std::uint64_t number, Signature signature) {
     calls_[number % depth].store(signature);
     started_.store(number, std::memory_order_release);

@@ -5,6 +5,7 @@
 #include <cerrno>
 
 #include "base/fail.hpp"
+#include "base/process.hpp"
 
 namespace shoal::detail {
 
@@ -34,6 +35,7 @@ std::optional<std::uint64_t> Region::offset_of(const void* pointer) const {
 }
 
 void Region::commit(std::uint64_t offset, std::size_t size) const {
+  const NoCancellation no_cancellation;
   // A signal undoes the whole of a call, so under a profiler's timer a long one would never end.
   constexpr std::size_t piece = std::size_t{1} << 20;
   for (std::size_t done = 0; done < size;) {
@@ -48,6 +50,7 @@ void Region::commit(std::uint64_t offset, std::size_t size) const {
 }
 
 void Region::discard(std::uint64_t offset, std::size_t size) const {
+  const NoCancellation no_cancellation;
   fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(start_ + offset),
             static_cast<off_t>(size));
 }
