@@ -42,7 +42,10 @@ const Failure& first_of(const std::vector<Failure>& failures) {
   const auto killed = std::find_if(failures.begin(), failures.end(), [](const Failure& each) {
     return each.early && WIFSIGNALED(each.wait_status) && WTERMSIG(each.wait_status) != SIGABRT;
   });
-  return killed != failures.end() ? *killed : failures.front();
+  if (killed != failures.end() && !killed->bystander) return *killed;
+  const auto own = std::find_if(failures.begin(), failures.end(),
+                                [](const Failure& each) { return !each.bystander; });
+  return own != failures.end() ? *own : failures.front();
 }
 
 std::string describe(const std::vector<Failure>& failures) {

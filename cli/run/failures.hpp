@@ -17,6 +17,8 @@ struct Failure {
   int wait_status;
   // It was already ending when the first failure was seen.
   bool early;
+  // It had already lost a peer.
+  bool bystander;
 };
 
 // Both take at least one failure, in the order in which the ranks ended.

@@ -13,6 +13,7 @@
 #include <map>
 #include <optional>
 
+#include "run/bystanders.hpp"
 #include "run/environment.hpp"
 #include "run/failures.hpp"
 #include "run/labeller.hpp"
@@ -71,6 +72,7 @@ class Supervisor {
   Descriptor signals_;
   rlimit original_file_limit_{};
   std::optional<Labeller> labeller_;
+  Bystanders bystanders_;
 
   std::map<pid_t, Rank> running_;
   bool childless_ = false;
@@ -110,6 +112,8 @@ void Supervisor::run() {
   }
   const auto over = [&] { return running_.empty() || interrupt_ != 0; };
   wait_until([&] { return over() || (!failures_.empty() && !options_.keep_going); });
+  // The peer that they lost may still be on its way out.
+  wait_until([&] { return over() || !first_of(failures_).bystander; }, options_.grace_seconds);
   wait_until(over, settle_seconds);
   if (interrupt_ != 0 || !failures_.empty()) stop_job();
 }
@@ -239,7 +243,8 @@ void Supervisor::record_failure(const Rank& rank, pid_t pid, int wait_status) {
   if (first) {
     for (auto& [other_pid, other] : running_) other.early = is_ending(other_pid);
   }
-  failures_.push_back({rank.number, pid, wait_status, first || rank.early});
+  failures_.push_back(
+      {rank.number, pid, wait_status, first || rank.early, bystanders_.includes(rank.number)});
   if (options_.keep_going && !running_.empty()) {
     const std::string note = fmt::format("shoal: rank {} (pid {}) {}; the others go on.\n",
                                          rank.number, pid, failures_.back().how());

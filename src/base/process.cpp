@@ -2,12 +2,17 @@
 
 #include <pthread.h>
 #include <sys/random.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
+#include <cstddef>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <vector>
 
+#include "base/descriptor.hpp"
 #include "base/fail.hpp"
 #include "base/hash.hpp"
 
@@ -75,6 +80,20 @@ ExitFlag::ExitFlag(std::atomic<bool>& flag) : flag_(&flag) {
 ExitFlag::~ExitFlag() {
   const std::lock_guard lock(process().mutex);
   std::erase(process().exit_flags, flag_);
+}
+
+void tell_launcher_of_lost_peer() {
+  const char* name = std::getenv("SHOAL_RUN_SOCKET");
+  const char* rank = std::getenv("RANK");
+  if (name == nullptr || rank == nullptr) return;
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  const std::size_t length =
+      std::string_view(name).copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  const Descriptor line(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (line && connect(line.get(), reinterpret_cast<sockaddr*>(&address),
+                      offsetof(sockaddr_un, sun_path) + 1 + length) == 0) {
+    send(line.get(), rank, std::strlen(rank), MSG_NOSIGNAL);
+  }
 }
 
 }  // namespace shoal::detail

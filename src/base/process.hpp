@@ -14,6 +14,10 @@ void fill_random(std::span<std::byte> bytes);
 // Random, so that it is unique across PID namespaces. A forked child gets another.
 std::uint64_t process_id();
 
+// Tells `shoal run`, if that started this process, not to take the failure that will follow for the
+// job's first. Never waits.
+void tell_launcher_of_lost_peer();
+
 // Remembers the process that made it, and tells cheaply whether this is a forked child.
 class ForkCheck {
  public:

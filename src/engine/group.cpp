@@ -225,6 +225,9 @@ void Group::fail(const Error& error, Endings& endings) {
   error_ = std::make_exception_ptr(error);
   // First, since callers may free their buffers as soon as their calls have ended.
   mailbox_.fail(error);
+  if (error.code() == ErrorCode::peer_died || error.code() == ErrorCode::peer_left) {
+    tell_launcher_of_lost_peer();
+  }
   running_ = false;
   while (!collectives_.empty()) endings.fail(collectives_.pop(), error_);
   if (transfers_) transfers_->fail(endings, error_);

@@ -257,9 +257,15 @@ class Stopping(CommandTest):
 
 class Blame(CommandTest):
     def test_the_cause_is_named_and_not_the_survivors_that_fail_with_it(self) -> None:
-        endings = {"kill": 128 + signal.SIGKILL}
+        endings = {"kill": 128 + signal.SIGKILL, "exit": 3, "return": 3}
         for how, survivors, victim in itertools.product(endings, ("catch", "abort"), (0, 3)):
             with self.subTest(how=how, survivors=survivors, victim=victim):
                 result = shoal("run", "-n", 4, FAILING_JOB, victim, how, survivors)
                 self.assertRegex(result.stderr, rf"rank {victim} \(pid \d+\) failed first")
                 self.assertEqual(result.returncode, endings[how])
+
+    def test_a_rank_that_leaves_is_named_though_it_is_the_last_to_exit(self) -> None:
+        text = f"'{FAILING_JOB}' 1 return catch; status=$?; [ $RANK = 1 ] && sleep 1; exit $status"
+        result = shoal(*script(3, text, "--grace", "600"))
+        self.assertRegex(result.stderr, r"rank 1 \(pid \d+\) failed first")
+        self.assertEqual(result.returncode, 3)
