@@ -269,16 +269,18 @@ TEST(Log, AtTheInfoLevelGivesThePathTakenAndTheTime) {
   }
 }
 
+std::string example(const std::string& name) { return EXAMPLES + name; }
+
 TEST(Example, AllReduceSumsOverAllRanks) {
-  const Outcome outcome = run_program({SHOAL_COMMAND, "run", "-n", "4", EXAMPLES "all_reduce"});
+  const Outcome outcome = run_program({SHOAL_COMMAND, "run", "-n", "4", example("all_reduce")});
   EXPECT_EQ(outcome.status, 0);
   EXPECT_TRUE(
       contains(outcome.output, {"rank 0 of 4: the sum is 10", "rank 3 of 4: the sum is 10"}));
-  EXPECT_EQ(run_program({EXAMPLES "all_reduce"}).output, "rank 0 of 1: the sum is 1\n");
+  EXPECT_EQ(run_program({example("all_reduce")}).output, "rank 0 of 1: the sum is 1\n");
 }
 
 TEST(Example, GroupsReducesAlongRowsAndColumns) {
-  const Outcome outcome = run_program({SHOAL_COMMAND, "run", "-n", "4", EXAMPLES "groups"});
+  const Outcome outcome = run_program({SHOAL_COMMAND, "run", "-n", "4", example("groups")});
   EXPECT_EQ(outcome.status, 0);
   EXPECT_TRUE(
       contains(outcome.output,
@@ -288,7 +290,7 @@ TEST(Example, GroupsReducesAlongRowsAndColumns) {
 
 TEST(Example, ShrinkLosesARankAndFinishes) {
   const Outcome outcome =
-      run_program({SHOAL_COMMAND, "run", "--keep-going", "-n", "4", EXAMPLES "shrink"});
+      run_program({SHOAL_COMMAND, "run", "--keep-going", "-n", "4", example("shrink")});
   EXPECT_TRUE(contains(
       outcome.output,
       {"step 0: 4 ranks", "rank 1 died", "step 9: 3 ranks", "rank 0 finished as rank 0 of 3",
