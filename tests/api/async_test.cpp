@@ -101,16 +101,32 @@ TEST_F(Handles, RunEachCallbackOnceAndAtOnceIfTheCallHasEnded) {
   EXPECT_TRUE(Handle().test() && Handle().wait_for(0s));
 }
 
-TEST(Async, ACallbackMayMakeFurtherCalls) {
+TEST(Async, ACallbackMayStartFurtherCalls) {
   on_threads(3, [](auto& world) {
+    const Trial trial({.count = large}, world);
     std::atomic<bool> ended = false;
     if (world.rank() == 0) sleep_for(20ms);
     world.async().barrier().then([&](const std::exception_ptr& /*error*/) {
-      EXPECT_NO_THROW(run_case(world, {.count = large}));
-      world.async().barrier().then([&](const std::exception_ptr& /*error*/) { ended = true; });
+      trial.start(world.async()).then([&](const std::exception_ptr& /*error*/) { ended = true; });
     });
     await([&] { return ended.load(); });
+    trial.check();
   });
+}
+
+TEST_F(Handles, RefuseABlockingCallInACallbackWheneverItRuns) {
+  const Communicator alone = ranks[0].subgroup({0});
+  std::atomic<int> runs = 0;
+  const auto block = [&](const std::exception_ptr& /*error*/) {
+    EXPECT_TRUE(throws([&] { alone.barrier(); }, ErrorCode::invalid_argument, {"callback"}))
+        << "in run " << runs;
+    ++runs;
+  };
+  const Handle handle = ranks[0].async().barrier();
+  handle.then(block);
+  ranks[1].barrier();
+  await([&] { return runs == 1; });
+  handle.then(block);
 }
 
 TEST_F(Handles, MayBeWaitedForByManyThreads) {
