@@ -76,12 +76,13 @@ bool Handle::wait_for(std::chrono::duration<double> limit) const {
 }
 
 void Handle::then(const std::function<void(std::exception_ptr)>& callback) const {
-  if (!task_) return callback(nullptr);
-  membership_->check_process();
   // The callback may destroy this handle.
   const Handle self = *this;
-  if (!self.task_->call_at_end(callback)) return callback(self.task_->error());
-  self.membership_->context.progress.hurry_helper();
+  if (task_) {
+    membership_->check_process();
+    if (self.task_->call_at_end(callback)) return self.membership_->context.progress.hurry_helper();
+  }
+  detail::run_completion(callback, task_ ? task_->error() : nullptr);
 }
 
 }  // namespace shoal

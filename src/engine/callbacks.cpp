@@ -6,6 +6,7 @@
 
 #include "base/fail.hpp"
 #include "base/process.hpp"
+#include "base/settings.hpp"
 
 namespace shoal::detail {
 
@@ -31,6 +32,18 @@ std::exception_ptr run_callback(const std::function<void()>& function) {
   }
   in_callback = was_in_callback;
   return thrown;
+}
+
+void run_completion(const std::function<void(std::exception_ptr)>& callback,
+                    const std::exception_ptr& error) {
+  const std::exception_ptr thrown = run_callback([&] { callback(error); });
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const std::exception& exception) {
+    warn(fmt::format("a completion callback threw: {}", exception.what()));
+  } catch (...) {
+    warn("a completion callback threw.");
+  }
 }
 
 }  // namespace shoal::detail

@@ -18,6 +18,10 @@ inline void check_may_block() {
 // lock at exit, the thread is parked instead, since it cannot unwind through the engine.
 std::exception_ptr run_callback(const std::function<void()>& function);
 
+// Whoever happens to run it has no use for its exception, so that becomes a warning.
+void run_completion(const std::function<void(std::exception_ptr)>& callback,
+                    const std::exception_ptr& error);
+
 // Called on this thread just before it is parked.
 inline thread_local std::function<void()>* before_parking = nullptr;
 

@@ -1,11 +1,8 @@
 #include "engine/task.hpp"
 
-#include <fmt/core.h>
-
 #include <utility>
 
 #include "base/collective.hpp"
-#include "base/settings.hpp"
 #include "engine/callbacks.hpp"
 
 namespace shoal::detail {
@@ -43,17 +40,7 @@ void AsyncTask::run_callbacks() {
   std::unique_lock lock(mutex_);
   const std::vector<Callback> callbacks = std::move(callbacks_);
   lock.unlock();
-  for (const Callback& callback : callbacks) {
-    const std::exception_ptr thrown = run_callback([&] { callback(error()); });
-    // Whoever happens to run it has no use for its exception.
-    try {
-      if (thrown) std::rethrow_exception(thrown);
-    } catch (const std::exception& exception) {
-      warn(fmt::format("a completion callback threw: {}", exception.what()));
-    } catch (...) {
-      warn("a completion callback threw.");
-    }
-  }
+  for (const Callback& callback : callbacks) run_completion(callback, error());
 }
 
 void Endings::keep(AsyncTask& task) {
