@@ -1,4 +1,4 @@
-"""Lists the tests that CTest skipped, with their reasons, from each preset's JUnit file."""
+"""Lists the tests that CTest and pytest skipped, with their reasons, from their JUnit files."""
 
 import re
 import sys
@@ -25,6 +25,9 @@ def main(reports: list[Path]) -> None:
                 # CTest appends a parameterised test's value to its name, as a comment.
                 name = case.attrib["name"].partition("  #")[0]
                 presets[name, reason(case.findtext("system-out", ""))].append(report.parent.name)
+            elif (skipped := case.find("skipped")) is not None:
+                name = f"{case.attrib['classname']}.{case.attrib['name']}"
+                presets[name, skipped.attrib["message"]].append(report.parent.name)
 
     print(f"\nSkipped tests: {len(presets) or 'none'}")
     for (name, why), where in presets.items():

@@ -1,0 +1,68 @@
+"""Shoal beside Gloo, and beside the backend that does nothing, through torch.distributed."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from jobs import COLLECTIVES, NEW_GROUP, Samples
+from page import ROOT, machine, publish
+from peers import Peers
+from results import Results, size_text, table, time_text
+
+
+def figures(version: str, samples: Samples) -> list[str]:
+    results, limit = Results(samples, ["gloo"]), Results(samples, ["fake"])
+    grid = [cell for cell in samples if cell[0] in COLLECTIVES]
+    over_fake = {cell: 1 / limit.ratio(cell, "shoal") for cell in grid if "fake" in samples[cell]}
+    rows = [
+        [
+            f"{cell[0]} {size_text(cell[1])}",
+            *(time_text(results.time(cell, name)) for name in ("gloo", "shoal")),
+            f"**{results.ratio(cell, 'shoal'):.1f}x**",
+            results.spread(cell, "shoal"),
+            f"{over_fake[cell]:.2f}" if cell in over_fake else "",
+        ]
+        for cell in grid
+    ]
+    cells = {cell[0]: cell for cell in samples}
+    jobs = [
+        [
+            title,
+            *(text(results.time(cells[key], name)) for name in ("gloo", "shoal")),
+            f"**{results.ratio(cells[key], 'shoal'):.2f}x**",
+            results.spread(cells[key], "shoal"),
+        ]
+        for key, (title, text) in {
+            NEW_GROUP: ("`new_group` and its first all-reduce, µs", time_text),
+            "ddp": ("A DDP step, ms", lambda seconds: f"{seconds * 1e3:.1f}"),
+            "decode": (
+                "Decoding, tokens a second",
+                lambda time: f"{cells['decode'][1] / time:.1f}",
+            ),
+        }.items()
+    ]
+    intro = (
+        f"{len(samples[grid[0]]['shoal'])} rounds on {machine()}, with PyTorch {version}. "
+        f"Over Gloo, the geometric mean of the 30 cells is **{results.mean('shoal', grid):.1f}x** "
+        f"and the worst cell {min(results.ratio(cell, 'shoal') for cell in grid):.1f}x. Up to "
+        f"4 KiB, a call takes at most **{max(over_fake.values()):.2f}** times the fake backend's."
+    )
+    head = ["Cell", "Gloo's µs", "Shoal's µs", "Speed", "Quartiles", "Time over fake's"]
+    return [intro, table(["", "Gloo", "Shoal", "Speed", "Quartiles"], jobs), table(head, rows)]
+
+
+def backends(_peers: Peers, rounds: int) -> None:
+    python = [str(ROOT / "dev"), "python"]
+    subprocess.run([*python, "-m", "pip", "install", "--quiet", "transformers"], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder) / "report.json"
+        job = [str(ROOT / "bench/pytorch_ranks.py"), str(rounds), str(report)]
+        variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        subprocess.run(
+            [*python, "-m", "shoal", "run", "-n", "2", "python", *job], env=variables, check=True
+        )
+        run = json.loads(report.read_text())
+    samples = {(name, size): times for name, size, times in run["cells"]}
+    publish("pytorch", figures(run["version"], samples))

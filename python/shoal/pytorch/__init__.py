@@ -1,0 +1,61 @@
+"""The backend "shoal" of `torch.distributed`. PyTorch imports this when a job asks for it."""
+
+import atexit
+import contextlib
+import functools
+import os
+from datetime import timedelta
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shoal.pytorch import build
+
+__all__ = ["register"]
+
+CPU = torch.device("cpu")
+
+
+def register() -> None:
+    """Makes "shoal" known to PyTorch. Only an installation without entry points needs to call."""
+    if "SHOAL" not in dist.Backend._plugins:
+        dist.Backend.register_backend("shoal", _create, extended_api=True, devices=["cpu"])
+
+
+@functools.cache
+def _adapter() -> ModuleType:
+    module = build.load()
+    atexit.register(module.close_completers)
+    return module
+
+
+def _timeout(given: timedelta) -> timedelta:
+    """PyTorch always gives a timeout, so its default stands for none."""
+    if given == dist.default_pg_timeout:
+        # The library refuses a bad value, with a message that says what is valid.
+        with contextlib.suppress(KeyError, ValueError, OverflowError):
+            seconds = float(os.environ["SHOAL_TIMEOUT"])
+            return timedelta(seconds=min(max(seconds, 0.001), 1e9))
+    return given
+
+
+def _world() -> Any:
+    """The default group's backend, if that is Shoal."""
+    world: Any = dist.group.WORLD
+    if CPU not in world._device_types:
+        return None
+    backend = world._get_backend(CPU)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+    backend = getattr(backend, "wrapped_pg", backend)
+    return backend if isinstance(backend, _adapter().ProcessGroupShoal) else None
+
+
+def _create(group: Any, _options: object) -> Any:
+    backends = _adapter().ProcessGroupShoal
+    timeout = _timeout(group.timeout)
+    if ranks := group.global_ranks_in_group:
+        name = f"group {group.group_id}"
+        return backends.derive(_world(), group.store, ranks, ranks[group.group_rank], name, timeout)
+    return backends.start(group.store, group.group_rank, group.group_size, "world", timeout)

@@ -1,0 +1,137 @@
+#include "buffers.hpp"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/mul.h>
+
+#include <cstring>
+
+#include "elements.hpp"
+#include "errors.hpp"
+
+namespace shoal::pytorch {
+namespace {
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+// Where the tensors start, if they lie end to end.
+std::optional<std::byte*> start_of(at::TensorList tensors, bool is_written) {
+  std::byte* start = nullptr;
+  std::size_t bytes = 0;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.numel() == 0) continue;
+    // Asking for a writable pointer would copy a tensor that is shared until it is written.
+    const void* data = is_written ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
+    if (bytes == 0) start = static_cast<std::byte*>(const_cast<void*>(data));
+    if (!is_plain(tensor) || data != start + bytes) return std::nullopt;
+    bytes += tensor.nbytes();
+  }
+  return start;
+}
+
+// PyTorch cannot copy all of its one-byte types.
+at::Tensor copyable(const at::Tensor& tensor) {
+  return tensor.itemsize() == 1 && !tensor.is_neg() ? tensor.view(at::kByte) : tensor;
+}
+
+void pack(const at::Tensor& tensor, std::byte* to) {
+  if (is_plain(tensor)) {
+    std::memcpy(to, tensor.const_data_ptr(), tensor.nbytes());
+  } else {
+    const Unobserved unobserved;
+    const at::Tensor from = copyable(tensor);
+    at::from_blob(to, from.sizes(), from.scalar_type()).copy_(from);
+  }
+}
+
+void unpack(std::byte* from, const at::Tensor& tensor) {
+  if (is_plain(tensor)) {
+    std::memcpy(tensor.mutable_data_ptr(), from, tensor.nbytes());
+  } else {
+    const Unobserved unobserved;
+    const at::Tensor to = copyable(tensor);
+    to.copy_(at::from_blob(from, to.sizes(), to.scalar_type()));
+  }
+}
+
+}  // namespace
+
+const at::Tensor& only(const char* call, at::TensorList tensors) {
+  if (tensors.size() != 1) refuse(call, "it takes one tensor, not ", tensors.size());
+  return tensors.front();
+}
+
+void Buffers::check(const at::Tensor& tensor, at::ScalarType scalar, bool is_written) const {
+  if (!tensor.is_cpu()) refuse(call_, "a tensor is on ", tensor.device(), ", not on the CPU");
+  if (tensor.layout() != at::kStrided || tensor.is_nested()) {
+    refuse(call_, "a tensor is not dense. Only all_reduce takes a sparse one");
+  }
+  if (tensor.scalar_type() != scalar) {
+    refuse(call_, "a list has both ", name_of(scalar), " and ", name_of(tensor.scalar_type()));
+  }
+  if (tensor.numel() != 0 && tensor.storage().nbytes() == 0) {
+    refuse(call_, "a tensor has ", tensor.numel(), " elements, but its storage has been freed");
+  }
+  if (is_written && !tensor.is_contiguous() &&
+      at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+    refuse(call_, "the output is expanded: its elements share memory. Clone it first");
+  }
+}
+
+Output Buffers::place(at::TensorList tensors, bool is_read, bool is_written) {
+  const at::ScalarType scalar = tensors.front().scalar_type();
+  std::size_t bytes = 0;
+  for (const at::Tensor& tensor : tensors) {
+    check(tensor, scalar, is_written);
+    bytes += tensor.nbytes();
+  }
+  const DataType type = Encoding(scalar).type;
+  if (const auto start = start_of(tensors, is_written)) {
+    held_.append(tensors.begin(), tensors.end());
+    return {*start, bytes / size_of(type), type};
+  }
+  std::byte* const start = allocate(bytes);
+  std::byte* at = start;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.numel() == 0) continue;
+    if (is_read) pack(tensor, at);
+    if (is_written) deliveries_.emplace_back(tensor, at);
+    at += tensor.nbytes();
+  }
+  return {start, bytes / size_of(type), type};
+}
+
+std::byte* Buffers::allocate(std::size_t bytes) {
+  const Unobserved unobserved;
+  held_.push_back(at::empty({static_cast<std::int64_t>(bytes)}, at::kByte));
+  return static_cast<std::byte*>(held_.back().mutable_data_ptr());
+}
+
+Input Buffers::scaled(Input in, at::ScalarType scalar, std::optional<double> factor) {
+  if (!factor || in.count == 0) return in;
+  const Unobserved unobserved;
+  const auto count = static_cast<std::int64_t>(in.count);
+  const at::Tensor flat =
+      at::from_blob(const_cast<void*>(in.data), {count}, c10::toRealValueType(scalar));
+  held_.push_back(at::mul(flat, *factor));
+  return {held_.back().const_data_ptr(), in.count, in.type};
+}
+
+Input Buffers::apart(Input in, Output out, std::optional<std::ptrdiff_t> in_place) {
+  const auto size = static_cast<std::ptrdiff_t>(size_of(in.type));
+  const auto bytes = static_cast<std::ptrdiff_t>(in.count) * size;
+  const std::ptrdiff_t later =
+      reinterpret_cast<std::intptr_t>(in.data) - reinterpret_cast<std::intptr_t>(out.data);
+  const bool overlaps = -bytes < later && later < static_cast<std::ptrdiff_t>(out.count) * size;
+  if (!overlaps || bytes == 0 || (in_place && later == *in_place * size)) return in;
+  return {std::memcpy(allocate(bytes), in.data, bytes), in.count, in.type};
+}
+
+void Buffers::deliver() const {
+  for (const auto& [tensor, from] : deliveries_) unpack(from, tensor);
+}
+
+}  // namespace shoal::pytorch

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/SmallVector.h>
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "shoal/types.hpp"
+
+namespace shoal::pytorch {
+
+// Hides the adapter's own tensor operations from autograd and from Python's dispatch modes. They
+// then mean the same on any thread, also for parameters and for inference tensors.
+struct Unobserved {
+  c10::impl::ExcludeDispatchKeyGuard guard{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                           c10::python_ks};
+};
+
+// The memory of one call, kept alive. Shoal sees a list of tensors as their elements end to end,
+// in logical order. It uses their own memory where they already lie so, and a copy otherwise.
+class Buffers {
+ public:
+  explicit Buffers(const char* call) : call_(call) {}
+
+  // Each takes at least one tensor. All tensors of a list have one type.
+  Input read(at::TensorList tensors) { return place(tensors, true, false); }
+  Output write(at::TensorList tensors) { return place(tensors, false, true); }
+  Output update(at::TensorList tensors) { return place(tensors, true, true); }
+
+  // `in` times `factor`, if there is one. `scalar` is the type of the tensors behind it.
+  Input scaled(Input in, at::ScalarType scalar, std::optional<double> factor);
+  // `in`, or a copy if it overlaps `out` in another way than by starting `in_place` elements later.
+  Input apart(Input in, Output out, std::optional<std::ptrdiff_t> in_place);
+
+  // Copies results to the tensors that Shoal could not write directly.
+  void deliver() const;
+
+ private:
+  Output place(at::TensorList tensors, bool is_read, bool is_written);
+  void check(const at::Tensor& tensor, at::ScalarType scalar, bool is_written) const;
+  std::byte* allocate(std::size_t bytes);
+
+  const char* call_;
+  c10::SmallVector<at::Tensor, 2> held_;
+  std::vector<std::pair<at::Tensor, std::byte*>> deliveries_;
+};
+
+// The tensor of a list that once held one for each of a process's devices.
+const at::Tensor& only(const char* call, at::TensorList tensors);
+
+}  // namespace shoal::pytorch

@@ -1,0 +1,347 @@
+// Each of PyTorch's collectives, as calls of Shoal's.
+#include <algorithm>
+#include <numeric>
+
+#include "backend.hpp"
+
+namespace shoal::pytorch {
+namespace {
+
+using c10d::OpType;
+using Counts = std::vector<std::size_t>;
+
+// Coalesced tensors smaller than this on average are copied into one call, which saves latency.
+constexpr std::size_t largest_packed = std::size_t{16} << 10;
+
+Counts counts_of(at::TensorList tensors) {
+  Counts counts;
+  for (const at::Tensor& tensor : tensors) {
+    counts.push_back(tensor.numel() * Encoding(tensor.scalar_type()).units);
+  }
+  return counts;
+}
+
+std::int64_t elements_in(at::TensorList tensors) {
+  std::int64_t elements = 0;
+  for (const at::Tensor& tensor : tensors) elements += tensor.numel();
+  return elements;
+}
+
+std::ptrdiff_t offset_of(const Counts& counts, int rank) {
+  return std::accumulate(counts.begin(), counts.begin() + rank, std::ptrdiff_t{0});
+}
+
+bool is_even(at::TensorList tensors) {
+  return std::all_of(tensors.begin(), tensors.end(),
+                     [&](const at::Tensor& each) { return each.numel() == tensors[0].numel(); });
+}
+
+bool is_worth_packing(at::TensorList tensors) {
+  const auto is_alike = [&](const at::Tensor& each) {
+    return each.layout() == at::kStrided && each.scalar_type() == tensors[0].scalar_type();
+  };
+  return tensors.size() > 1 && std::all_of(tensors.begin(), tensors.end(), is_alike) &&
+         elements_in(tensors) * tensors[0].itemsize() < largest_packed * tensors.size();
+}
+
+at::TensorList one_for_each_rank(const char* call, at::TensorList tensors, std::size_t ranks) {
+  if (tensors.size() != ranks) {
+    refuse(call, "a list has ", tensors.size(), " tensors, but there are ", ranks, " ranks");
+  }
+  return tensors;
+}
+
+// Empty where a rank has no list, as all but the root.
+at::TensorList list_in(const TensorLists& lists) {
+  return lists.size() == 1 ? at::TensorList(lists.front()) : at::TensorList();
+}
+
+void check_same_type(const char* call, const at::Tensor& one, const at::Tensor& other) {
+  if (one.scalar_type() == other.scalar_type()) return;
+  refuse(call, "the tensors must have one type, but are ", name_of(one.scalar_type()), " and ",
+         name_of(other.scalar_type()));
+}
+
+void check_even_parts(const char* call, at::TensorList whole, at::TensorList part, int ranks) {
+  check_same_type(call, whole.front(), part.front());
+  if (elements_in(whole) == elements_in(part) * ranks) return;
+  refuse(call, "a part has ", elements_in(part), " elements and there are ", ranks,
+         " ranks, but the whole has ", elements_in(whole));
+}
+
+void check_pairs(const char* call, const Tensors& outputs, const Tensors& inputs) {
+  if (outputs.size() == inputs.size()) return;
+  refuse(call, "there are ", inputs.size(), " inputs, but ", outputs.size(), " outputs");
+}
+
+void check_same_size(const char* call, at::TensorList tensors) {
+  if (!is_even(tensors)) refuse(call, "the tensors of the list differ in size");
+}
+
+// Each rank's share of `tensor`, from its number of rows. With none given, the shares are equal.
+Counts counts_of_rows(const char* call, const at::Tensor& tensor, Sizes rows, std::size_t ranks) {
+  if (tensor.dim() == 0) refuse(call, "a tensor with no dimensions cannot be split");
+  const std::int64_t all_rows = tensor.size(0);
+  if (rows.empty()) rows.assign(ranks, all_rows / static_cast<std::int64_t>(ranks));
+  const auto fits = [&](std::int64_t each) { return each >= 0 && each <= all_rows; };
+  if (rows.size() != ranks || !std::all_of(rows.begin(), rows.end(), fits) ||
+      c10::sum_integers(rows) != all_rows) {
+    refuse(call, "the split sizes ", at::IntArrayRef(rows), " do not divide ", all_rows,
+           " rows among ", ranks, " ranks");
+  }
+  const std::size_t row =
+      c10::multiply_integers(tensor.sizes().slice(1)) * Encoding(tensor.scalar_type()).units;
+  Counts counts(rows.begin(), rows.end());
+  for (std::size_t& count : counts) count *= row;
+  return counts;
+}
+
+// A root beyond the range of int must not wrap into a valid one.
+int root_of(const char* call, std::int64_t root, int ranks) {
+  if (root < 0 || root >= ranks) {
+    refuse(call, "the root is rank ", root, ", but the ranks are 0 to ", ranks - 1);
+  }
+  return static_cast<int>(root);
+}
+
+}  // namespace
+
+void Backend::plan_all_reduce(Request& request, at::TensorList tensors,
+                              const c10d::ReduceOp& op) const {
+  const at::ScalarType scalar = tensors.front().scalar_type();
+  const Reduction reduction(request.name, op, scalar, chip_);
+  const Output data = request.buffers().update(tensors);
+  request.all_reduce(request.buffers().scaled(data, scalar, reduction.factor), data, reduction.op);
+}
+
+WorkPointer Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  return run(
+      OpType::ALLREDUCE, "shoal:all_reduce", tensors, tensors, options, [&](Request& request) {
+        const at::Tensor& tensor = only(request.name, tensors);
+        if (!tensor.is_sparse()) return plan_all_reduce(request, tensor, options.reduceOp);
+        all_reduce_sparse(request, communicator(), tensor,
+                          Reduction(request.name, options.reduceOp, tensor.scalar_type(), chip_));
+      });
+}
+
+WorkPointer Backend::allreduce_coalesced(Tensors& tensors,
+                                         const c10d::AllreduceCoalescedOptions& options) {
+  const auto plan = [&](Request& request) {
+    if (is_worth_packing(tensors)) return plan_all_reduce(request, tensors, options.reduceOp);
+    for (const at::Tensor& tensor : tensors) plan_all_reduce(request, tensor, options.reduceOp);
+  };
+  return run(OpType::ALLREDUCE_COALESCED, "shoal:all_reduce", tensors, tensors, options, plan);
+}
+
+WorkPointer Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  return run(OpType::REDUCE, "shoal:reduce", tensors, tensors, options, [&](Request& request) {
+    const at::Tensor& tensor = only(request.name, tensors);
+    const int root = root_of(request.name, options.rootRank, size_);
+    const Reduction reduction(request.name, options.reduceOp, tensor.scalar_type(), chip_);
+    Buffers& buffers = request.buffers();
+    const Output out = rank_ == root ? buffers.update(tensor) : Output();
+    const Input in = rank_ == root ? Input(out) : buffers.read(tensor);
+    request.reduce(buffers.scaled(in, tensor.scalar_type(), reduction.factor), out, root,
+                   reduction.op);
+  });
+}
+
+void Backend::plan_reduce_scatter(Request& request, const at::Tensor& part, at::TensorList whole,
+                                  const c10d::ReduceOp& op) const {
+  check_same_type(request.name, whole.front(), part);
+  const Reduction reduction(request.name, op, part.scalar_type(), chip_);
+  Buffers& buffers = request.buffers();
+  const Input in = buffers.scaled(buffers.read(whole), part.scalar_type(), reduction.factor);
+  const Output out = buffers.write(part);
+  if (is_even(whole)) {
+    check_even_parts(request.name, whole, part, size_);
+    const auto own = static_cast<std::ptrdiff_t>(out.count) * rank_;
+    return request.reduce_scatter(buffers.apart(in, out, -own), out, reduction.op);
+  }
+  const Counts counts = counts_of(whole);
+  request.reduce_scatter_v(buffers.apart(in, out, -offset_of(counts, rank_)), request.keep(counts),
+                           out, reduction.op);
+}
+
+WorkPointer Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                    const c10d::ReduceScatterOptions& options) {
+  const auto plan = [&](Request& request) {
+    plan_reduce_scatter(request, only(request.name, outputs),
+                        one_for_each_rank(request.name, list_in(inputs), size_), options.reduceOp);
+  };
+  return run(OpType::REDUCE_SCATTER, "shoal:reduce_scatter", list_in(inputs), outputs, options,
+             plan);
+}
+
+WorkPointer Backend::reduce_scatter_single(at::Tensor& output, at::Tensor& input,
+                                           const c10d::ReduceScatterOptions& options) {
+  return run(
+      OpType::_REDUCE_SCATTER_BASE, "shoal:reduce_scatter", input, output, options,
+      [&](Request& request) { plan_reduce_scatter(request, output, input, options.reduceOp); });
+}
+
+WorkPointer Backend::reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
+                                                     const c10d::ReduceScatterOptions& options) {
+  const auto plan = [&](Request& request) {
+    check_pairs(request.name, outputs, inputs);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      plan_reduce_scatter(request, outputs[i], inputs[i], options.reduceOp);
+    }
+  };
+  return run(OpType::COALESCED, "shoal:reduce_scatter", inputs, outputs, options, plan);
+}
+
+WorkPointer Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  return run(OpType::BROADCAST, "shoal:broadcast", tensors, tensors, options,
+             [&](Request& request) {
+               const at::Tensor& tensor = only(request.name, tensors);
+               const int root = root_of(request.name, options.rootRank, size_);
+               if (rank_ != root) return request.broadcast(request.buffers().write(tensor), root);
+               // In place, the root writes nothing.
+               const Input data = request.buffers().read(tensor);
+               request.broadcast(Output(const_cast<void*>(data.data), data.count, data.type), root);
+             });
+}
+
+void Backend::plan_all_gather(Request& request, at::TensorList whole, at::TensorList part) const {
+  check_even_parts(request.name, whole, part, size_);
+  Buffers& buffers = request.buffers();
+  const Input in = buffers.read(part);
+  const Output out = buffers.write(whole);
+  request.all_gather(buffers.apart(in, out, in.count * rank_), out);
+}
+
+WorkPointer Backend::allgather(TensorLists& outputs, Tensors& inputs,
+                               const c10d::AllgatherOptions& options) {
+  const auto plan = [&](Request& request) {
+    const at::Tensor& part = only(request.name, inputs);
+    const at::TensorList whole = one_for_each_rank(request.name, list_in(outputs), size_);
+    if (is_even(whole)) return plan_all_gather(request, whole, part);
+    check_same_type(request.name, whole.front(), part);
+    Buffers& buffers = request.buffers();
+    const Counts counts = counts_of(whole);
+    const Output out = buffers.write(whole);
+    request.all_gather_v(buffers.apart(buffers.read(part), out, offset_of(counts, rank_)), out,
+                         request.keep(counts));
+  };
+  return run(OpType::ALLGATHER, "shoal:all_gather", inputs, list_in(outputs), options, plan);
+}
+
+WorkPointer Backend::all_gather_single(at::Tensor& output, at::Tensor& input,
+                                       const c10d::AllgatherOptions& options) {
+  return run(OpType::_ALLGATHER_BASE, "shoal:all_gather", input, output, options,
+             [&](Request& request) { plan_all_gather(request, output, input); });
+}
+
+WorkPointer Backend::all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::AllgatherOptions& options) {
+  return run(OpType::COALESCED, "shoal:all_gather", inputs, outputs, options,
+             [&](Request& request) {
+               check_pairs(request.name, outputs, inputs);
+               for (std::size_t i = 0; i < inputs.size(); ++i)
+                 plan_all_gather(request, outputs[i], inputs[i]);
+             });
+}
+
+// `outputs` has a list for each rank, like that rank's `inputs`.
+WorkPointer Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                         const c10d::AllgatherOptions& options) {
+  Tensors whole;
+  for (const Tensors& list : outputs) whole.insert(whole.end(), list.begin(), list.end());
+  const auto plan = [&](Request& request) {
+    const auto is_like_inputs = [&](const Tensors& list) {
+      return counts_of(list) == counts_of(inputs);
+    };
+    if (std::ssize(outputs) != size_ ||
+        !std::all_of(outputs.begin(), outputs.end(), is_like_inputs)) {
+      refuse(request.name, "the outputs must be ", size_, " lists, each like the list of inputs");
+    }
+    if (!inputs.empty()) plan_all_gather(request, whole, inputs);
+  };
+  return run(OpType::ALLGATHER_COALESCED, "shoal:all_gather", inputs, whole, options, plan);
+}
+
+void Backend::plan_gather(Request& request, at::TensorList whole, const at::Tensor& part,
+                          int root) const {
+  Buffers& buffers = request.buffers();
+  const Input in = buffers.read(part);
+  if (rank_ != root) return request.gather(in, Output(), root);
+  check_same_size(request.name, whole);
+  check_even_parts(request.name, whole, part, size_);
+  const Output out = buffers.write(whole);
+  request.gather(buffers.apart(in, out, in.count * rank_), out, root);
+}
+
+WorkPointer Backend::gather(TensorLists& outputs, Tensors& inputs,
+                            const c10d::GatherOptions& options) {
+  const at::TensorList whole = list_in(outputs);
+  return run(OpType::GATHER, "shoal:gather", inputs, whole, options, [&](Request& request) {
+    const int root = root_of(request.name, options.rootRank, size_);
+    if (rank_ == root) one_for_each_rank(request.name, whole, size_);
+    plan_gather(request, whole, only(request.name, inputs), root);
+  });
+}
+
+WorkPointer Backend::gather_single(at::Tensor& output, at::Tensor& input,
+                                   const c10d::GatherOptions& options) {
+  return run(OpType::GATHER, "shoal:gather", input, output, options, [&](Request& request) {
+    plan_gather(request, output, input, root_of(request.name, options.rootRank, size_));
+  });
+}
+
+WorkPointer Backend::scatter(Tensors& outputs, TensorLists& inputs,
+                             const c10d::ScatterOptions& options) {
+  const at::TensorList whole = list_in(inputs);
+  return run(OpType::SCATTER, "shoal:scatter", whole, outputs, options, [&](Request& request) {
+    const at::Tensor& part = only(request.name, outputs);
+    const int root = root_of(request.name, options.rootRank, size_);
+    Buffers& buffers = request.buffers();
+    const Output out = buffers.write(part);
+    if (rank_ != root) return request.scatter(Input(), out, root);
+    check_same_size(request.name, one_for_each_rank(request.name, whole, size_));
+    check_even_parts(request.name, whole, part, size_);
+    const auto own = static_cast<std::ptrdiff_t>(out.count) * rank_;
+    request.scatter(buffers.apart(buffers.read(whole), out, -own), out, root);
+  });
+}
+
+WorkPointer Backend::all_to_all_single(at::Tensor& output, at::Tensor& input, Sizes& output_rows,
+                                       Sizes& input_rows, const c10d::AllToAllOptions& options) {
+  const auto plan = [&](Request& request) {
+    check_same_type(request.name, input, output);
+    Buffers& buffers = request.buffers();
+    const Input in = buffers.read(input);
+    const Output out = buffers.write(output);
+    if (input_rows.empty() && output_rows.empty() && input.dim() > 0 &&
+        input.size(0) % size_ == 0) {
+      return request.all_to_all(buffers.apart(in, out, 0), out);
+    }
+    const Parts in_parts = request.keep(counts_of_rows(request.name, input, input_rows, size_));
+    const Parts out_parts = request.keep(counts_of_rows(request.name, output, output_rows, size_));
+    request.all_to_all_v(buffers.apart(in, out, std::nullopt), in_parts, out, out_parts);
+  };
+  return run(OpType::ALLTOALL_BASE, "shoal:all_to_all", input, output, options, plan);
+}
+
+// Always the uneven call: a rank whose own lists are even cannot know that the others' are.
+WorkPointer Backend::alltoall(Tensors& outputs, Tensors& inputs,
+                              const c10d::AllToAllOptions& options) {
+  return run(OpType::ALLTOALL, "shoal:all_to_all", inputs, outputs, options, [&](Request& request) {
+    Buffers& buffers = request.buffers();
+    const Input in = buffers.read(one_for_each_rank(request.name, inputs, size_));
+    const Output out = buffers.write(one_for_each_rank(request.name, outputs, size_));
+    check_same_type(request.name, inputs.front(), outputs.front());
+    request.all_to_all_v(buffers.apart(in, out, std::nullopt), request.keep(counts_of(inputs)), out,
+                         request.keep(counts_of(outputs)));
+  });
+}
+
+// As with Gloo, the results of all earlier collectives are there afterwards.
+WorkPointer Backend::barrier(const c10d::BarrierOptions& options) {
+  return run(OpType::BARRIER, "shoal:barrier", {}, {}, options, [&](Request& request) {
+    request.earlier = unsettled(/*transfers=*/false);
+    request.barrier();
+  });
+}
+
+}  // namespace shoal::pytorch

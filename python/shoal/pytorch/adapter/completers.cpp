@@ -1,0 +1,88 @@
+#include "completers.hpp"
+
+#include <pthread.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+namespace shoal::pytorch::completers {
+namespace {
+
+struct Pool {
+  void serve();
+  // Under the lock. One thread at a time is on its way, and it summons the next.
+  void summon();
+
+  std::mutex mutex;
+  std::condition_variable has_tasks;
+  std::condition_variable is_idle;
+  std::deque<std::function<void()>> tasks;
+  int spare_threads = 0;
+  int running = 0;
+  bool is_closed = false;
+};
+
+void Pool::summon() {
+  if (spare_threads > 0) return has_tasks.notify_one();
+  try {
+    std::thread(&Pool::serve, this).detach();
+    ++spare_threads;
+  } catch (const std::system_error&) {
+    if (running == 0) throw;
+  }
+}
+
+void Pool::serve() {
+  pthread_setname_np(pthread_self(), "shoal-futures");
+  std::unique_lock lock(mutex);
+  for (;;) {
+    has_tasks.wait(lock, [&] { return !tasks.empty() && !is_closed; });
+    std::function<void()> task = std::move(tasks.front());
+    tasks.pop_front();
+    --spare_threads;
+    ++running;
+    if (!tasks.empty()) summon();
+    lock.unlock();
+    task();
+    task = nullptr;
+    lock.lock();
+    if (--running == 0) is_idle.notify_all();
+    if (spare_threads >= 2) return;
+    ++spare_threads;
+  }
+}
+
+// Never destroyed, as its threads never end. A forked child has none of them, and starts afresh.
+Pool& pool() {
+  static Pool* current = [] {
+    pthread_atfork(nullptr, nullptr, [] { current = new Pool; });
+    return new Pool;
+  }();
+  return *current;
+}
+
+}  // namespace
+
+void post(std::function<void()> task) {
+  Pool& all = pool();
+  const std::lock_guard lock(all.mutex);
+  all.tasks.push_back(std::move(task));
+  if (!all.is_closed) all.summon();
+}
+
+void close() {
+  Pool& all = pool();
+  std::unique_lock lock(all.mutex);
+  all.is_idle.wait(lock, [&] { return all.running == 0; });
+  all.is_closed = true;
+}
+
+bool are_closed() {
+  Pool& all = pool();
+  const std::lock_guard lock(all.mutex);
+  return all.is_closed;
+}
+
+}  // namespace shoal::pytorch::completers

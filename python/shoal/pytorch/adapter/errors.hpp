@@ -1,0 +1,45 @@
+// Whatever goes wrong reaches Python as torch.distributed.DistBackendError.
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <exception>
+#include <string>
+
+#include "shoal/error.hpp"
+
+namespace shoal::pytorch {
+
+template <class... Words>
+[[noreturn, gnu::cold]] void fail(ErrorCode code, const Words&... words) {
+  throw Error(code, c10::str(words...));
+}
+
+// For a bad argument, before anything is sent.
+template <class... Words>
+[[noreturn, gnu::cold]] void refuse(const char* call, const Words&... words) {
+  fail(ErrorCode::invalid_argument, call, ": ", words..., ".");
+}
+
+// Runs `body`, and turns Shoal's errors into PyTorch's.
+template <class Body>
+auto translating(const Body& body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    const bool late = error.code() == ErrorCode::timeout;
+    C10_THROW_ERROR(DistBackendError,
+                    c10::str(late ? "Shoal timeout in " : "Shoal: ", error.what()));
+  }
+}
+
+inline std::exception_ptr translated(const std::exception_ptr& error) {
+  try {
+    if (error) translating([&] { std::rethrow_exception(error); });
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+}  // namespace shoal::pytorch

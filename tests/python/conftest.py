@@ -1,0 +1,29 @@
+"""The tests run against the installed package: `./dev python -m pytest` sets that up."""
+
+import os
+import sys
+
+import pytest
+
+# A process whose thread pools have started cannot fork.
+os.environ["OMP_NUM_THREADS"] = "1"
+# Gloo, where a test compares with it, stays on this machine.
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+pytest.register_assert_rewrite("ranks", "values")
+
+from ranks import EXAMPLES, command  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def first_use(tmp_path_factory):
+    """The first job on an empty cache, whose adapter all later tests use."""
+    os.environ["SHOAL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    launcher = os.environ.get("CMAKE_CXX_COMPILER_LAUNCHER", "")
+    variables = os.environ | {"CXX": f"{launcher} {os.environ.get('CXX', 'c++')}"}
+    program = [sys.executable, EXAMPLES / "all_reduce.py"]
+    job = command("shoal", "run", "-n", "2", *program, env=variables, limit=900)
+    from shoal import pytorch
+
+    # Once here, and not in every forked rank.
+    pytorch._adapter()
+    return job

@@ -1,0 +1,188 @@
+"""Real jobs give the result of one process."""
+
+import copy
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+import torch.distributed.checkpoint as checkpoint
+from ranks import EXAMPLES, on_ranks
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from values import seat
+
+sys.path.append(str(EXAMPLES))
+import ddp
+import decode
+
+
+def network():
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 7), nn.Tanh(), nn.Linear(7, 6))
+
+
+def batches():
+    return torch.randn(3, 12, 6, generator=torch.Generator().manual_seed(2))
+
+
+def own_share(batch):
+    rank, size = seat()
+    return batch[rank::size]
+
+
+def train(model, inputs):
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.5)
+    for batch in inputs:
+        optimiser.zero_grad()
+        model(batch).square().mean().backward()
+        optimiser.step()
+    return [getattr(each, "full_tensor", each.detach)() for each in model.parameters()]
+
+
+@on_ranks(2, 3)
+def test_ddp():
+    for options in ({"bucket_cap_mb": 0.0001}, {"find_unused_parameters": True}):
+        model = network()
+        # Rank 0's parameters must replace these.
+        model[0].weight.data += dist.get_rank()
+        model = DistributedDataParallel(model, **options)
+        assert_close(train(model, map(own_share, batches())), train(network(), batches()))
+
+
+@on_ranks(2)
+def test_ddp_with_sparse_gradients():
+    torch.manual_seed(1)
+    alone = nn.Sequential(nn.Embedding(20, 6, sparse=True), network())
+    tokens = torch.randint(20, (3, 8))
+    model = DistributedDataParallel(copy.deepcopy(alone))
+    assert_close(train(model, map(own_share, tokens)), train(alone, tokens))
+
+
+@on_ranks(2)
+def test_ddp_with_a_forking_data_loader():
+    data = TensorDataset(batches().flatten(0, 1))
+    sampler = DistributedSampler(data, shuffle=False)
+    loader = DataLoader(data, 6, sampler=sampler, num_workers=2, multiprocessing_context="fork")
+    model, alone = DistributedDataParallel(network()), network()
+    # The second epoch forks after Shoal's threads have started.
+    for _ in range(2):
+        assert_close(train(model, (batch for (batch,) in loader)), train(alone, batches()))
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("premultiplied", [False, True])
+def test_fsdp2(premultiplied):
+    model, mesh = network(), init_device_mesh("cpu", (dist.get_world_size(),))
+    for part in (model[0], model[2], model):
+        fully_shard(part, mesh=mesh)
+        if premultiplied:
+            part.set_gradient_divide_factor(2.0 * mesh.size())
+    alone = network()
+    for parameter in alone.parameters() if premultiplied else []:
+        parameter.register_hook(lambda gradient: gradient / 2)
+    assert_close(train(model, map(own_share, batches())), train(alone, batches()))
+
+
+@on_ranks(4)
+def test_tensor_parallelism_inside_fsdp2():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model = parallelize_module(
+        network(), mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    )
+    fully_shard(model, mesh=mesh["dp"])
+    shares = (batch[mesh["dp"].get_local_rank() :: 2] for batch in batches())
+    assert_close(train(model, shares), train(network(), batches()))
+
+
+@on_ranks(3)
+def test_dtensor_redistributes():
+    mesh, whole = init_device_mesh("cpu", (3,)), torch.arange(35.0).view(7, 5)
+    given = whole if dist.get_rank() == 0 else torch.zeros(7, 5)
+    rows = distribute_tensor(given, mesh, [Shard(0)])
+    columns = rows.redistribute(mesh, [Shard(1)])
+    assert torch.equal(columns.to_local(), whole.chunk(3, 1)[dist.get_rank()])
+    partial = columns @ columns.t()
+    for placement in (Replicate(), Shard(0)):
+        assert torch.equal(partial.redistribute(mesh, [placement]).full_tensor(), whole @ whole.t())
+
+
+@on_ranks(3)
+def test_a_pipeline_schedule():
+    rank, size = seat()
+    own = slice(2 * rank, 2 * rank + 2)
+    inputs, targets, _ = batches()
+    alone, part = network(), network()[own]
+    loss = nn.MSELoss()
+    loss(alone(inputs), targets).backward()
+    schedule = Schedule1F1B(PipelineStage(part, rank, size, torch.device("cpu")), 4, loss)
+    schedule.step(*([inputs] if rank == 0 else []), target=targets if rank == size - 1 else None)
+    gradients = [[each.grad for each in model.parameters()] for model in (part, alone[own])]
+    assert_close(*gradients)
+
+
+@on_ranks(2)
+def test_a_compiled_function():
+    def sharded(left, right):
+        total = functional.all_reduce(left @ right, "sum", dist.group.WORLD)
+        rows = functional.reduce_scatter_tensor(total, "avg", 0, dist.group.WORLD)
+        return functional.all_gather_tensor(rows, 0, dist.group.WORLD)
+
+    left, right, _ = batches()
+    compiled = torch.compile(sharded, fullgraph=True)
+    assert_close(compiled(own_share(left).t(), own_share(right)), left.t() @ right)
+
+
+def test_a_checkpoint_is_loaded_by_another_number_of_ranks(first_use, tmp_path):
+    def sharded():
+        return fully_shard(network(), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+
+    @on_ranks(3)
+    def save():
+        train(model := sharded(), map(own_share, batches()))
+        checkpoint.async_save(model.state_dict(), checkpoint_id=tmp_path).result()
+
+    @on_ranks(2)
+    def load():
+        checkpoint.load(state := sharded().state_dict(), checkpoint_id=tmp_path)
+        assert_close([each.full_tensor() for each in state.values()], train(network(), batches()))
+
+    save()
+    load()
+
+
+@on_ranks(2)
+def test_the_ddp_example_learns_alike_on_all_ranks():
+    trainer = ddp.Trainer(width=16, layers=2)
+    losses = [trainer.step() for _ in range(30)]
+    assert sum(losses[-5:]) < sum(losses[:5])
+    weights = nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+    dist.broadcast(first := weights.clone(), 0)
+    assert torch.equal(weights, first)
+
+
+@on_ranks(2, 3)
+def test_the_decoding_example_gives_the_tokens_of_one_process():
+    shapes = {"wte.weight": (101, 24), "wpe.weight": (32, 24), "ln_f.weight": (24,)}
+    shapes["ln_f.bias"] = (24,)
+    matrices = {"attn.c_attn": (24, 72), "attn.c_proj": (24, 24), "mlp.c_fc": (24, 96)}
+    matrices |= {"mlp.c_proj": (96, 24), "ln_1": (24,), "ln_2": (24,)}
+    for layer in range(2):
+        for name, shape in matrices.items():
+            shapes |= {f"h.{layer}.{name}.weight": shape, f"h.{layer}.{name}.bias": shape[-1:]}
+    torch.manual_seed(3)
+    weights = {name: torch.randn(shape, dtype=torch.float64) for name, shape in shapes.items()}
+    # Large biases would make the model say one token again and again.
+    weights = {name: each / (20 if "bias" in name else 1) for name, each in weights.items()}
+    alone, _ = dist.new_subgroups(1)
+    expected = decode.Gpt2(weights, 4, alone).generate([5, 7, 11], 20)
+    assert len(set(expected)) > 3
+    assert decode.Gpt2(weights, 4).generate([5, 7, 11], 20) == expected

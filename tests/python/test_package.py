@@ -1,0 +1,104 @@
+"""Each way of installing gives a self-contained package, in an environment without PyTorch."""
+
+import os
+import re
+import signal
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from ranks import ROOT, command
+
+SYSTEM = re.compile(r"(linux-vdso|.*ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+))\.so")
+BUILD = ["--config-settings", "build-dir=build/wheel"]
+
+
+class Environment:
+    """A new virtual environment, in a folder outside the checkout."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder, symlinks=True)
+        hidden = ("PYTHONPATH", "LD_LIBRARY_PATH")
+        self.variables = {name: value for name, value in os.environ.items() if name not in hidden}
+
+    def run(self, program, *arguments, **options):
+        return command(
+            self.folder / "bin" / program,
+            *arguments,
+            env=self.variables,
+            cwd=self.folder,
+            **options,
+        )
+
+    def install(self, *arguments):
+        # pip clones into TMPDIR, and relative paths let the compiler's cache serve the clone.
+        clone = {"TMPDIR": str(self.folder), "CCACHE_BASEDIR": str(self.folder)}
+        pip = [sys.executable, "-m", "pip", "--python", self.folder / "bin/python", "install"]
+        variables = self.variables | (clone if "git+" in str(arguments[-1]) else {})
+        command(*pip, *arguments, env=variables, limit=900)
+        return self
+
+    def path(self, name):
+        return Path(self.run("shoal", "paths", name).stdout.strip())
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """From the wheel that `./dev test` has built."""
+    (wheel,) = (ROOT / "build/python").glob("shoal-*.whl")
+    return Environment(tmp_path_factory.mktemp("wheel")).install("--no-index", wheel)
+
+
+def check_whole(environment):
+    prefix = environment.path("prefix")
+    assert prefix.is_relative_to(environment.folder)
+    for name in ("py.typed", "include/shoal/shoal.hpp", "pytorch/adapter/module.cpp"):
+        assert (prefix / name).is_file()
+    for binary in ("bin/shoal", "lib/libshoal.so"):
+        for line in command("ldd", prefix / binary, env=environment.variables).stdout.splitlines():
+            name, *rest = line.split()
+            assert SYSTEM.match(name) or Path(rest[1]).resolve().parent == prefix / "lib", line
+    version = environment.run("python", "-c", "import shoal; print(shoal.__version__)").stdout
+    assert environment.run("shoal", "--version").stdout == f"shoal {version}"
+    environment.run("shoal", "bench", "-n", "2", "-b", "64", "-e", "64")
+
+
+def test_a_wheel_installs(installed):
+    check_whole(installed)
+
+
+def test_the_checkout_installs(tmp_path):
+    check_whole(Environment(tmp_path).install(*BUILD, ROOT))
+
+
+def test_the_last_commit_installs(tmp_path):
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    check_whole(Environment(tmp_path).install(*BUILD, f"git+file://{ROOT}"))
+
+
+def test_the_package_depends_on_nothing(installed):
+    listing = "from importlib.metadata import distributions as d; print(*(e.name for e in d()))"
+    assert installed.run("python", "-c", listing).stdout == "shoal\n"
+    refusal = installed.run("shoal", "build-torch", status=1)
+    assert refusal.stderr == "shoal: cannot build the PyTorch backend: No module named 'torch'\n"
+
+
+def test_a_program_builds_against_the_printed_paths(installed, tmp_path):
+    consumer = ROOT / "tests/install/consumer"
+    command("cmake", "-S", consumer, "-B", tmp_path, f"-Dshoal_DIR={installed.path('cmake')}")
+    command("cmake", "--build", tmp_path)
+    assert installed.run("shoal", "run", "-n", "2", tmp_path / "consumer").stdout == "3 20\n" * 2
+    assert (installed.path("pkgconfig") / "shoal.pc").is_file()
+
+
+def test_the_command_is_the_native_one_with_more_subcommands(installed):
+    text = installed.run("shoal", "--help").stdout
+    assert all(word in text for word in ("explain", "build-torch", str(installed.path("prefix"))))
+    assert "paths" in installed.run("shoal", status=2).stderr
+    installed.run("shoal", "paths", "nonsense", status=2)
+    installed.run("shoal", "run", "-n", "1", "sh", "-c", "exit 7", status=7)
+    ignored = installed.run("shoal", "run", "-n", "1", "grep", "SigIgn", "/proc/self/status")
+    assert not int(ignored.stdout.split()[1], 16) & 1 << (signal.SIGPIPE - 1)
