@@ -23,7 +23,7 @@ function(shoal_layer)
   target_link_libraries(shoal PRIVATE $<BUILD_INTERFACE:shoal_${name}>)
 endfunction()
 
-foreach(layer base schedule algorithms select kernels rank_table bootstrap transport engine comm)
+foreach(layer base schedule algorithms select kernels rank_table bootstrap transport engine comm cuda)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${layer}/CMakeLists.txt)
     add_subdirectory(${layer})
   endif()

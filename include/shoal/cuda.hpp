@@ -1,0 +1,135 @@
+// Calls on GPU memory, ordered on CUDA streams. Any number of ranks may share a GPU.
+// This header needs no CUDA header, and the library loads the driver only when it is asked to.
+#pragma once
+
+#include <chrono>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "shoal/call.hpp"
+#include "shoal/communicator.hpp"
+#include "shoal/export.hpp"
+
+struct CUstream_st;
+
+namespace shoal::detail::gpu {
+class Device;
+class Member;
+struct Task;
+}  // namespace shoal::detail::gpu
+
+namespace shoal::cuda {
+
+/// A `cudaStream_t` or `CUstream` of the device's primary context. Null is the default stream.
+using Stream = CUstream_st*;
+
+/// The GPUs that Shoal can use: 0 without a driver, or in a build without CUDA.
+SHOAL_API int device_count();
+
+struct Options {
+  /// Sends this rank's calls through pinned host memory, as where GPUs cannot reach each other.
+  bool host_staging = false;
+};
+
+/// An asynchronous call. It is *enqueued* once its ranks have met and it is in the GPU's hands, and
+/// *completes* later. It goes on whether or not anybody waits, and keeps its communicator alive.
+/// Any thread may use it. `test`, `wait` and `synchronize` throw the call's error, if any.
+class SHOAL_API Work {
+ public:
+  /// A call that has already completed.
+  Work() = default;
+
+  /// Whether the call has completed. Never waits.
+  bool test() const;
+  /// Blocks until the call is enqueued, and makes what is later added to `stream` follow it.
+  void wait(Stream stream) const;
+  /// Blocks until the call has completed.
+  void synchronize() const;
+  /// Runs `callback` once the call is enqueued or has failed, with its error or null: at once if it
+  /// already is, otherwise on whichever thread sees it happen. `wait` then returns at once.
+  /// The callback may start asynchronous calls, but may not block.
+  void then(const std::function<void(std::exception_ptr)>& callback) const;
+
+ private:
+  friend class AsyncCalls;
+
+  std::shared_ptr<detail::gpu::Member> member_;
+  std::shared_ptr<detail::gpu::Task> task_;
+};
+
+/// Calls that take their place in a stream. Each blocks until its peers have made it too, and not
+/// until the GPU has run it. So a `send` waits for its `recv`: put both directions in a `Batch`.
+class SHOAL_API StreamCalls : public Calls<StreamCalls> {
+ public:
+  void run(const Call& call) const;
+  void run(const Batch& batch) const;
+
+ private:
+  friend class Communicator;
+  StreamCalls(std::shared_ptr<detail::gpu::Member> member, Stream stream)
+      : member_(std::move(member)), stream_(stream) {}
+
+  std::shared_ptr<detail::gpu::Member> member_;
+  Stream stream_;
+};
+
+/// Calls that follow what a stream holds now, run beside it, and never wait for a peer.
+class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
+ public:
+  Work run(const Call& call) const;
+  Work run(const Batch& batch) const;
+
+ private:
+  friend class Communicator;
+  AsyncCalls(std::shared_ptr<detail::gpu::Member> member, Stream stream)
+      : member_(std::move(member)), stream_(stream) {}
+  Work start(std::span<const Call> calls) const;
+
+  std::shared_ptr<detail::gpu::Member> member_;
+  Stream stream_;
+};
+
+/// One rank's place in a group of GPU ranks: a cheap handle, whose copies share the group. Any
+/// thread may use it, as long as the collectives start in the same order on every rank.
+///
+/// Buffers are memory of this rank's device, and belong to a call until the GPU has completed it.
+/// A bad argument throws before anything is sent, and changes nothing. Any other error fails the
+/// communicator for good, on all ranks. Streams then run on, but outputs are undefined.
+///
+/// Destroying the last copy aborts the calls that are not yet enqueued and have no `Work` left, and
+/// waits for the device as `cudaFree` does.
+class SHOAL_API Communicator {
+ public:
+  /// The ranks, name and timeout are those of `host`, but the order of calls and the failures are
+  /// its own. All members make one, in the same order, and none waits for another.
+  Communicator(const shoal::Communicator& host, int device, const Options& options = {});
+  /// On another implementation of the device.
+  Communicator(const shoal::Communicator& host, const std::shared_ptr<detail::gpu::Device>& device,
+               const Options& options = {});
+
+  int rank() const;
+  int size() const;
+
+  /// `gpu.on(stream).all_reduce(in, out)`
+  StreamCalls on(Stream stream) const { return {member_, stream}; }
+  /// `Work work = gpu.after(stream).all_reduce(in, out)`
+  AsyncCalls after(Stream stream) const { return {member_, stream}; }
+
+  /// Blocks until the stream is idle. Throws if the communicator has failed, which is how a program
+  /// learns of a rank that died after a call was enqueued.
+  void synchronize(Stream stream) const;
+  /// For this rank's unfinished and later calls.
+  void set_timeout(std::chrono::duration<double> timeout) const;
+  /// Fails the communicator without the peers' help. Calls that are enqueued still run.
+  void abort() const;
+  /// The error that failed the communicator on any rank, or null.
+  std::exception_ptr error() const;
+
+ private:
+  std::shared_ptr<detail::gpu::Member> member_;
+};
+
+}  // namespace shoal::cuda

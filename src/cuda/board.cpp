@@ -1,0 +1,198 @@
+#include "cuda/board.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <new>
+
+#include "base/hash.hpp"
+#include "engine/report.hpp"
+
+namespace shoal::detail::gpu {
+namespace {
+
+// Turns wrap, and the device compares them in the same way.
+bool has_reached(const std::atomic<std::uint32_t>& flag, std::uint32_t turn) {
+  return static_cast<std::int32_t>(flag - turn) >= 0;
+}
+
+}  // namespace
+
+std::size_t Board::sheet_bytes() {
+  // About as many slots as the driver lets a stream hold calls.
+  static const std::size_t bytes = std::max<std::size_t>(sysconf(_SC_PAGESIZE), 32 << 10);
+  return bytes;
+}
+
+Board::Board(Membership& carrier)
+    : name_(carrier.name),
+      timeout_(carrier.settings.timeout),
+      mailbox_(carrier.context.station, carrier.children.next(Hash().add("board").value()),
+               carrier.world_ranks, carrier.rank, carrier.name) {
+  processes_.reserve(carrier.size());
+  for (const int rank : carrier.world_ranks) {
+    processes_.push_back(mailbox_.segment().record(rank).process);
+  }
+}
+
+bool Board::is_gone(int rank) {
+  const std::lock_guard lock(mutex_);
+  return is_gone_locked(rank);
+}
+
+bool Board::is_gone_locked(int rank) {
+  const Post* post = mailbox_.post_of(rank);
+  return mailbox_.segment().life_of(mailbox_.world_rank(rank)) != Life::alive ||
+         (post != nullptr && post->retired);
+}
+
+std::uint64_t Board::start(Signature signature) {
+  const std::lock_guard lock(mutex_);
+  History& history = mailbox_.post().history;
+  const std::uint64_t number = history.started() + 1;
+  history.start(number, signature);
+  return number;
+}
+
+void Board::finish(std::uint64_t number) {
+  const std::lock_guard lock(mutex_);
+  mailbox_.post().history.finish(number);
+}
+
+Ticket Board::take_slot() {
+  const std::lock_guard lock(mutex_);
+  const auto idle = std::find_if(idle_.begin(), idle_.end(),
+                                 [&](Ticket each) { return slot(each).flag == each.turn; });
+  Ticket ticket{};
+  if (idle != idle_.end()) {
+    ticket = *idle;
+    idle_.erase(idle);
+  } else {
+    const Address sheet = mailbox_.allocate(sheet_bytes());
+    for (std::size_t at = 0; at < sheet_bytes(); at += sizeof(Slot)) {
+      new (mailbox_.segment().at(sheet + at)) Slot;
+      if (at != 0) idle_.push_front({sheet + at, 0});
+    }
+    ticket = {sheet, 0};
+  }
+  slot(ticket).claim = Claim::offered;
+  return {ticket.slot, ticket.turn + 1};
+}
+
+void Board::give_back(Ticket ticket) {
+  const std::lock_guard lock(mutex_);
+  idle_.push_back(ticket);
+}
+
+void Board::watch(Ticket ticket, int rank, const Label& label) {
+  const std::lock_guard lock(mutex_);
+  watched_.push_back({&slot(ticket).flag, ticket.turn, rank, label});
+}
+
+bool Board::inspect() {
+  const std::lock_guard lock(mutex_);
+  // Before the flags: a rank that goes after this has not missed any yet.
+  std::vector<bool> gone(mailbox_.size());
+  for (int rank = 0; !watched_.empty() && rank < mailbox_.size(); ++rank) {
+    gone[rank] = is_gone_locked(rank);
+  }
+  const std::size_t raised = std::erase_if(
+      watched_, [](const Watched& each) { return has_reached(*each.flag, each.turn); });
+  if (raised != 0 || watched_.empty()) last_progress_ = Clock::now();
+  const bool late = Clock::now() - last_progress_ > timeout();
+  return std::erase_if(watched_, [&](const Watched& each) {
+           if (!gone[each.rank] && !late) return false;
+           // First, so that whoever sees a stream go on can also see why.
+           if (!error_) publish(explain_missing(each));
+           *each.flag = each.turn;
+           return true;
+         }) != 0;
+}
+
+Error Board::explain_missing(const Watched& wait) {
+  if (auto failure = find_failure()) return *failure;
+  const std::string name = Diagnosis(mailbox_).name_of(wait.rank);
+  if (mailbox_.segment().life_of(mailbox_.world_rank(wait.rank)) == Life::died) {
+    return error(wait.label, ErrorCode::peer_died,
+                 name +
+                     " died before the GPU had done its part. The survivors can go on with "
+                     "shrink().");
+  }
+  if (is_gone_locked(wait.rank)) {
+    return error(wait.label, ErrorCode::peer_left,
+                 name +
+                     " left before the GPU had done its part. A rank must synchronize its "
+                     "stream or destroy its communicator before it exits.");
+  }
+  return error(wait.label, ErrorCode::timeout,
+               fmt::format("{} timed out after {:g} s, waiting for the stream of {}.",
+                           Diagnosis(mailbox_).name_of(mailbox_.rank()), timeout().count(), name));
+}
+
+std::optional<Error> Board::find_failure() {
+  for (int rank = 0; rank < mailbox_.size(); ++rank) {
+    const Post* post = mailbox_.post_of(rank);
+    if (post != nullptr && post->failed()) return post->failure();
+  }
+  return std::nullopt;
+}
+
+void Board::publish(const Error& error) {
+  error_ = std::make_exception_ptr(error);
+  mailbox_.fail(error);
+}
+
+std::exception_ptr Board::fail(const Error& error) {
+  const std::lock_guard lock(mutex_);
+  if (!error_) publish(error);
+  return error_;
+}
+
+std::exception_ptr Board::error() {
+  const std::lock_guard lock(mutex_);
+  if (error_) return error_;
+  if (const auto failure = find_failure()) publish(*failure);
+  return error_;
+}
+
+Error Board::explain(const Label& label, const Error& symptom) {
+  const std::lock_guard lock(mutex_);
+
+  const bool is_collective = label.peer == nobody;
+  const Transfers::Pending transfer{label.signature, label.peer};
+  const Diagnosis diagnosis(mailbox_, is_collective ? std::nullopt : std::optional(transfer));
+  if (auto fault = diagnosis.find_fault(label.peer)) return *fault;
+  if (auto failure = find_failure()) return *failure;
+  if (symptom.code() != ErrorCode::timeout) return symptom;
+  int waits_for = label.peer;
+  for (int rank = mailbox_.size() - 1; is_collective && rank >= 0; --rank) {
+    const Post* post = mailbox_.post_of(rank);
+    if (post == nullptr || post->history.started() < label.number) waits_for = rank;
+  }
+  return diagnosis.timeout(timeout(), waits_for);
+}
+
+Error Board::error(const Label& label, ErrorCode code, const std::string& cause) const {
+  const std::string title = label.peer == nobody ? collective_title(label.signature, label.number)
+                                                 : transfer_title(label.signature, label.peer);
+  return {code, fmt::format("{} on \"{}\": {}", title, name_, cause)};
+}
+
+std::string Board::name_of(int rank) {
+  const std::lock_guard lock(mutex_);
+  return Diagnosis(mailbox_).name_of(rank);
+}
+
+void Board::give_up() {
+  const std::lock_guard lock(mutex_);
+  mailbox_.post().retired = true;
+}
+
+void Board::close() {
+  const std::lock_guard lock(mutex_);
+  watched_.clear();
+  mailbox_.close();
+}
+
+}  // namespace shoal::detail::gpu

@@ -1,0 +1,111 @@
+// What a GPU rank shows its peers in shared memory: its calls, its failure, and a slot for each
+// loan of its buffers. With those it explains errors in the engine's own words.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/membership.hpp"
+#include "engine/diagnosis.hpp"
+
+namespace shoal::detail::gpu {
+
+// A lender moves it to `offered`, and from there to `withdrawn`. Its executor moves it from
+// `offered` to `claimed`, and then to `launched` or `declined`.
+enum class Claim : std::uint32_t { offered, withdrawn, claimed, launched, declined };
+
+// One use of a slot.
+struct Ticket {
+  Address slot;
+  std::uint32_t turn;
+};
+
+struct alignas(32) Slot {
+  // Its owner's stream raises it to the ticket's turn, and other processes' streams wait for that.
+  // It is in host memory so that the host can raise it for a rank that never will.
+  std::atomic<std::uint32_t> flag{0};
+  std::atomic<Claim> claim{Claim::withdrawn};
+  Ticket done{};  // Once `launched` by another process: the executor's flag for the kernel's end.
+};
+
+// A call, for messages. A collective has a number, and a transfer has a peer.
+struct Label {
+  Signature signature;
+  std::uint64_t number = 0;
+  int peer = nobody;
+};
+
+// Any thread may use it. It never calls the device, which may block while a stream is stuck.
+class Board {
+ public:
+  // Slots come in aligned sheets of whole pages.
+  static std::size_t sheet_bytes();
+
+  explicit Board(Membership& carrier);
+
+  bool shares_process(int rank) const { return processes_[rank] == processes_[mailbox_.rank()]; }
+  std::uint64_t process_of(int rank) const { return processes_[rank]; }
+  bool within_process() const { return mailbox_.within_process(); }
+  Seconds timeout() const { return timeout_; }
+  void set_timeout(Seconds timeout) { timeout_ = timeout; }
+  bool is_gone(int rank);
+
+  // Returns the collective's number.
+  std::uint64_t start(Signature signature);
+  void finish(std::uint64_t number);
+
+  // A slot that is `offered`. It is used again after `give_back`, once its flag has the turn.
+  Ticket take_slot();
+  void give_back(Ticket ticket);
+  Slot& slot(Ticket ticket) const {
+    return *reinterpret_cast<Slot*>(mailbox_.segment().at(ticket.slot));
+  }
+
+  // Notes that one of our streams waits for `rank` to raise a flag.
+  void watch(Ticket ticket, int rank, const Label& label);
+  // Raises the flags that their ranks have left or are too late for. True if it did, and failed.
+  bool inspect();
+
+  // Publishes the rank's first error, and returns that.
+  std::exception_ptr fail(const Error& error);
+  // Ours, or else any member's.
+  std::exception_ptr error();
+  // The cause behind an error of the carrier, told of the call that it carried.
+  Error explain(const Label& label, const Error& symptom);
+  Error error(const Label& label, ErrorCode code, const std::string& cause) const;
+  std::string name_of(int rank);
+
+  // Says that none of our streams will raise a flag any more.
+  void give_up();
+  void close();
+
+ private:
+  struct Watched {
+    std::atomic<std::uint32_t>* flag;
+    std::uint32_t turn;
+    int rank;
+    Label label;
+  };
+  bool is_gone_locked(int rank);
+  std::optional<Error> find_failure();
+  Error explain_missing(const Watched& wait);
+  void publish(const Error& error);
+
+  const std::string name_;
+  std::atomic<Seconds> timeout_;
+  std::vector<std::uint64_t> processes_;
+  std::mutex mutex_;
+  Mailbox mailbox_;
+  std::exception_ptr error_;
+  std::deque<Ticket> idle_;
+  std::vector<Watched> watched_;
+  Clock::time_point last_progress_ = Clock::now();
+};
+
+}  // namespace shoal::detail::gpu

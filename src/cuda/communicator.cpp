@@ -1,0 +1,79 @@
+// The public classes, which only pass calls on to their member.
+#include "cuda/member.hpp"
+#include "engine/callbacks.hpp"
+#include "shoal/cuda.hpp"
+
+namespace shoal::cuda {
+
+using detail::gpu::Member;
+
+Communicator::Communicator(const shoal::Communicator& host, int device, const Options& options)
+    : Communicator(host, detail::gpu::open_device(device), options) {}
+
+Communicator::Communicator(const shoal::Communicator& host,
+                           const std::shared_ptr<detail::gpu::Device>& device,
+                           const Options& options)
+    : member_(Member::open(host, device, options)) {}
+
+int Communicator::rank() const { return member_->site().rank; }
+int Communicator::size() const { return member_->site().size; }
+
+void Communicator::synchronize(Stream stream) const {
+  detail::check_may_block();
+  member_->checked([&] { member_->site().device.synchronize(stream); });
+}
+
+void Communicator::set_timeout(std::chrono::duration<double> timeout) const {
+  detail::gpu::Site& site = member_->site();
+  site.carrier.set_timeout(timeout);
+  site.answers.set_timeout(timeout);
+  site.board.set_timeout(timeout);
+}
+
+void Communicator::abort() const { member_->abort("the communicator"); }
+std::exception_ptr Communicator::error() const { return member_->site().error(); }
+
+void StreamCalls::run(const Call& call) const { member_->run({&call, 1}, stream_); }
+void StreamCalls::run(const Batch& batch) const { member_->run(batch.calls(), stream_); }
+
+Work AsyncCalls::run(const Call& call) const { return start({&call, 1}); }
+Work AsyncCalls::run(const Batch& batch) const { return start(batch.calls()); }
+
+Work AsyncCalls::start(std::span<const Call> calls) const {
+  Work work;
+  work.member_ = member_;
+  work.task_ = member_->start(calls, stream_);
+  return work;
+}
+
+bool Work::test() const {
+  if (!task_) return true;
+  if (!member_->has_ended(*task_)) return false;
+  bool passed = true;
+  member_->checked([&] {
+    if (task_->end) passed = member_->site().device.has_passed(task_->end.get());
+  });
+  return passed;
+}
+
+void Work::wait(Stream stream) const {
+  if (task_) member_->join(*task_, stream);
+}
+
+void Work::synchronize() const {
+  if (!task_) return;
+  detail::check_may_block();
+  member_->wait(*task_);
+  member_->checked([&] {
+    if (task_->end) member_->site().device.synchronize(task_->end.get());
+  });
+}
+
+void Work::then(const std::function<void(std::exception_ptr)>& callback) const {
+  if (!task_) return callback(nullptr);
+  // The callback may destroy this object.
+  const Work self = *this;
+  self.member_->call_at_end(*self.task_, callback);
+}
+
+}  // namespace shoal::cuda

@@ -1,0 +1,86 @@
+// All that the layer asks of a GPU. driver/ implements it with CUDA, and the tests with threads.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "cuda/table.hpp"
+#include "shoal/cuda.hpp"
+
+struct CUevent_st;
+
+namespace shoal::detail::gpu {
+
+using cuda::Stream;
+using Event = CUevent_st*;
+// The same in every process, which a device's number is not.
+using Uuid = std::array<std::byte, 16>;
+using IpcHandle = std::array<std::byte, 64>;
+
+enum class Residence : bool { device, pinned_host };
+
+struct Allocation {
+  std::byte* base;
+  std::size_t bytes;
+  std::uint64_t id;  // Never reused in its process, though the address may be.
+  bool shareable;    // By IPC and peer access. Pools, virtual and managed memory are not.
+};
+
+// A word of pinned host memory as the device sees it, and a value that it is to reach.
+struct Flag {
+  std::byte* address;
+  std::uint32_t value;
+};
+
+// Any thread may use it. A failure throws `Error`, except in what gives a resource back.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual Uuid uuid() const = 0;
+  // Whether kernels here can use the shareable memory of another GPU. If so, it lets them.
+  virtual bool reach(const Uuid& other) = 0;
+  // Whether a fault has ended all work on the device.
+  virtual bool is_broken() noexcept = 0;
+
+  // Nothing unless the address is in this device's memory.
+  virtual std::optional<Allocation> find(const void* address) = 0;
+  virtual std::byte* allocate(std::size_t bytes, Residence residence) = 0;
+  virtual void free(std::byte* memory, Residence residence) noexcept = 0;
+  // Both give nothing where the system does not allow it.
+  virtual std::optional<IpcHandle> share(std::byte* base) = 0;
+  virtual std::byte* open(const IpcHandle& handle) = 0;
+  virtual void close(std::byte* base) noexcept = 0;
+  // Returns the device's address for whole pages of the host. Calls for the same pages nest.
+  virtual std::byte* pin(std::byte* pages, std::size_t bytes) = 0;
+  virtual void unpin(std::byte* pages) noexcept = 0;
+
+  virtual Stream make_stream() = 0;
+  virtual void destroy(Stream stream) noexcept = 0;
+  virtual bool is_capturing(Stream stream) = 0;
+  virtual Event make_event() = 0;
+  virtual void destroy(Event event) noexcept = 0;
+  virtual bool has_passed(Event event) = 0;
+
+  // These add to a stream, and return.
+  virtual void record(Stream stream, Event event) = 0;
+  virtual void wait(Stream stream, Event event) = 0;
+  virtual void raise(Stream stream, Flag flag) = 0;
+  virtual void wait(Stream stream, std::span<const Flag> flags) = 0;
+  virtual void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) = 0;
+  virtual void launch(Stream stream, const Table& table) = 0;
+
+  // These block. The last waits for all streams.
+  virtual void synchronize(Stream stream) = 0;
+  virtual void synchronize(Event event) = 0;
+  virtual void drain() noexcept = 0;
+};
+
+// The one object for this GPU in this process. Throws an error that says what is missing.
+SHOAL_API std::shared_ptr<Device> open_device(int number);
+
+}  // namespace shoal::detail::gpu

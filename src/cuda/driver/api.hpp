@@ -1,0 +1,68 @@
+// The CUDA driver, loaded at run time.
+#pragma once
+
+#include <cuda.h>
+
+#include <string_view>
+
+namespace shoal::detail::gpu {
+
+// cuda.h turns some of these names into versioned ones, here as in the calls.
+#define SHOAL_DRIVER_FUNCTIONS(F) \
+  F(cuInit)                       \
+  F(cuGetErrorName)               \
+  F(cuGetErrorString)             \
+  F(cuDeviceGetCount)             \
+  F(cuDeviceGet)                  \
+  F(cuDeviceGetUuid)              \
+  F(cuDeviceCanAccessPeer)        \
+  F(cuDevicePrimaryCtxRetain)     \
+  F(cuDevicePrimaryCtxRelease)    \
+  F(cuCtxGetCurrent)              \
+  F(cuCtxSetCurrent)              \
+  F(cuCtxEnablePeerAccess)        \
+  F(cuCtxGetStreamPriorityRange)  \
+  F(cuCtxSynchronize)             \
+  F(cuModuleLoadData)             \
+  F(cuModuleUnload)               \
+  F(cuModuleGetFunction)          \
+  F(cuLaunchKernel)               \
+  F(cuPointerGetAttributes)       \
+  F(cuMemAlloc)                   \
+  F(cuMemFree)                    \
+  F(cuMemHostAlloc)               \
+  F(cuMemFreeHost)                \
+  F(cuMemHostRegister)            \
+  F(cuMemHostUnregister)          \
+  F(cuMemHostGetDevicePointer)    \
+  F(cuMemcpyAsync)                \
+  F(cuIpcGetMemHandle)            \
+  F(cuIpcOpenMemHandle)           \
+  F(cuIpcCloseMemHandle)          \
+  F(cuStreamCreateWithPriority)   \
+  F(cuStreamDestroy)              \
+  F(cuStreamIsCapturing)          \
+  F(cuStreamWaitEvent)            \
+  F(cuStreamWriteValue32)         \
+  F(cuStreamBatchMemOp)           \
+  F(cuStreamSynchronize)          \
+  F(cuEventCreate)                \
+  F(cuEventDestroy)               \
+  F(cuEventRecord)                \
+  F(cuEventQuery)                 \
+  F(cuEventSynchronize)
+
+struct Driver {
+  // Loads and starts it the first time. Throws an error that says what is missing.
+  static const Driver& get();
+
+  // Reports a failure as "cannot <action>: <reason>".
+  void check(CUresult result, std::string_view action) const;
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it is a name
+#define SHOAL_DECLARE(name) decltype(&::name) name = nullptr;
+  SHOAL_DRIVER_FUNCTIONS(SHOAL_DECLARE)
+#undef SHOAL_DECLARE
+};
+
+}  // namespace shoal::detail::gpu

@@ -1,0 +1,348 @@
+// A GPU's primary context, which is the one that the CUDA runtime and PyTorch use.
+#include "cuda/device.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "base/fail.hpp"
+#include "base/settings.hpp"
+#include "cuda/driver/api.hpp"
+#include "cuda/weak_cache.hpp"
+
+asm(".pushsection .rodata\n"
+    ".balign 16\n"
+    "shoal_cuda_kernels:\n"
+    ".incbin \"" SHOAL_KERNEL_IMAGE
+    "\"\n"
+    ".popsection");
+extern "C" [[gnu::visibility("hidden")]] const char shoal_cuda_kernels[];
+
+namespace shoal::detail::gpu {
+namespace {
+
+CUdeviceptr on_device(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+std::byte* on_host(CUdeviceptr pointer) { return reinterpret_cast<std::byte*>(pointer); }
+
+// Pinning is for all of a process's contexts at once, and the driver does not count.
+struct Pins {
+  std::mutex mutex;
+  std::map<std::byte*, int> counts;
+};
+Pins& pins() {
+  static auto& pins = *new Pins;
+  return pins;
+}
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int number) : number_(number) {
+    cu_.check(cu_.cuDeviceGet(&device_, number), "find the GPU");
+    uuid_ = uuid_of(device_);
+    cu_.check(cu_.cuDevicePrimaryCtxRetain(&context_, device_),
+              fmt::format("create a context on GPU {}", number));
+  }
+  CudaDevice(const CudaDevice&) = delete;
+  CudaDevice& operator=(const CudaDevice&) = delete;
+
+  ~CudaDevice() override {
+    if (module_ != nullptr) call(cu_.cuModuleUnload, module_);
+    for (const auto& [uuid, peer] : peers_) {
+      if (peer) cu_.cuDevicePrimaryCtxRelease(*peer);
+    }
+    cu_.cuDevicePrimaryCtxRelease(device_);
+  }
+
+  // All at once: loading a kernel may wait for the whole device, which no call should.
+  void load_kernels() {
+    cu_.check(call(cu_.cuModuleLoadData, &module_, shoal_cuda_kernels), "load Shoal's kernels");
+    const auto load = [&](CUfunction& kernel, const std::string& name) {
+      cu_.check(call(cu_.cuModuleGetFunction, &kernel, module_, name.c_str()), "load " + name);
+    };
+    load(move_, "shoal_move");
+    for (int type = 0; type < data_type_count; ++type) {
+      load(reduce_.at(type), fmt::format("shoal_reduce_{}", to_string(DataType(type))));
+    }
+  }
+
+  Uuid uuid() const override { return uuid_; }
+
+  bool reach(const Uuid& other) override {
+    const std::lock_guard lock(mutex_);
+    if (!peers_.contains(other)) peers_[other] = enable_access(other);
+    return peers_[other].has_value();
+  }
+
+  // After a fault every call returns it, and this one has no other reason to fail.
+  bool is_broken() noexcept override {
+    Event event = nullptr;
+    CUresult result = call(cu_.cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    if (result == CUDA_SUCCESS) result = call(cu_.cuEventQuery, event);
+    if (event != nullptr) destroy(event);
+    return result != CUDA_SUCCESS && result != CUDA_ERROR_OUT_OF_MEMORY;
+  }
+
+  std::optional<Allocation> find(const void* address) override {
+    std::array names{
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        CU_POINTER_ATTRIBUTE_BUFFER_ID,        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE};
+    unsigned type = 0;
+    int number = -1;
+    unsigned shareable = 0;
+    Allocation found{};
+    std::array<void*, names.size()> values{&type,        &number,   &found.base,
+                                           &found.bytes, &found.id, &shareable};
+    cu_.check(call(cu_.cuPointerGetAttributes, names.size(), names.data(), values.data(),
+                   on_device(address)),
+              "look up a buffer");
+    if (type != CU_MEMORYTYPE_DEVICE || number != number_) return std::nullopt;
+    found.shareable = shareable != 0;
+    return found;
+  }
+
+  std::byte* allocate(std::size_t bytes, Residence residence) override {
+    if (residence == Residence::pinned_host) {
+      void* memory = nullptr;
+      cu_.check(call(cu_.cuMemHostAlloc, &memory, bytes, 0),
+                fmt::format("get {} bytes of pinned host memory", bytes));
+      return static_cast<std::byte*>(memory);
+    }
+    CUdeviceptr memory = 0;
+    cu_.check(call(cu_.cuMemAlloc, &memory, bytes),
+              fmt::format("get {} bytes of the memory of GPU {}", bytes, number_));
+    return on_host(memory);
+  }
+
+  void free(std::byte* memory, Residence residence) noexcept override {
+    if (residence == Residence::pinned_host) {
+      call(cu_.cuMemFreeHost, memory);
+    } else {
+      call(cu_.cuMemFree, on_device(memory));
+    }
+  }
+
+  std::optional<IpcHandle> share(std::byte* base) override {
+    CUipcMemHandle handle{};
+    if (!allowed(call(cu_.cuIpcGetMemHandle, &handle, on_device(base)), "share device memory")) {
+      return std::nullopt;
+    }
+    return std::bit_cast<IpcHandle>(handle);
+  }
+
+  std::byte* open(const IpcHandle& handle) override {
+    CUdeviceptr base = 0;
+    const CUresult result =
+        call(cu_.cuIpcOpenMemHandle, &base, std::bit_cast<CUipcMemHandle>(handle),
+             CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    return allowed(result, "open another rank's device memory") ? on_host(base) : nullptr;
+  }
+
+  void close(std::byte* base) noexcept override { call(cu_.cuIpcCloseMemHandle, on_device(base)); }
+
+  std::byte* pin(std::byte* pages, std::size_t bytes) override {
+    const std::lock_guard lock(pins().mutex);
+    if (!pins().counts.contains(pages)) {
+      cu_.check(call(cu_.cuMemHostRegister, pages, bytes,
+                     CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
+                "pin shared memory");
+    }
+    ++pins().counts[pages];
+    CUdeviceptr address = 0;
+    cu_.check(call(cu_.cuMemHostGetDevicePointer, &address, pages, 0), "map shared memory");
+    return on_host(address);
+  }
+
+  void unpin(std::byte* pages) noexcept override {
+    const std::lock_guard lock(pins().mutex);
+    if (--pins().counts[pages] != 0) return;
+    pins().counts.erase(pages);
+    call(cu_.cuMemHostUnregister, pages);
+  }
+
+  // Peers wait for its kernels, so they go before the rank's own.
+  Stream make_stream() override {
+    int lowest = 0;
+    int highest = 0;
+    cu_.check(call(cu_.cuCtxGetStreamPriorityRange, &lowest, &highest), "create a stream");
+    Stream stream = nullptr;
+    cu_.check(call(cu_.cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, highest),
+              "create a stream");
+    return stream;
+  }
+
+  void destroy(Stream stream) noexcept override { call(cu_.cuStreamDestroy, stream); }
+
+  bool is_capturing(Stream stream) override {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cu_.check(call(cu_.cuStreamIsCapturing, stream, &status), "use the stream");
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  Event make_event() override {
+    Event event = nullptr;
+    cu_.check(call(cu_.cuEventCreate, &event, CU_EVENT_DISABLE_TIMING), "create an event");
+    return event;
+  }
+
+  void destroy(Event event) noexcept override { call(cu_.cuEventDestroy, event); }
+
+  bool has_passed(Event event) override {
+    const CUresult result = call(cu_.cuEventQuery, event);
+    if (result != CUDA_ERROR_NOT_READY) cu_.check(result, "ask the GPU");
+    return result == CUDA_SUCCESS;
+  }
+
+  void record(Stream stream, Event event) override {
+    cu_.check(call(cu_.cuEventRecord, event, stream), "record an event");
+  }
+
+  void wait(Stream stream, Event event) override {
+    cu_.check(call(cu_.cuStreamWaitEvent, stream, event, 0), "make a stream wait");
+  }
+
+  void raise(Stream stream, Flag flag) override {
+    cu_.check(call(cu_.cuStreamWriteValue32, stream, on_device(flag.address), flag.value, 0),
+              "signal another process");
+  }
+
+  void wait(Stream stream, std::span<const Flag> flags) override {
+    std::array<CUstreamBatchMemOpParams, most_members> steps;
+    for (std::size_t i = 0; i < flags.size(); ++i) {
+      auto& step = (steps.at(i) = {}).waitValue;
+      step.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
+      step.address = on_device(flags[i].address);
+      step.value = flags[i].value;
+      step.flags = CU_STREAM_WAIT_VALUE_GEQ;
+    }
+    cu_.check(call(cu_.cuStreamBatchMemOp, stream, flags.size(), steps.data(), 0),
+              "make a stream wait for another process");
+  }
+
+  void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) override {
+    cu_.check(call(cu_.cuMemcpyAsync, on_device(to), on_device(from), bytes, stream),
+              "copy to or from a staging buffer");
+  }
+
+  // A row of blocks for each job, and a pack for each thread of the longest.
+  void launch(Stream stream, const Table& table) override {
+    std::uint64_t longest = 0;
+    for (const Job& job : std::span(table.jobs, table.job_count)) {
+      longest = std::max(longest, job.bytes);
+    }
+    constexpr std::uint64_t block_bytes = std::uint64_t{block_threads} * pack_bytes;
+    const auto blocks = static_cast<unsigned>((longest + block_bytes - 1) / block_bytes);
+    const bool reduces = table.jobs[0].kind == Job::Kind::reduce;
+    void* argument = const_cast<Table*>(&table);
+    cu_.check(call(cu_.cuLaunchKernel, reduces ? reduce_.at(static_cast<int>(table.type)) : move_,
+                   blocks, table.job_count, 1, block_threads, 1, 1, 0, stream, &argument, nullptr),
+              "launch a kernel");
+  }
+
+  void synchronize(Stream stream) override {
+    cu_.check(call(cu_.cuStreamSynchronize, stream), "wait for the GPU");
+  }
+
+  void synchronize(Event event) override {
+    cu_.check(call(cu_.cuEventSynchronize, event), "wait for the GPU");
+  }
+
+  void drain() noexcept override { call(cu_.cuCtxSynchronize); }
+
+ private:
+  // In our context, leaving the thread's own as it was.
+  template <class... Parameters>
+  CUresult call(CUresult (*function)(Parameters...),
+                std::type_identity_t<Parameters>... arguments) const {
+    CUcontext before = nullptr;
+    cu_.cuCtxGetCurrent(&before);
+    if (before == context_) return function(arguments...);
+    if (const CUresult result = cu_.cuCtxSetCurrent(context_)) return result;
+    const CUresult result = function(arguments...);
+    cu_.cuCtxSetCurrent(before);
+    return result;
+  }
+
+  // The way through the host is slow enough for its reason to be worth telling, once.
+  bool allowed(CUresult result, std::string_view action) {
+    try {
+      cu_.check(result, action);
+      return true;
+    } catch (const Error& error) {
+      if (result == CUDA_ERROR_OUT_OF_MEMORY || is_broken()) throw;
+      std::call_once(warned_, [&] {
+        warn(fmt::format("{} Such calls go through host memory.", error.what()));
+      });
+      return false;
+    }
+  }
+
+  Uuid uuid_of(CUdevice device) const {
+    CUuuid uuid{};
+    cu_.check(cu_.cuDeviceGetUuid(&uuid, device), "identify a GPU");
+    return std::bit_cast<Uuid>(uuid);
+  }
+
+  // Returns the peer, whose context is then retained. One that this process cannot see is no peer.
+  std::optional<CUdevice> enable_access(const Uuid& other) {
+    for (int number = 0; number < cuda::device_count(); ++number) {
+      CUdevice peer = 0;
+      cu_.check(cu_.cuDeviceGet(&peer, number), "find a GPU");
+      if (uuid_of(peer) != other) continue;
+      int possible = 0;
+      cu_.check(cu_.cuDeviceCanAccessPeer(&possible, device_, peer), "ask about peer access");
+      CUcontext theirs = nullptr;
+      if (possible == 0 || cu_.cuDevicePrimaryCtxRetain(&theirs, peer) != CUDA_SUCCESS) break;
+      const CUresult result = call(cu_.cuCtxEnablePeerAccess, theirs, 0);
+      if (result == CUDA_SUCCESS || result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) return peer;
+      cu_.cuDevicePrimaryCtxRelease(peer);
+    }
+    return std::nullopt;
+  }
+
+  const Driver& cu_ = Driver::get();
+  int number_;
+  CUdevice device_ = 0;
+  Uuid uuid_{};
+  CUcontext context_ = nullptr;
+  CUmodule module_ = nullptr;
+  CUfunction move_ = nullptr;
+  std::array<CUfunction, data_type_count> reduce_{};
+  std::once_flag warned_;
+  std::mutex mutex_;
+  std::map<Uuid, std::optional<CUdevice>> peers_;
+};
+
+int count_devices() {
+  const Driver& cu = Driver::get();
+  int count = 0;
+  cu.check(cu.cuDeviceGetCount(&count), "count the GPUs");
+  return count;
+}
+
+}  // namespace
+
+std::shared_ptr<Device> open_device(int number) {
+  if (const int count = count_devices(); number < 0 || number >= count) {
+    fail(ErrorCode::invalid_argument, "there is no GPU {}: this process sees {}.", number, count);
+  }
+  // Never destroyed, since communicators may outlive static objects.
+  static auto& devices = *new WeakCache<int, Device>;
+  return devices.get(number, [&] {
+    auto device = std::make_shared<CudaDevice>(number);
+    device->load_kernels();
+    return device;
+  });
+}
+
+}  // namespace shoal::detail::gpu
+
+int shoal::cuda::device_count() {
+  try {
+    return detail::gpu::count_devices();
+  } catch (const Error&) {
+    return 0;
+  }
+}

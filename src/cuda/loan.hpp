@@ -1,0 +1,92 @@
+// One rank, the executor, runs a call's kernel for all. The others lend it their buffers:
+//
+//   lender                              executor
+//   stream: signal "ready"
+//   host:   send an offer         ->    host:   claim the offers, open their buffers
+//                                       stream: wait for "ready", run the kernel, signal "done"
+//   host:   receive the answer    <-    host:   answer
+//   stream: wait for "done"
+//
+// A signal is an event within a process, and a flag between processes. No stream is ever made to
+// wait for a signal that is not already in another stream. So nothing spins, the driver may order
+// streams as it likes, and only a rank that has gone can leave one stuck.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "cuda/site.hpp"
+
+namespace shoal::detail::gpu {
+
+// One rank's valid call.
+struct Request {
+  Label label;
+  Shape shape;
+  Buffer in;
+  Buffer out;
+  std::vector<Extent> extents;
+  Stream stream;
+};
+
+// Copies the slices of the output, and not the gaps between them.
+void copy_output(Device& device, const Request& request, const std::byte* from);
+
+// Lives with the lender, and is the executor's while that holds the claim.
+struct Events {
+  SharedEvent ready;
+  SharedEvent done;
+};
+
+// Travels as bytes.
+struct Offer {
+  Signature signature;
+  int rank;
+  int answer_tag;
+  bool needs_host;
+  Uuid gpu;
+  Ticket ticket;
+  Events* events;
+  Buffer in;
+  Buffer out;
+  Freed freed;
+};
+
+class Loan {
+ public:
+  Loan(Site& site, const Request& request, int executor);
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+
+  const Offer& offer() const { return offer_; }
+  // Ends the loan, whatever has happened, so call it before destruction. If a kernel uses the
+  // buffers, the stream follows it.
+  void settle();
+
+ private:
+  void share(Buffer& buffer, std::size_t bytes, std::shared_ptr<std::byte>& stage);
+  Claim take_back();
+
+  Site& site_;
+  const Request& request_;
+  int executor_;
+  Offer offer_{};
+  Events events_;
+  std::shared_ptr<std::byte> staged_in_;
+  std::shared_ptr<std::byte> staged_out_;
+};
+
+// A lender has failed, and taken its offer back.
+struct Withdrawn {};
+
+struct Lender {
+  const Offer* offer;
+  std::span<const Extent> extents;
+};
+
+// In the flows, the executor is rank 0 and the lenders follow. False, with nothing enqueued, if
+// some buffer is out of reach. Throws `Withdrawn` and `UnequalParts`.
+bool execute(Site& site, const Request& request, std::span<const Flow> flows,
+             std::span<const Lender> lenders);
+
+}  // namespace shoal::detail::gpu

@@ -1,0 +1,230 @@
+#include "cuda/lowering.hpp"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "algorithms/registry.hpp"
+#include "base/collective.hpp"
+
+namespace shoal::detail::gpu {
+namespace {
+
+// The inputs that a slice has been made from, in order, and whether they were reduced.
+using Value = std::pair<std::vector<Piece>, bool>;
+
+// Runs all ranks' steps on values.
+class Interpreter {
+ public:
+  void take(int rank, const Step& step, int slices) {
+    for (int i = 0; i < step.slices.count; ++i) {
+      const Piece piece{rank, step.slices.at(i, slices)};
+      Value value{{}, step.completes};
+      for (const End& source : step.sources) {
+        const auto [inputs, reduced] = read(piece, source);
+        value.first.insert(value.first.end(), inputs.begin(), inputs.end());
+        value.second |= reduced;
+      }
+      for (const End& to : step.destinations) {
+        if (to.is_peer()) {
+          messages_[{rank, to.peer}].push_back(value);
+        } else {
+          memory_[{to.place, piece}] = value;
+        }
+      }
+    }
+  }
+
+  // Outputs with the same value share a flow, so that it is read and reduced once.
+  std::vector<Flow> flows() const {
+    std::map<Value, std::vector<Piece>> outputs;
+    for (const auto& [where, value] : memory_) {
+      if (where.first == Place::output) outputs[value].push_back(where.second);
+    }
+    std::vector<Flow> flows;
+    flows.reserve(outputs.size());
+    for (const auto& [value, pieces] : outputs)
+      flows.push_back({value.first, pieces, value.second});
+    return flows;
+  }
+
+ private:
+  Value read(Piece piece, End source) {
+    if (source.place == Place::input) return {{piece}, false};
+    if (!source.is_peer()) return memory_.at({source.place, piece});
+    std::deque<Value>& queue = messages_.at({source.peer, piece.rank});
+    Value value = std::move(queue.at(0));
+    queue.pop_front();
+    return value;
+  }
+
+  std::map<std::pair<Place, Piece>, Value> memory_;
+  std::map<std::pair<int, int>, std::deque<Value>> messages_;
+};
+
+void find_mirrors(std::vector<Flow>& flows) {
+  std::map<std::pair<Piece, Piece>, int> moves;
+  for (int index = 0; index < std::ssize(flows); ++index) {
+    Flow& flow = flows[index];
+    if (flow.sources.size() != 1 || flow.destinations.size() != 1) continue;
+    const auto mirror = moves.find({flow.destinations[0], flow.sources[0]});
+    if (mirror != moves.end()) {
+      flow.mirror = mirror->second;
+      flows[mirror->second].mirror = index;
+    }
+    moves[{flow.sources[0], flow.destinations[0]}] = index;
+  }
+}
+
+void lay_out_buffer(std::span<Extent> extents, std::size_t bytes, bool has_all_parts, Parts parts,
+                    std::size_t element, int own_slice) {
+  if (!has_all_parts) {
+    extents[own_slice] = {0, bytes};
+    return;
+  }
+  std::size_t end = 0;
+  for (std::size_t rank = 0; rank < extents.size(); end += extents[rank++].bytes) {
+    extents[rank] = {parts.offsets.empty() ? end : parts.offsets[rank] * element,
+                     parts.counts.empty() ? bytes / extents.size() : parts.counts[rank] * element};
+  }
+}
+
+class Binder {
+ public:
+  Binder(std::span<const Side> sides, DataType type, Reduce op)
+      : sides_(sides), type_(type), op_(op) {}
+
+  // The bytes of each of its pieces.
+  std::size_t measure(const Flow& flow) const {
+    const auto compare = [&](Piece from, Piece to) {
+      if (read(from).bytes == written(to).bytes) return;
+      throw UnequalParts{from.rank, to.rank, read(from).bytes, written(to).bytes};
+    };
+    for (const Piece from : flow.sources) compare(from, flow.destinations[0]);
+    for (const Piece to : flow.destinations) compare(flow.sources[0], to);
+    return read(flow.sources[0]).bytes;
+  }
+
+  bool clashes(const Flow& a, const Flow& b) const {
+    return measure(a) != 0 && measure(b) != 0 &&
+           (destination(a.destinations[0]) == source(b.sources[0]) ||
+            destination(b.destinations[0]) == source(a.sources[0]));
+  }
+
+  void add(const Flow& flow) {
+    const std::size_t bytes = measure(flow);
+    if (bytes == 0) return;
+    std::array<std::byte*, Table::most_pointers> pointers;
+    auto* end = pointers.begin();
+    for (const Piece from : flow.sources) *end++ = source(from);
+    for (const Piece to : flow.destinations) {
+      if (flow.reduces || destination(to) != pointers[0]) *end++ = destination(to);
+    }
+    add(flow.reduces ? Job::Kind::reduce : Job::Kind::copy, bytes, flow.sources.size(),
+        {pointers.begin(), end});
+  }
+
+  void add_exchange(const Flow& a, const Flow& b) {
+    const std::array pointers{source(a.sources[0]), source(b.sources[0]),
+                              destination(a.destinations[0]), destination(b.destinations[0])};
+    add(Job::Kind::exchange, measure(a), 2, pointers);
+  }
+
+  std::vector<Table> finish() { return std::move(tables_); }
+
+ private:
+  Extent read(Piece piece) const { return sides_[piece.rank].extents[piece.slice]; }
+  Extent written(Piece piece) const {
+    const std::span<const Extent> extents = sides_[piece.rank].extents;
+    return extents[extents.size() / 2 + piece.slice];
+  }
+  std::byte* source(Piece piece) const { return sides_[piece.rank].in + read(piece).offset; }
+  std::byte* destination(Piece piece) const {
+    return sides_[piece.rank].out + written(piece).offset;
+  }
+
+  void add(Job::Kind kind, std::size_t bytes, std::size_t sources,
+           std::span<std::byte* const> pointers) {
+    if (pointers.size() == sources) return;
+    if (tables_.empty() || tables_.back().job_count == Table::most_jobs ||
+        tables_.back().pointer_count + pointers.size() > Table::most_pointers) {
+      tables_.push_back({type_, op_, 0, 0, {}, {}});
+    }
+    Table& table = tables_.back();
+    const bool aligned = std::all_of(pointers.begin(), pointers.end(), [](std::byte* pointer) {
+      return reinterpret_cast<std::uintptr_t>(pointer) % pack_bytes == 0;
+    });
+    table.jobs[table.job_count++] = {bytes,
+                                     kind,
+                                     static_cast<std::uint8_t>(table.pointer_count),
+                                     static_cast<std::uint8_t>(sources),
+                                     static_cast<std::uint8_t>(pointers.size() - sources),
+                                     aligned};
+    for (std::byte* pointer : pointers) table.pointers[table.pointer_count++] = pointer;
+  }
+
+  std::span<const Side> sides_;
+  DataType type_;
+  Reduce op_;
+  std::vector<Table> tables_;
+};
+
+}  // namespace
+
+std::vector<Flow> fuse(Collective collective, int size, int root) {
+  // The first is mesh, whose reductions are one step each, and it cuts only data that has parts.
+  const Algorithm& mesh = algorithms_for(collective).front();
+  std::vector<Schedule> schedules;
+  schedules.reserve(size);
+  for (int rank = 0; rank < size; ++rank) schedules.push_back(mesh.build({rank, size, root}));
+
+  Interpreter interpreter;
+  for (int round = 0; round < schedules[0].rounds; ++round) {
+    // No mesh step sends what its own round has written.
+    for (const bool sends : {true, false}) {
+      for (int rank = 0; rank < size; ++rank) {
+        for (const Step& step : schedules[rank].steps) {
+          if (step.round != round || step.sends() != sends) continue;
+          interpreter.take(rank, step, schedules[rank].slices);
+        }
+      }
+    }
+  }
+  std::vector<Flow> flows = interpreter.flows();
+  find_mirrors(flows);
+  return flows;
+}
+
+std::vector<Extent> lay_out(const Call& call, const Shape& shape, int rank, int slices) {
+  using C = Collective;
+  const C kind = call.collective;
+  const bool gathers = kind == C::all_gather || kind == C::all_gather_v || kind == C::gather;
+  const bool scatters = has_parts(kind) && (reduces(kind) || kind == C::scatter);
+  const std::size_t element = size_of(shape.signature.type());
+  const int own_slice = has_parts(kind) ? rank : 0;
+
+  std::vector<Extent> extents(2 * static_cast<std::size_t>(slices));
+  lay_out_buffer(std::span(extents).first(slices), shape.in_bytes, has_parts(kind) && !gathers,
+                 is_uneven(kind) ? call.in_parts : Parts(), element, own_slice);
+  lay_out_buffer(std::span(extents).last(slices), shape.out_bytes, has_parts(kind) && !scatters,
+                 is_uneven(kind) ? call.out_parts : Parts(), element, own_slice);
+  return extents;
+}
+
+std::vector<Table> make_tables(std::span<const Flow> flows, std::span<const Side> sides,
+                               DataType type, Reduce op) {
+  Binder binder(sides, type, op);
+  for (int index = 0; index < std::ssize(flows); ++index) {
+    const Flow& flow = flows[index];
+    if (flow.mirror < 0 || !binder.clashes(flow, flows[flow.mirror])) {
+      binder.add(flow);
+    } else if (index < flow.mirror) {
+      binder.add_exchange(flow, flows[flow.mirror]);
+    }
+  }
+  return binder.finish();
+}
+
+}  // namespace shoal::detail::gpu

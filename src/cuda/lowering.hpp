@@ -1,0 +1,64 @@
+// From every rank's schedule to the jobs of one kernel. Pure.
+//
+// Where one rank can reach all buffers, no message needs to travel. So the schedules are run on
+// symbols, to learn which inputs end up in which outputs, and only that is left for the device.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "cuda/table.hpp"
+#include "engine/shape.hpp"
+
+namespace shoal::detail::gpu {
+
+struct Piece {
+  int rank;
+  int slice;
+
+  bool operator<(const Piece& other) const {
+    return rank != other.rank ? rank < other.rank : slice < other.slice;
+  }
+};
+
+// Slices of inputs, and the slices of outputs that get their reduction, or a copy of the only one.
+struct Flow {
+  std::vector<Piece> sources;
+  std::vector<Piece> destinations;
+  bool reduces = false;
+  // The flow that reads what this one overwrites in place, and overwrites what it reads; or -1.
+  int mirror = -1;
+};
+
+std::vector<Flow> fuse(Collective collective, int size, int root);
+
+// Where a slice lies in its buffer.
+struct Extent {
+  std::size_t offset = 0;
+  std::size_t bytes = 0;
+};
+
+// For `slices` slices of the input, and then as many of the output.
+std::vector<Extent> lay_out(const Call& call, const Shape& shape, int rank, int slices);
+
+// One rank's buffers, at the addresses that the kernel is to use.
+struct Side {
+  std::byte* in;
+  std::byte* out;
+  std::span<const Extent> extents;
+};
+
+// Thrown where two ranks of an uneven call differ about the part that passes between them.
+struct UnequalParts {
+  int sender;
+  int receiver;
+  std::size_t sent_bytes;
+  std::size_t expected_bytes;
+};
+
+// As few tables as hold the jobs. None if nothing has to move.
+std::vector<Table> make_tables(std::span<const Flow> flows, std::span<const Side> sides,
+                               DataType type, Reduce op);
+
+}  // namespace shoal::detail::gpu

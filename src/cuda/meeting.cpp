@@ -1,0 +1,226 @@
+#include "cuda/meeting.hpp"
+
+#include <cstring>
+#include <utility>
+
+#include "base/collective.hpp"
+#include "base/fail.hpp"
+#include "engine/task.hpp"
+
+namespace shoal::detail::gpu {
+namespace {
+
+// An error that already names its call.
+struct Fault {
+  Error error;
+};
+
+Buffer checked(Device& device, const Call& call, const char* name, const std::byte* data,
+               std::size_t bytes) {
+  if (bytes == 0) return {};
+  const std::optional<Allocation> allocation = device.find(data);
+  if (!allocation) {
+    fail(ErrorCode::invalid_argument, "{}: the {} is not in the memory of this rank's GPU.",
+         to_string(call.collective), name);
+  }
+  // Memory of other kinds may go on in the next mapping.
+  const auto room = static_cast<std::size_t>(allocation->base + allocation->bytes - data);
+  if (allocation->shareable && bytes > room) {
+    fail(ErrorCode::invalid_argument, "{}: the {} has {} bytes, but its allocation ends after {}.",
+         to_string(call.collective), name, bytes, room);
+  }
+  return {const_cast<std::byte*>(data), *allocation};
+}
+
+}  // namespace
+
+Meeting::Meeting(Site& site, const Call& call, Stream stream, SharedEvent start)
+    : site_(site), call_(call), start_(std::move(start)) {
+  const Shape shape = shape_of(call, site.rank, site.size);
+  const bool transfers = is_transfer(call.collective);
+  if (is_uneven(call.collective)) keep_parts(call_, parts_);
+  request_ = {
+      transfers ? Label{shape.signature.marked(static_cast<std::uint32_t>(call.tag)), 0, call.peer}
+                : Label{shape.signature},
+      shape,
+      checked(site.device, call, "input", shape.in, shape.in_bytes),
+      checked(site.device, call, "output", shape.out, shape.out_bytes),
+      lay_out(call, shape, site.rank, transfers ? 1 : site.size),
+      stream};
+}
+
+std::optional<Handle> Meeting::step(const std::exception_ptr& outcome) {
+  try {
+    try {
+      if (outcome) std::rethrow_exception(outcome);
+    } catch (const Error& symptom) {
+      throw Fault{site_.board.explain(request_.label, symptom)};
+    }
+    return (this->*next_)();
+  } catch (...) {
+    fail(diagnose());
+    return std::nullopt;
+  }
+}
+
+Meeting::Wait Meeting::then(Handle handle, Step next) {
+  next_ = next;
+  return handle;
+}
+
+Meeting::Wait Meeting::begin() {
+  if ((error_ = site_.error())) return std::nullopt;
+  if (is_collective()) request_.label.number = site_.board.start(request_.label.signature);
+  if (start_) site_.device.wait(request_.stream, start_.get());
+  if (is_collective()) return gather_offers();
+  return call_.collective == Collective::send ? send_offer() : receive_offer();
+}
+
+// The messages have one size in every collective, so that it is we who find a mismatch.
+Meeting::Wait Meeting::gather_offers() {
+  const auto extents = std::as_bytes(std::span(request_.extents));
+  message_.resize(sizeof(Offer) + extents.size());
+  const AsyncCalls calls = site_.carrier.async();
+  if (site_.rank == 0) {
+    messages_.resize(message_.size() * site_.size);
+    return then(calls.gather(message_, messages_, 0), &Meeting::lead);
+  }
+  loan_ = std::make_unique<Loan>(site_, request_, 0);
+  std::memcpy(message_.data(), &loan_->offer(), sizeof(Offer));
+  std::memcpy(message_.data() + sizeof(Offer), extents.data(), extents.size());
+  calls.gather(message_, Output(), 0);
+  return then(calls.broadcast(answer(), 0), &Meeting::follow_answer);
+}
+
+Meeting::Wait Meeting::lead() {
+  std::vector<Lender> lenders;
+  lenders.reserve(site_.size);
+  for (int rank = 1; rank < site_.size; ++rank) {
+    const auto* offer = reinterpret_cast<const Offer*>(&messages_[rank * message_.size()]);
+    if (offer->signature != request_.label.signature) {
+      throw Fault{site_.board.explain(
+          request_.label,
+          site_.board.error(request_.label, ErrorCode::mismatch, "the ranks' calls differ."))};
+    }
+    lenders.push_back(
+        {offer, {reinterpret_cast<const Extent*>(offer + 1), request_.extents.size()}});
+  }
+  if (!execute(site_, request_, site_.flows(request_.label.signature), lenders)) {
+    answer_ = Answer::through_host;
+  }
+  return then(site_.carrier.async().broadcast(answer(), 0), &Meeting::follow_answer);
+}
+
+Meeting::Wait Meeting::send_offer() {
+  loan_ = std::make_unique<Loan>(site_, request_, call_.peer);
+  answer_tag_ = loan_->offer().answer_tag;
+  const Input bytes(&loan_->offer(), sizeof(Offer), DataType::uint8);
+  return then(site_.carrier.async().send(bytes, call_.peer, call_.tag), &Meeting::await_answer);
+}
+
+Meeting::Wait Meeting::await_answer() {
+  return then(site_.answers.async().recv(answer(), call_.peer, answer_tag_),
+              &Meeting::follow_answer);
+}
+
+Meeting::Wait Meeting::receive_offer() {
+  const Output bytes(&sent_, sizeof(Offer), DataType::uint8);
+  return then(site_.carrier.async().recv(bytes, call_.peer, call_.tag), &Meeting::serve_sender);
+}
+
+Meeting::Wait Meeting::serve_sender() {
+  request_.label.peer = call_.peer = sent_.rank;
+  answer_tag_ = sent_.answer_tag;
+  const Signature ours = request_.label.signature;
+  if (sent_.signature.count != ours.count || sent_.signature.type() != ours.type()) {
+    throw Fault{site_.board.error(
+        request_.label, ErrorCode::mismatch,
+        fmt::format("{} sent {}, but {} expects {}. A receive must have the sender's type and "
+                    "count.",
+                    site_.board.name_of(call_.peer), sent_.signature.arguments(),
+                    site_.board.name_of(site_.rank), ours.arguments()))};
+  }
+  if (call_.source != nullptr) *call_.source = call_.peer;
+  const Flow flow{{{1, 0}}, {{0, 0}}};
+  const std::array<Extent, 2> extents{{{0, request_.shape.out_bytes}, {}}};
+  const Lender sender{&sent_, extents};
+  if (!execute(site_, request_, {&flow, 1}, {&sender, 1})) answer_ = Answer::through_host;
+  return then(site_.answers.async().send(answer(), call_.peer, answer_tag_),
+              &Meeting::follow_answer);
+}
+
+Meeting::Wait Meeting::follow_answer() {
+  settle_loan();
+  return answer_ == Answer::launched ? finish() : run_on_host();
+}
+
+Meeting::Wait Meeting::run_on_host() {
+  const Shape& shape = request_.shape;
+  host_in_ = site_.pools->stage(request_.stream, shape.in_bytes, Residence::pinned_host);
+  host_out_ = site_.pools->stage(request_.stream, shape.out_bytes, Residence::pinned_host);
+  if (host_in_) site_.device.copy(request_.stream, shape.in, host_in_.get(), shape.in_bytes);
+  site_.device.synchronize(request_.stream);
+
+  Call call = call_;
+  call.in.data = host_in_.get();
+  call.out.data = host_out_.get();
+  call.tag = answer_tag_ + 1;
+  call.source = nullptr;
+  return then((is_collective() ? site_.carrier : site_.answers).async().run(call),
+              &Meeting::upload);
+}
+
+Meeting::Wait Meeting::upload() {
+  copy_output(site_.device, request_, host_out_.get());
+  return finish();
+}
+
+Meeting::Wait Meeting::finish() {
+  host_in_ = host_out_ = nullptr;
+  if (is_collective()) site_.board.finish(request_.label.number);
+  return std::nullopt;
+}
+
+void Meeting::settle_loan() {
+  if (const std::unique_ptr<Loan> loan = std::move(loan_)) loan->settle();
+}
+
+// Of the current exception.
+Error Meeting::diagnose() {
+  Board& board = site_.board;
+  const Label& label = request_.label;
+  const auto own = [&](ErrorCode code, const char* what) {
+    return board.error(label, code, fmt::format("{} failed: {}", board.name_of(site_.rank), what));
+  };
+  try {
+    throw;
+  } catch (const Fault& fault) {
+    return fault.error;
+  } catch (const Withdrawn&) {
+    return board.explain(label, own(ErrorCode::aborted, "a peer took back its buffers."));
+  } catch (const UnequalParts& parts) {
+    const DataType type = label.signature.type();
+    return board.error(
+        label, ErrorCode::mismatch,
+        fmt::format("{0} sends {1} x {2} to {3}, which expects {4} x {2}. The two ends of each "
+                    "part must give the same count.",
+                    board.name_of(parts.sender), parts.sent_bytes / size_of(type), to_string(type),
+                    board.name_of(parts.receiver), parts.expected_bytes / size_of(type)));
+  } catch (const Error& error) {
+    return own(error.code(), error.what());
+  } catch (const std::exception&) {
+    return own(ErrorCode::system, "it ran out of memory.");
+  }
+}
+
+void Meeting::fail(const Error& error) {
+  error_ = site_.fail(error);
+  try {
+    settle_loan();
+  } catch (const Error& second) {
+    site_.fail(second);
+  }
+  host_in_ = host_out_ = nullptr;
+}
+
+}  // namespace shoal::detail::gpu

@@ -1,0 +1,71 @@
+// The host's part in one call: a few steps, with a call of the engine between each and the next.
+// Rank 0 executes every collective, so that a GPU need not switch between processes, and only one
+// process opens the others' memory. A transfer is executed by its receiver.
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "cuda/loan.hpp"
+#include "shoal/handle.hpp"
+
+namespace shoal::detail::gpu {
+
+// For one thread at a time.
+class Meeting {
+ public:
+  // Throws on a bad argument. If there is a `start`, the stream waits for it first.
+  Meeting(Site& site, const Call& call, Stream stream, SharedEvent start);
+  Meeting(const Meeting&) = delete;
+  Meeting& operator=(const Meeting&) = delete;
+
+  bool is_collective() const { return request_.label.peer == nobody; }
+  // Returns what must end before the next step, which is given its error. Returns nothing once the
+  // call is enqueued, or has failed.
+  std::optional<Handle> step(const std::exception_ptr& outcome);
+  const std::exception_ptr& error() const { return error_; }
+
+ private:
+  using Wait = std::optional<Handle>;
+  using Step = Wait (Meeting::*)();
+  enum class Answer : std::uint8_t { launched, through_host };
+
+  Wait then(Handle handle, Step next);
+  Wait begin();
+  Wait gather_offers();
+  Wait lead();
+  Wait send_offer();
+  Wait await_answer();
+  Wait receive_offer();
+  Wait serve_sender();
+  Wait follow_answer();
+  Wait run_on_host();
+  Wait upload();
+  Wait finish();
+
+  Output answer() { return {&answer_, 1, DataType::uint8}; }
+  void settle_loan();
+  Error diagnose();
+  void fail(const Error& error);
+
+  Site& site_;
+  Call call_;
+  std::vector<std::size_t> parts_;
+  Request request_;
+  SharedEvent start_;
+  Step next_ = &Meeting::begin;
+  std::exception_ptr error_;
+
+  std::unique_ptr<Loan> loan_;
+  std::vector<std::byte> message_;   // An offer and its extents.
+  std::vector<std::byte> messages_;  // On rank 0, everybody's.
+  Offer sent_{};                     // What a receiver has been sent.
+  int answer_tag_ = 0;
+  Answer answer_ = Answer::launched;
+  std::shared_ptr<std::byte> host_in_;
+  std::shared_ptr<std::byte> host_out_;
+};
+
+}  // namespace shoal::detail::gpu

@@ -1,0 +1,97 @@
+// Takes a rank's meetings through their steps. Collectives go one after another, and transfers each
+// on its own. A blocking call steps on its caller; the others step in the engine's callbacks.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "cuda/meeting.hpp"
+
+namespace shoal::detail::gpu {
+
+using Callback = std::function<void(std::exception_ptr)>;
+
+// One call or one batch. Its member's mutex guards it until it has ended, and then only
+// whoever ended it touches the callbacks.
+struct Task {
+  std::size_t unfinished = 0;
+  bool is_async = false;
+  bool ended = false;
+  std::exception_ptr error;
+  SharedEvent end;  // Of an asynchronous task, unless the device is broken.
+  std::vector<Callback> callbacks;
+};
+
+// Any thread may use it.
+class Member : public std::enable_shared_from_this<Member> {
+ public:
+  // The member closes when the last copy of this pointer goes. It may live on a moment longer.
+  static std::shared_ptr<Member> open(const Communicator& host, const std::shared_ptr<Device>& gpu,
+                                      const cuda::Options& options);
+  Member(const Communicator& host, const std::shared_ptr<Device>& gpu,
+         const cuda::Options& options);
+
+  // Throws in a forked child.
+  Site& site();
+
+  // Blocks until the calls are in the stream, and throws their error.
+  void run(std::span<const Call> calls, Stream stream);
+  // Never waits for a peer.
+  std::shared_ptr<Task> start(std::span<const Call> calls, Stream after);
+  bool has_ended(const Task& task);
+  void wait(const Task& task);
+  // Waits, and makes the stream follow an asynchronous task. Throws the task's error.
+  void join(const Task& task, Stream stream);
+  void call_at_end(Task& task, const Callback& callback);
+
+  // Runs a wait for the device, and then throws the communicator's error, if any.
+  void checked(const std::function<void()>& wait);
+  void abort(const char* how);
+
+ private:
+  struct Entry {
+    Entry(Site& site, const Call& call, Stream stream, const SharedEvent& start)
+        : meeting(site, call, stream, start) {}
+
+    Meeting meeting;
+    std::shared_ptr<Task> task;
+    Handle awaited;  // Under the mutex.
+  };
+  using Entries = std::list<Entry>;
+  using Endings = std::vector<std::shared_ptr<Task>>;
+
+  std::shared_ptr<Task> submit(std::span<const Call> calls, Stream stream,
+                               const SharedEvent& start);
+  void advance(Entries::iterator entry, std::exception_ptr outcome, bool may_block);
+  // Returns the collective that is next to start, if it falls to the caller.
+  std::optional<Entries::iterator> end(Entries::iterator entry, Endings& ended);
+  void wait_until(const std::function<bool()>& condition, const Task* task);
+  void refuse_capture(Stream stream);
+  [[noreturn]] void fail_on_device(const Error& error);
+  void watch();
+  void close();
+
+  Site site_;
+  const ForkCheck fork_;
+  Stream side_stream_ = nullptr;
+  std::thread watchdog_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::condition_variable closing_;
+  std::uint64_t changes_ = 0;
+  bool closed_ = false;
+  Entries collectives_;  // The first is under way.
+  Entries transfers_;
+};
+
+}  // namespace shoal::detail::gpu
