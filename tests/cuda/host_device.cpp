@@ -1,0 +1,306 @@
+#include "cuda/host_device.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "shoal/error.hpp"
+#include "support/reference.hpp"
+
+// How far a stream has got.
+struct Progress {
+  void await(std::uint64_t point) {
+    std::unique_lock lock(mutex);
+    changed.wait(lock, [&] { return ended >= point; });
+  }
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::function<void()>> items;
+  std::uint64_t added = 0;
+  std::uint64_t ended = 0;
+};
+
+struct CUevent_st {
+  void await() const {
+    if (progress) progress->await(point);
+  }
+
+  std::shared_ptr<Progress> progress;
+  std::uint64_t point = 0;
+};
+
+struct CUstream_st {
+  CUstream_st() : thread([this] { serve(); }) {}
+  ~CUstream_st() { add(nullptr); }
+
+  void add(std::function<void()> item) const {
+    const std::lock_guard lock(progress->mutex);
+    progress->items.push_back(std::move(item));
+    ++progress->added;
+    progress->changed.notify_all();
+  }
+  CUevent_st end() const {
+    const std::lock_guard lock(progress->mutex);
+    return {progress, progress->added};
+  }
+  void serve() const {
+    std::unique_lock lock(progress->mutex);
+    for (bool goes_on = true; goes_on; ++progress->ended, progress->changed.notify_all()) {
+      progress->changed.wait(lock, [&] { return !progress->items.empty(); });
+      const std::function<void()> item = std::move(progress->items.front());
+      progress->items.pop_front();
+      lock.unlock();
+      goes_on = item != nullptr;
+      if (goes_on) item();
+      lock.lock();
+    }
+  }
+
+  std::shared_ptr<Progress> progress = std::make_shared<Progress>();
+  std::jthread thread;
+};
+
+namespace shoal::test {
+namespace {
+
+using namespace detail::gpu;
+
+struct Block {
+  Allocation allocation;
+  int gpu;
+  int file;  // Negative if it is another process's.
+};
+
+// The process's device memory, by address.
+struct AddressSpace {
+  std::optional<Block> find(const void* address) {
+    const auto* at = static_cast<const std::byte*>(address);
+    const std::lock_guard lock(mutex);
+    const auto next = blocks.upper_bound(at);
+    if (next == blocks.begin()) return std::nullopt;
+    const Block& block = std::prev(next)->second;
+    if (at >= block.allocation.base + block.allocation.bytes) return std::nullopt;
+    return block;
+  }
+  std::byte* map(int file, std::size_t bytes, int gpu, bool shareable, bool own) {
+    auto* base =
+        static_cast<std::byte*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+    if (base == MAP_FAILED) throw std::bad_alloc();
+    const std::lock_guard lock(mutex);
+    blocks[base] = {{base, bytes, ++last_id, shareable}, gpu, own ? file : -1};
+    return base;
+  }
+  void unmap(std::byte* base) {
+    const std::lock_guard lock(mutex);
+    const Block block = blocks.extract(base).mapped();
+    munmap(base, block.allocation.bytes);
+    if (block.file >= 0) close(block.file);
+  }
+
+  std::mutex mutex;
+  std::map<const std::byte*, Block> blocks;
+  std::uint64_t last_id = 0;
+} address_space;
+
+struct Shared {
+  int process;
+  int file;
+  int gpu;
+  std::size_t bytes;
+};
+
+std::atomic<std::uint32_t>& word_of(Flag flag) {
+  return *reinterpret_cast<std::atomic<std::uint32_t>*>(flag.address);
+}
+
+void reduce(const Table& table, std::span<std::byte* const> sources, std::span<std::byte> result) {
+  const std::size_t width = size_of(table.type);
+  std::vector<std::uint64_t> elements(sources.size());
+  for (std::size_t at = 0; at < result.size(); at += width) {
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      std::memcpy(&elements[i], sources[i] + at, width);
+      if (table.type == DataType::boolean) elements[i] = elements[i] != 0 ? 1 : 0;
+    }
+    const std::uint64_t bits = reduce_element(table.type, table.op, elements);
+    std::memcpy(&result[at], &bits, width);
+  }
+}
+
+class Implementation final : public HostDevice {
+ public:
+  explicit Implementation(const Traits& traits) : traits_(traits) {}
+
+  Uuid uuid() const override { return {static_cast<std::byte>(traits_.number)}; }
+  bool reach(const Uuid& other) override {
+    const std::lock_guard lock(mutex_);
+    if (traits_.has_peer_access) reached_.insert(static_cast<int>(other[0]));
+    return traits_.has_peer_access;
+  }
+  bool is_broken() noexcept override { return broken_; }
+
+  std::optional<Allocation> find(const void* address) override {
+    const std::optional<Block> block = address_space.find(address);
+    if (!block || block->gpu != traits_.number) return std::nullopt;
+    return block->allocation;
+  }
+  std::byte* allocate(std::size_t bytes, Residence residence) override {
+    return allocate(bytes, residence == Residence::device ? traits_.number : -1, true);
+  }
+  std::byte* allocate_unshareable(std::size_t bytes) override {
+    return allocate(bytes, traits_.number, false);
+  }
+  void free(std::byte* memory, Residence /*residence*/) noexcept override {
+    address_space.unmap(memory);
+  }
+
+  std::optional<IpcHandle> share(std::byte* base) override {
+    const Block block = address_space.find(base).value();
+    if (!block.allocation.shareable) throw Error(ErrorCode::system, "it cannot be shared.");
+    const Shared shared{getpid(), block.file, block.gpu, block.allocation.bytes};
+    IpcHandle handle{};
+    std::memcpy(handle.data(), &shared, sizeof shared);
+    return handle;
+  }
+  std::byte* open(const IpcHandle& handle) override {
+    Shared shared{};
+    std::memcpy(&shared, handle.data(), sizeof shared);
+    const std::string path =
+        "/proc/" + std::to_string(shared.process) + "/fd/" + std::to_string(shared.file);
+    const int file = traits_.has_ipc ? ::open(path.c_str(), O_RDWR) : -1;
+    if (file < 0) return nullptr;
+    std::byte* base = address_space.map(file, shared.bytes, shared.gpu, true, false);
+    ::close(file);
+    ++opens;
+    return base;
+  }
+  void close(std::byte* base) noexcept override {
+    address_space.unmap(base);
+    ++closes;
+  }
+  std::byte* pin(std::byte* pages, std::size_t /*bytes*/) override { return pages; }
+  void unpin(std::byte* /*pages*/) noexcept override {}
+
+  Stream make_stream() override {
+    const std::lock_guard lock(mutex_);
+    return streams_.emplace_back(std::make_unique<CUstream_st>()).get();
+  }
+  // Its work goes on, and it ends with the device.
+  void destroy(Stream /*stream*/) noexcept override {}
+  bool is_capturing(Stream /*stream*/) override { return check(), false; }
+  Event make_event() override { return new CUevent_st; }
+  void destroy(Event event) noexcept override { delete event; }
+  bool has_passed(Event event) override {
+    check();
+    const std::lock_guard lock(event->progress->mutex);
+    return event->progress->ended >= event->point;
+  }
+
+  void record(Stream stream, Event event) override { check(), *event = stream->end(); }
+  void wait(Stream stream, Event event) override {
+    add(stream, [point = *event] { point.await(); });
+  }
+  void raise(Stream stream, Flag flag) override {
+    add(stream, [flag] { word_of(flag) = flag.value; });
+  }
+  void wait(Stream stream, std::span<const Flag> flags) override {
+    for (const Flag flag : flags) {
+      add(stream, [this, flag] {
+        while (!broken_ && static_cast<std::int32_t>(word_of(flag) - flag.value) < 0) {
+          std::this_thread::sleep_for(std::chrono::microseconds(20));
+        }
+      });
+    }
+  }
+  void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) override {
+    add(stream, [=] { std::memcpy(to, from, bytes); });
+  }
+  void launch(Stream stream, const Table& table) override {
+    ++launches;
+    add(stream, [this, table] {
+      for (const Job& job : std::span(table.jobs, table.job_count)) run(table, job);
+    });
+  }
+
+  void synchronize(Stream stream) override { stream->end().await(), check(); }
+  void synchronize(Event event) override { event->await(), check(); }
+  void drain() noexcept override {
+    std::unique_lock lock(mutex_);
+    std::vector<CUevent_st> ends;
+    ends.reserve(streams_.size());
+    for (const auto& stream : streams_) ends.push_back(stream->end());
+    lock.unlock();
+    for (const CUevent_st& end : ends) end.await();
+  }
+
+ private:
+  void check() const {
+    if (broken_) throw Error(ErrorCode::system, "an illegal memory access was encountered.");
+  }
+
+  void add(Stream stream, const std::function<void()>& item) {
+    check();
+    stream->add([this, item] {
+      if (!broken_) item();
+    });
+  }
+
+  std::byte* allocate(std::size_t bytes, int gpu, bool shareable) {
+    if (bytes > largest_allocation) throw Error(ErrorCode::system, "out of memory.");
+    const int file = memfd_create("device-memory", MFD_CLOEXEC);
+    if (file < 0 || ftruncate(file, static_cast<off_t>(bytes)) != 0) throw std::bad_alloc();
+    return address_space.map(file, bytes, gpu, shareable, true);
+  }
+
+  bool may_touch(const std::byte* data, const Job& job) {
+    const std::optional<Block> block = address_space.find(data);
+    if (!block || data + job.bytes > block->allocation.base + block->allocation.bytes) return false;
+    if (job.aligned && reinterpret_cast<std::uintptr_t>(data) % pack_bytes != 0) return false;
+    const std::lock_guard lock(mutex_);
+    return block->gpu == traits_.number ||
+           (block->allocation.shareable && reached_.contains(block->gpu));
+  }
+
+  void run(const Table& table, const Job& job) {
+    const std::span pointers(table.pointers + job.first, job.sources + job.destinations);
+    if (!std::all_of(pointers.begin(), pointers.end(),
+                     [&](const std::byte* data) { return may_touch(data, job); })) {
+      broken_ = true;
+      return;
+    }
+    kernel_bytes += job.bytes * pointers.size();
+    std::vector<std::byte> result(pointers[0], pointers[0] + job.bytes);
+    if (job.kind == Job::Kind::reduce) reduce(table, pointers.first(job.sources), result);
+    if (job.kind == Job::Kind::exchange) std::memmove(pointers[3], pointers[1], job.bytes);
+    const int count = job.kind == Job::Kind::exchange ? 1 : job.destinations;
+    for (std::byte* to : pointers.subspan(job.sources, count)) {
+      std::memcpy(to, result.data(), job.bytes);
+    }
+  }
+
+  Traits traits_;
+  std::atomic<bool> broken_{false};
+  std::mutex mutex_;
+  std::set<int> reached_;
+  std::vector<std::unique_ptr<CUstream_st>> streams_;
+};
+
+}  // namespace
+
+std::shared_ptr<HostDevice> HostDevice::make(const Traits& traits) {
+  return std::make_shared<Implementation>(traits);
+}
+
+}  // namespace shoal::test

@@ -1,0 +1,33 @@
+// A GPU made of threads and memory files, as strict as a real one: its streams run behind the host,
+// and a kernel that touches memory which it may not breaks the device.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <limits>
+#include <memory>
+
+#include "cuda/device.hpp"
+
+namespace shoal::test {
+
+class HostDevice : public detail::gpu::Device {
+ public:
+  struct Traits {
+    int number = 0;  // Devices with one number are one GPU, in any process.
+    bool has_peer_access = true;
+    bool has_ipc = true;
+  };
+  static std::shared_ptr<HostDevice> make(const Traits& traits);
+
+  // As from a stream-ordered pool.
+  virtual std::byte* allocate_unshareable(std::size_t bytes) = 0;
+
+  std::atomic<std::size_t> largest_allocation{std::numeric_limits<std::size_t>::max()};
+  std::atomic<std::size_t> launches{0};
+  std::atomic<std::size_t> kernel_bytes{0};  // Read and written.
+  std::atomic<std::size_t> opens{0};
+  std::atomic<std::size_t> closes{0};
+};
+
+}  // namespace shoal::test

@@ -1,0 +1,108 @@
+// Runs one test on a real GPU and on its stand-in, with ranks as threads and as processes.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "cuda/host_device.hpp"
+#include "shoal/cuda.hpp"
+#include "support/ranks.hpp"
+
+namespace shoal::test {
+
+using detail::gpu::Device;
+
+enum class Hardware : bool { host, gpu };
+enum class Ranks : bool { threads, processes };
+enum class Sharing : bool { possible, impossible };
+
+// Asks in a child, since a process that has started the driver cannot fork ranks.
+bool has_gpu();
+
+// A function of the real driver, for what `Device` does not offer.
+void* driver_function(const char* name);
+template <class... Arguments>
+int call_driver(const char* name, Arguments... arguments) {
+  return reinterpret_cast<int (*)(Arguments...)>(driver_function(name))(arguments...);
+}
+
+void make_context_current();
+
+// One rank, with a stream.
+class Rig {
+ public:
+  Rig(const Communicator& world, std::shared_ptr<Device> device, const cuda::Options& options = {});
+  Rig(const Rig&) = delete;
+  Rig& operator=(const Rig&) = delete;
+  ~Rig();
+
+  // Null on a real GPU.
+  HostDevice* stand_in() const { return dynamic_cast<HostDevice*>(device.get()); }
+  cuda::StreamCalls calls() const { return gpu.on(stream); }
+
+  // These last until `free`, or as long as the rig.
+  std::byte* allocate(std::size_t bytes, Sharing sharing = Sharing::possible);
+  Output floats(std::size_t count, float value, Sharing sharing = Sharing::possible);
+  void free(void* memory);
+  // Both wait for the stream.
+  void copy(const void* from, void* to, std::size_t bytes) const;
+  testing::AssertionResult holds(Output floats, float value) const;
+
+  // Makes the call on copies of the trial's buffers, at the same alignment, and checks it. The seed
+  // chooses the kind of each buffer's memory, and whether the call is asynchronous.
+  void run(const Case& what);
+
+  const Communicator world;
+  const int rank;
+  const int size;
+  const std::shared_ptr<Device> device;
+  const cuda::Communicator gpu;
+  cuda::Stream stream;
+
+ private:
+  std::vector<std::byte*> allocations_;
+  std::array<std::byte*, 2> arenas_{};
+};
+
+// Holds back a stream from `close` until `open`. Making and destroying it may wait for the device.
+class Gate {
+ public:
+  explicit Gate(const Rig& rig);
+  Gate(const Gate&) = delete;
+  Gate& operator=(const Gate&) = delete;
+  ~Gate();
+
+  void close();
+  void open() { *word_ = turn_; }
+
+ private:
+  const Rig& rig_;
+  std::shared_ptr<void> page_;
+  std::atomic<std::uint32_t>* word_;
+  std::byte* address_;
+  std::uint32_t turn_ = 0;
+};
+
+class OnDevice : public testing::TestWithParam<Hardware> {
+ protected:
+  void SetUp() override;
+  static bool is_real() { return GetParam() == Hardware::gpu; }
+  static std::shared_ptr<Device> open();
+
+  // In a process that may start the driver.
+  static void apart(const std::function<void()>& body);
+  static void on(Ranks kind, int size, const std::function<void(Rig&)>& body,
+                 const Options& options = {});
+  static void on_both(int size, const std::function<void(Rig&)>& body, const Options& options = {});
+};
+
+#define SHOAL_ON_BOTH_DEVICES(suite)                                                    \
+  INSTANTIATE_TEST_SUITE_P(Cuda, suite, testing::Values(Hardware::host, Hardware::gpu), \
+                           testing::PrintToStringParamName())
+
+void PrintTo(Hardware hardware, std::ostream* stream);
+
+}  // namespace shoal::test
