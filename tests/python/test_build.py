@@ -1,6 +1,7 @@
 """The adapter is compiled once. But for the first, these tests use a stand-in for the compiler."""
 
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -82,7 +83,7 @@ def test_a_build_ahead_of_time_serves_users_without_a_compiler(cache, monkeypatc
     assert path.parent == build.ENVIRONMENT_CACHE
     monkeypatch.setenv("CXX", "absent")
     # The stand-in's output is found, though it is no library.
-    with pytest.raises(build.BuildError, match=f"does not load.*Delete {path}"):
+    with pytest.raises(build.BuildError, match=f"does not load.*Delete {re.escape(str(path))}"):
         build.load()
 
 
