@@ -44,38 +44,36 @@ class Calls {
  public:
   /// In place: `in` is `out`.
   auto all_reduce(Input in, Output out, Reduce op = Reduce::sum) const {
-    return submit({.collective = Collective::all_reduce, .in = in, .out = out, .op = op});
+    return submit(Collective::all_reduce, in, out, op);
   }
   /// Only the root's `out` is used. In place: `in` is `out`.
   auto reduce(Input in, Output out, int root, Reduce op = Reduce::sum) const {
-    return submit({.collective = Collective::reduce, .in = in, .out = out, .op = op, .peer = root});
+    return submit(Collective::reduce, in, out, op, root);
   }
   auto broadcast(Output data, int root) const { return broadcast(data, data, root); }
   /// Only the root's `in` is used.
   auto broadcast(Input in, Output out, int root) const {
-    return submit({.collective = Collective::broadcast, .in = in, .out = out, .peer = root});
+    return submit(Collective::broadcast, in, out, Reduce::sum, root);
   }
   /// In place: `part` is this rank's part of `whole`.
   auto all_gather(Input part, Output whole) const {
-    return submit({.collective = Collective::all_gather, .in = part, .out = whole});
+    return submit(Collective::all_gather, part, whole);
   }
   /// In place: `part` is this rank's part of `whole`.
   auto reduce_scatter(Input whole, Output part, Reduce op = Reduce::sum) const {
-    return submit({.collective = Collective::reduce_scatter, .in = whole, .out = part, .op = op});
+    return submit(Collective::reduce_scatter, whole, part, op);
   }
   /// Only the root's `whole` is used. In place: `part` is the root's part of it.
   auto gather(Input part, Output whole, int root) const {
-    return submit({.collective = Collective::gather, .in = part, .out = whole, .peer = root});
+    return submit(Collective::gather, part, whole, Reduce::sum, root);
   }
   /// Only the root's `whole` is used. In place: `part` is the root's part of it.
   auto scatter(Input whole, Output part, int root) const {
-    return submit({.collective = Collective::scatter, .in = whole, .out = part, .peer = root});
+    return submit(Collective::scatter, whole, part, Reduce::sum, root);
   }
   /// Part j of `in` becomes this rank's part of rank j's `out`. In place: `in` is `out`.
-  auto all_to_all(Input in, Output out) const {
-    return submit({.collective = Collective::all_to_all, .in = in, .out = out});
-  }
-  auto barrier() const { return submit({.collective = Collective::barrier}); }
+  auto all_to_all(Input in, Output out) const { return submit(Collective::all_to_all, in, out); }
+  auto barrier() const { return submit(Collective::barrier, {}, {}); }
 
   /// In place: `part` is this rank's part of `whole`.
   auto all_gather_v(Input part, Output whole, Parts parts) const {
@@ -113,6 +111,12 @@ class Calls {
 
  private:
   auto submit(const Call& call) const { return static_cast<const Runner*>(this)->run(call); }
+  // With every field spelt out. Otherwise GCC clears the whole first, which slows a small call.
+  auto submit(Collective collective, Input in, Output out, Reduce op = Reduce::sum,
+              int root = 0) const {
+    const std::span<const std::size_t> none;
+    return submit({collective, in, out, op, root, 0, nullptr, {none, none}, {none, none}});
+  }
 };
 
 /// Sends and receives that start together, so that none can block another.

@@ -40,12 +40,4 @@ class Doorbell {
   std::atomic<std::uint32_t> word_{0};
 };
 
-inline void relax_cpu() {
-#if defined(__x86_64__) || defined(__i386__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 }  // namespace shoal::detail

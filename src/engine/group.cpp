@@ -17,8 +17,12 @@ constexpr Allowance no_waiting{0, 0, 2};
 // Holds the token. On release it tells everybody concerned what happened meanwhile.
 class Group::Turn {
  public:
-  explicit Turn(Group& group) : group_(group), was_listed_(lock(group)) {}
-  Turn(Group& group, std::adopt_lock_t /*locked*/) : group_(group), was_listed_(group.listed_) {}
+  struct Taken {};
+  explicit Turn(Group& group) : group_(group) {
+    group.token_.take();
+    was_listed_ = group.listed_;
+  }
+  Turn(Group& group, Taken /*already*/) : group_(group), was_listed_(group.listed_) {}
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
 
@@ -28,7 +32,7 @@ class Group::Turn {
     const bool listed = group_.listed_ = group_.busy();
     if (listed && !was_listed_) progress.add(group_.shared_from_this());
     if (was_listed_ && !listed) progress.remove(group_);
-    group_.token_.unlock();
+    group_.token_.release();
     // A call that began and ended in this turn concerns no other thread.
     if (was_listed_ ? endings.any() || submitted : listed) progress.wake_drivers();
     // Last, since a callback may destroy the group.
@@ -39,15 +43,6 @@ class Group::Turn {
   bool submitted = false;
 
  private:
-  static bool lock(Group& group) {
-    if (!group.token_.try_lock()) {
-      ++group.contenders_;
-      group.token_.lock();
-      --group.contenders_;
-    }
-    return group.listed_;
-  }
-
   Group& group_;
   bool was_listed_;
 };
@@ -60,10 +55,54 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
       operation_(mailbox_, context_->kernels),
       watch_(mailbox_, operation_, settings.timeout) {}
 
+inline void Group::begin(const Call& call, const Shape& shape) {
+  const Plan& plan = planner_.plan_for(shape.signature, shape.bytes);
+  const Signature signature = shape.signature.marked(mark_, plan.algorithm);
+  mark_ = signature.next_mark();
+  mailbox_.post().history.start(++started_, signature);
+  operation_.start(call, shape, plan, signature);
+}
+
+// Most blocking collectives find the group idle and never stall. They need no place in its queue.
 void Group::run(const Call& call) {
+  const Shape shape = shape_of(call, mailbox_.rank(), mailbox_.size());
+  check_may_block();
+  token_.take();
+  if (listed_ || error_ || is_transfer(call.collective)) return queue(call, shape, Arrival::fresh);
+  Patience patience(context_->progress.first_allowance(), mailbox_, token_,
+                    context_->progress.courtesy());
+  bool completed = false;
+  std::exception_ptr thrown;
+  try {
+    begin(call, shape);
+    completed = operation_.advance(patience);
+  } catch (...) {
+    thrown = std::current_exception();
+  }
+  if (!completed) return queue(call, shape, Arrival::started, thrown);
+  mailbox_.post().history.finish(started_);
+  mailbox_.wake_peers();
+  token_.release();
+}
+
+// With the token, which it releases.
+void Group::queue(const Call& call, const Shape& shape, Arrival arrival,
+                  const std::exception_ptr& thrown) {
   Task task(1);
-  Request request{&call, shape_of(call, mailbox_.rank(), mailbox_.size()), &task};
-  run(task, {&request, 1});
+  Request request{&call, shape, &task};
+  {
+    Turn turn(*this, Turn::Taken());
+    turn.submitted = true;
+    if (arrival == Arrival::fresh) {
+      submit({&request, 1}, context_->progress.first_allowance(), turn.endings);
+    } else {
+      collectives_.push(request);
+      running_ = true;
+      if (thrown) fail(thrown, turn.endings);
+    }
+  }
+  context_->progress.wait(task);
+  task.throw_if_failed();
 }
 
 void Group::run(std::span<const Call> batch) {
@@ -77,17 +116,13 @@ void Group::run(std::span<const Call> batch) {
   for (const Call& call : batch) {
     requests.push_back({&call, shape_of(call, mailbox_.rank(), mailbox_.size()), &task});
   }
-  run(task, requests);
-}
-
-inline void Group::run(Task& task, std::span<Request> requests) {
   check_may_block();
   {
     Turn turn(*this);
     turn.submitted = true;
     submit(requests, context_->progress.first_allowance(), turn.endings);
   }
-  if (!task.done()) context_->progress.wait(task);
+  context_->progress.wait(task);
   task.throw_if_failed();
 }
 
@@ -107,7 +142,7 @@ inline void Group::submit(std::span<Request> requests, Allowance allowance, Endi
     try {
       transfers_ = std::make_unique<Transfers>(mailbox_, context_->kernels);
     } catch (...) {
-      fail_with_current_exception(endings);
+      fail(std::current_exception(), endings);
     }
   }
   for (Request& request : requests) {
@@ -123,12 +158,12 @@ inline void Group::submit(std::span<Request> requests, Allowance allowance, Endi
 }
 
 bool Group::try_advance(Allowance allowance) {
-  if (contenders_ != 0 || !token_.try_lock()) {
+  if (token_.is_contended() || !token_.try_take()) {
     // The holder may need this core.
     sched_yield();
     return true;
   }
-  Turn turn(*this, std::adopt_lock);
+  Turn turn(*this, Turn::Taken());
   const std::uint64_t before = steps();
   advance(allowance, turn.endings);
   return steps() != before || turn.endings.any();
@@ -137,7 +172,7 @@ bool Group::try_advance(Allowance allowance) {
 inline void Group::advance(Allowance allowance, Endings& endings) {
   // Waiting for one kind of call would hold up the other.
   if (!collectives_.empty() && has_transfers()) allowance.polls = allowance.yields = 0;
-  Patience patience(allowance, mailbox_, contenders_);
+  Patience patience(allowance, mailbox_, token_, context_->progress.courtesy());
   try {
     advance_collectives(patience, endings);
     while (has_transfers()) {
@@ -149,25 +184,16 @@ inline void Group::advance(Allowance allowance, Endings& endings) {
       }
     }
   } catch (...) {
-    fail_with_current_exception(endings);
+    fail(std::current_exception(), endings);
   }
 }
 
 inline void Group::advance_collectives(Patience& patience, Endings& endings) {
   while (const Request* request = collectives_.front()) {
-    History& history = mailbox_.post().history;
-    if (!running_) {
-      const Shape& shape = request->shape;
-      const Plan& plan = planner_.plan_for(shape.signature, shape.bytes);
-      const Signature signature = shape.signature.marked(mark_, plan.algorithm);
-      mark_ = signature.next_mark();
-      history.start(++started_, signature);
-      operation_.start(*request->call, shape, plan, signature);
-      running_ = true;
-    }
+    if (!std::exchange(running_, true)) begin(*request->call, request->shape);
     if (!operation_.advance(patience)) return;
     running_ = false;
-    history.finish(started_);
+    mailbox_.post().history.finish(started_);
     endings.end(collectives_.pop());
     if (collectives_.empty()) return;
     // Somebody may be waiting for the call that has just ended.
@@ -185,7 +211,7 @@ void Group::inspect(Clock::time_point now) {
     advance(no_waiting, turn.endings);
     if (watch_.still_holds(*alarm, transfers_.get())) fail(alarm->error, turn.endings);
   } catch (...) {
-    fail_with_current_exception(turn.endings);
+    fail(std::current_exception(), turn.endings);
   }
 }
 
@@ -199,7 +225,7 @@ Diagnosis Group::diagnosis() {
   return Diagnosis(mailbox_, transfers_->first_pending());
 }
 
-void Group::fail_with_current_exception(Endings& endings) {
+void Group::fail(const std::exception_ptr& thrown, Endings& endings) {
   const Diagnosis diagnosis = this->diagnosis();
   const auto own = [&](ErrorCode code, const char* what) {
     return diagnosis.error(code,
@@ -207,7 +233,7 @@ void Group::fail_with_current_exception(Endings& endings) {
   };
   try {
     try {
-      throw;
+      std::rethrow_exception(thrown);
     } catch (const Disagreement& disagreement) {
       fail(diagnosis.explain(disagreement), endings);
     } catch (const Broken& broken) {

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -46,6 +44,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
  private:
   class Turn;
+  enum class Arrival : bool { fresh, started };
 
   bool has_transfers() const { return transfers_ && transfers_->busy(); }
   bool busy() const { return !collectives_.empty() || has_transfers(); }
@@ -53,11 +52,13 @@ class Group : public std::enable_shared_from_this<Group> {
     return operation_.steps_taken() + started_ + (transfers_ ? transfers_->steps_taken() : 0);
   }
   Diagnosis diagnosis();
-  void run(Task& task, std::span<Request> requests);
+  void begin(const Call& call, const Shape& shape);
+  void queue(const Call& call, const Shape& shape, Arrival arrival,
+             const std::exception_ptr& thrown = {});
   void submit(std::span<Request> requests, Allowance allowance, Endings& endings);
   void advance(Allowance allowance, Endings& endings);
   void advance_collectives(Patience& patience, Endings& endings);
-  void fail_with_current_exception(Endings& endings);
+  void fail(const std::exception_ptr& thrown, Endings& endings);
   void fail(const Error& error, Endings& endings);
   void abort(std::string_view reason, Endings& endings);
   void warn_of_unseen_mismatch();
@@ -65,9 +66,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::shared_ptr<Context> context_;
   Planner& planner_;
 
-  std::mutex token_;
-  // Threads that wait for the token. Its holder gives way to them.
-  std::atomic<int> contenders_{0};
+  Token token_;
   Mailbox mailbox_;
   Operation operation_;
   RequestList collectives_;

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
 
+#include "engine/buffers.hpp"
 #include "engine/patience.hpp"
 #include "engine/plan.hpp"
-#include "engine/shape.hpp"
 #include "kernels/kernels.hpp"
 #include "transport/shm/lane.hpp"
 
@@ -26,51 +25,61 @@ class Operation {
  public:
   Operation(Mailbox& mailbox, const Kernels& kernels);
 
-  void start(const Call& call, const Shape& shape, const Plan& plan, Signature signature);
+  void start(const Call& call, const Shape& shape, const Plan& plan, Signature signature) {
+    plan_ = &plan;
+    signature_ = signature;
+    in_place_ = shape.in_place;
+    streams_ = shape.out_bytes >= smallest_streamed_output;
+    position_ = 0;
+    move_ = plan.moves.data();
+    buffers_.lay_out(call, shape, plan.slices);
+    if (plan.uses_scratch) lay_out_scratch();
+  }
   // Whether the call has completed. Throws `Disagreement` or `Broken` rather than use wrong data.
-  bool advance(Patience& patience);
+  bool advance(Patience& patience) {
+    return plan_->has_single_slices && !buffers_.is_uneven() ? advance<true>(patience)
+                                                             : advance<false>(patience);
+  }
 
-  // Grows with every step taken.
+  // Between two stops, it has grown if a step was taken.
   std::uint64_t steps_taken() const { return steps_taken_; }
   // Why `advance` last stopped.
   int waits_for() const { return waits_for_; }
 
  private:
-  struct Extent {
-    std::size_t offset;
-    std::size_t bytes;
-  };
-  struct Buffer {
-    std::byte* data;
-    std::size_t stride;    // Between slices. 0 if it holds only one.
-    const Extent* uneven;  // Replaces the stride.
-  };
   using Move = Plan::Move;
+  // An output this large would leave the cache before anybody read it.
+  static constexpr std::size_t smallest_streamed_output = std::size_t{8} << 20;
 
-  void lay_out_uneven(const Call& call, const Shape& shape);
-  void lay_out_scratch();
-  std::size_t slice_bytes(Place place, int slice) const;
-  std::size_t chunk_bytes(Place place, int slice) const;
+  // In a `plain` call the parts are even and each move has one slice, so the loops fall away.
+  template <bool plain>
+  bool advance(Patience& patience);
+  template <bool plain, class Visit>
+  void for_each_chunk(const Move& move, Visit visit) const;
+  template <bool plain>
   std::byte* chunk(Place place, int slice) const;
-  std::size_t message_bytes(const Move& move) const;
+  template <bool plain>
   Signature signature_of(const Move& move) const;
-  bool send(const Move& move, std::size_t bytes, Patience& patience);
-  bool write(const Move& move, std::size_t bytes, Patience& patience);
+  template <bool plain>
+  int send(const Move& move, std::size_t bytes, Patience& patience);
+  template <bool plain>
+  int write(const Move& move, std::size_t bytes, Patience& patience);
+  template <bool plain>
   void combine(const Move& move);
-  bool stop_for(int peer);
+  void lay_out_scratch();
+  bool stop(const Move* move, int peer);
 
   Lane lane_;
   const Kernels& kernels_;
-  int rank_;
   int size_;
 
   const Plan* plan_ = nullptr;
   Signature signature_{};
-  std::array<Buffer, 3> buffers_{};  // By `Place`.
-  std::size_t bytes_ = 0;            // Of all slices.
-  std::size_t longest_slice_ = 0;
+  Buffers buffers_;
   bool in_place_ = false;
   bool streams_ = false;
+  std::byte* scratch_start_ = nullptr;
+  std::size_t scratch_stride_ = 0;
 
   std::size_t position_ = 0;  // Of this pass's chunk in each slice.
   const Move* move_ = nullptr;
@@ -78,7 +87,6 @@ class Operation {
   std::uint64_t steps_taken_ = 0;
 
   std::vector<const std::byte*> sources_;
-  std::vector<Extent> extents_;
   std::vector<std::byte> scratch_;
 };
 

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <sched.h>
-
-#include <atomic>
-
-#include "base/doorbell.hpp"
+#include "base/processor.hpp"
+#include "engine/courtesy.hpp"
+#include "engine/token.hpp"
 #include "transport/shm/mailbox.hpp"
 
 namespace shoal::detail {
@@ -18,8 +16,8 @@ struct Allowance {
 
 class Patience {
  public:
-  Patience(Allowance allowance, Mailbox& mailbox, const std::atomic<int>& contenders)
-      : allowance_(allowance), mailbox_(mailbox), contenders_(contenders) {}
+  Patience(Allowance allowance, Mailbox& mailbox, const Token& token, Courtesy& courtesy)
+      : allowance_(allowance), mailbox_(mailbox), token_(token), courtesy_(courtesy) {}
 
   // Pauses before another look, or says that it is time to give up the token.
   bool wait() {
@@ -29,23 +27,22 @@ class Patience {
       relax_cpu();
       return true;
     }
-    if (waits_ > allowance_.polls + allowance_.yields || contended()) return false;
+    if (waits_ > allowance_.polls + allowance_.yields || token_.is_contended()) return false;
     mailbox_.wake_peers();
-    sched_yield();
-    return true;
+    return courtesy_.yield();
   }
   void moved() { waits_ = 0; }
   void stop_waiting() { allowance_.polls = allowance_.yields = 0; }
-  bool allows_another_pass() { return --allowance_.passes > 0 && !contended(); }
+  bool allows_another_pass() { return --allowance_.passes > 0 && !token_.is_contended(); }
 
  private:
   static constexpr int polls_before_waking = 32;
-  bool contended() const { return contenders_.load(std::memory_order_relaxed) != 0; }
 
   Allowance allowance_;
   int waits_ = 0;
   Mailbox& mailbox_;
-  const std::atomic<int>& contenders_;
+  const Token& token_;
+  Courtesy& courtesy_;
 };
 
 }  // namespace shoal::detail

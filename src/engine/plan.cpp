@@ -4,14 +4,13 @@
 #include <set>
 #include <utility>
 
-#include "base/knob.hpp"
-
 namespace shoal::detail {
 namespace {
 
 Plan::Move lower(const Step& step) {
   Plan::Move move{};
   move.sends = step.sends();
+  move.reduces = step.sources.size() > 1 || step.completes;
   move.completes = step.completes;
   move.place = (move.sends ? step.sources : step.destinations).front().place;
   move.source_count = static_cast<int>(step.sources.size());
@@ -43,6 +42,7 @@ Plan::Plan(const Schedule& schedule, int algorithm, std::size_t chunk)
     move.exchange =
         move.sends && move.peers.size() == 1 && heard.contains({step.round, move.peers[0]});
     move.final = move.place == Place::output;
+    has_single_slices &= step.slices.count == 1;
     uses_scratch |= move.place == Place::scratch;
     const bool reads_output = std::any_of(step.sources.begin(), step.sources.end(),
                                           [](End end) { return end.place == Place::output; });
@@ -69,9 +69,8 @@ Planner::Planner(const Topology& topology, int rank, Preference preference)
 const Plan& Planner::make_plan(Signature signature, std::size_t bytes) {
   const Collective collective = signature.collective();
   const bool floats = is_float(signature.type());
-  std::size_t best =
+  const std::size_t best =
       best_of(Selector(collective, topology_).candidates(size_class(bytes), floats, preference_));
-  if (collective == Collective::all_reduce) best = knob("ALG", best);
 
   const std::lock_guard lock(mutex_);
   Table& table = tables_.at(static_cast<int>(collective));
@@ -79,9 +78,8 @@ const Plan& Planner::make_plan(Signature signature, std::size_t bytes) {
   auto& slot = table.plans.at(best * table.roots + signature.root());
   if (slot == nullptr) {
     const Seat seat{rank_, topology_.ranks, signature.root()};
-    slot = &plans_.emplace_back(
-        algorithms_for(collective)[best].build(seat), static_cast<int>(best),
-        knob(has_root(collective) ? "RCHUNK" : "CHUNK", chunk_bytes(collective, topology_.ranks)));
+    slot = &plans_.emplace_back(algorithms_for(collective)[best].build(seat),
+                                static_cast<int>(best), chunk_bytes(collective, topology_.ranks));
   }
   return *slot;
 }

@@ -22,6 +22,7 @@ struct Plan {
   };
   struct Move {
     bool sends;
+    bool reduces;
     bool completes;
     bool exchange;                 // As in `Message`.
     bool final;                    // No later step reads what it writes.
@@ -40,6 +41,7 @@ struct Plan {
   int slices;
   std::size_t chunk;
   bool uses_scratch = false;
+  bool has_single_slices = true;
   std::vector<Move> moves;
 };
 

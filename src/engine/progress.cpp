@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <climits>
 
-#include "base/knob.hpp"
 #include "engine/group.hpp"
 
 namespace shoal::detail {
@@ -19,19 +18,15 @@ constexpr auto nap = 1ms;
 constexpr auto longest_yielding = 5ms;
 // The helper shares a core with its rank's computation.
 constexpr auto helper_yielding = 50us;
-constexpr int passes_in_a_turn = 16;
 
 }  // namespace
 
-Allowance Progress::first_allowance() const {
-  // Other calls need driving too.
-  if (group_count_.load(std::memory_order_relaxed) != 0) return {0, 0, passes_in_a_turn};
-  switch (crowding_.load(std::memory_order_relaxed)) {
-    case Crowding::none: return {1024, 0, INT_MAX};
-    case Crowding::shared: return {0, 16, INT_MAX};
-    case Crowding::rationed: break;
-  }
-  return {64, 0, INT_MAX};
+void Progress::set_crowding(Crowding crowding) {
+  crowding_ = crowding;
+  first_allowance_ = {crowding == Crowding::none     ? 1024
+                      : crowding == Crowding::shared ? 0
+                                                     : 64,
+                      crowding == Crowding::shared ? 16 : 0, INT_MAX};
 }
 
 void Progress::add(std::shared_ptr<Group> group) {
@@ -92,10 +87,8 @@ bool Progress::drive(Done done, Clock::time_point deadline, bool is_helper) {
       sleepy = false;
     } else if (sleepy) {
       doorbell_.sleep(ticket, std::min<Clock::duration>(inspection_period, deadline - now));
-    } else if (now - last_move >= yielding) {
-      sleepy = true;
     } else {
-      sched_yield();
+      sleepy = now - last_move >= yielding || !courtesy_.yield();
     }
   }
   return true;

@@ -26,10 +26,17 @@ class Progress {
     // So that a call does not allocate just because it is the first to stall.
     groups_.reserve(64);
   }
-  void set_crowding(Crowding crowding) { crowding_ = crowding; }
+  // Before any call.
+  void set_crowding(Crowding crowding);
 
   // For a blocking call, before it falls back on `wait`.
-  Allowance first_allowance() const;
+  Allowance first_allowance() const {
+    // Other calls may need driving too.
+    const bool alone = group_count_.load(std::memory_order_relaxed) == 0;
+    return alone ? first_allowance_ : Allowance{0, 0, passes_in_a_turn};
+  }
+
+  Courtesy& courtesy() { return courtesy_; }
 
   // Under the group's token: it has unfinished calls, or no longer has.
   void add(std::shared_ptr<Group> group);
@@ -52,6 +59,8 @@ class Progress {
   bool helper_must_stop() const { return stopping_; }
 
  private:
+  static constexpr int passes_in_a_turn = 16;
+
   template <class Done>
   bool drive(Done done, Clock::time_point deadline, bool is_helper);
   bool sweep(Allowance allowance);
@@ -61,6 +70,8 @@ class Progress {
 
   Doorbell& doorbell_;
   std::atomic<Crowding> crowding_{Crowding::rationed};
+  Allowance first_allowance_{};
+  Courtesy courtesy_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<Group>> groups_;
   std::atomic<std::size_t> group_count_{0};

@@ -203,7 +203,7 @@ Shape shape_for(const Call& call, int rank, int size) {
   const bool has_in = uses(rule.in);
   const bool has_out = uses(rule.out);
 
-  Shape shape{};
+  Shape shape;
   DataType type = DataType::uint8;
   if (has_in) {
     shape.in_bytes = checked_bytes(call, "input", call.in);

@@ -11,12 +11,12 @@ namespace shoal::detail {
 // What the engine needs to know of a valid call. A buffer that this rank does not use is null.
 struct Shape {
   Signature signature;  // Not yet marked.
-  const std::byte* in;
-  std::byte* out;
-  std::size_t in_bytes;
-  std::size_t out_bytes;
-  std::size_t bytes;       // The larger buffer of any rank. 0 in the uneven forms.
-  std::size_t part_bytes;  // One rank's share, in an even call that has parts.
+  const std::byte* in = nullptr;
+  std::byte* out = nullptr;
+  std::size_t in_bytes = 0;
+  std::size_t out_bytes = 0;
+  std::size_t bytes = 0;       // The larger buffer of any rank. 0 in the uneven forms.
+  std::size_t part_bytes = 0;  // One rank's share, in an even call that has parts.
   bool in_place;
 };
 

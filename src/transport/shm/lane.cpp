@@ -3,16 +3,14 @@
 #include <bit>
 #include <new>
 
-#include "base/knob.hpp"
+#include "base/processor.hpp"
 #include "transport/shm/heap.hpp"
 
 namespace shoal::detail {
 namespace {
 
 // Below this, a copy costs less than waiting to hear that the loan has been read.
-const std::size_t smallest_loan = knob("LOAN", 4097);
-const bool use_shuttle = knob("SHUTTLE", 1);
-const bool use_claim = knob("CLAIM", 1);
+constexpr std::size_t smallest_loan = 4097;
 constexpr std::size_t smallest_ring = std::size_t{32} << 10;
 
 }  // namespace
@@ -60,7 +58,7 @@ Lane::Berth Lane::find_berth(std::span<const int> peers, const Message& message)
       lend(peers, message, berth)) {
     return berth;
   }
-  if (use_shuttle && message.exchange && message.bytes <= chunk_bytes_) {
+  if (message.exchange && message.bytes <= chunk_bytes_) {
     if (const Address address = shuttle(peers.front(), message.bytes)) {
       return {nobody, Protocol::shuttled, address, mailbox_.segment().at(address)};
     }
@@ -109,8 +107,16 @@ Lane::Berth Lane::stage(std::span<const int> peers, std::size_t bytes) {
   }
   const Address address = ring.take(bytes);
   for (const int peer : peers) ring.lease(peer, links_[peer].channel.sent() + 1);
-  return {nobody, use_claim && peers.size() == 1 ? Protocol::claimed : Protocol::staged, address,
-          mailbox_.segment().at(address)};
+  return {nobody, peers.size() == 1 && has_cache_domains() ? Protocol::claimed : Protocol::staged,
+          address, mailbox_.segment().at(address)};
+}
+
+// While the readers are busy with this message, we take back the lines for the next one.
+void Lane::prepare(std::span<const int> peers, std::size_t bytes) {
+  const Staging& ring =
+      rings_[traffic_ == Traffic::collectives ? 0 : peers.front()][class_of(bytes)];
+  const std::byte* next = mailbox_.segment().at(ring.next(bytes));
+  for (std::size_t at = 0; at < bytes; at += 64) prefetch_to_write(next + at);
 }
 
 const std::byte* Lane::locate(int peer, const Cell& cell) const {

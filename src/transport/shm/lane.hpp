@@ -50,8 +50,6 @@ class Lane {
   const Cell* peek(int peer) {
     Channel& channel = links_[peer].channel;
     if (!channel.is_connected() && !connect(peer)) return nullptr;
-    // A payload that ends in the second line would otherwise cost a second transfer in a row.
-    __builtin_prefetch(channel.next().payload + 64);
     return channel.has_arrived() ? &channel.next() : nullptr;
   }
   // If the cell is a loan, read this only within a `Borrowing`.
@@ -122,6 +120,7 @@ class Lane {
   bool delivered(int peer, std::uint64_t count);
   int find_borrower();
   Berth find_berth(std::span<const int> peers, const Message& message);
+  void prepare(std::span<const int> peers, std::size_t bytes);
   bool lend(std::span<const int> peers, const Message& message, Berth& berth);
   Address shuttle(int peer, std::size_t bytes);
   Berth stage(std::span<const int> peers, std::size_t bytes);
@@ -140,7 +139,8 @@ class Lane {
 };
 
 template <class Fill>
-int Lane::send(std::span<const int> peers, const Message& message, Fill fill) {
+[[gnu::always_inline]] inline int Lane::send(std::span<const int> peers, const Message& message,
+                                             Fill fill) {
   for (const int peer : peers) {
     if (!has_room(peer)) return peer;
   }
@@ -158,6 +158,8 @@ int Lane::send(std::span<const int> peers, const Message& message, Fill fill) {
     links_[peer].channel.draft().location = berth.location;
     post(peer, berth.protocol, message.signature);
   }
+  if (berth.protocol == Protocol::staged && message.bytes <= small_bytes)
+    prepare(peers, message.bytes);
   return nobody;
 }
 

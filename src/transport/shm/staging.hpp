@@ -43,6 +43,8 @@ class Staging {
     end_ = (newest_ + bytes + line - 1) & ~(line - 1);
     return start_ + (newest_ & (bytes_ - 1));
   }
+  // Where such a payload would go.
+  Address next(std::size_t bytes) const { return start_ + (place_for(bytes) & (bytes_ - 1)); }
   void lease(int peer, std::uint64_t count) {
     leases_[last_++ & (leases_.size() - 1)] = {peer, count, newest_};
   }

@@ -1,0 +1,32 @@
+// The few things that differ between processors, outside the kernels.
+#pragma once
+
+namespace shoal::detail {
+
+inline void relax_cpu() {
+#if defined(__x86_64__) || defined(__i386__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+inline void prefetch_to_write(const void* line) {
+#if defined(__x86_64__)
+  // The compiler would emit it only for a newer baseline, but older processors just skip it.
+  asm volatile("prefetchw (%0)" ::"r"(line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
+// Whether cores may sit behind different last-level caches, as on AMD's chiplets.
+inline bool has_cache_domains() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace shoal::detail

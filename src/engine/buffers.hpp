@@ -1,0 +1,77 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <vector>
+
+#include "base/collective.hpp"
+#include "engine/shape.hpp"
+#include "schedule/schedule.hpp"
+
+namespace shoal::detail {
+
+inline constexpr std::size_t line_bytes = 64;
+constexpr std::size_t whole_lines(std::size_t bytes) {
+  return (bytes + line_bytes - 1) & ~(line_bytes - 1);
+}
+
+// What is left of `bytes` from `position`, up to `limit`.
+constexpr std::size_t rest_of(std::size_t bytes, std::size_t position, std::size_t limit) {
+  return position < bytes ? std::min(bytes - position, limit) : 0;
+}
+
+// Where each slice of a call lies in the user's input and output. The scratch has the input's
+// sizes.
+class Buffers {
+ public:
+  Buffers(int rank, int size) : rank_(rank), size_(size) {}
+
+  void lay_out(const Call& call, const Shape& shape, int slices) {
+    bytes_ = shape.bytes;
+    longest_ = has_parts(call.collective) || slices == 1
+                   ? shape.part_bytes
+                   : whole_lines((bytes_ + slices - 1) / slices);
+    data_ = {const_cast<std::byte*>(shape.in), shape.out};
+    stride_ = {shape.in_bytes == bytes_ ? longest_ : 0, shape.out_bytes == bytes_ ? longest_ : 0};
+    uneven_ = detail::is_uneven(call.collective);
+    if (uneven_) lay_out_uneven(call, shape);
+  }
+
+  bool is_uneven() const { return uneven_; }
+  std::size_t longest_slice() const { return longest_; }
+
+  // `even` promises that the call is, and saves asking.
+  template <bool even = false>
+  std::size_t bytes_of(Place place, int slice) const {
+    if (!even && uneven_) return extent(place, slice).bytes;
+    return rest_of(bytes_, slice * longest_, longest_);
+  }
+  // Only for a slice that is not empty.
+  template <bool even = false>
+  std::byte* start_of(Place place, int slice) const {
+    const auto index = static_cast<std::size_t>(place);
+    return data_[index] + (!even && uneven_ ? extent(place, slice).offset : slice * stride_[index]);
+  }
+
+ private:
+  struct Extent {
+    std::size_t offset;
+    std::size_t bytes;
+  };
+  const Extent& extent(Place place, int slice) const {
+    return extents_[(place == Place::output ? size_ : 0) + slice];
+  }
+  void lay_out_uneven(const Call& call, const Shape& shape);
+
+  int rank_;
+  int size_;
+  std::array<std::byte*, 2> data_{};
+  std::array<std::size_t, 2> stride_{};  // Between slices. 0 in a buffer that holds only one.
+  std::size_t bytes_ = 0;                // Of all slices.
+  std::size_t longest_ = 0;
+  bool uneven_ = false;
+  std::vector<Extent> extents_;
+};
+
+}  // namespace shoal::detail
