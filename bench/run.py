@@ -3,10 +3,16 @@
 import argparse
 
 import one_host
+import pytorch
 from page import BUILD
 from peers import Peers
 
-BENCHMARKS = {"grid": one_host.grid, "crowded": one_host.crowded, "groups": one_host.groups}
+BENCHMARKS = {
+    "grid": one_host.grid,
+    "crowded": one_host.crowded,
+    "groups": one_host.groups,
+    "pytorch": pytorch.backends,
+}
 
 
 def main() -> None:

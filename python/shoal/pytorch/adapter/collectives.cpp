@@ -28,7 +28,7 @@ std::int64_t elements_in(at::TensorList tensors) {
 }
 
 std::ptrdiff_t offset_of(const Counts& counts, int rank) {
-  return std::accumulate(counts.begin(), counts.begin() + rank, std::ptrdiff_t{0});
+  return std::accumulate(counts.begin(), counts.begin() + rank, std::size_t{0});
 }
 
 bool is_even(at::TensorList tensors) {
