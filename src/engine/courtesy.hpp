@@ -10,8 +10,8 @@
 namespace shoal::detail {
 
 // Yielding is the quickest way to hand a core to another rank. But an unrelated busy process keeps
-// the core for a whole time slice, whereas a sleeper would have been woken ahead of it. So after a
-// long yield we do without for a while. Any thread may use it.
+// the core for a whole time slice, whereas a sleeper would have been woken ahead of it. So after
+// several long yields we do without for a while. Any thread may use it.
 class Courtesy {
  public:
   // False if the caller should sleep instead.
@@ -20,16 +20,23 @@ class Courtesy {
     if (before < resume_.load(std::memory_order_relaxed)) return false;
     sched_yield();
     const Clock::duration away = Clock::now() - before;
-    if (away > long_yield) {
-      resume_.store(before + std::min(16 * away, longest_abstinence), std::memory_order_relaxed);
+    int grudge = grudge_.load(std::memory_order_relaxed);
+    grudge = away > long_yield ? grudge + weight : std::max(grudge - 1, 0);
+    if (grudge > 2 * weight) {
+      grudge = 2 * weight;
+      resume_.store(before + std::min(10 * away, longest_abstinence), std::memory_order_relaxed);
     }
+    grudge_.store(grudge, std::memory_order_relaxed);
     return true;
   }
 
  private:
   static constexpr Clock::duration long_yield = std::chrono::milliseconds(1);
-  static constexpr Clock::duration longest_abstinence = std::chrono::milliseconds(100);
+  static constexpr Clock::duration longest_abstinence = std::chrono::milliseconds(30);
+  // It takes this many quick yields to make up for a long one.
+  static constexpr int weight = 32;
 
+  std::atomic<int> grudge_{0};
   std::atomic<Clock::time_point> resume_{};
 };
 
