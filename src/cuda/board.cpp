@@ -21,7 +21,7 @@ bool has_reached(const std::atomic<std::uint32_t>& flag, std::uint32_t turn) {
 
 std::size_t Board::sheet_bytes() {
   // About as many slots as the driver lets a stream hold calls.
-  static const std::size_t bytes = std::max<std::size_t>(sysconf(_SC_PAGESIZE), 32 << 10);
+  static const std::size_t bytes = std::max<std::size_t>(sysconf(_SC_PAGESIZE), 16 << 10);
   return bytes;
 }
 
@@ -62,8 +62,9 @@ void Board::finish(std::uint64_t number) {
 
 Ticket Board::take_slot() {
   const std::lock_guard lock(mutex_);
-  const auto idle = std::find_if(idle_.begin(), idle_.end(),
-                                 [&](Ticket each) { return slot(each).flag == each.turn; });
+  const auto idle = std::find_if(idle_.begin(), idle_.end(), [&](Ticket each) {
+    return slot(each).done == each.turn && slot(each).ready == each.turn;
+  });
   Ticket ticket{};
   if (idle != idle_.end()) {
     ticket = *idle;
@@ -85,9 +86,10 @@ void Board::give_back(Ticket ticket) {
   idle_.push_back(ticket);
 }
 
-void Board::watch(Ticket ticket, int rank, const Label& label) {
+void Board::watch(std::atomic<std::uint32_t>& flag, std::uint32_t turn, int rank,
+                  const Label& label) {
   const std::lock_guard lock(mutex_);
-  watched_.push_back({&slot(ticket).flag, ticket.turn, rank, label});
+  watched_.push_back({&flag, turn, rank, label});
 }
 
 bool Board::inspect() {

@@ -26,12 +26,12 @@ struct Ticket {
   std::uint32_t turn;
 };
 
-struct alignas(32) Slot {
-  // Its owner's stream raises it to the ticket's turn, and other processes' streams wait for that.
-  // It is in host memory so that the host can raise it for a rank that never will.
-  std::atomic<std::uint32_t> flag{0};
+// Between processes, streams raise the two flags to the loan's turn, and wait for that. They are in
+// host memory so that the host can raise them for a rank that never will.
+struct alignas(16) Slot {
+  std::atomic<std::uint32_t> ready{0};  // The lender's stream has reached the call.
+  std::atomic<std::uint32_t> done{0};   // The executor's kernel has ended.
   std::atomic<Claim> claim{Claim::withdrawn};
-  Ticket done{};  // Once `launched` by another process: the executor's flag for the kernel's end.
 };
 
 // A call, for messages. A collective has a number, and a transfer has a peer.
@@ -60,7 +60,7 @@ class Board {
   std::uint64_t start(Signature signature);
   void finish(std::uint64_t number);
 
-  // A slot that is `offered`. It is used again after `give_back`, once its flag has the turn.
+  // A slot that is `offered`. It is used again after `give_back`, once both flags have its turn.
   Ticket take_slot();
   void give_back(Ticket ticket);
   Slot& slot(Ticket ticket) const {
@@ -68,7 +68,7 @@ class Board {
   }
 
   // Notes that one of our streams waits for `rank` to raise a flag.
-  void watch(Ticket ticket, int rank, const Label& label);
+  void watch(std::atomic<std::uint32_t>& flag, std::uint32_t turn, int rank, const Label& label);
   // Raises the flags that their ranks have left or are too late for. True if it did, and failed.
   bool inspect();
 

@@ -69,7 +69,7 @@ class Device {
   // These add to a stream, and return.
   virtual void record(Stream stream, Event event) = 0;
   virtual void wait(Stream stream, Event event) = 0;
-  virtual void raise(Stream stream, Flag flag) = 0;
+  virtual void raise(Stream stream, std::span<const Flag> flags) = 0;
   virtual void wait(Stream stream, std::span<const Flag> flags) = 0;
   virtual void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) = 0;
   virtual void launch(Stream stream, const Table& table) = 0;

@@ -43,7 +43,8 @@ Loan::Loan(Site& site, const Request& request, int executor)
     site.device.copy(request.stream, request.in.data, staged_in_.get(), request.shape.in_bytes);
   }
   offer_.freed = site.pools->exports().freed();
-  site.device.raise(request.stream, site.flag(offer_.ticket));
+  const Flag ready = site.flag(site.board.slot(offer_.ticket).ready, offer_.ticket.turn);
+  site.device.raise(request.stream, {&ready, 1});
 }
 
 void Loan::share(Buffer& buffer, std::size_t bytes, std::shared_ptr<std::byte>& stage) {
@@ -74,19 +75,22 @@ Claim Loan::take_back() {
 }
 
 void Loan::settle() {
-  const bool launched = take_back() == Claim::launched;
-  Slot& slot = site_.board.slot(offer_.ticket);
-  if (offer_.events != nullptr) {
-    if (launched) site_.device.wait(request_.stream, events_.done.get());
-    // No stream will raise it.
-    slot.flag = offer_.ticket.turn;
-  } else if (launched) {
-    const Flag done = site_.flag(slot.done);
-    site_.board.watch(slot.done, executor_, request_.label);
+  const Claim outcome = take_back();
+  const Ticket ticket = offer_.ticket;
+  Slot& slot = site_.board.slot(ticket);
+  const bool by_flags = offer_.events == nullptr;
+  if (outcome == Claim::launched && by_flags) {
+    const Flag done = site_.flag(slot.done, ticket.turn);
+    site_.board.watch(slot.done, ticket.turn, executor_, request_.label);
     site_.device.wait(request_.stream, {&done, 1});
     if (staged_out_) copy_output(site_.device, request_, staged_out_.get());
+  } else if (outcome == Claim::launched || outcome == Claim::declined) {
+    if (outcome == Claim::launched) site_.device.wait(request_.stream, events_.done.get());
+    // No stream will raise these.
+    if (!by_flags) slot.ready = ticket.turn;
+    slot.done = ticket.turn;
   }
-  site_.board.give_back(offer_.ticket);
+  site_.board.give_back(ticket);
 }
 
 namespace {
@@ -139,37 +143,27 @@ std::optional<Side> reach(Site& site, const Lender& lender,
   return side;
 }
 
-void wait_for(Site& site, const Request& request, std::span<const Lender> lenders) {
-  std::vector<Flag> flags;
+void enqueue(Site& site, const Request& request, std::span<const Lender> lenders,
+             std::span<const Table> tables) {
+  std::vector<Flag> ready;
+  std::vector<Flag> done;
   for (const auto& [offer, extents] : lenders) {
     if (offer->events != nullptr) {
       site.device.wait(request.stream, offer->events->ready.get());
       continue;
     }
-    // Looking costs the host far less than waiting costs the stream.
-    if (site.board.slot(offer->ticket).flag == offer->ticket.turn) continue;
-    flags.push_back(site.flag(offer->ticket));
-    site.board.watch(offer->ticket, offer->rank, request.label);
+    Slot& slot = site.board.slot(offer->ticket);
+    ready.push_back(site.flag(slot.ready, offer->ticket.turn));
+    done.push_back(site.flag(slot.done, offer->ticket.turn));
+    site.board.watch(slot.ready, offer->ticket.turn, offer->rank, request.label);
   }
-  if (!flags.empty()) site.device.wait(request.stream, flags);
-}
-
-// All lenders of a kind share one signal, since each takes the stream some microseconds.
-void signal_done(Site& site, Stream stream, std::span<const Lender> lenders) {
-  SharedEvent event;
-  std::optional<Ticket> ticket;
+  if (!ready.empty()) site.device.wait(request.stream, ready);
+  for (const Table& table : tables) site.device.launch(request.stream, table);
+  if (!done.empty()) site.device.raise(request.stream, done);
+  if (done.size() == lenders.size()) return;
+  const SharedEvent event = site.pools->record(request.stream);
   for (const auto& [offer, extents] : lenders) {
-    if (offer->events != nullptr) {
-      if (!event) event = site.pools->record(stream);
-      offer->events->done = event;
-      continue;
-    }
-    if (!ticket) {
-      ticket = site.board.take_slot();
-      site.device.raise(stream, site.flag(*ticket));
-      site.board.give_back(*ticket);
-    }
-    site.board.slot(offer->ticket).done = *ticket;
+    if (offer->events != nullptr) offer->events->done = event;
   }
 }
 
@@ -191,10 +185,7 @@ bool execute(Site& site, const Request& request, std::span<const Flow> flows,
     sides.push_back(*side);
   }
   const Signature signature = request.label.signature;
-  const std::vector<Table> tables = make_tables(flows, sides, signature.type(), signature.op());
-  wait_for(site, request, lenders);
-  for (const Table& table : tables) site.device.launch(request.stream, table);
-  signal_done(site, request.stream, lenders);
+  enqueue(site, request, lenders, make_tables(flows, sides, signature.type(), signature.op()));
   claims.outcome = Claim::launched;
   return true;
 }

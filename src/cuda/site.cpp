@@ -48,8 +48,7 @@ Imports& Site::imports(int peer, const Uuid& gpu) {
   return *imports_[peer];
 }
 
-Flag Site::flag(Ticket ticket) {
-  auto& word = board.slot(ticket).flag;
+Flag Site::flag(std::atomic<std::uint32_t>& word, std::uint32_t turn) {
   const std::size_t offset = reinterpret_cast<std::uintptr_t>(&word) % Board::sheet_bytes();
   std::byte* sheet = reinterpret_cast<std::byte*>(&word) - offset;
   const std::lock_guard lock(mutex_);
@@ -57,7 +56,7 @@ Flag Site::flag(Ticket ticket) {
   if (pinned == pinned_sheets_.end()) {
     pinned = pinned_sheets_.emplace(sheet, device.pin(sheet, Board::sheet_bytes())).first;
   }
-  return {pinned->second + offset, ticket.turn};
+  return {pinned->second + offset, turn};
 }
 
 std::exception_ptr Site::fail(const Error& error) {

@@ -24,8 +24,8 @@ class Site {
 
   std::span<const Flow> flows(Signature signature);
   Imports& imports(int peer, const Uuid& gpu);
-  // As the device sees it.
-  Flag flag(Ticket ticket);
+  // A word of a slot, as the device sees it.
+  Flag flag(std::atomic<std::uint32_t>& word, std::uint32_t turn);
   // The tag of the answer to a send. The next one is for its data.
   int next_tag() { return static_cast<int>(tags_.fetch_add(2) % (1U << 30)); }
 

@@ -212,8 +212,8 @@ class Implementation final : public HostDevice {
   void wait(Stream stream, Event event) override {
     add(stream, [point = *event] { point.await(); });
   }
-  void raise(Stream stream, Flag flag) override {
-    add(stream, [flag] { word_of(flag) = flag.value; });
+  void raise(Stream stream, std::span<const Flag> flags) override {
+    for (const Flag flag : flags) add(stream, [flag] { word_of(flag) = flag.value; });
   }
   void wait(Stream stream, std::span<const Flag> flags) override {
     for (const Flag flag : flags) {

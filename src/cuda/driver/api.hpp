@@ -43,7 +43,6 @@ namespace shoal::detail::gpu {
   F(cuStreamDestroy)              \
   F(cuStreamIsCapturing)          \
   F(cuStreamWaitEvent)            \
-  F(cuStreamWriteValue32)         \
   F(cuStreamBatchMemOp)           \
   F(cuStreamSynchronize)          \
   F(cuEventCreate)                \

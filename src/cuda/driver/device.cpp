@@ -203,22 +203,21 @@ class CudaDevice final : public Device {
     cu_.check(call(cu_.cuStreamWaitEvent, stream, event, 0), "make a stream wait");
   }
 
-  void raise(Stream stream, Flag flag) override {
-    cu_.check(call(cu_.cuStreamWriteValue32, stream, on_device(flag.address), flag.value, 0),
-              "signal another process");
+  void raise(Stream stream, std::span<const Flag> flags) override {
+    operate(stream, flags, [](CUstreamBatchMemOpParams& step, Flag flag) {
+      step.writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
+      step.writeValue.address = on_device(flag.address);
+      step.writeValue.value = flag.value;
+    });
   }
 
   void wait(Stream stream, std::span<const Flag> flags) override {
-    std::array<CUstreamBatchMemOpParams, most_members> steps;
-    for (std::size_t i = 0; i < flags.size(); ++i) {
-      auto& step = (steps.at(i) = {}).waitValue;
-      step.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
-      step.address = on_device(flags[i].address);
-      step.value = flags[i].value;
-      step.flags = CU_STREAM_WAIT_VALUE_GEQ;
-    }
-    cu_.check(call(cu_.cuStreamBatchMemOp, stream, flags.size(), steps.data(), 0),
-              "make a stream wait for another process");
+    operate(stream, flags, [](CUstreamBatchMemOpParams& step, Flag flag) {
+      step.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
+      step.waitValue.address = on_device(flag.address);
+      step.waitValue.value = flag.value;
+      step.waitValue.flags = CU_STREAM_WAIT_VALUE_GEQ;
+    });
   }
 
   void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) override {
@@ -263,6 +262,14 @@ class CudaDevice final : public Device {
     const CUresult result = function(arguments...);
     cu_.cuCtxSetCurrent(before);
     return result;
+  }
+
+  template <class Fill>
+  void operate(Stream stream, std::span<const Flag> flags, Fill fill) {
+    std::array<CUstreamBatchMemOpParams, most_members> steps;
+    for (std::size_t i = 0; i < flags.size(); ++i) fill(steps.at(i) = {}, flags[i]);
+    cu_.check(call(cu_.cuStreamBatchMemOp, stream, flags.size(), steps.data(), 0),
+              "signal between processes");
   }
 
   // The way through the host is slow enough for its reason to be worth telling, once.
