@@ -88,7 +88,7 @@ def test_a_group_splits_and_so_does_its_part():
     assert backend.supports_splitting
     backend.perform_nocolor_split(CPU)
     rank = dist.get_rank()
-    # `dist.split_group` wants an accelerator before PyTorch 2.16, but this is what it calls.
+    # `dist.split_group` wants an accelerator in PyTorch 2.14, but this is what it calls.
     three = dist.group.WORLD.split_group([0, 2, 3], group_name="three")
     assert (three is None) == (rank == 1)
     if rank != 1:
