@@ -5,7 +5,7 @@
 namespace shoal::detail {
 namespace {
 
-constexpr Slices whole{0};
+const Slices whole{0};
 
 std::vector<End> others(Seat seat) {
   std::vector<End> peers;

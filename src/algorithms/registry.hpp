@@ -14,6 +14,9 @@ struct Algorithm {
   Family family;
   std::string_view variant;  // Empty if the family has only one for this collective.
   Schedule (*build)(Seat);
+  // If set, a second lane with as many slices. It runs at the same time over the second network, on
+  // the part of each slice that the first lane leaves.
+  Schedule (*build_second)(Seat) = nullptr;
 
   std::string name() const;
   bool serves(int ranks) const { return ranks > 1 || family == Family::mesh; }

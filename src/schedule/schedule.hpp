@@ -7,6 +7,8 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "shoal/types.hpp"
@@ -18,8 +20,15 @@ struct Slices {
   int first = 0;
   int count = 1;
   int stride = 1;
+  // If not empty, these instead: `count` of them, starting with `first`.
+  std::vector<int> listed{};
 
-  int at(int index, int total) const { return (first + index * stride) % total; }
+  static Slices of(std::vector<int> slices) {
+    return {slices.front(), static_cast<int>(slices.size()), 1, std::move(slices)};
+  }
+  int at(int index, int total) const {
+    return listed.empty() ? (first + index * stride) % total : listed[index];
+  }
 };
 
 enum class Place : std::uint8_t { input, output, scratch, peer };
@@ -61,6 +70,8 @@ struct Seat {
   int rank;
   int size;
   int root = 0;
+  // Each rank's host, counted from 0 in the order of their lowest ranks. Empty for one host.
+  std::span<const int> hosts{};
 
   int ahead(int distance) const { return (rank + distance) % size; }
   int behind(int distance) const { return (rank + size - distance) % size; }

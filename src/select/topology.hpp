@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <vector>
 
 #include "base/collective.hpp"
 
@@ -16,6 +17,16 @@ struct Fabric {
   double byte_received;
   double byte_local;  // To read or write a byte of the rank's own.
   bool multicast;     // One write serves all the readers of a send.
+};
+
+// The same between hosts.
+struct Network {
+  static Network tcp(double bytes_per_second = 1.25e9) { return {25e-6, 4e-6, 0.25e-9, 1 / bytes_per_second}; }
+
+  double round;
+  double message;
+  double byte_handled;  // The processor's time to send or to receive a byte.
+  double byte;          // The link's time. A host's ranks share its link, which is full duplex.
 };
 
 // All that a choice of algorithm may depend on. It is the same on every rank.
@@ -36,6 +47,11 @@ struct Topology {
   int ranks;
   double ranks_per_core;
   Fabric fabric;
+  std::vector<int> hosts{};  // As in `Seat`.
+  // At least one if there are several hosts. All but a second lane use the first.
+  std::vector<Network> networks{};
+
+  bool spans_hosts() const { return !hosts.empty(); }
 };
 
 // A schedule runs in passes, each over one chunk of every slice. That bounds the memory of a call,
@@ -50,6 +66,30 @@ constexpr std::size_t chunk_bytes(Collective collective, int ranks) {
   const std::size_t wanted =
       has_root(collective) || is_transfer(collective) ? 16 << 10 : largest_chunk;
   return std::min(wanted, std::bit_floor(largest_round / static_cast<std::size_t>(ranks)));
+}
+
+// Between hosts a message costs a system call, so chunks are larger, unless the link is so slow that
+// they would take long to fill a pipeline.
+inline std::size_t chunk_bytes(Collective collective, const Topology& topology) {
+  if (!topology.spans_hosts()) return chunk_bytes(collective, topology.ranks);
+  const auto in_a_moment = static_cast<std::size_t>(std::min(400e-6 / topology.networks[0].byte, 1e9));
+  const std::size_t wanted = std::clamp<std::size_t>(in_a_moment, 32 << 10, 256 << 10);
+  return std::bit_floor(std::min(wanted, 4 * largest_round / static_cast<std::size_t>(topology.ranks)));
+}
+
+// Between hosts, this many passes of each lane are under way at once. So a link stays busy while a
+// rank waits or reduces, and the stages of a hierarchy overlap.
+inline constexpr int passes_in_flight = 4;
+
+// The part of each slice that the first of two lanes carries.
+inline double first_lane_share(const Topology& topology) {
+  return topology.networks[1].byte / (topology.networks[0].byte + topology.networks[1].byte);
+}
+
+// Where the lanes meet in a slice of this length. It is on a cache line, so between two elements.
+inline std::size_t first_lane_bytes(double share, std::size_t slice_bytes) {
+  const auto lines = static_cast<std::size_t>(share * static_cast<double>(slice_bytes) / 64 + 0.5);
+  return std::min(lines * 64, slice_bytes);
 }
 
 }  // namespace shoal::detail
