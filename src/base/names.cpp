@@ -54,6 +54,16 @@ Collective parse_collective(std::string_view name) {
   return static_cast<Collective>(detail::find_name("collective", name, collective_names));
 }
 
+std::vector<std::string> detail::split_list(std::string_view text) {
+  std::vector<std::string> items;
+  for (std::size_t start = 0; (start = text.find_first_not_of(", ", start)) != text.npos;) {
+    const std::string_view item = text.substr(start, text.find(',', start) - start);
+    items.emplace_back(item.substr(0, item.find_last_not_of(' ') + 1));
+    start += item.size();
+  }
+  return items;
+}
+
 std::string detail::ranges_of(std::span<const int> ranks) {
   std::string text;
   for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {

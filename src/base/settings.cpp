@@ -1,7 +1,9 @@
 #include "base/settings.hpp"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 
@@ -24,15 +26,39 @@ std::size_t choice(const char* variable, std::span<const std::string_view> valid
   return value ? find_name(variable, *value, valid) : 0;
 }
 
-Seconds parse_timeout(std::string_view text) {
+Seconds seconds_in(const char* variable, Seconds fallback) {
+  const auto value = environment(variable);
+  if (!value) return fallback;
+  const std::string_view text = *value;
   double seconds = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), seconds);
   if (error != std::errc{} || end != text.end() || !(seconds > 0)) {
     fail(ErrorCode::invalid_argument,
-         "\"{}\" is not a valid SHOAL_TIMEOUT. Give a positive number of seconds, as 60 or 0.5.",
-         text);
+         "\"{}\" is not a valid {}. Give a positive number of seconds, as 60 or 0.5.", text,
+         variable);
   }
   return Seconds(seconds);
+}
+
+Rate parse_rate(std::string_view text) {
+  constexpr std::array<std::string_view, 4> units = {"kbit", "mbit", "gbit", "tbit"};
+  const std::size_t equals = text.find('=');
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.begin() + (equals + 1), text.end(), number);
+  std::string unit(end, text.end());
+  for (char& each : unit) each = static_cast<char>(std::tolower(static_cast<unsigned char>(each)));
+  if (unit.ends_with("/s")) unit.resize(unit.size() - 2);
+  const auto* known = std::find(units.begin(), units.end(), unit);
+  if (equals == 0 || equals == text.npos || error != std::errc{} ||
+      !(number > 0 && number < 1e15) || known == units.end()) {
+    fail(ErrorCode::invalid_argument,
+         "\"{}\" is not valid in SHOAL_BANDWIDTH. Give measure, or rates as "
+         "eth0=25Gbit,eth1=10Gbit, "
+         "in Kbit, Mbit, Gbit or Tbit.",
+         text);
+  }
+  return {std::string(text.substr(0, equals)),
+          number * std::pow(1000.0, known - units.begin() + 1) / 8};
 }
 
 void print(std::string_view level, std::string_view text) {
@@ -60,14 +86,16 @@ Settings Settings::from_environment() {
   if (const auto name = environment("SHOAL_ALGORITHM")) {
     settings.algorithm = parse_family(*name, "SHOAL_ALGORITHM");
   }
-  if (const auto text = environment("SHOAL_TIMEOUT")) settings.timeout = parse_timeout(*text);
+  settings.timeout = seconds_in("SHOAL_TIMEOUT", settings.timeout);
+  settings.keep_alive = seconds_in("SHOAL_KEEPALIVE", settings.keep_alive);
   settings.reproducible = choice("SHOAL_REPRODUCIBLE", switch_names) == 1;
   settings.log_level = static_cast<LogLevel>(choice("SHOAL_LOG", level_names));
-  const std::string_view transport = transport_names.at(choice("SHOAL_TRANSPORT", transport_names));
-  if (transport != "auto" && transport != "shm") {
-    fail(ErrorCode::unsupported,
-         "SHOAL_TRANSPORT={} is not available: this version has only shared memory (auto or shm).",
-         transport);
+  settings.transport = static_cast<Transport>(choice("SHOAL_TRANSPORT", transport_names));
+  settings.interfaces = environment("SHOAL_SOCKET_IFNAME").value_or("");
+  const std::string rates = environment("SHOAL_BANDWIDTH").value_or("");
+  settings.measure_rates = rates == "measure";
+  if (!settings.measure_rates) {
+    for (const std::string& each : split_list(rates)) settings.rates.push_back(parse_rate(each));
   }
   return settings;
 }

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "shoal/communicator.hpp"
 
@@ -22,6 +23,13 @@ Family parse_family(std::string_view name, std::string_view what = "algorithm");
 
 enum class LogLevel : std::uint8_t { warn, info, debug };
 
+enum class Transport : std::uint8_t { automatic, shm, tcp, ucx };
+
+struct Rate {
+  std::string interface;
+  double bytes_per_second;
+};
+
 // Read once, when a job starts. A bad value is an error that lists the valid ones.
 struct Settings {
   static Settings from_environment();
@@ -34,6 +42,11 @@ struct Settings {
   Seconds timeout{1800};
   bool reproducible = false;
   LogLevel log_level = LogLevel::warn;
+  Transport transport = Transport::automatic;
+  std::string interfaces;  // In NCCL's syntax.
+  std::vector<Rate> rates;
+  bool measure_rates = false;
+  Seconds keep_alive{30};
 };
 
 void warn(std::string_view text);
