@@ -35,4 +35,8 @@ Schedule nhr_all_gather(Seat seat);
 Schedule nhr_reduce_scatter(Seat seat);
 Schedule nhr_barrier(Seat seat);
 
+// Mesh inside each host, and `inner` between hosts. With one host, or one rank in each, it is just
+// `inner`. For all_reduce, reduce_scatter, all_gather, broadcast, reduce and barrier.
+Schedule hierarchical(Collective collective, Schedule (*inner)(Seat), Seat seat);
+
 }  // namespace shoal::detail

@@ -10,6 +10,23 @@ namespace {
 
 using C = Collective;
 using F = Family;
+using Build = Schedule (*)(Seat);
+
+template <Collective collective, Build inner>
+Schedule over_hosts(Seat seat) {
+  return hierarchical(collective, inner, seat);
+}
+
+template <Collective collective, Build inner>
+constexpr Algorithm hierarchy(std::string_view variant) {
+  return {collective, F::hierarchical, variant, over_hosts<collective, inner>};
+}
+
+template <Collective collective, Build mesh, Build nhr>
+constexpr Algorithm concurrent() {
+  return {collective, F::concurrent_mesh_nhr, "", over_hosts<collective, mesh>,
+          over_hosts<collective, nhr>};
+}
 
 // Grouped by collective. The uneven forms have only mesh: there, each count is checked by the two
 // ranks that it concerns, and no choice rests on counts that ranks may disagree about.
@@ -19,27 +36,52 @@ constexpr Algorithm registry[] = {
     {C::all_reduce, F::ring, "", ring_all_reduce},
     {C::all_reduce, F::rhd, "", rhd_all_reduce},
     {C::all_reduce, F::nhr, "", nhr_all_reduce},
+    hierarchy<C::all_reduce, nhr_all_reduce>("nhr"),
+    hierarchy<C::all_reduce, rhd_all_reduce>("rhd"),
+    hierarchy<C::all_reduce, ring_all_reduce>("ring"),
+    hierarchy<C::all_reduce, mesh_all_reduce_two_shot>("mesh"),
+    hierarchy<C::all_reduce, mesh_all_reduce_one_shot>("one-shot"),
+    concurrent<C::all_reduce, mesh_all_reduce_two_shot, nhr_all_reduce>(),
     {C::reduce, F::mesh, "one-shot", mesh_reduce_one_shot},
     {C::reduce, F::mesh, "two-shot", mesh_reduce_two_shot},
     {C::reduce, F::ring, "", ring_reduce},
     {C::reduce, F::rhd, "", rhd_reduce},
+    hierarchy<C::reduce, rhd_reduce>("rhd"),
+    hierarchy<C::reduce, ring_reduce>("ring"),
+    hierarchy<C::reduce, mesh_reduce_one_shot>("mesh"),
     {C::broadcast, F::mesh, "", mesh_broadcast},
     {C::broadcast, F::ring, "", ring_broadcast},
     {C::broadcast, F::rhd, "", rhd_broadcast},
     {C::broadcast, F::nhr, "", nhr_broadcast},
+    hierarchy<C::broadcast, nhr_broadcast>("nhr"),
+    hierarchy<C::broadcast, rhd_broadcast>("rhd"),
+    hierarchy<C::broadcast, ring_broadcast>("ring"),
+    hierarchy<C::broadcast, mesh_broadcast>("mesh"),
     {C::all_gather, F::mesh, "", mesh_all_gather},
     {C::all_gather, F::ring, "", ring_all_gather},
     {C::all_gather, F::rhd, "", rhd_all_gather},
     {C::all_gather, F::nhr, "", nhr_all_gather},
+    hierarchy<C::all_gather, nhr_all_gather>("nhr"),
+    hierarchy<C::all_gather, rhd_all_gather>("rhd"),
+    hierarchy<C::all_gather, ring_all_gather>("ring"),
+    hierarchy<C::all_gather, mesh_all_gather>("mesh"),
+    concurrent<C::all_gather, mesh_all_gather, nhr_all_gather>(),
     {C::reduce_scatter, F::mesh, "", mesh_reduce_scatter},
     {C::reduce_scatter, F::ring, "", ring_reduce_scatter},
     {C::reduce_scatter, F::rhd, "", rhd_reduce_scatter},
     {C::reduce_scatter, F::nhr, "", nhr_reduce_scatter},
+    hierarchy<C::reduce_scatter, nhr_reduce_scatter>("nhr"),
+    hierarchy<C::reduce_scatter, rhd_reduce_scatter>("rhd"),
+    hierarchy<C::reduce_scatter, ring_reduce_scatter>("ring"),
+    hierarchy<C::reduce_scatter, mesh_reduce_scatter>("mesh"),
+    concurrent<C::reduce_scatter, mesh_reduce_scatter, nhr_reduce_scatter>(),
     {C::gather, F::mesh, "", mesh_gather},
     {C::scatter, F::mesh, "", mesh_scatter},
     {C::all_to_all, F::mesh, "", mesh_all_to_all},
     {C::barrier, F::mesh, "", mesh_barrier},
     {C::barrier, F::nhr, "", nhr_barrier},
+    hierarchy<C::barrier, nhr_barrier>("nhr"),
+    hierarchy<C::barrier, mesh_barrier>("mesh"),
     {C::all_gather_v, F::mesh, "", mesh_all_gather},
     {C::reduce_scatter_v, F::mesh, "", mesh_reduce_scatter},
     {C::all_to_all_v, F::mesh, "", mesh_all_to_all},

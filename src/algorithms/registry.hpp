@@ -20,11 +20,13 @@ struct Algorithm {
 
   std::string name() const;
   bool serves(int ranks) const { return ranks > 1 || family == Family::mesh; }
+  bool needs_hosts() const { return family == Family::hierarchical || build_second != nullptr; }
   // Whether every reduction is one step over all ranks, in rank order.
   bool keeps_rank_order() const { return family == Family::mesh; }
 };
 
-// Mesh comes first. None for send and recv. A call's signature holds a position in this list.
+// Mesh comes first, and those that need hosts last. None for send and recv. A call's signature
+// holds a position in this list.
 std::span<const Algorithm> algorithms_for(Collective collective);
 
 }  // namespace shoal::detail

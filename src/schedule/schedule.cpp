@@ -6,17 +6,17 @@
 namespace shoal::detail {
 
 void ScheduleBuilder::multicast(Slices slices, End from, std::vector<End> peers) {
-  if (!peers.empty()) add(slices, {from}, std::move(peers));
+  if (!peers.empty()) add(std::move(slices), {from}, std::move(peers));
 }
 
 void ScheduleBuilder::reduce(Slices slices, std::vector<End> sources, End to, bool completes) {
-  add(slices, std::move(sources), {to});
+  add(std::move(slices), std::move(sources), {to});
   schedule_.steps.back().completes = completes;
 }
 
 void ScheduleBuilder::add(Slices slices, std::vector<End> sources, std::vector<End> destinations) {
   schedule_.steps.push_back(
-      {std::max(round_, 0), slices, std::move(sources), std::move(destinations)});
+      {std::max(round_, 0), std::move(slices), std::move(sources), std::move(destinations)});
 }
 
 Schedule ScheduleBuilder::finish() {

@@ -86,7 +86,7 @@ class ScheduleBuilder {
 
   // Opens a round, the first one too; local steps before it join it. Idle ranks count it as well.
   void next_round() { ++round_; }
-  void copy(Slices slices, End from, End to) { add(slices, {from}, {to}); }
+  void copy(Slices slices, End from, End to) { add(std::move(slices), {from}, {to}); }
   void multicast(Slices slices, End from, std::vector<End> peers);
   void reduce(Slices slices, std::vector<End> sources, End to, bool completes);
   Schedule finish();

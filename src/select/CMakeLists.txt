@@ -1,1 +1,1 @@
-shoal_layer(SOURCES cost.cpp explain.cpp picture.cpp selector.cpp USES shoal_algorithms)
+shoal_layer(SOURCES cost.cpp explain.cpp lane_cost.cpp picture.cpp selector.cpp USES shoal_algorithms)

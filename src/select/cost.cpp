@@ -6,6 +6,8 @@
 #include <set>
 #include <utility>
 
+#include "select/lane_cost.hpp"
+
 namespace shoal::detail {
 
 Load load_of(const Schedule& schedule, const Fabric& fabric) {
@@ -32,13 +34,25 @@ Load load_of(const Schedule& schedule, const Fabric& fabric) {
   return load;
 }
 
+std::set<int> telling_ranks(int ranks) {
+  const int core = static_cast<int>(std::bit_floor(static_cast<unsigned>(ranks)));
+  return {0, 1 % ranks, core / 2, core - 1, ranks - 1};
+}
+
 Profile profile_of(const Algorithm& algorithm, const Topology& topology) {
   Profile profile;
+  if (topology.spans_hosts()) {
+    for (const auto build : {algorithm.build, algorithm.build_second}) {
+      if (build == nullptr) continue;
+      const Network& network = topology.networks.at(profile.lanes.size());
+      profile.lanes.push_back(lane_profile_of(build, topology, network));
+      profile.slices = profile.lanes.back().slices;
+      profile.rounds = std::max(profile.rounds, profile.lanes.back().rounds);
+    }
+    return profile;
+  }
   const int ranks = topology.ranks;
-  // The root, both ends of a chain, the top of a binomial tree's largest full branch, and the last
-  // rank of RHD's core, which sits out the folding.
-  const int core = static_cast<int>(std::bit_floor(static_cast<unsigned>(ranks)));
-  for (const int rank : std::set{0, 1 % ranks, core / 2, core - 1, ranks - 1}) {
+  for (const int rank : telling_ranks(ranks)) {
     const Schedule schedule = algorithm.build({rank, ranks});
     profile.slices = schedule.slices;
     profile.rounds = schedule.rounds;
@@ -49,6 +63,7 @@ Profile profile_of(const Algorithm& algorithm, const Topology& topology) {
 
 Cost cost_of(Collective collective, const Profile& profile, const Topology& topology,
              std::size_t bytes) {
+  if (topology.spans_hosts()) return cost_between_hosts(collective, profile, topology, bytes);
   const Fabric& fabric = topology.fabric;
   const double slice = static_cast<double>(bytes) / profile.slices;
   const double chunk =

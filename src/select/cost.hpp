@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <set>
 #include <vector>
 
 #include "algorithms/registry.hpp"
@@ -18,15 +19,42 @@ struct Load {
   double received = 0;
   double local = 0;  // Its own slices that it reads or writes, apart from sending them.
   double reduced = 0;
+  double left_host = 0;  // The part of `sent` that goes to other hosts.
+  double entered_host = 0;
 };
 
 Load load_of(const Schedule& schedule, const Fabric& fabric);
+
+// The seconds for something in a pass, which depend on the bytes in its chunks.
+struct ChunkTime {
+  double fixed = 0;
+  double per_byte = 0;
+
+  double at(double chunk) const { return fixed + chunk * per_byte; }
+};
+
+// One pass of one lane between hosts.
+struct LaneProfile {
+  int slices = 1;
+  int rounds = 0;
+  ChunkTime pass;       // From its first round to its last.
+  ChunkTime held;       // For how long it is among a rank's passes in flight.
+  ChunkTime link;       // The busier direction of the busiest host.
+  ChunkTime processor;  // The busiest rank.
+  double link_slices = 0;
+  Load load;
+};
+
+// The root, both ends of a chain, the top of a binomial tree's largest full branch, and the last
+// rank of RHD's core, which sits out the folding.
+std::set<int> telling_ranks(int ranks);
 
 // The loads of a few ranks, which stand for all: no rank has much more to do than the busiest.
 struct Profile {
   int slices = 1;
   int rounds = 0;
   std::vector<Load> loads;
+  std::vector<LaneProfile> lanes{};  // In their place, between hosts.
 };
 
 Profile profile_of(const Algorithm& algorithm, const Topology& topology);
@@ -38,6 +66,7 @@ struct Cost {
   double computing = 0;
   Load load;
   std::size_t passes = 1;
+  double link_bytes = 0;  // What leaves or enters the busiest host, whichever is more.
 
   double total() const { return waiting + moving + computing; }
 };

@@ -5,37 +5,78 @@
 #include <utility>
 
 namespace shoal::detail {
+namespace {
+
+// A network lets a short burst through at once, whatever its rate, so a split gains nothing there.
+constexpr std::size_t least_bytes_to_split = 64 << 10;
+
+std::string_view why_it_cannot_run(const Algorithm& algorithm, const Topology& topology) {
+  if (algorithm.needs_hosts() && !topology.spans_hosts()) return "needs several hosts";
+  if (algorithm.build_second != nullptr && topology.networks.size() < 2) {
+    return "needs two networks";
+  }
+  return {};
+}
+
+std::string_view why_only_if_forced(const Algorithm& algorithm, const Topology& topology,
+                                    std::size_t bytes) {
+  if (!topology.spans_hosts()) return {};
+  const bool shared = topology.hosts.back() < topology.ranks - 1;
+  if (algorithm.family == Family::hierarchical && !shared) return "no host has several ranks";
+  // Costs are for root 0, and for the busiest link, so they would hide this.
+  if (algorithm.family == Family::ring && has_root(algorithm.collective) && shared) {
+    return "may pass through a host twice";
+  }
+  if (algorithm.build_second != nullptr && bytes < least_bytes_to_split) {
+    return "too small to split";
+  }
+  return {};
+}
+
+}  // namespace
 
 Selector::Selector(Collective collective, const Topology& topology)
     : collective_(collective), topology_(topology) {
   for (const Algorithm& algorithm : algorithms_for(collective)) {
-    if (algorithm.serves(topology.ranks)) profiles_.push_back(profile_of(algorithm, topology));
+    if (!algorithm.serves(topology.ranks)) continue;
+    const bool applies = why_it_cannot_run(algorithm, topology).empty();
+    profiles_.push_back(applies ? profile_of(algorithm, topology) : Profile{});
   }
 }
 
 std::vector<Candidate> Selector::candidates(int size_class, bool floats,
                                             Preference preference) const {
   const auto algorithms = algorithms_for(collective_).first(profiles_.size());
-  const bool order_matters = floats && reduces(collective_);
+  const std::size_t bytes = class_bytes(size_class);
+  const auto reorders = [&](const Algorithm& each) {
+    return floats && reduces(collective_) && !each.keeps_rank_order();
+  };
   const bool force_applies =
       std::any_of(algorithms.begin(), algorithms.end(), [&](const auto& each) {
-        return each.family == preference.forced &&
-               !(order_matters && preference.reproducible && !each.keeps_rank_order());
+        return each.family == preference.forced && why_it_cannot_run(each, topology_).empty() &&
+               !(preference.reproducible && reorders(each));
       });
+  // Rank order costs next to nothing in one host. Between hosts it costs bytes on the network.
+  const bool wants_order = preference.reproducible || !topology_.spans_hosts();
 
   std::vector<Candidate> candidates;
   for (std::size_t index = 0; index < algorithms.size(); ++index) {
     const Algorithm& algorithm = algorithms[index];
     const Profile& profile = profiles_[index];
-    std::string_view excluded;
+    std::string_view excluded = why_it_cannot_run(algorithm, topology_);
+    if (!excluded.empty()) {
+      candidates.push_back({&algorithm, profile.rounds, profile.slices, {}, excluded, false});
+      continue;
+    }
     if (force_applies) {
       if (algorithm.family != preference.forced) excluded = "another algorithm is forced";
-    } else if (order_matters && !algorithm.keeps_rank_order()) {
+    } else if (wants_order && reorders(algorithm)) {
       excluded = "does not reduce floats in rank order";
+    } else {
+      excluded = why_only_if_forced(algorithm, topology_, bytes);
     }
     candidates.push_back({&algorithm, profile.rounds, profile.slices,
-                          cost_of(collective_, profile, topology_, class_bytes(size_class)),
-                          excluded});
+                          cost_of(collective_, profile, topology_, bytes), excluded});
   }
   return candidates;
 }

@@ -28,6 +28,7 @@ struct Candidate {
   int slices;
   Cost cost;
   std::string_view excluded;  // Why it may not be chosen, or empty.
+  bool applies = true;        // If not, it has no schedule here, and so no cost.
 };
 
 // Chooses among the algorithms of one collective.

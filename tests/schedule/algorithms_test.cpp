@@ -56,6 +56,8 @@ TEST(Registry, ListsMeshFirstAndDistinctNamesForEveryCollective) {
     const auto is_mesh = [](const Algorithm& each) { return each.family == Family::mesh; };
     EXPECT_TRUE(is_mesh(algorithms.front()));
     EXPECT_TRUE(std::is_partitioned(algorithms.begin(), algorithms.end(), is_mesh));
+    // A call's signature has five bits for the position.
+    EXPECT_LE(algorithms.size(), 32);
     std::set<std::string> names;
     for (const Algorithm& each : algorithms) names.insert(each.name());
     EXPECT_EQ(names.size(), algorithms.size());

@@ -8,11 +8,11 @@
 
 namespace shoal::detail::test {
 
-std::vector<const Algorithm*> every_algorithm() {
+std::vector<const Algorithm*> every_algorithm(bool needing_hosts) {
   std::vector<const Algorithm*> all;
   for (int index = 0; index < collective_count; ++index) {
     for (const Algorithm& each : algorithms_for(static_cast<Collective>(index))) {
-      all.push_back(&each);
+      if (each.needs_hosts() == needing_hosts) all.push_back(&each);
     }
   }
   return all;

@@ -13,7 +13,8 @@ namespace shoal::detail::test {
 
 using Schedules = std::vector<Schedule>;
 
-std::vector<const Algorithm*> every_algorithm();
+// Those that need several hosts, or all the others.
+std::vector<const Algorithm*> every_algorithm(bool needing_hosts = false);
 const Algorithm& find_algorithm(Collective collective, const std::string& name);
 Schedules schedules_of(const Algorithm& algorithm, int ranks, int root = 0);
 Claim claim_of(const Algorithm& algorithm, int root = 0);

@@ -180,6 +180,11 @@ TEST(Selector, ChoosesTheQuickestThatIsAllowed) {
         const Candidate& each = candidates[index];
         EXPECT_EQ(each.algorithm, &algorithms_for(collective)[index]);
         EXPECT_TRUE(each.algorithm->serves(topology.ranks));
+        EXPECT_EQ(each.applies, !each.algorithm->needs_hosts());
+        if (!each.applies) {
+          EXPECT_EQ(each.excluded, "needs several hosts");
+          continue;
+        }
         const bool reorders =
             floats && reduces(collective) && each.algorithm->family != Family::mesh;
         EXPECT_EQ(each.excluded.empty(), !reorders);
@@ -204,7 +209,7 @@ TEST(Selector, ObeysForcingWhereItAppliesUnlessReproducibleFloatsForbidIt) {
     for (const Family family :
          {Family::mesh, Family::ring, Family::rhd, Family::nhr, Family::hierarchical}) {
       const bool exists = std::any_of(all.begin(), all.end(), [&](const Algorithm& each) {
-        return each.family == family && each.serves(topology.ranks);
+        return each.family == family && each.serves(topology.ranks) && !each.needs_hosts();
       });
       for (const auto& [floats, reproducible] :
            {std::pair(false, false), {false, true}, {true, false}, {true, true}}) {

@@ -47,9 +47,13 @@ void check_shape(const Job& job, Position at) {
   require(step.round >= earliest && step.round < job.schedules[at.rank].rounds,
           "has a round that is out of order or out of range");
 
-  const auto [first, count, stride] = step.slices;
+  const auto& [first, count, stride, listed] = step.slices;
   require(first >= 0 && first < job.slices() && count >= 1 && count <= job.slices() && stride >= 1,
           "names slices that do not exist");
+  const auto exists = [&](int slice) { return slice >= 0 && slice < job.slices(); };
+  require(std::all_of(listed.begin(), listed.end(), exists), "lists slices that do not exist");
+  require(listed.empty() || (std::ssize(listed) == count && listed.front() == first),
+          "lists other slices than it counts");
   require(!has_repeats(job.slices_of(step)), "names a slice twice");
 
   require(!step.sources.empty() && !step.destinations.empty(), "lacks a source or a destination");

@@ -1,0 +1,212 @@
+// Hierarchical: mesh inside each host, and an inner schedule in which each host counts as one rank.
+//
+// There are as many rails as the smallest host has ranks. The nth rank of each host leads it on
+// rail n, which runs the inner schedule on its own share of the slices. An opening round brings the
+// leaders their host's data, and a closing round hands the results out. So a slice crosses between
+// hosts no more often than if each had one rank, and the ranks of a host share that work.
+#include <algorithm>
+#include <utility>
+
+#include "algorithms/algorithms.hpp"
+#include "base/collective.hpp"
+#include "schedule/hosts.hpp"
+
+namespace shoal::detail {
+namespace {
+
+Slices compact(std::vector<int> slices) {
+  const int stride = slices.size() > 1 ? slices[1] - slices[0] : 1;
+  const auto uneven = [&](int a, int b) { return b - a != stride; };
+  if (stride < 0 || std::adjacent_find(slices.begin(), slices.end(), uneven) != slices.end()) {
+    return Slices::of(std::move(slices));
+  }
+  return {slices.front(), static_cast<int>(slices.size()), stride};
+}
+
+class Hierarchy {
+ public:
+  Hierarchy(Collective collective, Schedule (*inner)(Seat), Seat seat, const Hosts& hosts)
+      : seat_(seat),
+        hosts_(hosts),
+        has_parts_(has_parts(collective)),
+        // A barrier has no data to share out.
+        rails_(collective == Collective::barrier ? 1 : hosts.size(hosts.smallest())),
+        host_(seat.hosts[seat.rank]),
+        root_host_(seat.hosts[seat.root]),
+        here_(hosts.ranks(host_)),
+        index_(static_cast<int>(std::find(here_.begin(), here_.end(), seat.rank) - here_.begin())),
+        inner_(inner({host_, hosts.count(), root_host_})),
+        slices_(has_parts_ ? seat.size : rails_ * inner_.slices),
+        steps_(slices_) {}
+
+  Schedule all_reduce() {
+    run_inner(reduce_to_leaders(), output);
+    steps_.next_round();
+    spread_from_leaders();
+    return steps_.finish();
+  }
+
+  Schedule reduce_scatter() {
+    const std::vector<int> followers = own_followers();
+    run_inner(reduce_to_leaders(), followers.empty() ? output : scratch);
+    if (some_rank_follows()) steps_.next_round();
+    for (const int rank : followers) steps_.copy({rank}, scratch, peer(rank));
+    if (!followers.empty()) steps_.copy({seat_.rank}, scratch, output);
+    if (!leads()) steps_.copy({seat_.rank}, own_leader(), output);
+    return steps_.finish();
+  }
+
+  Schedule all_gather() {
+    const std::vector<int> followers = own_followers();
+    if (some_rank_follows()) steps_.next_round();
+    if (!leads()) steps_.copy({seat_.rank}, input, own_leader());
+    if (!followers.empty()) steps_.copy({seat_.rank}, input, output);
+    for (const int rank : followers) steps_.copy({rank}, peer(rank), output);
+    run_inner(followers.empty() ? input : output, output);
+    steps_.next_round();
+    spread_from_leaders();
+    return steps_.finish();
+  }
+
+  Schedule broadcast() {
+    const int beside_root = hosts_.size(root_host_) - 1;
+    const bool shares_first = host_ == root_host_ && beside_root > 0;
+    if (beside_root > 0) steps_.next_round();
+    if (seat_.is_root()) steps_.multicast({0, slices_}, input, neighbours());
+    if (shares_first) steps_.copy({0, slices_}, seat_.is_root() ? input : peer(seat_.root), output);
+    run_inner(shares_first ? output : input, output);
+    if (seat_.size - beside_root > hosts_.count()) steps_.next_round();
+    if (host_ != root_host_) spread_from_leaders();
+    return steps_.finish();
+  }
+
+  Schedule reduce() {
+    run_inner(reduce_to_leaders(), seat_.is_root() ? output : scratch);
+    if (rails_ > 1 || hosts_.ranks(root_host_).front() != seat_.root) steps_.next_round();
+    if (seat_.is_root()) {
+      receive_from_leaders();
+    } else if (host_ == root_host_ && leads()) {
+      steps_.copy(share_of(index_), scratch, peer(seat_.root));
+    }
+    return steps_.finish();
+  }
+
+ private:
+  bool leads() const { return index_ < rails_; }
+  bool some_rank_follows() const { return rails_ * hosts_.count() < seat_.size; }
+  // Where the data is a part for each rank, the ranks of a host take the rails in turn.
+  End own_leader() const { return peer(here_[index_ % rails_]); }
+  std::vector<int> own_followers() const {
+    std::vector<int> ranks;
+    for (int i = index_ + rails_; leads() && i < std::ssize(here_); i += rails_) {
+      ranks.push_back(here_[i]);
+    }
+    return ranks;
+  }
+
+  std::vector<End> neighbours() const {
+    std::vector<End> peers;
+    for (const int rank : here_) {
+      if (rank != seat_.rank) peers.push_back(peer(rank));
+    }
+    return peers;
+  }
+
+  // What some slices of the inner schedule stand for on a rail.
+  Slices on_rail(int rail, const Slices& inner) const {
+    if (!has_parts_) return {inner.first * rails_ + rail, inner.count, inner.stride * rails_};
+    std::vector<int> parts;
+    parts.reserve(inner.count);
+    for (int i = 0; i < inner.count; ++i) {
+      const auto ranks = hosts_.ranks(inner.at(i, inner_.slices));
+      for (int k = rail; k < std::ssize(ranks); k += rails_) parts.push_back(ranks[k]);
+    }
+    return compact(std::move(parts));
+  }
+  Slices share_of(int rail) const { return on_rail(rail, {0, inner_.slices}); }
+
+  // Returns where a leader then holds its host's contribution.
+  End reduce_to_leaders() {
+    steps_.next_round();
+    if (here_.size() == 1) return input;
+    for (int turn = 1; turn <= rails_; ++turn) {
+      const int rail = (index_ + turn) % rails_;
+      if (rail != index_) steps_.copy(share_of(rail), input, peer(here_[rail]));
+    }
+    if (leads()) {
+      std::vector<End> sources = neighbours();
+      sources.insert(sources.begin() + index_, input);
+      steps_.reduce(share_of(index_), std::move(sources), scratch, /*completes=*/false);
+    }
+    return scratch;
+  }
+
+  void spread_from_leaders() {
+    if (leads()) steps_.multicast(share_of(index_), output, neighbours());
+    receive_from_leaders();
+  }
+
+  void receive_from_leaders() {
+    for (int turn = 1; turn <= rails_; ++turn) {
+      const int rail = (index_ + turn) % rails_;
+      if (rail != index_) steps_.copy(share_of(rail), peer(here_[rail]), output);
+    }
+  }
+
+  // The inner schedule's buffers may fall together, as it needs one value of a slice at a time.
+  void run_inner(End its_input, End its_output) {
+    const auto translate = [&](End& end) {
+      if (end.is_peer()) {
+        end.peer = hosts_.ranks(end.peer)[index_];
+      } else if (end.place != Place::scratch) {
+        end = end.place == Place::input ? its_input : its_output;
+      }
+    };
+    auto step = inner_.steps.begin();
+    for (int round = 0; round < inner_.rounds; ++round) {
+      steps_.next_round();
+      for (; leads() && step != inner_.steps.end() && step->round == round; ++step) {
+        std::for_each(step->sources.begin(), step->sources.end(), translate);
+        std::for_each(step->destinations.begin(), step->destinations.end(), translate);
+        const End from = step->sources.front();
+        const End to = step->destinations.front();
+        Slices slices = on_rail(index_, step->slices);
+        if (step->sends()) {
+          steps_.multicast(std::move(slices), from, std::move(step->destinations));
+        } else if (step->sources.size() > 1 || from.place != to.place) {
+          steps_.reduce(std::move(slices), std::move(step->sources), to, step->completes);
+        }
+      }
+    }
+  }
+
+  Seat seat_;
+  const Hosts& hosts_;
+  bool has_parts_;
+  int rails_;
+  int host_;
+  int root_host_;
+  std::span<const int> here_;  // The ranks of this host.
+  int index_;                  // This rank's place among them.
+  Schedule inner_;
+  int slices_;
+  ScheduleBuilder steps_;
+};
+
+}  // namespace
+
+Schedule hierarchical(Collective collective, Schedule (*inner)(Seat), Seat seat) {
+  if (seat.hosts.empty()) return inner(seat);
+  const Hosts hosts(seat.hosts);
+  if (hosts.count() == 1 || hosts.count() == seat.size) return inner(seat);
+  Hierarchy hierarchy(collective, inner, seat, hosts);
+  switch (collective) {
+    case Collective::reduce_scatter: return hierarchy.reduce_scatter();
+    case Collective::all_gather: return hierarchy.all_gather();
+    case Collective::broadcast: return hierarchy.broadcast();
+    case Collective::reduce: return hierarchy.reduce();
+    default: return hierarchy.all_reduce();
+  }
+}
+
+}  // namespace shoal::detail

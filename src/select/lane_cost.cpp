@@ -1,0 +1,249 @@
+#include "select/lane_cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "schedule/hosts.hpp"
+
+namespace shoal::detail {
+namespace {
+
+// A full Ethernet frame is 1,514 bytes, of which TCP over IPv4 leaves 1,448 for data.
+constexpr double wire_bytes_per_byte = 1514.0 / 1448;
+// A message also ends in a frame that is not full, and has a header of its own.
+constexpr double wire_bytes_per_message = 100;
+constexpr int most_sampled_in_host = 32;
+
+ChunkTime operator+(ChunkTime a, ChunkTime b) {
+  return {a.fixed + b.fixed, a.per_byte + b.per_byte};
+}
+ChunkTime operator*(double times, ChunkTime a) { return {times * a.fixed, times * a.per_byte}; }
+void operator+=(ChunkTime& a, ChunkTime b) { a = a + b; }
+ChunkTime longer(ChunkTime a, ChunkTime b) {
+  return {std::max(a.fixed, b.fixed), std::max(a.per_byte, b.per_byte)};
+}
+
+// The hosts with the most and the fewest ranks, and those where an algorithm over ranks or over
+// hosts has its busiest member.
+std::set<int> sampled_hosts(const Hosts& hosts, const Topology& topology) {
+  std::set sampled{hosts.smallest(), hosts.largest()};
+  for (const int host : telling_ranks(hosts.count())) sampled.insert(host);
+  for (const int rank : telling_ranks(topology.ranks)) sampled.insert(topology.hosts[rank]);
+  return sampled;
+}
+
+struct Sample {
+  int rank;
+  double weight;  // How many ranks it stands for.
+};
+
+// The first and the last stand only for themselves, since a ring enters and leaves through them.
+std::vector<Sample> sampled_ranks(std::span<const int> ranks) {
+  std::vector<Sample> samples{{ranks.front(), 1}};
+  const int between = static_cast<int>(ranks.size()) - 2;
+  const int taken = std::min(between, most_sampled_in_host - 2);
+  for (int i = 0; i < taken; ++i) {
+    samples.push_back({ranks[1 + i * between / taken], static_cast<double>(between) / taken});
+  }
+  if (ranks.size() > 1) samples.push_back({ranks.back(), 1});
+  return samples;
+}
+
+// A host's link in both directions.
+struct Traffic {
+  ChunkTime busier() const { return longer(out, in); }
+
+  ChunkTime out, in;
+};
+
+// What a rank does in a round, or the most that any does.
+struct Work {
+  ChunkTime link;
+  ChunkTime sockets;  // The processor's part in that, which goes on at the same time.
+  ChunkTime inside;   // Everything within the host.
+  double latency = 0;
+  bool seen = false;
+};
+
+class Survey {
+ public:
+  Survey(Schedule (*build)(Seat), const Topology& topology, const Network& network)
+      : build_(build), topology_(topology), network_(network) {}
+
+  void add_host(std::span<const int> ranks) {
+    traffic_.clear();
+    double out = 0;
+    double in = 0;
+    for (const Sample& sample : sampled_ranks(ranks)) {
+      const Load load = add_rank(sample);
+      out += sample.weight * load.left_host;
+      in += sample.weight * load.entered_host;
+    }
+    Traffic total;
+    for (std::size_t round = 0; round < rounds_.size(); ++round) {
+      rounds_[round].link = longer(rounds_[round].link, traffic_[round].busier());
+      total.out += traffic_[round].out;
+      total.in += traffic_[round].in;
+    }
+    lane_.link = longer(lane_.link, total.busier());
+    lane_.link_slices = std::max({lane_.link_slices, out, in});
+  }
+
+  LaneProfile finish() {
+    int seen = 0;
+    for (const Work& round : rounds_) {
+      lane_.pass += time_of(round);
+      seen += round.seen ? 1 : 0;
+    }
+    // In a long chain, the sampled ranks see only some of the hops.
+    lane_.pass = static_cast<double>(lane_.rounds) / std::max(seen, 1) * lane_.pass;
+    for (const std::vector<int>& rounds : active_rounds_) {
+      ChunkTime held;
+      for (const int round : rounds) held += time_of(rounds_[round]);
+      lane_.held = longer(lane_.held, held);
+    }
+    return lane_;
+  }
+
+ private:
+  ChunkTime time_of(const Work& round) const {
+    const double turns = topology_.ranks_per_core;
+    return longer(round.link, turns * round.sockets) +
+           turns * (round.inside + ChunkTime{round.latency, 0});
+  }
+
+  Load add_rank(Sample sample) {
+    const Schedule schedule = build_({sample.rank, topology_.ranks, 0, topology_.hosts});
+    lane_.slices = schedule.slices;
+    lane_.rounds = schedule.rounds;
+    rounds_.resize(schedule.rounds);
+    traffic_.resize(schedule.rounds);
+    std::vector<int>& active = active_rounds_.emplace_back();
+    Load load;
+    ChunkTime busy;
+    for (auto step = schedule.steps.begin(); step != schedule.steps.end();) {
+      const int round = active.emplace_back(step->round);
+      Work work;
+      for (; step != schedule.steps.end() && step->round == round; ++step) {
+        add_step(sample, *step, work, load);
+      }
+      Work& most = rounds_[round];
+      most = {most.link, longer(most.sockets, work.sockets), longer(most.inside, work.inside),
+              std::max(most.latency, work.latency), true};
+      busy += work.sockets + work.inside;
+    }
+    busy = topology_.ranks_per_core * busy;
+    if (busy.per_byte >= lane_.processor.per_byte) lane_.load = load;
+    lane_.processor = longer(lane_.processor, busy);
+    return load;
+  }
+
+  void add_step(Sample sample, const Step& step, Work& work, Load& load) {
+    const Fabric& fabric = topology_.fabric;
+    const double slices = step.slices.count;
+    int near = 0;
+    int far = 0;
+    for (const End& end : step.sends() ? step.destinations : step.sources) {
+      if (!end.is_peer()) continue;
+      ++(topology_.hosts[end.peer] == topology_.hosts[sample.rank] ? near : far);
+    }
+    load.messages += near + far;
+    if (near > 0) work.latency = std::max(work.latency, fabric.round);
+    if (far > 0) work.latency = std::max(work.latency, network_.round);
+    work.sockets += far * ChunkTime{network_.message, slices * network_.byte_handled};
+    const ChunkTime wire = sample.weight * far * network_.byte *
+                           ChunkTime{wire_bytes_per_message, slices * wire_bytes_per_byte};
+    if (step.sends()) {
+      const int copies = fabric.multicast ? std::min(near, 1) : near;
+      traffic_[step.round].out += wire;
+      work.inside += {near * fabric.message, slices * copies * fabric.byte_sent};
+      load.sent += slices * (copies + far);
+      load.left_host += slices * far;
+    } else {
+      const int sources = static_cast<int>(step.sources.size());
+      const double local = slices * (sources - near - far + 1);
+      const double reduced = slices * (sources - 1);
+      traffic_[step.round].in += wire;
+      work.inside += {near * fabric.message,
+                      slices * near * fabric.byte_received + (local + reduced) * fabric.byte_local};
+      load.received += slices * (near + far);
+      load.entered_host += slices * far;
+      load.local += local;
+      load.reduced += reduced;
+    }
+  }
+
+  Schedule (*build_)(Seat);
+  const Topology& topology_;
+  const Network& network_;
+  LaneProfile lane_;
+  std::vector<Work> rounds_;
+  std::vector<Traffic> traffic_;                 // Of the current host, by round.
+  std::vector<std::vector<int>> active_rounds_;  // Of each sampled rank.
+};
+
+// The seconds that a lane would take alone, and for which it keeps a link and a processor busy.
+struct LaneTime {
+  double passes = 0;
+  double total = 0;
+  double link = 0;
+  double processor = 0;
+  double posting = 0;  // The part of one pass's processor time that no size reduces.
+};
+
+LaneTime time_of(const LaneProfile& lane, double slice, double largest_chunk) {
+  const double passes = std::max(std::ceil(slice / largest_chunk), 1.0);
+  const double chunk = slice / passes;
+  const double period = std::max(
+      {lane.link.at(chunk), lane.processor.at(chunk), lane.held.at(chunk) / passes_in_flight});
+  return {passes, lane.pass.at(chunk) + (passes - 1) * period, passes * lane.link.at(chunk),
+          passes * lane.processor.at(chunk), lane.processor.fixed};
+}
+
+}  // namespace
+
+LaneProfile lane_profile_of(Schedule (*build)(Seat), const Topology& topology,
+                            const Network& network) {
+  const Hosts hosts(topology.hosts);
+  Survey survey(build, topology, network);
+  for (const int host : sampled_hosts(hosts, topology)) survey.add_host(hosts.ranks(host));
+  return survey.finish();
+}
+
+Cost cost_between_hosts(Collective collective, const Profile& profile, const Topology& topology,
+                        std::size_t bytes) {
+  const double slice = static_cast<double>(bytes) / profile.slices;
+  const auto chunk = static_cast<double>(chunk_bytes(collective, topology));
+  double share = profile.lanes.size() == 1 ? 1 : first_lane_share(topology);
+  Cost cost;
+  LaneTime all;
+  for (const LaneProfile& lane : profile.lanes) {
+    const LaneTime time = time_of(lane, share * slice, chunk);
+    // The lanes have a link each but share the processor, so each waits for the other's posting.
+    all = {
+        std::max(all.passes, time.passes),
+        all.passes == 0 ? time.total : std::max(all.total + time.posting, time.total + all.posting),
+        std::max(all.link, time.link), all.processor + time.processor, time.posting};
+    cost.load.messages += lane.load.messages;
+    for (double Load::*volume : {&Load::sent, &Load::received, &Load::local, &Load::reduced,
+                                 &Load::left_host, &Load::entered_host}) {
+      cost.load.*volume += share * (lane.load.*volume);
+    }
+    cost.link_bytes += share * slice * lane.link_slices;
+    share = 1 - share;
+  }
+
+  // What overlaps is shown as moving.
+  const double total = std::max(all.total, all.processor);
+  const double computing =
+      slice * (cost.load.local + cost.load.reduced) * topology.fabric.byte_local;
+  cost.moving = std::min(total, std::max(all.link, all.processor - computing));
+  cost.computing = std::min(total - cost.moving, computing);
+  cost.waiting = total - cost.moving - cost.computing;
+  cost.passes = static_cast<std::size_t>(all.passes);
+  return cost;
+}
+
+}  // namespace shoal::detail
