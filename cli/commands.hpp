@@ -41,6 +41,7 @@ int bench(const BenchOptions& options);
 struct ExplainOptions {
   std::string collective;
   int ranks = 0;  // 0 to take the number from the rank table.
+  int hosts = 0;  // 0 for one, or those of the rank table.
   std::size_t bytes = 0;
   std::string type = "float32";
   int root = 0;

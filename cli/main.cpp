@@ -105,12 +105,15 @@ CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
   add_text(command, "COLLECTIVE", "", options.collective, "The call to explain")->required();
   add_number(command, "--ranks,-n", options.ranks, 1, most_ranks,
              "How many ranks (as many as in the rank table)");
+  add_number(command, "--hosts", options.hosts, 1, most_ranks,
+             "Share the ranks out among this many hosts, in equal blocks (1)");
   add_size(command, "--bytes,-b", options.bytes, "The larger of a rank's two buffers, as 64K");
   add_text(command, "-d,--datatype,--type", "TYPE", options.type, "The element type (float32)");
   add_number(command, "--root", options.root, 0, most_ranks - 1, "The root, if there is one (0)");
   add_number(command, "--rank", options.rank, 0, most_ranks - 1, "Whose steps to list (0)");
   add_text(command, "--rank-table", "FILE", options.rank_table, "Where the ranks are (one host)");
-  add_text(command, "--algorithm", "NAME", options.algorithm, "Force mesh, ring, rhd or nhr");
+  add_text(command, "--algorithm", "NAME", options.algorithm,
+           "Force mesh, ring, rhd, nhr, hierarchical or concurrent_mesh_nhr");
   command.add_flag("--json", options.json, "Print JSON");
   add_text(command, "--plot", "FILE.svg", options.plot, "Draw the rounds");
   command.footer(fmt::format(

@@ -1,5 +1,4 @@
 #include <fstream>
-#include <set>
 
 #include "commands.hpp"
 #include "errors.hpp"
@@ -9,25 +8,30 @@
 namespace shoal::cli {
 namespace {
 
-void read_ranks(const ExplainOptions& options, Answer& answer) {
-  if (options.rank_table.empty()) {
-    if (options.ranks == 0) refuse("explain needs --ranks N or --rank-table FILE.");
-    return;
+void share_out_ranks(const ExplainOptions& options, ExplainRequest& request) {
+  if (options.ranks == 0) refuse("explain needs --ranks N or --rank-table FILE.");
+  if (options.hosts == 0) return;
+  if (options.ranks % options.hosts != 0) {
+    refuse(
+        "--hosts: {} cannot be shared equally among {} hosts. For unequal hosts, give a "
+        "--rank-table.",
+        counted(options.ranks, "rank", "ranks"), options.hosts);
   }
+  for (int host = 0; host < options.hosts; ++host) {
+    request.hosts.insert(request.hosts.end(), options.ranks / options.hosts, host);
+  }
+}
+
+void read_ranks(const ExplainOptions& options, ExplainRequest& request) {
+  if (options.hosts != 0)
+    refuse("--hosts and --rank-table both place the ranks. Give only one of the two.");
   const RankTable table = read_rank_table(options.rank_table);
-  answer.request.ranks = static_cast<int>(table.ranks.size());
-  if (options.ranks != 0 && options.ranks != answer.request.ranks) {
+  request.ranks = static_cast<int>(table.ranks.size());
+  if (options.ranks != 0 && options.ranks != request.ranks) {
     refuse("--ranks is {}, but {} has {}. Give only one of the two.", options.ranks,
            options.rank_table, counted(table.ranks.size(), "rank", "ranks"));
   }
-  std::set<int> hosts;
-  for (const RankTable::Rank& rank : table.ranks) hosts.insert(rank.host);
-  answer.hosts = hosts.size();
-  if (answer.hosts > 1) {
-    answer.notes.push_back(fmt::format(
-        "The table has {} hosts, but the model has no network: it puts all ranks in one host.",
-        answer.hosts));
-  }
+  for (const RankTable::Rank& rank : table.ranks) request.hosts.push_back(rank.host);
 }
 
 void write_plot(const std::string& path, const std::string& picture) {
@@ -48,13 +52,22 @@ int explain(const ExplainOptions& options) {
                             .rank = options.rank,
                             .algorithm = options.algorithm},
                 .explanation = {}};
-  read_ranks(options, answer);
+  if (options.rank_table.empty()) {
+    share_out_ranks(options, answer.request);
+  } else {
+    read_ranks(options, answer.request);
+  }
   answer.explanation = shoal::explain(answer.request);
 
   const Explanation& explanation = answer.explanation;
   if (!explanation.forcing_ignored.empty()) {
     answer.notes.push_back(fmt::format("Forcing {} has no effect: {}.", explanation.forced,
                                        explanation.forcing_ignored));
+  }
+  if (answer.spans_hosts() && explanation.networks.front().interface.empty()) {
+    answer.notes.push_back(fmt::format(
+        "This assumes a network of {}. Give yours as SHOAL_BANDWIDTH=eth0=25Gbit,eth1=10Gbit.",
+        answer.network(0)));
   }
   if (answer.has_data() && options.bytes == 0) {
     answer.notes.emplace_back("This is an empty call. Give a size with --bytes, as --bytes 1M.");

@@ -24,7 +24,8 @@ Json json_of(const Explanation::Candidate& candidate) {
           {"messages", candidate.messages},
           {"bytes_sent", candidate.bytes_sent},
           {"bytes_received", candidate.bytes_received},
-          {"bytes_reduced", candidate.bytes_reduced}};
+          {"bytes_reduced", candidate.bytes_reduced},
+          {"link_bytes", candidate.link_bytes}};
 }
 
 // A peer is its rank, and a buffer is its name.
@@ -40,9 +41,12 @@ Json json_of(const std::vector<Explanation::End>& ends) {
 Json json_of(const Explanation::Step& step) {
   Json json;
   json["round"] = step.round;
-  json["slices"]["first"] = step.first_slice;
-  json["slices"]["count"] = step.slice_count;
-  json["slices"]["stride"] = step.slice_stride;
+  if (step.listed_slices.empty()) {
+    json["slices"] = {
+        {"first", step.first_slice}, {"count", step.slice_count}, {"stride", step.slice_stride}};
+  } else {
+    json["slices"] = step.listed_slices;
+  }
   json["from"] = json_of(step.sources);
   json["to"] = json_of(step.destinations);
   json["completes"] = step.completes;
@@ -61,25 +65,58 @@ Json json_of(const Explanation::Round& round) {
   return {{"round", round.number}, {"messages", messages}};
 }
 
+Json json_of(const std::vector<Explanation::Network>& networks) {
+  Json list = Json::array();
+  for (const auto& [interface, rate] : networks) {
+    list.push_back({{"interface", text_or_null(interface)}, {"bytes_per_second", rate}});
+  }
+  return list;
+}
+
+// An interface's name need not be UTF-8.
+std::string text_of(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 // An element a line, so that a quarter of a million steps never exist as one document.
 template <class Element>
-void print_list(const char* key, const std::vector<Element>& elements, const char* after) {
-  fmt::print("  \"{}\": [", key);
+void print_list(const char* indent, const char* key, const std::vector<Element>& elements,
+                const char* after) {
+  fmt::print("{}\"{}\": [", indent, key);
   const char* separator = "";
   for (const Element& element : elements) {
-    fmt::print("{}\n    {}", separator, json_of(element).dump());
+    fmt::print("{}\n{}  {}", separator, indent, text_of(json_of(element)));
     separator = ",";
   }
-  fmt::print("\n  ]{}\n", after);
+  fmt::print("\n{}]{}\n", indent, after);
+}
+
+void print_members(const char* indent, const Json& object) {
+  for (const auto& member : object.items()) {
+    fmt::print("{}\"{}\": {},\n", indent, member.key(), text_of(member.value()));
+  }
+}
+
+void print_lane(const Explanation::Lane& lane, bool last) {
+  const char* indent = "      ";
+  fmt::print("    {{\n");
+  print_members(indent,
+                {{"algorithm", lane.algorithm}, {"share", lane.share}, {"rounds", lane.rounds}});
+  print_list(indent, "pictured_rounds", lane.pictured_rounds, ",");
+  print_list(indent, "steps", lane.steps, "");
+  fmt::print("    }}{}\n", last ? "" : ",");
 }
 
 }  // namespace
 
 void print_explanation_as_json(const Answer& answer) {
-  const auto& [request, explanation, hosts, notes] = answer;
+  const auto& [request, explanation, notes] = answer;
+  std::vector<int> hosts(explanation.pictured_ranks);
+  for (int& each : hosts) each = answer.host_of(each);
   const Json head = {{"collective", to_string(request.collective)},
                      {"ranks", request.ranks},
-                     {"hosts", hosts},
+                     {"hosts", explanation.hosts},
+                     {"networks", json_of(explanation.networks)},
                      {"bytes", request.bytes},
                      {"priced_bytes", explanation.priced_bytes},
                      {"type", to_string(request.type)},
@@ -89,15 +126,14 @@ void print_explanation_as_json(const Answer& answer) {
                      {"reproducible", explanation.reproducible},
                      {"notes", notes},
                      {"choice", explanation.chosen().algorithm},
-                     {"pictured_ranks", explanation.pictured_ranks}};
+                     {"pictured_ranks", explanation.pictured_ranks},
+                     {"pictured_hosts", hosts}};
   fmt::print("{{\n");
-  for (const auto& member : head.items()) {
-    fmt::print("  \"{}\": {},\n", member.key(), member.value().dump());
-  }
-  print_list("candidates", explanation.candidates, ",");
-  print_list("pictured_rounds", explanation.pictured_rounds, ",");
-  print_list("steps", explanation.steps, "");
-  fmt::print("}}\n");
+  print_members("  ", head);
+  print_list("  ", "candidates", explanation.candidates, ",");
+  fmt::print("  \"lanes\": [\n");
+  for (const auto& lane : explanation.lanes) print_lane(lane, &lane == &explanation.lanes.back());
+  fmt::print("  ]\n}}\n");
 }
 
 }  // namespace shoal::cli

@@ -1,5 +1,5 @@
 // The rounds as a column each, with a row for each rank and an arrow for each message, above a bar
-// for each candidate. No text here comes from the user, so none needs escaping.
+// for each candidate. Two lanes lie one above the other.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -29,7 +29,7 @@ constexpr Part parts[] = {{"waiting", "#a6adb7", &Candidate::waiting},
                           {"computing", "#e69f00", &Candidate::computing}};
 
 constexpr double margin = 28;
-constexpr double left = 156;
+constexpr double left = 180;
 constexpr double least_span = 780;
 constexpr double least_column_width = 48;
 constexpr double row_height = 32;
@@ -38,29 +38,37 @@ constexpr double longest_bar = 400;
 // A bar is cut at this multiple of the chosen one, so that a hopeless one does not dwarf the rest.
 constexpr double longest_ratio = 6;
 
+// The names of interfaces come from the user.
+std::string escaped(const std::string& text) {
+  std::string safe;
+  for (const char each : text) {
+    if (each == '<' || each == '>' || each == '&') {
+      safe += fmt::format("&#{};", static_cast<int>(each));
+    } else {
+      safe += each >= ' ' && each <= '~' ? each : '?';
+    }
+  }
+  return safe;
+}
+
 class Drawing {
  public:
   explicit Drawing(const Answer& answer) : answer_(answer), explanation_(answer.explanation) {
-    int previous = 0;
-    for (const Round& round : explanation_.pictured_rounds) {
-      if (round.number > previous + 1) columns_.push_back(nullptr);
-      columns_.push_back(&round);
-      previous = round.number;
-      for (const Message& each : round.messages) most_slices_ = std::max(most_slices_, each.slices);
+    std::size_t most_columns = 1;
+    for (const Explanation::Lane& lane : explanation_.lanes) {
+      most_columns = std::max(most_columns, columns_of(lane).size());
+      for (const Round& round : lane.pictured_rounds) {
+        for (const Message& each : round.messages)
+          most_slices_ = std::max(most_slices_, each.slices);
+      }
     }
-    column_width_ = std::max(least_span / static_cast<double>(columns_.size()), least_column_width);
+    span_ = std::max(least_span, least_column_width * static_cast<double>(most_columns));
   }
 
   std::string draw() {
     draw_heading();
-    draw_grid();
-    // The listed rank's messages go on top.
-    for (const bool listed : {false, true}) {
-      for (std::size_t column = 0; column < columns_.size(); ++column) {
-        if (columns_[column] != nullptr) draw_messages(column, listed);
-      }
-    }
-    y_ = grid_bottom() + 28;
+    for (std::size_t lane = 0; lane < explanation_.lanes.size(); ++lane) draw_lane(lane);
+    y_ += 28;
     draw_key();
     draw_candidates();
     return fmt::format(
@@ -69,10 +77,21 @@ class Drawing {
 <rect width="100%" height="100%" fill="white"/>
 {3}</svg>
 )",
-        x_of(columns_.size()) + margin + 8, y_ + margin, answer_.call(), body_);
+        left + span_ + margin + 8, y_ + margin, answer_.call(), body_);
   }
 
  private:
+  static std::vector<const Round*> columns_of(const Explanation::Lane& lane) {
+    std::vector<const Round*> columns;
+    int previous = 0;
+    for (const Round& round : lane.pictured_rounds) {
+      if (round.number > previous + 1) columns.push_back(nullptr);
+      columns.push_back(&round);
+      previous = round.number;
+    }
+    return columns;
+  }
+
   template <class... Arguments>
   void add(fmt::format_string<Arguments...> element, Arguments&&... arguments) {
     body_ += fmt::format(element, std::forward<Arguments>(arguments)...) + "\n";
@@ -118,9 +137,43 @@ class Drawing {
           fmt::format(" over {} of {}", counted(chosen.slices, "slice", "slices"),
                       format_size(static_cast<double>(answer_.request.bytes) / chosen.slices));
     }
+    if (explanation_.lanes.size() > 1) {
+      summary += ", in two lanes at the same time";
+    } else if (answer_.spans_hosts()) {
+      summary += ", with hosts joined by " + escaped(answer_.network(0));
+    }
     text(margin, y_ += 22, summary, R"(fill="#555")");
     for (const std::string& note : answer_.notes) text(margin, y_ += 19, note, R"(fill="#555")");
+  }
+
+  void draw_lane(std::size_t index) {
+    const Explanation::Lane& lane = explanation_.lanes[index];
+    if (explanation_.lanes.size() > 1) {
+      text(margin, y_ += 38, escaped(answer_.lane(index)), R"(font-size="15" font-weight="bold")");
+      // The lane's part of a slice.
+      box(left, y_ += 10, span_, 8, "#e3e6ea");
+      box(left + (index == 0 ? 0 : 1 - lane.share) * span_, y_, lane.share * span_, 8, "#4a515b");
+    }
+    columns_ = columns_of(lane);
+    column_width_ = span_ / static_cast<double>(columns_.size());
     grid_top_ = y_ + (answer_.has_data() ? 58 : 42);
+    draw_grid();
+    // The listed rank's messages go on top.
+    for (const bool listed : {false, true}) {
+      for (std::size_t column = 0; column < columns_.size(); ++column) {
+        if (columns_[column] != nullptr) draw_messages(column, listed);
+      }
+    }
+    y_ = grid_bottom();
+  }
+
+  void draw_host(int row) {
+    text(margin, y_of(row) + 4.5,
+         fmt::format("host {}", answer_.host_of(explanation_.pictured_ranks[row])),
+         R"(fill="#555")");
+    if (row == 0) return;
+    add(R"(<path class="boundary" d="M{:.1f} {:.1f}H{:.1f}" stroke="#4a515b" stroke-dasharray="5 4"/>)",
+        margin, y_of(row) - row_height / 2, left + span_);
   }
 
   void draw_grid() {
@@ -157,6 +210,7 @@ class Drawing {
       label =
           fmt::format("{} {}", answer_.has_root() && rank == request.root ? "root" : "rank", rank);
       if (rank == request.rank) style += R"( font-weight="bold")";
+      if (answer_.starts_host(row)) draw_host(row);
     }
     text(left - 16, y_of(row) + 4.5, label, style);
     box(left, y_of(row) - 0.5, x_of(columns_.size()) - left, 1, "#d5d9de");
@@ -239,7 +293,8 @@ class Drawing {
 
   const Answer& answer_;
   const Explanation& explanation_;
-  std::vector<const Round*> columns_;  // Null where rounds are left out.
+  std::vector<const Round*> columns_;  // Of the current lane. Null where rounds are left out.
+  double span_ = 0;
   double column_width_ = 0;
   int most_slices_ = 1;
   double grid_top_ = 0;

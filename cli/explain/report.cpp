@@ -22,7 +22,28 @@ std::string Answer::call() const {
                         to_string(request.type));
   }
   text += " on " + counted(request.ranks, "rank", "ranks");
+  if (spans_hosts()) text += fmt::format(" in {} hosts", explanation.hosts);
   return has_root() ? fmt::format("{}, root {}", text, request.root) : text;
+}
+
+bool Answer::starts_host(std::size_t position) const {
+  const std::vector<int>& ranks = explanation.pictured_ranks;
+  return spans_hosts() &&
+         (position == 0 || host_of(ranks[position]) != host_of(ranks[position - 1]));
+}
+
+std::string Answer::network(std::size_t index) const {
+  const auto& [interface, bytes_per_second] = explanation.networks[index];
+  const double megabits = bytes_per_second * 8e-6;
+  const std::string rate = megabits < 1000 ? fmt::format("{:g} Mbit/s", megabits)
+                                           : fmt::format("{:g} Gbit/s", megabits / 1000);
+  return interface.empty() ? rate : interface + " at " + rate;
+}
+
+std::string Answer::lane(std::size_t index) const {
+  const Explanation::Lane& lane = explanation.lanes[index];
+  return fmt::format("Lane {}: {} carries {:.3g}% of each slice over {}", index + 1, lane.algorithm,
+                     100 * lane.share, network(index));
 }
 
 std::string format_duration(double seconds) {

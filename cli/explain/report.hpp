@@ -15,10 +15,17 @@ struct Answer {
   bool has_data() const { return request.collective != Collective::barrier; }
   // As "all_reduce of 1 MiB (float32) on 8 ranks".
   std::string call() const;
+  bool spans_hosts() const { return explanation.hosts > 1; }
+  int host_of(int rank) const { return spans_hosts() ? request.hosts[rank] : 0; }
+  // Whether a pictured rank, given by its position, is the first of its host.
+  bool starts_host(std::size_t position) const;
+  // As "eth0 at 25 Gbit/s".
+  std::string network(std::size_t index) const;
+  // As "Lane 1: mesh carries 75% of each slice over eth0 at 25 Gbit/s".
+  std::string lane(std::size_t index) const;
 
   ExplainRequest request;
   Explanation explanation;
-  std::size_t hosts = 1;
   std::vector<std::string> notes{};  // Where the answer is to another question than was asked.
 };
 

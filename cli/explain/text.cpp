@@ -13,6 +13,7 @@ using Place = Explanation::Place;
 using Row = std::vector<std::string>;
 
 constexpr std::size_t most_steps_in_full = 32;
+constexpr std::size_t most_listed_slices = 8;
 constexpr std::size_t first_steps = 12;
 constexpr std::size_t last_steps = 6;
 
@@ -37,7 +38,11 @@ void print_table(const std::vector<Row>& rows, const std::string& alignments) {
 
 void print_candidates(const Answer& answer) {
   const Explanation& explanation = answer.explanation;
-  fmt::print("\nPredicted for the busiest rank, in one host with a core for each rank");
+  fmt::print("\nPredicted for the busiest rank, {}with a core for each rank",
+             answer.spans_hosts() ? "" : "in one host ");
+  for (std::size_t index = 0; index < explanation.networks.size(); ++index) {
+    fmt::print("{} {}", index == 0 ? ", over" : " and", answer.network(index));
+  }
   if (answer.has_data() && explanation.priced_bytes != answer.request.bytes) {
     fmt::print(",\nat {}, since all sizes from there to the next power of two share a choice",
                format_size(static_cast<double>(explanation.priced_bytes)));
@@ -46,6 +51,7 @@ void print_candidates(const Answer& answer) {
 
   std::vector<Row> rows{{"  algorithm", "time", "= waiting", "+ moving", "+ computing", "rounds",
                          "passes", "sent", "received"}};
+  if (answer.spans_hosts()) rows.back().emplace_back("host's link");
   for (const Candidate& each : explanation.candidates) {
     const char* mark = &each == &explanation.chosen() ? "* " : each.excluded.empty() ? "  " : "x ";
     rows.push_back({mark + each.algorithm, format_duration(each.seconds()),
@@ -53,8 +59,9 @@ void print_candidates(const Answer& answer) {
                     format_duration(each.computing), std::to_string(each.rounds),
                     std::to_string(each.passes), format_size(each.bytes_sent),
                     format_size(each.bytes_received)});
+    if (answer.spans_hosts()) rows.back().push_back(format_size(each.link_bytes));
   }
-  print_table(rows, "lrrrrrrrr");
+  print_table(rows, "lrrrrrrrrr");
 
   std::string names;
   const auto& all = explanation.candidates;
@@ -109,7 +116,36 @@ std::string receivers(const Explanation::Round& round, int sender, int ranks) {
   return count == ranks - 1 ? "all" : fmt::format("({} ranks)", count);
 }
 
-void print_rounds(const Answer& answer) {
+// As "reduce 2 slices between hosts".
+std::string describe_round(const Answer& answer, const Explanation::Round& round) {
+  if (round.messages.empty()) return "";
+  std::string text;
+  if (answer.has_data()) {
+    text = fmt::format(" {} {}", round.messages.front().reduced ? "reduce" : "copy",
+                       message_sizes(round));
+  }
+  if (!answer.spans_hosts()) return text;
+  const auto crossing = std::count_if(
+      round.messages.begin(), round.messages.end(),
+      [&](const auto& each) { return answer.host_of(each.from) != answer.host_of(each.to); });
+  if (crossing == 0) return text + " in hosts";
+  return text +
+         (crossing == std::ssize(round.messages) ? " between hosts" : " in and between hosts");
+}
+
+// A cell for each pictured rank, with a bar between hosts.
+template <class Cell>
+Row row_of_ranks(const Answer& answer, const std::string& heading, Cell cell) {
+  Row row{heading};
+  const std::vector<int>& ranks = answer.explanation.pictured_ranks;
+  for (std::size_t position = 0; position < ranks.size(); ++position) {
+    if (position > 0 && answer.starts_host(position)) row.emplace_back("|");
+    row.push_back(cell(ranks[position]));
+  }
+  return row;
+}
+
+void print_rounds(const Answer& answer, const Explanation::Lane& lane) {
   const Explanation& explanation = answer.explanation;
   const int ranks = answer.request.ranks;
   const std::size_t shown = explanation.pictured_ranks.size();
@@ -117,29 +153,36 @@ void print_rounds(const Answer& answer) {
              std::ssize(explanation.pictured_ranks) < ranks
                  ? fmt::format(", for {} of the {} ranks", shown, ranks)
                  : "");
-  std::vector<Row> rows{{"rank"}};
-  for (const int rank : explanation.pictured_ranks) rows[0].push_back(std::to_string(rank));
+  std::vector<Row> rows;
+  if (answer.spans_hosts()) {
+    rows.push_back(row_of_ranks(answer, "host",
+                                [&](int rank) { return std::to_string(answer.host_of(rank)); }));
+  }
+  rows.push_back(row_of_ranks(answer, "rank", [](int rank) { return std::to_string(rank); }));
   int previous = 0;
-  for (const Explanation::Round& round : explanation.pictured_rounds) {
+  for (const Explanation::Round& round : lane.pictured_rounds) {
     if (round.number > previous + 1) {
       rows.push_back({fmt::format("... {} more rounds ...", round.number - previous - 1)});
     }
     previous = round.number;
-    Row row{fmt::format("round {}", round.number)};
-    for (const int rank : explanation.pictured_ranks) row.push_back(receivers(round, rank, ranks));
-    if (answer.has_data() && !round.messages.empty()) {
-      const bool reduced = round.messages.front().reduced;
-      row.push_back(fmt::format(" {} {}", reduced ? "reduce" : "copy", message_sizes(round)));
-    }
-    rows.push_back(row);
+    rows.push_back(row_of_ranks(answer, fmt::format("round {}", round.number),
+                                [&](int rank) { return receivers(round, rank, ranks); }));
+    rows.back().push_back(describe_round(answer, round));
   }
-  print_table(rows, "l" + std::string(shown, 'r') + "l");
+  print_table(rows, "l" + std::string(rows.front().size() - 1, 'r') + "l");
 }
 
 std::string describe_slices(const Explanation::Step& step, int total) {
-  const auto at = [&](int index) { return (step.first_slice + index * step.slice_stride) % total; };
+  const std::vector<int>& listed = step.listed_slices;
+  const auto at = [&](int index) {
+    return listed.empty() ? (step.first_slice + index * step.slice_stride) % total : listed[index];
+  };
   if (step.slice_count == total) return "all";
-  if (step.slice_count > 4) {
+  // A list follows no rule that dots could stand for.
+  if (listed.size() > most_listed_slices) {
+    return fmt::format("{}, {}, {} and {} more", at(0), at(1), at(2), listed.size() - 3);
+  }
+  if (listed.empty() && step.slice_count > 4) {
     return fmt::format("{}, {}, ..., {}", at(0), at(1), at(step.slice_count - 1));
   }
   std::string text = std::to_string(at(0));
@@ -163,8 +206,7 @@ std::string describe_ends(const std::vector<Explanation::End>& ends) {
   return text;
 }
 
-void print_steps(const Answer& answer) {
-  const auto& steps = answer.explanation.steps;
+void print_steps(const Answer& answer, const std::vector<Explanation::Step>& steps) {
   fmt::print("\nSteps of rank {}{}:\n", answer.request.rank,
              answer.has_data() ? "" : ", on buffers of no bytes");
   std::vector<Row> rows{{"round", "slices", "step"}};
@@ -191,8 +233,13 @@ void print_explanation(const Answer& answer) {
   for (const std::string& note : answer.notes) fmt::print("{}\n", note);
   print_candidates(answer);
   print_choice(answer);
-  if (answer.request.ranks > 1) print_rounds(answer);
-  print_steps(answer);
+  const auto& lanes = answer.explanation.lanes;
+  for (std::size_t index = 0; index < lanes.size(); ++index) {
+    if (lanes.size() > 1)
+      fmt::print("\n{}{}.\n", answer.lane(index), index > 0 ? ", at the same time" : "");
+    if (answer.request.ranks > 1) print_rounds(answer, lanes[index]);
+    print_steps(answer, lanes[index].steps);
+  }
 }
 
 }  // namespace shoal::cli

@@ -12,7 +12,7 @@
 
 namespace shoal {
 
-/// A call in one host, with a core for each rank.
+/// A call, with a core for each rank.
 struct ExplainRequest {
   Collective collective = Collective::all_reduce;  ///< Any but `send` and `recv`.
   int ranks = 1;                                   ///< Up to 65,536.
@@ -21,6 +21,8 @@ struct ExplainRequest {
   int root = 0;
   int rank = 0;             ///< Whose steps to list.
   std::string algorithm{};  ///< Forces an algorithm where it applies, in place of SHOAL_ALGORITHM.
+  /// Each rank's host, as any number that is not negative. Empty for one host.
+  std::vector<int> hosts{};
 };
 
 /// An algorithm cuts the data into slices, and is run in passes, each over a chunk of every slice.
@@ -42,6 +44,7 @@ struct Explanation {
     double bytes_sent = 0;  ///< What several peers read from one copy counts once.
     double bytes_received = 0;
     double bytes_reduced = 0;
+    double link_bytes = 0;  ///< What leaves or enters the busiest host, whichever is more.
   };
 
   enum class Place : std::uint8_t { input, output, scratch, peer };
@@ -57,6 +60,7 @@ struct Explanation {
     int first_slice = 0;
     int slice_count = 1;
     int slice_stride = 1;
+    std::vector<int> listed_slices;  ///< If not empty, these instead.
     std::vector<End> sources;
     std::vector<End> destinations;
     bool completes = false;  ///< The reduction has every contribution, so an average divides here.
@@ -76,29 +80,44 @@ struct Explanation {
     std::vector<Message> messages;  ///< By sender, then receiver.
   };
 
+  struct Network {
+    std::string interface;  ///< Empty if no rate is set, so that a default is assumed.
+    double bytes_per_second = 0;
+  };
+
+  /// A schedule over a part of every slice. Lanes run at the same time, lane n on network n.
+  struct Lane {
+    std::string algorithm;
+    double share = 1;  ///< Of each slice.
+    int rounds = 1;
+    std::vector<Step> steps;  ///< All of one pass, for the requested rank.
+    /// All rounds if there are at most 32, and otherwise the first 10 and the last 4.
+    std::vector<Round> pictured_rounds;
+  };
+
   const Candidate& chosen() const { return candidates[choice]; }
 
   /// Sizes from one power of two up to the next share a choice. The candidates are priced for this,
   /// the lowest of them.
   std::size_t priced_bytes = 0;
-  std::vector<Candidate> candidates;
+  std::vector<Candidate> candidates;  ///< Those that have a schedule for these hosts and networks.
   std::size_t choice = 0;
   std::string forced;           ///< The algorithm that was asked for, or empty.
   std::string forcing_ignored;  ///< Why it does not apply, or empty.
   bool reproducible = false;
 
-  std::vector<Step> steps;  ///< All of one pass, for the requested rank.
+  int hosts = 1;
+  std::vector<Network> networks;  ///< Empty for one host.
+  std::vector<Lane> lanes;        ///< Two for concurrent_mesh_nhr, and otherwise one.
 
   /// The picture has all ranks if there are at most 16. Otherwise it has 12 in a row, starting at
-  /// the root or, if there is none, including the requested rank.
+  /// the root or, if there is none, including the requested rank. They are grouped by host.
   std::vector<int> pictured_ranks;
-  /// All rounds if there are at most 32, and otherwise the first 10 and the last 4.
-  std::vector<Round> pictured_rounds;
 };
 
-/// Makes the choice that a communicator would, under this process's SHOAL_ALGORITHM and
-/// SHOAL_REPRODUCIBLE. Any thread may call it. Time and memory grow linearly with the ranks.
-/// A bad request throws an `Error` with the code `invalid_argument`.
+/// Makes the choice that a communicator would, under this process's SHOAL_ALGORITHM,
+/// SHOAL_REPRODUCIBLE and SHOAL_BANDWIDTH. Any thread may call it. Time and memory grow linearly
+/// with the ranks. A bad request throws an `Error` with the code `invalid_argument`.
 SHOAL_API Explanation explain(const ExplainRequest& request);
 
 }  // namespace shoal

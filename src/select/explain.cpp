@@ -1,6 +1,8 @@
 #include "shoal/explain.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 
 #include "base/fail.hpp"
 #include "select/picture.hpp"
@@ -29,6 +31,34 @@ void check(const ExplainRequest& request) {
     fail(ErrorCode::invalid_argument, "{} {} does not exist: the ranks are 0 to {}.", what, rank,
          request.ranks - 1);
   }
+  if (!request.hosts.empty() && std::ssize(request.hosts) != request.ranks) {
+    fail(ErrorCode::invalid_argument, "there are {} ranks, but hosts are given for {}.",
+         request.ranks, request.hosts.size());
+  }
+  for (const int host : request.hosts) {
+    if (host < 0) fail(ErrorCode::invalid_argument, "{} is not a host: they count from 0.", host);
+  }
+}
+
+// Also notes the hosts and the networks in the explanation.
+Topology lay_out(const ExplainRequest& request, const Settings& settings,
+                 Explanation& explanation) {
+  Topology topology = Topology::one_host(request.ranks);
+  std::map<int, int> numbers;
+  for (const int host : request.hosts) numbers.emplace(host, static_cast<int>(numbers.size()));
+  if (numbers.size() < 2) return topology;
+
+  explanation.hosts = static_cast<int>(numbers.size());
+  for (const int host : request.hosts) topology.hosts.push_back(numbers[host]);
+  for (const Rate& rate : settings.rates) {
+    topology.networks.push_back(Network::tcp(rate.bytes_per_second));
+    explanation.networks.push_back({rate.interface, rate.bytes_per_second});
+  }
+  if (settings.rates.empty()) {
+    topology.networks.push_back(Network::tcp());
+    explanation.networks.push_back({"", std::round(1 / topology.networks[0].byte)});
+  }
+  return topology;
 }
 
 Explanation::Candidate describe(const Candidate& candidate, std::size_t bytes) {
@@ -45,7 +75,8 @@ Explanation::Candidate describe(const Candidate& candidate, std::size_t bytes) {
           .messages = static_cast<double>(cost.passes) * cost.load.messages,
           .bytes_sent = slice * cost.load.sent,
           .bytes_received = slice * cost.load.received,
-          .bytes_reduced = slice * cost.load.reduced};
+          .bytes_reduced = slice * cost.load.reduced,
+          .link_bytes = cost.link_bytes};
 }
 
 std::vector<Explanation::End> describe(const std::vector<End>& ends) {
@@ -62,17 +93,32 @@ std::vector<Explanation::Step> describe(const Schedule& schedule) {
   steps.reserve(schedule.steps.size());
   for (const Step& step : schedule.steps) {
     steps.push_back({step.round + 1, step.slices.first, step.slices.count, step.slices.stride,
-                     describe(step.sources), describe(step.destinations), step.completes});
+                     step.slices.listed, describe(step.sources), describe(step.destinations),
+                     step.completes});
   }
   return steps;
 }
 
-const char* why_ignored(Family forced, const std::vector<Candidate>& candidates) {
-  const bool exists = std::any_of(candidates.begin(), candidates.end(), [&](const auto& each) {
-    return each.algorithm->family == forced;
-  });
-  return exists ? "SHOAL_REPRODUCIBLE=1 needs floats reduced in rank order"
-                : "it has no schedule for this call";
+void add_lanes(Explanation& explanation, const Algorithm& algorithm, const Topology& topology,
+               Seat seat) {
+  const auto add = [&](Schedule (*build)(Seat), std::string name, double share) {
+    const Schedule schedule = build(seat);
+    explanation.lanes.push_back(
+        {std::move(name), share, schedule.rounds, describe(schedule),
+         picture_of(build, seat, explanation.pictured_ranks, schedule.rounds)});
+  };
+  if (algorithm.build_second == nullptr) return add(algorithm.build, algorithm.name(), 1);
+  add(algorithm.build, "mesh", first_lane_share(topology));
+  add(algorithm.build_second, "nhr", 1 - first_lane_share(topology));
+}
+
+std::string why_ignored(Family forced, const std::vector<Candidate>& candidates) {
+  for (const Candidate& each : candidates) {
+    if (each.algorithm->family != forced) continue;
+    return each.applies ? "SHOAL_REPRODUCIBLE=1 needs floats reduced in rank order"
+                        : "it " + std::string(each.excluded);
+  }
+  return "it has no schedule for this call";
 }
 
 }  // namespace
@@ -83,14 +129,16 @@ Explanation explain(const ExplainRequest& request) {
   check(request);
   const Settings settings = Settings::from_environment().with({.algorithm = request.algorithm});
   const int size = size_class(request.collective == Collective::barrier ? 0 : request.bytes);
+  Explanation explanation;
+  const Topology topology = lay_out(request, settings, explanation);
   const std::vector<Candidate> candidates =
-      Selector(request.collective, Topology::one_host(request.ranks))
+      Selector(request.collective, topology)
           .candidates(size, is_float(request.type), {settings.algorithm, settings.reproducible});
 
-  Explanation explanation;
   explanation.priced_bytes = class_bytes(size);
+  // Those that do not apply come last, so the others keep their positions.
   for (const Candidate& each : candidates) {
-    explanation.candidates.push_back(describe(each, explanation.priced_bytes));
+    if (each.applies) explanation.candidates.push_back(describe(each, explanation.priced_bytes));
   }
   explanation.choice = best_of(candidates);
   explanation.reproducible = settings.reproducible;
@@ -100,9 +148,9 @@ Explanation explain(const ExplainRequest& request) {
     if (algorithm.family != *forced) explanation.forcing_ignored = why_ignored(*forced, candidates);
   }
 
-  const Seat seat{request.rank, request.ranks, request.root};
-  add_picture(explanation, algorithm, seat);
-  explanation.steps = describe(algorithm.build(seat));
+  const Seat seat{request.rank, request.ranks, request.root, topology.hosts};
+  explanation.pictured_ranks = ranks_to_picture(request.collective, seat);
+  add_lanes(explanation, algorithm, topology, seat);
   return explanation;
 }
 

@@ -120,7 +120,7 @@ class Survey {
     lane_.rounds = schedule.rounds;
     rounds_.resize(schedule.rounds);
     traffic_.resize(schedule.rounds);
-    std::vector<int>& active = active_rounds_.emplace_back();
+    std::vector<int> active;
     Load load;
     ChunkTime busy;
     for (auto step = schedule.steps.begin(); step != schedule.steps.end();) {
@@ -134,6 +134,7 @@ class Survey {
               std::max(most.latency, work.latency), true};
       busy += work.sockets + work.inside;
     }
+    active_rounds_.insert(std::move(active));
     busy = topology_.ranks_per_core * busy;
     if (busy.per_byte >= lane_.processor.per_byte) lane_.load = load;
     lane_.processor = longer(lane_.processor, busy);
@@ -180,8 +181,8 @@ class Survey {
   const Network& network_;
   LaneProfile lane_;
   std::vector<Work> rounds_;
-  std::vector<Traffic> traffic_;                 // Of the current host, by round.
-  std::vector<std::vector<int>> active_rounds_;  // Of each sampled rank.
+  std::vector<Traffic> traffic_;              // Of the current host, by round.
+  std::set<std::vector<int>> active_rounds_;  // Of the sampled ranks.
 };
 
 // The seconds that a lane would take alone, and for which it keeps a link and a processor busy.

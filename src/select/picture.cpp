@@ -18,15 +18,6 @@ constexpr int most_rounds_in_full = 32;
 constexpr int first_rounds = 10;
 constexpr int last_rounds = 4;
 
-std::vector<int> ranks_to_picture(Collective collective, Seat seat) {
-  const bool all = seat.size <= most_ranks_in_full;
-  std::vector<int> ranks(all ? seat.size : ranks_in_excerpt);
-  int first = std::min(seat.rank - seat.rank % ranks_in_excerpt, seat.size - ranks_in_excerpt);
-  if (has_root(collective)) first = seat.root;
-  for (int i = 0; i < std::ssize(ranks); ++i) ranks[i] = all ? i : (first + i) % seat.size;
-  return ranks;
-}
-
 std::vector<Round> rounds_to_picture(int total) {
   std::vector<Round> rounds;
   for (int number = 1; number <= total; ++number) {
@@ -39,12 +30,14 @@ std::vector<Round> rounds_to_picture(int total) {
 
 class Painter {
  public:
-  Painter(const Algorithm& algorithm, Seat seat, const std::vector<int>& ranks)
-      : algorithm_(algorithm), seat_(seat), pictured_(seat.size) {
+  Painter(Schedule (*build)(Seat), Seat seat, const std::vector<int>& ranks)
+      : build_(build), seat_(seat), pictured_(seat.size) {
     for (const int rank : ranks) pictured_[rank] = true;
   }
 
-  Schedule schedule_of(int rank) const { return algorithm_.build({rank, seat_.size, seat_.root}); }
+  Schedule schedule_of(int rank) const {
+    return build_({rank, seat_.size, seat_.root, seat_.hosts});
+  }
 
   // A message between two pictured ranks is added for its receiver, which knows what it is for.
   void add_messages(int rank, const Schedule& schedule, Round& round) {
@@ -91,7 +84,7 @@ class Painter {
     return rounds;
   }
 
-  const Algorithm& algorithm_;
+  Schedule (*build_)(Seat);
   Seat seat_;
   std::vector<bool> pictured_;
   std::map<int, std::vector<bool>> reducing_rounds_;
@@ -99,19 +92,33 @@ class Painter {
 
 }  // namespace
 
-void add_picture(Explanation& explanation, const Algorithm& algorithm, Seat seat) {
-  explanation.pictured_ranks = ranks_to_picture(algorithm.collective, seat);
-  explanation.pictured_rounds = rounds_to_picture(explanation.chosen().rounds);
-  Painter painter(algorithm, seat, explanation.pictured_ranks);
-  for (const int rank : explanation.pictured_ranks) {
-    const Schedule schedule = painter.schedule_of(rank);
-    for (Round& round : explanation.pictured_rounds) painter.add_messages(rank, schedule, round);
+std::vector<int> ranks_to_picture(Collective collective, Seat seat) {
+  const bool all = seat.size <= most_ranks_in_full;
+  std::vector<int> ranks(all ? seat.size : ranks_in_excerpt);
+  int first = std::min(seat.rank - seat.rank % ranks_in_excerpt, seat.size - ranks_in_excerpt);
+  if (has_root(collective)) first = seat.root;
+  for (int i = 0; i < std::ssize(ranks); ++i) ranks[i] = all ? i : (first + i) % seat.size;
+  if (!seat.hosts.empty()) {
+    std::stable_sort(ranks.begin(), ranks.end(),
+                     [&](int a, int b) { return seat.hosts[a] < seat.hosts[b]; });
   }
-  for (Round& round : explanation.pictured_rounds) {
+  return ranks;
+}
+
+std::vector<Round> picture_of(Schedule (*build)(Seat), Seat seat, const std::vector<int>& ranks,
+                              int rounds) {
+  std::vector<Round> picture = rounds_to_picture(rounds);
+  Painter painter(build, seat, ranks);
+  for (const int rank : ranks) {
+    const Schedule schedule = painter.schedule_of(rank);
+    for (Round& round : picture) painter.add_messages(rank, schedule, round);
+  }
+  for (Round& round : picture) {
     std::sort(round.messages.begin(), round.messages.end(), [](const auto& a, const auto& b) {
       return std::pair(a.from, a.to) < std::pair(b.from, b.to);
     });
   }
+  return picture;
 }
 
 }  // namespace shoal::detail

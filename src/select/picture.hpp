@@ -5,7 +5,10 @@
 
 namespace shoal::detail {
 
-// Fills in the pictured ranks and rounds, from the schedules of only a few ranks.
-void add_picture(Explanation& explanation, const Algorithm& algorithm, Seat seat);
+std::vector<int> ranks_to_picture(Collective collective, Seat seat);
+
+// The messages of a lane, from the schedules of only a few ranks.
+std::vector<Explanation::Round> picture_of(Schedule (*build)(Seat), Seat seat,
+                                           const std::vector<int>& ranks, int rounds);
 
 }  // namespace shoal::detail

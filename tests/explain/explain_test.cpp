@@ -30,7 +30,7 @@ std::vector<std::string> words_of(const std::string& text) {
 // `file` follows the arguments as one word, whatever it holds.
 Outcome run(const std::string& arguments, const std::string& settings = "",
             const std::string& file = "") {
-  auto command = words_of("env SHOAL_ALGORITHM= SHOAL_REPRODUCIBLE= " + settings);
+  auto command = words_of("env SHOAL_ALGORITHM= SHOAL_REPRODUCIBLE= SHOAL_BANDWIDTH= " + settings);
   command.emplace_back(SHOAL_COMMAND);
   for (const std::string& word : words_of("explain " + arguments)) command.push_back(word);
   if (!file.empty()) command.push_back(file);
@@ -54,12 +54,12 @@ int occurrences(const std::string& text, const std::string& word) {
   return count;
 }
 
-// One algorithm for each family of each collective.
+// One algorithm for each family of each collective, of those that run in one host.
 std::vector<const detail::Algorithm*> families() {
   std::vector<const detail::Algorithm*> all;
   for (int index = 0; index < collective_count; ++index) {
     for (const detail::Algorithm& each : detail::algorithms_for(static_cast<Collective>(index))) {
-      if (each.variant != "two-shot") all.push_back(&each);
+      if (each.variant != "two-shot" && !each.needs_hosts()) all.push_back(&each);
     }
   }
   return all;
@@ -78,9 +78,10 @@ TEST(Explain, ShowsTheSelectorsCandidatesAndChoice) {
                                                        {"broadcast", 33, 1 << 24, "float32"}}) {
     const Json answer = json(std::string(collective) + " --ranks " + to_string(ranks) +
                              " --bytes " + to_string(bytes) + " --type " + type);
-    const auto candidates =
+    auto candidates =
         detail::Selector(parse_collective(collective), detail::Topology::one_host(ranks))
             .candidates(detail::size_class(bytes), is_float(parse_data_type(type)), {});
+    std::erase_if(candidates, [](const auto& each) { return !each.applies; });
     EXPECT_EQ(answer["choice"], candidates[best_of(candidates)].algorithm->name());
     ASSERT_EQ(answer["candidates"].size(), candidates.size());
     for (std::size_t index = 0; index < candidates.size(); ++index) {
@@ -128,20 +129,20 @@ std::vector<detail::End> ends_from(const Json& list) {
   return ends;
 }
 
-detail::Schedule schedule_from(const Json& answer) {
+detail::Schedule schedule_from(const Json& answer, int lane = 0) {
   detail::Schedule schedule;
   for (const Json& candidate : answer["candidates"]) {
     if (candidate["algorithm"] != answer["choice"]) continue;
     schedule.slices = candidate["slices"];
-    schedule.rounds = candidate["rounds"];
   }
-  for (const Json& step : answer["steps"]) {
+  schedule.rounds = answer["lanes"][lane]["rounds"];
+  for (const Json& step : answer["lanes"][lane]["steps"]) {
     const Json& slices = step["slices"];
-    schedule.steps.push_back({step["round"].get<int>() - 1,
-                              {slices["first"], slices["count"], slices["stride"]},
-                              ends_from(step["from"]),
-                              ends_from(step["to"]),
-                              step["completes"]});
+    schedule.steps.push_back(
+        {step["round"].get<int>() - 1,
+         slices.is_array() ? detail::Slices::of(slices)
+                           : detail::Slices{slices["first"], slices["count"], slices["stride"]},
+         ends_from(step["from"]), ends_from(step["to"]), step["completes"]});
   }
   return schedule;
 }
@@ -167,7 +168,7 @@ void add(Traffic& traffic, const Explanation& picture, int round, const Explanat
     const auto& ranks = picture.pictured_ranks;
     return std::find(ranks.begin(), ranks.end(), rank) == ranks.end() ? -1 : rank;
   };
-  const auto& rounds = picture.pictured_rounds;
+  const auto& rounds = picture.lanes[0].pictured_rounds;
   if (row(m.from) == row(m.to) ||
       std::none_of(rounds.begin(), rounds.end(), [&](auto& r) { return r.number == round; })) {
     return;
@@ -186,7 +187,7 @@ TEST(Explain, PicturesEveryMessageOfThePicturedRanks) {
       const Explanation picture = explain(request);
       EXPECT_THAT(picture.pictured_ranks, testing::Contains(request.rank));
       Traffic pictured;
-      for (const auto& round : picture.pictured_rounds) {
+      for (const auto& round : picture.lanes[0].pictured_rounds) {
         for (const auto& message : round.messages) add(pictured, picture, round.number, message);
       }
       Traffic received;
@@ -258,7 +259,7 @@ TEST(Explain, StaysShortAndSmallForThousandsOfRanks) {
 #endif
 }
 
-TEST(Explain, TakesTheRanksFromATableAndAdmitsToModellingOneHost) {
+TEST(Explain, TakesTheRanksAndTheHostsFromATable) {
   const Folder folder;
   const std::string table = folder.path("table.json");
   const std::string first = R"({"server_list": [{"server_id": "a", "device": [
@@ -269,11 +270,71 @@ TEST(Explain, TakesTheRanksFromATableAndAdmitsToModellingOneHost) {
 
   write_file(table,
              first + R"(, {"server_id": "b", "device": [{"device_id": 0, "rank_id": 2}]}]})");
-  EXPECT_THAT(text(call, "", table), AllOf(HasSubstr("on 3 ranks"),
-                                           HasSubstr("has 2 hosts, but the model has no network")));
+  EXPECT_THAT(text(call, "", table), AllOf(HasSubstr("on 3 ranks in 2 hosts"),
+                                           HasSubstr("assumes a network of 10 Gbit/s")));
   const Outcome conflict = run("--ranks 4 " + call, "", table);
   EXPECT_EQ(conflict.status, 2);
   EXPECT_THAT(conflict.output, HasSubstr("--ranks is 4, but " + table + " has 3 ranks"));
+}
+
+const std::string two_networks = "SHOAL_BANDWIDTH=a<b=3Gbit,eth1=1Gbit";
+
+TEST(Explain, ListsBothLanesOnIrregularHostsAsTheVerifierProves) {
+  const Folder folder;
+  const std::string table = folder.path("table.json");
+  const std::vector<std::vector<int>> hosts = {{1, 2, 6}, {0, 5}, {3, 4}};
+  Json servers = Json::array();
+  for (const std::vector<int>& ranks : hosts) {
+    Json devices = Json::array();
+    for (const int rank : ranks) devices.push_back({{"device_id", rank}, {"rank_id", rank}});
+    servers.push_back({{"server_id", to_string(ranks[0])}, {"device", devices}});
+  }
+  write_file(table, Json{{"server_list", servers}}.dump());
+
+  std::vector<detail::Schedule> lanes[2];
+  Json answer;
+  for (int rank = 0; rank < 7; ++rank) {
+    answer = Json::parse(
+        text("all_gather --bytes 64M --json --rank " + to_string(rank) + " --rank-table",
+             two_networks, table));
+    ASSERT_EQ(answer["choice"], "concurrent_mesh_nhr");
+    for (const int lane : {0, 1}) lanes[lane].push_back(schedule_from(answer, lane));
+  }
+  for (const auto& lane : lanes) {
+    const auto violation = verify({Collective::all_gather}, lane);
+    EXPECT_FALSE(violation) << violation->message;
+  }
+  EXPECT_NEAR(answer["lanes"][0]["share"], 0.75, 1e-9);
+  EXPECT_NEAR(answer["lanes"][1]["share"], 0.25, 1e-9);
+  EXPECT_EQ(answer["pictured_ranks"], Json({0, 5, 1, 2, 6, 3, 4}));
+  EXPECT_EQ(answer["pictured_hosts"], Json({1, 1, 0, 0, 0, 2, 2}));
+  EXPECT_THAT(text("all_gather --bytes 64M --rank-table", two_networks, table),
+              HasSubstr("0, 1, 6, 3  output -> rank 5"));
+}
+
+TEST(Explain, ShowsHostsAndLanes) {
+  const Folder folder;
+  const std::string file = folder.path("rounds.svg");
+  EXPECT_THAT(text("all_gather --ranks 6 --hosts 3 --bytes 64M --plot", two_networks, file),
+              HasSubstr(R"(
+Lane 2: nhr carries 25% of each slice over eth1 at 1 Gbit/s, at the same time.
+
+Whom each rank sends to:
+  host     0  0  |  1  1  |  2  2
+  rank     0  1  |  2  3  |  4  5
+  round 1  2  3  |  4  5  |  0  1   copy 1 slice between hosts
+  round 2  4  5  |  0  1  |  2  3   copy 1 slice between hosts
+  round 3  1  0  |  3  2  |  5  4   copy 3 slices in hosts
+)"));
+  const std::string picture = read_file(file);
+  EXPECT_THAT(picture, HasSubstr("mesh carries 75% of each slice over a&#60;b at 3 Gbit/s"));
+  EXPECT_EQ(occurrences(picture, R"(class="message")"), 2 * 6 * 3);
+  EXPECT_EQ(occurrences(picture, R"(class="boundary")"), 2 * 2);
+
+  EXPECT_THAT(text("all_gather --ranks 6 --hosts 3 --algorithm concurrent_mesh_nhr"),
+              HasSubstr("has no effect: it needs two networks."));
+  EXPECT_THAT(text("all_gather --ranks 6 --algorithm hierarchical"),
+              HasSubstr("has no effect: it needs several hosts."));
 }
 
 TEST(Explain, RefusesBadInputAndNamesTheCause) {
@@ -283,6 +344,8 @@ TEST(Explain, RefusesBadInputAndNamesTheCause) {
   };
   expect_refusal(run("all_reduce"), "needs --ranks N or --rank-table FILE");
   expect_refusal(run("allreduce --ranks 2"), "\"allreduce\" is not a valid collective");
+  expect_refusal(run("reduce --ranks 7 --hosts 2"), "7 ranks cannot be shared equally among 2");
+  expect_refusal(run("reduce --hosts 2 --rank-table t.json"), "Give only one of the two");
   expect_refusal(run("send --ranks 2"), "no choice of algorithm");
   expect_refusal(run("reduce --ranks 65537"), "65536");
   expect_refusal(run("reduce --ranks 4 --root 4"), "root 4 does not exist: the ranks are 0 to 3");
@@ -297,6 +360,7 @@ TEST(Explain, RefusesBadInputAndNamesTheCause) {
 
   for (const ExplainRequest& request :
        {ExplainRequest{.ranks = 0}, ExplainRequest{.ranks = 65537}, ExplainRequest{.rank = -1},
+        ExplainRequest{.ranks = 3, .hosts = {0, 1}}, ExplainRequest{.ranks = 2, .hosts = {0, -1}},
         ExplainRequest{.collective = static_cast<Collective>(collective_count)}}) {
     EXPECT_THROW(explain(request), Error);
   }
