@@ -1,3 +1,4 @@
 shoal_layer(
-  SOURCES cores.cpp descriptor.cpp doorbell.cpp fail.cpp half.cpp names.cpp process.cpp settings.cpp
+  SOURCES cores.cpp descriptor.cpp doorbell.cpp endpoint.cpp fail.cpp half.cpp names.cpp
+          process.cpp settings.cpp
   USES fmt::fmt Threads::Threads)

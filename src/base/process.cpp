@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "base/descriptor.hpp"
@@ -23,7 +24,13 @@ struct Process {
   std::atomic<std::uint64_t> id;
   std::uint64_t forks = 0;
   std::mutex mutex;
-  std::vector<std::atomic<bool>*> exit_flags;
+  std::set<Descriptor*> uninherited;
+  // Apart, since a hook may open and close sockets. A forked child gets new ones.
+  struct Hooks {
+    std::mutex mutex;
+    std::vector<const std::function<void()>*> actions;
+    Hooks* inherited;
+  }* hooks = new Hooks{};
 };
 
 Process& process();
@@ -39,13 +46,15 @@ void after_fork_in_child() {
   Process& self = process();
   self.id = Hash().add(self.id).add(self.forks).add(getpid()).value();
   // The parent's ranks do not leave when its child exits.
-  self.exit_flags.clear();
+  self.hooks = new Process::Hooks{{}, {}, self.hooks};
+  for (Descriptor* descriptor : self.uninherited) *descriptor = {};
+  self.uninherited.clear();
   self.mutex.unlock();
 }
 
 void at_exit() {
-  const std::lock_guard lock(process().mutex);
-  for (std::atomic<bool>* flag : process().exit_flags) *flag = true;
+  const std::lock_guard lock(process().hooks->mutex);
+  for (const auto* action : process().hooks->actions) (*action)();
 }
 
 // Never destroyed: other threads may still use it while the process exits.
@@ -72,14 +81,25 @@ std::uint64_t process_id() { return process().id; }
 
 ForkCheck::ForkCheck() : current_(&process().id), made_in_(*current_) {}
 
-ExitFlag::ExitFlag(std::atomic<bool>& flag) : flag_(&flag) {
-  const std::lock_guard lock(process().mutex);
-  process().exit_flags.push_back(flag_);
+ExitHook::ExitHook(std::function<void()> action) : action_(std::move(action)) {
+  const std::lock_guard lock(process().hooks->mutex);
+  process().hooks->actions.push_back(&action_);
 }
 
-ExitFlag::~ExitFlag() {
+ExitHook::~ExitHook() {
+  const std::lock_guard lock(process().hooks->mutex);
+  std::erase(process().hooks->actions, &action_);
+}
+
+UninheritedDescriptor::UninheritedDescriptor(Descriptor descriptor) : descriptor_(std::move(descriptor)) {
   const std::lock_guard lock(process().mutex);
-  std::erase(process().exit_flags, flag_);
+  process().uninherited.insert(&descriptor_);
+}
+
+UninheritedDescriptor::~UninheritedDescriptor() {
+  const std::lock_guard lock(process().mutex);
+  process().uninherited.erase(&descriptor_);
+  descriptor_ = {};
 }
 
 void tell_launcher_of_lost_peer() {

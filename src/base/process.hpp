@@ -5,7 +5,10 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <span>
+
+#include "base/descriptor.hpp"
 
 namespace shoal::detail {
 
@@ -41,16 +44,31 @@ class NoCancellation {
   int before_ = 0;
 };
 
-// Sets a flag if the process exits normally during this object's life.
-class ExitFlag {
+// Runs an action if the process exits normally during this object's life.
+class ExitHook {
  public:
-  explicit ExitFlag(std::atomic<bool>& flag);
-  ExitFlag(const ExitFlag&) = delete;
-  ExitFlag& operator=(const ExitFlag&) = delete;
-  ~ExitFlag();
+  explicit ExitHook(std::function<void()> action);
+  ExitHook(const ExitHook&) = delete;
+  ExitHook& operator=(const ExitHook&) = delete;
+  ~ExitHook();
 
  private:
-  std::atomic<bool>* flag_;
+  std::function<void()> action_;
+};
+
+// A descriptor that is closed in a forked child, as well as on exec.
+class UninheritedDescriptor {
+ public:
+  explicit UninheritedDescriptor(Descriptor descriptor);
+  UninheritedDescriptor(const UninheritedDescriptor&) = delete;
+  UninheritedDescriptor& operator=(const UninheritedDescriptor&) = delete;
+  ~UninheritedDescriptor();
+
+  const Descriptor& descriptor() const { return descriptor_; }
+  int get() const { return descriptor_.get(); }
+
+ private:
+  Descriptor descriptor_;
 };
 
 }  // namespace shoal::detail

@@ -7,6 +7,11 @@
 
 namespace shoal::detail {
 
+// A group's transfers, and each pass of a collective that is under way, have channels of their own,
+// so that none holds up another.
+inline constexpr int most_lanes = 9;
+inline constexpr int transfer_lane = most_lanes - 1;
+
 // All that ranks must agree on about a call, in two words. Every message carries one.
 struct Signature {
   static constexpr Signature of(Collective collective, DataType type, Reduce op, int root,

@@ -17,9 +17,6 @@ namespace shoal::detail {
 
 inline constexpr int nobody = -2;
 
-// Collectives and transfers have channels of their own, so that neither holds up the other.
-enum class Traffic : std::uint8_t { collectives, transfers };
-
 class SharedSignature {
  public:
   void store(Signature signature) {
@@ -39,6 +36,8 @@ class SharedSignature {
 class History {
  public:
   static constexpr std::uint64_t depth = 32;
+  // Stands for a call that a copy from another host lacks.
+  static constexpr Signature forgotten{UINT64_MAX, UINT64_MAX};
 
   std::uint64_t started() const { return started_.load(std::memory_order_acquire); }
   std::uint64_t finished() const { return finished_.load(std::memory_order_acquire); }
@@ -53,7 +52,7 @@ class History {
     if (number == 0 || number > started()) return std::nullopt;
     const Signature signature = calls_[number % depth].load();
     // The call after the last one started may be overwriting its entry right now.
-    if (number + depth <= started() + 1) return std::nullopt;
+    if (number + depth <= started() + 1 || signature == forgotten) return std::nullopt;
     return signature;
   }
 
@@ -76,7 +75,7 @@ struct TransferNote {
 
 struct Post {
   struct Member {
-    std::array<std::atomic<Address>, 2> ports{};  // The poster's to this member, by `Traffic`.
+    std::array<std::atomic<Address>, most_lanes> ports{};  // The poster's to this member.
     int world_rank = 0;
     bool released = false;  // The poster has set its own `detached` in this member's post.
     // The one word that the member writes: it will not touch the poster's memory again.

@@ -83,7 +83,7 @@ Life Segment::life_of(int rank) const {
   return record.life;
 }
 
-Lifeline::Lifeline(RankRecord& record) : record_(record), exit_flag_(record.exiting) {
+Lifeline::Lifeline(RankRecord& record) : record_(record), exit_hook_([&record] { record.exiting = true; }) {
   record.heap_inode = Heap::of_this_process().file().inode();
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);

@@ -86,7 +86,7 @@ class Lifeline {
 
  private:
   RankRecord& record_;
-  ExitFlag exit_flag_;
+  ExitHook exit_hook_;
 };
 
 }  // namespace shoal::detail

@@ -1,0 +1,53 @@
+// What a network must offer: ordered streams of bytes. No call waits. For one thread at a time.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/endpoint.hpp"
+#include "base/settings.hpp"
+
+namespace shoal::detail {
+
+class Wire {
+ public:
+  enum class State : std::uint8_t { open, closed, refused, silent };
+
+  virtual ~Wire() = default;
+  // Both return the bytes moved, which may be none, also while the wire is still connecting.
+  virtual std::size_t write(std::span<const iovec> pieces) = 0;
+  virtual std::size_t read(std::span<const iovec> pieces) = 0;
+  // Whether `Carrier::poll` should also report that `write` would take more.
+  virtual void watch_room(bool wanted) = 0;
+  // Whether all that was written has reached the other host, and so would outlive this process.
+  virtual bool has_delivered() = 0;
+  // Called a few times a second, to notice a link that has gone silent.
+  virtual void check_pulse(Clock::time_point now) = 0;
+
+  // Changes only in a `read` that finds nothing more, or in `check_pulse`.
+  State state = State::open;
+  void* owner = nullptr;
+};
+
+class Carrier {
+ public:
+  virtual ~Carrier() = default;
+
+  // Networks are numbered in the order of these calls. The rate is 0 if unknown. Returns the port.
+  virtual std::uint16_t listen(const Endpoint& address, double bytes_per_second) = 0;
+  virtual void set_rate(int network, double bytes_per_second) = 0;
+  virtual std::unique_ptr<Wire> dial(int network, const Endpoint& peer) = 0;
+  // Appends the wires that peers have dialled, and the others that need a `read` or have room.
+  virtual void poll(std::vector<std::unique_ptr<Wire>>& accepted, std::vector<Wire*>& ready) = 0;
+  // A descriptor that becomes readable when `poll` has news, or -1 if it already has.
+  virtual int arm() = 0;
+};
+
+std::unique_ptr<Carrier> make_carrier(const Settings& settings);
+std::unique_ptr<Carrier> make_tcp_carrier(Seconds keep_alive);
+
+}  // namespace shoal::detail

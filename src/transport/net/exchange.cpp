@@ -1,0 +1,274 @@
+#include "transport/net/exchange.hpp"
+
+#include <algorithm>
+#include <thread>
+
+#include "base/collective.hpp"
+#include "transport/net/report.hpp"
+
+namespace shoal::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using Kind = Frame::Kind;
+
+// A sender may start a message while it has less than this outstanding. Small messages count as a
+// page, which bounds their number.
+constexpr std::uint64_t window = std::uint64_t{1} << 20;
+constexpr std::uint64_t credit_for(std::size_t bytes) { return std::max<std::size_t>(bytes, 4096); }
+
+// Beyond this many peers, news goes only to those that are connected. The others learn by asking.
+constexpr std::size_t most_dialled_for_news = 64;
+// How many retired groups can still tell a late peer how they ended.
+constexpr std::size_t most_remembered = 1024;
+
+}  // namespace
+
+Exchange::Exchange(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
+                   std::vector<int> remote, Doorbell& doorbell)
+    : doorbell_(doorbell), remote_(std::move(remote)),
+      switchboard_(std::move(carrier), rank, key, std::move(addresses), *this) {
+  watcher_.emplace([this] { return serve(); });
+  exit_hook_.emplace([this] { leave(); });
+}
+
+Exchange::~Exchange() {
+  exit_hook_.reset();
+  watcher_.reset();
+  leave();
+}
+
+// Closing a socket with unread input discards its unsent output, so that must be out first.
+void Exchange::leave() try {
+  const NoCancellation no_cancellation;
+  std::unique_lock lock(mutex_);
+  for (const int peer : remote_) {
+    if (remote_.size() > most_dialled_for_news && !switchboard_.is_connected(peer)) continue;
+    if (Line* line = switchboard_.any_line(peer)) line->send({.kind = Kind::farewell});
+  }
+  const Clock::time_point start = Clock::now();
+  for (Clock::duration spent{}; spent < 10s && !switchboard_.has_delivered(spent > 1s); spent = Clock::now() - start) {
+    if (switchboard_.pump_all()) continue;
+    lock.unlock();
+    std::this_thread::sleep_for(200us);
+    lock.lock();
+  }
+} catch (const std::exception& error) {
+  warn(error.what());
+}
+
+int Exchange::serve() {
+  const std::lock_guard lock(mutex_);
+  if (switchboard_.pump_all()) doorbell_.fence_and_ring();
+  return switchboard_.carrier().arm();
+}
+
+// Reading the line that we expect saves asking which is ready.
+void Exchange::pump(Line* likely) {
+  const NoCancellation no_cancellation;
+  watcher_->note_poll();
+  const bool moved = likely != nullptr && ++polls_ % 8 != 0 ? switchboard_.pump(*likely) : switchboard_.pump_all();
+  if (moved) doorbell_.fence_and_ring();
+}
+
+void Exchange::poll() {
+  const std::lock_guard lock(mutex_);
+  pump(nullptr);
+}
+
+void Exchange::open(const Post& post) {
+  const std::lock_guard lock(mutex_);
+  parties_[post.id].post = &post;
+}
+
+void Exchange::retire(const Post& post) {
+  const std::lock_guard lock(mutex_);
+  Party& party = parties_[post.id];
+  party.post = nullptr;
+  party.last_report = std::make_unique<Report>(report_of(post));
+  for (auto& [peer, contact] : party.contacts) contact.channels.clear();
+  retired_.push_back(post.id);
+  if (retired_.size() <= most_remembered) return;
+  parties_.erase(retired_.front());
+  retired_.pop_front();
+}
+
+Exchange::Channel& Exchange::find_channel(std::uint64_t group, int peer, int lane) {
+  Contact& contact = parties_[group].contacts[peer];
+  Channel& channel = contact.channels[lane];
+  channel.group = group;
+  channel.peer = peer;
+  channel.lane = static_cast<std::uint8_t>(lane);
+  channel.contact = &contact;
+  return channel;
+}
+
+Exchange::Channel& Exchange::channel(std::uint64_t group, int peer, int lane) {
+  const std::lock_guard lock(mutex_);
+  return find_channel(group, peer, lane);
+}
+
+bool Exchange::send(Channel& channel, int path, Signature signature, std::span<iovec> pieces) {
+  const NoCancellation no_cancellation;
+  const std::lock_guard lock(mutex_);
+  const auto has_room = [&] {
+    if (channel.out == nullptr) channel.out = switchboard_.route(channel.peer, path);
+    return channel.out != nullptr && channel.out->is_open() && !channel.out->has_backlog() &&
+           channel.sent - channel.delivered < window;
+  };
+  if (!has_room()) {
+    pump(channel.out);
+    if (!has_room()) return false;
+  }
+  std::size_t bytes = 0;
+  for (const iovec& piece : pieces.subspan(1)) bytes += piece.iov_len;
+  channel.out->send({Kind::data, channel.lane, 0, static_cast<std::uint32_t>(bytes), channel.group,
+                     channel.acknowledged = channel.taken, signature}, pieces);
+  channel.queued_until = channel.out->queued();
+  channel.sent += credit_for(bytes);
+  ++channel.contact->messages_sent;
+  return true;
+}
+
+bool Exchange::has_flushed(Channel& channel) {
+  const std::lock_guard lock(mutex_);
+  const auto done = [&] { return channel.out == nullptr || channel.out->flushed() >= channel.queued_until; };
+  if (!done()) pump(channel.out);
+  return done();
+}
+
+const Cell* Exchange::peek(Channel& channel, bool polls) {
+  const std::lock_guard lock(mutex_);
+  if (!channel.first && polls) pump(channel.in != nullptr ? channel.in : channel.out);
+  return channel.first ? &channel.first->cell : nullptr;
+}
+
+void Exchange::take(Channel& channel) {
+  const std::lock_guard lock(mutex_);
+  std::unique_ptr<Parcel> parcel = std::move(channel.first);
+  channel.first = std::move(parcel->next);
+  channel.taken += credit_for(parcel->bytes);
+  pool_.give_back(std::move(parcel));
+  if (channel.taken - channel.acknowledged < window / 2) return;
+  const NoCancellation no_cancellation;
+  channel.in->send({Kind::credit, channel.lane, 0, 0, channel.group, channel.acknowledged = channel.taken});
+}
+
+std::byte* Exchange::begin(Line& line, const Frame& frame) {
+  if (frame.bytes == 0 && frame.kind != Kind::data) return nullptr;
+  if (frame.kind == Kind::report) {
+    line.report = std::make_unique<Report>();
+    return reinterpret_cast<std::byte*>(line.report.get());
+  }
+  line.parcel = pool_.take(frame.bytes, frame.signature);
+  return line.parcel->payload();
+}
+
+void Exchange::end(Line& line, const Frame& frame) {
+  if (frame.kind == Kind::probe) return send_report(line, frame.group);
+  Party& party = parties_[frame.group];
+  if (party.last_report) return;
+  if (frame.kind == Kind::report) {
+    Contact& contact = party.contacts[line.peer];
+    contact.probed = false;
+    // Reports may overtake each other on two lines, but nothing undoes an end.
+    const bool has_ended = contact.report && (contact.report->failure_code != 0 || contact.report->retired != 0);
+    if (frame.bytes != 0 && !has_ended) contact.report = std::move(line.report);
+    return;
+  }
+  Channel& channel = find_channel(frame.group, line.peer, frame.lane);
+  channel.delivered = std::clamp(frame.taken, channel.delivered, channel.sent);
+  if (frame.kind != Kind::data) return;
+  if (channel.received - channel.taken >= window) return line.close();
+  channel.received += credit_for(frame.bytes);
+  ++channel.contact->messages_arrived;
+  channel.in = &line;
+  Parcel* const parcel = line.parcel.get();
+  (channel.first ? channel.last->next : channel.first) = std::move(line.parcel);
+  channel.last = parcel;
+}
+
+void Exchange::send_report(Line& line, std::uint64_t group) {
+  const auto party = parties_.find(group);
+  if (party == parties_.end() || (party->second.post == nullptr && !party->second.last_report)) {
+    return line.send({.kind = Kind::report, .group = group});
+  }
+  auto& [post, last_report, contacts] = party->second;
+  Report report = post != nullptr ? report_of(*post) : *last_report;
+  report.messages_sent = contacts[line.peer].messages_sent;
+  line.send({.kind = Kind::report, .bytes = sizeof report, .group = group}, &report);
+}
+
+void Exchange::probe(std::uint64_t group, int peer) {
+  const NoCancellation no_cancellation;
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(parties_[group].contacts[peer].probed, true)) return;
+  if (Line* line = switchboard_.any_line(peer)) line->send({.kind = Kind::probe, .group = group});
+}
+
+void Exchange::announce(const Post& post, std::span<const int> peers) {
+  const NoCancellation no_cancellation;
+  const std::lock_guard lock(mutex_);
+  for (const int peer : peers) {
+    if (peers.size() > most_dialled_for_news && !switchboard_.is_connected(peer)) continue;
+    if (Line* line = switchboard_.any_line(peer)) send_report(*line, post.id);
+  }
+}
+
+std::unique_ptr<Report> Exchange::take_report(std::uint64_t group, int peer) {
+  const std::lock_guard lock(mutex_);
+  auto& contacts = parties_[group].contacts;
+  const auto found = contacts.find(peer);
+  if (found == contacts.end()) return nullptr;
+  Contact& contact = found->second;
+  // A failure need not wait for messages that a dying process may never deliver.
+  const bool believed = contact.report && (contact.messages_arrived >= contact.report->messages_sent ||
+                                           switchboard_.life_of(peer, Clock::now()) != Life::alive);
+  return believed ? std::move(contact.report) : nullptr;
+}
+
+std::optional<Signature> Exchange::unread(std::uint64_t group, int peer) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [lane, channel] : parties_[group].contacts[peer].channels) {
+    if (channel.first && !is_transfer(channel.first->cell.signature.collective())) return channel.first->cell.signature;
+  }
+  return std::nullopt;
+}
+
+Life Exchange::life_of(int peer) {
+  const std::lock_guard lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  if (now >= next_pulse_) {
+    const NoCancellation no_cancellation;
+    next_pulse_ = now + 250ms;
+    switchboard_.check_pulses(now);
+  }
+  return switchboard_.life_of(peer, now);
+}
+
+std::string Exchange::cause_of_death(int peer) {
+  const std::lock_guard lock(mutex_);
+  return switchboard_.cause_of_death(peer);
+}
+
+void Exchange::survey(std::span<const int> peers, Clock::time_point deadline) {
+  // No group has this id, but a live peer still answers.
+  constexpr std::uint64_t no_group = 0;
+  for (const int peer : peers) probe(no_group, peer);
+  const auto is_silent = [&](int peer) {
+    if (life_of(peer) != Life::alive) return false;
+    const std::lock_guard lock(mutex_);
+    return parties_[no_group].contacts[peer].probed;
+  };
+  while (std::any_of(peers.begin(), peers.end(), is_silent) && Clock::now() < deadline) {
+    poll();
+    std::this_thread::sleep_for(1ms);
+  }
+}
+
+void Exchange::set_rate(int network, double bytes_per_second) {
+  const std::lock_guard lock(mutex_);
+  switchboard_.carrier().set_rate(network, bytes_per_second);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,117 @@
+// A rank's messages to and from other hosts. Every channel has credits of its own, and a receiver
+// takes in whatever they cover, so a stalled group never blocks a connection.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <unordered_map>
+
+#include "base/process.hpp"
+#include "transport/net/switchboard.hpp"
+#include "transport/net/watcher.hpp"
+#include "transport/shm/post.hpp"
+
+namespace shoal::detail {
+
+// Peers are ranks of the job. No call waits, unless it says so. Any thread may use it.
+class Exchange final : private Switchboard::Client {
+ public:
+  struct Contact;
+  // One lane of one group, with one peer.
+  class Channel {
+    friend class Exchange;
+
+    std::uint64_t group = 0;
+    int peer = 0;
+    std::uint8_t lane = 0;
+    Contact* contact = nullptr;
+    Switchboard::Line* out = nullptr;
+    Switchboard::Line* in = nullptr;
+    std::uint64_t queued_until = 0;  // On `out`.
+    // In the units of credit.
+    std::uint64_t sent = 0;
+    std::uint64_t delivered = 0;
+    std::uint64_t received = 0;
+    std::uint64_t taken = 0;
+    std::uint64_t acknowledged = 0;
+    std::unique_ptr<Parcel> first;
+    Parcel* last = nullptr;
+  };
+  // One peer in one group.
+  struct Contact {
+    std::map<int, Channel> channels;
+    std::uint64_t messages_sent = 0;
+    std::uint64_t messages_arrived = 0;
+    std::unique_ptr<Report> report;
+    bool probed = false;  // And not yet answered.
+  };
+
+  // `remote` are the ranks that only the network reaches. The doorbell rings when anything moves.
+  Exchange(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
+           std::vector<int> remote, Doorbell& doorbell);
+  // Waits until what was sent has reached the other hosts, as does the exit of the process.
+  ~Exchange();
+
+  // Peers can ask about the group from `open` on. After `retire`, its channels are gone.
+  void open(const Post& post);
+  void retire(const Post& post);
+  Channel& channel(std::uint64_t group, int peer, int lane);
+
+  // False if there is no room. `pieces[0]` is for the header. The buffers are free on return.
+  bool send(Channel& channel, int path, Signature signature, std::span<iovec> pieces);
+  // Whether all that was sent has left this process.
+  bool has_flushed(Channel& channel);
+  // The next message, which stays valid until `take`. If there is none, `polls` looks for one.
+  const Cell* peek(Channel& channel, bool polls);
+  void take(Channel& channel);
+  void poll();
+  void before_sleep() { watcher_->take_over(); }
+
+  void probe(std::uint64_t group, int peer);
+  // Tells the members unasked.
+  void announce(const Post& post, std::span<const int> peers);
+  // The peer's newest report, once, and only after all that it sent before has arrived.
+  std::unique_ptr<Report> take_report(std::uint64_t group, int peer);
+  // The signature of a collective's message that nobody has taken, if any.
+  std::optional<Signature> unread(std::uint64_t group, int peer);
+
+  Life life_of(int peer);
+  std::string cause_of_death(int peer);
+  // Waits until each peer has answered or is known to be gone, or for the deadline.
+  void survey(std::span<const int> peers, Clock::time_point deadline);
+  void set_rate(int network, double bytes_per_second);
+
+ private:
+  using Line = Switchboard::Line;
+  struct Party {
+    const Post* post = nullptr;
+    std::unique_ptr<Report> last_report;  // Once retired.
+    std::unordered_map<int, Contact> contacts;
+  };
+
+  std::byte* begin(Line& line, const Frame& frame) override;
+  void end(Line& line, const Frame& frame) override;
+  Channel& find_channel(std::uint64_t group, int peer, int lane);
+  void send_report(Line& line, std::uint64_t group);
+  void pump(Line* likely);
+  int serve();
+  void leave();
+
+  std::mutex mutex_;
+  Doorbell& doorbell_;
+  std::vector<int> remote_;
+  ParcelPool pool_;
+  Switchboard switchboard_;
+  std::unordered_map<std::uint64_t, Party> parties_;
+  std::deque<std::uint64_t> retired_;
+  unsigned polls_ = 0;
+  Clock::time_point next_pulse_;
+  std::optional<Watcher> watcher_;
+  std::optional<ExitHook> exit_hook_;
+};
+
+}  // namespace shoal::detail

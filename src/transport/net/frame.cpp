@@ -1,0 +1,37 @@
+#include "transport/net/frame.hpp"
+
+#include <cstring>
+
+namespace shoal::detail {
+namespace {
+
+bool is_valid(Signature signature) {
+  return static_cast<int>(signature.collective()) < collective_count &&
+         static_cast<int>(signature.type()) < data_type_count;
+}
+
+bool is_valid(const Frame& frame) {
+  using Kind = Frame::Kind;
+  if (frame.lane >= most_lanes || frame.unused != 0) return false;
+  switch (frame.kind) {
+    case Kind::greeting: return frame.bytes == sizeof(Greeting);
+    case Kind::data: return frame.bytes <= Frame::largest_data && is_valid(frame.signature);
+    case Kind::report: return frame.bytes == 0 || frame.bytes == sizeof(Report);
+    case Kind::adopted:
+    case Kind::credit:
+    case Kind::probe:
+    case Kind::farewell: return frame.bytes == 0;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::optional<Frame> Frame::decode(std::span<const std::byte> header) {
+  Frame frame{};
+  if (header.size() < sizeof frame) return std::nullopt;
+  std::memcpy(&frame, header.data(), sizeof frame);
+  return is_valid(frame) ? std::optional(frame) : std::nullopt;
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,181 @@
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <deque>
+
+#include "base/fail.hpp"
+#include "base/knob.hpp"
+#include "base/process.hpp"
+#include "transport/net/carrier.hpp"
+
+namespace shoal::detail {
+namespace {
+
+void set(int socket, int level, int option, int value) {
+  setsockopt(socket, level, option, &value, sizeof value);
+}
+
+// What epoll points at.
+struct Source {
+  explicit Source(Descriptor socket) : socket(std::move(socket)) {}
+
+  // A forked child must not keep a dead rank's connections open.
+  UninheritedDescriptor socket;
+  Wire* wire = nullptr;  // Null for a listener.
+  int network = 0;
+};
+
+void watch(int epoll, int operation, Source& source, std::uint32_t events) {
+  epoll_event event{events, {.ptr = &source}};
+  if (epoll_ctl(epoll, operation, source.socket.get(), &event) != 0) fail_system("watch a socket");
+}
+
+Wire::State state_after(int error) {
+  if (error == ECONNREFUSED) return Wire::State::refused;
+  const bool silent = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH || error == EAFNOSUPPORT;
+  return silent ? Wire::State::silent : Wire::State::closed;
+}
+
+class TcpWire final : public Wire {
+ public:
+  // With no socket, the wire has failed for `error`.
+  TcpWire(Descriptor socket, int error, int epoll, Seconds keep_alive, double rate)
+      : source_(std::move(socket)), error_(error), epoll_(epoll), keep_alive_(keep_alive) {
+    source_.wire = this;
+    if (number() < 0) return;
+    const int period = static_cast<int>(std::clamp(keep_alive.count() / 4, 1.0, 3600.0));
+    set(number(), SOL_SOCKET, SO_KEEPALIVE, 1);
+    set(number(), IPPROTO_TCP, TCP_KEEPIDLE, period);
+    set(number(), IPPROTO_TCP, TCP_KEEPINTVL, period);
+    set(number(), IPPROTO_TCP, TCP_KEEPCNT, 127);
+    // On a slow link, flows with the default buffers overflow its queue and starve each other.
+    const double buffer = std::max<double>(rate * 2e-3, knob("SNDBUF", 32 << 10));
+    if (rate > 0 && buffer < (200 << 10) && knob("SNDBUF", 1) > 0) set(number(), SOL_SOCKET, SO_SNDBUF, static_cast<int>(buffer));
+    watch(epoll_, EPOLL_CTL_ADD, source_, EPOLLIN);
+  }
+  ~TcpWire() override { epoll_ctl(epoll_, EPOLL_CTL_DEL, number(), nullptr); }
+
+  std::size_t write(std::span<const iovec> pieces) override {
+    if (error_ != 0) return 0;
+    const msghdr message = message_of(pieces);
+    const ssize_t bytes = sendmsg(number(), &message, MSG_NOSIGNAL);
+    // What the peer sent before must still be read, so the state changes only then.
+    if (bytes < 0 && errno != EAGAIN && errno != EINTR) error_ = errno;
+    return std::max<ssize_t>(bytes, 0);
+  }
+
+  std::size_t read(std::span<const iovec> pieces) override {
+    msghdr message = message_of(pieces);
+    const ssize_t bytes = pieces.size() == 1 ? recv(number(), pieces[0].iov_base, pieces[0].iov_len, 0)
+                                             : recvmsg(number(), &message, 0);
+    if (bytes > 0) return bytes;
+    if (error_ != 0 || bytes == 0 || (errno != EAGAIN && errno != EINTR)) {
+      state = state_after(error_ != 0 ? error_ : bytes == 0 ? 0 : errno);
+    }
+    return 0;
+  }
+
+  void watch_room(bool wanted) override {
+    if (number() < 0 || std::exchange(watches_room_, wanted) == wanted) return;
+    watch(epoll_, EPOLL_CTL_MOD, source_, wanted ? EPOLLIN | EPOLLOUT : EPOLLIN);
+  }
+
+  bool has_delivered() override {
+    int unacknowledged = 0;
+    return error_ != 0 || ioctl(number(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
+  }
+
+  // Not TCP_USER_TIMEOUT, which would also end a connection to a rank that is merely stopped.
+  void check_pulse(Clock::time_point now) override {
+    tcp_info info{};
+    socklen_t length = sizeof info;
+    if (getsockopt(number(), IPPROTO_TCP, TCP_INFO, &info, &length) != 0) return;
+    const Seconds quiet = std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
+    const bool unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+    if (info.tcpi_state == TCP_SYN_SENT ? now - born_ > keep_alive_ : unanswered && quiet > keep_alive_) {
+      state = State::silent;
+    }
+  }
+
+ private:
+  int number() const { return source_.socket.get(); }
+  static msghdr message_of(std::span<const iovec> pieces) {
+    msghdr message{};
+    message.msg_iov = const_cast<iovec*>(pieces.data());
+    message.msg_iovlen = std::min<std::size_t>(pieces.size(), IOV_MAX);
+    return message;
+  }
+
+  Source source_;
+  int error_;
+  int epoll_;
+  Seconds keep_alive_;
+  Clock::time_point born_ = Clock::now();
+  bool watches_room_ = false;
+};
+
+class TcpCarrier final : public Carrier {
+ public:
+  explicit TcpCarrier(Seconds keep_alive) : epoll_(epoll_create1(EPOLL_CLOEXEC)), keep_alive_(keep_alive) {
+    if (!epoll_) fail_system("watch sockets");
+  }
+
+  std::uint16_t listen(const Endpoint& address, double bytes_per_second) override {
+    Descriptor socket = listen_at(address);
+    const std::uint16_t port = Endpoint::local_end(socket).port;
+    Source& listener = listeners_.emplace_back(std::move(socket));
+    listener.network = static_cast<int>(networks_.size());
+    networks_.push_back({address, bytes_per_second});
+    watch(epoll_.get(), EPOLL_CTL_ADD, listener, EPOLLIN);
+    return port;
+  }
+
+  void set_rate(int network, double bytes_per_second) override { networks_.at(network).rate = bytes_per_second; }
+
+  std::unique_ptr<Wire> dial(int network, const Endpoint& peer) override {
+    Descriptor socket = start_connecting(peer, networks_.at(network).address);
+    const int error = socket ? 0 : errno;
+    return make_wire(std::move(socket), error, network);
+  }
+
+  void poll(std::vector<std::unique_ptr<Wire>>& accepted, std::vector<Wire*>& ready) override {
+    std::array<epoll_event, 64> events;
+    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
+    for (int i = 0; i < count; ++i) {
+      const Source& source = *static_cast<Source*>(events.at(i).data.ptr);
+      if (source.wire != nullptr) {
+        ready.push_back(source.wire);
+      } else if (Descriptor socket = accept_from(source.socket.descriptor())) {
+        accepted.push_back(make_wire(std::move(socket), 0, source.network));
+      }
+    }
+  }
+
+  int arm() override { return epoll_.get(); }
+
+ private:
+  struct Interface {
+    Endpoint address;
+    double rate;
+  };
+
+  std::unique_ptr<Wire> make_wire(Descriptor socket, int error, int network) const {
+    return std::make_unique<TcpWire>(std::move(socket), error, epoll_.get(), keep_alive_, networks_[network].rate);
+  }
+
+  Descriptor epoll_;
+  Seconds keep_alive_;
+  std::vector<Interface> networks_;
+  std::deque<Source> listeners_;
+};
+
+}  // namespace
+
+std::unique_ptr<Carrier> make_tcp_carrier(Seconds keep_alive) { return std::make_unique<TcpCarrier>(keep_alive); }
+
+}  // namespace shoal::detail

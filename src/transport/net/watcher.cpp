@@ -1,0 +1,53 @@
+#include "transport/net/watcher.hpp"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <array>
+
+#include "base/fail.hpp"
+#include "base/process.hpp"
+#include "base/settings.hpp"
+#include "base/thread.hpp"
+
+namespace shoal::detail {
+namespace {
+
+constexpr std::chrono::milliseconds nap(5);
+constexpr int longest_sleep_ms = 250;
+
+}  // namespace
+
+Watcher::Watcher(std::function<int()> serve)
+    : serve_(std::move(serve)), stop_event_(eventfd(0, EFD_CLOEXEC)) {
+  if (!stop_event_) fail_system("create an event");
+  thread_ = start_thread("shoal-network", [this] { run(); });
+}
+
+Watcher::~Watcher() {
+  const NoCancellation no_cancellation;
+  stopping_ = true;
+  bell_.fence_and_ring();
+  eventfd_write(stop_event_.get(), 1);
+  thread_.join();
+}
+
+void Watcher::run() {
+  for (bool warned = false; !stopping_;) {
+    if (polled_.load(std::memory_order_relaxed)) {
+      const std::uint32_t ticket = bell_.arm();
+      if (polled_.exchange(false) && !stopping_) bell_.sleep(ticket, nap);
+      continue;
+    }
+    try {
+      std::array<pollfd, 2> events{{{serve_(), POLLIN, 0}, {stop_event_.get(), POLLIN, 0}}};
+      if (events[0].fd >= 0) poll(events.data(), events.size(), longest_sleep_ms);
+    } catch (const std::exception& error) {
+      // A call that needs the network meets the same error, and throws it.
+      if (!std::exchange(warned, true)) warn(error.what());
+      std::this_thread::sleep_for(nap);
+    }
+  }
+}
+
+}  // namespace shoal::detail
