@@ -48,7 +48,8 @@ Endpoint end_of(Query query, const Descriptor& socket) {
 
 Endpoint v4(std::array<std::uint8_t, 4> bytes, std::uint16_t port) {
   Endpoint endpoint{{}, port};
-  std::copy(bytes.begin(), bytes.end(), std::copy(v4_prefix.begin(), v4_prefix.end(), endpoint.address.begin()));
+  std::copy(bytes.begin(), bytes.end(),
+            std::copy(v4_prefix.begin(), v4_prefix.end(), endpoint.address.begin()));
   return endpoint;
 }
 
@@ -83,10 +84,13 @@ std::vector<Endpoint> Endpoint::resolve(const std::string& host, std::uint16_t p
   return endpoints;
 }
 
-bool Endpoint::is_v4() const { return std::equal(v4_prefix.begin(), v4_prefix.end(), address.begin()); }
+bool Endpoint::is_v4() const {
+  return std::equal(v4_prefix.begin(), v4_prefix.end(), address.begin());
+}
 
 bool Endpoint::is_loopback() const {
-  return is_v4() ? address[12] == 127 : address == std::bit_cast<decltype(address)>(in6addr_loopback);
+  return is_v4() ? address[12] == 127
+                 : address == std::bit_cast<decltype(address)>(in6addr_loopback);
 }
 
 bool Endpoint::is_link_local() const { return address[0] == 0xfe && (address[1] & 0xc0) == 0x80; }
@@ -109,7 +113,8 @@ socklen_t Endpoint::fill(sockaddr_storage& storage) const {
 
 std::string Endpoint::host() const {
   std::array<char, INET6_ADDRSTRLEN> text{};
-  inet_ntop(is_v4() ? AF_INET : AF_INET6, &address[is_v4() ? v4_prefix.size() : 0], text.data(), text.size());
+  inet_ntop(is_v4() ? AF_INET : AF_INET6, &address[is_v4() ? v4_prefix.size() : 0], text.data(),
+            text.size());
   return text.data();
 }
 

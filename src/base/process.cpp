@@ -91,7 +91,8 @@ ExitHook::~ExitHook() {
   std::erase(process().hooks->actions, &action_);
 }
 
-UninheritedDescriptor::UninheritedDescriptor(Descriptor descriptor) : descriptor_(std::move(descriptor)) {
+UninheritedDescriptor::UninheritedDescriptor(Descriptor descriptor)
+    : descriptor_(std::move(descriptor)) {
   const std::lock_guard lock(process().mutex);
   process().uninherited.insert(&descriptor_);
 }

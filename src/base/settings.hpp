@@ -47,6 +47,7 @@ struct Settings {
   std::vector<Rate> rates;
   bool measure_rates = false;
   Seconds keep_alive{30};
+  int first_network = 0;  // No user sets it: it lets a group measure the second.
 };
 
 void warn(std::string_view text);

@@ -1,2 +1,3 @@
-shoal_layer(SOURCES host.cpp launcher.cpp local_socket.cpp meeting.cpp packet.cpp token.cpp
+shoal_layer(SOURCES door.cpp host.cpp interfaces.cpp launcher.cpp meeting.cpp packet.cpp socket.cpp
+                    token.cpp
             USES shoal_base)

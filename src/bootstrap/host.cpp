@@ -1,5 +1,7 @@
 #include "bootstrap/host.hpp"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <list>
 #include <set>
@@ -20,7 +22,7 @@ constexpr auto lingering = 1s;
 
 class Host {
  public:
-  Host(const Meeting& meeting, const std::string& token, LocalSocket listener,
+  Host(const Meeting& meeting, const std::string& token, Socket listener,
        Clock::time_point deadline)
       : meeting_(meeting),
         token_(token),
@@ -30,14 +32,22 @@ class Host {
         has_come_(meeting.size),
         is_ready_(meeting.size) {}
 
+  // Forked processes may hold copies of the door.
+  ~Host() { close_door(); }
+
   std::vector<Descriptor> gather() {
     try {
+      if (meeting_.open_door) door_ = meeting_.open_door();
       job_file_ = meeting_.make_job_file();
       has_come_[meeting_.rank] = true;
       admit(meeting_.rank, meeting_.enter(job_file_.duplicate()));
-      while (ready_count_ < meeting_.size) {
-        if (Clock::now() >= deadline_) time_out(fmt::format("{:g}", meeting_.timeout.count()));
-        serve();
+      serve_until_all_are_ready();
+      const auto outsider = std::find_if(guests_.begin(), guests_.end(),
+                                         [](const Guest& each) { return each.socket.is_remote(); });
+      if (outsider != guests_.end()) {
+        collect_cards(outsider->socket.own_address());
+      } else if (meeting_.needs_cards) {
+        collect_cards(Endpoint::loopback());
       }
     } catch (const Error& error) {
       turn_everybody_away(error);
@@ -45,22 +55,47 @@ class Host {
     }
     // First, so that a rank which goes on to start another job with this token does not find us.
     listener_.reset();
+    close_door();
     for (const Guest& guest : guests_) start(guest);
+    if (!cards_.empty()) meeting_.read_cards(cards_);
     return std::move(files_);
   }
 
  private:
   struct Guest {
-    LocalSocket socket;
+    Socket socket;
     int rank;
   };
 
+  void close_door() {
+    if (door_) shutdown(door_.get(), SHUT_RDWR);
+    door_ = {};
+  }
+
+  void serve_until_all_are_ready() {
+    while (ready_count_ < meeting_.size) {
+      if (Clock::now() >= deadline_) time_out(fmt::format("{:g}", meeting_.timeout.count()));
+      serve();
+    }
+  }
+
+  void collect_cards(Endpoint proven) {
+    const std::string text(reinterpret_cast<const char*>(&proven), sizeof proven);
+    for (const Guest& guest : guests_)
+      guest.socket.send({.kind = Kind::card_wanted, .text = text}, deadline_);
+    cards_.resize(meeting_.size);
+    cards_[meeting_.rank] = meeting_.make_card(proven, true);
+    ready_count_ = 1;
+    for (const Guest& guest : guests_) is_ready_[guest.rank] = false;
+    serve_until_all_are_ready();
+  }
+
   void serve() {
-    std::vector<pollfd> sockets{listener_->readable()};
+    std::vector<pollfd> sockets{listener_->readable(), {door_.get(), POLLIN, 0}};
     for (const Guest& guest : guests_) sockets.push_back(guest.socket.readable());
-    for (const LocalSocket& stranger : strangers_) sockets.push_back(stranger.readable());
+    for (const Socket& stranger : strangers_) sockets.push_back(stranger.readable());
     wait_for_any(sockets, deadline_);
-    auto polled = sockets.begin() + 1;
+    auto polled = sockets.begin() + 2;
     for (const Guest& guest : guests_) {
       if ((polled++)->revents != 0) hear(guest);
     }
@@ -70,17 +105,23 @@ class Host {
     }
     if (auto socket = listener_->accept(); socket && socket->peer_is_this_user()) {
       strangers_.push_back(std::move(*socket));
-      if (strangers_.size() > most_strangers) strangers_.pop_front();
     }
+    if (auto socket = (sockets[1].revents & POLLIN) != 0 ? Socket::answer(door_) : std::nullopt) {
+      strangers_.push_back(std::move(*socket));
+    }
+    // A door that an earlier job has shut.
+    if ((sockets[1].revents & POLLHUP) != 0) door_ = {};
+    while (strangers_.size() > most_strangers) strangers_.pop_front();
   }
 
-  void examine(std::list<LocalSocket>::iterator stranger) {
-    const auto [closed, hello, files] = stranger->receive();
+  void examine(std::list<Socket>::iterator stranger) {
+    auto [closed, hello, files] = stranger->receive();
     if (!closed && !hello) return;
-    LocalSocket socket = std::move(*stranger);
+    Socket socket = std::move(*stranger);
     strangers_.erase(stranger);
     if (closed || hello->kind != Kind::hello || hello->text != token_) return;
     ++arrivals_;
+    if (!door_ && !files.empty()) door_ = std::move(files.front());
     expected_ = std::max(expected_, hello->size);
     if (refusal_) return static_cast<void>(socket.send(*refusal_, deadline_));
     guests_.push_back({std::move(socket), hello->rank});
@@ -88,7 +129,7 @@ class Host {
     has_come_[hello->rank] = true;
     guests_.back().socket.send(
         {.kind = Kind::welcome, .rank = meeting_.rank, .size = meeting_.size}, deadline_,
-        {&job_file_, 1});
+        {&job_file_, guests_.back().socket.is_remote() ? 0U : 1U});
   }
 
   void check(const Packet& hello) const {
@@ -117,22 +158,34 @@ class Host {
            guest.rank);
     if (!packet) return;
     if (packet->kind == Kind::give_up) time_out(packet->text);
-    if (packet->kind == Kind::ready && files.size() == 1 && !is_ready_[guest.rank]) {
-      admit(guest.rank, std::move(files.front()));
+    if (is_ready_[guest.rank]) return;
+    if (packet->kind == Kind::ready && cards_.empty() &&
+        files.size() == (guest.socket.is_remote() ? 0 : 1)) {
+      admit(guest.rank, files.empty() ? Descriptor() : std::move(files.front()));
+    } else if (packet->kind == Kind::card && !cards_.empty() &&
+               packet->text.size() == cards_[meeting_.rank].size()) {
+      cards_[guest.rank] = packet->text;
+      admit(guest.rank, {});
     }
   }
 
   void admit(int rank, Descriptor file) {
     is_ready_[rank] = true;
     ++ready_count_;
-    if (inodes_.insert(file.inode()).second) files_.push_back(std::move(file));
+    if (file && inodes_.insert(file.inode()).second) files_.push_back(std::move(file));
   }
 
   // A guest that has died by now is noticed by the first call that needs it.
   void start(const Guest& guest) const {
     const Clock::time_point deadline = deadline_after(meeting_.timeout);
-    for (std::span rest(files_); !rest.empty();) {
-      const auto some = rest.first(std::min(rest.size(), LocalSocket::most_files));
+    for (auto card = cards_.begin(); card != cards_.end();) {
+      std::string some;
+      while (card != cards_.end() && some.size() + card->size() <= Packet::longest_text)
+        some += *card++;
+      if (!guest.socket.send({.kind = Kind::cards, .text = some}, deadline)) return;
+    }
+    for (std::span rest(files_); !rest.empty() && !guest.socket.is_remote();) {
+      const auto some = rest.first(std::min(rest.size(), Socket::most_files));
       if (!guest.socket.send({.kind = Kind::files}, deadline, some)) return;
       rest = rest.subspan(some.size());
     }
@@ -144,11 +197,11 @@ class Host {
     for (int rank = 0; rank < meeting_.size; ++rank) {
       if (!is_ready_[rank]) missing.push_back(rank);
     }
-    fail(
-        ErrorCode::timeout,
-        "init: timed out after {} s: {} {} of {} never joined. All ranks must run in this host, as "
-        "one user and with one token.",
-        seconds, missing.size() == 1 ? "rank" : "ranks", ranges_of(missing), meeting_.size);
+    fail(ErrorCode::timeout,
+         "init: timed out after {} s: {} {} of {} never joined. Every rank needs the same token, "
+         "and a "
+         "way to this host.",
+         seconds, missing.size() == 1 ? "rank" : "ranks", ranges_of(missing), meeting_.size);
   }
 
   void turn_everybody_away(const Error& error) {
@@ -167,10 +220,12 @@ class Host {
 
   const Meeting& meeting_;
   const std::string& token_;
-  std::optional<LocalSocket> listener_;
+  std::optional<Socket> listener_;
   Clock::time_point deadline_;
+  Descriptor door_;
   Descriptor job_file_;
-  std::list<LocalSocket> strangers_;
+  std::vector<std::string> cards_;
+  std::list<Socket> strangers_;
   std::vector<Guest> guests_;
   int arrivals_ = 1;
   int expected_;
@@ -184,7 +239,7 @@ class Host {
 
 }  // namespace
 
-std::vector<Descriptor> host(const Meeting& meeting, const std::string& token, LocalSocket listener,
+std::vector<Descriptor> host(const Meeting& meeting, const std::string& token, Socket listener,
                              Clock::time_point deadline) {
   return Host(meeting, token, std::move(listener), deadline).gather();
 }

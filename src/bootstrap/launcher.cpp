@@ -85,15 +85,25 @@ constexpr Launcher launchers[] = {
     {"RANK_ID", "RANK_ID", {"RANK_SIZE"}, nullptr, nullptr, torchrun_identity},
 };
 
-void check_one_host(const Launcher& launcher, std::optional<int> size) {
+Spread spread_of(const Launcher& launcher, std::optional<int> size) {
   const auto local = number_in(launcher.local_size, 1, most_ranks);
   const auto hosts = number_in(launcher.hosts, 1, INT32_MAX);
-  const bool spread = local && size && *local < *size;
-  if (spread || hosts > 1) {
-    fail(ErrorCode::unsupported,
-         "init: the job spans several hosts ({} is {}), and this version runs in one host only.",
-         spread ? launcher.local_size : launcher.hosts, spread ? *local : *hosts);
-  }
+  if (local && size) return *local < *size ? Spread::several_hosts : Spread::one_host;
+  if (hosts) return *hosts > 1 ? Spread::several_hosts : Spread::one_host;
+  // By its spelling: a true name may resolve to loopback in its own host.
+  const std::string master = environment("MASTER_ADDR").value_or("");
+  const bool loopback = master == "localhost" || master == "::1" || master.starts_with("127.");
+  return loopback ? Spread::one_host : Spread::unknown;
+}
+
+// Of a list like "node[03-05,9],other".
+std::string first_node(const std::string& list) {
+  const std::size_t end = list.find_first_of("[,");
+  if (end == list.npos || list[end] == ',') return list.substr(0, end);
+  const std::size_t close = list.find(']', end);
+  const std::string number = list.substr(end + 1, list.find_first_of("-,]", end) - end - 1);
+  return list.substr(0, end) + number +
+         (close == list.npos ? "" : first_node(list.substr(close + 1)));
 }
 
 }  // namespace
@@ -110,8 +120,14 @@ std::optional<Launch> find_launch() {
       fail(ErrorCode::invalid_argument, "init: {} is set, but {} is not.", launcher.rank,
            launcher.size[0]);
     }
-    check_one_host(launcher, size);
-    return Launch{launcher.name, rank, size, launcher.identity()};
+    const Spread spread = spread_of(launcher, size);
+    // What tells MPI jobs apart in one host differs from host to host.
+    const bool by_host =
+        launcher.identity == open_mpi_identity || launcher.identity == mpich_identity;
+    const std::string identity = by_host && spread == Spread::several_hosts
+                                     ? values_of({"PMIX_NAMESPACE", "MASTER_PORT", "MASTER_ADDR"})
+                                     : launcher.identity();
+    return Launch{launcher.name, rank, size, identity, spread};
   }
   if (number_in("WORLD_SIZE", 1, most_ranks) > 1) {
     fail(ErrorCode::invalid_argument, "init: WORLD_SIZE is set, but RANK is not.");
@@ -119,8 +135,20 @@ std::optional<Launch> find_launch() {
   return std::nullopt;
 }
 
+std::string meeting_host() {
+  if (auto named = environment("MASTER_ADDR")) return *named;
+  return first_node(environment("SLURM_STEP_NODELIST").value_or(""));
+}
+
+std::optional<std::uint16_t> chosen_port() { return number_in("SHOAL_PORT", 1, 65535); }
+
+std::uint16_t meeting_port(std::optional<std::uint16_t> preferred) {
+  if (const auto port = chosen_port() ? chosen_port() : preferred) return *port;
+  return number_in("MASTER_PORT", 1, 65535).value_or(29500) % 65535 + 1;
+}
+
 std::string token_from_environment(const std::string& identity) {
-  number_in("SHOAL_PORT", 1, 65535);
+  chosen_port();
   return identity + values_of({"SHOAL_TOKEN", "SHOAL_PORT"});
 }
 

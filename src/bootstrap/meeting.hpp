@@ -1,5 +1,6 @@
-// How the ranks of a host find each other. The first to come listens at a name made from the job's
-// token. It hands the job's file to each of the others, and when all are ready, everybody's own.
+// How ranks find each other. The host of the meeting listens at a local name made from the job's
+// token, and for other hosts at a TCP port, its door. It hands the job's file to each local guest,
+// and when all are ready, everybody's own. If any came by the door, all then exchange cards.
 #pragma once
 
 #include <functional>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include "base/descriptor.hpp"
+#include "base/endpoint.hpp"
 #include "base/settings.hpp"
 
 namespace shoal::detail {
@@ -16,14 +18,24 @@ struct Meeting {
   int size;
   // Asked again whenever nobody answers, since a store may still hold an earlier job's.
   std::function<std::string()> token;
-  bool may_host;
-  Seconds timeout;
-  std::function<Descriptor()> make_job_file;
+  bool may_host = true;
+  Seconds timeout{};
+  std::function<Descriptor()> make_job_file{};
   // Takes this rank's place in the job's file, and returns its own file.
-  std::function<Descriptor(Descriptor)> enter;
+  std::function<Descriptor(Descriptor)> enter{};
+
+  // The rest may be left out where all ranks are in one host.
+  // Where the door is, or nowhere if the meeting is in this host. Asked after `token`.
+  std::function<std::vector<Endpoint>()> find_door{};
+  // The door, if it is this rank's to open. A guest passes it to the host.
+  std::function<Descriptor()> open_door{};
+  bool needs_cards = false;
+  // Gets an address at which other hosts reach this one, and whether the meeting's host is here.
+  std::function<std::string(const Endpoint&, bool)> make_card{};
+  std::function<void(const std::vector<std::string>&)> read_cards{};
 };
 
-// Returns each distinct file of the ranks, once all of them have entered.
+// Returns each distinct file of the local ranks, once all have entered. None after using the door.
 std::vector<Descriptor> meet(const Meeting& meeting);
 
 }  // namespace shoal::detail

@@ -23,6 +23,13 @@ static_assert(sizeof(Head) + Packet::longest_text == Packet::longest);
 
 }  // namespace
 
+std::size_t Packet::length_of(std::string_view head) {
+  Head fields{};
+  head.copy(reinterpret_cast<char*>(&fields), sizeof fields);
+  return head_bytes +
+         (fields.magic == magic && fields.text_bytes <= longest_text ? fields.text_bytes : 0);
+}
+
 std::string Packet::encode() const {
   const std::string_view kept = std::string_view(text).substr(0, longest_text);
   const Head head{magic,
@@ -41,7 +48,7 @@ std::optional<Packet> Packet::decode(std::string_view bytes) {
   std::memcpy(&head, bytes.data(), sizeof head);
   bytes.remove_prefix(sizeof head);
   const bool valid = head.magic == magic && head.text_bytes == bytes.size() &&
-                     head.kind <= static_cast<std::uint32_t>(Kind::give_up) &&
+                     head.kind <= static_cast<std::uint32_t>(Kind::cards) &&
                      head.code >= static_cast<std::uint32_t>(ErrorCode::invalid_argument) &&
                      head.code <= static_cast<std::uint32_t>(ErrorCode::forked) && head.rank >= 0 &&
                      head.rank < head.size && head.size <= most_ranks;

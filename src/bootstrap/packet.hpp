@@ -21,9 +21,17 @@ struct Packet {
     files,    // From the host, with some of the guests' files.
     start,    // From the host.
     give_up,  // From a guest whose time is up.
+    // Only where the job needs a network, between `ready` and `start`:
+    card_wanted,  // From the host, with the address at which other hosts have reached it.
+    card,         // From a guest.
+    cards,        // From the host, with some of all ranks' cards, which have one length.
   };
   static constexpr std::size_t longest_text = 4000;
   static constexpr std::size_t longest = longest_text + 32;
+
+  static constexpr std::size_t head_bytes = 32;
+  // Of a packet that starts with this head, or of the head alone if that is absurd.
+  static std::size_t length_of(std::string_view head);
 
   std::string encode() const;
   // Nothing for anything but a valid packet.

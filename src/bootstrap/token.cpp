@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <bit>
 #include <fstream>
 
@@ -21,7 +22,8 @@ struct Contents {
   std::uint64_t checksum;  // Of all the bytes, with this as 0.
   std::uint64_t host;      // 0 if unknown.
   std::array<char, 32> secret;
-  std::array<char, sizeof(RootInfo) - 64> unused;
+  std::array<Endpoint, 24> door;  // The unused ones have port 0.
+  std::array<char, 16> unused;
 };
 
 std::uint64_t checksum_of(Contents contents) {
@@ -29,21 +31,29 @@ std::uint64_t checksum_of(Contents contents) {
   return Hash().add({reinterpret_cast<const char*>(&contents), sizeof contents}).value();
 }
 
-// Abstract sockets reach as far as one network namespace of one running kernel.
-std::uint64_t this_host() {
-  std::string boot;
-  struct stat network {};
-  if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> boot) ||
-      stat("/proc/thread-self/ns/net", &network) != 0) {
-    return 0;
-  }
-  return Hash().add(boot).add(network.st_ino).value();
+bool is_foreign(const Contents& contents) {
+  const std::uint64_t here = this_host();
+  return contents.host != here && contents.host != 0 && here != 0;
 }
 
 }  // namespace
 
-RootInfo make_token() {
-  Contents contents{magic, format_version, 0, this_host(), {}, {}};
+std::uint64_t this_kernel() {
+  std::string boot;
+  return std::ifstream("/proc/sys/kernel/random/boot_id") >> boot ? Hash().add(boot).value() : 0;
+}
+
+// Abstract sockets reach as far as one network namespace of one running kernel.
+std::uint64_t this_host() {
+  const std::uint64_t kernel = this_kernel();
+  struct stat network {};
+  if (kernel == 0 || stat("/proc/thread-self/ns/net", &network) != 0) return 0;
+  return Hash().add(kernel).add(network.st_ino).value();
+}
+
+RootInfo make_token(const std::vector<Endpoint>& door) {
+  Contents contents{magic, format_version, 0, this_host(), {}, {}, {}};
+  std::copy_n(door.begin(), std::min(door.size(), contents.door.size()), contents.door.begin());
   fill_random(std::as_writable_bytes(std::span(contents.secret)));
   contents.checksum = checksum_of(contents);
   return std::bit_cast<RootInfo>(contents);
@@ -60,14 +70,21 @@ std::string read_token(const RootInfo& info, std::string_view source) {
     fail(ErrorCode::mismatch, "init: {} has format {}, but this version of Shoal reads format {}.",
          source, contents.version, format_version);
   }
-  const std::uint64_t here = this_host();
-  if (contents.host != here && contents.host != 0 && here != 0) {
+  if (is_foreign(contents) && contents.door[0].port == 0) {
     fail(ErrorCode::unsupported,
-         "init: {} was made in another host or network namespace, and this version runs in one "
-         "host only.",
+         "init: {} was made in another host or network namespace, which has no outside address or "
+         "has SHOAL_TRANSPORT=shm.",
          source);
   }
   return {contents.secret.data(), contents.secret.size()};
+}
+
+std::vector<Endpoint> door_of(const RootInfo& info) {
+  const auto contents = std::bit_cast<Contents>(info);
+  if (!is_foreign(contents)) return {};
+  const auto is_unused = [](const Endpoint& each) { return each.port == 0; };
+  return {contents.door.begin(),
+          std::find_if(contents.door.begin(), contents.door.end(), is_unused)};
 }
 
 }  // namespace shoal::detail

@@ -7,18 +7,17 @@
 
 #include "base/fail.hpp"
 #include "base/hash.hpp"
+#include "bootstrap/door.hpp"
+#include "bootstrap/interfaces.hpp"
 #include "bootstrap/launcher.hpp"
-#include "bootstrap/meeting.hpp"
 #include "bootstrap/token.hpp"
+#include "comm/start.hpp"
 #include "comm/subgroups.hpp"
 #include "shoal/rank_table.hpp"
-#include "transport/shm/heap.hpp"
 
 namespace shoal {
 namespace detail {
 namespace {
-
-constexpr std::uint64_t world_id = 1;
 
 void check_seat(int rank, int size) {
   if (size < 1 || size > most_ranks) {
@@ -31,73 +30,25 @@ void check_seat(int rank, int size) {
   }
 }
 
-// One start of a job. Making it checks the settings, before anything is sent.
-class Start {
- public:
-  Start(const Options& options, std::string way)
-      : settings_(Settings::from_environment().with(options)),
-        name_(options.name.empty() ? "world" : options.name),
-        way_(std::move(way)) {}
-
-  const Settings& settings() const { return settings_; }
-
-  std::vector<Communicator> all_at_once(int size) const {
-    const auto segment = std::make_shared<Segment>(Segment::make_file(size));
-    std::vector<std::shared_ptr<Helper>> helpers(size);
-    for (int rank = 0; rank < size; ++rank) helpers[rank] = enter(segment, rank);
-    std::vector<Descriptor> heaps;
-    heaps.push_back(Heap::of_this_process().file().duplicate());
-    segment->open_heaps(std::move(heaps));
-    std::vector<Communicator> worlds;
-    worlds.reserve(size);
-    for (const auto& helper : helpers) worlds.push_back(world_of(helper));
-    return worlds;
+// Has the ranks meet at rank 0, whose host is called `host`.
+void meet_at_rank_0(Meeting& meeting, const std::string& host, std::uint16_t port, Spread spread) {
+  meeting.may_host = meeting.rank == 0;
+  if (!meeting.may_host) {
+    meeting.find_door = [=] { return Endpoint::resolve(host, port); };
+    return;
   }
-
-  Communicator join(int rank, int size, std::function<std::string()> token,
-                    bool may_host = true) const {
-    if (size == 1) return all_at_once(1).front();
-    std::shared_ptr<Helper> helper;
-    std::vector<Descriptor> heaps = meet({.rank = rank,
-                                          .size = size,
-                                          .token = std::move(token),
-                                          .may_host = may_host,
-                                          .timeout = settings_.timeout,
-                                          .make_job_file = [&] { return Segment::make_file(size); },
-                                          .enter =
-                                              [&](Descriptor job_file) {
-                                                helper =
-                                                    enter(Segment::open(std::move(job_file)), rank);
-                                                return Heap::of_this_process().file().duplicate();
-                                              }});
-    helper->context()->station.segment().open_heaps(std::move(heaps));
-    return world_of(helper);
-  }
-
- private:
-  static std::shared_ptr<Helper> enter(std::shared_ptr<Segment> segment, int rank) {
-    return std::make_shared<Helper>(std::make_shared<Context>(std::move(segment), rank));
-  }
-
-  Communicator world_of(const std::shared_ptr<Helper>& helper) const {
-    Context& context = *helper->context();
-    context.survey_job();
-    std::vector<int> everybody(context.station.segment().ranks());
-    std::iota(everybody.begin(), everybody.end(), 0);
-    Communicator world(std::make_shared<Membership>(helper, world_id, std::move(everybody),
-                                                    context.station.rank(), name_, settings_));
-    settings_.log(LogLevel::info,
-                  fmt::format("\"{}\": rank {} of {}, by a full start from {} in {:.1f} us", name_,
-                              world.rank(), world.size(), way_,
-                              Seconds(Clock::now() - began_).count() * 1e6));
-    return world;
-  }
-
-  Clock::time_point began_ = Clock::now();
-  Settings settings_;
-  std::string name_;
-  std::string way_;
-};
+  meeting.open_door = [=] {
+    try {
+      return listen_at(Endpoint().with_port(port));
+    } catch (const Error& error) {
+      if (spread == Spread::several_hosts)
+        fail(error.code(), "init: {}. SHOAL_PORT chooses another port.", error.what());
+      warn(fmt::format("{}. Only ranks of this host can join. SHOAL_PORT chooses another port.",
+                       error.what()));
+      return Descriptor();
+    }
+  };
+}
 
 Communicator join_by_table(const std::filesystem::path& file, int rank,
                            const std::optional<Launch>& launch, const Options& options) {
@@ -115,24 +66,51 @@ Communicator join_by_table(const std::filesystem::path& file, int rank,
     contents.add(each.id).add(each.address).add(each.port.value_or(0));
   const std::string token = token_from_environment(
       fmt::format("table={:x};{}", contents.value(), launch ? launch->identity : ""));
-  return start.join(rank, size, [&] { return token; });
+  Meeting meeting{.rank = rank, .size = size, .token = [&] { return token; }};
+  // One machine may play all the servers. Then the table's addresses are not ours, and are left
+  // alone.
+  const RankTable::Host& first = table.hosts[table.ranks[0].host];
+  const std::string& own = table.hosts[table.ranks[rank].host].address;
+  const auto addresses = own.empty() ? std::vector<Endpoint>() : Endpoint::resolve(own, 0);
+  const bool is_real =
+      !first.address.empty() && std::any_of(addresses.begin(), addresses.end(), is_own_address);
+  const Spread spread = launch ? launch->spread : Spread::unknown;
+  const std::string host = is_real ? first.address : meeting_host();
+  if (table.hosts.size() > 1 && spread != Spread::one_host && !host.empty()) {
+    meet_at_rank_0(meeting, host, meeting_port(first.port), spread);
+  }
+  return start.join(meeting);
+}
+
+Communicator join_by_root_info(const Start& start, const RootInfo& info, std::string_view source,
+                               int rank, int size) {
+  const std::string token = read_token(info, source);
+  const Descriptor door = take_door(token);
+  return start.join({.rank = rank,
+                     .size = size,
+                     .token = [&] { return token; },
+                     .may_host = door_of(info).empty(),
+                     .find_door = [&] { return door_of(info); },
+                     .open_door = [&] { return door ? door.duplicate() : Descriptor(); }});
 }
 
 Communicator join_by_store(const Start& start, Store& store, const std::string& key, int rank,
                            int size) {
   check_seat(rank, size);
+  RootInfo info{};
   if (rank == 0 && size > 1) {
-    const RootInfo info = make_token();
-    const std::string token = read_token(info, "the token");
+    info = make_token_with_door(start.settings());
     store.set(key, {reinterpret_cast<const char*>(info.bytes.data()), info.bytes.size()});
-    return start.join(rank, size, [&] { return token; });
+    return join_by_root_info(start, info, "the token", rank, size);
   }
   const auto fetch = [&] {
-    RootInfo info{};
     store.get(key).copy(reinterpret_cast<char*>(info.bytes.data()), info.bytes.size());
     return read_token(info, fmt::format("the store's value for \"{}\"", key));
   };
-  return start.join(rank, size, fetch, /*may_host=*/false);
+  return start.join(
+      {.rank = rank, .size = size, .token = fetch, .may_host = false, .find_door = [&] {
+         return door_of(info);
+       }});
 }
 
 std::string store_key(const Options& options) {
@@ -183,13 +161,23 @@ Communicator init(const Options& options) {
   }
   if (!launch) return Start(options, "no launcher").all_at_once(1).front();
   const Start start(options, fmt::format("the environment ({})", launch->launcher));
+  const std::string host = detail::meeting_host();
+  if (launch->spread == detail::Spread::several_hosts && host.empty()) {
+    fail(ErrorCode::invalid_argument,
+         "init: the job spans several hosts. Set MASTER_ADDR to rank 0's, on every rank.");
+  }
   const std::string token = detail::token_from_environment(launch->identity);
   if (token.empty() && launch->size > 1) {
     fail(ErrorCode::invalid_argument,
          "init: nothing tells this job from others. Set SHOAL_TOKEN or MASTER_PORT, the same on "
          "every rank.");
   }
-  return start.join(launch->rank, launch->size.value_or(1), [&] { return token; });
+  detail::Meeting meeting{
+      .rank = launch->rank, .size = launch->size.value_or(1), .token = [&] { return token; }};
+  if (launch->spread != detail::Spread::one_host && !host.empty()) {
+    detail::meet_at_rank_0(meeting, host, detail::meeting_port(), launch->spread);
+  }
+  return start.join(meeting);
 }
 
 std::vector<Communicator> init_all(int size, const Options& options) {
@@ -197,13 +185,13 @@ std::vector<Communicator> init_all(int size, const Options& options) {
   return Start(options, "init_all").all_at_once(size);
 }
 
-RootInfo make_root_info() { return detail::make_token(); }
+RootInfo make_root_info() {
+  return detail::make_token_with_door(detail::Settings::from_environment());
+}
 
 Communicator init(const RootInfo& root, int rank, int size, const Options& options) {
   detail::check_seat(rank, size);
-  const Start start(options, "root info");
-  const std::string token = detail::read_token(root, "the root info");
-  return start.join(rank, size, [&] { return token; });
+  return detail::join_by_root_info(Start(options, "root info"), root, "the root info", rank, size);
 }
 
 Communicator init_from_rank_table(const std::filesystem::path& file, int rank,
@@ -212,19 +200,17 @@ Communicator init_from_rank_table(const std::filesystem::path& file, int rank,
 }
 
 Communicator init(Store& store, int rank, int size, const Options& options) {
-  return join_by_store(Start(options, "a store"), store, detail::store_key(options), rank, size);
+  return detail::join_by_store(Start(options, "a store"), store, detail::store_key(options), rank,
+                               size);
 }
 
 Communicator init(const AllGather& all_gather, int rank, int size, const Options& options) {
   detail::check_seat(rank, size);
   const Start start(options, "an all-gather");
-  const RootInfo own = make_root_info();
+  const RootInfo own = rank == 0 ? detail::make_token_with_door(start.settings()) : RootInfo();
   std::vector<RootInfo> all(size);
   all_gather(own.bytes, std::as_writable_bytes(std::span(all)));
-  // Reading the last one too lets rank 0 notice a job that spans hosts.
-  detail::read_token(all.back(), "what the all-gather returned");
-  const std::string token = detail::read_token(all.front(), "what the all-gather returned");
-  return start.join(rank, size, [&] { return token; });
+  return detail::join_by_root_info(start, all.front(), "what the all-gather returned", rank, size);
 }
 
 Communicator init_subgroup(const Communicator* parent, Store& store, const std::vector<int>& ranks,
@@ -250,8 +236,8 @@ Communicator init_subgroup(const Communicator* parent, Store& store, const std::
   detail::warn(fmt::format("\"{}\" falls back on a full start through the store, since {}.",
                            inherited.name, reason));
   const auto own = std::find(ranks.begin(), ranks.end(), own_rank);
-  return join_by_store(start, store, key, static_cast<int>(own - ranks.begin()),
-                       static_cast<int>(ranks.size()));
+  return detail::join_by_store(start, store, key, static_cast<int>(own - ranks.begin()),
+                               static_cast<int>(ranks.size()));
 }
 
 }  // namespace shoal

@@ -79,6 +79,10 @@ std::string describe_group(const Segment& segment, const GroupView& group) {
   std::string text = fmt::format("\"{}\", {} ranks\n", group.name, group.members.size());
   for (std::size_t rank = 0; rank < group.members.size(); ++rank) {
     const int member = group.members[rank];
+    if (!segment.is_here(member)) {
+      text += fmt::format("  rank {} is in another host.\n", rank);
+      continue;
+    }
     const auto known = group.progress.find(member);
     text += fmt::format(
         "  rank {} ({}process {}) {}.\n", rank,
@@ -102,7 +106,8 @@ std::string describe_job(const Segment& segment) {
     }
   }
   std::string text = fmt::format("A job of {} ranks.\n", segment.ranks());
-  if (!absent.empty()) text += fmt::format("It is starting. Yet to join: {}.\n", ranges_of(absent));
+  if (groups.empty() && !absent.empty())
+    text += fmt::format("It is starting. Yet to join: {}.\n", ranges_of(absent));
   for (const auto& [id, group] : groups) {
     if (group.is_open) text += describe_group(segment, group);
   }

@@ -14,16 +14,41 @@ void Context::survey_job() {
   for (std::size_t rank = 0; rank < all.size(); ++rank) {
     all[rank] = station.segment().record(static_cast<int>(rank)).cores;
   }
-  ranks_per_core_ = ranks_per_core(all);
-  progress.set_crowding(crowding_of(all[station.rank()], all));
+  place({{}, {}, ranks_per_core(all), crowding_of(all[station.rank()], all), nullptr});
 }
 
-Planner& Context::planner(int size, int rank, const Settings& settings) {
+void Context::place(Placement placement) {
+  placement_ = std::move(placement);
+  progress.set_up(placement_.crowding, exchange());
+}
+
+void Context::set_networks(std::vector<Network> networks) {
   const std::lock_guard lock(mutex_);
+  placement_.networks = std::move(networks);
+  ++networks_version_;
+}
+
+Life Context::life_of(int rank) const {
+  return station.segment().is_here(rank) ? station.segment().life_of(rank)
+                                         : exchange()->life_of(rank);
+}
+
+Planner& Context::planner(std::span<const int> members, int rank, const Settings& settings) {
+  const int size = static_cast<int>(members.size());
+  Topology topology = Topology::one_host(size, placement_.ranks_per_core);
+  const std::lock_guard lock(mutex_);
+  if (!hosts().empty()) {
+    std::map<int, int> numbers;
+    for (const int member : members) {
+      topology.hosts.push_back(numbers.emplace(hosts()[member], numbers.size()).first->second);
+    }
+    if (numbers.size() == 1) topology.hosts.clear();
+    if (topology.spans_hosts()) topology.networks = placement_.networks;
+  }
   return planners_
-      .try_emplace({size, rank, settings.algorithm, settings.reproducible},
-                   Topology::one_host(size, ranks_per_core_), rank,
-                   Preference{settings.algorithm, settings.reproducible})
+      .try_emplace({size, rank, topology.hosts, settings.algorithm, settings.reproducible,
+                    networks_version_},
+                   topology, rank, Preference{settings.algorithm, settings.reproducible})
       .first->second;
 }
 

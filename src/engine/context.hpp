@@ -14,14 +14,29 @@
 
 namespace shoal::detail {
 
+// Where a job's ranks are, if not all in one segment. The last two differ from rank to rank.
+struct Placement {
+  std::vector<int> hosts;
+  std::vector<Network> networks;
+  double ranks_per_core = 1;
+  Crowding crowding = Crowding::none;
+  std::unique_ptr<Exchange> exchange;
+};
+
 // What all the groups of one rank share. A process has one for each of its ranks.
 class Context {
  public:
   Context(std::shared_ptr<Segment> segment, int rank);
-  // Once every rank has filled in its record, and before any group is made.
+  // One of these, once every rank has filled in its record and before any group is made.
   void survey_job();
+  void place(Placement placement);
+  // For the groups that are made from now on.
+  void set_networks(std::vector<Network> networks);
 
-  Planner& planner(int size, int rank, const Settings& settings);
+  Exchange* exchange() const { return placement_.exchange.get(); }
+  const std::vector<int>& hosts() const { return placement_.hosts; }
+  Life life_of(int rank) const;
+  Planner& planner(std::span<const int> members, int rank, const Settings& settings);
 
   const ForkCheck fork;
   const Kernels& kernels;
@@ -29,9 +44,11 @@ class Context {
   Progress progress;
 
  private:
-  double ranks_per_core_ = 1;
+  Placement placement_;
   std::mutex mutex_;
-  std::map<std::tuple<int, int, std::optional<Family>, bool>, Planner> planners_;
+  int networks_version_ = 0;
+  std::map<std::tuple<int, int, std::vector<int>, std::optional<Family>, bool, int>, Planner>
+      planners_;
 };
 
 }  // namespace shoal::detail

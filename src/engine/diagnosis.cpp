@@ -47,6 +47,9 @@ bool Diagnosis::has_closed(int rank) const {
 bool Diagnosis::is_needed(int rank) const {
   if (!transfer_) {
     const Post* post = mailbox_.post_of(rank);
+    // A copy that does not show the end may be old. If that rank is needed, another waits for it.
+    if (mailbox_.is_remote(rank) && (post == nullptr || !(post->retired || post->failed())))
+      return rank == awaited_;
     return post == nullptr || post->history.finished() < history_.started();
   }
   if (transfer_->peer != any_source) return transfer_->peer == rank;
@@ -57,11 +60,9 @@ bool Diagnosis::is_needed(int rank) const {
 }
 
 Error Diagnosis::death_of(int rank) const {
-  return error(
-      ErrorCode::peer_died,
-      fmt::format("{} died: process {} was killed, crashed or skipped its exit handlers. "
-                  "The survivors can go on with shrink().",
-                  name_of(rank), mailbox_.segment().record(mailbox_.world_rank(rank)).pid));
+  return error(ErrorCode::peer_died,
+               fmt::format("{} died: {}. The survivors can go on with shrink().", name_of(rank),
+                           mailbox_.cause_of_death(rank)));
 }
 
 std::optional<Error> Diagnosis::find_death() const {
@@ -129,9 +130,10 @@ Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Sign
   const std::string our_call = what_was_passed(ours, theirs);
   std::string cause;
   if (theirs.mark() != ours.mark()) {
-    cause =
-        fmt::format("{} and {} differed in an earlier call. Every rank must make the same calls.",
-                    name_of(peer), name_of(rank));
+    cause = fmt::format(
+        "{} and {} differed in an earlier call, or listed the members in different orders. Every "
+        "rank must make the same calls.",
+        name_of(peer), name_of(rank));
   } else if (their_call != our_call) {
     cause = fmt::format("{} {}, but {} {}. Every rank must make the same call.", name_of(peer),
                         their_call, name_of(rank), our_call);
@@ -164,9 +166,9 @@ std::optional<Error> Diagnosis::find_mismatch() const {
   return std::nullopt;
 }
 
-std::optional<Error> Diagnosis::find_fault(int waits_for) const {
+std::optional<Error> Diagnosis::find_fault() const {
   // Read first: a peer that has finished our call has also recorded it.
-  const Post* awaited = waits_for < 0 ? nullptr : mailbox_.post_of(waits_for);
+  const Post* awaited = awaited_ < 0 ? nullptr : mailbox_.post_of(awaited_);
   const bool passed_us = awaited != nullptr && awaited->history.finished() >= history_.started();
   // Causes before their consequences: ranks fail, and then leave, because another has died.
   for (const auto find :
@@ -179,7 +181,7 @@ std::optional<Error> Diagnosis::find_fault(int waits_for) const {
       ErrorCode::mismatch,
       fmt::format("{} made another call in its place, and now {}. Every rank must make the "
                   "same call.",
-                  name_of(waits_for), describe_progress(awaited, life_of(waits_for))));
+                  name_of(awaited_), describe_progress(awaited, life_of(awaited_))));
 }
 
 Error Diagnosis::explain(const Disagreement& disagreement) const {
@@ -192,7 +194,28 @@ Error Diagnosis::explain(const Disagreement& disagreement) const {
                         theirs.arguments(), name_of(mailbox_.rank()), ours.arguments())};
   }
   if (auto earliest = find_mismatch()) return *earliest;
+  if (theirs.mark() != ours.mark()) {
+    if (auto earlier = find_call_marked(peer, theirs)) return *earlier;
+  }
   return mismatch(history_.started(), peer, theirs, ours);
+}
+
+// A message's mark tells in which of our recent calls it should have been received.
+std::optional<Error> Diagnosis::find_call_marked(int peer, Signature theirs) const {
+  for (std::uint64_t number = history_.started(); const auto ours = history_.call(number);
+       --number) {
+    if (ours->mark() == theirs.mark()) return mismatch(number, peer, theirs, *ours);
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> Diagnosis::find_unread() const {
+  for (int rank = 0; rank < mailbox_.size(); ++rank) {
+    if (!mailbox_.is_remote(rank)) continue;
+    const auto theirs = mailbox_.exchange()->unread(mailbox_.post().id, mailbox_.world_rank(rank));
+    if (auto found = theirs ? find_call_marked(rank, *theirs) : std::nullopt) return found;
+  }
+  return std::nullopt;
 }
 
 Error Diagnosis::explain(Broken /*broken*/) const {
@@ -203,13 +226,17 @@ Error Diagnosis::explain(Broken /*broken*/) const {
   return error(ErrorCode::aborted, "a rank took back the buffer that it was sending.");
 }
 
-Error Diagnosis::timeout(Seconds limit, int waits_for) const {
+Error Diagnosis::timeout(Seconds limit) const {
   std::string text = fmt::format("{}: {} timed out after {:g} s", title(), name_of(mailbox_.rank()),
                                  limit.count());
-  if (waits_for >= 0) text += ", waiting for " + name_of(waits_for);
+  if (awaited_ >= 0) text += ", waiting for " + name_of(awaited_);
   std::map<std::string, std::vector<int>> ranks_at;
   for (int rank = 0; rank < mailbox_.size(); ++rank) {
-    ranks_at[describe_progress(mailbox_.post_of(rank), life_of(rank))].push_back(rank);
+    const Post* post = mailbox_.post_of(rank);
+    const bool unknown =
+        post == nullptr && mailbox_.is_remote(rank) && life_of(rank) == Life::alive;
+    ranks_at[describe_progress(post, life_of(rank)) + (unknown ? ", or does not answer" : "")]
+        .push_back(rank);
   }
   // The odd ones out first: they are the news, and a post cuts a long message short.
   std::vector<std::pair<std::string, std::vector<int>>> lines(ranks_at.begin(), ranks_at.end());

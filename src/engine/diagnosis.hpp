@@ -7,34 +7,41 @@
 #include "base/settings.hpp"
 #include "engine/operation.hpp"
 #include "engine/transfers.hpp"
-#include "transport/shm/mailbox.hpp"
+#include "transport/mailbox.hpp"
 
 namespace shoal::detail {
 
 class Diagnosis {
  public:
   // Of this transfer, or else of the collective that we are in, if any.
-  explicit Diagnosis(Mailbox& mailbox, std::optional<Transfers::Pending> transfer = {})
-      : mailbox_(mailbox), history_(mailbox.post().history), transfer_(transfer) {}
+  // `awaited` may be `nobody` in a collective, or `any_source` in a receive.
+  explicit Diagnosis(Mailbox& mailbox, std::optional<Transfers::Pending> transfer = {},
+                     int awaited = nobody)
+      : mailbox_(mailbox),
+        history_(mailbox.post().history),
+        transfer_(transfer),
+        awaited_(awaited) {}
 
-  // An error, if the call could complete only on what has already been sent. `waits_for` may be
-  // `nobody` in a collective, or `any_source` in a receive.
-  std::optional<Error> find_fault(int waits_for) const;
+  // An error, if the call could complete only on what has already been sent.
+  std::optional<Error> find_fault() const;
   // For a receive from any source: an error, if this rank has died or failed.
   std::optional<Error> find_casualty(int rank) const;
   // The earliest recent collective on which some member differs from us.
   std::optional<Error> find_mismatch() const;
 
+  // Likewise, from a message of another host that no call has taken.
+  std::optional<Error> find_unread() const;
+
   Error explain(const Disagreement& disagreement) const;
   Error explain(Broken /*broken*/) const;
-  Error timeout(Seconds limit, int waits_for) const;
+  Error timeout(Seconds limit) const;
   // As `all_reduce #12 on "world": <cause>`.
   Error error(ErrorCode code, const std::string& cause) const;
   std::string name_of(int rank) const;
 
  private:
   bool in_collective() const { return !transfer_ && history_.in_call(); }
-  Life life_of(int rank) const { return mailbox_.segment().life_of(mailbox_.world_rank(rank)); }
+  Life life_of(int rank) const { return mailbox_.life_of(rank); }
   bool has_closed(int rank) const;
   bool is_needed(int rank) const;
   std::string title() const;
@@ -43,11 +50,13 @@ class Diagnosis {
   std::optional<Error> find_failure() const;
   std::optional<Error> find_other_order() const;
   std::optional<Error> find_departure() const;
+  std::optional<Error> find_call_marked(int peer, Signature theirs) const;
   Error mismatch(std::uint64_t number, int peer, Signature theirs, Signature ours) const;
 
   Mailbox& mailbox_;
   const History& history_;
   std::optional<Transfers::Pending> transfer_;
+  int awaited_;
 };
 
 }  // namespace shoal::detail

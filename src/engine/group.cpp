@@ -50,9 +50,12 @@ class Group::Turn {
 Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const int> members,
              int rank, std::string_view name, const Settings& settings)
     : context_(std::move(context)),
-      planner_(context_->planner(static_cast<int>(members.size()), rank, settings)),
-      mailbox_(context_->station, id, members, rank, name),
-      operation_(mailbox_, context_->kernels),
+      planner_(context_->planner(members, rank, settings)),
+      mailbox_(context_->station, context_->exchange(), settings.first_network, id, members, rank,
+               name),
+      operation_(mailbox_, context_->kernels, planner_.largest_chunk()),
+      // Members who list each other in different orders then disagree in every message.
+      mark_(static_cast<std::uint32_t>(mailbox_.post().order)),
       watch_(mailbox_, operation_, settings.timeout) {}
 
 inline void Group::begin(const Call& call, const Shape& shape) {
@@ -278,7 +281,9 @@ std::exception_ptr Group::error() {
 
 // A rank whose last calls had nothing to wait for has had no other chance to learn of it.
 void Group::warn_of_unseen_mismatch() {
+  mailbox_.gather_news();
   std::optional<Error> mismatch = Diagnosis(mailbox_).find_mismatch();
+  if (!mismatch) mismatch = Diagnosis(mailbox_).find_unread();
   for (int rank = 0; !mismatch && rank < mailbox_.size(); ++rank) {
     const Post* post = mailbox_.post_of(rank);
     if (post != nullptr && post->failed() && post->failure_code == ErrorCode::mismatch) {

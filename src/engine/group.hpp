@@ -71,9 +71,9 @@ class Group : public std::enable_shared_from_this<Group> {
   Operation operation_;
   RequestList collectives_;
   std::uint64_t started_ = 0;
-  std::uint32_t mark_ = 0;  // For the next collective.
-  bool running_ = false;    // The first of `collectives_` has been started.
-  bool listed_ = false;     // With `Progress`.
+  std::uint32_t mark_;    // For the next collective.
+  bool running_ = false;  // The first of `collectives_` has been started.
+  bool listed_ = false;   // With `Progress`.
   std::unique_ptr<Transfers> transfers_;
   std::exception_ptr error_;
   Watch watch_;

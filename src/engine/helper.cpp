@@ -1,12 +1,9 @@
 #include "engine/helper.hpp"
 
-#include <pthread.h>
-
-#include <csignal>
 #include <future>
 #include <optional>
 
-#include "base/fail.hpp"
+#include "base/thread.hpp"
 #include "engine/callbacks.hpp"
 
 namespace shoal::detail {
@@ -15,27 +12,11 @@ namespace {
 constexpr std::chrono::milliseconds sweep_period(200);
 thread_local bool is_helper = false;
 
-// A new thread inherits the mask, and the program's signals are not for ours.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
-    pthread_sigmask(SIG_BLOCK, &all, &before_);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
-
 void serve(const std::shared_ptr<Context>& context, std::promise<void> started,
            std::promise<bool> ended) {
   is_helper = true;
   std::function<void()> say_parked = [&] { ended.set_value(false); };
   before_parking = &say_parked;
-  pthread_setname_np(pthread_self(), "shoal-helper");
   std::optional<Lifeline> lifeline;
   try {
     lifeline.emplace(context->station.segment().record(context->station.rank()));
@@ -64,12 +45,10 @@ Helper::Helper(std::shared_ptr<Context> context) : context_(std::move(context)) 
   std::future<void> result = started.get_future();
   std::promise<bool> ended;
   ended_ = ended.get_future();
-  try {
-    const SignalsBlocked blocked;
-    thread_ = std::thread(serve, context_, std::move(started), std::move(ended));
-  } catch (const std::system_error& error) {
-    fail(ErrorCode::system, "cannot start a thread: {}", error.what());
-  }
+  thread_ = start_thread("shoal-helper", [context = context_, started = std::move(started),
+                                          ended = std::move(ended)]() mutable {
+    serve(context, std::move(started), std::move(ended));
+  });
   try {
     result.get();
   } catch (...) {

@@ -1,158 +1,61 @@
 #include "engine/operation.hpp"
 
-#include <algorithm>
-#include <cstring>
-
 namespace shoal::detail {
 
-Operation::Operation(Mailbox& mailbox, const Kernels& kernels)
-    : lane_(mailbox, Traffic::collectives, chunk_bytes(Collective::all_reduce, mailbox.size()),
-            mailbox.size() * chunk_bytes(Collective::all_reduce, mailbox.size())),
-      kernels_(kernels),
-      size_(mailbox.size()),
-      buffers_(mailbox.rank(), size_),
-      sources_(std::max(size_, 2)) {}
+static_assert(2 * passes_in_flight <= transfer_lane);
 
-void Operation::lay_out_scratch() {
-  scratch_stride_ = whole_lines(std::min(buffers_.longest_slice(), plan_->chunk));
-  const std::size_t needed = std::bit_ceil(scratch_stride_ * plan_->slices) + line_bytes;
-  if (scratch_.size() < needed) scratch_ = std::vector<std::byte>(needed);
-  scratch_start_ =
-      reinterpret_cast<std::byte*>(whole_lines(reinterpret_cast<std::uintptr_t>(scratch_.data())));
+Strand& Operation::strand(int number) {
+  if (number == 0) return first_;
+  others_.resize(transfer_lane);
+  auto& other = others_[number];
+  if (!other) other = std::make_unique<Strand>(mailbox_, kernels_, number, largest_chunk_);
+  return *other;
 }
 
-// With each slice of the move whose chunk in this pass is not empty, and that chunk's length.
-template <bool plain, class Visit>
-[[gnu::always_inline]] inline void Operation::for_each_chunk(const Move& move, Visit visit) const {
-  for (int i = 0; i < (plain ? 1 : move.slices.count); ++i) {
-    const int slice = plain ? move.slices.first : move.slices.at(i, plan_->slices);
-    const std::size_t length =
-        rest_of(buffers_.bytes_of<plain>(move.place, slice), position_, plan_->chunk);
-    if (length != 0) visit(slice, length);
-  }
-}
-
-template <bool plain>
-[[gnu::always_inline]] inline std::byte* Operation::chunk(Place place, int slice) const {
-  if (place == Place::scratch) return scratch_start_ + slice * scratch_stride_;
-  return buffers_.start_of<plain>(place, slice) + position_;
-}
-
-// In the uneven forms, the two ends of each message compare their counts for its slice.
-template <bool plain>
-[[gnu::always_inline]] inline Signature Operation::signature_of(const Move& move) const {
-  if (plain || !buffers_.is_uneven()) return signature_;
-  return {buffers_.bytes_of(move.place, move.slices.first) / size_of(signature_.type()),
-          signature_.rest};
-}
-
-// Like `write`, it returns `nobody`, or the peer for whom it has given up waiting.
-template <bool plain>
-[[gnu::always_inline]] inline int Operation::send(const Move& move, std::size_t bytes,
-                                                  Patience& patience) {
-  const bool single = bytes != 0 && (plain || move.slices.count == 1);
-  const std::byte* source = single ? chunk<plain>(move.place, move.slices.first) : nullptr;
-  const Message message{signature_of<plain>(move), bytes,
-                        move.lendable[in_place_ ? 1 : 0] ? source : nullptr, move.exchange};
-  const auto fill = [&](std::byte* to) {
-    if (single) return static_cast<void>(std::memcpy(to, source, bytes));
-    if (plain) return;
-    for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
-      to = std::copy_n(chunk<plain>(move.place, slice), length, to);
-    });
+void Operation::deal_out(const Call& call, const Shape& shape, const Plan& plan,
+                         Signature signature) {
+  const std::size_t longest = first_.longest_slice();
+  const std::size_t border = plan.second ? first_lane_bytes(plan.share, longest) : longest;
+  const auto deal = [&](const Plan& own, int lane, std::size_t from, std::size_t to) {
+    for (int turn = 0; turn < passes_in_flight; ++turn, from += own.chunk) {
+      const int number = lane * passes_in_flight + turn;
+      if (number != 0 && from >= to) return;
+      Strand& next = strand(number);
+      if (number != 0) next.start(call, shape, own, signature);
+      // The second lane has few peers at a time, so it takes several connections to each.
+      const int stripe = lane == 0 ? 0 : turn % most_stripes;
+      next.restrict(from, to, passes_in_flight,
+                    (mailbox_.network() + lane) * most_stripes + stripe);
+      unfinished_.push_back(&next);
+    }
   };
+  deal(plan, 0, 0, border);
+  if (plan.second) deal(*plan.second, 1, border, longest);
+  if (unfinished_.size() == 1) unfinished_.clear();
+}
+
+std::uint64_t Operation::steps_taken() const {
+  std::uint64_t steps = first_.steps_taken() + strands_finished_;
+  for (const auto& other : others_) steps += other ? other->steps_taken() : 0;
+  return steps;
+}
+
+bool Operation::advance_all(Patience& patience) {
   for (;;) {
-    const int obstacle = lane_.send(move.peers, message, fill);
-    if (obstacle == nobody || !patience.wait()) return obstacle;
-  }
-}
-
-template <bool plain>
-[[gnu::always_inline]] inline int Operation::write(const Move& move, std::size_t bytes,
-                                                   Patience& patience) {
-  bool borrows = false;
-  const int* position = move.peer_positions.data();
-  for (const int peer : move.peers) {
-    const Cell* cell = nullptr;
-    while ((cell = lane_.peek(peer)) == nullptr) {
-      if (!patience.wait()) return peer;
+    const std::uint64_t before = steps_taken();
+    strands_finished_ += std::erase_if(unfinished_, [&](Strand* each) {
+      Patience none = patience.for_one_pass();
+      return each->advance(none);
+    });
+    if (unfinished_.empty()) return true;
+    if (steps_taken() == before) {
+      if (!patience.wait()) return false;
+      continue;
     }
-    const Signature expected = signature_of<plain>(move);
-    if (cell->signature != expected) throw Disagreement{peer, cell->signature, expected};
-    sources_[*position++] = lane_.payload(peer, *cell);
-    borrows |= cell->is_loan();
+    patience.moved();
+    mailbox_.wake_peers();
+    if (!patience.allows_another_pass()) return false;
   }
-  if (borrows) [[unlikely]] {
-    const Lane::Borrowing borrowing(lane_, move.peers);
-    combine<plain>(move);
-    borrowing.confirm();
-  } else if (bytes != 0) {
-    combine<plain>(move);
-  }
-  for (const int peer : move.peers) lane_.take(peer, bytes);
-  return nobody;
 }
-
-template <bool plain>
-[[gnu::always_inline]] inline void Operation::combine(const Move& move) {
-  // In place, the lines have just been read, and a streamed store would only throw them out.
-  const bool streams = streams_ && move.final && !(in_place_ && !move.locals.empty());
-  for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
-    std::byte* to = chunk<plain>(move.place, slice);
-    const std::byte** sources = sources_.data();
-    for (const Plan::Operand& local : move.locals)
-      sources[local.position] = chunk<plain>(local.place, slice);
-    if (move.reduces) {
-      kernels_.reduce[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())](
-          {sources, move.source_count, to, length, move.completes ? size_ : 1,
-           streams ? Stores::streamed : Stores::cached});
-    } else if (streams && sources[0] != to) {
-      kernels_.copy(sources[0], to, length, Stores::streamed);
-    } else if (sources[0] != to) {
-      std::memcpy(to, sources[0], length);
-    }
-    if (plain) return;
-    for (const int position : move.peer_positions) sources[position] += length;
-  });
-}
-
-bool Operation::stop(const Move* move, int peer) {
-  steps_taken_ += move - move_;
-  move_ = move;
-  waits_for_ = peer;
-  // Another thread may go on with the call.
-  if (streams_) kernels_.finish_streaming();
-  return false;
-}
-
-template <bool plain>
-bool Operation::advance(Patience& patience) {
-  const Move* const end = plan_->moves.data() + plan_->moves.size();
-  for (;;) {
-    for (const Move* move = move_; move != end; ++move) {
-      std::size_t bytes = 0;
-      for_each_chunk<plain>(*move, [&](int /*slice*/, std::size_t length) { bytes += length; });
-      // The first pass sends even what is empty, so that every signature is checked.
-      if (bytes == 0 && position_ != 0) continue;
-      const int obstacle =
-          move->sends ? send<plain>(*move, bytes, patience) : write<plain>(*move, bytes, patience);
-      if (obstacle != nobody) return stop(move, obstacle);
-      patience.moved();
-    }
-    if (position_ + plan_->chunk >= buffers_.longest_slice()) break;
-    position_ += plan_->chunk;
-    ++steps_taken_;
-    move_ = plan_->moves.data();
-    if (!patience.allows_another_pass()) return stop(move_, nobody);
-  }
-  for (int borrower = 0; (borrower = lane_.borrower()) != nobody;) {
-    if (!patience.wait()) return stop(end, borrower);
-  }
-  if (streams_) kernels_.finish_streaming();
-  return true;
-}
-
-template bool Operation::advance<true>(Patience& patience);
-template bool Operation::advance<false>(Patience& patience);
 
 }  // namespace shoal::detail

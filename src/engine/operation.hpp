@@ -1,93 +1,51 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
-#include "engine/buffers.hpp"
-#include "engine/patience.hpp"
-#include "engine/plan.hpp"
-#include "kernels/kernels.hpp"
-#include "transport/shm/lane.hpp"
+#include "engine/strand.hpp"
 
 namespace shoal::detail {
 
-// Thrown when a message belongs to another call than ours.
-struct Disagreement {
-  int peer;
-  Signature theirs;
-  Signature ours;
-};
-
-// Runs a group's collectives, one at a time: a plan, its buffers and a cursor. It can stop at any
-// wait and go on later, on any thread. It keeps its memory, so a repeated call allocates nothing.
+// Runs a group's collectives, one at a time. In one host that takes one strand. Between hosts the
+// passes are dealt out to several, each with channels of its own, so that they overlap.
 class Operation {
  public:
-  Operation(Mailbox& mailbox, const Kernels& kernels);
+  Operation(Mailbox& mailbox, const Kernels& kernels, std::size_t largest_chunk)
+      : mailbox_(mailbox),
+        kernels_(kernels),
+        largest_chunk_(largest_chunk),
+        first_(mailbox, kernels, 0, largest_chunk) {}
 
   void start(const Call& call, const Shape& shape, const Plan& plan, Signature signature) {
-    plan_ = &plan;
-    signature_ = signature;
-    in_place_ = shape.in_place;
-    streams_ = shape.out_bytes >= smallest_streamed_output;
-    position_ = 0;
-    move_ = plan.moves.data();
-    buffers_.lay_out(call, shape, plan.slices);
-    if (plan.uses_scratch) lay_out_scratch();
+    first_.start(call, shape, plan, signature);
+    if (plan.spans_hosts) deal_out(call, shape, plan, signature);
   }
-  // Whether the call has completed. Throws `Disagreement` or `Broken` rather than use wrong data.
+  // As `Strand::advance`.
   bool advance(Patience& patience) {
-    return plan_->has_single_slices && !buffers_.is_uneven() ? advance<true>(patience)
-                                                             : advance<false>(patience);
+    return unfinished_.empty() ? first_.advance(patience) : advance_all(patience);
   }
 
-  // Between two stops, it has grown if a step was taken.
-  std::uint64_t steps_taken() const { return steps_taken_; }
-  // Why `advance` last stopped.
-  int waits_for() const { return waits_for_; }
+  std::uint64_t steps_taken() const;
+  // By the first strand that is unfinished. All ranks choose alike, so a chain of waits stays
+  // whole.
+  int waits_for() const {
+    return (unfinished_.empty() ? &first_ : unfinished_.front())->waits_for();
+  }
 
  private:
-  using Move = Plan::Move;
-  // An output this large would leave the cache before anybody read it.
-  static constexpr std::size_t smallest_streamed_output = std::size_t{8} << 20;
+  void deal_out(const Call& call, const Shape& shape, const Plan& plan, Signature signature);
+  Strand& strand(int number);
+  bool advance_all(Patience& patience);
 
-  // In a `plain` call the parts are even and each move has one slice, so the loops fall away.
-  template <bool plain>
-  bool advance(Patience& patience);
-  template <bool plain, class Visit>
-  void for_each_chunk(const Move& move, Visit visit) const;
-  template <bool plain>
-  std::byte* chunk(Place place, int slice) const;
-  template <bool plain>
-  Signature signature_of(const Move& move) const;
-  template <bool plain>
-  int send(const Move& move, std::size_t bytes, Patience& patience);
-  template <bool plain>
-  int write(const Move& move, std::size_t bytes, Patience& patience);
-  template <bool plain>
-  void combine(const Move& move);
-  void lay_out_scratch();
-  bool stop(const Move* move, int peer);
-
-  Lane lane_;
+  Mailbox& mailbox_;
   const Kernels& kernels_;
-  int size_;
-
-  const Plan* plan_ = nullptr;
-  Signature signature_{};
-  Buffers buffers_;
-  bool in_place_ = false;
-  bool streams_ = false;
-  std::byte* scratch_start_ = nullptr;
-  std::size_t scratch_stride_ = 0;
-
-  std::size_t position_ = 0;  // Of this pass's chunk in each slice.
-  const Move* move_ = nullptr;
-  int waits_for_ = nobody;
-  std::uint64_t steps_taken_ = 0;
-
-  std::vector<const std::byte*> sources_;
-  std::vector<std::byte> scratch_;
+  std::size_t largest_chunk_;
+  Strand first_;
+  std::vector<std::unique_ptr<Strand>> others_;
+  std::vector<Strand*> unfinished_;  // Empty if the first works alone.
+  std::uint64_t strands_finished_ = 0;
 };
 
 }  // namespace shoal::detail

@@ -3,7 +3,7 @@
 #include "base/processor.hpp"
 #include "engine/courtesy.hpp"
 #include "engine/token.hpp"
-#include "transport/shm/mailbox.hpp"
+#include "transport/mailbox.hpp"
 
 namespace shoal::detail {
 
@@ -31,6 +31,7 @@ class Patience {
     mailbox_.wake_peers();
     return courtesy_.yield();
   }
+  Patience for_one_pass() const { return {{0, 0, 1}, mailbox_, token_, courtesy_}; }
   void moved() { waits_ = 0; }
   void stop_waiting() { allowance_.polls = allowance_.yields = 0; }
   bool allows_another_pass() { return --allowance_.passes > 0 && !token_.is_contended(); }

@@ -27,10 +27,30 @@ Plan::Move lower(const Step& step) {
   return move;
 }
 
+// Shared memory takes one copy for all its readers, and the network one for each.
+Schedule split_remote_sends(const Schedule& schedule, Seat seat) {
+  if (seat.hosts.empty()) return schedule;
+  Schedule split{schedule.slices, schedule.rounds, {}};
+  for (const Step& step : schedule.steps) {
+    Step near{step.round, step.slices, step.sources, {}, step.completes};
+    for (const End& end : step.destinations) {
+      if (end.is_peer() && seat.hosts[end.peer] != seat.hosts[seat.rank]) {
+        split.steps.push_back({step.round, step.slices, step.sources, {end}});
+      } else {
+        near.destinations.push_back(end);
+      }
+    }
+    if (!near.destinations.empty()) split.steps.push_back(std::move(near));
+  }
+  return split;
+}
+
 }  // namespace
 
-Plan::Plan(const Schedule& schedule, int algorithm, std::size_t chunk)
-    : algorithm(algorithm), slices(schedule.slices), chunk(chunk), moves(schedule.steps.size()) {
+Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
+    : algorithm(algorithm), slices(whole.slices), chunk(chunk), spans_hosts(!seat.hosts.empty()) {
+  const Schedule schedule = split_remote_sends(whole, seat);
+  moves.resize(schedule.steps.size());
   const std::array lendable{lendable_steps(schedule, false), lendable_steps(schedule, true)};
   // Going backwards: who sends to us later in a round, and which of the output is read later.
   std::set<std::pair<int, int>> heard;
@@ -38,6 +58,7 @@ Plan::Plan(const Schedule& schedule, int algorithm, std::size_t chunk)
   for (std::size_t index = moves.size(); index-- > 0;) {
     const Step& step = schedule.steps[index];
     Move& move = moves[index] = lower(step);
+    move.remote = spans_hosts && move.sends && seat.hosts[move.peers[0]] != seat.hosts[seat.rank];
     move.lendable = {lendable[0][index], lendable[1][index]};
     move.exchange =
         move.sends && move.peers.size() == 1 && heard.contains({step.round, move.peers[0]});
@@ -77,9 +98,16 @@ const Plan& Planner::make_plan(Signature signature, std::size_t bytes) {
   table.choices.at(floats ? 1 : 0).at(size_class(bytes)) = static_cast<std::uint8_t>(best + 1);
   auto& slot = table.plans.at(best * table.roots + signature.root());
   if (slot == nullptr) {
-    const Seat seat{rank_, topology_.ranks, signature.root()};
-    slot = &plans_.emplace_back(algorithms_for(collective)[best].build(seat),
-                                static_cast<int>(best), chunk_bytes(collective, topology_.ranks));
+    const Seat seat{rank_, topology_.ranks, signature.root(), topology_.hosts};
+    const Algorithm& algorithm = algorithms_for(collective)[best];
+    const std::size_t chunk = chunk_bytes(collective, topology_);
+    Plan& plan = plans_.emplace_back(algorithm.build(seat), seat, static_cast<int>(best), chunk);
+    if (algorithm.build_second != nullptr) {
+      plan.second =
+          std::make_unique<Plan>(algorithm.build_second(seat), seat, plan.algorithm, chunk);
+      plan.share = first_lane_share(topology_);
+    }
+    slot = &plan;
   }
   return *slot;
 }

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -22,6 +23,7 @@ struct Plan {
   };
   struct Move {
     bool sends;
+    bool remote;  // A send to one peer in another host.
     bool reduces;
     bool completes;
     bool exchange;                 // As in `Message`.
@@ -35,20 +37,26 @@ struct Plan {
     std::vector<Operand> locals;
   };
 
-  Plan(const Schedule& schedule, int algorithm, std::size_t chunk);
+  Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk);
 
   int algorithm;  // Its position in `algorithms_for`.
   int slices;
   std::size_t chunk;
   bool uses_scratch = false;
   bool has_single_slices = true;
+  bool spans_hosts;
   std::vector<Move> moves;
+  // A second lane, which carries what lies beyond `share` of each slice.
+  std::unique_ptr<Plan> second;
+  double share = 1;
 };
 
 // The plans of one rank of any group with this topology. Any thread may use it.
 class Planner {
  public:
   Planner(const Topology& topology, int rank, Preference preference);
+
+  std::size_t largest_chunk() const { return chunk_bytes(Collective::all_reduce, topology_); }
 
   // After the first time, two table look-ups.
   const Plan& plan_for(Signature signature, std::size_t bytes) {

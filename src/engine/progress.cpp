@@ -21,7 +21,8 @@ constexpr auto helper_yielding = 50us;
 
 }  // namespace
 
-void Progress::set_crowding(Crowding crowding) {
+void Progress::set_up(Crowding crowding, Exchange* exchange) {
+  exchange_ = exchange;
   crowding_ = crowding;
   first_allowance_ = {crowding == Crowding::none     ? 1024
                       : crowding == Crowding::shared ? 0
@@ -86,6 +87,7 @@ bool Progress::drive(Done done, Clock::time_point deadline, bool is_helper) {
       last_move = now;
       sleepy = false;
     } else if (sleepy) {
+      if (exchange_ != nullptr) exchange_->before_sleep();
       doorbell_.sleep(ticket, std::min<Clock::duration>(inspection_period, deadline - now));
     } else {
       sleepy = now - last_move >= yielding || !courtesy_.yield();

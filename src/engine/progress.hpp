@@ -27,7 +27,7 @@ class Progress {
     groups_.reserve(64);
   }
   // Before any call.
-  void set_crowding(Crowding crowding);
+  void set_up(Crowding crowding, Exchange* exchange);
 
   // For a blocking call, before it falls back on `wait`.
   Allowance first_allowance() const {
@@ -70,6 +70,7 @@ class Progress {
 
   Doorbell& doorbell_;
   std::atomic<Crowding> crowding_{Crowding::rationed};
+  Exchange* exchange_ = nullptr;
   Allowance first_allowance_{};
   Courtesy courtesy_;
   std::mutex mutex_;

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
-#include "engine/operation.hpp"
+#include "engine/strand.hpp"
 #include "select/topology.hpp"
 
 namespace shoal::detail {
 namespace {
 
 constexpr std::size_t chunk = chunk_bytes(Collective::send, 2);
+constexpr std::size_t remote_chunk = std::size_t{128} << 10;
 // A loan ends only with the matching receive, and programs count on small sends not to wait for it.
 constexpr std::size_t largest_eager = std::size_t{64} << 10;
 constexpr std::size_t most_bytes_obliged = std::size_t{4} << 20;
@@ -27,7 +28,7 @@ std::size_t bytes_of(Signature signature) { return signature.count * size_of(sig
 Transfers::Transfers(Mailbox& mailbox, const Kernels& kernels)
     : mailbox_(mailbox),
       kernels_(kernels),
-      lane_(mailbox, Traffic::transfers, chunk, chunk * (Port::cell_count + 1) / 2),
+      lane_(mailbox, transfer_lane, chunk, chunk * (Port::cell_count + 1) / 2),
       peers_(mailbox.size()) {}
 
 int& Transfers::waiting_receives(const Request& request) {
@@ -55,12 +56,31 @@ bool Transfers::advance(Endings& endings) {
     }
   }
   if (std::exchange(has_new_receives_, false)) take_from_asides(endings);
+  if (mailbox_.exchange() != nullptr && busy()) mailbox_.exchange()->poll();
   // In turn, so that a receive from any source starves nobody.
   for (int i = 0, rank = first_served_; i < mailbox_.size(); ++i) {
     pull(rank, endings);
     if (++rank == mailbox_.size()) rank = 0;
   }
   return steps_taken_ != before;
+}
+
+std::size_t Transfers::chunk_for(int rank) const {
+  return mailbox_.is_remote(rank) ? remote_chunk : chunk;
+}
+
+bool Transfers::send_chunk(const Request& request, std::size_t position, std::size_t length) {
+  const int rank = request.call->peer;
+  const std::byte* from = request.shape.in + position;
+  if (mailbox_.is_remote(rank)) {
+    std::array<iovec, 2> pieces{{{}, {const_cast<std::byte*>(from), length}}};
+    return lane_.send_remote(rank, mailbox_.network() * most_stripes, signature_of(request),
+                             pieces) == nobody;
+  }
+  const Message message{signature_of(request), length,
+                        request.shape.in_bytes > largest_eager ? from : nullptr, false};
+  const auto fill = [&](std::byte* to) { kernels_.copy(from, to, length, Stores::cached); };
+  return lane_.send({&rank, 1}, message, fill) == nobody;
 }
 
 // Whether the send has completed.
@@ -72,12 +92,8 @@ bool Transfers::push(const Request& request) {
 
   const std::size_t bytes = request.shape.in_bytes;
   for (unsigned turn = 0; !peer.all_posted; ++turn, count_step(peer)) {
-    const std::size_t length = std::min(chunk, bytes - peer.sent);
-    const std::byte* from = request.shape.in + peer.sent;
-    const Message message{signature_of(request), length, bytes > largest_eager ? from : nullptr,
-                          false};
-    const auto fill = [&](std::byte* to) { kernels_.copy(from, to, length, Stores::cached); };
-    if (turn == chunks_in_a_turn || lane_.send({&rank, 1}, message, fill) != nobody) return false;
+    const std::size_t length = std::min(chunk_for(rank), bytes - peer.sent);
+    if (turn == chunks_in_a_turn || !send_chunk(request, peer.sent, length)) return false;
     peer.sent += length;
     peer.all_posted = peer.sent == bytes;
   }
@@ -107,7 +123,7 @@ void Transfers::pull(int rank, Endings& endings) {
     if (!under_way) route(rank, cell->signature);
 
     const std::size_t bytes = bytes_of(cell->signature);
-    const std::size_t length = std::min(chunk, bytes - peer.received);
+    const std::size_t length = std::min(chunk_for(rank), bytes - peer.received);
     if (peer.aside != nullptr) peer.aside->data.resize(peer.received + length);
     std::byte* to = peer.aside != nullptr ? peer.aside->data.data() : peer.receiving->shape.out;
     const auto copy = [&] {

@@ -9,7 +9,7 @@
 #include "engine/stall.hpp"
 #include "engine/task.hpp"
 #include "kernels/kernels.hpp"
-#include "transport/shm/lane.hpp"
+#include "transport/lane.hpp"
 
 namespace shoal::detail {
 
@@ -63,6 +63,8 @@ class Transfers {
 
   template <class Wanted>
   std::optional<Pending> find(Wanted wanted) const;
+  std::size_t chunk_for(int rank) const;
+  bool send_chunk(const Request& request, std::size_t position, std::size_t length);
   bool push(const Request& request);
   void pull(int rank, Endings& endings);
   bool wants(int rank) const;

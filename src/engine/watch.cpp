@@ -10,6 +10,7 @@ std::uint64_t Watch::collective_steps() const {
 }
 
 std::optional<Watch::Alarm> Watch::inspect(Clock::time_point now, Transfers* transfers) {
+  mailbox_.gather_news();
   std::optional<Alarm> alarm = inspect_collective(now);
   if (transfers == nullptr || !transfers->busy()) return alarm;
   const auto [signature, first_peer] = transfers->first_pending();
@@ -28,9 +29,7 @@ std::optional<Watch::Alarm> Watch::inspect_collective(Clock::time_point now) {
   post.waits_in = post.history.started();
   const auto stall = stall_.length(collective_steps(), now);
   if (!stall) return std::nullopt;
-  const Diagnosis diagnosis(mailbox_);
-  std::optional<Error> fault = diagnosis.find_fault(waits_for);
-  if (!fault && *stall > timeout_) fault = diagnosis.timeout(timeout_, waits_for);
+  const std::optional<Error> fault = examine({}, waits_for, *stall);
   if (!fault) return std::nullopt;
   return Alarm{*fault, nobody, collective_steps(), waits_for};
 }
@@ -41,14 +40,26 @@ std::optional<Watch::Alarm> Watch::inspect_transfers(Clock::time_point now, Tran
   if (const auto pending = transfers.pending_on(peer)) {
     const auto stall = transfers.stall_with(peer).length(transfers.steps_with(peer), now);
     if (!stall) return std::nullopt;
-    const Diagnosis diagnosis(mailbox_, pending);
-    fault = diagnosis.find_fault(peer);
-    if (!fault && *stall > timeout_) fault = diagnosis.timeout(timeout_, peer);
+    fault = examine(pending, peer, *stall);
   } else if (const auto from_any = transfers.pending_on(any_source)) {
+    // Without a connection, its death would go unnoticed.
+    if (mailbox_.post_of(peer) == nullptr) mailbox_.ask(peer);
     fault = Diagnosis(mailbox_, from_any).find_casualty(peer);
   }
   if (!fault) return std::nullopt;
   return Alarm{*fault, peer, transfers.steps_with(peer)};
+}
+
+std::optional<Error> Watch::examine(std::optional<Transfers::Pending> transfer, int awaited,
+                                    Clock::duration stall) {
+  // The message of a timeout tells of every member.
+  const bool asks_all = awaited == any_source || stall > timeout_ - std::chrono::milliseconds(200);
+  for (int rank = 0; rank < mailbox_.size(); ++rank) {
+    if (asks_all || rank == awaited) mailbox_.ask(rank);
+  }
+  const Diagnosis diagnosis(mailbox_, transfer, awaited);
+  if (auto fault = diagnosis.find_fault()) return fault;
+  return stall > timeout_ ? std::optional(diagnosis.timeout(timeout_)) : std::nullopt;
 }
 
 bool Watch::still_holds(const Alarm& alarm, const Transfers* transfers) const {

@@ -31,6 +31,8 @@ class Watch {
   bool still_holds(const Alarm& alarm, const Transfers* transfers) const;
 
  private:
+  std::optional<Error> examine(std::optional<Transfers::Pending> transfer, int awaited,
+                               Clock::duration stall);
   std::uint64_t collective_steps() const;
   std::optional<Alarm> inspect_collective(Clock::time_point now);
   std::optional<Alarm> inspect_transfers(Clock::time_point now, Transfers& transfers, int peer);

@@ -137,14 +137,14 @@ class Handshake : public testing::Test {
   // At a name of our own, for guests that the test plays itself.
   std::future<std::vector<Descriptor>> start_host(int size) const {
     return std::async(std::launch::async, host, meeting(0, size), token_,
-                      LocalSocket::listen(name_).value(), deadline_);
+                      Socket::listen(name_).value(), deadline_);
   }
-  LocalSocket say(const Packet& packet) const {
-    LocalSocket guest = LocalSocket::connect(name_).value();
+  Socket say(const Packet& packet) const {
+    Socket guest = Socket::connect(name_).value();
     EXPECT_TRUE(guest.send(packet, deadline_));
     return guest;
   }
-  LocalSocket::Arrival hear(const LocalSocket& guest) const {
+  Socket::Arrival hear(const Socket& guest) const {
     for (;;) {
       pollfd readable = guest.readable();
       wait_for_any({&readable, 1}, deadline_);
@@ -196,7 +196,7 @@ TEST_F(Handshake, RefusesAnotherWireVersionByNameAndTellsEverybody) {
 
   const std::string words =
       "rank 2 speaks protocol 1234, but rank 0 speaks " + std::to_string(wire_version) + ".";
-  for (const LocalSocket* guest : {&early, &newer, &late}) {
+  for (const Socket* guest : {&early, &newer, &late}) {
     const auto [closed, packet, files] = hear(*guest);
     ASSERT_TRUE(packet);
     EXPECT_EQ(packet->kind, Kind::refusal);

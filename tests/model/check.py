@@ -45,8 +45,8 @@ class Site:
 
 CHANNEL = "transport/shm/channel.hpp"
 DOORBELL = "base/doorbell.hpp"
-LANE = "transport/shm/lane.cpp"
-MAILBOX = "transport/shm/mailbox.cpp"
+LANE = "transport/lane.cpp"
+MAILBOX = "transport/mailbox.cpp"
 
 SITES = {
     "channel": [
@@ -58,7 +58,7 @@ SITES = {
     "doorbell": [
         Site("ARM_FENCE", DOORBELL, r" arm\(\) \{" + THEN + FENCE),
         Site("RING_FENCE", DOORBELL, r"void fence_and_ring\(" + THEN + FENCE),
-        Site("WAKE_PEERS_FENCE", "transport/shm/mailbox.hpp", r"void wake_peers\(" + THEN + FENCE),
+        Site("WAKE_PEERS_FENCE", "transport/mailbox.hpp", r"void wake_peers\(" + THEN + FENCE),
         # The fences do all that these could.
         Site("ARM", DOORBELL, r"fetch_or\(armed, " + ORDER, needed=False),
         Site("RING", DOORBELL, r"word_\.load\(" + ORDER, needed=False),

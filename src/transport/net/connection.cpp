@@ -14,7 +14,8 @@ void Connection::send(const Frame& frame, std::span<iovec> pieces) {
     const std::size_t skipped = std::min(written, piece.iov_len);
     written -= skipped;
     const auto* bytes = static_cast<const std::byte*>(piece.iov_base);
-    if (skipped < piece.iov_len) backlog_.insert(backlog_.end(), bytes + skipped, bytes + piece.iov_len);
+    if (skipped < piece.iov_len)
+      backlog_.insert(backlog_.end(), bytes + skipped, bytes + piece.iov_len);
   }
   if (has_backlog()) wire_->watch_room(true);
 }
@@ -50,7 +51,8 @@ bool Connection::receive(Listener& listener) {
     buffered_ += bytes - direct;
     parse(listener);
     // The wire had no more, or a message is complete and should be used while it is in cache.
-    if (missing_.empty() ? direct != 0 || bytes < pieces[1].iov_len : bytes < pieces[0].iov_len) break;
+    if (missing_.empty() ? direct != 0 || bytes < pieces[1].iov_len : bytes < pieces[0].iov_len)
+      break;
   }
   return true;
 }

@@ -26,7 +26,8 @@ constexpr std::size_t most_remembered = 1024;
 
 Exchange::Exchange(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
                    std::vector<int> remote, Doorbell& doorbell)
-    : doorbell_(doorbell), remote_(std::move(remote)),
+    : doorbell_(doorbell),
+      remote_(std::move(remote)),
       switchboard_(std::move(carrier), rank, key, std::move(addresses), *this) {
   watcher_.emplace([this] { return serve(); });
   exit_hook_.emplace([this] { leave(); });
@@ -47,7 +48,8 @@ void Exchange::leave() try {
     if (Line* line = switchboard_.any_line(peer)) line->send({.kind = Kind::farewell});
   }
   const Clock::time_point start = Clock::now();
-  for (Clock::duration spent{}; spent < 10s && !switchboard_.has_delivered(spent > 1s); spent = Clock::now() - start) {
+  for (Clock::duration spent{}; spent < 10s && !switchboard_.has_delivered(spent > 1s);
+       spent = Clock::now() - start) {
     if (switchboard_.pump_all()) continue;
     lock.unlock();
     std::this_thread::sleep_for(200us);
@@ -67,7 +69,8 @@ int Exchange::serve() {
 void Exchange::pump(Line* likely) {
   const NoCancellation no_cancellation;
   watcher_->note_poll();
-  const bool moved = likely != nullptr && ++polls_ % 8 != 0 ? switchboard_.pump(*likely) : switchboard_.pump_all();
+  const bool moved =
+      likely != nullptr && ++polls_ % 8 != 0 ? switchboard_.pump(*likely) : switchboard_.pump_all();
   if (moved) doorbell_.fence_and_ring();
 }
 
@@ -123,7 +126,8 @@ bool Exchange::send(Channel& channel, int path, Signature signature, std::span<i
   std::size_t bytes = 0;
   for (const iovec& piece : pieces.subspan(1)) bytes += piece.iov_len;
   channel.out->send({Kind::data, channel.lane, 0, static_cast<std::uint32_t>(bytes), channel.group,
-                     channel.acknowledged = channel.taken, signature}, pieces);
+                     channel.acknowledged = channel.taken, signature},
+                    pieces);
   channel.queued_until = channel.out->queued();
   channel.sent += credit_for(bytes);
   ++channel.contact->messages_sent;
@@ -132,7 +136,9 @@ bool Exchange::send(Channel& channel, int path, Signature signature, std::span<i
 
 bool Exchange::has_flushed(Channel& channel) {
   const std::lock_guard lock(mutex_);
-  const auto done = [&] { return channel.out == nullptr || channel.out->flushed() >= channel.queued_until; };
+  const auto done = [&] {
+    return channel.out == nullptr || channel.out->flushed() >= channel.queued_until;
+  };
   if (!done()) pump(channel.out);
   return done();
 }
@@ -151,7 +157,8 @@ void Exchange::take(Channel& channel) {
   pool_.give_back(std::move(parcel));
   if (channel.taken - channel.acknowledged < window / 2) return;
   const NoCancellation no_cancellation;
-  channel.in->send({Kind::credit, channel.lane, 0, 0, channel.group, channel.acknowledged = channel.taken});
+  channel.in->send(
+      {Kind::credit, channel.lane, 0, 0, channel.group, channel.acknowledged = channel.taken});
 }
 
 std::byte* Exchange::begin(Line& line, const Frame& frame) {
@@ -172,7 +179,8 @@ void Exchange::end(Line& line, const Frame& frame) {
     Contact& contact = party.contacts[line.peer];
     contact.probed = false;
     // Reports may overtake each other on two lines, but nothing undoes an end.
-    const bool has_ended = contact.report && (contact.report->failure_code != 0 || contact.report->retired != 0);
+    const bool has_ended =
+        contact.report && (contact.report->failure_code != 0 || contact.report->retired != 0);
     if (frame.bytes != 0 && !has_ended) contact.report = std::move(line.report);
     return;
   }
@@ -206,13 +214,15 @@ void Exchange::probe(std::uint64_t group, int peer) {
   if (Line* line = switchboard_.any_line(peer)) line->send({.kind = Kind::probe, .group = group});
 }
 
-void Exchange::announce(const Post& post, std::span<const int> peers) {
+void Exchange::announce(const Post& post, std::span<const int> peers) try {
   const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex_);
   for (const int peer : peers) {
     if (peers.size() > most_dialled_for_news && !switchboard_.is_connected(peer)) continue;
     if (Line* line = switchboard_.any_line(peer)) send_report(*line, post.id);
   }
+} catch (const std::exception&) {
+  // Those who wait for us will ask.
 }
 
 std::unique_ptr<Report> Exchange::take_report(std::uint64_t group, int peer) {
@@ -222,15 +232,17 @@ std::unique_ptr<Report> Exchange::take_report(std::uint64_t group, int peer) {
   if (found == contacts.end()) return nullptr;
   Contact& contact = found->second;
   // A failure need not wait for messages that a dying process may never deliver.
-  const bool believed = contact.report && (contact.messages_arrived >= contact.report->messages_sent ||
-                                           switchboard_.life_of(peer, Clock::now()) != Life::alive);
+  const bool believed =
+      contact.report && (contact.messages_arrived >= contact.report->messages_sent ||
+                         switchboard_.life_of(peer, Clock::now()) != Life::alive);
   return believed ? std::move(contact.report) : nullptr;
 }
 
 std::optional<Signature> Exchange::unread(std::uint64_t group, int peer) {
   const std::lock_guard lock(mutex_);
   for (const auto& [lane, channel] : parties_[group].contacts[peer].channels) {
-    if (channel.first && !is_transfer(channel.first->cell.signature.collective())) return channel.first->cell.signature;
+    if (channel.first && !is_transfer(channel.first->cell.signature.collective()))
+      return channel.first->cell.signature;
   }
   return std::nullopt;
 }

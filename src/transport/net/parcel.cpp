@@ -7,12 +7,15 @@ namespace {
 
 constexpr std::size_t most_spare_bytes = std::size_t{16} << 20;
 
-std::size_t footprint(const Parcel& parcel) { return sizeof parcel + parcel.large.size() * sizeof(Parcel::Line); }
+std::size_t footprint(const Parcel& parcel) {
+  return sizeof parcel + parcel.large.size() * sizeof(Parcel::Line);
+}
 
 }  // namespace
 
 std::unique_ptr<Parcel> ParcelPool::take(std::size_t bytes, Signature signature) {
-  const std::size_t lines = bytes <= Cell::inline_bytes ? 0 : std::bit_ceil(bytes) / sizeof(Parcel::Line);
+  const std::size_t lines =
+      bytes <= Cell::inline_bytes ? 0 : std::bit_ceil(bytes) / sizeof(Parcel::Line);
   auto& spare = spare_.at(std::bit_width(lines));
   std::unique_ptr<Parcel> parcel;
   if (spare.empty()) {

@@ -8,7 +8,9 @@ namespace {
 
 static_assert(Report::depth == History::depth);
 
-std::uint64_t oldest(std::uint64_t started) { return started - std::min(started, History::depth) + 1; }
+std::uint64_t oldest(std::uint64_t started) {
+  return started - std::min(started, History::depth) + 1;
+}
 
 }  // namespace
 
@@ -24,7 +26,8 @@ Report report_of(const Post& post) {
   report.finished = post.history.finished();
   report.started = post.history.started();
   for (std::uint64_t number = oldest(report.started); number <= report.started; ++number) {
-    report.calls.at(number % Report::depth) = post.history.call(number).value_or(History::forgotten);
+    report.calls.at(number % Report::depth) =
+        post.history.call(number).value_or(History::forgotten);
   }
   report.waits_for = post.waits_in == report.started ? post.waits_for.load() : nobody;
   return report;

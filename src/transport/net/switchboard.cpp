@@ -18,9 +18,14 @@ constexpr std::chrono::milliseconds grace(50);
 
 }  // namespace
 
-Switchboard::Switchboard(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses, Client& client)
-    : carrier_(std::move(carrier)), rank_(rank), key_(key), addresses_(std::move(addresses)),
-      client_(client), peers_(addresses_.size()) {}
+Switchboard::Switchboard(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
+                         Client& client)
+    : carrier_(std::move(carrier)),
+      rank_(rank),
+      key_(key),
+      addresses_(std::move(addresses)),
+      client_(client),
+      peers_(addresses_.size()) {}
 
 // Both ends may dial at once. The lower rank's choice holds, so that data and acknowledgements
 // share packets; the higher one waits to learn it.
@@ -54,14 +59,16 @@ void Switchboard::admit(Line& line) {
   const Greeting& greeting = line.greeting;
   // In constant time.
   const bool has_key = ((greeting.key[0] ^ key_[0]) | (greeting.key[1] ^ key_[1])) == 0;
-  if (!has_key || greeting.version != wire_version || greeting.to != static_cast<std::uint32_t>(rank_) ||
-      greeting.from >= peers_.size() || greeting.path >= most_paths) {
+  if (!has_key || greeting.version != wire_version ||
+      greeting.to != static_cast<std::uint32_t>(rank_) || greeting.from >= peers_.size() ||
+      greeting.path >= most_paths) {
     return line.close();
   }
   line.peer = static_cast<int>(greeting.from);
   line.path = static_cast<int>(greeting.path);
   const auto is_it = [&](const Line& each) { return &each == &line; };
-  lines_.splice(lines_.end(), strangers_, std::find_if(strangers_.begin(), strangers_.end(), is_it));
+  lines_.splice(lines_.end(), strangers_,
+                std::find_if(strangers_.begin(), strangers_.end(), is_it));
   Peer& peer = peers_[line.peer];
   peer.heard = true;
   if (peer.first == nullptr) peer.first = &line;
@@ -118,7 +125,8 @@ bool Switchboard::pump_all() {
   ready_.clear();
   carrier_->poll(accepted_, ready_);
   bool moved = false;
-  for (Wire* wire : ready_) moved |= pump(static_cast<Line&>(*static_cast<Connection*>(wire->owner)));
+  for (Wire* wire : ready_)
+    moved |= pump(static_cast<Line&>(*static_cast<Connection*>(wire->owner)));
   for (auto& wire : accepted_) moved |= pump(strangers_.emplace_back(std::move(wire)));
   strangers_.remove_if([](const Line& each) { return !each.is_open(); });
   while (strangers_.size() > most_strangers) strangers_.pop_front();
@@ -136,7 +144,8 @@ void Switchboard::check_pulses(Clock::time_point now) {
 bool Switchboard::has_delivered(bool known_peers_only) {
   return std::all_of(lines_.begin(), lines_.end(), [&](const Line& line) {
     const Peer& peer = peers_[line.peer];
-    return !line.is_open() || peer.ending != Wire::State::open || (known_peers_only && !peer.heard) ||
+    return !line.is_open() || peer.ending != Wire::State::open ||
+           (known_peers_only && !peer.heard) ||
            (!line.has_backlog() && line.wire()->has_delivered());
   });
 }
@@ -154,7 +163,8 @@ std::string Switchboard::cause_of_death(int peer) const {
     return fmt::format("{} does not answer, so its host or the link to it is down", address);
   }
   if (known.ending == Wire::State::refused) {
-    return fmt::format("{} refuses connections, so its process is gone or a firewall is in the way", address);
+    return fmt::format("{} refuses connections, so its process is gone or a firewall is in the way",
+                       address);
   }
   return fmt::format("its process at {} was killed, crashed or skipped its exit handlers", address);
 }

@@ -40,7 +40,8 @@ class Switchboard final : private Connection::Listener {
     ~Client() = default;
   };
 
-  Switchboard(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses, Client& client);
+  Switchboard(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
+              Client& client);
 
   Carrier& carrier() const { return *carrier_; }
   // The line that both ends use for this path, or null for now.

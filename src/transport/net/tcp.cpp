@@ -9,7 +9,6 @@
 #include <deque>
 
 #include "base/fail.hpp"
-#include "base/knob.hpp"
 #include "base/process.hpp"
 #include "transport/net/carrier.hpp"
 
@@ -37,7 +36,8 @@ void watch(int epoll, int operation, Source& source, std::uint32_t events) {
 
 Wire::State state_after(int error) {
   if (error == ECONNREFUSED) return Wire::State::refused;
-  const bool silent = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH || error == EAFNOSUPPORT;
+  const bool silent =
+      error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH || error == EAFNOSUPPORT;
   return silent ? Wire::State::silent : Wire::State::closed;
 }
 
@@ -54,8 +54,9 @@ class TcpWire final : public Wire {
     set(number(), IPPROTO_TCP, TCP_KEEPINTVL, period);
     set(number(), IPPROTO_TCP, TCP_KEEPCNT, 127);
     // On a slow link, flows with the default buffers overflow its queue and starve each other.
-    const double buffer = std::max<double>(rate * 2e-3, knob("SNDBUF", 32 << 10));
-    if (rate > 0 && buffer < (200 << 10) && knob("SNDBUF", 1) > 0) set(number(), SOL_SOCKET, SO_SNDBUF, static_cast<int>(buffer));
+    const double buffer = std::max<double>(rate * 2e-3, 32 << 10);
+    if (rate > 0 && buffer < (200 << 10))
+      set(number(), SOL_SOCKET, SO_SNDBUF, static_cast<int>(buffer));
     watch(epoll_, EPOLL_CTL_ADD, source_, EPOLLIN);
   }
   ~TcpWire() override { epoll_ctl(epoll_, EPOLL_CTL_DEL, number(), nullptr); }
@@ -71,8 +72,9 @@ class TcpWire final : public Wire {
 
   std::size_t read(std::span<const iovec> pieces) override {
     msghdr message = message_of(pieces);
-    const ssize_t bytes = pieces.size() == 1 ? recv(number(), pieces[0].iov_base, pieces[0].iov_len, 0)
-                                             : recvmsg(number(), &message, 0);
+    const ssize_t bytes = pieces.size() == 1
+                              ? recv(number(), pieces[0].iov_base, pieces[0].iov_len, 0)
+                              : recvmsg(number(), &message, 0);
     if (bytes > 0) return bytes;
     if (error_ != 0 || bytes == 0 || (errno != EAGAIN && errno != EINTR)) {
       state = state_after(error_ != 0 ? error_ : bytes == 0 ? 0 : errno);
@@ -95,9 +97,11 @@ class TcpWire final : public Wire {
     tcp_info info{};
     socklen_t length = sizeof info;
     if (getsockopt(number(), IPPROTO_TCP, TCP_INFO, &info, &length) != 0) return;
-    const Seconds quiet = std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
+    const Seconds quiet =
+        std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
     const bool unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-    if (info.tcpi_state == TCP_SYN_SENT ? now - born_ > keep_alive_ : unanswered && quiet > keep_alive_) {
+    if (info.tcpi_state == TCP_SYN_SENT ? now - born_ > keep_alive_
+                                        : unanswered && quiet > keep_alive_) {
       state = State::silent;
     }
   }
@@ -121,7 +125,8 @@ class TcpWire final : public Wire {
 
 class TcpCarrier final : public Carrier {
  public:
-  explicit TcpCarrier(Seconds keep_alive) : epoll_(epoll_create1(EPOLL_CLOEXEC)), keep_alive_(keep_alive) {
+  explicit TcpCarrier(Seconds keep_alive)
+      : epoll_(epoll_create1(EPOLL_CLOEXEC)), keep_alive_(keep_alive) {
     if (!epoll_) fail_system("watch sockets");
   }
 
@@ -135,7 +140,9 @@ class TcpCarrier final : public Carrier {
     return port;
   }
 
-  void set_rate(int network, double bytes_per_second) override { networks_.at(network).rate = bytes_per_second; }
+  void set_rate(int network, double bytes_per_second) override {
+    networks_.at(network).rate = bytes_per_second;
+  }
 
   std::unique_ptr<Wire> dial(int network, const Endpoint& peer) override {
     Descriptor socket = start_connecting(peer, networks_.at(network).address);
@@ -165,7 +172,8 @@ class TcpCarrier final : public Carrier {
   };
 
   std::unique_ptr<Wire> make_wire(Descriptor socket, int error, int network) const {
-    return std::make_unique<TcpWire>(std::move(socket), error, epoll_.get(), keep_alive_, networks_[network].rate);
+    return std::make_unique<TcpWire>(std::move(socket), error, epoll_.get(), keep_alive_,
+                                     networks_[network].rate);
   }
 
   Descriptor epoll_;
@@ -176,6 +184,8 @@ class TcpCarrier final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> make_tcp_carrier(Seconds keep_alive) { return std::make_unique<TcpCarrier>(keep_alive); }
+std::unique_ptr<Carrier> make_tcp_carrier(Seconds keep_alive) {
+  return std::make_unique<TcpCarrier>(keep_alive);
+}
 
 }  // namespace shoal::detail

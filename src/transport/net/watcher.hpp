@@ -14,7 +14,8 @@ namespace shoal::detail {
 // rank's sleepers. While another thread polls them it stays away, so that packets wake nobody.
 class Watcher {
  public:
-  // `serve` does what there is to do, and returns a descriptor to wait on, or -1 to be called again.
+  // `serve` does what there is to do, and returns a descriptor to wait on, or -1 to be called
+  // again.
   explicit Watcher(std::function<int()> serve);
   Watcher(const Watcher&) = delete;
   Watcher& operator=(const Watcher&) = delete;

@@ -20,7 +20,7 @@ enum class Protocol : std::uint32_t {
   staged,       // In the sender's staging ring.
   claimed,      // As `staged`, with one reader, who writes to each line after reading it.
   shuttled,     // In a block that becomes the reader's, to carry its next message back.
-  received,  // From another host, at an address in this process.
+  received,     // From another host, at an address in this process.
   direct_heap,  // In the user's buffer, at an offset in the sender's heap.
   direct,       // In the user's buffer, at an address in this process.
 };

@@ -65,7 +65,7 @@ void Segment::open_heaps(std::vector<Descriptor> files) {
     for (const Descriptor& file : heap_files_)
       heaps_by_inode_.try_emplace(file.inode(), file.get(), 0);
     for (int rank = 0; rank < ranks(); ++rank) {
-      heaps_.push_back(&heaps_by_inode_.at(record(rank).heap_inode));
+      heaps_.push_back(is_here(rank) ? &heaps_by_inode_.at(record(rank).heap_inode) : nullptr);
     }
   });
 }
@@ -83,7 +83,8 @@ Life Segment::life_of(int rank) const {
   return record.life;
 }
 
-Lifeline::Lifeline(RankRecord& record) : record_(record), exit_hook_([&record] { record.exiting = true; }) {
+Lifeline::Lifeline(RankRecord& record)
+    : record_(record), exit_hook_([&record] { record.exiting = true; }) {
   record.heap_inode = Heap::of_this_process().file().inode();
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);

@@ -54,6 +54,8 @@ class Segment {
 
   int ranks() const { return static_cast<int>(regions_.size()); }
   RankRecord& record(int rank) const { return records_[rank]; }
+  // Once the job has started: whether the rank shares this memory.
+  bool is_here(int rank) const { return records_[rank].life != Life::absent; }
   Region& region(int rank) const { return *regions_[rank]; }
   std::byte* at(Address address) const {
     return regions_[address >> Region::offset_bits]->at(address % Region::bytes);

@@ -93,6 +93,7 @@ void Station::try_to_free(Holdings holdings) {
   bool needed = false;
   for (Post::Member& member : post.members()) {
     if (member.world_rank == rank_ || absence_[member.world_rank] == Absence::long_ago) continue;
+    if (!segment_->is_here(member.world_rank)) continue;
     if (!member.released) {
       if (Post* theirs = find(member.world_rank, post.id)) {
         member_in(*theirs, rank_, post.rank).detached.store(true, std::memory_order_release);

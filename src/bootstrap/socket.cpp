@@ -1,4 +1,4 @@
-#include "bootstrap/local_socket.hpp"
+#include "bootstrap/socket.hpp"
 
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -18,7 +18,7 @@ namespace {
 constexpr int flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 struct alignas(cmsghdr) Control {
-  std::array<char, CMSG_SPACE(LocalSocket::most_files * sizeof(int))> bytes;
+  std::array<char, CMSG_SPACE(Socket::most_files * sizeof(int))> bytes;
 };
 
 Descriptor make_socket() {
@@ -38,38 +38,75 @@ bool at_name(Action action, const Descriptor& socket, const std::string& name) {
 
 }  // namespace
 
-std::optional<LocalSocket> LocalSocket::listen(const std::string& name) {
+std::optional<Socket> Socket::listen(const std::string& name) {
   Descriptor socket = make_socket();
   if (at_name(bind, socket, name) && ::listen(socket.get(), SOMAXCONN) == 0) {
-    return LocalSocket(std::move(socket));
+    return Socket(std::move(socket));
   }
   if (errno != EADDRINUSE) fail_system("listen for the other ranks");
   return std::nullopt;
 }
 
-std::optional<LocalSocket> LocalSocket::connect(const std::string& name) {
+std::optional<Socket> Socket::connect(const std::string& name) {
   Descriptor socket = make_socket();
-  if (at_name(::connect, socket, name)) return LocalSocket(std::move(socket));
+  if (at_name(::connect, socket, name)) return Socket(std::move(socket));
   if (errno != ECONNREFUSED && errno != EAGAIN) fail_system("connect to the other ranks");
   return std::nullopt;
 }
 
-std::optional<LocalSocket> LocalSocket::accept() const {
+std::optional<Socket> Socket::accept() const {
   Descriptor accepted(accept4(socket_.get(), nullptr, nullptr, flags));
-  if (accepted) return LocalSocket(std::move(accepted));
+  if (accepted) return Socket(std::move(accepted));
   if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) fail_system("accept a rank");
   return std::nullopt;
 }
 
-bool LocalSocket::peer_is_this_user() const {
+std::optional<Socket> Socket::dial(const std::vector<Endpoint>& addresses) {
+  std::vector<Descriptor> attempts;
+  std::size_t unreachable = 0;
+  for (const Endpoint& address : addresses) {
+    if (Descriptor socket = start_connecting(address)) {
+      attempts.push_back(std::move(socket));
+    } else if (errno == ENETUNREACH || errno == EADDRNOTAVAIL || errno == EAFNOSUPPORT) {
+      ++unreachable;
+    }
+  }
+  if (unreachable != 0 && unreachable == addresses.size()) {
+    fail(ErrorCode::unsupported,
+         "init: the job meets in another host, at {}, and this one has no route there.",
+         addresses.front().text());
+  }
+  for (const Clock::time_point deadline = deadline_after(Seconds(1.5));
+       !attempts.empty() && Clock::now() < deadline;) {
+    std::vector<pollfd> polled;
+    polled.reserve(attempts.size());
+    for (const Descriptor& each : attempts) polled.push_back({each.get(), POLLOUT, 0});
+    wait_for_any(polled, deadline);
+    for (std::size_t i = attempts.size(); i-- > 0;) {
+      // With nobody listening, a socket may pick the very port and reach itself.
+      const bool connected = polled[i].revents == POLLOUT &&
+                             Endpoint::local_end(attempts[i]) != Endpoint::remote_end(attempts[i]);
+      if (connected) return Socket(std::move(attempts[i]), true);
+      if (polled[i].revents != 0) attempts.erase(attempts.begin() + i);
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Socket> Socket::answer(const Descriptor& door) {
+  Descriptor accepted = accept_from(door);
+  return accepted ? std::optional(Socket(std::move(accepted), true)) : std::nullopt;
+}
+
+bool Socket::peer_is_this_user() const {
   ucred peer{};
   socklen_t length = sizeof peer;
   return getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
          peer.uid == geteuid();
 }
 
-bool LocalSocket::send(const Packet& packet, Clock::time_point deadline,
-                       std::span<const Descriptor> files) const {
+bool Socket::send(const Packet& packet, Clock::time_point deadline,
+                  std::span<const Descriptor> files) const {
   std::string bytes = packet.encode();
   iovec data{bytes.data(), bytes.size()};
   Control control{};
@@ -88,8 +125,13 @@ bool LocalSocket::send(const Packet& packet, Clock::time_point deadline,
       std::memcpy(CMSG_DATA(header) + i * sizeof number, &number, sizeof number);
     }
   }
-  while (sendmsg(socket_.get(), &message, MSG_NOSIGNAL) < 0) {
-    if (errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN) return false;
+  while (data.iov_len != 0) {
+    if (const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL); sent >= 0) {
+      data = {static_cast<char*>(data.iov_base) + sent, data.iov_len - sent};
+      continue;
+    }
+    if (errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN || errno == ETIMEDOUT)
+      return false;
     // Descriptors in flight count against a limit, until other ranks have taken theirs.
     if (errno != EAGAIN && errno != EINTR && errno != ETOOMANYREFS) fail_system("send to a rank");
     if (Clock::now() >= deadline) return false;
@@ -98,7 +140,24 @@ bool LocalSocket::send(const Packet& packet, Clock::time_point deadline,
   return true;
 }
 
-LocalSocket::Arrival LocalSocket::receive() const {
+Socket::Arrival Socket::receive_remote() const {
+  for (;;) {
+    const std::size_t had = partial_.size();
+    const std::size_t length =
+        had < Packet::head_bytes ? Packet::head_bytes : Packet::length_of(partial_);
+    if (had == length) break;
+    partial_.resize(length);
+    const ssize_t bytes = recv(socket_.get(), &partial_[had], length - had, 0);
+    const bool closed = bytes == 0 || (bytes < 0 && errno != EAGAIN && errno != EINTR);
+    partial_.resize(had + std::max<ssize_t>(bytes, 0));
+    if (bytes <= 0) return {.closed = closed};
+  }
+  std::optional<Packet> packet = Packet::decode(std::exchange(partial_, {}));
+  return {.closed = !packet, .packet = std::move(packet)};
+}
+
+Socket::Arrival Socket::receive() const {
+  if (remote_) return receive_remote();
   std::array<char, Packet::longest + 1> bytes{};
   iovec data{bytes.data(), bytes.size()};
   Control control{};

@@ -1,4 +1,5 @@
 // Packets and descriptors over Unix sockets with abstract names, which leave no file behind.
+// Between hosts, packets alone over TCP.
 #pragma once
 
 #include <poll.h>
@@ -9,12 +10,13 @@
 #include <vector>
 
 #include "base/descriptor.hpp"
+#include "base/endpoint.hpp"
 #include "base/settings.hpp"
 #include "bootstrap/packet.hpp"
 
 namespace shoal::detail {
 
-class LocalSocket {
+class Socket {
  public:
   static constexpr std::size_t most_files = 64;
 
@@ -25,11 +27,17 @@ class LocalSocket {
   };
 
   // Nothing if the name is taken.
-  static std::optional<LocalSocket> listen(const std::string& name);
+  static std::optional<Socket> listen(const std::string& name);
   // Nothing if nobody listens, or the listener is busy.
-  static std::optional<LocalSocket> connect(const std::string& name);
-  std::optional<LocalSocket> accept() const;
+  static std::optional<Socket> connect(const std::string& name);
+  std::optional<Socket> accept() const;
 
+  // To whichever address answers first, within a second or so. Throws if none has a route.
+  static std::optional<Socket> dial(const std::vector<Endpoint>& addresses);
+  static std::optional<Socket> answer(const Descriptor& door);
+
+  bool is_remote() const { return remote_; }
+  Endpoint own_address() const { return Endpoint::local_end(socket_).with_port(0); }
   bool peer_is_this_user() const;
   // False if the peer has gone, or does not read before the deadline.
   bool send(const Packet& packet, Clock::time_point deadline,
@@ -39,9 +47,13 @@ class LocalSocket {
   pollfd readable() const { return {socket_.get(), POLLIN, 0}; }
 
  private:
-  explicit LocalSocket(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit Socket(Descriptor socket, bool remote = false)
+      : socket_(std::move(socket)), remote_(remote) {}
+  Arrival receive_remote() const;
 
   Descriptor socket_;
+  bool remote_;
+  mutable std::string partial_;
 };
 
 // Returns when one is ready, at the deadline, or earlier.

@@ -1,4 +1,4 @@
-#include "transport/shm/lane.hpp"
+#include "transport/lane.hpp"
 
 #include <bit>
 #include <new>
@@ -18,10 +18,7 @@ constexpr std::size_t smallest_ring = std::size_t{32} << 10;
 void Lane::open(int peer) {
   const Address address = mailbox_.allocate(sizeof(Port));
   links_[peer].channel.open(*new (mailbox_.segment().at(address)) Port);
-  mailbox_.post()
-      .members()[peer]
-      .ports.at(static_cast<int>(traffic_))
-      .store(address, std::memory_order_release);
+  mailbox_.post().members()[peer].ports.at(number_).store(address, std::memory_order_release);
 }
 
 bool Lane::connect(int peer) {
@@ -30,9 +27,8 @@ bool Lane::connect(int peer) {
   if (theirs->order != mailbox_.post().order) throw Broken();
   Channel& channel = links_[peer].channel;
   if (!channel.is_open()) open(peer);
-  const Address address = theirs->members()[mailbox_.rank()]
-                              .ports.at(static_cast<int>(traffic_))
-                              .load(std::memory_order_acquire);
+  const Address address =
+      theirs->members()[mailbox_.rank()].ports.at(number_).load(std::memory_order_acquire);
   if (address == 0) return false;
   channel.connect(*reinterpret_cast<const Port*>(mailbox_.segment().at(address)));
   return true;
@@ -42,6 +38,31 @@ bool Lane::delivered(int peer, std::uint64_t count) {
   Channel& channel = links_[peer].channel;
   return channel.delivered(count) ||
          (!channel.is_connected() && connect(peer) && channel.delivered(count));
+}
+
+Exchange::Channel& Lane::remote(int peer) {
+  Exchange::Channel*& channel = links_[peer].remote;
+  if (channel == nullptr)
+    channel = &mailbox_.exchange()->channel(mailbox_.post().id, mailbox_.world_rank(peer), number_);
+  return *channel;
+}
+
+const Cell* Lane::peek_unconnected(int peer) {
+  // Transfers look at every peer, so they poll the network once for all.
+  if (mailbox_.is_remote(peer))
+    return mailbox_.exchange()->peek(remote(peer), number_ != transfer_lane);
+  return connect(peer) ? peek(peer) : nullptr;
+}
+
+int Lane::send_remote(int peer, int path, Signature signature, std::span<iovec> pieces) {
+  has_loans_ = true;
+  return mailbox_.exchange()->send(remote(peer), path, signature, pieces) ? nobody : peer;
+}
+
+bool Lane::borrows(int peer) {
+  const Link& link = links_[peer];
+  if (link.remote != nullptr) return !mailbox_.exchange()->has_flushed(*link.remote);
+  return !delivered(peer, link.last_loan);
 }
 
 int Lane::find_borrower() {
@@ -92,7 +113,7 @@ Address Lane::shuttle(int peer, std::size_t bytes) {
 }
 
 Lane::Berth Lane::stage(std::span<const int> peers, std::size_t bytes) {
-  const bool shared = traffic_ == Traffic::collectives;
+  const bool shared = number_ != transfer_lane;
   Staging& ring = rings_[shared ? 0 : peers.front()][class_of(bytes)];
   if (!ring.is_open()) {
     // Twice a round: a rank must never wait for room that its own round has taken.
@@ -113,8 +134,7 @@ Lane::Berth Lane::stage(std::span<const int> peers, std::size_t bytes) {
 
 // While the readers are busy with this message, we take back the lines for the next one.
 void Lane::prepare(std::span<const int> peers, std::size_t bytes) {
-  const Staging& ring =
-      rings_[traffic_ == Traffic::collectives ? 0 : peers.front()][class_of(bytes)];
+  const Staging& ring = rings_[number_ != transfer_lane ? 0 : peers.front()][class_of(bytes)];
   const std::byte* next = mailbox_.segment().at(ring.next(bytes));
   for (std::size_t at = 0; at < bytes; at += 64) prefetch_to_write(next + at);
 }
@@ -122,6 +142,7 @@ void Lane::prepare(std::span<const int> peers, std::size_t bytes) {
 const std::byte* Lane::locate(int peer, const Cell& cell) const {
   const Segment& segment = mailbox_.segment();
   switch (cell.protocol) {
+    case Protocol::received:
     case Protocol::direct: return reinterpret_cast<const std::byte*>(cell.location);
     case Protocol::direct_heap: return segment.heap(mailbox_.world_rank(peer)).at(cell.location);
     default: return segment.at(cell.location);
@@ -162,7 +183,9 @@ void Lane::Borrowing::confirm() const {
 
 bool Lane::Borrowing::recalled() const {
   for (const int peer : peers_) {
-    if (lane_.links_[peer].channel.next().is_loan() && lane_.mailbox_.post_of(peer)->failed()) {
+    const Channel& channel = lane_.links_[peer].channel;
+    if (channel.is_connected() && channel.next().is_loan() &&
+        lane_.mailbox_.post_of(peer)->failed()) {
       return true;
     }
   }

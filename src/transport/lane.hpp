@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "transport/mailbox.hpp"
 #include "transport/shm/channel.hpp"
-#include "transport/shm/mailbox.hpp"
 #include "transport/shm/staging.hpp"
 
 namespace shoal::detail {
@@ -30,26 +30,30 @@ class Lane {
  public:
   // A message holds up to `round_bytes`, and so do all of one round together. Where a message goes
   // to a single peer in an exchange, it holds up to `chunk_bytes` to be shuttled.
-  Lane(Mailbox& mailbox, Traffic traffic, std::size_t chunk_bytes, std::size_t round_bytes)
+  Lane(Mailbox& mailbox, int number, std::size_t chunk_bytes, std::size_t round_bytes)
       : mailbox_(mailbox),
-        traffic_(traffic),
+        number_(number),
         chunk_bytes_(chunk_bytes),
         round_bytes_(round_bytes),
         links_(mailbox.size()),
-        rings_(traffic == Traffic::transfers ? mailbox.size() : 1) {}
+        rings_(number == transfer_lane ? mailbox.size() : 1) {}
 
-  // Sends to all of `peers` and returns `nobody`, or to none and returns who must first make room.
-  // `fill` writes the payload to the address that it is given.
+  // Sends to all of `peers`, none of them remote, and returns `nobody`, or to none and returns who
+  // must first make room. `fill` writes the payload to the address that it is given.
   template <class Fill>
   int send(std::span<const int> peers, const Message& message, Fill fill);
-  // A peer that has yet to read what was lent to it, or `nobody`.
+  // Likewise to a remote peer, over a path as in `most_paths`. `pieces[0]` is for the header.
+  int send_remote(int peer, int path, Signature signature, std::span<iovec> pieces);
+  // A peer that has yet to read what was lent to it, or whose message has yet to leave this
+  // process. Otherwise `nobody`.
   int borrower() { return has_loans_ ? find_borrower() : nobody; }
-  bool borrows(int peer) { return !delivered(peer, links_[peer].last_loan); }
+  bool borrows(int peer);
 
   // The next message from `peer`, or null.
   const Cell* peek(int peer) {
     Channel& channel = links_[peer].channel;
-    if (!channel.is_connected() && !connect(peer)) return nullptr;
+    if (!channel.is_connected()) [[unlikely]]
+      return peek_unconnected(peer);
     return channel.has_arrived() ? &channel.next() : nullptr;
   }
   // If the cell is a loan, read this only within a `Borrowing`.
@@ -59,6 +63,8 @@ class Lane {
   // Done with the message that `peek` gave.
   void take(int peer, std::size_t bytes) {
     Channel& channel = links_[peer].channel;
+    if (!channel.is_connected()) [[unlikely]]
+      return mailbox_.exchange()->take(remote(peer));
     if (channel.next().protocol != Protocol::inlined) take_payload(peer, bytes);
     channel.take();
     mailbox_.alert(peer);
@@ -95,6 +101,7 @@ class Lane {
   };
   struct Link {
     Channel channel;
+    Exchange::Channel* remote = nullptr;
     std::uint64_t last_loan = 0;
     std::array<Shuttles, 2> shuttles;
   };
@@ -115,6 +122,8 @@ class Lane {
     links_[peer].channel.post(protocol, signature);
     mailbox_.alert(peer);
   }
+  Exchange::Channel& remote(int peer);
+  const Cell* peek_unconnected(int peer);
   void open(int peer);
   bool connect(int peer);
   bool delivered(int peer, std::uint64_t count);
@@ -128,7 +137,7 @@ class Lane {
   void take_payload(int peer, std::size_t bytes);
 
   Mailbox& mailbox_;
-  Traffic traffic_;
+  int number_;
   bool has_loans_ = false;
   std::size_t chunk_bytes_;
   std::size_t round_bytes_;

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "transport/net/exchange.hpp"
 #include "transport/shm/post.hpp"
 #include "transport/shm/station.hpp"
 
@@ -14,22 +16,39 @@ namespace shoal::detail {
 // nothing from the peers. Ranks are numbered as in the group. For one thread at a time.
 class Mailbox {
  public:
-  Mailbox(Station& station, std::uint64_t id, std::span<const int> members, int rank,
-          std::string_view name);
+  // `exchange` reaches the members in other hosts, first of all over `network`.
+  Mailbox(Station& station, Exchange* exchange, int network, std::uint64_t id,
+          std::span<const int> members, int rank, std::string_view name);
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(peers_.size()); }
   int world_rank(int rank) const { return peers_[rank].world_rank; }
   Segment& segment() const { return station_.segment(); }
+  bool is_remote(int rank) const { return peers_[rank].doorbell == nullptr; }
+  // Null if no member is remote.
+  Exchange* exchange() const { return exchange_; }
+  int network() const { return network_; }
+  // Whether the members that are not remote are.
   bool within_process() const { return within_process_; }
 
   Post& post() const { return *holdings_.post; }
-  // Null until that rank has created the group.
+  // Null until that rank has created the group. A remote rank's is a copy, as of `gather_news`.
   const Post* post_of(int rank) {
     Peer& peer = peers_[rank];
-    if (peer.post == nullptr) peer.post = station_.find(peer.world_rank, post().id);
+    if (peer.post == nullptr && !is_remote(rank))
+      peer.post = station_.find(peer.world_rank, post().id);
     return peer.post;
   }
+  Life life_of(int rank) const {
+    return is_remote(rank) ? exchange_->life_of(world_rank(rank))
+                           : segment().life_of(world_rank(rank));
+  }
+  std::string cause_of_death(int rank) const;
+  // Asks a remote rank for its post. The answer is among later news.
+  void ask(int rank) const {
+    if (is_remote(rank)) exchange_->probe(post().id, world_rank(rank));
+  }
+  void gather_news();
   Address allocate(std::size_t bytes) { return station_.allocate(holdings_, bytes); }
 
   // Notes that a rank has something new to see. One fence in `wake_peers` then serves for all.
@@ -57,19 +76,22 @@ class Mailbox {
 
  private:
   struct Peer {
-    Doorbell* doorbell;
+    Doorbell* doorbell;  // Null for a remote rank.
     const Post* post;
     int world_rank;
     bool alerted;
   };
 
   Station& station_;
+  Exchange* exchange_ = nullptr;
+  int network_;
   int rank_;
   bool within_process_ = true;
   std::vector<Peer> peers_;
   std::vector<int> alerted_;
   std::size_t alerted_count_ = 0;
   Holdings holdings_;
+  std::map<int, Post> copies_;
 };
 
 }  // namespace shoal::detail

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/helper.hpp"
+
+namespace shoal::detail {
+
+// A collective of the whole job, before it has any group. Every rank ends with the same rates.
+void measure_networks(const std::shared_ptr<Helper>& helper, int networks,
+                      const Settings& settings);
+
+}  // namespace shoal::detail

@@ -1,0 +1,122 @@
+#include "comm/start.hpp"
+
+#include <numeric>
+
+#include "base/fail.hpp"
+#include "bootstrap/interfaces.hpp"
+#include "comm/measure.hpp"
+#include "comm/roster.hpp"
+#include "transport/shm/heap.hpp"
+
+namespace shoal::detail {
+namespace {
+
+constexpr std::uint64_t world_id = 1;
+
+std::shared_ptr<Helper> enter(std::shared_ptr<Segment> segment, int rank) {
+  return std::make_shared<Helper>(std::make_shared<Context>(std::move(segment), rank));
+}
+
+Descriptor own_heap() { return Heap::of_this_process().file().duplicate(); }
+
+void open_own_heap(Segment& segment) {
+  std::vector<Descriptor> heaps;
+  heaps.push_back(own_heap());
+  segment.open_heaps(std::move(heaps));
+}
+
+std::shared_ptr<Helper> enter_alone(int rank, int size) {
+  auto helper = enter(std::make_shared<Segment>(Segment::make_file(size)), rank);
+  open_own_heap(helper->context()->station.segment());
+  return helper;
+}
+
+// Null if the meeting was in another host, and so had no memory to share.
+std::shared_ptr<Helper> enter_by(Meeting meeting, int rank, int size) {
+  std::shared_ptr<Helper> helper;
+  meeting.make_job_file = [&] { return Segment::make_file(size); };
+  meeting.enter = [&](Descriptor job_file) {
+    helper = enter(Segment::open(std::move(job_file)), rank);
+    return own_heap();
+  };
+  std::vector<Descriptor> heaps = meet(meeting);
+  if (helper) helper->context()->station.segment().open_heaps(std::move(heaps));
+  return helper;
+}
+
+}  // namespace
+
+Start::Start(const Options& options, std::string way)
+    : settings_(Settings::from_environment().with(options)),
+      name_(options.name.empty() ? "world" : options.name),
+      way_(std::move(way)) {
+  check_interfaces(settings_);
+}
+
+std::vector<Communicator> Start::all_at_once(int size) const {
+  std::vector<std::shared_ptr<Helper>> helpers(size);
+  if (forces_network() && size > 1) {
+    std::vector<Roster> rosters;
+    std::vector<std::string> cards;
+    for (int rank = 0; rank < size; ++rank) {
+      cards.push_back(rosters.emplace_back(settings_, rank).make_card(Endpoint::loopback(), true));
+    }
+    for (int rank = 0; rank < size; ++rank) {
+      rosters[rank].read_cards(cards);
+      helpers[rank] = enter_alone(rank, size);
+      rosters[rank].place(*helpers[rank]->context());
+    }
+  } else {
+    const auto segment = std::make_shared<Segment>(Segment::make_file(size));
+    for (int rank = 0; rank < size; ++rank) helpers[rank] = enter(segment, rank);
+    open_own_heap(*segment);
+    for (const auto& helper : helpers) helper->context()->survey_job();
+  }
+  std::vector<Communicator> worlds;
+  worlds.reserve(size);
+  for (const auto& helper : helpers) worlds.push_back(world_of(helper));
+  return worlds;
+}
+
+Communicator Start::join(Meeting meeting) const {
+  const int rank = meeting.rank;
+  const int size = meeting.size;
+  if (size == 1) return all_at_once(1).front();
+  Roster roster(settings_, rank);
+  meeting.timeout = settings_.timeout;
+  meeting.needs_cards = forces_network();
+  meeting.make_card = [&](const Endpoint& proven, bool with_host) {
+    return roster.make_card(proven, with_host);
+  };
+  meeting.read_cards = [&](const std::vector<std::string>& cards) { roster.read_cards(cards); };
+  std::shared_ptr<Helper> helper = enter_by(meeting, rank, size);
+  if (!roster.is_read()) {
+    if (forces_network())
+      fail(ErrorCode::mismatch, "init: SHOAL_TRANSPORT is not the same on every rank.");
+    helper->context()->survey_job();
+    return world_of(helper);
+  }
+  if (forces_network()) {
+    helper = enter_alone(rank, size);
+  } else if (!helper) {
+    helper = enter_by(roster.meeting_of_neighbours(), rank, size);
+  }
+  roster.place(*helper->context());
+  if (settings_.measure_rates) measure_networks(helper, roster.networks(), settings_);
+  return world_of(helper);
+}
+
+Communicator Start::world_of(const std::shared_ptr<Helper>& helper) const {
+  const Station& station = helper->context()->station;
+  std::vector<int> everybody(station.segment().ranks());
+  std::iota(everybody.begin(), everybody.end(), 0);
+  Communicator world(std::make_shared<Membership>(helper, world_id, std::move(everybody),
+                                                  station.rank(), name_, settings_));
+  settings_.log(
+      LogLevel::info,
+      fmt::format("\"{}\": rank {} of {}, by a full start from {} in {:.1f} us", name_,
+                  world.rank(), world.size(), way_, Seconds(Clock::now() - began_).count() * 1e6));
+  return world;
+}
+
+}  // namespace shoal::detail

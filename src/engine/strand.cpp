@@ -1,0 +1,171 @@
+#include "engine/strand.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace shoal::detail {
+
+Strand::Strand(Mailbox& mailbox, const Kernels& kernels, int number, std::size_t largest_chunk)
+    : lane_(mailbox, number, largest_chunk, mailbox.size() * largest_chunk),
+      kernels_(kernels),
+      size_(mailbox.size()),
+      leads_(number == 0),
+      buffers_(mailbox.rank(), size_),
+      sources_(std::max(size_, 2)) {}
+
+void Strand::lay_out_scratch() {
+  scratch_stride_ = whole_lines(std::min(buffers_.longest_slice(), plan_->chunk));
+  const std::size_t needed = std::bit_ceil(scratch_stride_ * plan_->slices) + line_bytes;
+  if (scratch_.size() < needed) scratch_ = std::vector<std::byte>(needed);
+  scratch_start_ =
+      reinterpret_cast<std::byte*>(whole_lines(reinterpret_cast<std::uintptr_t>(scratch_.data())));
+}
+
+// With each slice of the move whose chunk in this pass is not empty, and that chunk's length.
+template <bool plain, class Visit>
+[[gnu::always_inline]] inline void Strand::for_each_chunk(const Move& move, Visit visit) const {
+  for (int i = 0; i < (plain ? 1 : move.slices.count); ++i) {
+    const int slice = plain ? move.slices.first : move.slices.at(i, plan_->slices);
+    const std::size_t length = rest_of(
+        std::min(buffers_.bytes_of<plain>(move.place, slice), limit_), position_, plan_->chunk);
+    if (length != 0) visit(slice, length);
+  }
+}
+
+template <bool plain>
+[[gnu::always_inline]] inline std::byte* Strand::chunk(Place place, int slice) const {
+  if (place == Place::scratch) return scratch_start_ + slice * scratch_stride_;
+  return buffers_.start_of<plain>(place, slice) + position_;
+}
+
+// In the uneven forms, the two ends of each message compare their counts for its slice.
+template <bool plain>
+[[gnu::always_inline]] inline Signature Strand::signature_of(const Move& move) const {
+  if (plain || !buffers_.is_uneven()) return signature_;
+  return {buffers_.bytes_of(move.place, move.slices.first) / size_of(signature_.type()),
+          signature_.rest};
+}
+
+// Like `write`, it returns `nobody`, or the peer for whom it has given up waiting.
+template <bool plain>
+[[gnu::always_inline]] inline int Strand::send(const Move& move, std::size_t bytes,
+                                               Patience& patience) {
+  const bool single = bytes != 0 && (plain || move.slices.count == 1);
+  const std::byte* source = single ? chunk<plain>(move.place, move.slices.first) : nullptr;
+  const Message message{signature_of<plain>(move), bytes,
+                        move.lendable[in_place_ ? 1 : 0] ? source : nullptr, move.exchange};
+  const auto fill = [&](std::byte* to) {
+    if (single) return static_cast<void>(std::memcpy(to, source, bytes));
+    if (plain) return;
+    for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
+      to = std::copy_n(chunk<plain>(move.place, slice), length, to);
+    });
+  };
+  for (;;) {
+    const int obstacle = lane_.send(move.peers, message, fill);
+    if (obstacle == nobody || !patience.wait()) return obstacle;
+  }
+}
+
+template <bool plain>
+[[gnu::noinline]] int Strand::send_remote(const Move& move, Patience& patience) {
+  pieces_.resize(1);
+  for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
+    pieces_.push_back({chunk<plain>(move.place, slice), length});
+  });
+  for (;;) {
+    const int obstacle =
+        lane_.send_remote(move.peers.front(), path_, signature_of<plain>(move), pieces_);
+    if (obstacle == nobody || !patience.wait()) return obstacle;
+  }
+}
+
+template <bool plain>
+[[gnu::always_inline]] inline int Strand::write(const Move& move, std::size_t bytes,
+                                                Patience& patience) {
+  bool borrows = false;
+  const int* position = move.peer_positions.data();
+  for (const int peer : move.peers) {
+    const Cell* cell = nullptr;
+    while ((cell = lane_.peek(peer)) == nullptr) {
+      if (!patience.wait()) return peer;
+    }
+    const Signature expected = signature_of<plain>(move);
+    if (cell->signature != expected) throw Disagreement{peer, cell->signature, expected};
+    sources_[*position++] = lane_.payload(peer, *cell);
+    borrows |= cell->is_loan();
+  }
+  if (borrows) [[unlikely]] {
+    const Lane::Borrowing borrowing(lane_, move.peers);
+    combine<plain>(move);
+    borrowing.confirm();
+  } else if (bytes != 0) {
+    combine<plain>(move);
+  }
+  for (const int peer : move.peers) lane_.take(peer, bytes);
+  return nobody;
+}
+
+template <bool plain>
+[[gnu::always_inline]] inline void Strand::combine(const Move& move) {
+  // In place, the lines have just been read, and a streamed store would only throw them out.
+  const bool streams = streams_ && move.final && !(in_place_ && !move.locals.empty());
+  for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
+    std::byte* to = chunk<plain>(move.place, slice);
+    const std::byte** sources = sources_.data();
+    for (const Plan::Operand& local : move.locals)
+      sources[local.position] = chunk<plain>(local.place, slice);
+    if (move.reduces) {
+      kernels_.reduce[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())](
+          {sources, move.source_count, to, length, move.completes ? size_ : 1,
+           streams ? Stores::streamed : Stores::cached});
+    } else if (streams && sources[0] != to) {
+      kernels_.copy(sources[0], to, length, Stores::streamed);
+    } else if (sources[0] != to) {
+      std::memcpy(to, sources[0], length);
+    }
+    if (plain) return;
+    for (const int position : move.peer_positions) sources[position] += length;
+  });
+}
+
+bool Strand::stop(const Move* move, int peer) {
+  steps_taken_ += move - move_;
+  move_ = move;
+  waits_for_ = peer;
+  // Another thread may go on with the call.
+  if (streams_) kernels_.finish_streaming();
+  return false;
+}
+
+template <bool plain>
+bool Strand::advance(Patience& patience) {
+  const Move* const end = plan_->moves.data() + plan_->moves.size();
+  for (;;) {
+    for (const Move* move = move_; move != end; ++move) {
+      std::size_t bytes = 0;
+      for_each_chunk<plain>(*move, [&](int /*slice*/, std::size_t length) { bytes += length; });
+      if (bytes == 0 && (position_ != 0 || !leads_)) continue;
+      const int obstacle = !move->sends   ? write<plain>(*move, bytes, patience)
+                           : move->remote ? send_remote<plain>(*move, patience)
+                                          : send<plain>(*move, bytes, patience);
+      if (obstacle != nobody) return stop(move, obstacle);
+      patience.moved();
+    }
+    if (position_ + pace_ >= limit_) break;
+    position_ += pace_;
+    ++steps_taken_;
+    move_ = plan_->moves.data();
+    if (!patience.allows_another_pass()) return stop(move_, nobody);
+  }
+  for (int borrower = 0; (borrower = lane_.borrower()) != nobody;) {
+    if (!patience.wait()) return stop(end, borrower);
+  }
+  if (streams_) kernels_.finish_streaming();
+  return true;
+}
+
+template bool Strand::advance<true>(Patience& patience);
+template bool Strand::advance<false>(Patience& patience);
+
+}  // namespace shoal::detail
