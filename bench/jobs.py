@@ -70,22 +70,25 @@ class Job:
 
 
 def measure(
-    contenders: Sequence[Contender], ranks: int, cells: Iterable[Cell], rounds: int
+    contenders: Sequence[Contender], ranks: int, cells: Iterable[Cell], rounds: int, calls: int = 0
 ) -> Samples:
-    """One sample per contender, cell and round. Within a cell, all make as many calls."""
+    """One sample per contender, cell and round. Within a cell, all make as many calls.
+
+    That number is `calls`, or else what a trial finds to fill a sample.
+    """
     samples: Samples = {cell: {each.name: [] for each in contenders} for cell in cells}
     with ExitStack() as stack:
         jobs = [Job(each, ranks, stack) for each in contenders]
-        calls = {}
-        for cell in samples:
+        counts = dict.fromkeys(samples, calls)
+        for cell in samples if calls == 0 else ():
             trial = 50 if cell[1] <= 64 << 10 else 1
             typical = statistics.median(job.sample(cell, trial) for job in jobs)
-            calls[cell] = max(2, min(4000, round(SECONDS_PER_SAMPLE / typical)))
+            counts[cell] = max(2, min(4000, round(SECONDS_PER_SAMPLE / typical)))
         for turn in range(rounds):
             if sys.stderr.isatty():
                 print(f"\r{ranks} ranks: round {turn + 1} of {rounds}\r", end="", file=sys.stderr)
             first = turn % len(jobs)
             for cell, times in samples.items():
                 for job in jobs[first:] + jobs[:first]:
-                    times[job.name].append(job.sample(cell, calls[cell]))
+                    times[job.name].append(job.sample(cell, counts[cell]))
     return samples

@@ -73,3 +73,7 @@ class Peers:
         """Only Open MPI can yield. The others spin through whole time slices."""
         flags = f"--oversubscribe --bind-to none --mca mpi_yield_when_idle 1 {OB1}"
         return [self._open_mpi.contender("Open MPI", ranks, flags)] if self._open_mpi else []
+
+    def on_tcp(self, ranks: int) -> list[Contender]:
+        flags = "--bind-to core --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
+        return [self._open_mpi.contender("Open MPI", ranks, flags)] if self._open_mpi else []

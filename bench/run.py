@@ -2,6 +2,7 @@
 
 import argparse
 
+import across_hosts
 import one_host
 import pytorch
 from page import BUILD
@@ -11,6 +12,9 @@ BENCHMARKS = {
     "grid": one_host.grid,
     "crowded": one_host.crowded,
     "groups": one_host.groups,
+    "tcp": across_hosts.tcp,
+    "one-network": across_hosts.one_network,
+    "two-networks": across_hosts.two_networks,
     "pytorch": pytorch.backends,
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <new>
 
+#include "base/fail.hpp"
 #include "base/hash.hpp"
 #include "engine/report.hpp"
 
@@ -25,10 +26,22 @@ std::size_t Board::sheet_bytes() {
   return bytes;
 }
 
+Station& Board::station_of(Membership& carrier) {
+  Station& station = carrier.context.station;
+  for (const int rank : carrier.world_ranks) {
+    if (station.segment().is_here(rank)) continue;
+    detail::fail(ErrorCode::unsupported,
+                 "\"{}\": calls on GPU memory need all ranks in one host, but rank {} of the job "
+                 "is reached over the network.",
+                 carrier.name, rank);
+  }
+  return station;
+}
+
 Board::Board(Membership& carrier)
     : name_(carrier.name),
       timeout_(carrier.settings.timeout),
-      mailbox_(carrier.context.station, carrier.children.next(Hash().add("board").value()),
+      mailbox_(station_of(carrier), nullptr, 0, carrier.children.next(Hash().add("board").value()),
                carrier.world_ranks, carrier.rank, carrier.name) {
   processes_.reserve(carrier.size());
   for (const int rank : carrier.world_ranks) {
@@ -163,8 +176,8 @@ Error Board::explain(const Label& label, const Error& symptom) {
 
   const bool is_collective = label.peer == nobody;
   const Transfers::Pending transfer{label.signature, label.peer};
-  const Diagnosis diagnosis(mailbox_, is_collective ? std::nullopt : std::optional(transfer));
-  if (auto fault = diagnosis.find_fault(label.peer)) return *fault;
+  const auto pending = is_collective ? std::nullopt : std::optional(transfer);
+  if (auto fault = Diagnosis(mailbox_, pending, label.peer).find_fault()) return *fault;
   if (auto failure = find_failure()) return *failure;
   if (symptom.code() != ErrorCode::timeout) return symptom;
   int waits_for = label.peer;
@@ -172,7 +185,7 @@ Error Board::explain(const Label& label, const Error& symptom) {
     const Post* post = mailbox_.post_of(rank);
     if (post == nullptr || post->history.started() < label.number) waits_for = rank;
   }
-  return diagnosis.timeout(timeout(), waits_for);
+  return Diagnosis(mailbox_, pending, waits_for).timeout(timeout());
 }
 
 Error Board::error(const Label& label, ErrorCode code, const std::string& cause) const {

@@ -86,6 +86,8 @@ class Board {
   void close();
 
  private:
+  // Throws unless all members share it.
+  static Station& station_of(Membership& carrier);
   struct Watched {
     std::atomic<std::uint32_t>* flag;
     std::uint32_t turn;

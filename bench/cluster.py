@@ -1,0 +1,73 @@
+"""Hosts played by network namespaces, on switches of their own, with shaped links."""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+
+from jobs import Contender
+from page import BUILD
+
+PORTS = count(20000, 2)
+
+
+def run(*commands: str) -> None:
+    for command in commands:
+        subprocess.run(command.split(), check=True)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Each host has one interface on each network. Rates are in Mbit/s."""
+
+    hosts: Sequence[str]
+    rates: Sequence[int]
+
+    def bandwidth(self, networks: Sequence[int]) -> str:
+        return ",".join(f"net{each}={self.rates[each]}Mbit" for each in networks)
+
+    def shoal(self, name: str, networks: Sequence[int], algorithm: str = "") -> Contender:
+        """One rank in each host."""
+        driver = shlex.quote(str(BUILD / "bin/grid_shoal"))
+        starts = (
+            f'RANK={rank} ip netns exec {host} {driver} "$0" &'
+            for rank, host in enumerate(self.hosts)
+        )
+        environment = {
+            "WORLD_SIZE": str(len(self.hosts)),
+            "MASTER_ADDR": "10.77.0.1",
+            "MASTER_PORT": str(next(PORTS)),
+            "SHOAL_SOCKET_IFNAME": "=" + ",".join(f"net{each}" for each in networks),
+            "SHOAL_BANDWIDTH": self.bandwidth(networks),
+            "SHOAL_ALGORITHM": algorithm,
+        }
+        return Contender(name, ["sh", "-c", " ".join([*starts, "wait"])], environment)
+
+
+@contextmanager
+def cluster(size: int, rates: Sequence[int]) -> Iterator[Cluster]:
+    """Nothing connects it to this machine's own network."""
+    switch = f"shoal{os.getpid()}"
+    hosts = [f"{switch}-{host}" for host in range(size)]
+    try:
+        run(*(f"ip netns add {each}" for each in (switch, *hosts)))
+        for network, rate in enumerate(rates):
+            run(f"ip -n {switch} link add switch{network} up type bridge")
+            shaper = f"root tbf rate {rate}mbit burst 32kb latency 50ms"
+            for number, host in enumerate(hosts):
+                port, own = f"port{network}-{number}", f"net{network}"
+                run(
+                    f"ip -n {switch} link add {port} type veth peer name {own} netns {host}",
+                    f"ip -n {switch} link set {port} up master switch{network}",
+                    f"ip -n {host} address add 10.77.{network}.{number + 1}/24 dev {own}",
+                    f"ip -n {host} link set {own} up",
+                    f"tc -n {host} qdisc add dev {own} {shaper}",
+                    f"tc -n {switch} qdisc add dev {port} {shaper}",
+                )
+        yield Cluster(hosts, rates)
+    finally:
+        for each in (switch, *hosts):
+            subprocess.run(["ip", "netns", "delete", each], check=False)
