@@ -1,0 +1,413 @@
+// Ranks, links and clients that misbehave between hosts, and damaged streams of frames.
+#include <arpa/inet.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <random>
+
+#include "hosts/cluster.hpp"
+#include "transport/net/connection.hpp"
+
+namespace shoal::test {
+namespace {
+
+using detail::Frame;
+using Kind = Frame::Kind;
+
+template <class T>
+std::string bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+void check_kill(const Placement& placement, int victim, bool forks, const Options& options = {}) {
+  Cluster::with({.hosts = 4}, [&](const Cluster& cluster) {
+    const Meeting busy;
+    const Meeting killed;
+    const Meeting over;
+    Job job = cluster.launch(placement, [&](const Job::Self& self) {
+      const Communicator world = init(options);
+      const Trial trial({.count = 300'000, .floats = Floats::exact}, world);
+      const auto work = [&] {
+        trial.start(world);
+        // By now the rank has connections for a child to inherit.
+        if (self.rank == victim && forks && fork() == 0) {
+          eventually([&] { return over.arrivals() > 0; }, 60s);
+          _exit(0);
+        }
+        for (busy.arrive();; trial.check()) trial.start(world);
+      };
+      EXPECT_TRUE(throws(work, ErrorCode::peer_died, {rank_name(victim) + " died"}));
+      EXPECT_LT(killed.seconds_since_last_arrival(), 2);
+      trial.check_guards();
+
+      std::vector<int> expected = {0, 1, 2, 3};
+      std::erase(expected, victim);
+      const Communicator survivors = world.shrink();
+      EXPECT_EQ(survivors.world_ranks(), expected);
+      check_briefly(survivors);
+    });
+    busy.wait(4);
+    sleep_for(20ms);
+    killed.arrive();
+    job.kill(victim);
+    job.finish();
+    over.arrive();
+  });
+}
+
+TEST(RemoteDeath, SurvivorsNameTheKilledRankAndShrink) {
+  check_kill({0, 0, 1, 1}, 3, false);
+  check_kill({0, 1, 2, 1}, 0, false);
+}
+
+TEST(RemoteDeath, SurvivorsNameTheKilledRankAndNotTheirNeighbourInARing) {
+  check_kill({0, 1, 2, 3}, 1, false, {.algorithm = "ring"});
+}
+
+TEST(RemoteDeath, IsSeenWhileTheRanksForkedChildLives) {
+  check_kill({0, 1, 2, 3}, 2, true);
+  check_kill({0, 1, 0, 1}, 0, true);
+}
+
+TEST(RemoteDeath, IsSeenByRanksThatNeverExchangedAMessageWithIt) {
+  Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
+    const Meeting joined;
+    const auto rank = [&](const Job::Self& self) {
+      const Communicator world = init();
+      joined.arrive();
+      joined.wait(3);
+      if (self.rank == 2) self.die();
+      std::array data = {0};
+      EXPECT_TRUE(throws([&] { world.recv(data, 2); }, ErrorCode::peer_died, {"rank 2 died"}));
+      EXPECT_LT(joined.seconds_since_last_arrival(), 2);
+    };
+    cluster.launch({0, 1, 2}, rank).finish();
+  });
+}
+
+TEST(RemoteExit, WhatTheRankSentArrivesAndThenItHasLeft) {
+  Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
+    // Slow, so that much is still on its way when the send returns.
+    cluster.on_host(
+        1, [] { configure("tc", "qdisc add dev eth0 root tbf rate 40mbit burst 32k limit 1m"); });
+    for (const bool cleans_up : {true, false}) {
+      for (const std::size_t count : {1, 200'000}) {
+        cluster.run({0, 1}, [&](const Communicator& world) {
+          SCOPED_TRACE(text(count, " elements, ", cleans_up ? "with" : "without", " clean-up"));
+          std::vector<std::uint32_t> sent(count);
+          for (std::size_t i = 0; i < count; ++i) sent[i] = mix(i);
+          if (world.rank() == 1) {
+            world.send(sent, 0);
+            if (!cleans_up) std::exit(0);
+            return;
+          }
+          sleep_for(100ms);
+          std::vector<std::uint32_t> received(count);
+          world.recv(received, 1);
+          EXPECT_TRUE(received == sent);
+          EXPECT_TRUE(
+              throws([&] { world.recv(received, 1); }, ErrorCode::peer_left, {"rank 1 left"}));
+        });
+      }
+    }
+  });
+}
+
+TEST(RemoteMismatch, IsNamedOnEveryRank) {
+  Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
+    const auto check = [&](const Case& odd, Words words) {
+      const Meeting arrived;
+      cluster.run({0, 1, 2, 0}, [&](const Communicator& world) {
+        const Trial trial(world.rank() == 1 ? odd : Case{.count = 1000}, world);
+        world.barrier();
+        // No rank's failure may reach a peer that is still in the first call.
+        arrived.arrive();
+        arrived.wait(4);
+        const auto calls = [&] {
+          trial.start(world);
+          trial.check();
+          world.barrier();
+        };
+        EXPECT_TRUE(throws(calls, ErrorCode::mismatch, {"#2", "rank 1"}));
+        EXPECT_LT(arrived.seconds_since_last_arrival(), 1);
+        trial.check_guards();
+        EXPECT_TRUE(throws([&] { world.barrier(); }, ErrorCode::mismatch, words));
+      });
+    };
+    check({.count = 0}, {"1000 x float32", " 0 x float32"});
+    check({.count = mib}, {"1000 x float32", "1048576 x float32"});
+    check({.count = 1000, .type = DataType::int32}, {"x float32", "x int32"});
+    check({.count = 1000, .op = Reduce::max}, {"sum", "max"});
+    check({.collective = Collective::broadcast, .count = 1000}, {"all_reduce", "broadcast"});
+  });
+}
+
+TEST(RemoteAbort, EndsEveryRanksWaitAndSparesOtherGroups) {
+  Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
+    const Meeting aborted;
+    cluster.run({0, 1, 2, 0}, [&](const Communicator& world) {
+      const Communicator doomed = world.subgroup({0, 1, 2, 3}, {.name = "doomed"});
+      if (world.rank() == 2) {
+        sleep_for(200ms);
+        aborted.arrive();
+        doomed.abort();
+      } else {
+        EXPECT_TRUE(throws([&] { run_case(doomed, {.count = 300'000}); }, ErrorCode::aborted,
+                           {"doomed", "rank 2"}));
+      }
+      EXPECT_LT(aborted.seconds_since_last_arrival(), 1);
+      check_briefly(world);
+    });
+  });
+}
+
+TEST(RemoteStop, ForLongerThanTheKeepAliveLimitIsNoFailure) {
+  Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
+    setenv("SHOAL_KEEPALIVE", "1", 1);
+    const Meeting busy;
+    const Meeting resumed;
+    Job job = cluster.launch({0, 1, 2}, [&](const Job::Self& /*self*/) {
+      const Communicator world = init();
+      world.barrier();
+      busy.arrive();
+      for (std::array done = {0}; done[0] == 0; world.all_reduce(done, done, Reduce::min)) {
+        run_case(world, {.count = mib, .floats = Floats::exact});
+        done[0] = resumed.arrivals();
+      }
+    });
+    busy.wait(3);
+    job.stop(1);
+    sleep_for(3500ms);
+    job.resume(1);
+    resumed.arrive();
+    job.finish();
+  });
+}
+
+// When busy, data is left unacknowledged. When idle, only the keep-alive can notice.
+void check_cut(bool busy) {
+  Cluster::with({.hosts = 3}, [&](const Cluster& cluster) {
+    setenv("SHOAL_KEEPALIVE", "2", 1);
+    const Meeting ready;
+    const Meeting cut;
+    const Meeting failed;
+    Job job = cluster.launch({0, 1, 2}, [&](const Job::Self& self) {
+      const Communicator world = init();
+      const Trial trial({.count = 100'000, .floats = Floats::exact}, world);
+      trial.start(world);
+      ready.arrive();
+      const auto work = [&] {
+        for (std::array data = {0};;)
+          busy ? trial.start(world) : world.recv(data, self.rank == 2 ? 0 : 2);
+      };
+      EXPECT_TRUE(throws(work, ErrorCode::peer_died, {self.rank == 2 ? "rank " : "rank 2 died"}));
+      EXPECT_LT(cut.seconds_since_last_arrival(), 2 + 2);
+      failed.arrive();
+      failed.wait(3);
+      if (self.rank == 2) return;
+      const Communicator survivors = world.shrink();
+      EXPECT_EQ(survivors.world_ranks(), std::vector({0, 1}));
+      check_briefly(survivors);
+    });
+    ready.wait(3);
+    sleep_for(100ms);
+    configure("ip", "link set dev " + Cluster::port(2) + " down");
+    cut.arrive();
+    job.finish();
+  });
+}
+
+TEST(Link, CutDuringACollectiveIsNamedWithinTheKeepAliveLimit) { check_cut(true); }
+
+TEST(Link, CutWhileIdleIsNamedWithinTheKeepAliveLimit) { check_cut(false); }
+
+TEST(Link, ThatLosesPacketsChangesNoResult) {
+  Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
+    // At the bridge, where the sender cannot see the drop.
+    configure("tc",
+              "qdisc add dev " + Cluster::port(1) + " root tbf rate 100mbit burst 8k limit 12k");
+    cluster.run({0, 1, 2}, check_briefly);
+    const std::string counters =
+        run_program({"tc", "-s", "qdisc", "show", "dev", Cluster::port(1)}).output;
+    EXPECT_TRUE(contains(counters, {"dropped "}));
+    EXPECT_FALSE(contains(counters, {"dropped 0,"}));
+  });
+}
+
+// Clients that reset, close, stay silent or send junk. Some stay as long as the process does.
+void send_strays(const std::string& host, int port) {
+  const auto dial = [&](const std::string& bytes) {
+    sockaddr_in address{AF_INET, htons(port), {inet_addr(host.c_str())}, {}};
+    const int client = checked(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
+    checked(connect(client, reinterpret_cast<sockaddr*>(&address), sizeof address), "connect");
+    send(client, bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    return client;
+  };
+  const int resetting = dial("ab");
+  const linger at_once{1, 0};
+  checked(setsockopt(resetting, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once), "setsockopt");
+  close(resetting);
+  close(dial(""));
+  dial("");
+  dial("x");
+  dial("GET / HTTP/1.1\r\nHost: localhost\r\nUser-Agent: a health check\r\nAccept: */*\r\n\r\n");
+  dial(std::string(5000, '\0'));
+  dial(std::string(5000, '\xff'));
+  std::string junk(20'000, 0);
+  for (std::size_t i = 0; i < junk.size(); ++i) junk[i] = static_cast<char>(mix(i));
+  dial(junk);
+
+  // Well-formed frames from somebody without the job's key.
+  const std::string farewell = bytes_of(Frame{.kind = Kind::farewell});
+  dial(farewell);
+  dial(bytes_of(Frame{.kind = Kind::greeting, .bytes = sizeof(detail::Greeting)}) +
+       bytes_of(detail::Greeting{{1, 2}, 1, 1, 0, 0}) + farewell);
+}
+
+TEST(Strays, AtTheMeetingPortAreIgnored) {
+  Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
+    const Meeting sent;
+    Job job = cluster.launch({0, 1}, [&](const Job::Self& self) {
+      if (self.rank == 1) sent.wait();
+      check_briefly(init({.timeout = 5s}));
+    });
+    cluster.on_host(
+        0, [] { await([] { return listening_ports() == std::vector{master_port + 1}; }); });
+    cluster.on_host(2, [&] { send_strays(cluster.address(0), master_port + 1); });
+    sent.arrive();
+    job.finish();
+  });
+}
+
+TEST(Strays, AtARanksListenerAreIgnored) {
+  Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
+    const Meeting ready;
+    const Meeting sent;
+    // Before the ranks have connected to each other, and after.
+    Job job = cluster.launch({0, 1}, [&](const Job::Self& /*self*/) {
+      const Communicator world = init({.timeout = 5s});
+      for (const int round : {1, 2}) {
+        ready.arrive();
+        sent.wait(round);
+        check_briefly(world);
+      }
+    });
+    for (const int round : {1, 2}) {
+      ready.wait(2 * round);
+      for (const int host : {0, 1}) {
+        std::vector<int> ports;
+        cluster.on_host(host, [&] { ports = listening_ports(); });
+        ASSERT_EQ(ports.size(), 1U);
+        cluster.on_host(2, [&] { send_strays(cluster.address(host), ports[0]); });
+      }
+      sent.arrive();
+    }
+    job.finish();
+  });
+}
+
+// Gives out a stream in pieces of random sizes.
+class Tape : public detail::Wire {
+ public:
+  Tape(std::string_view bytes, std::uint64_t seed) : rest(bytes), random_(seed) {}
+
+  std::size_t read(std::span<const iovec> pieces) override {
+    const std::size_t most = random_() % (std::size_t{2} << random_() % 16);
+    std::size_t moved = 0;
+    for (const iovec& piece : pieces) {
+      moved += rest.copy(static_cast<char*>(piece.iov_base), std::min(piece.iov_len, most - moved),
+                         moved);
+    }
+    rest.remove_prefix(moved);
+    return moved;
+  }
+  std::size_t write(std::span<const iovec> /*pieces*/) override { return 0; }
+  void watch_room(bool /*wanted*/) override {}
+  bool has_delivered() override { return true; }
+  void check_pulse(detail::Clock::time_point /*now*/) override {}
+
+  std::string_view rest;
+
+ private:
+  std::mt19937_64 random_;
+};
+
+// Writes the frames that it is given back into a stream.
+struct Recorder final : detail::Connection::Listener {
+  std::byte* begin(detail::Connection& /*connection*/, const Frame& frame) override {
+    if (frame.bytes > 4 * mib) throw std::length_error("a length was not bounded");
+    payload.assign(frame.bytes + guard.size(), guard[0]);
+    return reinterpret_cast<std::byte*>(payload.data());
+  }
+  void end(detail::Connection& /*connection*/, const Frame& frame) override {
+    EXPECT_TRUE(payload.ends_with(guard));
+    stream += bytes_of(frame) + payload.substr(0, frame.bytes);
+  }
+
+  const std::string guard = std::string(64, '#');
+  std::string payload;
+  std::string stream;
+};
+
+// The rules of the format, stated apart from the decoder.
+bool is_legal(const Frame& frame) {
+  if (frame.kind > Kind::farewell || frame.lane > 8 || frame.unused != 0) return false;
+  if (frame.kind == Kind::greeting) return frame.bytes == sizeof(detail::Greeting);
+  if (frame.kind == Kind::report && frame.bytes == sizeof(detail::Report)) return true;
+  if (frame.kind != Kind::data) return frame.bytes == 0;
+  return frame.bytes <= 4 * mib && frame.signature.collective() <= Collective::recv &&
+         frame.signature.type() <= DataType::boolean;
+}
+
+// Up to eight frames, of which about one in ten is damaged.
+std::string random_stream(std::mt19937_64& random) {
+  std::string stream;
+  for (std::size_t frames = 1 + random() % 8; frames > 0; --frames) {
+    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 7),
+                .lane = static_cast<std::uint8_t>(random() % 9),
+                .group = random()};
+    if (frame.kind == Kind::greeting) frame.bytes = sizeof(detail::Greeting);
+    if (frame.kind == Kind::report) frame.bytes = random() % 2 * sizeof(detail::Report);
+    if (frame.kind == Kind::data) frame.bytes = random() % (std::size_t{1} << random() % 16);
+    std::string header = bytes_of(frame);
+    if (random() % 10 == 0) header[random() % header.size()] = static_cast<char>(random());
+    stream += header;
+    for (std::size_t i = 0; i < frame.bytes; i += 8)
+      stream += bytes_of(random()).substr(0, frame.bytes - i);
+  }
+  if (random() % 4 == 0) stream.resize(random() % stream.size());
+  return stream;
+}
+
+TEST(Frames, ArriveWholeUpToTheFirstIllegalHeaderHoweverTheStreamIsCut) {
+  int refused = 0;
+  for (std::uint64_t seed = 0; seed < 4000; ++seed) {
+    std::mt19937_64 random(seed);
+    const std::string stream = random_stream(random);
+    std::size_t whole = 0;
+    bool legal = true;
+    for (Frame frame{}; legal && whole + sizeof frame <= stream.size();) {
+      std::memcpy(&frame, &stream[whole], sizeof frame);
+      legal = is_legal(frame);
+      const auto header = std::as_bytes(std::span(&frame, 1));
+      ASSERT_EQ(Frame::decode(header).has_value(), legal) << "seed " << seed;
+      ASSERT_FALSE(Frame::decode(header.first(random() % sizeof frame)));
+      if (!legal || whole + sizeof frame + frame.bytes > stream.size()) break;
+      whole += sizeof frame + frame.bytes;
+    }
+    refused += legal ? 0 : 1;
+
+    detail::Connection connection(std::make_unique<Tape>(stream, seed));
+    const auto& tape = static_cast<const Tape&>(*connection.wire());
+    Recorder recorder;
+    while (connection.is_open() && !tape.rest.empty()) connection.receive(recorder);
+    ASSERT_EQ(connection.is_open(), legal) << "seed " << seed;
+    ASSERT_TRUE(recorder.stream == stream.substr(0, whole)) << "seed " << seed;
+  }
+  EXPECT_GT(refused, 100);
+}
+
+}  // namespace
+}  // namespace shoal::test
