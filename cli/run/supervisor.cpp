@@ -78,6 +78,7 @@ class Supervisor {
   bool childless_ = false;
   std::vector<Failure> failures_;
   int interrupt_ = 0;
+  int ctrl_cs_ = 0;
   bool hurry_ = false;
   bool stopping_ = false;
   std::size_t stopped_ranks_ = 0;
@@ -214,7 +215,9 @@ void Supervisor::read_signals() {
     const auto signal = static_cast<int>(info.ssi_signo);
     if (signal == SIGCHLD || signal == SIGPIPE) continue;
     if (interrupt_ == 0) interrupt_ = signal;
-    if (signal == kill_job_signal()) hurry_ = true;
+    // The launcher counts Ctrl-Cs too, but two merge if it has not run in between.
+    const bool typed_again = signal == SIGINT && info.ssi_code == SI_KERNEL && ++ctrl_cs_ > 1;
+    if (signal == kill_job_signal() || typed_again) hurry_ = true;
   }
 }
 
