@@ -21,7 +21,9 @@ struct Fabric {
 
 // The same between hosts.
 struct Network {
-  static Network tcp(double bytes_per_second = 1.25e9) { return {25e-6, 4e-6, 0.25e-9, 1 / bytes_per_second}; }
+  static Network tcp(double bytes_per_second = 1.25e9) {
+    return {25e-6, 4e-6, 0.25e-9, 1 / bytes_per_second};
+  }
 
   double round;
   double message;
@@ -68,13 +70,15 @@ constexpr std::size_t chunk_bytes(Collective collective, int ranks) {
   return std::min(wanted, std::bit_floor(largest_round / static_cast<std::size_t>(ranks)));
 }
 
-// Between hosts a message costs a system call, so chunks are larger, unless the link is so slow that
-// they would take long to fill a pipeline.
+// Between hosts a message costs a system call, so chunks are larger, unless the link is so slow
+// that they would take long to fill a pipeline.
 inline std::size_t chunk_bytes(Collective collective, const Topology& topology) {
   if (!topology.spans_hosts()) return chunk_bytes(collective, topology.ranks);
-  const auto in_a_moment = static_cast<std::size_t>(std::min(400e-6 / topology.networks[0].byte, 1e9));
+  const auto in_a_moment =
+      static_cast<std::size_t>(std::min(400e-6 / topology.networks[0].byte, 1e9));
   const std::size_t wanted = std::clamp<std::size_t>(in_a_moment, 32 << 10, 256 << 10);
-  return std::bit_floor(std::min(wanted, 4 * largest_round / static_cast<std::size_t>(topology.ranks)));
+  return std::bit_floor(
+      std::min(wanted, 4 * largest_round / static_cast<std::size_t>(topology.ranks)));
 }
 
 // Between hosts, this many passes of each lane are under way at once. So a link stays busy while a
