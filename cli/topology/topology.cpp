@@ -38,19 +38,19 @@ std::string counted(std::size_t count, std::string_view noun) {
 }
 
 constexpr std::size_t columns = 7;
-using Row = std::array<std::string, columns>;
+using RankRow = std::array<std::string, columns>;
 
 // Leaves out the columns that are empty below the heading.
-void print_rows(const Row& heading, const std::vector<Row>& rows) {
+void print_rows(const RankRow& heading, const std::vector<RankRow>& rows) {
   constexpr std::size_t widest = 40;  // One long cell must not push every other row apart.
   std::array<std::size_t, columns> widths{};
-  for (const Row& row : rows) {
+  for (const RankRow& row : rows) {
     for (std::size_t i = 0; i < columns; ++i) {
       if (row[i].empty()) continue;
       widths[i] = std::max({widths[i], heading[i].size(), std::min(row[i].size(), widest)});
     }
   }
-  const auto print = [&](const Row& row) {
+  const auto print = [&](const RankRow& row) {
     std::string line;
     for (std::size_t i = 0; i < columns; ++i) {
       if (widths[i] > 0) line += fmt::format("{:{}}  ", row[i].empty() ? "-" : row[i], widths[i]);
@@ -58,7 +58,7 @@ void print_rows(const Row& heading, const std::vector<Row>& rows) {
     fmt::print("{}\n", line.erase(line.find_last_not_of(' ') + 1));
   };
   print(heading);
-  for (const Row& row : rows) print(row);
+  for (const RankRow& row : rows) print(row);
 }
 
 void print_summary(const std::string& file, const RankTable& table) {
@@ -68,7 +68,7 @@ void print_summary(const std::string& file, const RankTable& table) {
     ranks[host].push_back(rank++);
     devices[host].push_back(device);
   }
-  std::vector<Row> rows;
+  std::vector<RankRow> rows;
   for (std::size_t i = 0; i < table.hosts.size(); ++i) {
     const RankTable::Host& host = table.hosts[i];
     rows.push_back({std::to_string(i), host.id, host.address,

@@ -20,7 +20,7 @@ int longest_distance(Seat seat) {
   return static_cast<int>(std::bit_floor(static_cast<unsigned>(seat.size - 1)));
 }
 
-void reduce_scatter(ScheduleBuilder& steps, Seat seat) {
+void reduce_scatter_rounds(ScheduleBuilder& steps, Seat seat) {
   for (int distance = 1; distance < seat.size; distance *= 2) {
     const End held = distance == 1 ? input : scratch;
     const bool last = distance == longest_distance(seat);
@@ -34,7 +34,7 @@ void reduce_scatter(ScheduleBuilder& steps, Seat seat) {
 }
 
 // The reduce-scatter, backwards.
-void all_gather(ScheduleBuilder& steps, Seat seat) {
+void all_gather_rounds(ScheduleBuilder& steps, Seat seat) {
   for (int distance = longest_distance(seat); distance >= 1; distance /= 2) {
     steps.next_round();
     steps.copy(crossing(seat, seat.rank, distance), output, peer(seat.behind(distance)));
@@ -59,21 +59,21 @@ Slices still_lacking(Seat seat, int rank, int distance) {
 
 Schedule nhr_all_reduce(Seat seat) {
   ScheduleBuilder steps(seat.size);
-  reduce_scatter(steps, seat);
-  all_gather(steps, seat);
+  reduce_scatter_rounds(steps, seat);
+  all_gather_rounds(steps, seat);
   return steps.finish();
 }
 
 Schedule nhr_reduce_scatter(Seat seat) {
   ScheduleBuilder steps(seat.size);
-  reduce_scatter(steps, seat);
+  reduce_scatter_rounds(steps, seat);
   return steps.finish();
 }
 
 Schedule nhr_all_gather(Seat seat) {
   ScheduleBuilder steps(seat.size);
   steps.copy({seat.rank}, input, output);
-  all_gather(steps, seat);
+  all_gather_rounds(steps, seat);
   return steps.finish();
 }
 

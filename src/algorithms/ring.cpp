@@ -5,7 +5,7 @@ namespace shoal::detail {
 namespace {
 
 // Each slice starts just past its owner, and gains a contribution at every stop on its way round.
-void reduce_scatter(ScheduleBuilder& steps, Seat seat) {
+void reduce_scatter_round_the_ring(ScheduleBuilder& steps, Seat seat) {
   for (int round = 1; round < seat.size; ++round) {
     const bool last = round == seat.size - 1;
     steps.next_round();
@@ -16,7 +16,7 @@ void reduce_scatter(ScheduleBuilder& steps, Seat seat) {
 }
 
 // Each round passes on the slice that arrived in the round before.
-void all_gather(ScheduleBuilder& steps, Seat seat, End own) {
+void all_gather_round_the_ring(ScheduleBuilder& steps, Seat seat, End own) {
   for (int round = 0; round < seat.size - 1; ++round) {
     steps.next_round();
     steps.copy({seat.behind(round)}, round == 0 ? own : output, peer(seat.ahead(1)));
@@ -28,20 +28,20 @@ void all_gather(ScheduleBuilder& steps, Seat seat, End own) {
 
 Schedule ring_all_reduce(Seat seat) {
   ScheduleBuilder steps(seat.size);
-  reduce_scatter(steps, seat);
-  all_gather(steps, seat, output);
+  reduce_scatter_round_the_ring(steps, seat);
+  all_gather_round_the_ring(steps, seat, output);
   return steps.finish();
 }
 
 Schedule ring_reduce_scatter(Seat seat) {
   ScheduleBuilder steps(seat.size);
-  reduce_scatter(steps, seat);
+  reduce_scatter_round_the_ring(steps, seat);
   return steps.finish();
 }
 
 Schedule ring_all_gather(Seat seat) {
   ScheduleBuilder steps(seat.size);
-  all_gather(steps, seat, input);
+  all_gather_round_the_ring(steps, seat, input);
   steps.copy({seat.rank}, input, output);
   return steps.finish();
 }

@@ -13,7 +13,7 @@
 namespace shoal::detail {
 namespace {
 
-constexpr std::array<char, 8> magic = {'s', 'h', 'o', 'a', 'l', 'r', 'o', 'o'};
+constexpr std::array<char, 8> token_magic = {'s', 'h', 'o', 'a', 'l', 'r', 'o', 'o'};
 constexpr std::uint64_t format_version = 1;
 
 struct Contents {
@@ -52,7 +52,7 @@ std::uint64_t this_host() {
 }
 
 RootInfo make_token(const std::vector<Endpoint>& door) {
-  Contents contents{magic, format_version, 0, this_host(), {}, {}, {}};
+  Contents contents{token_magic, format_version, 0, this_host(), {}, {}, {}};
   std::copy_n(door.begin(), std::min(door.size(), contents.door.size()), contents.door.begin());
   fill_random(std::as_writable_bytes(std::span(contents.secret)));
   contents.checksum = checksum_of(contents);
@@ -61,7 +61,7 @@ RootInfo make_token(const std::vector<Endpoint>& door) {
 
 std::string read_token(const RootInfo& info, std::string_view source) {
   const auto contents = std::bit_cast<Contents>(info);
-  if (contents.magic != magic || contents.checksum != checksum_of(contents)) {
+  if (contents.magic != token_magic || contents.checksum != checksum_of(contents)) {
     fail(ErrorCode::invalid_argument,
          "init: {} is not valid. All {} bytes must reach every rank unchanged.", source,
          sizeof info);

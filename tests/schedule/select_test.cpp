@@ -27,8 +27,8 @@ Cost cost(Collective collective, const char* name, const Topology& topology, std
                  bytes);
 }
 
-const Algorithm& choice(Collective collective, const Topology& topology, std::size_t bytes,
-                        bool floats = false, Preference preference = {}) {
+const Algorithm& algorithm_for(Collective collective, const Topology& topology, std::size_t bytes,
+                               bool floats = false, Preference preference = {}) {
   const auto candidates =
       Selector(collective, topology).candidates(size_class(bytes), floats, preference);
   return *candidates[best_of(candidates)].algorithm;
@@ -149,23 +149,25 @@ TEST(Selector, SizeClassesRunFromOnePowerOfTwoToTheNext) {
 TEST(Selector, TakesOneShotWhenSmallAndTwoShotWhenLarge) {
   for (const int ranks : {4, 8, 16}) {
     const Topology topology = Topology::one_host(ranks);
-    EXPECT_EQ(choice(C::all_reduce, topology, 8, true).name(), "mesh one-shot");
-    EXPECT_EQ(choice(C::all_reduce, topology, 1 << 26, true).name(), "mesh two-shot");
+    EXPECT_EQ(algorithm_for(C::all_reduce, topology, 8, true).name(), "mesh one-shot");
+    EXPECT_EQ(algorithm_for(C::all_reduce, topology, 1 << 26, true).name(), "mesh two-shot");
   }
 }
 
 TEST(Selector, FollowsWhatTheFabricChargesFor) {
-  EXPECT_EQ(choice(C::all_reduce, on(24, only(&Fabric::round)), 1024).name(), "mesh one-shot");
-  EXPECT_NE(choice(C::all_reduce, on(24, only(&Fabric::byte_sent)), 1024).name(), "mesh one-shot");
-  EXPECT_EQ(choice(C::barrier, on(24, only(&Fabric::message)), 0).name(), "nhr");
+  EXPECT_EQ(algorithm_for(C::all_reduce, on(24, only(&Fabric::round)), 1024).name(),
+            "mesh one-shot");
+  EXPECT_NE(algorithm_for(C::all_reduce, on(24, only(&Fabric::byte_sent)), 1024).name(),
+            "mesh one-shot");
+  EXPECT_EQ(algorithm_for(C::barrier, on(24, only(&Fabric::message)), 0).name(), "nhr");
   // Off a power of two, RHD's folding costs it rounds and bytes that NHR does not spend.
   const Fabric network{1e-6, 5e-6, 1e-9, 1e-9, 1e-11, false};
-  EXPECT_EQ(choice(C::all_reduce, on(24, network), 1 << 18).name(), "nhr");
-  EXPECT_EQ(choice(C::broadcast, on(8, only(&Fabric::byte_sent)), 1 << 28).name(), "ring");
+  EXPECT_EQ(algorithm_for(C::all_reduce, on(24, network), 1 << 18).name(), "nhr");
+  EXPECT_EQ(algorithm_for(C::broadcast, on(8, only(&Fabric::byte_sent)), 1 << 28).name(), "ring");
 }
 
 TEST(Selector, TakesFewRoundsAndMessagesForThousandsOfRanks) {
-  const Family family = choice(C::all_reduce, Topology::one_host(4096), 1024).family;
+  const Family family = algorithm_for(C::all_reduce, Topology::one_host(4096), 1024).family;
   EXPECT_TRUE(family == Family::rhd || family == Family::nhr) << to_string(family);
 }
 
@@ -197,10 +199,10 @@ TEST(Selector, ChoosesTheQuickestThatIsAllowed) {
 TEST(Selector, ReducesFloatsByMeshEvenWhenItIsSlower) {
   const Topology topology = on(64, only(&Fabric::message));
   for (const Collective collective : {C::all_reduce, C::reduce, C::reduce_scatter}) {
-    EXPECT_NE(choice(collective, topology, 1024, /*floats=*/false).family, Family::mesh);
-    EXPECT_EQ(choice(collective, topology, 1024, /*floats=*/true).family, Family::mesh);
+    EXPECT_NE(algorithm_for(collective, topology, 1024, /*floats=*/false).family, Family::mesh);
+    EXPECT_EQ(algorithm_for(collective, topology, 1024, /*floats=*/true).family, Family::mesh);
   }
-  EXPECT_NE(choice(C::all_gather, topology, 1024, /*floats=*/true).family, Family::mesh);
+  EXPECT_NE(algorithm_for(C::all_gather, topology, 1024, /*floats=*/true).family, Family::mesh);
 }
 
 TEST(Selector, ObeysForcingWhereItAppliesUnlessReproducibleFloatsForbidIt) {
@@ -213,9 +215,10 @@ TEST(Selector, ObeysForcingWhereItAppliesUnlessReproducibleFloatsForbidIt) {
       });
       for (const auto& [floats, reproducible] :
            {std::pair(false, false), {false, true}, {true, false}, {true, true}}) {
-        const Algorithm& got = choice(collective, topology, bytes, floats, {family, reproducible});
+        const Algorithm& got =
+            algorithm_for(collective, topology, bytes, floats, {family, reproducible});
         if (!exists) {
-          EXPECT_EQ(&got, &choice(collective, topology, bytes, floats));
+          EXPECT_EQ(&got, &algorithm_for(collective, topology, bytes, floats));
         } else {
           const bool forbidden = floats && reproducible && reduces(collective);
           EXPECT_EQ(got.family, forbidden ? Family::mesh : family);

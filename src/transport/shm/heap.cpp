@@ -10,7 +10,7 @@
 namespace shoal::detail {
 namespace {
 
-constexpr std::size_t kept_bytes = std::size_t{8} << 20;
+constexpr std::size_t kept_heap_bytes = std::size_t{8} << 20;
 // MADV_COLLAPSE, which Linux has had since 6.1 but C libraries took longer to name.
 constexpr int collapse_into_huge_pages = 25;
 
@@ -30,7 +30,7 @@ Heap::Heap(const Heap* inherited)
     : inherited_(inherited),
       file_(make_memory_file("shoal-heap", Region::bytes)),
       region_(file_.get(), 0),
-      arena_(region_, kept_bytes) {}
+      arena_(region_, kept_heap_bytes) {}
 
 Heap& Heap::of_this_process() {
   // Never destroyed, since static objects may hold its memory. No lock, which a fork could copy.
