@@ -30,7 +30,14 @@ Doors& doors() {
 RootInfo make_token_with_door(const Settings& settings) {
   std::vector<Endpoint> addresses = outside_addresses(settings);
   if (addresses.empty() || settings.transport == Transport::shm) return make_token();
-  Descriptor door = listen_at(Endpoint().with_port(chosen_port().value_or(0)));
+  const std::uint16_t port = chosen_port().value_or(0);
+  Descriptor door;
+  try {
+    door = listen_at(Endpoint().with_port(port));
+  } catch (const Error&) {
+    // Another root info may hold it. The port travels in the token, so any will do.
+    door = listen_at(Endpoint());
+  }
   for (Endpoint& each : addresses) each.port = Endpoint::local_end(door).port;
   const RootInfo info = make_token(addresses);
   const std::lock_guard lock(doors().mutex);

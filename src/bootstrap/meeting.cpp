@@ -45,6 +45,8 @@ std::optional<std::vector<Descriptor>> visit(const Meeting& meeting, const std::
     if (closed)
       fail(ErrorCode::peer_died, "init: rank {} died while the job was starting.", *host_rank);
     if (!packet) {
+      // Some other service may hold the port, while the host starts right here.
+      if (host.is_remote() && !host_rank && Socket::connect(name_for(token))) return std::nullopt;
       if (Clock::now() < deadline) continue;
       if (std::exchange(gave_up, true)) {
         fail(ErrorCode::timeout, "init: timed out after {:g} s: {} does not answer.",
@@ -101,7 +103,7 @@ std::vector<Descriptor> meet(const Meeting& meeting) {
     std::optional<Socket> socket = Socket::connect(name);
     const std::vector<Endpoint> door =
         !socket && meeting.find_door ? meeting.find_door() : std::vector<Endpoint>();
-    if (auto remote = Socket::dial(door)) {
+    if (auto remote = Socket::dial(door, meeting.may_be_here)) {
       // The door opens after the name, so if the host is here, this finds it now.
       socket = Socket::connect(name);
       if (!socket) socket = std::move(remote);

@@ -61,7 +61,7 @@ std::optional<Socket> Socket::accept() const {
   return std::nullopt;
 }
 
-std::optional<Socket> Socket::dial(const std::vector<Endpoint>& addresses) {
+std::optional<Socket> Socket::dial(const std::vector<Endpoint>& addresses, bool route_is_optional) {
   std::vector<Descriptor> attempts;
   std::size_t unreachable = 0;
   for (const Endpoint& address : addresses) {
@@ -71,7 +71,7 @@ std::optional<Socket> Socket::dial(const std::vector<Endpoint>& addresses) {
       ++unreachable;
     }
   }
-  if (unreachable != 0 && unreachable == addresses.size()) {
+  if (!route_is_optional && unreachable != 0 && unreachable == addresses.size()) {
     fail(ErrorCode::unsupported,
          "init: the job meets in another host, at {}, and this one has no route there.",
          addresses.front().text());

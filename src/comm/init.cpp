@@ -35,6 +35,7 @@ void meet_at_rank_0(Meeting& meeting, const std::string& host, std::uint16_t por
   meeting.may_host = meeting.rank == 0;
   if (!meeting.may_host) {
     meeting.find_door = [=] { return Endpoint::resolve(host, port); };
+    meeting.may_be_here = true;
     return;
   }
   meeting.open_door = [=] {

@@ -42,7 +42,12 @@ Exchange::~Exchange() {
 // Closing a socket with unread input discards its unsent output, so that must be out first.
 void Exchange::leave() try {
   const NoCancellation no_cancellation;
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(mutex_, std::defer_lock);
+  // A signal handler that exits may have interrupted this very thread, with the lock held.
+  for (const Clock::time_point limit = Clock::now() + 1s; !lock.try_lock();
+       std::this_thread::yield()) {
+    if (Clock::now() > limit) return;
+  }
   for (const int peer : remote_) {
     if (remote_.size() > most_dialled_for_news && !switchboard_.is_connected(peer)) continue;
     if (Line* line = switchboard_.any_line(peer)) line->send({.kind = Kind::farewell});
@@ -130,7 +135,7 @@ bool Exchange::send(Channel& channel, int path, Signature signature, std::span<i
                     pieces);
   channel.queued_until = channel.out->queued();
   channel.sent += credit_for(bytes);
-  ++channel.contact->messages_sent;
+  ++channel.contact->messages_sent.at(path);
   return true;
 }
 
@@ -189,7 +194,7 @@ void Exchange::end(Line& line, const Frame& frame) {
   if (frame.kind != Kind::data) return;
   if (channel.received - channel.taken >= window) return line.close();
   channel.received += credit_for(frame.bytes);
-  ++channel.contact->messages_arrived;
+  ++channel.contact->messages_arrived.at(line.path);
   channel.in = &line;
   Parcel* const parcel = line.parcel.get();
   (channel.first ? channel.last->next : channel.first) = std::move(line.parcel);
@@ -210,8 +215,10 @@ void Exchange::send_report(Line& line, std::uint64_t group) {
 void Exchange::probe(std::uint64_t group, int peer) {
   const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex_);
-  if (std::exchange(parties_[group].contacts[peer].probed, true)) return;
+  bool& probed = parties_[group].contacts[peer].probed;
+  if (probed) return;
   if (Line* line = switchboard_.any_line(peer)) line->send({.kind = Kind::probe, .group = group});
+  probed = true;
 }
 
 void Exchange::announce(const Post& post, std::span<const int> peers) try {
@@ -231,10 +238,12 @@ std::unique_ptr<Report> Exchange::take_report(std::uint64_t group, int peer) {
   const auto found = contacts.find(peer);
   if (found == contacts.end()) return nullptr;
   Contact& contact = found->second;
+  if (!contact.report) return nullptr;
+  const auto& arrived = contact.messages_arrived;
   // A failure need not wait for messages that a dying process may never deliver.
-  const bool believed =
-      contact.report && (contact.messages_arrived >= contact.report->messages_sent ||
-                         switchboard_.life_of(peer, Clock::now()) != Life::alive);
+  const bool believed = std::equal(arrived.begin(), arrived.end(),
+                                   contact.report->messages_sent.begin(), std::greater_equal()) ||
+                        switchboard_.life_of(peer, Clock::now()) != Life::alive;
   return believed ? std::move(contact.report) : nullptr;
 }
 
@@ -248,10 +257,10 @@ std::optional<Signature> Exchange::unread(std::uint64_t group, int peer) {
 }
 
 Life Exchange::life_of(int peer) {
+  const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex_);
   const Clock::time_point now = Clock::now();
   if (now >= next_pulse_) {
-    const NoCancellation no_cancellation;
     next_pulse_ = now + 250ms;
     switchboard_.check_pulses(now);
   }

@@ -44,8 +44,8 @@ class Exchange final : private Switchboard::Client {
   // One peer in one group.
   struct Contact {
     std::map<int, Channel> channels;
-    std::uint64_t messages_sent = 0;
-    std::uint64_t messages_arrived = 0;
+    std::array<std::uint64_t, most_paths> messages_sent{};
+    std::array<std::uint64_t, most_paths> messages_arrived{};
     std::unique_ptr<Report> report;
     bool probed = false;  // And not yet answered.
   };

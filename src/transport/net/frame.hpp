@@ -55,7 +55,8 @@ struct Greeting {
 struct Report {
   static constexpr std::size_t depth = 32;
 
-  std::uint64_t messages_sent;  // To the receiver, who believes the rest once all have arrived.
+  // To the receiver, on each path. It believes the rest once all have arrived.
+  std::array<std::uint64_t, most_paths> messages_sent;
   std::uint64_t order;
   std::uint64_t started;
   std::uint64_t finished;

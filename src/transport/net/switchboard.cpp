@@ -11,7 +11,8 @@ namespace {
 
 using Kind = Frame::Kind;
 
-// Beyond these, the oldest connection that has not shown the key is dropped.
+// Beyond these and all that our peers could make, the oldest connection that has not shown the key
+// is dropped.
 constexpr std::size_t most_strangers = 64;
 // After one connection has ended, the others may still hold the peer's last words.
 constexpr std::chrono::milliseconds grace(50);
@@ -31,9 +32,10 @@ Switchboard::Switchboard(std::unique_ptr<Carrier> carrier, int rank, Key key, Ad
 // share packets; the higher one waits to learn it.
 void Switchboard::dial(int peer, int path) {
   Peer& known = peers_[peer];
-  if (known.ending != Wire::State::open || std::exchange(known.dialled.at(path), true)) return;
+  if (known.ending != Wire::State::open || known.dialled.at(path)) return;
   const int network = path / most_stripes;
   Line& line = lines_.emplace_back(carrier_->dial(network, addresses_[peer].at(network)));
+  known.dialled.at(path) = true;
   line.peer = peer;
   line.path = path;
   if (known.first == nullptr) known.first = &line;
@@ -115,7 +117,15 @@ void Switchboard::note_end(Line& line) {
 bool Switchboard::pump(Line& line) {
   if (line.wire() == nullptr) return false;
   const bool flushed = line.flush();
-  const bool received = line.receive(*this);
+  bool received = true;
+  try {
+    received = line.receive(*this);
+  } catch (...) {
+    // Where it stopped in the stream is lost, and going on could deliver a message twice.
+    line.close();
+    note_end(line);
+    throw;
+  }
   if (!line.is_open()) note_end(line);
   return flushed || received;
 }
@@ -129,7 +139,7 @@ bool Switchboard::pump_all() {
     moved |= pump(static_cast<Line&>(*static_cast<Connection*>(wire->owner)));
   for (auto& wire : accepted_) moved |= pump(strangers_.emplace_back(std::move(wire)));
   strangers_.remove_if([](const Line& each) { return !each.is_open(); });
-  while (strangers_.size() > most_strangers) strangers_.pop_front();
+  while (strangers_.size() > most_strangers + peers_.size() * most_paths) strangers_.pop_front();
   return moved;
 }
 
@@ -150,9 +160,13 @@ bool Switchboard::has_delivered(bool known_peers_only) {
   });
 }
 
-Life Switchboard::life_of(int peer, Clock::time_point now) const {
+Life Switchboard::life_of(int peer, Clock::time_point now) {
   const Peer& known = peers_[peer];
   if (known.ending == Wire::State::open || now < known.ended_at + grace) return Life::alive;
+  // We may not have run during the grace.
+  bool unread = false;
+  for (Line& line : lines_) unread |= line.peer == peer && pump(line);
+  if (unread && known.ending != Wire::State::silent) return Life::alive;
   return known.leaving ? Life::left : Life::died;
 }
 

@@ -59,7 +59,7 @@ class Switchboard final : private Connection::Listener {
 
   // Whether the peer has answered, as opposed to being unknown so far.
   bool has_heard(int peer) const { return peers_[peer].heard; }
-  Life life_of(int peer, Clock::time_point now) const;
+  Life life_of(int peer, Clock::time_point now);
   std::string cause_of_death(int peer) const;
 
  private:
