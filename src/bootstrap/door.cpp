@@ -7,6 +7,7 @@
 #include "bootstrap/interfaces.hpp"
 #include "bootstrap/launcher.hpp"
 #include "bootstrap/token.hpp"
+#include "shoal/error.hpp"
 
 namespace shoal::detail {
 namespace {

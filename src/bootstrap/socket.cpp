@@ -153,7 +153,8 @@ Socket::Arrival Socket::receive_remote() const {
     if (bytes <= 0) return {.closed = closed};
   }
   std::optional<Packet> packet = Packet::decode(std::exchange(partial_, {}));
-  return {.closed = !packet, .packet = std::move(packet)};
+  const bool closed = !packet;
+  return {.closed = closed, .packet = std::move(packet)};
 }
 
 Socket::Arrival Socket::receive() const {

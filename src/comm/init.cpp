@@ -65,7 +65,7 @@ Communicator join_by_table(const std::filesystem::path& file, int rank,
   for (const auto& each : table.ranks) contents.add(each.host).add(each.device);
   for (const auto& each : table.hosts)
     contents.add(each.id).add(each.address).add(each.port.value_or(0));
-  const std::string token = token_from_environment(
+  std::string token = token_from_environment(
       fmt::format("table={:x};{}", contents.value(), launch ? launch->identity : ""));
   Meeting meeting{.rank = rank, .size = size, .token = [&] { return token; }};
   // One machine may play all the servers. Then the table's addresses are not ours, and are left
@@ -85,7 +85,7 @@ Communicator join_by_table(const std::filesystem::path& file, int rank,
 
 Communicator join_by_root_info(const Start& start, const RootInfo& info, std::string_view source,
                                int rank, int size) {
-  const std::string token = read_token(info, source);
+  std::string token = read_token(info, source);
   const Descriptor door = take_door(token);
   return start.join({.rank = rank,
                      .size = size,
@@ -167,7 +167,7 @@ Communicator init(const Options& options) {
     fail(ErrorCode::invalid_argument,
          "init: the job spans several hosts. Set MASTER_ADDR to rank 0's, on every rank.");
   }
-  const std::string token = detail::token_from_environment(launch->identity);
+  std::string token = detail::token_from_environment(launch->identity);
   if (token.empty() && launch->size > 1) {
     fail(ErrorCode::invalid_argument,
          "init: nothing tells this job from others. Set SHOAL_TOKEN or MASTER_PORT, the same on "

@@ -34,8 +34,8 @@ Membership::~Membership() {
       Abandoned* earlier;
     };
     static std::atomic<Abandoned*> last{nullptr};
-    auto* abandoned = new Abandoned{std::move(helper), std::move(group), nullptr};
-    abandoned->earlier = last.exchange(abandoned);
+    auto* abandoned = new (std::nothrow) Abandoned{std::move(helper), std::move(group), nullptr};
+    if (abandoned != nullptr) abandoned->earlier = last.exchange(abandoned);
     return;
   }
   try {

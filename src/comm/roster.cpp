@@ -76,11 +76,10 @@ int Roster::networks() const {
 Meeting Roster::meeting_of_neighbours() const {
   const std::uint64_t locality = cards_[rank_].locality;
   const auto is_near = [&](const Card& card) { return card.locality == locality; };
-  const std::string token =
-      fmt::format("{:x}-{:x}-{:x}", cards_[0].key[0], cards_[0].key[1], locality);
+  std::string token = fmt::format("{:x}-{:x}-{:x}", cards_[0].key[0], cards_[0].key[1], locality);
   return {.rank = static_cast<int>(std::count_if(cards_.begin(), cards_.begin() + rank_, is_near)),
           .size = static_cast<int>(std::count_if(cards_.begin(), cards_.end(), is_near)),
-          .token = [token] { return token; },
+          .token = [token]() mutable { return token; },
           .timeout = settings_.timeout};
 }
 

@@ -57,9 +57,9 @@ std::vector<Communicator> Start::all_at_once(int size) const {
   std::vector<std::shared_ptr<Helper>> helpers(size);
   if (forces_network() && size > 1) {
     std::vector<Roster> rosters;
-    std::vector<std::string> cards;
+    std::vector<std::string> cards(size);
     for (int rank = 0; rank < size; ++rank) {
-      cards.push_back(rosters.emplace_back(settings_, rank).make_card(Endpoint::loopback(), true));
+      cards[rank] = rosters.emplace_back(settings_, rank).make_card(Endpoint::loopback(), true);
     }
     for (int rank = 0; rank < size; ++rank) {
       rosters[rank].read_cards(cards);

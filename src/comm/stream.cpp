@@ -97,9 +97,8 @@ class Stream::Queue : public std::enable_shared_from_this<Queue> {
     }
     ~Followers() {
       if (!outermost_) return;
-      for (std::size_t next = 0; next < due_.size(); ++next) {
-        const auto [follower, outcome] = std::move(due_[next]);
-        follower(outcome);
+      while (!due_.empty()) {
+        for (const auto& [follower, outcome] : std::exchange(due_, {})) follower(outcome);
       }
       current_ = nullptr;
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <vector>
 
@@ -92,7 +93,8 @@ inline double first_lane_share(const Topology& topology) {
 
 // Where the lanes meet in a slice of this length. It is on a cache line, so between two elements.
 inline std::size_t first_lane_bytes(double share, std::size_t slice_bytes) {
-  const auto lines = static_cast<std::size_t>(share * static_cast<double>(slice_bytes) / 64 + 0.5);
+  const auto lines =
+      static_cast<std::size_t>(std::round(share * static_cast<double>(slice_bytes) / 64));
   return std::min(lines * 64, slice_bytes);
 }
 

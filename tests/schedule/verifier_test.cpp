@@ -11,7 +11,7 @@ namespace {
 
 using C = Collective;
 
-Step copy(End from, End to, int round = 0, Slices slices = {}) {
+Step copy(End from, End to, int round = 0, const Slices& slices = {}) {
   return {round, slices, {from}, {to}};
 }
 
