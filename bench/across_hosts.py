@@ -7,12 +7,13 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+import chart
 from cluster import Cluster, cluster
 from jobs import COLLECTIVES, SIZES, Cell, Contender, measure
 from one_host import GRID, HEAP, shoal
-from page import BUILD, machine, publish
+from page import BUILD, PAGE, ROOT, machine, publish
 from peers import Peers
-from results import Results, size_text, table
+from results import Results, size_text, table, time_text
 
 # A shaped link is steady, and each sample takes seconds.
 ROUNDS = 2
@@ -30,20 +31,63 @@ def times(ours: Sequence[Contender], hosts: Cluster, cell: Cell) -> dict[str, fl
     return {each.name: results.time(cell, each.name) for each in ours}
 
 
-def predicted(hosts: Cluster, cell: Cell) -> float:
-    ranks = len(hosts.hosts)
-    arguments = f"explain {cell[0]} --ranks {ranks} --hosts {ranks} --bytes {cell[1]} --json"
-    environment = os.environ | {"SHOAL_BANDWIDTH": hosts.bandwidth(range(len(hosts.rates)))}
+def explain(cell: Cell, ranks: int, hosts: int, bandwidth: str) -> tuple[str, float]:
+    """The chosen algorithm and its predicted time."""
+    arguments = f"explain {cell[0]} --ranks {ranks} --hosts {hosts} --bytes {cell[1]} --json"
+    environment = os.environ | {"SHOAL_BANDWIDTH": bandwidth}
     output = subprocess.check_output([BUILD / "bin/shoal", *arguments.split()], env=environment)
     explanation = json.loads(output)
-    chosen = (e for e in explanation["candidates"] if e["algorithm"] == explanation["choice"])
-    return float(next(chosen)["seconds"])
+    seconds = {each["algorithm"]: each["seconds"] for each in explanation["candidates"]}
+    return explanation["choice"], seconds[explanation["choice"]]
+
+
+def predicted(hosts: Cluster, cell: Cell) -> float:
+    size = len(hosts.hosts)
+    return explain(cell, size, size, hosts.bandwidth(range(len(hosts.rates))))[1]
+
+
+def predictions(_peers: Peers, _rounds: int) -> None:
+    sizes = (64 << 10, 64 << 20)
+    rows = []
+    for ranks in (64, 256, 1024, 4096):
+        choices = (explain(("all_reduce", size), ranks, ranks // 8, "net=25Gbit") for size in sizes)
+        rows.append([f"{ranks:,}", *(f"{time_text(time)} µs, {name}" for name, time in choices)])
+    publish("predictions", [table(["Ranks", *map(size_text, sizes)], rows)])
+
+
+def hierarchy(peers: Peers, rounds: int) -> None:
+    if not may_make_hosts():
+        return
+    rate, cells = 1000, [("all_reduce", 64 << 10), ("all_reduce", 16 << 20)]
+    find_python = [str(ROOT / "dev"), "python", "-c", "import sys; print(sys.executable)"]
+    gloo = [
+        subprocess.check_output(find_python, text=True).strip(),
+        str(ROOT / "bench/grid/gloo.py"),
+    ]
+    with cluster(2, [rate]) as hosts:
+        rivals = [
+            hosts.job("Gloo", gloo, 2, GLOO_SOCKET_IFNAME="net0"),
+            *peers.on_two_hosts(*hosts.hosts),
+        ]
+        samples = measure([*rivals, hosts.shoal(HEAP, [0], each=2)], 4, cells, rounds)
+    results = Results(samples, [each.name for each in rivals])
+    names = [*results.peers, HEAP]
+    rows = [
+        [
+            size_text(cell[1]),
+            *(time_text(results.time(cell, name)) for name in names),
+            f"**{results.ratio(cell, HEAP):.2f}x**",
+        ]
+        for cell in cells
+    ]
+    intro = f"In µs, at {rate} Mbit/s. {rounds} rounds on {machine()}."
+    publish("hierarchy", [intro, table(["", *names, "Over the better"], rows)])
 
 
 def two_networks(_peers: Peers, _rounds: int) -> None:
     if not may_make_hosts():
         return
-    rows = []
+    rows, bars = [], {}
     for rates in ((100, 100), (150, 50)):
         with cluster(4, rates) as hosts:
             ours = [
@@ -56,8 +100,10 @@ def two_networks(_peers: Peers, _rounds: int) -> None:
         reached = [LARGE * 3 / 4 * 8e-6 / each for each in seconds.values()]
         share = f"**{reached[-1] / sum(rates):.0%}**"
         label = f"{rates[0]} + {rates[1]}"
+        bars[f"Networks of {label} Mbit/s"] = (sum(rates), reached)
         rows.append([label, *(f"{each:.0f}" for each in reached), share, f"{model:.2f}"])
     head = ["Mbit/s", "Mesh on the first", "NHR on the second", "Both, as chosen", "Of the sum"]
+    (PAGE.parent / "networks.svg").write_text(chart.draw_rates(bars, head[1:4]))
     publish("two-networks", [f"On {machine()}.", table([*head, "Predicted / measured"], rows)])
 
 

@@ -1,4 +1,4 @@
-"""The grid as a picture: a panel for each collective, and bars that start at the rival's speed."""
+"""The figures as pictures."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,15 @@ def box(x: float, y: float, width: float, height: float, colour: str) -> str:
     )
 
 
+def document(width: int, height: int, parts: list[str]) -> str:
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
+        'font-family="sans-serif" fill="#222">\n' + "\n".join(parts) + "\n</svg>\n"
+    )
+
+
 def draw(results: Results, names: Sequence[str], title: str) -> str:
+    """A panel for each collective, and bars that start at the rival's speed."""
     ratios = [results.ratio(cell, name) for cell in results.samples for name in names]
     low, high = math.log2(min(0.8, min(ratios) / 1.15)), math.log2(max(ratios) * 1.15)
 
@@ -57,7 +65,25 @@ def draw(results: Results, names: Sequence[str], title: str) -> str:
                 top, bottom = sorted((level(ratio), level(1)))
                 x = middle + BAR * (i - len(names) / 2)
                 parts.append(box(x, top, BAR - 1, bottom - top, COLOURS[i] if ratio >= 1 else LOSS))
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
-        'font-family="sans-serif" fill="#222">\n' + "\n".join(parts) + "\n</svg>\n"
-    )
+    return document(width, height, parts)
+
+
+def draw_rates(groups: dict[str, tuple[int, list[float]]], names: Sequence[str]) -> str:
+    """A bar for each name, inside a grey one for the group's limit."""
+    left, length, y, parts = 150, 420, 0, []
+    for title, (limit, rates) in groups.items():
+        y += 28
+        parts.append(text(10, y, title, 13, "start"))
+        for name, rate in zip(names, rates, strict=True):
+            y += 22
+            colour = COLOURS[0 if name == names[-1] else 1]
+            parts += [
+                box(left, y - 12, length, 16, "#e4e4e4"),
+                box(left, y - 12, length * rate / limit, 16, colour),
+            ]
+            parts += [
+                text(left - 8, y, name, 12, "end"),
+                text(left + length + 8, y, f"{rate:.0f} Mbit/s", 12, "start"),
+            ]
+    width = left + length + 90
+    return document(width, y + 16, [box(0, 0, width, y + 16, "#fff"), *parts])

@@ -29,22 +29,30 @@ class Cluster:
     def bandwidth(self, networks: Sequence[int]) -> str:
         return ",".join(f"net{each}={self.rates[each]}Mbit" for each in networks)
 
-    def shoal(self, name: str, networks: Sequence[int], algorithm: str = "") -> Contender:
-        """One rank in each host."""
-        driver = shlex.quote(str(BUILD / "bin/grid_shoal"))
+    def job(self, name: str, program: Sequence[str], each: int, **settings: str) -> Contender:
+        """Starts `each` ranks in every host, as torchrun would."""
         starts = (
-            f'RANK={rank} ip netns exec {host} {driver} "$0" &'
-            for rank, host in enumerate(self.hosts)
+            f'RANK={rank} ip netns exec {self.hosts[rank // each]} {shlex.join(program)} "$0" &'
+            for rank in range(each * len(self.hosts))
         )
         environment = {
-            "WORLD_SIZE": str(len(self.hosts)),
+            "WORLD_SIZE": str(each * len(self.hosts)),
             "MASTER_ADDR": "10.77.0.1",
             "MASTER_PORT": str(next(PORTS)),
-            "SHOAL_SOCKET_IFNAME": "=" + ",".join(f"net{each}" for each in networks),
-            "SHOAL_BANDWIDTH": self.bandwidth(networks),
-            "SHOAL_ALGORITHM": algorithm,
         }
-        return Contender(name, ["sh", "-c", " ".join([*starts, "wait"])], environment)
+        return Contender(name, ["sh", "-c", " ".join([*starts, "wait"])], environment | settings)
+
+    def shoal(
+        self, name: str, networks: Sequence[int], algorithm: str = "", each: int = 1
+    ) -> Contender:
+        return self.job(
+            name,
+            [str(BUILD / "bin/grid_shoal")],
+            each,
+            SHOAL_SOCKET_IFNAME="=" + ",".join(f"net{network}" for network in networks),
+            SHOAL_BANDWIDTH=self.bandwidth(networks),
+            SHOAL_ALGORITHM=algorithm,
+        )
 
 
 @contextmanager
@@ -54,6 +62,7 @@ def cluster(size: int, rates: Sequence[int]) -> Iterator[Cluster]:
     hosts = [f"{switch}-{host}" for host in range(size)]
     try:
         run(*(f"ip netns add {each}" for each in (switch, *hosts)))
+        run(*(f"ip -n {host} link set lo up" for host in hosts))
         for network, rate in enumerate(rates):
             run(f"ip -n {switch} link add switch{network} up type bridge")
             shaper = f"root tbf rate {rate}mbit burst 32kb latency 50ms"

@@ -77,3 +77,17 @@ class Peers:
     def on_tcp(self, ranks: int) -> list[Contender]:
         flags = "--bind-to core --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
         return [self._open_mpi.contender("Open MPI", ranks, flags)] if self._open_mpi else []
+
+    def on_two_hosts(self, first: str, second: str) -> list[Contender]:
+        """Two ranks in each of two network namespaces, with too few cores."""
+        if not self._open_mpi:
+            return []
+        agent = Path(__file__).parent / "grid/enter_host.sh"
+        flags = (
+            f"--host 10.77.0.1:2,10.77.0.2:2 --prtemca plm_ssh_agent {agent} "
+            "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1 "
+            "--mca pml ob1 --mca btl self,sm,tcp --mca btl_tcp_if_include net0"
+        )
+        mpi = self._open_mpi.contender("Open MPI", 4, flags)
+        command = ["ip", "netns", "exec", first, *mpi.command]
+        return [Contender(mpi.name, command, ENVIRONMENT | {"SECOND_HOST": second})]

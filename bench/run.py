@@ -15,6 +15,8 @@ BENCHMARKS = {
     "tcp": across_hosts.tcp,
     "one-network": across_hosts.one_network,
     "two-networks": across_hosts.two_networks,
+    "hierarchy": across_hosts.hierarchy,
+    "predictions": across_hosts.predictions,
     "pytorch": pytorch.backends,
 }
 
