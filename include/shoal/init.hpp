@@ -48,7 +48,7 @@ SHOAL_API Communicator init(const AllGather& all_gather, int rank, int size,
                             const Options& options = {});
 
 /// The group of `ranks`, of which the caller is `own_rank`, both in the parent's numbering.
-/// It is derived from `parent`. If that is null, or has failed on any member, all members start
+/// It is derived from `parent`. If that is null on all members, or has failed on any, all start
 /// afresh through `store`, and the log says so. Only members call.
 SHOAL_API Communicator init_subgroup(const Communicator* parent, Store& store,
                                      const std::vector<int>& ranks, int own_rank,
