@@ -64,6 +64,9 @@ void fill(float* to, std::size_t count, bool stream, Source source) {
 }
 
 void copy(float* to, const float* from, std::size_t count, bool stream = false) {
+  // The C library's copy can write whole lines without fetching them first.
+  if (!stream && count > line)
+    return static_cast<void>(std::memcpy(to, from, count * sizeof(float)));
   fill(to, count, stream,
        [&](Line& value, std::size_t i) { value = *reinterpret_cast<const Line*>(from + i); });
 }
