@@ -18,7 +18,8 @@ function(shoal_test name)
   gtest_discover_tests(${name}_test DISCOVERY_TIMEOUT 60 ${labels})
 endfunction()
 
-foreach(suite support kernels schedule explain rank_table bootstrap api failures hosts cuda cli model install)
+foreach(suite support kernels schedule explain rank_table bootstrap api failures hosts networks
+              cuda cli model install)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${suite}/CMakeLists.txt)
     add_subdirectory(${suite})
   endif()

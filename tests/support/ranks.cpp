@@ -33,6 +33,7 @@ class Watchdog : public testing::EmptyTestEventListener {
     }
     for (const std::string& name : inherited) unsetenv(name.c_str());
     setenv("SHOAL_TIMEOUT", "30", 1);
+    if (!transport_.empty()) setenv("SHOAL_TRANSPORT", transport_.c_str(), 1);
 
     std::signal(SIGALRM, [](int) {
       constexpr std::string_view message = "The test hangs: the watchdog ends it.\n";
@@ -41,6 +42,10 @@ class Watchdog : public testing::EmptyTestEventListener {
     alarm(240);
   }
   void OnTestEnd(const testing::TestInfo& /*test*/) override { alarm(0); }
+
+  // The one setting that is kept, so that any test can run over a network.
+  const std::string transport_ =
+      std::getenv("SHOAL_TRANSPORT") != nullptr ? std::getenv("SHOAL_TRANSPORT") : "";
 };
 
 [[maybe_unused]] const bool watchdog_installed = [] {

@@ -45,9 +45,12 @@ class Carrier {
   virtual void poll(std::vector<std::unique_ptr<Wire>>& accepted, std::vector<Wire*>& ready) = 0;
   // A descriptor that becomes readable when `poll` has news, or -1 if it already has.
   virtual int arm() = 0;
+  // The rank has left. Other threads may still call, but nothing need move any more.
+  virtual void stop() {}
 };
 
 std::unique_ptr<Carrier> make_carrier(const Settings& settings);
 std::unique_ptr<Carrier> make_tcp_carrier(Seconds keep_alive);
+std::unique_ptr<Carrier> make_ucx_carrier();
 
 }  // namespace shoal::detail

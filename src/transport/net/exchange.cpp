@@ -60,6 +60,7 @@ void Exchange::leave() try {
     std::this_thread::sleep_for(200us);
     lock.lock();
   }
+  switchboard_.carrier().stop();
 } catch (const std::exception& error) {
   warn(error.what());
 }
