@@ -1,5 +1,7 @@
 #include <dlfcn.h>
 #include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -42,6 +44,20 @@ TEST(Ucx, IsLoadedOnRequestAndLeavesTheProcessAsItWas) {
   EXPECT_EQ(signal_handlers(), handlers);
   EXPECT_EQ(start_of_mmap(), code);
   EXPECT_EQ(std::getenv("UCX_HANDLE_ERRORS"), nullptr);
+
+  const auto start_in_child = [] {
+    try {
+      shoal::init_all(2);
+    } catch (const shoal::Error& error) {
+      _exit(error.code() == shoal::ErrorCode::forked ? 0 : 1);
+    }
+    _exit(2);
+  };
+  const pid_t child = fork();
+  if (child == 0) start_in_child();
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0) << "A forked child must be refused, since it lacks UCX's thread.";
 }
 
 }  // namespace

@@ -13,11 +13,13 @@
 namespace shoal::detail {
 namespace {
 
-// As it loads, UCX would take over signals, patch mmap and malloc, and log to standard output.
-constexpr std::array ucx_manners = {
-    "UCX_HANDLE_ERRORS=none",      "UCX_DEBUG_SIGNO=0",       "UCX_MEM_EVENTS=no",
-    "UCX_MEM_MMAP_HOOK_MODE=none", "UCX_MEM_MALLOC_HOOKS=no", "UCX_MEM_CUDA_HOOK_MODE=none",
-    "UCX_MEMTYPE_CACHE=no",        "UCX_VFS_ENABLE=no",       "UCX_LOG_FILE=stderr"};
+// As it loads, UCX would take over signals, patch mmap and malloc, and log to standard output,
+// even of a peer that has merely left.
+constexpr std::array ucx_manners = {"UCX_HANDLE_ERRORS=none",  "UCX_DEBUG_SIGNO=0",
+                                    "UCX_MEM_EVENTS=no",       "UCX_MEM_MMAP_HOOK_MODE=none",
+                                    "UCX_MEM_MALLOC_HOOKS=no", "UCX_MEM_CUDA_HOOK_MODE=none",
+                                    "UCX_MEMTYPE_CACHE=no",    "UCX_VFS_ENABLE=no",
+                                    "UCX_LOG_FILE=stderr",     "UCX_LOG_LEVEL=fatal"};
 
 // Only the environment reaches UCX that early. setenv could free it under another thread's getenv,
 // so a longer copy stands in for a moment, and is never freed. The user's own values hold.
@@ -62,8 +64,9 @@ Ucp::Symbol Ucp::find(const char* name) const {
 
 void Ucp::check(ucs_status_t status, std::string_view action) const {
   if (status == UCS_OK) return;
-  fail(ErrorCode::system, "UCX cannot {}: {}. Check UCX_TLS and UCX_NET_DEVICES.", action,
-       status_string_(status));
+  fail(ErrorCode::system,
+       "UCX cannot {}: {}. Check UCX_TLS and UCX_NET_DEVICES; UCX_LOG_LEVEL=warn tells more.",
+       action, status_string_(status));
 }
 
 }  // namespace shoal::detail

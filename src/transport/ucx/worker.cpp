@@ -2,10 +2,12 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <csignal>
 #include <list>
 #include <utility>
 
+#include "base/fail.hpp"
 #include "base/process.hpp"
 #include "transport/net/carrier.hpp"
 #include "transport/ucx/flow.hpp"
@@ -25,6 +27,28 @@ class SignalsBlocked {
 
  private:
   sigset_t before_{};
+};
+
+// A child that was forked while UCX was in use lacks its thread, and would wait for it for ever.
+class UcxUse {
+ public:
+  UcxUse() {
+    if (count_ > 0 && process_ != process_id()) {
+      fail(ErrorCode::forked,
+           "init: UCX cannot start in a process that was forked while its parent used UCX. "
+           "Fork earlier, call exec, or use SHOAL_TRANSPORT=tcp.");
+    }
+    process_ = process_id();
+    ++count_;
+  }
+  UcxUse(const UcxUse&) = delete;
+  UcxUse& operator=(const UcxUse&) = delete;
+  ~UcxUse() { --count_; }
+
+ private:
+  // UCX's thread belongs to the process, and so must these.
+  static inline std::atomic<int> count_;
+  static inline std::atomic<std::uint64_t> process_;
 };
 
 ucs_sock_addr_t ucx_address(const Endpoint& endpoint, sockaddr_storage& storage) {
@@ -205,6 +229,7 @@ class UcxCarrier final : public Carrier {
     }
   }
 
+  UcxUse use_;
   const Ucp& ucp_ = Ucp::get();
   std::list<UcxFlow> closing_;
   Owned<ucp_context> context_{nullptr, ucp_.cleanup};
