@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ucp/api/ucp.h>
+#include <ucs/async/async_fwd.h>
 
 #include <string_view>
 
@@ -30,6 +31,8 @@ class Ucp {
   decltype(&ucs_status_string) status_string_ = find("ucs_status_string");
 
  public:
+  decltype(&ucs_async_set_event_handler) add_handler = find("ucs_async_set_event_handler");
+  decltype(&ucs_async_remove_handler) remove_handler = find("ucs_async_remove_handler");
   decltype(&ucp_config_read) config_read = find("ucp_config_read");
   decltype(&ucp_config_release) config_release = find("ucp_config_release");
   decltype(&ucp_init_version) init_version = find("ucp_init_version");

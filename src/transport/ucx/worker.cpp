@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <future>
 #include <list>
 #include <utility>
 
@@ -51,6 +52,36 @@ class UcxUse {
   static inline std::atomic<std::uint64_t> process_;
 };
 
+// Keeps UCX's thread waiting in a handler of ours. UCX 1.13 would otherwise hand a half-accepted
+// connection to a listener that has been freed, until the worker is gone too.
+class UcxPause {
+ public:
+  // `event` is an eventfd that nobody else writes.
+  explicit UcxPause(int event) : event_(event) {
+    const auto hold = [](int event, ucs_event_set_types_t, void* self) {
+      eventfd_t count = 0;
+      if (eventfd_read(event, &count) != 0) return;
+      auto& pause = *static_cast<UcxPause*>(self);
+      pause.begun_.set_value();
+      pause.over_.get_future().wait();
+    };
+    const std::future<void> begun = begun_.get_future();
+    added_ = Ucp::get().add_handler(UCS_ASYNC_MODE_THREAD_SPINLOCK, event_, UCS_EVENT_SET_EVREAD,
+                                    hold, this, nullptr) == UCS_OK;
+    if (added_ && eventfd_write(event_, 1) == 0) begun.wait_for(std::chrono::seconds(10));
+  }
+  ~UcxPause() {
+    over_.set_value();
+    if (added_) Ucp::get().remove_handler(event_, /*sync=*/1);
+  }
+
+ private:
+  int event_;
+  bool added_ = false;
+  std::promise<void> begun_;
+  std::promise<void> over_;
+};
+
 ucs_sock_addr_t ucx_address(const Endpoint& endpoint, sockaddr_storage& storage) {
   return {reinterpret_cast<const sockaddr*>(&storage), endpoint.fill(storage)};
 }
@@ -65,6 +96,7 @@ Wire::State state_after_ucx(ucs_status_t error) {
 class UcxCarrier final : public Carrier {
  public:
   UcxCarrier() {
+    if (!idle_) fail_system("create an event");
     const SignalsBlocked blocked;
     ucp_config_t* config = nullptr;
     ucp_.check(ucp_.config_read(nullptr, nullptr, &config), "read its settings");
@@ -130,7 +162,7 @@ class UcxCarrier final : public Carrier {
   }
 
   int arm() override {
-    if (!worker_) return never_.get();
+    if (!worker_) return idle_.get();
     if (!callers_.empty() || std::any_of(wires_.begin(), wires_.end(),
                                          [](const UcxWire* wire) { return wire->has_news(); })) {
       return -1;
@@ -146,9 +178,7 @@ class UcxCarrier final : public Carrier {
   void stop() override {
     if (!worker_) return;
     const NoCancellation no_cancellation;
-    // A caller that is still waiting refers to its listener, so it is answered and hung up on.
-    for (std::vector<std::unique_ptr<Wire>> late; !callers_.empty(); late.clear()) accept(late);
-    listeners_.clear();
+    const UcxPause pause(idle_.get());
     for (UcxWire* wire : wires_) wire->flow().close();
     const auto is_busy = [&] {
       return std::any_of(closing_.begin(), closing_.end(),
@@ -157,7 +187,12 @@ class UcxCarrier final : public Carrier {
                          [](UcxWire* wire) { return !wire->flow().is_idle(); });
     };
     const Clock::time_point limit = Clock::now() + std::chrono::seconds(1);
-    while ((progress() || is_busy()) && Clock::now() < limit) continue;
+    while ((progress() || !callers_.empty() || is_busy()) && Clock::now() < limit) {
+      // A caller that is still waiting refers to its listener, so it is answered and hung up on.
+      std::vector<std::unique_ptr<Wire>> late;
+      accept(late);
+    }
+    listeners_.clear();
     worker_.reset();
     context_.reset();
   }
@@ -237,7 +272,8 @@ class UcxCarrier final : public Carrier {
   std::vector<Owned<ucp_listener>> listeners_;
   std::vector<ucp_conn_request_h> callers_;
   std::vector<UcxWire*> wires_;
-  Descriptor never_{eventfd(0, EFD_CLOEXEC)};  // To sleep on once stopped.
+  Descriptor idle_{
+      eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};  // To pause UCX, and to sleep on afterwards.
   int events_ = -1;
   bool armed_ = false;
 };
