@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "shoal/fused.hpp"
 #include "shoal/types.hpp"
 
 namespace shoal {
@@ -34,6 +35,8 @@ struct Call {
   int* source = nullptr;
   Parts in_parts{};
   Parts out_parts{};
+  const Fusion* fusion =
+      nullptr;  ///< Like the parts, it may be reused as soon as the call returns.
 };
 
 /// Every rank of a communicator makes the same collectives in the same order, with the same type,
@@ -109,13 +112,54 @@ class Calls {
         {.collective = Collective::recv, .out = data, .peer = from, .tag = tag, .source = source});
   }
 
+  /// `sum = all_gather(part) + addend`, each piece being added as it arrives. Unless `gathered` is
+  /// empty, it gets the all-gather too. In place: `sum` is `addend`, or `part` is this rank's part
+  /// of `gathered` or of `sum`.
+  auto all_gather_add(Input part, Input addend, Output sum, Output gathered = {}) const {
+    return fuse(Collective::all_gather, part, sum,
+                {.kind = Fusion::Kind::add, .operand = addend, .intermediate = gathered});
+  }
+  /// `sum = all_reduce(in) + residual`, and `out = sum / sqrt(mean(sum^2) + epsilon) * weight` for
+  /// each row, which is as long as `weight`. `sum` may be empty. For float16, bfloat16 and float32.
+  /// In place: `out` and `sum` may each be `in` or `residual`.
+  auto all_reduce_add_rms_norm(Input in, Input residual, Input weight, float epsilon, Output out,
+                               Output sum = {}) const {
+    return fuse(Collective::all_reduce, in, out,
+                {.kind = Fusion::Kind::add_rms_norm,
+                 .operand = residual,
+                 .per_column = weight,
+                 .intermediate = sum,
+                 .epsilon = epsilon});
+  }
+  /// `out = all_gather(left) x right + bias`, which has `size() * rows` rows. Unless `gathered` is
+  /// empty, it gets the all-gather too. In place: `left` is this rank's part of `gathered`.
+  auto all_gather_matmul(const Matmul& matmul, Output out, Output gathered = {}) const {
+    return fuse(Collective::all_gather, matmul, out, gathered);
+  }
+  /// This rank's `rows / size()` rows of the sum of all ranks' products, each with its own bias.
+  auto matmul_reduce_scatter(const Matmul& matmul, Output part) const {
+    return fuse(Collective::reduce_scatter, matmul, part);
+  }
+  /// The sum of all ranks' products, each with its own bias.
+  auto matmul_all_reduce(const Matmul& matmul, Output out) const {
+    return fuse(Collective::all_reduce, matmul, out);
+  }
+
  private:
   auto submit(const Call& call) const { return static_cast<const Runner*>(this)->run(call); }
   // With every field spelt out. Otherwise GCC clears the whole first, which slows a small call.
   auto submit(Collective collective, Input in, Output out, Reduce op = Reduce::sum,
               int root = 0) const {
     const std::span<const std::size_t> none;
-    return submit({collective, in, out, op, root, 0, nullptr, {none, none}, {none, none}});
+    return submit({collective, in, out, op, root, 0, nullptr, {none, none}, {none, none}, nullptr});
+  }
+  auto fuse(Collective collective, Input in, Output out, const Fusion& fusion) const {
+    return submit({.collective = collective, .in = in, .out = out, .fusion = &fusion});
+  }
+  auto fuse(Collective collective, const Matmul& matmul, Output out, Output gathered = {}) const {
+    return fuse(collective, matmul.left, out,
+                {Fusion::Kind::matmul, matmul.right, matmul.bias, gathered, matmul.rows,
+                 matmul.inner, matmul.columns, matmul.right_is_transposed});
   }
 };
 

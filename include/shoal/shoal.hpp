@@ -4,6 +4,7 @@
 #include "shoal/call.hpp"
 #include "shoal/communicator.hpp"
 #include "shoal/error.hpp"
+#include "shoal/fused.hpp"
 #include "shoal/handle.hpp"
 #include "shoal/init.hpp"
 #include "shoal/memory.hpp"

@@ -1,4 +1,4 @@
 shoal_layer(
-  SOURCES cores.cpp descriptor.cpp doorbell.cpp endpoint.cpp fail.cpp half.cpp names.cpp
+  SOURCES chip.cpp cores.cpp descriptor.cpp doorbell.cpp endpoint.cpp fail.cpp half.cpp names.cpp
           process.cpp settings.cpp
   USES fmt::fmt Threads::Threads)

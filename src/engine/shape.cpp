@@ -253,6 +253,7 @@ Shape shape_of(const Call& call, int rank, int size) {
   if (index >= checker.size()) {
     fail(ErrorCode::invalid_argument, "{} is not a valid collective.", index);
   }
+  if (call.fusion != nullptr) fail(ErrorCode::unsupported, "Fused calls are not available.");
   return checker[index](call, rank, size);
 }
 

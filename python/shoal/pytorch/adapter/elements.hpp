@@ -5,7 +5,7 @@
 #include <string>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "chip.hpp"
+#include "shoal/chip.hpp"
 #include "shoal/types.hpp"
 
 namespace shoal::pytorch {

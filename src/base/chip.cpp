@@ -1,0 +1,64 @@
+#include "shoal/chip.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <string>
+
+#include "base/fail.hpp"
+
+namespace shoal {
+namespace {
+
+constexpr std::array<Chip, 3> chips{
+    {{"Ascend910B", false, true}, {"Ascend910_93", false, true}, {"Ascend950", true, false}}};
+
+[[noreturn]] void refuse_on(const Chip& chip, std::string_view call, std::string_view limit) {
+  detail::fail(ErrorCode::unsupported, "{}: {}, which SHOAL_SOC names, {}.", call, chip.name,
+               limit);
+}
+
+}  // namespace
+
+const Chip* Chip::from_environment() {
+  const char* name = std::getenv("SHOAL_SOC");
+  if (name == nullptr || *name == '\0') return nullptr;
+  std::string valid;
+  for (const Chip& chip : chips) {
+    if (chip.name == name) return &chip;
+    valid.append(valid.empty() ? "" : ", ").append(chip.name);
+  }
+  detail::fail(ErrorCode::invalid_argument, "\"{}\" is not a valid SHOAL_SOC. Choose from {}.",
+               name, valid);
+}
+
+void Chip::check_reduces(std::string_view call, DataType type) const {
+  const bool is_wide = type == DataType::uint64 || type == DataType::float64;
+  const bool is_signed = type <= DataType::int64 || is_float(type);
+  if (is_wide ? reduces_uint64_and_float64 : is_signed) return;
+  refuse_on(
+      *this, call,
+      fmt::format("cannot reduce {}{}", to_string(type), is_wide ? ". That takes Ascend950" : ""));
+}
+
+void Chip::check_all_gather_add(std::string_view call, DataType type,
+                                std::span<const std::int64_t> part, int ranks,
+                                bool contiguous) const {
+  constexpr std::array<std::int64_t, 2> only_part{240, 256};
+  const auto takes_only = [&](std::string_view only, const auto& given) {
+    refuse_on(*this, call, fmt::format("takes only {}, not {}", only, given));
+  };
+  if (!has_all_gather_add) {
+    refuse_on(*this, call, "has no AllGatherAdd. That takes Ascend910B or Ascend910_93");
+  }
+  if (type != DataType::float16) takes_only("float16", to_string(type));
+  if (ranks != 2) takes_only("2 ranks", ranks);
+  if (!std::equal(part.begin(), part.end(), only_part.begin(), only_part.end())) {
+    takes_only("an input of [240, 256]", fmt::format("[{}]", fmt::join(part, ", ")));
+  }
+  if (!contiguous) takes_only("contiguous tensors", "strided ones");
+}
+
+}  // namespace shoal
