@@ -23,8 +23,8 @@ function(shoal_layer)
   target_link_libraries(shoal PRIVATE $<BUILD_INTERFACE:shoal_${name}>)
 endfunction()
 
-foreach(layer base schedule algorithms select layout kernels rank_table bootstrap transport engine
-              comm fused cuda sharded)
+foreach(layer base schedule algorithms select layout kernels fused rank_table bootstrap transport
+              engine comm cuda sharded)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${layer}/CMakeLists.txt)
     add_subdirectory(${layer})
   endif()

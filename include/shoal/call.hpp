@@ -113,8 +113,8 @@ class Calls {
   }
 
   /// `sum = all_gather(part) + addend`, each piece being added as it arrives. Unless `gathered` is
-  /// empty, it gets the all-gather too. In place: `sum` is `addend`, or `part` is this rank's part
-  /// of `gathered` or of `sum`.
+  /// empty, it gets the all-gather too. In place: `sum` is `addend`, and `part` is this rank's part
+  /// of `gathered`.
   auto all_gather_add(Input part, Input addend, Output sum, Output gathered = {}) const {
     return fuse(Collective::all_gather, part, sum,
                 {.kind = Fusion::Kind::add, .operand = addend, .intermediate = gathered});

@@ -6,6 +6,8 @@
 namespace shoal::detail {
 
 inline constexpr int most_ranks = 65536;
+// No machine has this many, and no product of a count and a type's size can overflow.
+inline constexpr std::size_t most_elements = std::size_t{1} << 56;
 
 constexpr bool reduces(Collective c) {
   return c == Collective::all_reduce || c == Collective::reduce ||

@@ -83,6 +83,18 @@ Crowding crowding_of(const Cores& own, std::span<const Cores> all) {
   return neighbours > shared.count() ? Crowding::shared : Crowding::none;
 }
 
+int share_of(const Cores& own, std::span<const Cores> all) {
+  const auto neighbours = std::count_if(all.begin(), all.end(), [&](const Cores& other) {
+    return (other.allowed & own.allowed).any();
+  });
+  const auto under_quota = std::count_if(all.begin(), all.end(), [&](const Cores& other) {
+    return other.quota_group == own.quota_group;
+  });
+  auto share = static_cast<long>(own.allowed.count()) / std::max(neighbours, 1L);
+  if (own.quota > 0) share = std::min(share, static_cast<long>(own.quota) / under_quota);
+  return static_cast<int>(std::max(share, 1L));
+}
+
 double ranks_per_core(std::span<const Cores> all) {
   decltype(Cores::allowed) usable;
   for (const Cores& each : all) usable |= each.allowed;

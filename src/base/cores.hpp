@@ -26,6 +26,9 @@ enum class Crowding : std::uint8_t {
 
 Crowding crowding_of(const Cores& own, std::span<const Cores> all);
 
+// The cores that a rank may use, divided by the ranks that may use any of them. At least 1.
+int share_of(const Cores& own, std::span<const Cores> all);
+
 // Ranks for each usable core, at least 1. The same on every rank.
 double ranks_per_core(std::span<const Cores> all);
 

@@ -107,6 +107,7 @@ void Roster::place(Context& context) {
     placement.ranks_per_core = std::max(placement.ranks_per_core, ranks_per_core(cores));
   }
   placement.crowding = crowding_of(cores_of(cards_[rank_]), kernels[cards_[rank_].kernel]);
+  placement.own_cores = share_of(cores_of(cards_[rank_]), kernels[cards_[rank_].kernel]);
   for (int network = 0; network < networks(); ++network) {
     // The slowest host sets the pace.
     double rate = 0;

@@ -53,6 +53,10 @@ class Buffers {
     const auto index = static_cast<std::size_t>(place);
     return data_[index] + (!even && uneven_ ? extent(place, slice).offset : slice * stride_[index]);
   }
+  // In an even call.
+  std::size_t offset_of(Place place, int slice) const {
+    return slice * stride_[static_cast<std::size_t>(place)];
+  }
 
  private:
   struct Extent {

@@ -14,7 +14,8 @@ void Context::survey_job() {
   for (std::size_t rank = 0; rank < all.size(); ++rank) {
     all[rank] = station.segment().record(static_cast<int>(rank)).cores;
   }
-  place({{}, {}, ranks_per_core(all), crowding_of(all[station.rank()], all), nullptr});
+  const Cores& own = all[station.rank()];
+  place({{}, {}, ranks_per_core(all), crowding_of(own, all), share_of(own, all), nullptr});
 }
 
 void Context::place(Placement placement) {

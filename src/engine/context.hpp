@@ -14,12 +14,13 @@
 
 namespace shoal::detail {
 
-// Where a job's ranks are, if not all in one segment. The last two differ from rank to rank.
+// Where a job's ranks are, if not all in one segment. The last three differ from rank to rank.
 struct Placement {
   std::vector<int> hosts;
   std::vector<Network> networks;
   double ranks_per_core = 1;
   Crowding crowding = Crowding::none;
+  int own_cores = 1;
   std::unique_ptr<Exchange> exchange;
 };
 
@@ -35,6 +36,7 @@ class Context {
 
   Exchange* exchange() const { return placement_.exchange.get(); }
   const std::vector<int>& hosts() const { return placement_.hosts; }
+  int own_cores() const { return placement_.own_cores; }
   Life life_of(int rank) const;
   Planner& planner(std::span<const int> members, int rank, const Settings& settings);
 

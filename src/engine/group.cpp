@@ -10,7 +10,7 @@ namespace shoal::detail {
 namespace {
 
 // Enough to send a small call on its way. The rest is for whoever waits, or for the helper.
-constexpr Allowance no_waiting{0, 0, 2};
+constexpr Allowance no_waiting{0, 0, 2, false};
 
 }  // namespace
 
@@ -53,7 +53,7 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
       planner_(context_->planner(members, rank, settings)),
       mailbox_(context_->station, context_->exchange(), settings.first_network, id, members, rank,
                name),
-      operation_(mailbox_, context_->kernels, planner_.largest_chunk()),
+      operation_(mailbox_, *context_, planner_, settings.reproducible),
       // Members who list each other in different orders then disagree in every message.
       mark_(static_cast<std::uint32_t>(mailbox_.post().order)),
       watch_(mailbox_, operation_, settings.timeout) {}

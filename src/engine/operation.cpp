@@ -4,6 +4,30 @@ namespace shoal::detail {
 
 static_assert(2 * passes_in_flight <= transfer_lane);
 
+// Tiles decide a product's bits, so where those must not depend on placement they are always small.
+Operation::Operation(Mailbox& mailbox, const Context& context, const Planner& planner,
+                     bool reproducible)
+    : mailbox_(mailbox),
+      kernels_(context.kernels),
+      largest_chunk_(planner.largest_chunk()),
+      first_(mailbox, kernels_, 0, largest_chunk_),
+      hooks_({kernels_, mailbox.size(), reproducible ? 1 : context.own_cores(),
+              reproducible || planner.spans_hosts()}) {}
+
+void Operation::start_fused(const Call& call, Shape shape, const Plan& plan, Signature signature) {
+  Hook& hook = hooks_.of(call);
+  const Hook::Wiring wiring = hook.start(call);
+  shape.in = wiring.in;
+  shape.out = wiring.out;
+  first_.start(call, shape, plan, signature);
+  if (plan.spans_hosts) deal_out(call, shape, plan, signature);
+  if (unfinished_.empty()) first_.attach(hook, wiring);
+  for (Strand* each : unfinished_) each->attach(hook, wiring);
+  if (!wiring.works) return;
+  worker_ = &hook;
+  if (unfinished_.empty()) unfinished_.push_back(&first_);
+}
+
 Strand& Operation::strand(int number) {
   if (number == 0) return first_;
   others_.resize(transfer_lane);
@@ -35,7 +59,7 @@ void Operation::deal_out(const Call& call, const Shape& shape, const Plan& plan,
 }
 
 std::uint64_t Operation::steps_taken() const {
-  std::uint64_t steps = first_.steps_taken() + strands_finished_;
+  std::uint64_t steps = first_.steps_taken() + own_steps_;
   for (const auto& other : others_) steps += other ? other->steps_taken() : 0;
   return steps;
 }
@@ -43,14 +67,23 @@ std::uint64_t Operation::steps_taken() const {
 bool Operation::advance_all(Patience& patience) {
   for (;;) {
     const std::uint64_t before = steps_taken();
-    strands_finished_ += std::erase_if(unfinished_, [&](Strand* each) {
+    own_steps_ += std::erase_if(unfinished_, [&](Strand* each) {
       Patience none = patience.for_one_pass();
       return each->advance(none);
     });
-    if (unfinished_.empty()) return true;
+    const bool has_work = worker_ != nullptr && worker_->has_work();
+    if (unfinished_.empty() && !has_work) {
+      worker_ = nullptr;
+      return true;
+    }
     if (steps_taken() == before) {
-      if (!patience.wait()) return false;
-      continue;
+      if (!has_work) {
+        if (patience.wait()) continue;
+        return false;
+      }
+      if (!patience.allows_a_tile()) return false;
+      worker_->work();
+      ++own_steps_;
     }
     patience.moved();
     mailbox_.wake_peers();

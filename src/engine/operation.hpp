@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/context.hpp"
 #include "engine/strand.hpp"
 
 namespace shoal::detail {
@@ -12,29 +13,29 @@ namespace shoal::detail {
 // passes are dealt out to several, each with channels of its own, so that they overlap.
 class Operation {
  public:
-  Operation(Mailbox& mailbox, const Kernels& kernels, std::size_t largest_chunk)
-      : mailbox_(mailbox),
-        kernels_(kernels),
-        largest_chunk_(largest_chunk),
-        first_(mailbox, kernels, 0, largest_chunk) {}
+  Operation(Mailbox& mailbox, const Context& context, const Planner& planner, bool reproducible);
 
   void start(const Call& call, const Shape& shape, const Plan& plan, Signature signature) {
+    if (call.fusion != nullptr) return start_fused(call, shape, plan, signature);
     first_.start(call, shape, plan, signature);
     if (plan.spans_hosts) deal_out(call, shape, plan, signature);
   }
   // As `Strand::advance`.
   bool advance(Patience& patience) {
-    return unfinished_.empty() ? first_.advance(patience) : advance_all(patience);
+    return first_works_alone() ? first_.advance(patience) : advance_all(patience);
   }
 
   std::uint64_t steps_taken() const;
   // By the first strand that is unfinished. All ranks choose alike, so a chain of waits stays
   // whole.
   int waits_for() const {
-    return (unfinished_.empty() ? &first_ : unfinished_.front())->waits_for();
+    if (first_works_alone()) return first_.waits_for();
+    return unfinished_.empty() ? nobody : unfinished_.front()->waits_for();
   }
 
  private:
+  bool first_works_alone() const { return unfinished_.empty() && worker_ == nullptr; }
+  void start_fused(const Call& call, Shape shape, const Plan& plan, Signature signature);
   void deal_out(const Call& call, const Shape& shape, const Plan& plan, Signature signature);
   Strand& strand(int number);
   bool advance_all(Patience& patience);
@@ -44,8 +45,10 @@ class Operation {
   std::size_t largest_chunk_;
   Strand first_;
   std::vector<std::unique_ptr<Strand>> others_;
-  std::vector<Strand*> unfinished_;  // Empty if the first works alone.
-  std::uint64_t strands_finished_ = 0;
+  std::vector<Strand*> unfinished_;
+  Hooks hooks_;
+  Hook* worker_ = nullptr;       // Computes whenever the strands have to wait.
+  std::uint64_t own_steps_ = 0;  // Strands finished and tiles computed.
 };
 
 }  // namespace shoal::detail

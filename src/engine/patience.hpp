@@ -9,9 +9,10 @@ namespace shoal::detail {
 
 // How long a thread may keep a group's token. It is counted and not timed, to spare the clock.
 struct Allowance {
-  int polls;   // For each thing awaited.
-  int yields;  // After the polls.
-  int passes;  // In all.
+  int polls;             // For each thing awaited.
+  int yields;            // After the polls.
+  int passes;            // In all.
+  bool computes = true;  // The tiles of a fused product, which take milliseconds.
 };
 
 class Patience {
@@ -32,6 +33,11 @@ class Patience {
     return courtesy_.yield();
   }
   Patience for_one_pass() const { return {{0, 0, 1}, mailbox_, token_, courtesy_}; }
+  // A tile counts as many passes, so that whoever drives several groups soon moves on.
+  bool allows_a_tile() {
+    if (allowance_.computes) allowance_.passes -= 64;
+    return allowance_.computes;
+  }
   void moved() { waits_ = 0; }
   void stop_waiting() { allowance_.polls = allowance_.yields = 0; }
   bool allows_another_pass() { return --allowance_.passes > 0 && !token_.is_contended(); }

@@ -55,6 +55,7 @@ Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
   // Going backwards: who sends to us later in a round, and which of the output is read later.
   std::set<std::pair<int, int>> heard;
   std::vector<bool> read_later(slices);
+  last_writes.assign(slices, -1);
   for (std::size_t index = moves.size(); index-- > 0;) {
     const Step& step = schedule.steps[index];
     Move& move = moves[index] = lower(step);
@@ -71,6 +72,9 @@ Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
       const int slice = step.slices.at(i, slices);
       if (read_later[slice]) move.final = false;
       if (reads_output) read_later[slice] = true;
+      if (!move.sends && move.place == Place::output && last_writes[slice] < 0) {
+        last_writes[slice] = static_cast<int>(index);
+      }
     }
     if (move.sends) continue;
     for (const int peer : move.peers) heard.emplace(step.round, peer);

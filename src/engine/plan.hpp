@@ -46,6 +46,7 @@ struct Plan {
   bool has_single_slices = true;
   bool spans_hosts;
   std::vector<Move> moves;
+  std::vector<int> last_writes;  // For each slice of the output, the move that finishes it.
   // A second lane, which carries what lies beyond `share` of each slice.
   std::unique_ptr<Plan> second;
   double share = 1;
@@ -56,6 +57,7 @@ class Planner {
  public:
   Planner(const Topology& topology, int rank, Preference preference);
 
+  bool spans_hosts() const { return topology_.spans_hosts(); }
   std::size_t largest_chunk() const { return chunk_bytes(Collective::all_reduce, topology_); }
 
   // After the first time, two table look-ups.

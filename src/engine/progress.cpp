@@ -64,7 +64,7 @@ void Progress::inspect_if_due(Clock::time_point now) {
 }
 
 void Progress::poll() {
-  sweep({0, 0, passes_in_a_turn});
+  sweep({0, 0, passes_in_a_turn, false});
   inspect_if_due(Clock::now());
 }
 
@@ -75,10 +75,11 @@ bool Progress::drive(Done done, Clock::time_point deadline, bool is_helper) {
                                    : is_helper                    ? helper_yielding
                                                                   : longest_yielding;
   Clock::time_point last_move = Clock::now();
+  const bool only_asks = deadline <= last_move;
   for (bool sleepy = false; !done();) {
     const bool spins = crowding != Crowding::shared && group_count_ == 1 && !sleepy;
     const std::uint32_t ticket = sleepy ? doorbell_.arm() : 0;
-    const bool busy = sweep({spins ? 128 : 0, 0, passes_in_a_turn});
+    const bool busy = sweep({spins ? 128 : 0, 0, passes_in_a_turn, !only_asks});
     if (done()) break;
     const Clock::time_point now = Clock::now();
     inspect_if_due(now);

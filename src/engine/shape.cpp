@@ -9,14 +9,12 @@
 
 #include "base/collective.hpp"
 #include "base/fail.hpp"
+#include "fused/arguments.hpp"
 
 namespace shoal::detail {
 namespace {
 
 using C = Collective;
-
-// No machine has this many, and no product of counts below can overflow.
-constexpr std::size_t most_elements = std::size_t{1} << 56;
 
 template <class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Call& call,
@@ -240,6 +238,20 @@ Shape shape_for(const Call& call, int rank, int size) {
   return shape;
 }
 
+// Its hook says where the buffers are.
+[[gnu::noinline]] Shape fused_shape(const Call& call, int rank, int size) {
+  const Carried carried = check_fused(call, rank, size);
+  const std::size_t in = carried.in_count * size_of(call.in.type);
+  const std::size_t out = carried.out_count * size_of(call.in.type);
+  return {.signature = Signature::of(call.collective, call.in.type, call.op, 0, carried.in_count)
+                           .fused(call.fusion->kind, carried.row_length),
+          .in_bytes = in,
+          .out_bytes = out,
+          .bytes = std::max(in, out),
+          .part_bytes = std::min(in, out),
+          .in_place = carried.in_place};
+}
+
 template <std::size_t... index>
 constexpr auto checkers(std::index_sequence<index...> /*all*/) {
   return std::array{shape_for<static_cast<Collective>(index)>...};
@@ -253,7 +265,7 @@ Shape shape_of(const Call& call, int rank, int size) {
   if (index >= checker.size()) {
     fail(ErrorCode::invalid_argument, "{} is not a valid collective.", index);
   }
-  if (call.fusion != nullptr) fail(ErrorCode::unsupported, "Fused calls are not available.");
+  if (call.fusion != nullptr) return fused_shape(call, rank, size);
   return checker[index](call, rank, size);
 }
 

@@ -9,6 +9,7 @@
 namespace shoal::detail {
 
 // What the engine needs to know of a valid call. A buffer that this rank does not use is null.
+// For a fused call it is about the collective within, and has no buffers yet.
 struct Shape {
   Signature signature;  // Not yet marked.
   const std::byte* in = nullptr;

@@ -15,10 +15,30 @@ Strand::Strand(Mailbox& mailbox, const Kernels& kernels, int number, std::size_t
 
 void Strand::lay_out_scratch() {
   scratch_stride_ = whole_lines(std::min(buffers_.longest_slice(), plan_->chunk));
-  const std::size_t needed = std::bit_ceil(scratch_stride_ * plan_->slices) + line_bytes;
+  const std::size_t needed =
+      std::bit_ceil(scratch_stride_ * plan_->slices * (has_window_ ? 2 : 1)) + line_bytes;
   if (scratch_.size() < needed) scratch_ = std::vector<std::byte>(needed);
   scratch_start_ =
       reinterpret_cast<std::byte*>(whole_lines(reinterpret_cast<std::uintptr_t>(scratch_.data())));
+}
+
+void Strand::attach(Hook& hook, const Hook::Wiring& wiring) {
+  hook_ = &hook;
+  delivers_ = wiring.takes_output;
+  has_window_ = wiring.out == nullptr;
+  if (has_window_) lay_out_scratch();
+}
+
+// Asks about every slice, so that the hook learns all that this pass needs.
+bool Strand::has_input() {
+  bool all = true;
+  for (int slice = 0; slice < plan_->slices; ++slice) {
+    const std::size_t length =
+        rest_of(std::min(buffers_.bytes_of(Place::input, slice), limit_), position_, plan_->chunk);
+    if (length == 0) continue;
+    all &= hook_->has_input(buffers_.offset_of(Place::input, slice) + position_, length);
+  }
+  return all;
 }
 
 // With each slice of the move whose chunk in this pass is not empty, and that chunk's length.
@@ -35,6 +55,9 @@ template <bool plain, class Visit>
 template <bool plain>
 [[gnu::always_inline]] inline std::byte* Strand::chunk(Place place, int slice) const {
   if (place == Place::scratch) return scratch_start_ + slice * scratch_stride_;
+  if (!plain && has_window_ && place == Place::output) {
+    return scratch_start_ + (plan_->slices + slice) * scratch_stride_;
+  }
   return buffers_.start_of<plain>(place, slice) + position_;
 }
 
@@ -52,8 +75,10 @@ template <bool plain>
                                                Patience& patience) {
   const bool single = bytes != 0 && (plain || move.slices.count == 1);
   const std::byte* source = single ? chunk<plain>(move.place, move.slices.first) : nullptr;
-  const Message message{signature_of<plain>(move), bytes,
-                        move.lendable[in_place_ ? 1 : 0] ? source : nullptr, move.exchange};
+  const bool lendable =
+      move.lendable[in_place_ ? 1 : 0] && (plain || !has_window_ || move.place != Place::output);
+  const Message message{signature_of<plain>(move), bytes, lendable ? source : nullptr,
+                        move.exchange};
   const auto fill = [&](std::byte* to) {
     if (single) return static_cast<void>(std::memcpy(to, source, bytes));
     if (plain) return;
@@ -106,10 +131,23 @@ template <bool plain>
   return nobody;
 }
 
+// A copy that no later step reads goes to the hook straight from its source.
+void Strand::deliver(const Move& move, int slice, const std::byte* from, std::size_t length) {
+  std::byte* const to = chunk<false>(Place::output, slice);
+  const bool is_last = plan_->last_writes[slice] == &move - plan_->moves.data();
+  if (from != to && !(is_last && move.final)) {
+    from = static_cast<std::byte*>(std::memcpy(to, from, length));
+  }
+  if (!is_last) return;
+  hook_->deliver(buffers_.offset_of(Place::output, slice) + position_, from, length,
+                 from == to || has_window_ ? nullptr : to);
+}
+
 template <bool plain>
 [[gnu::always_inline]] inline void Strand::combine(const Move& move) {
+  const bool delivers = !plain && delivers_ && move.place == Place::output;
   // In place, the lines have just been read, and a streamed store would only throw them out.
-  const bool streams = streams_ && move.final && !(in_place_ && !move.locals.empty());
+  const bool streams = streams_ && move.final && !delivers && !(in_place_ && !move.locals.empty());
   for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
     std::byte* to = chunk<plain>(move.place, slice);
     const std::byte** sources = sources_.data();
@@ -119,6 +157,9 @@ template <bool plain>
       kernels_.reduce[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())](
           {sources, move.source_count, to, length, move.completes ? size_ : 1,
            streams ? Stores::streamed : Stores::cached});
+      if (delivers) deliver(move, slice, to, length);
+    } else if (delivers) {
+      deliver(move, slice, sources[0], length);
     } else if (streams && sources[0] != to) {
       kernels_.copy(sources[0], to, length, Stores::streamed);
     } else if (sources[0] != to) {
@@ -142,6 +183,9 @@ template <bool plain>
 bool Strand::advance(Patience& patience) {
   const Move* const end = plan_->moves.data() + plan_->moves.size();
   for (;;) {
+    if (!plain && hook_ != nullptr && move_ == plan_->moves.data() && !has_input()) {
+      return stop(move_, nobody);
+    }
     for (const Move* move = move_; move != end; ++move) {
       std::size_t bytes = 0;
       for_each_chunk<plain>(*move, [&](int /*slice*/, std::size_t length) { bytes += length; });

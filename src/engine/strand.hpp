@@ -7,6 +7,7 @@
 #include "engine/buffers.hpp"
 #include "engine/patience.hpp"
 #include "engine/plan.hpp"
+#include "fused/hook.hpp"
 #include "kernels/kernels.hpp"
 #include "transport/lane.hpp"
 
@@ -32,7 +33,9 @@ class Strand {
     plan_ = &plan;
     signature_ = signature;
     in_place_ = shape.in_place;
-    streams_ = shape.out_bytes >= smallest_streamed_output;
+    streams_ = stores_for(shape.out_bytes) == Stores::streamed;
+    hook_ = nullptr;
+    delivers_ = has_window_ = false;
     position_ = 0;
     move_ = plan.moves.data();
     buffers_.lay_out(call, shape, plan.slices);
@@ -40,6 +43,8 @@ class Strand {
     pace_ = plan.chunk;
     if (plan.uses_scratch) lay_out_scratch();
   }
+  // After `start`, for a fused call.
+  void attach(Hook& hook, const Hook::Wiring& wiring);
   // After `start`: only for every `period`th pass over that range of each slice.
   void restrict(std::size_t from, std::size_t to, int period, int path) {
     position_ = from;
@@ -50,8 +55,8 @@ class Strand {
   std::size_t longest_slice() const { return buffers_.longest_slice(); }
   // Whether the call has completed. Throws `Disagreement` or `Broken` rather than use wrong data.
   bool advance(Patience& patience) {
-    return plan_->has_single_slices && !buffers_.is_uneven() ? advance<true>(patience)
-                                                             : advance<false>(patience);
+    const bool plain = plan_->has_single_slices && !buffers_.is_uneven() && hook_ == nullptr;
+    return plain ? advance<true>(patience) : advance<false>(patience);
   }
 
   // Between two stops, it has grown if a step was taken.
@@ -61,10 +66,9 @@ class Strand {
 
  private:
   using Move = Plan::Move;
-  // An output this large would leave the cache before anybody read it.
-  static constexpr std::size_t smallest_streamed_output = std::size_t{8} << 20;
 
-  // In a `plain` call the parts are even and each move has one slice, so the loops fall away.
+  // In a `plain` call the parts are even, each move has one slice and nothing is fused, so the
+  // loops fall away.
   template <bool plain>
   bool advance(Patience& patience);
   template <bool plain, class Visit>
@@ -81,6 +85,8 @@ class Strand {
   int write(const Move& move, std::size_t bytes, Patience& patience);
   template <bool plain>
   void combine(const Move& move);
+  void deliver(const Move& move, int slice, const std::byte* from, std::size_t length);
+  bool has_input();
   void lay_out_scratch();
   bool stop(const Move* move, int peer);
 
@@ -94,6 +100,9 @@ class Strand {
   Buffers buffers_;
   bool in_place_ = false;
   bool streams_ = false;
+  Hook* hook_ = nullptr;
+  bool delivers_ = false;
+  bool has_window_ = false;  // The output is not kept, and lies behind the scratch for one pass.
   std::byte* scratch_start_ = nullptr;
   std::size_t scratch_stride_ = 0;
 

@@ -25,6 +25,9 @@ AsyncTask::AsyncTask(std::span<const Call> calls, int rank, int size)
   for (Call& call : calls_) {
     requests_.push_back({&call, shape_of(call, rank, size), this});
     if (is_uneven(call.collective)) keep_parts(call, parts_);
+    if (call.fusion == nullptr) continue;
+    fusions_.reserve(calls_.size());
+    call.fusion = &fusions_.emplace_back(*call.fusion);
   }
 }
 

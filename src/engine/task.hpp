@@ -97,6 +97,7 @@ class AsyncTask : public Task {
 
   std::vector<Call> calls_;
   std::vector<std::size_t> parts_;
+  std::vector<Fusion> fusions_;
   std::vector<Request> requests_;
   std::mutex mutex_;
   std::vector<Callback> callbacks_;

@@ -1,4 +1,6 @@
 shoal_layer(SOURCES kernels.cpp USES shoal_base hwy::hwy)
+# Only some instruction sets can fuse a multiply with an add, which would change the bits.
+target_compile_options(shoal_kernels PRIVATE -ffp-contract=off)
 
 # These checks apply to each of Highway's many temporaries, and would triple the time to compile.
 # Accesses outside a buffer are still caught.

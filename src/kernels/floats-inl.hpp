@@ -94,6 +94,7 @@ using Float64Format = NativeFormat<double, Encoding<std::int64_t, 52>>;
 // Splits into even and odd elements, which takes no shuffle. Highway's own conversion truncates.
 struct BFloat16Format : Encoding<std::int16_t, 7> {
   using Real = float;
+  static constexpr bool splits_even_from_odd = true;
 
   template <class V>
   static HWY_INLINE auto widen(V bytes) {
@@ -122,6 +123,8 @@ struct Float16Format : Encoding<std::int16_t, 10> {
   using Real = float;
 
 #if HWY_TARGET <= HWY_AVX2 || (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_EMU128)
+  static constexpr bool splits_even_from_odd = false;
+
   template <class V>
   static HWY_INLINE auto widen(V bytes) {
     const hn::Repartition<float, hn::DFromV<V>> wide;
@@ -139,6 +142,8 @@ struct Float16Format : Encoding<std::int16_t, 10> {
                                        as<Bits>(hn::DemoteTo(half, v.first))));
   }
 #else
+  static constexpr bool splits_even_from_odd = true;
+
   // Without the instructions, Highway truncates and knows neither infinity nor NaN.
   template <class V>
   static HWY_INLINE auto widen(V bytes) {

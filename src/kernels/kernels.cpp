@@ -15,6 +15,7 @@
 #include <hwy/highway.h>
 
 #include "kernels/loops-inl.hpp"
+#include "kernels/rows-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::detail::HWY_NAMESPACE {
@@ -57,6 +58,9 @@ constexpr void add_float(Kernels& table, DataType type) {
   add(table, type, Reduce::avg, reduce<FloatArithmetic<Format, Reduce::avg>>);
   add(table, type, Reduce::min, reduce<FloatExtreme<Format, Reduce::min>>);
   add(table, type, Reduce::max, reduce<FloatExtreme<Format, Reduce::max>>);
+  if constexpr (std::is_same_v<typename Format::Real, float>) {
+    table.rows[static_cast<int>(type)] = {widen_row<Format>, narrow_row<Format>};
+  }
 }
 
 constexpr void add_bool(Kernels& table) {
@@ -81,6 +85,7 @@ constexpr Kernels make_kernels() {
   add_float<Float64Format>(table, DataType::float64);
   add_bool(table);
   table.copy = copy;
+  table.rms_norm = rms_norm_row;
   table.finish_streaming = finish_streaming;
   return table;
 }

@@ -13,6 +13,11 @@ enum class Stores : bool {
   streamed,
 };
 
+// An output of 8 MiB would leave the cache before anybody read it.
+constexpr Stores stores_for(std::size_t output_bytes) {
+  return output_bytes >= std::size_t{8} << 20 ? Stores::streamed : Stores::cached;
+}
+
 struct Reduction {
   const std::byte* const* sources;
   int source_count;        // At least 1.
@@ -29,11 +34,20 @@ struct Reduction {
 using ReduceKernel = void (*)(const Reduction&);
 using CopyKernel = void (*)(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores);
 
+// Between float32 and a type that is no wider. The `float` pointers are aligned to their elements.
+struct RowKernels {
+  void (*widen)(const std::byte* from, float* to, std::size_t count);
+  void (*narrow)(const float* from, std::byte* to, std::size_t count);
+};
+
 // The kernels of one instruction set.
 struct Kernels {
   // Null where `can_reduce` is false.
   ReduceKernel reduce[data_type_count][reduce_count];
   CopyKernel copy;
+  RowKernels rows[data_type_count];
+  // `row / sqrt(mean(row^2) + epsilon) * weight` in place, with the same bits on any processor.
+  void (*rms_norm)(float* row, const float* weight, std::size_t count, float epsilon);
   void (*finish_streaming)();
 };
 

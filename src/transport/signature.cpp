@@ -2,9 +2,25 @@
 
 #include <fmt/core.h>
 
-#include "base/collective.hpp"
+#include <array>
 
 namespace shoal::detail {
+
+// Empty for a plain call.
+std::string Signature::fusion() const {
+  constexpr std::array kinds{"", "add", "matmul", "add and rms_norm"};
+  const std::uint64_t kind = has_root(collective()) ? 0 : rest >> 16 & 3;
+  if (kind == 0) return "";
+  const std::string text = fmt::format("fused with {}", kinds.at(kind));
+  if (kind == field(Fusion::Kind::add)) return text;
+  // Only its remainder is kept, but it divides the count.
+  for (std::uint64_t row = rest >> 18 & 0x3fff; row < 1 << 30; row += row_modulus) {
+    if (count == 0 || (row != 0 && count % row == 0)) {
+      return fmt::format("{}, in rows of {}", text, row);
+    }
+  }
+  return text;
+}
 
 std::string Signature::arguments() const {
   const Collective kind = collective();
@@ -15,6 +31,7 @@ std::string Signature::arguments() const {
   };
   if (reduces(kind)) note(to_string(op()));
   if (has_root(kind)) note(fmt::format("root {}", root()));
+  if (const std::string fused = fusion(); !fused.empty()) note(fused);
   if (is_transfer(kind)) note(fmt::format("tag {}", tag()));
   return fmt::format("{}{}{}", is_uneven(kind) ? "parts of " : fmt::format("{} x ", count),
                      to_string(type()), notes.empty() ? "" : " (" + notes + ")");

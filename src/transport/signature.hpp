@@ -3,7 +3,8 @@
 #include <cstdint>
 #include <string>
 
-#include "shoal/types.hpp"
+#include "base/collective.hpp"
+#include "shoal/fused.hpp"
 
 namespace shoal::detail {
 
@@ -17,6 +18,10 @@ struct Signature {
   static constexpr Signature of(Collective collective, DataType type, Reduce op, int root,
                                 std::uint64_t count) {
     return {count, field(collective) | field(type) << 4 | field(op) << 8 | field(root) << 16};
+  }
+  // Fused calls have no root, and use its bits.
+  constexpr Signature fused(Fusion::Kind kind, std::uint64_t row_length) const {
+    return {count, rest | field(kind) << 16 | row_length % row_modulus << 18};
   }
   // `mark` is a transfer's tag, or for a collective the `next_mark` of the one before it.
   constexpr Signature marked(std::uint32_t mark, int algorithm = 0) const {
@@ -35,7 +40,7 @@ struct Signature {
   DataType type() const { return static_cast<DataType>(rest >> 4 & 15); }
   Reduce op() const { return static_cast<Reduce>(rest >> 8 & 7); }
   int algorithm() const { return static_cast<int>(rest >> 11 & 31); }
-  int root() const { return static_cast<int>(rest >> 16 & 0xffff); }
+  int root() const { return has_root(collective()) ? static_cast<int>(rest >> 16 & 0xffff) : 0; }
   constexpr std::uint32_t mark() const { return static_cast<std::uint32_t>(rest >> 32); }
   int tag() const { return static_cast<int>(mark()); }
 
@@ -48,6 +53,9 @@ struct Signature {
   std::uint64_t rest;
 
  private:
+  static constexpr std::uint64_t row_modulus = 16381;  // The largest prime of 14 bits.
+
+  std::string fusion() const;
   template <class T>
   static constexpr std::uint64_t field(T value) {
     return static_cast<std::uint64_t>(value);

@@ -1,0 +1,66 @@
+// A fusion is a hook on the steps of an ordinary collective, so it runs over every algorithm and
+// link. The engine asks it before reading the input, and hands it each finished piece of output.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+
+#include "kernels/kernels.hpp"
+#include "shoal/call.hpp"
+
+namespace shoal::detail {
+
+// For one thread at a time. It keeps its memory from call to call.
+class Hook {
+ public:
+  struct Setting {
+    const Kernels& kernels;
+    int ranks;
+    int cores;         // That this rank has to itself.
+    bool small_tiles;  // Worth it only where the transfer goes on while this rank computes.
+  };
+  // The collective's buffers. With no `out`, the engine keeps only what it has to pass on.
+  struct Wiring {
+    const std::byte* in;
+    std::byte* out;
+    bool takes_output = false;  // By `deliver`.
+    bool works = false;         // By `work`.
+  };
+
+  explicit Hook(const Setting& setting) : setting(setting) {}
+  virtual ~Hook() = default;
+
+  // The call has passed `check_fused`.
+  virtual Wiring start(const Call& call) = 0;
+  // Whether those bytes of the input have been made. If not, `work` will make them.
+  virtual bool has_input(std::size_t /*offset*/, std::size_t /*bytes*/) { return true; }
+  // Gets each byte of the output once, in any order. It copies them to `keep`, unless that is null.
+  virtual void deliver(std::size_t /*offset*/, const std::byte* /*from*/, std::size_t /*bytes*/,
+                       std::byte* /*keep*/) {}
+  // Whether `work` can go on without the transfer. Once that has ended, false means finished.
+  virtual bool has_work() const { return false; }
+  // A share of the arithmetic, small enough that the links do not run dry meanwhile.
+  virtual void work() {}
+
+ protected:
+  const Setting setting;
+};
+
+// A group's hooks, made on first need.
+class Hooks {
+ public:
+  explicit Hooks(const Hook::Setting& setting) : setting_(setting) {}
+  Hook& of(const Call& call);
+
+ private:
+  Hook::Setting setting_;
+  std::array<std::unique_ptr<Hook>, 4> hooks_;
+};
+
+std::unique_ptr<Hook> make_add(const Hook::Setting& setting);
+std::unique_ptr<Hook> make_add_rms_norm(const Hook::Setting& setting);
+std::unique_ptr<Hook> make_gather_then_multiply(const Hook::Setting& setting);
+std::unique_ptr<Hook> make_multiply_then_reduce(const Hook::Setting& setting);
+
+}  // namespace shoal::detail

@@ -1,0 +1,123 @@
+// The fusions with a matrix product. The engine computes a tile whenever the transfer has to wait.
+#include <vector>
+
+#include "fused/arrivals.hpp"
+#include "fused/hook.hpp"
+#include "fused/product.hpp"
+
+namespace shoal::detail {
+namespace {
+
+// Takes the bands of a product in the order in which they were listed.
+class Multiplier : public Hook {
+ public:
+  explicit Multiplier(const Setting& setting) : Hook(setting), product(setting) {}
+
+  bool has_work() const override { return next_ < list_.size(); }
+  void work() override {
+    const std::size_t band = list_[next_];
+    if (!product.advance(band)) return;
+    ++next_;
+    states_[band] = State::done;
+    finished(band);
+  }
+
+ protected:
+  void begin(const Fusion& fusion, std::size_t rows, const std::byte* left, std::byte* out) {
+    product.start(fusion, rows, left, out);
+    states_.assign(product.bands(), State::unlisted);
+    list_.clear();
+    next_ = 0;
+  }
+  // True if the band is done.
+  bool list(std::size_t band) {
+    if (states_[band] == State::unlisted) {
+      list_.push_back(band);
+      states_[band] = State::listed;
+    }
+    return states_[band] == State::done;
+  }
+  virtual void finished(std::size_t /*band*/) {}
+
+  Product product;
+  Workspace<std::byte> between;
+
+ private:
+  enum class State : std::uint8_t { unlisted, listed, done };
+
+  std::vector<State> states_;
+  std::vector<std::size_t> list_;
+  std::size_t next_ = 0;
+};
+
+class GatherThenMultiply : public Multiplier {
+ public:
+  using Multiplier::Multiplier;
+
+  Wiring start(const Call& call) override {
+    const Fusion& fusion = *call.fusion;
+    const std::size_t rows = fusion.rows * setting.ranks;
+    const std::size_t row_bytes = fusion.inner * size_of(call.in.type);
+    std::byte* const gathered = fusion.intermediate.count != 0
+                                    ? static_cast<std::byte*>(fusion.intermediate.data)
+                                    : between.reserve(rows * row_bytes);
+    begin(fusion, rows, gathered, static_cast<std::byte*>(call.out.data));
+    arrivals_.expect(rows * row_bytes, product.band_rows() * row_bytes);
+    for (std::size_t band = 0; row_bytes == 0 && band < product.bands(); ++band) list(band);
+    return {static_cast<const std::byte*>(call.in.data), gathered, product.bands() != 0, true};
+  }
+
+  void deliver(std::size_t offset, const std::byte* from, std::size_t bytes,
+               std::byte* keep) override {
+    if (keep != nullptr) setting.kernels.copy(from, keep, bytes, Stores::cached);
+    arrivals_.add(offset, bytes, [&](std::size_t band) { list(band); });
+  }
+
+ private:
+  Arrivals arrivals_;
+};
+
+// A pass takes a chunk of every slice, and the next pass the chunks after those. So each band that
+// is asked for starts a chain, and the chains take turns.
+class MultiplyThenReduce : public Multiplier {
+ public:
+  using Multiplier::Multiplier;
+
+  Wiring start(const Call& call) override {
+    const Fusion& fusion = *call.fusion;
+    const std::size_t row_bytes = fusion.columns * size_of(call.in.type);
+    auto* const out = static_cast<std::byte*>(call.out.data);
+    std::byte* const whole =
+        call.collective == Collective::all_reduce ? out : between.reserve(fusion.rows * row_bytes);
+    begin(fusion, fusion.rows, static_cast<const std::byte*>(call.in.data), whole);
+    band_bytes_ = product.band_rows() * row_bytes;
+    return {.in = whole, .out = out, .works = true};
+  }
+
+  bool has_input(std::size_t offset, std::size_t bytes) override {
+    bool done = true;
+    for (std::size_t band = offset / band_bytes_; band * band_bytes_ < offset + bytes; ++band) {
+      done &= list(band);
+    }
+    return done;
+  }
+
+ private:
+  void finished(std::size_t band) override {
+    if (band + 1 < product.bands()) list(band + 1);
+  }
+
+  std::size_t band_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Hook> make_gather_then_multiply(const Hook::Setting& setting) {
+  return std::make_unique<GatherThenMultiply>(setting);
+}
+
+std::unique_ptr<Hook> make_multiply_then_reduce(const Hook::Setting& setting) {
+  return std::make_unique<MultiplyThenReduce>(setting);
+}
+
+}  // namespace shoal::detail

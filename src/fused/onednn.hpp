@@ -1,0 +1,47 @@
+// oneDNN, loaded at run time. Its float32 product is the same call in every version, unlike its
+// primitives, so no header is needed and one build serves all.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace shoal::detail {
+
+class OneDnn {
+ public:
+  // Row-major, with `stride` elements from one row to the next.
+  template <class T>
+  struct Block {
+    T* data;
+    std::size_t stride;
+  };
+  struct Job {
+    std::size_t rows;
+    std::size_t inner;
+    std::size_t columns;
+    Block<const float> left;
+    Block<const float> right;
+    bool right_is_transposed;
+    Block<float> out;
+    bool accumulates;
+  };
+
+  // Throws `unsupported`, in the name of `call`, if the library cannot be loaded.
+  static const OneDnn& get(std::string_view call);
+
+  // On at most that many threads, and no more than the program's OpenMP setting allows.
+  void multiply(const Job& job, int threads) const;
+
+ private:
+  explicit OneDnn(std::string_view call);
+
+  using Size = std::int64_t;
+  int (*sgemm_)(char, char, Size, Size, Size, float, const float*, Size, const float*, Size, float,
+                float*, Size) = nullptr;
+  // Null in a build without OpenMP.
+  int (*get_threads_)() = nullptr;
+  void (*set_threads_)(int) = nullptr;
+};
+
+}  // namespace shoal::detail

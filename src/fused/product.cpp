@@ -1,0 +1,107 @@
+#include "fused/product.hpp"
+
+#include <algorithm>
+
+namespace shoal::detail {
+
+void Product::start(const Fusion& fusion, std::size_t rows, const std::byte* left, std::byte* out) {
+  fusion_ = fusion;
+  type_ = fusion.operand.type;
+  rows_ = rows;
+  left_ = left;
+  out_ = out;
+  // Nothing overlaps the first or last band of each rank's part, so there should be many. But with
+  // fewer than 128 rows, the product is bound by reading the right matrix.
+  const std::size_t ranks = setting_.ranks;
+  band_rows_ = !setting_.small_tiles ? rows : rows / ranks < 16 * 256 ? 128 : 256;
+  band_rows_ = std::min(band_rows_, rows);
+  bands_ = rows == 0 || fusion.columns == 0 ? 0 : (rows + band_rows_ - 1) / band_rows_;
+  if (bands_ != 0) tile_ = tile_for(band_rows_);
+  cursor_ = {};
+}
+
+Product::Extent Product::tile_for(std::size_t rows) const {
+  // With few rows, most time goes on widening the right matrix, which should then stay in cache.
+  if (type_ != DataType::float32 && rows < 128) {
+    return fusion_.is_transposed ? Extent{rows, 2048, 64} : Extent{rows, 64, 2048};
+  }
+  // About 2 ms on each core, which is what a slow link's buffers hold.
+  if (setting_.small_tiles) {
+    return {rows, 1024,
+            (std::size_t{64} << 10) / std::max<std::size_t>(rows, 128) * setting_.cores};
+  }
+  // As quick as one whole product, while an abort is still heard within a second.
+  return type_ == DataType::float32 ? Extent{2048, 2048, 4096} : Extent{1024, 1024, 1024};
+}
+
+bool Product::advance(std::size_t band) {
+  const std::size_t first = band * band_rows_;
+  const std::size_t rows = std::min(band_rows_, rows_ - first);
+  multiply({first + cursor_.rows, cursor_.inner, cursor_.columns},
+           {std::min(tile_.rows, rows - cursor_.rows),
+            std::min(tile_.inner, fusion_.inner - cursor_.inner),
+            std::min(tile_.columns, fusion_.columns - cursor_.columns)});
+  const auto wraps = [](std::size_t& position, std::size_t step, std::size_t end) {
+    position = end - position <= step ? 0 : position + step;
+    return position == 0;
+  };
+  return wraps(cursor_.inner, tile_.inner, fusion_.inner) &&
+         wraps(cursor_.columns, tile_.columns, fusion_.columns) &&
+         wraps(cursor_.rows, tile_.rows, rows);
+}
+
+void Product::multiply(Extent at, Extent size) {
+  const RowKernels& convert = setting_.kernels.rows[static_cast<int>(type_)];
+  const std::size_t element = size_of(type_);
+  const std::size_t columns = fusion_.columns;
+  std::byte* const stored = out_ + (at.rows * columns + at.columns) * element;
+  const bool is_wide = type_ == DataType::float32;
+  const OneDnn::Block<float> out =
+      is_wide ? OneDnn::Block<float>{reinterpret_cast<float*>(stored), columns}
+              : OneDnn::Block<float>{wide_out_.reserve(size.rows * size.columns), size.columns};
+
+  const bool has_bias = fusion_.per_column.count != 0;
+  for (std::size_t row = 0; at.inner == 0 && row < size.rows; ++row) {
+    float* const to = out.data + row * out.stride;
+    if (has_bias) {
+      const auto* bias = static_cast<const std::byte*>(fusion_.per_column.data);
+      convert.widen(bias + at.columns * element, to, size.columns);
+    } else if (size.inner == 0) {
+      std::fill_n(to, size.columns, 0.0F);
+    }
+  }
+  if (size.inner != 0) {
+    const auto* right = static_cast<const std::byte*>(fusion_.operand.data);
+    OneDnn::get("matmul").multiply(
+        {size.rows, size.inner, size.columns,
+         as_floats(left_, fusion_.inner, at.rows, at.inner, size.rows, size.inner, wide_left_),
+         fusion_.is_transposed ? as_floats(right, fusion_.inner, at.columns, at.inner, size.columns,
+                                           size.inner, wide_right_)
+                               : as_floats(right, columns, at.inner, at.columns, size.inner,
+                                           size.columns, wide_right_),
+         fusion_.is_transposed, out, has_bias || at.inner != 0},
+        setting_.cores);
+  }
+  if (is_wide || at.inner + size.inner < fusion_.inner) return;
+  for (std::size_t row = 0; row < size.rows; ++row) {
+    convert.narrow(out.data + row * out.stride, stored + row * columns * element, size.columns);
+  }
+}
+
+Product::Floats Product::as_floats(const std::byte* matrix, std::size_t stride, std::size_t row,
+                                   std::size_t column, std::size_t rows, std::size_t columns,
+                                   Workspace<float>& space) const {
+  const std::size_t element = size_of(type_);
+  const std::byte* const first = matrix + (row * stride + column) * element;
+  if (type_ == DataType::float32) return {reinterpret_cast<const float*>(first), stride};
+  // One line more, so that the rows do not all fall into the same sets of the cache.
+  const std::size_t padded = columns + 16;
+  float* const wide = space.reserve(rows * padded);
+  for (std::size_t i = 0; i < rows; ++i) {
+    setting_.kernels.rows[static_cast<int>(type_)].widen(first + i * stride * element,
+                                                         wide + i * padded, columns);
+  }
+  return {wide, padded};
+}
+
+}  // namespace shoal::detail

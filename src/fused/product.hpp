@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+
+#include "fused/hook.hpp"
+#include "fused/onednn.hpp"
+#include "fused/workspace.hpp"
+
+namespace shoal::detail {
+
+// A matrix product, in bands of rows that may be taken in any order, and a tile at a time. The
+// tiles depend only on the sizes, so a repeated call gives the same bits.
+class Product {
+ public:
+  explicit Product(const Hook::Setting& setting) : setting_(setting) {}
+
+  void start(const Fusion& fusion, std::size_t rows, const std::byte* left, std::byte* out);
+  std::size_t band_rows() const { return band_rows_; }
+  std::size_t bands() const { return bands_; }
+  // Computes the next tile of `band`. True if that was its last, and another band may follow.
+  bool advance(std::size_t band);
+
+ private:
+  struct Extent {
+    std::size_t rows = 0;
+    std::size_t inner = 0;
+    std::size_t columns = 0;
+  };
+  using Floats = OneDnn::Block<const float>;
+
+  Extent tile_for(std::size_t rows) const;
+  void multiply(Extent at, Extent size);
+  Floats as_floats(const std::byte* matrix, std::size_t stride, std::size_t row, std::size_t column,
+                   std::size_t rows, std::size_t columns, Workspace<float>& space) const;
+
+  Hook::Setting setting_;
+  Fusion fusion_;
+  DataType type_ = DataType::float32;
+  std::size_t rows_ = 0;
+  const std::byte* left_ = nullptr;
+  std::byte* out_ = nullptr;
+  std::size_t band_rows_ = 0;
+  std::size_t bands_ = 0;
+  Extent tile_;
+  Extent cursor_;  // Within the band.
+  Workspace<float> wide_left_;
+  Workspace<float> wide_right_;
+  Workspace<float> wide_out_;
+};
+
+}  // namespace shoal::detail
