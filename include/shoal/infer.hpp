@@ -82,7 +82,7 @@ struct SHOAL_API OperatorPlan {
   /// The rule's text for this call.
   std::string rule;
   std::vector<Redistribution> inputs{};
-  /// An index has the type int64. Other outputs are given the widest type of the inputs.
+  /// An index has the type int64. Other outputs have the inputs' widest type, a float if any is.
   std::vector<TensorSpec> outputs{};
   /// In the order in which they happen. Only cross_entropy has two.
   std::vector<Merge> merges{};

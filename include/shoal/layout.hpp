@@ -129,7 +129,7 @@ SHOAL_API std::string to_string(const Layout& layout);
 /// As "float32 8x16 [dp, -]".
 SHOAL_API std::string to_string(const TensorSpec& tensor);
 
-/// Which ranks hold what: a grid of the blocks, or a list if more than two dimensions are sharded.
+/// Which ranks hold what, as a grid of the blocks.
 SHOAL_API std::string draw_text(const TensorSpec& tensor);
 /// One picture of the tensors, each under its title if it has one.
 SHOAL_API std::string draw_svg(std::span<const TensorSpec> tensors,

@@ -1,0 +1,192 @@
+// Plans the steps between two layouts: a reduction if values are partial, then one exchange.
+#include "shoal/redistribution.hpp"
+
+#include "layout/route.hpp"
+#include "layout/text.hpp"
+
+namespace shoal {
+namespace layouts {
+namespace {
+
+using Step = Redistribution::Step;
+
+// The axes along which some rank must reach for indices of this dimension.
+Axes reached_axes(const TensorSpec& from, const TensorSpec& to, int dimension) {
+  const Mesh& mesh = from.layout.mesh();
+  const Sharding& source = from.layout.dimensions()[dimension];
+  const Sharding& target = to.layout.dimensions()[dimension];
+  if (source == target || source.axes.empty()) return {};
+  const Pieces held = Pieces::of(from, dimension);
+  const Pieces wanted = Pieces::of(to, dimension);
+  Coordinate sender(mesh.shape().size());
+  Coordinate receiver(mesh.shape().size(), -1);  // Any, on the axes that the target leaves open.
+  std::vector<int> reached(mesh.shape().size());
+  for (int i = 0, j = 0; i < held.count() && j < wanted.count();) {
+    const Interval a = held.piece(i);
+    const Interval b = wanted.piece(j);
+    if (std::max(a.start, b.start) < std::min(a.stop, b.stop)) {
+      move_to_shard(mesh, source.axes, i % held.shards, sender);
+      move_to_shard(mesh, target.axes, j % wanted.shards, receiver);
+      for (const int axis : source.axes) reached[axis] += sender[axis] != receiver[axis] ? 1 : 0;
+    }
+    ++(a.stop <= b.stop ? i : j);
+  }
+  Axes axes = long_axes(mesh, source.axes);
+  std::erase_if(axes, [&](int axis) { return reached[axis] == 0; });
+  return axes;
+}
+
+Axes reached_axes(const TensorSpec& from, const TensorSpec& to) {
+  Axes axes;
+  for (int dimension = 0; dimension < count_of(from.shape); ++dimension) {
+    for (const int axis : reached_axes(from, to, dimension)) axes.push_back(axis);
+  }
+  return axes;
+}
+
+bool anyone_receives(const Step& step) {
+  const Route route(step);
+  const std::vector<int>& ranks = step.from.layout.mesh().ranks();
+  return std::any_of(ranks.begin(), ranks.end(),
+                     [&](int rank) { return route.bytes_received(rank) > 0; });
+}
+
+// `from` is partial over no long axis over which `to` is not.
+void add_exchange(const TensorSpec& from, const TensorSpec& to, std::vector<Step>& steps) {
+  const Axes filled = newly_partial_axes(from.layout, to.layout);
+  Step step{from, to, Collective::all_to_all_v, reached_axes(from, to), !filled.empty()};
+  if (!step.fills && step.axes.empty() && reached_axes(step.to, step.from).empty()) return;
+  // A shard is already a partial value, once the identity is put around it.
+  std::erase_if(step.axes, [&](int axis) { return has(filled, axis); });
+  if (step.axes.empty() || !anyone_receives(step)) {
+    step.axes.clear();
+    step.collective.reset();
+  } else {
+    const Axes sharded = sharded_axes(to.layout);
+    const bool gathers = std::none_of(step.axes.begin(), step.axes.end(),
+                                      [&](int axis) { return has(sharded, axis); });
+    if (Route(step).is_even()) {
+      step.collective = gathers ? Collective::all_gather : Collective::all_to_all;
+    } else if (gathers) {
+      step.collective = Collective::all_gather_v;
+    }
+  }
+  steps.push_back(std::move(step));
+}
+
+// The shardings of `from`, each replaced by that of `to` where that only cuts it finer.
+std::vector<Sharding> finest_shardings(const TensorSpec& from, const TensorSpec& to) {
+  std::vector<Sharding> shardings = from.layout.dimensions();
+  const Axes taken = sharded_axes(from.layout);
+  for (int dimension = 0; dimension < count_of(shardings); ++dimension) {
+    const Axes& own = from.layout.dimensions()[dimension].axes;
+    const Sharding& target = to.layout.dimensions()[dimension];
+    const bool only_adds = std::all_of(taken.begin(), taken.end(), [&](int axis) {
+      return has(own, axis) == has(target.axes, axis);
+    });
+    if (only_adds && reached_axes(from, to, dimension).empty()) shardings[dimension] = target;
+  }
+  return shardings;
+}
+
+// Adds `axis` to the dimension that the target has it on, or else to the one with longest shards.
+void scatter_over(int axis, const TensorSpec& to, std::vector<Sharding>& shardings) {
+  const Mesh& mesh = to.layout.mesh();
+  int chosen = 0;
+  std::int64_t best = -1;
+  for (int dimension = 0; dimension < count_of(shardings); ++dimension) {
+    const std::int64_t merit =
+        has(to.layout.dimensions()[dimension].axes, axis)
+            ? most_elements + 1
+            : Pieces::of(mesh, shardings[dimension], to.shape[dimension]).longest();
+    if (merit > best) chosen = dimension;
+    best = std::max(best, merit);
+  }
+  Sharding& sharding = shardings[chosen];
+  const Pieces pieces = Pieces::of(mesh, sharding, to.shape[chosen]).refined(mesh.shape()[axis]);
+  sharding.axes.push_back(axis);
+  sharding = pieces.sharding(mesh, sharding.axes);
+}
+
+// Returns the tensor as it is after the reduction.
+TensorSpec add_reduction(const TensorSpec& from, const TensorSpec& to, std::vector<Step>& steps) {
+  const Mesh& mesh = from.layout.mesh();
+  const Reduce op = from.layout.partial_op();
+  const Axes partial = long_axes(mesh, from.layout.partial_axes());
+  Axes reduced;
+  Axes kept;
+  for (const int axis : partial) {
+    const bool stays = op == to.layout.partial_op() && has(to.layout.partial_axes(), axis);
+    (stays ? kept : reduced).push_back(axis);
+  }
+  if (reduced.empty()) return from;
+  const auto as = [&](const std::vector<Sharding>& shardings, const Axes& partial_axes) {
+    return TensorSpec{from.shape, Layout(mesh, shardings, partial_axes, op), from.type};
+  };
+  if (element_count(from.shape) == 0) return as(from.layout.dimensions(), kept);
+
+  std::vector<Sharding> shardings = finest_shardings(from, to);
+  TensorSpec after = as(shardings, kept);
+  const Axes placed = sharded_axes(after.layout);
+  Axes unplaced = reduced;
+  std::erase_if(unplaced, [&](int axis) { return has(placed, axis); });
+  if (unplaced == reduced && shardings == to.layout.dimensions()) {
+    const TensorSpec sliced = as(shardings, partial);
+    add_exchange(from, sliced, steps);
+    steps.push_back({sliced, after, Collective::all_reduce, reduced});
+    return after;
+  }
+  for (const int axis : unplaced) scatter_over(axis, to, shardings);
+  after = as(shardings, kept);
+  Step step{from, after, Collective::reduce_scatter_v, sharded_axes(after.layout)};
+  std::erase_if(step.axes, [&](int axis) { return !has(reduced, axis); });
+  if (Route(step).is_even()) step.collective = Collective::reduce_scatter;
+  steps.push_back(std::move(step));
+  return after;
+}
+
+}  // namespace
+}  // namespace layouts
+
+using namespace layouts;
+
+Redistribution plan_redistribution(const TensorSpec& from, const Layout& to) {
+  Redistribution plan{from, {from.shape, to, from.type}};
+  from.check();
+  if (from.layout == to) return plan;
+  plan.to.check();
+  if (from.layout.mesh() != to.mesh()) {
+    refuse("cannot redistribute from the mesh {} to another, {}.", to_string(from.layout.mesh()),
+           to_string(to.mesh()));
+  }
+  add_exchange(add_reduction(from, plan.to, plan.steps), plan.to, plan.steps);
+  return plan;
+}
+
+std::vector<Redistribution::Transfer> Redistribution::Step::transfers(int rank) const {
+  const Route route(*this);
+  std::vector<Transfer> all;
+  for (const int peer : from.layout.mesh().group(rank, axes)) {
+    all.push_back(route.transfer(rank, peer));
+  }
+  return all;
+}
+
+std::int64_t Redistribution::Step::bytes_received(int rank) const {
+  return Route(*this).bytes_received(rank);
+}
+
+std::int64_t Redistribution::bytes_received(int rank) const {
+  from.layout.mesh().coordinate(rank);  // Refuses a stranger, even where there are no steps.
+  std::int64_t bytes = 0;
+  for (const Step& step : steps) bytes += step.bytes_received(rank);
+  return bytes;
+}
+
+std::int64_t Redistribution::bytes_received() const {
+  Extents bytes(from.layout.mesh().size());
+  add_bytes_received(*this, bytes);
+  return *std::max_element(bytes.begin(), bytes.end());
+}
+
+}  // namespace shoal

@@ -1,0 +1,49 @@
+// Who gives what to whom in one step of a redistribution.
+#pragma once
+
+#include <vector>
+
+#include "layout/pieces.hpp"
+#include "shoal/redistribution.hpp"
+
+namespace shoal::layouts {
+
+// The axes, longer than 1, over which `to` is partial and `from` is not.
+Axes newly_partial_axes(const Layout& from, const Layout& to);
+
+// A rank takes each element from the holder that is nearest to it: the one with its own coordinates
+// on every axis that `from` does not shard over. So replicas share the sending.
+class Route {
+ public:
+  explicit Route(const Redistribution::Step& step);
+
+  Redistribution::Transfer transfer(int rank, int peer) const;
+  std::int64_t bytes_received(int rank) const;
+  // Whether all the messages within a group have one length. May miss a coincidence.
+  bool is_even() const;
+
+ private:
+  struct Dimension {
+    const Axes& from_axes;
+    const Axes& to_axes;
+    Pieces from;
+    Pieces to;
+  };
+
+  // Of the ranks that could give a replicated value to a new partial one, only the first does.
+  bool keeps_values(const Coordinate& place) const;
+  std::int64_t supplied_length(const Dimension& dimension, const Coordinate& place) const;
+  bool is_even(const Dimension& dimension) const;
+  std::vector<Redistribution::Box> boxes(const Coordinate& sender, const Coordinate& receiver,
+                                         std::int64_t Run::*side) const;
+
+  const Redistribution::Step& step_;
+  const Mesh& mesh_;
+  std::vector<Dimension> dimensions_;
+  Axes from_replicas_;  // The newly partial axes that `from` does not shard over.
+};
+
+// Adds what each rank receives, in the order of the mesh's ranks.
+void add_bytes_received(const Redistribution& redistribution, Extents& bytes);
+
+}  // namespace shoal::layouts
