@@ -1,8 +1,13 @@
-# grid/mpi.cpp is built by peers.py, once for each MPI that it finds.
+# Each mpi.cpp is built by peers.py, once for each MPI that it finds.
 add_executable(grid_shoal grid/shoal.cpp)
 target_link_libraries(grid_shoal PRIVATE shoal Threads::Threads)
 
 add_executable(grid_yardstick grid/yardstick.cpp)
 target_compile_options(grid_yardstick PRIVATE -march=native -Wno-psabi)
+
+add_executable(fused_add fused/add.cpp)
+target_link_libraries(fused_add PRIVATE shoal)
+add_executable(fused_matmul fused/matmul.cpp)
+target_link_libraries(fused_matmul PRIVATE shoal ${CMAKE_DL_LIBS})
 
 add_subdirectory(cuda)

@@ -31,6 +31,7 @@ class Contender:
     name: str
     command: Sequence[str]
     environment: dict[str, str] = field(default_factory=dict)
+    orders: Sequence[str] = ORDERS
 
 
 class Job:
@@ -38,6 +39,7 @@ class Job:
 
     def __init__(self, contender: Contender, ranks: int, stack: ExitStack) -> None:
         self.name = contender.name
+        self._orders = contender.orders
         path = str(Path(stack.enter_context(tempfile.TemporaryDirectory())) / "orders")
         listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         listener.settimeout(PATIENCE_SECONDS)
@@ -62,7 +64,7 @@ class Job:
     def sample(self, cell: Cell, calls: int) -> float:
         """The slowest rank's mean time, in seconds."""
         for line in self._lines:
-            line.send(struct.pack("qqq", ORDERS.index(cell[0]), cell[1], calls))
+            line.send(struct.pack("qqq", self._orders.index(cell[0]), cell[1], calls))
         replies = [struct.unpack("dq", line.recv(16)) for line in self._lines]
         if wrong := sum(reply[1] for reply in replies):
             raise RuntimeError(f"{self.name} gave {wrong} wrong elements in {cell}")

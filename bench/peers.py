@@ -1,4 +1,4 @@
-"""Finds the MPIs to compare with, and builds the grid's driver for each."""
+"""Finds the MPIs to compare with, and builds a driver for each."""
 
 import os
 import shutil
@@ -34,7 +34,7 @@ class Mpi:
         return Contender(name, command, ENVIRONMENT)
 
 
-def find(name: str, build: Path) -> Mpi | None:
+def find(name: str, build: Path, program: str) -> Mpi | None:
     """Installs the MPI from conda-forge if it is missing and micromamba is there."""
     prefix = HOME / name
     if not (prefix / "bin/mpirun").exists():
@@ -45,9 +45,11 @@ def find(name: str, build: Path) -> Mpi | None:
             return None
         print(f"Installing {name} into {prefix}", file=sys.stderr)
         subprocess.run(command, check=True)
-    driver = build / f"bin/grid_{name}"
-    source = Path(__file__).parent / "grid/mpi.cpp"
+    driver = build / f"bin/{program}_{name}"
+    source = Path(__file__).parent / program / "mpi.cpp"
     flags = f"-std=c++20 -O3 -I{prefix}/include -L{prefix}/lib -Wl,-rpath,{prefix}/lib -lmpi"
+    if program != "grid":  # The others borrow Shoal's kernels.
+        flags += f" -I{source.parents[2]}/include -L{build}/lib -Wl,-rpath,{build}/lib -lshoal"
     subprocess.run(["c++", str(source), "-o", str(driver), *flags.split()], check=True)
     return Mpi(prefix, driver)
 
@@ -55,9 +57,9 @@ def find(name: str, build: Path) -> Mpi | None:
 class Peers:
     """The MPIs of this machine."""
 
-    def __init__(self, build: Path) -> None:
-        self._open_mpi = find("openmpi", build)
-        self._mpich = find("mpich", build)
+    def __init__(self, build: Path, program: str = "grid") -> None:
+        self._open_mpi = find("openmpi", build, program)
+        self._mpich = find("mpich", build, program)
 
     def with_a_core_each(self, ranks: int) -> list[Contender]:
         found = []

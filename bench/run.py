@@ -3,6 +3,7 @@
 import argparse
 
 import across_hosts
+import fusions
 import one_host
 import pytorch
 from page import BUILD
@@ -17,6 +18,8 @@ BENCHMARKS = {
     "two-networks": across_hosts.two_networks,
     "hierarchy": across_hosts.hierarchy,
     "predictions": across_hosts.predictions,
+    "fused-add": fusions.adds,
+    "fused-matmul": fusions.products,
     "pytorch": pytorch.backends,
 }
 

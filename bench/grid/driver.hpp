@@ -89,9 +89,27 @@ void call_once(Library& library, Collective collective, std::span<float> in, std
   }
 }
 
+// `refresh` rewrites the input for a call's number, which is 0 for the last.
+template <class Library, class Refresh, class Call>
+double mean_seconds(Library& library, const Order& order, Refresh refresh, Call call) {
+  using Clock = std::chrono::steady_clock;
+  const int calls = static_cast<int>(order.calls);
+  const int warm_up = 1 + calls / 8;
+  Clock::duration spent{};
+  for (int number = warm_up + calls - 1; number >= 0; --number) {
+    refresh(number);
+    library.barrier();
+    const auto start = Clock::now();
+    call();
+    if (number < calls) spent += Clock::now() - start;
+  }
+  // Nobody's check may take a core from a rank that is still being timed.
+  library.barrier();
+  return std::chrono::duration<double>(spent).count() / calls;
+}
+
 template <class Library>
 Reply sample(Library& library, const Order& order, float* input, float* output) {
-  using Clock = std::chrono::steady_clock;
   const int rank = library.rank();
   const int ranks = library.size();
   const Collective collective = order.collective;
@@ -102,29 +120,20 @@ Reply sample(Library& library, const Order& order, float* input, float* output) 
   const std::span fresh =
       collective != Collective::broadcast ? in : out.first(rank == 0 ? whole : 0);
 
-  const int warm_up = 1 + static_cast<int>(order.calls) / 8;
-  const int calls = warm_up + static_cast<int>(order.calls);
-  Clock::duration spent{};
-  for (int call = 0; call < calls; ++call) {
+  const auto refresh = [&](int call) {
     for (std::size_t i = 0; i < fresh.size(); ++i) fresh[i] = value(rank, i, call);
-    library.barrier();
-    const auto start = Clock::now();
-    call_once(library, collective, in, out);
-    if (call >= warm_up) spent += Clock::now() - start;
-  }
-  // Nobody's check may take a core from a rank that is still being timed.
-  library.barrier();
-
-  Reply reply{std::chrono::duration<double>(spent).count() / static_cast<double>(order.calls), 0};
+  };
+  const auto call = [&] { call_once(library, collective, in, out); };
+  Reply reply{mean_seconds(library, order, refresh, call), 0};
   for (std::size_t i = 0; i < out.size(); ++i) {
-    reply.wrong_elements += out[i] != expected(collective, rank, ranks, part, i, calls - 1) ? 1 : 0;
+    reply.wrong_elements += out[i] != expected(collective, rank, ranks, part, i, 0) ? 1 : 0;
   }
   return reply;
 }
 
-// Answers orders until jobs.py hangs up. Both buffers hold `largest_bytes`.
-template <class Library>
-void serve(Library& library, const std::string& socket_path, float* input, float* output) {
+// Until jobs.py hangs up.
+template <class Sample>
+void answer_orders(const std::string& socket_path, Sample sample) {
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   socket_path.copy(address.sun_path, sizeof address.sun_path - 1);
   const int line = socket(AF_UNIX, SOCK_SEQPACKET, 0);
@@ -133,10 +142,17 @@ void serve(Library& library, const std::string& socket_path, float* input, float
   }
   Order order{};
   while (read(line, &order, sizeof order) == sizeof order) {
-    const Reply reply = sample(library, order, input, output);
+    const Reply reply = sample(order);
     if (write(line, &reply, sizeof reply) != sizeof reply) break;
   }
   close(line);
+}
+
+// Both buffers hold `largest_bytes`.
+template <class Library>
+void serve(Library& library, const std::string& socket_path, float* input, float* output) {
+  answer_orders(socket_path,
+                [&](const Order& order) { return sample(library, order, input, output); });
 }
 
 // With buffers from the ordinary heap, aligned as PyTorch aligns its tensors.

@@ -1,0 +1,71 @@
+"""The fused operators beside the pairs of calls that they replace."""
+
+from dataclasses import replace
+
+from across_hosts import may_make_hosts
+from cluster import cluster
+from jobs import Contender, measure
+from one_host import mpis
+from page import BUILD, machine, publish
+from peers import Peers
+from results import Results, size_text, table, time_text
+
+# In the order of Kind in fused/matmul.cpp.
+MATMULS = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
+SIDE = 2048
+MATRIX_BYTES = SIDE * SIDE * 4
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+def in_one_host(program: str, way: str) -> Contender:
+    command = [str(BUILD / "bin/shoal"), "run", "-n", "2", str(BUILD / "bin" / program), way]
+    return Contender(way, command, ONE_THREAD)
+
+
+def adds(_peers: Peers, rounds: int) -> None:
+    sizes = (480 * 256 * 2, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
+    cells = [("all_gather", size) for size in sizes]
+    rivals = mpis(Peers(BUILD, "fused"), 2)
+    ours = [in_one_host("fused_add", way) for way in ("pair", "fused", "sum-only")]
+    samples = measure([*rivals, *ours], 2, cells, rounds)
+    own, mpi = Results(samples, ["pair"]), Results(samples, [each.name for each in rivals])
+    rows = [
+        [
+            size_text(cell[1]),
+            time_text(mpi.time(cell, mpi.rival(cell))),
+            time_text(own.time(cell, "pair")),
+            time_text(own.time(cell, "fused")),
+            f"**{own.ratio(cell, 'fused'):.2f}x**",
+            f"**{own.ratio(cell, 'sum-only'):.2f}x**",
+            f"{mpi.ratio(cell, 'fused'):.2f}x",
+        ]
+        for cell in cells
+    ]
+    head = ["Sum", "Best MPI + add, µs", "Our pair, µs", "Fused, µs", "Over our pair"]
+    head += ["With no gather output", "Over the MPI"]
+    publish("fused-add", [f"{rounds} rounds on {machine()}.", table(head, rows)])
+
+
+def products(_peers: Peers, rounds: int) -> None:
+    if not may_make_hosts():
+        return
+    cells = [(name, MATRIX_BYTES) for name in MATMULS]
+    ways = ("product", "pair", "fused")
+    ours = [replace(in_one_host("fused_matmul", way), orders=MATMULS) for way in ways]
+    near = Results(measure(ours, 2, cells, rounds, calls=1), ["pair"])
+    rows = []
+    for cell in cells:
+        sent = MATRIX_BYTES if cell[0] == "matmul_all_reduce" else MATRIX_BYTES // 2
+        rate = round(sent * 8e-6 / near.time(cell, "product"))
+        with cluster(2, [rate]) as hosts:
+            settings = ONE_THREAD | {"SHOAL_BANDWIDTH": hosts.bandwidth([0])}
+            program = str(BUILD / "bin/fused_matmul")
+            jobs = (hosts.job(way, [program, way], 1, **settings) for way in (*ways, "transfer"))
+            ours = [replace(job, orders=MATMULS) for job in jobs]
+            far = Results(measure(ours, 2, [cell], min(rounds, 5), calls=1), ["pair"])
+        times = (far.time(cell, way) for way in ("product", "transfer", "pair", "fused"))
+        ratios = (f"**{each.ratio(cell, 'fused'):.2f}x**" for each in (far, near))
+        rows.append([cell[0], str(rate), *(f"{time * 1e3:.0f}" for time in times), *ratios])
+    head = ["", "Mbit/s", "Product, ms", "Transfer, ms", "Pair, ms", "Fused, ms", "Over the pair"]
+    intro = f"{min(rounds, 5)} rounds on the link and {rounds} in shared memory, on {machine()}."
+    publish("fused-matmul", [intro, table([*head, "In shared memory"], rows)])
