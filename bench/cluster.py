@@ -56,7 +56,7 @@ class Cluster:
 
 
 @contextmanager
-def cluster(size: int, rates: Sequence[int]) -> Iterator[Cluster]:
+def cluster(size: int, rates: Sequence[int], burst_kib: int = 32) -> Iterator[Cluster]:
     """Nothing connects it to this machine's own network."""
     switch = f"shoal{os.getpid()}"
     hosts = [f"{switch}-{host}" for host in range(size)]
@@ -65,7 +65,7 @@ def cluster(size: int, rates: Sequence[int]) -> Iterator[Cluster]:
         run(*(f"ip -n {host} link set lo up" for host in hosts))
         for network, rate in enumerate(rates):
             run(f"ip -n {switch} link add switch{network} up type bridge")
-            shaper = f"root tbf rate {rate}mbit burst 32kb latency 50ms"
+            shaper = f"root tbf rate {rate}mbit burst {burst_kib}kb latency 50ms"
             for number, host in enumerate(hosts):
                 port, own = f"port{network}-{number}", f"net{network}"
                 run(

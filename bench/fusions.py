@@ -14,6 +14,8 @@ from results import Results, size_text, table, time_text
 MATMULS = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
 SIDE = 2048
 MATRIX_BYTES = SIDE * SIDE * 4
+# With less than a whole segment, the shaper cuts each into packets, on the cores that compute.
+BURST_KIB = 128
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
@@ -57,7 +59,7 @@ def products(_peers: Peers, rounds: int) -> None:
     for cell in cells:
         sent = MATRIX_BYTES if cell[0] == "matmul_all_reduce" else MATRIX_BYTES // 2
         rate = round(sent * 8e-6 / near.time(cell, "product"))
-        with cluster(2, [rate]) as hosts:
+        with cluster(2, [rate], BURST_KIB) as hosts:
             settings = ONE_THREAD | {"SHOAL_BANDWIDTH": hosts.bandwidth([0])}
             program = str(BUILD / "bin/fused_matmul")
             jobs = (hosts.job(way, [program, way], 1, **settings) for way in (*ways, "transfer"))

@@ -11,7 +11,7 @@ Operation::Operation(Mailbox& mailbox, const Context& context, const Planner& pl
       kernels_(context.kernels),
       largest_chunk_(planner.largest_chunk()),
       first_(mailbox, kernels_, 0, largest_chunk_),
-      hooks_({kernels_, mailbox.size(), reproducible ? 1 : context.own_cores(),
+      hooks_({kernels_, mailbox.rank(), mailbox.size(), reproducible ? 1 : context.own_cores(),
               reproducible || planner.spans_hosts()}) {}
 
 void Operation::start_fused(const Call& call, Shape shape, const Plan& plan, Signature signature) {

@@ -16,6 +16,7 @@ class Hook {
  public:
   struct Setting {
     const Kernels& kernels;
+    int rank;
     int ranks;
     int cores;         // That this rank has to itself.
     bool small_tiles;  // Worth it only where the transfer goes on while this rank computes.

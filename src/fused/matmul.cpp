@@ -16,15 +16,16 @@ class Multiplier : public Hook {
   bool has_work() const override { return next_ < list_.size(); }
   void work() override {
     const std::size_t band = list_[next_];
-    if (!product.advance(band)) return;
+    if (!product.advance(band, left_of(band))) return;
     ++next_;
     states_[band] = State::done;
     finished(band);
   }
 
  protected:
-  void begin(const Fusion& fusion, std::size_t rows, const std::byte* left, std::byte* out) {
-    product.start(fusion, rows, left, out);
+  void begin(const Fusion& fusion, std::size_t rows, std::byte* out) {
+    product.start(fusion, rows, out);
+    left_band_bytes = product.band_rows() * fusion.inner * size_of(fusion.operand.type);
     states_.assign(product.bands(), State::unlisted);
     list_.clear();
     next_ = 0;
@@ -37,9 +38,11 @@ class Multiplier : public Hook {
     }
     return states_[band] == State::done;
   }
+  virtual const std::byte* left_of(std::size_t band) const = 0;
   virtual void finished(std::size_t /*band*/) {}
 
   Product product;
+  std::size_t left_band_bytes = 0;
   Workspace<std::byte> between;
 
  private:
@@ -58,13 +61,16 @@ class GatherThenMultiply : public Multiplier {
     const Fusion& fusion = *call.fusion;
     const std::size_t rows = fusion.rows * setting.ranks;
     const std::size_t row_bytes = fusion.inner * size_of(call.in.type);
-    std::byte* const gathered = fusion.intermediate.count != 0
-                                    ? static_cast<std::byte*>(fusion.intermediate.data)
-                                    : between.reserve(rows * row_bytes);
-    begin(fusion, rows, gathered, static_cast<std::byte*>(call.out.data));
-    arrivals_.expect(rows * row_bytes, product.band_rows() * row_bytes);
-    for (std::size_t band = 0; row_bytes == 0 && band < product.bands(); ++band) list(band);
-    return {static_cast<const std::byte*>(call.in.data), gathered, product.bands() != 0, true};
+    part_ = static_cast<const std::byte*>(call.in.data);
+    part_bytes_ = fusion.rows * row_bytes;
+    gathered_ = fusion.intermediate.count != 0 ? static_cast<std::byte*>(fusion.intermediate.data)
+                                               : between.reserve(rows * row_bytes);
+    begin(fusion, rows, static_cast<std::byte*>(call.out.data));
+    arrivals_.expect(rows * row_bytes, left_band_bytes);
+    for (std::size_t band = 0; band < product.bands(); ++band) {
+      if (is_own(band)) list(band);
+    }
+    return {part_, gathered_, product.bands() != 0, true};
   }
 
   void deliver(std::size_t offset, const std::byte* from, std::size_t bytes,
@@ -74,6 +80,20 @@ class GatherThenMultiply : public Multiplier {
   }
 
  private:
+  // Such a band need not wait for anything, and neither need one of no bytes.
+  bool is_own(std::size_t band) const {
+    const std::size_t start = band * left_band_bytes;
+    const std::size_t end = std::min(start + left_band_bytes, setting.ranks * part_bytes_);
+    return start >= setting.rank * part_bytes_ && end <= (setting.rank + 1) * part_bytes_;
+  }
+  const std::byte* left_of(std::size_t band) const override {
+    const std::size_t start = band * left_band_bytes;
+    return is_own(band) ? part_ + (start - setting.rank * part_bytes_) : gathered_ + start;
+  }
+
+  const std::byte* part_ = nullptr;
+  std::size_t part_bytes_ = 0;
+  std::byte* gathered_ = nullptr;
   Arrivals arrivals_;
 };
 
@@ -89,7 +109,8 @@ class MultiplyThenReduce : public Multiplier {
     auto* const out = static_cast<std::byte*>(call.out.data);
     std::byte* const whole =
         call.collective == Collective::all_reduce ? out : between.reserve(fusion.rows * row_bytes);
-    begin(fusion, fusion.rows, static_cast<const std::byte*>(call.in.data), whole);
+    left_ = static_cast<const std::byte*>(call.in.data);
+    begin(fusion, fusion.rows, whole);
     band_bytes_ = product.band_rows() * row_bytes;
     return {.in = whole, .out = out, .works = true};
   }
@@ -103,10 +124,14 @@ class MultiplyThenReduce : public Multiplier {
   }
 
  private:
+  const std::byte* left_of(std::size_t band) const override {
+    return left_ + band * left_band_bytes;
+  }
   void finished(std::size_t band) override {
     if (band + 1 < product.bands()) list(band + 1);
   }
 
+  const std::byte* left_ = nullptr;
   std::size_t band_bytes_ = 0;
 };
 

@@ -4,16 +4,15 @@
 
 namespace shoal::detail {
 
-void Product::start(const Fusion& fusion, std::size_t rows, const std::byte* left, std::byte* out) {
+void Product::start(const Fusion& fusion, std::size_t rows, std::byte* out) {
   fusion_ = fusion;
   type_ = fusion.operand.type;
   rows_ = rows;
-  left_ = left;
   out_ = out;
-  // Nothing overlaps the first or last band of each rank's part, so there should be many. But with
-  // fewer than 128 rows, the product is bound by reading the right matrix.
+  // Nothing overlaps the first or last band of each rank's part, so there should be several. But
+  // each reads the whole right matrix, which costs a fifth of the time at 128 rows.
   const std::size_t ranks = setting_.ranks;
-  band_rows_ = !setting_.small_tiles ? rows : rows / ranks < 16 * 256 ? 128 : 256;
+  band_rows_ = !setting_.small_tiles ? rows : rows / ranks < 1024 ? 128 : 256;
   band_rows_ = std::min(band_rows_, rows);
   bands_ = rows == 0 || fusion.columns == 0 ? 0 : (rows + band_rows_ - 1) / band_rows_;
   if (bands_ != 0) tile_ = tile_for(band_rows_);
@@ -26,18 +25,16 @@ Product::Extent Product::tile_for(std::size_t rows) const {
     return fusion_.is_transposed ? Extent{rows, 2048, 64} : Extent{rows, 64, 2048};
   }
   // About 2 ms on each core, which is what a slow link's buffers hold.
-  if (setting_.small_tiles) {
-    return {rows, 1024,
-            (std::size_t{64} << 10) / std::max<std::size_t>(rows, 128) * setting_.cores};
-  }
+  if (setting_.small_tiles) return {rows, 1024, std::size_t{512} * setting_.cores};
   // As quick as one whole product, while an abort is still heard within a second.
   return type_ == DataType::float32 ? Extent{2048, 2048, 4096} : Extent{1024, 1024, 1024};
 }
 
-bool Product::advance(std::size_t band) {
+bool Product::advance(std::size_t band, const std::byte* left) {
   const std::size_t first = band * band_rows_;
   const std::size_t rows = std::min(band_rows_, rows_ - first);
-  multiply({first + cursor_.rows, cursor_.inner, cursor_.columns},
+  multiply(left + cursor_.rows * fusion_.inner * size_of(type_),
+           {first + cursor_.rows, cursor_.inner, cursor_.columns},
            {std::min(tile_.rows, rows - cursor_.rows),
             std::min(tile_.inner, fusion_.inner - cursor_.inner),
             std::min(tile_.columns, fusion_.columns - cursor_.columns)});
@@ -50,7 +47,8 @@ bool Product::advance(std::size_t band) {
          wraps(cursor_.rows, tile_.rows, rows);
 }
 
-void Product::multiply(Extent at, Extent size) {
+// `left` is the first row of the tile.
+void Product::multiply(const std::byte* left, Extent at, Extent size) {
   const RowKernels& convert = setting_.kernels.rows[static_cast<int>(type_)];
   const std::size_t element = size_of(type_);
   const std::size_t columns = fusion_.columns;
@@ -74,7 +72,7 @@ void Product::multiply(Extent at, Extent size) {
     const auto* right = static_cast<const std::byte*>(fusion_.operand.data);
     OneDnn::get("matmul").multiply(
         {size.rows, size.inner, size.columns,
-         as_floats(left_, fusion_.inner, at.rows, at.inner, size.rows, size.inner, wide_left_),
+         as_floats(left, fusion_.inner, 0, at.inner, size.rows, size.inner, wide_left_),
          fusion_.is_transposed ? as_floats(right, fusion_.inner, at.columns, at.inner, size.columns,
                                            size.inner, wide_right_)
                                : as_floats(right, columns, at.inner, at.columns, size.inner,

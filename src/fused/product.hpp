@@ -14,11 +14,12 @@ class Product {
  public:
   explicit Product(const Hook::Setting& setting) : setting_(setting) {}
 
-  void start(const Fusion& fusion, std::size_t rows, const std::byte* left, std::byte* out);
+  void start(const Fusion& fusion, std::size_t rows, std::byte* out);
   std::size_t band_rows() const { return band_rows_; }
   std::size_t bands() const { return bands_; }
-  // Computes the next tile of `band`. True if that was its last, and another band may follow.
-  bool advance(std::size_t band);
+  // Computes the next tile of `band`, whose rows of the left matrix start at `left`. True if that
+  // was its last, and another band may follow.
+  bool advance(std::size_t band, const std::byte* left);
 
  private:
   struct Extent {
@@ -29,7 +30,7 @@ class Product {
   using Floats = OneDnn::Block<const float>;
 
   Extent tile_for(std::size_t rows) const;
-  void multiply(Extent at, Extent size);
+  void multiply(const std::byte* left, Extent at, Extent size);
   Floats as_floats(const std::byte* matrix, std::size_t stride, std::size_t row, std::size_t column,
                    std::size_t rows, std::size_t columns, Workspace<float>& space) const;
 
@@ -37,7 +38,6 @@ class Product {
   Fusion fusion_;
   DataType type_ = DataType::float32;
   std::size_t rows_ = 0;
-  const std::byte* left_ = nullptr;
   std::byte* out_ = nullptr;
   std::size_t band_rows_ = 0;
   std::size_t bands_ = 0;
