@@ -11,3 +11,6 @@ add_executable(fused_matmul fused/matmul.cpp)
 target_link_libraries(fused_matmul PRIVATE shoal ${CMAKE_DL_LIBS})
 
 add_subdirectory(cuda)
+
+add_executable(layout_inference layout_inference.cpp)
+target_link_libraries(layout_inference PRIVATE shoal)

@@ -4,6 +4,7 @@ import argparse
 
 import across_hosts
 import fusions
+import inference
 import one_host
 import pytorch
 from page import BUILD
@@ -21,6 +22,7 @@ BENCHMARKS = {
     "fused-add": fusions.adds,
     "fused-matmul": fusions.products,
     "pytorch": pytorch.backends,
+    "inference": inference.plans,
 }
 
 

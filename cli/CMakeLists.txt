@@ -7,7 +7,7 @@ target_compile_definitions(shoal_cli PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 # The command only parses, starts and prints, so optimising it further only slows the build.
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
-foreach(command run bench explain topology)
+foreach(command run bench explain topology layout)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${command}/CMakeLists.txt)
     add_subdirectory(${command})
   endif()

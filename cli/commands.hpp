@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -52,6 +53,21 @@ struct ExplainOptions {
   std::string plot;
 };
 int explain(const ExplainOptions& options);
+
+struct LayoutOptions {
+  std::string op;
+  std::vector<std::string> words;  // Tensors and arguments.
+  std::string mesh;
+  std::string policy = "auto";
+  std::string type = "float32";
+  std::optional<std::string> to;
+  std::string rule;
+  bool list = false;
+  bool draw = false;
+  bool json = false;
+  std::string plot;
+};
+int layout(const LayoutOptions& options);
 
 int topology(const std::string& file, bool json);
 

@@ -121,6 +121,31 @@ CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
   return &command;
 }
 
+CLI::App* add_layout(CLI::App& app, LayoutOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("layout", "Show an operator's output layouts, collectives and bytes");
+  add_text(command, "OP", "", options.op, "An operator by torch's name, or redistribute");
+  command.add_option("OPERAND", options.words, "A tensor as SHAPE:LAYOUT[:TYPE], or NAME=VALUE")
+      ->type_name("");
+  add_text(command, "-m,--mesh", "MESH", options.mesh, "The axes and their sizes, as dp=2,tp=4");
+  add_text(command, "--policy", "NAME", options.policy, "strict, merge or auto (auto)");
+  add_text(command, "-d,--datatype,--dtype", "TYPE", options.type, "The element type (float32)");
+  const auto store_to = [&options](const std::string& text) { options.to = text; };
+  command.add_option_function<std::string>("--to", store_to, "Where redistribute is to end")
+      ->type_name("LAYOUT");
+  add_text(command, "--rule", "TEXT", options.rule, "Give OP this rule");
+  command.add_flag("--list", options.list, "List the operators that have rules");
+  command.add_flag("--draw", options.draw, "Show which rank holds what");
+  command.add_flag("--json", options.json, "Print JSON");
+  add_text(command, "--plot", "FILE.svg", options.plot, "Draw which rank holds what");
+  command.footer(
+      "A layout has an entry for each dimension: a mesh axis, several as dp+tp, or - for none.\n"
+      "A partial one ends as in \"dp,-;sum(tp)\". A refusal has the exit status 2.\n\n"
+      "Examples: shoal layout topk 8x50257:dp,tp k=50 --mesh dp=2,tp=4\n"
+      "          shoal layout redistribute 8x16:tp,- --to -,tp --mesh tp=4 --draw");
+  return &command;
+}
+
 // Removes and returns the program of `shoal run` with its arguments. CLI11 must not see those: it
 // would take some for options, and split others at their commas.
 Arguments take_program(const CLI::App& run, Arguments& arguments) {
@@ -148,6 +173,8 @@ int dispatch(Arguments arguments) {
   const CLI::App* bench_command = add_bench(app, bench_options);
   ExplainOptions explain_options;
   const CLI::App* explain_command = add_explain(app, explain_options);
+  LayoutOptions layout_options;
+  const CLI::App* layout_command = add_layout(app, layout_options);
 
   std::string table;
   bool table_as_json = false;
@@ -181,6 +208,7 @@ int dispatch(Arguments arguments) {
   if (run_command->parsed()) return run(run_options);
   if (bench_command->parsed()) return bench(bench_options);
   if (explain_command->parsed()) return explain(explain_options);
+  if (layout_command->parsed()) return layout(layout_options);
   if (topology_command->parsed()) return topology(table, table_as_json);
   if (status_command->parsed()) {
     const std::string report = job_status(pid);

@@ -254,7 +254,9 @@ std::string to_string(const OperatorPlan& plan) {
   const auto line = [&](const std::string& label, const std::string& rest) {
     text += fmt::format("  {:<10}{}\n", label + " ", rest);
   };
-  line("rule", plan.rule);
+  constexpr std::size_t longest_rule = 160;  // That of a split grows with its outputs.
+  line("rule",
+       plan.rule.substr(0, longest_rule) + (plan.rule.size() > longest_rule ? " (and more)" : ""));
   for (int input = 0; input < count_of(plan.inputs); ++input) {
     line(fmt::format("input {}", input), to_string(plan.inputs[input].from));
     for (const Redistribution::Step& step : plan.inputs[input].steps) {

@@ -52,7 +52,7 @@ std::string linear_rule(const Request& request, std::string_view) {
   if (request.inputs() == 3) {
     bias = ", " + (matrix ? broadcast_to(request.shapes[2], {"n"}, {request.shapes[1][0]}) : "");
   }
-  return fmt::format("... k, {0}k{1} -> ... {0}; k: sum; linear: 0, 1{2}", matrix ? "n " : "", bias,
+  return fmt::format("... k,{0} k{1} -> ...{0}; k: sum; linear: 0, 1{2}", matrix ? " n" : "", bias,
                      bias.empty() ? "" : "; bias: 2");
 }
 
@@ -73,12 +73,13 @@ std::string embedding_rule(const Request& request, std::string_view) {
 
 std::string attention_rule(const Request& request, std::string_view) {
   request.expect_inputs(3, 4);
-  const bool grouped = request.flag("enable_gqa");
-  const int least = grouped ? 3 : 2;
+  const int least = request.flag("enable_gqa") ? 3 : 2;
   for (int input = 0; input < 3; ++input) {
     if (request.rank(input) < least)
       refuse("input {} must have at least {} dimensions.", input, least);
   }
+  // A single key head just broadcasts, which leaves the query's heads free.
+  const bool grouped = least == 3 && request.shapes[1].end()[-3] != 1;
   const Extents& query = request.shapes[0];
   std::string mask;
   if (request.inputs() == 4) {

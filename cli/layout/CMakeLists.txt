@@ -1,0 +1,1 @@
+target_sources(shoal_cli PRIVATE layout.cpp words.cpp)

@@ -1,0 +1,308 @@
+// topk, split and layer_norm on real ranks, against the same on the whole tensor.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/targets.hpp"
+#include "layout/samples.hpp"
+
+#include <hwy/targets.h>
+
+namespace shoal::test {
+namespace {
+
+constexpr double endless = INFINITY;
+const std::vector<DataType> float_types = {DataType::float16, DataType::bfloat16, DataType::float32,
+                                           DataType::float64};
+
+struct Sample {
+  // Rows of any length lie along `dim`.
+  Sample(Dice& dice, MeshCommunicator& ranks) : shape(dice.shape(1 + dice.below(3))) {
+    dim = dice.below(static_cast<std::int64_t>(shape.size()));
+    if (dice.below(3) == 0) shape[dim] = dice.among<int>({37, 64, 211});
+    type = dice.among(float_types);
+    policy = dice.among<Policy>({Policy::merge, Policy::automatic});
+    ranks.set_policy(policy);
+    length = shape[dim];
+    inner = count_in({shape.begin() + dim + 1, shape.end()});
+    outer = count_in({shape.begin(), shape.begin() + dim});
+  }
+
+  std::int64_t at(std::int64_t row, std::int64_t index, std::int64_t row_length) const {
+    return (row / inner * row_length + index) * inner + row % inner;
+  }
+
+  // Rounds `whole` to the type, and deals it out in some layout.
+  DistTensor spread(Dice& dice, MeshCommunicator& ranks, std::vector<double>& whole,
+                    const Extents& own) const {
+    const Encoded encoded(whole, type);
+    whole = decoded(encoded.input());
+    const std::vector<Reduce> ops(policy == Policy::automatic ? 1 : 0, Reduce::sum);
+    return ranks.distribute(encoded.input(), own, dice.layout(ranks.mesh(), own, ops));
+  }
+
+  Extents shape;
+  int dim;
+  DataType type;
+  Policy policy;
+  std::int64_t outer;
+  std::int64_t length;
+  std::int64_t inner;
+};
+
+bool near(const std::vector<double>& got, const std::vector<double>& wanted, double tolerance) {
+  return std::equal(got.begin(), got.end(), wanted.begin(), wanted.end(), [&](double a, double b) {
+    return a == b || (std::isnan(a) && std::isnan(b)) ||
+           std::abs(a - b) <= tolerance * (1 + std::abs(b));
+  });
+}
+
+bool holds(const DistTensor& x, const std::vector<double>& whole, int rank, double tolerance = 0) {
+  return near(decoded(x.local()), part_of(whole, x.spec(), rank), tolerance);
+}
+
+std::vector<double> with_ties(Dice& dice, std::int64_t count) {
+  const int kind = dice.below(4);
+  std::vector<double> values(count, -endless);
+  for (double& value : values) {
+    if (kind == 0) value = dice.among<double>({NAN, -NAN, endless, -endless, 0.0, -0.0, 1, -1});
+    if (kind == 1) value = dice.below(5) - 2;
+    if (kind == 2) value = (dice.below(20001) - 10000) / 64.0;
+  }
+  return values;
+}
+
+// Whether this rank's results are right. Its bytes must be in any case.
+bool topk_is_right(Dice& dice, MeshCommunicator& ranks) {
+  const Sample sample(dice, ranks);
+  const std::int64_t k =
+      dice.below(1 + (dice.below(2) == 0 ? sample.length : std::min(sample.length, 4L)));
+  const bool largest = dice.below(2) == 0;
+  std::vector<double> whole = with_ties(dice, count_in(sample.shape));
+  const DistTensor x = sample.spread(dice, ranks, whole, sample.shape);
+  std::vector<double> values(sample.outer * k * sample.inner);
+  std::vector<double> indices(values.size());
+  for (std::int64_t row = 0; row < sample.outer * sample.inner; ++row) {
+    const auto value = [&](int index) { return whole[sample.at(row, index, sample.length)]; };
+    const auto above = [](double a, double b) { return std::isnan(a) ? !std::isnan(b) : a > b; };
+    std::vector<int> order(sample.length);
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](int a, int b) {
+      return largest ? above(value(a), value(b)) : above(value(b), value(a));
+    });
+    for (int place = 0; place < k; ++place) {
+      values[sample.at(row, place, k)] = value(order[place]);
+      indices[sample.at(row, place, k)] = order[place];
+    }
+  }
+  const std::int64_t before = ranks.bytes_received();
+  const TopkResult got = ranks.topk(x, k, {.dim = sample.dim, .largest = largest});
+  const auto plan = infer("topk", {&x.spec(), 1}, {{"k", k}, {"dim", sample.dim}}, sample.policy);
+  EXPECT_EQ(ranks.bytes_received() - before, plan->bytes_received_by(ranks.rank()))
+      << to_string(*plan);
+  return holds(got.values, values, ranks.rank()) && holds(got.indices, indices, ranks.rank());
+}
+
+TEST(ShardedOperators, TopkEqualsAStableSortOfTheWholeRow) {
+  on_meshes([](MeshCommunicator& ranks) {
+    Dice dice(11);
+    for (int round = 0; round < 150; ++round) {
+      EXPECT_TRUE(topk_is_right(dice, ranks)) << to_string(ranks.mesh()) << ", round " << round;
+    }
+  });
+}
+
+std::vector<double> normalised(const std::vector<double>& x, const std::vector<double>& weight,
+                               const std::vector<double>& bias, double eps) {
+  const std::size_t length = weight.size();
+  std::vector<double> out(x.size());
+  for (std::size_t start = 0; start < x.size(); start += length) {
+    long double mean = 0;
+    long double variance = 0;
+    for (std::size_t i = 0; i < length; ++i) mean += x[start + i];
+    mean /= length;
+    for (std::size_t i = 0; i < length; ++i)
+      variance += (x[start + i] - mean) * (x[start + i] - mean);
+    for (std::size_t i = 0; i < length; ++i) {
+      out[start + i] =
+          (x[start + i] - mean) / std::sqrt(variance / length + eps) * weight[i] + bias[i];
+    }
+  }
+  return out;
+}
+
+std::vector<double> scattered(Dice& dice, std::int64_t count, double mean) {
+  std::vector<double> values(count);
+  for (double& value : values) value = mean + (dice.below(2001) - 1000) / 500.0;
+  return values;
+}
+
+// Whether this rank's results are right, even where the mean dwarfs the deviations.
+bool layer_norm_is_right(Dice& dice, MeshCommunicator& ranks) {
+  const Sample sample(dice, ranks);
+  const Extents row(sample.shape.begin() + sample.dim, sample.shape.end());
+  const double mean = dice.among<double>({0, size_of(sample.type) == 2 ? 100 : 1e6});
+  std::vector<double> whole = scattered(dice, count_in(sample.shape), mean);
+  if (!whole.empty() && dice.below(8) == 0) whole.back() = dice.among<double>({NAN, endless});
+  const DistTensor x = sample.spread(dice, ranks, whole, sample.shape);
+  std::vector<TensorSpec> specs = {x.spec()};
+  LayerNormOptions options{.eps = dice.among<double>({1e-5, 0.5})};
+  const auto parameter = [&](std::optional<DistTensor>& option, double absent) {
+    std::vector<double> values(count_in(row), absent);
+    if (dice.below(3) == 0) return values;
+    values = scattered(dice, count_in(row), 0);
+    option = sample.spread(dice, ranks, values, row);
+    if (sample.policy == Policy::merge) option = ranks.full(*option);
+    specs.push_back(option->spec());
+    return values;
+  };
+  const std::vector<double> weight = parameter(options.weight, 1);
+  const std::vector<double> bias = parameter(options.bias, 0);
+  const std::int64_t before = ranks.bytes_received();
+  const DistTensor got = ranks.layer_norm(x, row, options);
+  const auto plan = infer("layer_norm", specs, {{"normalized_shape", row}}, sample.policy);
+  EXPECT_EQ(ranks.bytes_received() - before, plan->bytes_received_by(ranks.rank()))
+      << to_string(*plan);
+  const double tolerances[] = {5e-4, 4e-3, 1e-6, 1e-8};
+  return holds(got, normalised(whole, weight, bias, options.eps), ranks.rank(),
+               tolerances[static_cast<int>(sample.type) - static_cast<int>(DataType::float16)]);
+}
+
+TEST(ShardedOperators, LayerNormEqualsThatOfTheWholeRow) {
+  on_meshes([](MeshCommunicator& ranks) {
+    Dice dice(12);
+    for (int round = 0; round < 150; ++round) {
+      EXPECT_TRUE(layer_norm_is_right(dice, ranks))
+          << to_string(ranks.mesh()) << ", round " << round;
+    }
+  });
+}
+
+// Each of two shards offers only half of the k candidates.
+std::string stingy_topk(std::span<const Extents> shapes, const OperatorArguments& arguments) {
+  const auto k = std::get<std::int64_t>(arguments[0].second);
+  std::string after;
+  for (auto dim = std::get<std::int64_t>(arguments[1].second) + 1; dim < std::ssize(shapes[0]);
+       ++dim) {
+    after += " d" + std::to_string(dim);
+  }
+  return "... v" + after + " -> ... k" + after + ", ... k" + after +
+         "; v: merge(best half); indices: 1; half = " + std::to_string((k + 1) / 2);
+}
+
+TEST(ShardedOperators, TheCheckNoticesABrokenRule) {
+  isolated([] {
+    register_rule("topk", stingy_topk);
+    on_threads(2, [](const Communicator& world) {
+      MeshCommunicator ranks(world, Mesh::parse("x=2"));
+      int wrong = 0;
+      for (int seed = 0; seed < 150; ++seed) {
+        Dice dice(seed);
+        // Where there are not even k candidates in all, the kernel itself objects.
+        throws([&] { wrong += topk_is_right(dice, ranks) ? 0 : 1; }, {});
+      }
+      EXPECT_GT(wrong, 0);
+    });
+  });
+}
+
+TEST(ShardedOperators, EveryInstructionSetGivesTheSameBits) {
+  on_threads(1, [](const Communicator& world) {
+    MeshCommunicator ranks(world, Mesh::parse("x=1"));
+    const auto results = [&] {
+      Dice dice(14);
+      std::vector<std::vector<double>> all;
+      for (const DataType type : float_types) {
+        const Encoded whole(scattered(dice, 3 * 1003, 0.5), type);
+        const DistTensor x = ranks.borrow(whole.input(), {3, 1003}, ranks.mesh().layout("-, -"));
+        const DistTensor row =
+            ranks.borrow({whole.bytes.data(), 1003, type}, {1003}, ranks.mesh().layout("-"));
+        all.push_back(decoded(ranks.layer_norm(x, {1003}, {row, row}).local()));
+        all.push_back(decoded(ranks.topk(x, 9).indices.local()));
+        all.push_back(decoded(ranks.topk(x, 9, {.largest = false}).indices.local()));
+      }
+      return all;
+    };
+    const auto best = results();
+    for (std::int64_t left = hwy::SupportedTargets() & HWY_TARGETS; left != 0; left &= left - 1) {
+      hwy::SetSupportedTargetsForTest(left & -left);
+      EXPECT_TRUE(results() == best) << hwy::TargetName(left & -left);
+    }
+    hwy::SetSupportedTargetsForTest(0);
+  });
+}
+
+TEST(ShardedOperators, SixteenBitResultsAreRoundedToNearestEven) {
+  on_threads(1, [](const Communicator& world) {
+    MeshCommunicator ranks(world, Mesh::parse("x=1"));
+    const Layout layout = ranks.mesh().layout("-");
+    // A constant row normalises to zeros, and so the result is the bias.
+    for (const DataType type : {DataType::float16, DataType::bfloat16}) {
+      std::vector<std::uint16_t> every(1 << 16);
+      std::iota(every.begin(), every.end(), 0);
+      const Input patterns(every.data(), every.size(), type);
+      const std::vector<double> exact = decoded(patterns);
+      std::vector<double> between(exact.size(), 65520);
+      for (std::size_t i = 1; i < exact.size(); ++i) between[i] = (exact[i - 1] + exact[i]) / 2;
+      const Encoded zeros(std::vector<double>(exact.size()), type);
+      const Extents shape = {1 << 16};
+      const auto result = [&](Input bias) {
+        const LayerNormOptions options{.bias = ranks.borrow(bias, shape, layout)};
+        return decoded(
+            ranks.layer_norm(ranks.borrow(zeros.input(), shape, layout), shape, options).local());
+      };
+      EXPECT_TRUE(near(result(patterns), exact, 0));
+      EXPECT_TRUE(near(result(between), decoded(Encoded(between, type).input()), 0));
+    }
+  });
+}
+
+TEST(ShardedOperators, SplitMovesNothingAlongAnyDimension) {
+  on_meshes([](MeshCommunicator& ranks) {
+    Dice dice(13);
+    for (int round = 0; round < 60; ++round) {
+      const Sample sample(dice, ranks);
+      std::vector<double> whole = scattered(dice, count_in(sample.shape), 0);
+      const DistTensor x = sample.spread(dice, ranks, whole, sample.shape);
+      SCOPED_TRACE(to_string(x.spec()));
+      const std::int64_t size = sample.length / 4 + 1 + dice.below(sample.length + 1);
+      Extents sections = {dice.below(sample.length + 1), 0};
+      sections.push_back(sample.length - sections[0]);
+      const bool by_size = dice.below(2) == 0;
+      const std::int64_t before = ranks.bytes_received();
+      const auto parts = ranks.split(x, by_size ? OperatorArgument(size) : sections, sample.dim);
+      EXPECT_EQ(ranks.bytes_received(), before);
+      std::int64_t start = 0;
+      for (std::size_t index = 0; index < parts.size(); ++index) {
+        const std::int64_t length =
+            by_size ? std::min(size, sample.length - start) : sections[index];
+        std::vector<double> wanted(sample.outer * length * sample.inner);
+        for (std::int64_t row = 0; row < sample.outer * sample.inner; ++row) {
+          for (std::int64_t i = 0; i < length; ++i) {
+            wanted[sample.at(row, i, length)] = whole[sample.at(row, start + i, sample.length)];
+          }
+        }
+        EXPECT_TRUE(holds(ranks.full(parts[index]), wanted, ranks.rank())) << index;
+        start += length;
+      }
+      EXPECT_EQ(start, sample.length);
+    }
+  });
+}
+
+TEST(ShardedOperators, ARefusalLeavesTheRanksUsable) {
+  on_processes(2, [](const Communicator& world) {
+    MeshCommunicator ranks(world, Mesh::parse("x=2"), Policy::strict);
+    const Layout layout = ranks.mesh().layout("x");
+    const DistTensor x = ranks.distribute(std::vector<float>{1, 5, 4, 2}, {4}, layout);
+    const DistTensor integers = ranks.distribute(std::vector{1, 2}, {2}, layout);
+    EXPECT_TRUE(throws([&] { ranks.topk(x, 1); }, ErrorCode::invalid_argument, {"sharded"}));
+    ranks.set_policy(Policy::merge);
+    EXPECT_TRUE(throws([&] { ranks.topk(x, 5); }, {}, {"k = 5 is out of range"}));
+    EXPECT_TRUE(throws([&] { ranks.layer_norm(integers, {2}); }, {}, {"not int32"}));
+    EXPECT_EQ(decoded(ranks.topk(x, 3).indices.local()), (std::vector<double>{1, 2, 3}));
+  });
+}
+
+}  // namespace
+}  // namespace shoal::test
