@@ -36,7 +36,7 @@ struct Options {
 
 /// An asynchronous call. It is *enqueued* once its ranks have met and it is in the GPU's hands, and
 /// *completes* later. It goes on whether or not anybody waits, and keeps its communicator alive.
-/// Any thread may use it. `test`, `wait` and `synchronize` throw the call's error, if any.
+/// Any thread may use it. `test`, the waits and `synchronize` throw the call's error, if any.
 class SHOAL_API Work {
  public:
   /// A call that has already completed.
@@ -46,6 +46,8 @@ class SHOAL_API Work {
   bool test() const;
   /// Blocks until the call is enqueued, and makes what is later added to `stream` follow it.
   void wait(Stream stream) const;
+  /// As `wait`, but returns false after `limit`, and the call goes on.
+  bool wait_for(Stream stream, std::chrono::duration<double> limit) const;
   /// Blocks until the call has completed.
   void synchronize() const;
   /// Runs `callback` once the call is enqueued or has failed, with its error or null: at once if it

@@ -60,6 +60,12 @@ void Work::wait(Stream stream) const {
   if (task_) member_->join(*task_, stream);
 }
 
+bool Work::wait_for(Stream stream, std::chrono::duration<double> limit) const {
+  if (task_ && !member_->wait(*task_, detail::deadline_after(limit))) return false;
+  wait(stream);
+  return true;
+}
+
 void Work::synchronize() const {
   if (!task_) return;
   detail::check_may_block();

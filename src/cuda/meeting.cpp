@@ -36,6 +36,9 @@ Buffer checked(Device& device, const Call& call, const char* name, const std::by
 
 Meeting::Meeting(Site& site, const Call& call, Stream stream, SharedEvent start)
     : site_(site), call_(call), start_(std::move(start)) {
+  if (call.fusion != nullptr) {
+    detail::fail(ErrorCode::unsupported, "the fused calls run only on the CPU.");
+  }
   const Shape shape = shape_of(call, site.rank, site.size);
   const bool transfers = is_transfer(call.collective);
   if (is_uneven(call.collective)) keep_parts(call_, parts_);

@@ -187,14 +187,14 @@ bool Member::has_ended(const Task& task) {
   return task.ended;
 }
 
-void Member::wait(const Task& task) {
-  if (has_ended(task)) return;
-  check_may_block();
-  wait_until([&] { return task.ended; }, &task);
+bool Member::wait(const Task& task, Clock::time_point deadline) {
+  if (has_ended(task)) return true;
+  if (Clock::now() < deadline) check_may_block();
+  return wait_until([&] { return task.ended; }, &task, deadline);
 }
 
 // Drives what holds the task up, rather than leave that to the engine's helper.
-void Member::wait_until(const std::function<bool()>& condition, const Task* task) {
+bool Member::wait_until(const std::function<bool()>& condition, const Task* task, Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
   while (!condition()) {
     const auto own = std::find_if(transfers_.begin(), transfers_.end(),
@@ -204,11 +204,15 @@ void Member::wait_until(const std::function<bool()>& condition, const Task* task
                                                    : Handle();
     const std::uint64_t seen = changes_;
     lock.unlock();
-    std::exception_ptr told_to_its_meeting;
-    poll(awaited, true, told_to_its_meeting);
+    try {
+      awaited.wait_for(deadline - Clock::now());
+    } catch (const std::exception&) {
+      // Its meeting is told of that.
+    }
     lock.lock();
-    changed_.wait(lock, [&] { return changes_ != seen; });
+    if (!changed_.wait_until(lock, deadline, [&] { return changes_ != seen; })) return false;
   }
+  return true;
 }
 
 void Member::join(const Task& task, Stream stream) {
@@ -272,7 +276,7 @@ void Member::close() {
   const bool was_idle = is_idle();
   lock.unlock();
   if (!was_idle) abort("its calls, by destroying its communicator and all its work");
-  wait_until(is_idle, nullptr);
+  wait_until(is_idle, nullptr, Clock::time_point::max());
   // Streams may still use our flags, and need the watchdog.
   site_.device.drain();
   lock.lock();

@@ -48,7 +48,8 @@ class Member : public std::enable_shared_from_this<Member> {
   // Never waits for a peer.
   std::shared_ptr<Task> start(std::span<const Call> calls, Stream after);
   bool has_ended(const Task& task);
-  void wait(const Task& task);
+  // Whether the task has ended by the deadline.
+  bool wait(const Task& task, Clock::time_point deadline = Clock::time_point::max());
   // Waits, and makes the stream follow an asynchronous task. Throws the task's error.
   void join(const Task& task, Stream stream);
   void call_at_end(Task& task, const Callback& callback);
@@ -74,7 +75,7 @@ class Member : public std::enable_shared_from_this<Member> {
   void advance(Entries::iterator entry, std::exception_ptr outcome, bool may_block);
   // Returns the collective that is next to start, if it falls to the caller.
   std::optional<Entries::iterator> end(Entries::iterator entry, Endings& ended);
-  void wait_until(const std::function<bool()>& condition, const Task* task);
+  bool wait_until(const std::function<bool()>& condition, const Task* task, Clock::time_point deadline);
   void refuse_capture(Stream stream);
   [[noreturn]] void fail_on_device(const Error& error);
   void watch();

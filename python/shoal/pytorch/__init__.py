@@ -15,20 +15,27 @@ from shoal.pytorch import build
 
 __all__ = ["register"]
 
-CPU = torch.device("cpu")
+DEVICES = ["cpu", "cuda"]
 
 
 def register() -> None:
     """Makes "shoal" known to PyTorch. Only an installation without entry points needs to call."""
     if "SHOAL" not in dist.Backend._plugins:
-        dist.Backend.register_backend("shoal", _create, extended_api=True, devices=["cpu"])
+        dist.Backend.register_backend("shoal", _create, extended_api=True, devices=DEVICES)
 
 
 @functools.cache
 def _adapter() -> ModuleType:
     module = build.load()
     atexit.register(module.close_completers)
+    atexit.register(_finish_gpu_calls)
     return module
+
+
+def _finish_gpu_calls() -> None:
+    """Other ranks' streams may still need this process's memory, or a kernel that it launched."""
+    if os.environ.get("SHOAL_DEVICE") == "cuda" and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def _timeout(given: timedelta) -> timedelta:
@@ -44,12 +51,13 @@ def _timeout(given: timedelta) -> timedelta:
 def _world() -> Any:
     """The default group's backend, if that is Shoal."""
     world: Any = dist.group.WORLD
-    if CPU not in world._device_types:
-        return None
-    backend = world._get_backend(CPU)
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
-    backend = getattr(backend, "wrapped_pg", backend)
-    return backend if isinstance(backend, _adapter().ProcessGroupShoal) else None
+    for device in world._device_types:
+        backend = world._get_backend(device)
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+        backend = getattr(backend, "wrapped_pg", backend)
+        if isinstance(backend, _adapter().ProcessGroupShoal):
+            return backend
+    return None
 
 
 def _create(group: Any, _options: object) -> Any:

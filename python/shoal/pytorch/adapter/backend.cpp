@@ -22,6 +22,13 @@ class TorchStore final : public Store {
   StorePointer store_;
 };
 
+void run_blocking(const Call& call, const Carrier& carrier, const std::optional<Streams>& streams) {
+  if (!carrier.gpu) return carrier.host.run(call);
+  // Not in the caller's stream itself, where it could overtake the group's asynchronous calls.
+  cuda::Stream stream = native(streams->caller);
+  carrier.gpu->after(stream).run(call).wait(stream);
+}
+
 }  // namespace
 
 Backend::Backend(const Communicator& communicator, StorePointer store, Milliseconds timeout,
@@ -81,15 +88,15 @@ c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
 }
 
 void Backend::setTimeout(Milliseconds timeout) {
-  translating([&] { communicator().set_timeout(timeout); });
+  translating([&] { Carrier{communicator(), accelerator_.gpu()}.set_timeout(timeout); });
   timeout_ = timeout;
 }
 
-Backend::Extension::Extension(const Backend& backend, const Communicator& group, Milliseconds limit)
+Backend::Extension::Extension(const Backend& backend, const Carrier& carrier, Milliseconds limit)
     : backend_(backend) {
   if (limit <= backend.timeout_.load()) return;
-  group.set_timeout(limit);
-  extended_ = &group;
+  carrier.set_timeout(limit);
+  extended_ = &carrier;
 }
 
 Backend::Extension::~Extension() {
@@ -101,13 +108,18 @@ std::optional<Communicator> Backend::communicator_if_any() {
   return communicator_;
 }
 
+std::optional<Carrier> Backend::carrier_if_any() {
+  const auto host = communicator_if_any();
+  return host ? std::optional(Carrier{*host, accelerator_.gpu()}) : std::nullopt;
+}
+
 Communicator Backend::communicator() {
   if (auto present = communicator_if_any()) return *std::move(present);
   fail(ErrorCode::invalid_argument, "the process group has been destroyed.");
 }
 
 c10d::ErrorType Backend::getError() {
-  const auto present = communicator_if_any();
+  const auto present = carrier_if_any();
   try {
     if (const auto error = present ? present->error() : nullptr) std::rethrow_exception(error);
     return c10d::ErrorType::SUCCESS;
@@ -122,13 +134,14 @@ c10d::ErrorType Backend::getError() {
 }
 
 void Backend::abort() {
-  if (const auto present = communicator_if_any()) translating([&] { present->abort(); });
+  if (const auto present = carrier_if_any()) translating([&] { present->abort(); });
 }
 
 // Peers count on the collectives that have begun. A receive may never be matched.
 void Backend::shutdown() {
   for (const auto& job : unsettled(/*transfers=*/false)) job->wait();
   for (const auto& job : unsettled(/*transfers=*/true)) translating([&] { job->abort(); });
+  accelerator_.close();
   std::unique_lock lock(mutex_);
   const auto last = std::exchange(communicator_, std::nullopt);
   lock.unlock();
@@ -169,7 +182,8 @@ WorkPointer Backend::run(const Order& order, Plan plan) {
     Request request(order.title + std::strlen("shoal:"));
     request.remainder.end_profile = work->take_end_of_profile();
     const bool is_profiled = request.remainder.end_profile != nullptr;
-    const Communicator group = communicator();
+    Carrier carrier{communicator()};
+    const std::optional<Streams> streams = prepare(order, request, carrier);
     plan(request);
     work->number(is_transfer ? collectives_.load() : ++collectives_);
 
@@ -177,15 +191,18 @@ WorkPointer Backend::run(const Order& order, Plan plan) {
     if (const Milliseconds usual = timeout_; order.timeout.count() > 0 && order.timeout < usual) {
       hurry = {order.timeout, usual};
     }
-    if (!order.is_async && !hurry) {
-      const Extension extension(*this, group, order.timeout);
-      for (const Call& call : request.calls) group.run(call);
+    if ((!order.is_async && !hurry) || request.must_block) {
+      const Extension extension(*this, carrier, order.timeout);
+      for (const Call& call : request.calls) run_blocking(call, carrier, streams);
       for (const auto& job : request.earlier) job->wait();
       request.remainder.finish();
+      if (streams) work->follow(streams->caller);
       if (is_profiled) request.remainder.end_profile();
       return work;
     }
-    const auto job = launch(request, group, is_transfer, hurry);
+    const auto job = std::make_shared<Job>(std::move(request.remainder), std::move(request.earlier));
+    job->start(carrier, streams, request.calls, hurry);
+    remember(job, is_transfer);
     work->follow(job);
     // Or its event would last until somebody waited.
     if (is_profiled) job->watch();
@@ -193,10 +210,16 @@ WorkPointer Backend::run(const Order& order, Plan plan) {
   });
 }
 
-std::shared_ptr<Job> Backend::launch(Request& request, const Communicator& communicator,
-                                     bool is_transfer, std::optional<Hurry> hurry) {
-  auto job = std::make_shared<Job>(std::move(request.remainder), std::move(request.earlier));
-  job->start(communicator, request.calls, hurry);
+std::optional<Streams> Backend::prepare(const Order& order, Request& request, Carrier& carrier) {
+  const at::TensorList tensors = order.inputs.empty() ? order.results : order.inputs;
+  if (tensors.empty() || tensors.front().is_cpu()) return std::nullopt;
+  const c10::Device device = tensors.front().device();
+  const Streams streams = accelerator_.prepare(request.name, device, carrier, timeout_);
+  request.buffers().expect(device, carrier.gpu.has_value());
+  return streams;
+}
+
+void Backend::remember(const std::shared_ptr<Job>& job, bool is_transfer) {
   const std::lock_guard lock(mutex_);
   auto& known = is_transfer ? transfer_jobs_ : collective_jobs_;
   if (known.size() == known.capacity()) {
@@ -205,7 +228,6 @@ std::shared_ptr<Job> Backend::launch(Request& request, const Communicator& commu
   }
   known.push_back(job);
   if (coalescing_) coalescing_->push_back(job);
-  return job;
 }
 
 }  // namespace shoal::pytorch

@@ -134,14 +134,14 @@ class Backend final : public c10d::Backend {
   // Lets a blocking call wait longer than the group's timeout, for as long as this lives.
   class Extension {
    public:
-    Extension(const Backend& backend, const Communicator& group, Milliseconds limit);
+    Extension(const Backend& backend, const Carrier& carrier, Milliseconds limit);
     Extension(const Extension&) = delete;
     Extension& operator=(const Extension&) = delete;
     ~Extension();
 
    private:
     const Backend& backend_;
-    const Communicator* extended_ = nullptr;
+    const Carrier* extended_ = nullptr;
   };
 
   template <class CallOptions>
@@ -150,8 +150,9 @@ class Backend final : public c10d::Backend {
     return run({type, title, inputs, results, options.asyncOp, options.timeout}, plan);
   }
   WorkPointer run(const Order& order, Plan plan);
-  std::shared_ptr<Job> launch(Request& request, const Communicator& communicator, bool is_transfer,
-                              std::optional<Hurry> hurry);
+  // Nothing if the tensors are on the CPU.
+  std::optional<Streams> prepare(const Order& order, Request& request, Carrier& carrier);
+  void remember(const std::shared_ptr<Job>& job, bool is_transfer);
   WorkPointer transfer(c10d::OpType type, const char* title, Tensors& tensors, int peer, int tag);
 
   void plan_all_reduce(Request& request, at::TensorList tensors, const c10d::ReduceOp& op) const;
@@ -163,11 +164,14 @@ class Backend final : public c10d::Backend {
   // Throws once the group has been shut down.
   Communicator communicator();
   std::optional<Communicator> communicator_if_any();
+  // With all that the group has used.
+  std::optional<Carrier> carrier_if_any();
   // The jobs of one kind that have not settled.
   Jobs unsettled(bool transfers);
 
   const StorePointer store_;
   const Chip* const chip_;
+  Accelerator accelerator_;
   std::atomic<Milliseconds> timeout_;
   std::atomic<std::uint64_t> collectives_ = 0;
 

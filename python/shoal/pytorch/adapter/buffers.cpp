@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mul.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstring>
 
@@ -37,26 +38,6 @@ at::Tensor copyable(const at::Tensor& tensor) {
   return tensor.itemsize() == 1 && !tensor.is_neg() ? tensor.view(at::kByte) : tensor;
 }
 
-void pack(const at::Tensor& tensor, std::byte* to) {
-  if (is_plain(tensor)) {
-    std::memcpy(to, tensor.const_data_ptr(), tensor.nbytes());
-  } else {
-    const Unobserved unobserved;
-    const at::Tensor from = copyable(tensor);
-    at::from_blob(to, from.sizes(), from.scalar_type()).copy_(from);
-  }
-}
-
-void unpack(std::byte* from, const at::Tensor& tensor) {
-  if (is_plain(tensor)) {
-    std::memcpy(tensor.mutable_data_ptr(), from, tensor.nbytes());
-  } else {
-    const Unobserved unobserved;
-    const at::Tensor to = copyable(tensor);
-    to.copy_(at::from_blob(from, to.sizes(), to.scalar_type()));
-  }
-}
-
 }  // namespace
 
 const at::Tensor& only(const char* call, at::TensorList tensors) {
@@ -65,7 +46,9 @@ const at::Tensor& only(const char* call, at::TensorList tensors) {
 }
 
 void Buffers::check(const at::Tensor& tensor, at::ScalarType scalar, bool is_written) const {
-  if (!tensor.is_cpu()) refuse(call_, "a tensor is on ", tensor.device(), ", not on the CPU");
+  if (tensor.device() != device_) {
+    refuse(call_, "the tensors must be on one device, but are on ", device_, " and ", tensor.device());
+  }
   if (tensor.layout() != at::kStrided || tensor.is_nested()) {
     refuse(call_, "a tensor is not dense. Only all_reduce takes a sparse one");
   }
@@ -89,7 +72,7 @@ Output Buffers::place(at::TensorList tensors, bool is_read, bool is_written) {
     bytes += tensor.nbytes();
   }
   const DataType type = Encoding(scalar).type;
-  if (const auto start = start_of(tensors, is_written)) {
+  if (const auto start = device_ == workplace_ ? start_of(tensors, is_written) : std::nullopt) {
     held_.append(tensors.begin(), tensors.end());
     return {*start, bytes / size_of(type), type};
   }
@@ -106,17 +89,43 @@ Output Buffers::place(at::TensorList tensors, bool is_read, bool is_written) {
 
 std::byte* Buffers::allocate(std::size_t bytes) {
   const Unobserved unobserved;
-  held_.push_back(at::empty({static_cast<std::int64_t>(bytes)}, at::kByte));
+  const auto options = at::dtype(at::kByte).device(workplace_).pinned_memory(device_ != workplace_);
+  held_.push_back(at::empty({static_cast<std::int64_t>(bytes)}, options));
   return static_cast<std::byte*>(held_.back().mutable_data_ptr());
+}
+
+at::Tensor Buffers::view(const void* data, at::IntArrayRef sizes, at::ScalarType scalar) const {
+  return at::for_blob(const_cast<void*>(data), sizes)
+      .options(at::dtype(scalar).device(workplace_))
+      .target_device(workplace_)
+      .make_tensor();
+}
+
+void Buffers::pack(const at::Tensor& tensor, std::byte* to) const {
+  if (device_.is_cpu() && is_plain(tensor)) {
+    std::memcpy(to, tensor.const_data_ptr(), tensor.nbytes());
+  } else {
+    const Unobserved unobserved;
+    const at::Tensor from = copyable(tensor);
+    view(to, from.sizes(), from.scalar_type()).copy_(from);
+  }
+}
+
+void Buffers::unpack(const std::byte* from, const at::Tensor& tensor) const {
+  if (device_.is_cpu() && is_plain(tensor)) {
+    std::memcpy(tensor.mutable_data_ptr(), from, tensor.nbytes());
+  } else {
+    const Unobserved unobserved;
+    const at::Tensor to = copyable(tensor);
+    to.copy_(view(from, to.sizes(), to.scalar_type()));
+  }
 }
 
 Input Buffers::scaled(Input in, at::ScalarType scalar, std::optional<double> factor) {
   if (!factor || in.count == 0) return in;
   const Unobserved unobserved;
   const auto count = static_cast<std::int64_t>(in.count);
-  const at::Tensor flat =
-      at::from_blob(const_cast<void*>(in.data), {count}, c10::toRealValueType(scalar));
-  held_.push_back(at::mul(flat, *factor));
+  held_.push_back(at::mul(view(in.data, count, c10::toRealValueType(scalar)), *factor));
   return {held_.back().const_data_ptr(), in.count, in.type};
 }
 
@@ -127,11 +136,23 @@ Input Buffers::apart(Input in, Output out, std::optional<std::ptrdiff_t> in_plac
       reinterpret_cast<std::intptr_t>(in.data) - reinterpret_cast<std::intptr_t>(out.data);
   const bool overlaps = -bytes < later && later < static_cast<std::ptrdiff_t>(out.count) * size;
   if (!overlaps || bytes == 0 || (in_place && later == *in_place * size)) return in;
-  return {std::memcpy(allocate(bytes), in.data, bytes), in.count, in.type};
+  const Unobserved unobserved;
+  std::byte* const copy = allocate(bytes);
+  view(copy, bytes, at::kByte).copy_(view(in.data, bytes, at::kByte));
+  return {copy, in.count, in.type};
 }
 
 void Buffers::deliver() const {
   for (const auto& [tensor, from] : deliveries_) unpack(from, tensor);
+}
+
+void Buffers::record(c10::Stream stream) const {
+  const c10::impl::VirtualGuardImpl devices(stream.device_type());
+  const auto record_one = [&](const at::Tensor& tensor) {
+    devices.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+  };
+  for (const at::Tensor& tensor : held_) record_one(tensor);
+  for (const auto& [tensor, from] : deliveries_) record_one(tensor);
 }
 
 }  // namespace shoal::pytorch

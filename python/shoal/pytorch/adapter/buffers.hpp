@@ -21,9 +21,16 @@ struct Unobserved {
 
 // The memory of one call, kept alive. Shoal sees a list of tensors as their elements end to end,
 // in logical order. It uses their own memory where they already lie so, and a copy otherwise.
+// Copies to and from a device are made on the current stream, and block if they involve the host.
 class Buffers {
  public:
   explicit Buffers(const char* call) : call_(call) {}
+
+  // Before all else, if the tensors are not on the CPU. Unless `is_direct`, Shoal sees host copies.
+  void expect(c10::Device device, bool is_direct) {
+    device_ = device;
+    if (is_direct) workplace_ = device;
+  }
 
   // Each takes at least one tensor. All tensors of a list have one type.
   Input read(at::TensorList tensors) { return place(tensors, true, false); }
@@ -37,13 +44,22 @@ class Buffers {
 
   // Copies results to the tensors that Shoal could not write directly.
   void deliver() const;
+  // Keeps PyTorch from reusing any of the memory before `stream` has done what it holds when the
+  // memory is freed.
+  void record(c10::Stream stream) const;
 
  private:
   Output place(at::TensorList tensors, bool is_read, bool is_written);
   void check(const at::Tensor& tensor, at::ScalarType scalar, bool is_written) const;
   std::byte* allocate(std::size_t bytes);
+  // Memory of the workplace, as a tensor that does not own it.
+  at::Tensor view(const void* data, at::IntArrayRef sizes, at::ScalarType scalar) const;
+  void pack(const at::Tensor& tensor, std::byte* to) const;
+  void unpack(const std::byte* from, const at::Tensor& tensor) const;
 
   const char* call_;
+  c10::Device device_ = c10::kCPU;     // Of the tensors.
+  c10::Device workplace_ = c10::kCPU;  // Of the memory that Shoal sees.
   c10::SmallVector<at::Tensor, 2> held_;
   std::vector<std::pair<at::Tensor, std::byte*>> deliveries_;
 };

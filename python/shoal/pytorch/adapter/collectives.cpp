@@ -341,6 +341,12 @@ WorkPointer Backend::barrier(const c10d::BarrierOptions& options) {
   return run(OpType::BARRIER, "shoal:barrier", {}, {}, options, [&](Request& request) {
     request.earlier = unsettled(/*transfers=*/false);
     request.barrier();
+    const auto gpu = accelerator_.gpu();
+    const auto streams = accelerator_.streams_in_use();
+    if (!gpu || !streams) return;
+    request.remainder.last_step = [=] {
+      for (const c10::Stream each : {streams->aside, streams->caller}) gpu->synchronize(native(each));
+    };
   });
 }
 

@@ -1,26 +1,16 @@
 #include "job.hpp"
 
+#include <c10/core/StreamGuard.h>
+
 #include "completers.hpp"
 #include "errors.hpp"
 
 namespace shoal::pytorch {
-namespace {
 
-// Whether the call has ended by `deadline`. Keeps the first error in `failure`.
-bool ends_by(const Handle& handle, Clock::time_point deadline, std::exception_ptr& failure) {
-  try {
-    if (deadline == Clock::time_point::min()) return handle.test();
-    return handle.wait_for(deadline - Clock::now());
-  } catch (...) {
-    if (!failure) failure = std::current_exception();
-    return true;
-  }
-}
-
-}  // namespace
-
-void complete(Future& future, std::vector<at::Tensor> results, const std::exception_ptr& error) {
+void complete(Future& future, std::vector<at::Tensor> results, const std::exception_ptr& error,
+              const std::optional<c10::Stream>& stream) {
   if (error) return future.setError(error);
+  const c10::OptionalStreamGuard current(stream);
   future.markCompleted(c10::IValue(std::move(results)));
 }
 
@@ -33,35 +23,53 @@ void Remainder::finish() const {
   if (last_step) last_step();
 }
 
-void Job::start(const Communicator& communicator, std::span<const Call> calls,
-                std::optional<Hurry> hurry) {
+bool Job::Pending::ends_by(Clock::time_point deadline, std::exception_ptr& failure) const {
+  try {
+    const bool polls = deadline == Clock::time_point::min();
+    const Clock::duration limit = polls ? Clock::duration() : deadline - Clock::now();
+    if (work) return work->wait_for(follower, limit);
+    return polls ? handle.test() : handle.wait_for(limit);
+  } catch (...) {
+    if (!failure) failure = std::current_exception();
+    return true;
+  }
+}
+
+void Job::start(const Carrier& carrier, const std::optional<Streams>& streams,
+                std::span<const Call> calls, std::optional<Hurry> hurry) {
   if (hurry) {
     hurry_ = *hurry;
     expiry_ = deadline_in(hurry->own);
   }
-  flight_.communicator = communicator;
-  const AsyncCalls async = communicator.async();
+  flight_.carrier = carrier;
+  if (streams) stream_ = streams->aside;
+  // The job lets go of its tensors as soon as that stream follows the calls.
+  if (carrier.gpu) remainder_->buffers.record(streams->aside);
   try {
     for (Call call : calls) {
       if (call.collective == Collective::recv) call.source = &source_;
-      flight_.handles.push_back(async.run(call));
+      flight_.calls.push_back(
+          carrier.gpu ? Pending{{}, carrier.gpu->after(native(streams->caller)).run(call), native(streams->aside)}
+                      : Pending{carrier.host.async().run(call)});
     }
   } catch (...) {
     // The earlier calls must let go of the buffers.
-    if (!flight_.handles.empty()) communicator.abort();
+    if (!flight_.calls.empty()) carrier.abort();
+    std::exception_ptr aborted;
+    for (const Pending& call : flight_.calls) call.ends_by(Clock::time_point::max(), aborted);
     throw;
   }
 }
 
 std::shared_ptr<Job> Job::joining(Jobs parts) {
-  Flight all;
-  for (const auto& part : parts) {
-    const Flight flight = part->flight();
-    if (flight.communicator) all.communicator = flight.communicator;
-    all.handles.append(flight.handles.begin(), flight.handles.end());
-  }
   auto job = std::make_shared<Job>(Remainder("coalesced calls"), std::move(parts));
-  job->flight_ = std::move(all);
+  Flight& all = job->flight_;
+  for (const auto& part : job->parts_) {
+    const Flight flight = part->flight();
+    if (flight.carrier && (!all.carrier || flight.carrier->gpu)) all.carrier = flight.carrier;
+    all.calls.append(flight.calls.begin(), flight.calls.end());
+    if (part->stream_) job->stream_ = part->stream_;
+  }
   return job;
 }
 
@@ -74,11 +82,11 @@ bool Job::wait_until(Clock::time_point deadline) {
   if (is_settled_) return true;
   const Flight flying = flight();
   std::exception_ptr failure;
-  for (const Handle& handle : flying.handles) {
-    if (ends_by(handle, std::min(deadline, expiry_), failure)) continue;
+  for (const Pending& call : flying.calls) {
+    if (call.ends_by(std::min(deadline, expiry_), failure)) continue;
     if (Clock::now() < expiry_) return false;
     become_overdue();
-    if (!ends_by(handle, deadline, failure)) return false;
+    if (!call.ends_by(deadline, failure)) return false;
   }
   for (const auto& part : parts_) {
     part->wait();
@@ -92,7 +100,7 @@ void Job::become_overdue() {
   const std::lock_guard lock(mutex_);
   if (is_settled_) return;
   is_overdue_ = true;
-  flight_.communicator->set_timeout(hurry_.own);
+  flight_.carrier->set_timeout(hurry_.own);
 }
 
 void Job::watch() {
@@ -105,11 +113,13 @@ void Job::watch() {
   };
   const auto watch = std::make_shared<Watch>();
   watch->job = shared_from_this();
-  watch->left = flying.handles.size() + 1;
+  watch->left = flying.calls.size() + 1;
   const auto count_down = [watch](const std::exception_ptr& /*error*/) {
     if (--watch->left == 0) completers::post([job = std::move(watch->job)] { job->wait(); });
   };
-  for (const Handle& handle : flying.handles) handle.then(count_down);
+  for (const Pending& call : flying.calls) {
+    call.work ? call.work->then(count_down) : call.handle.then(count_down);
+  }
   count_down(nullptr);
 }
 
@@ -118,7 +128,7 @@ void Job::promise(c10::intrusive_ptr<Future> future, std::vector<at::Tensor> res
   std::unique_lock lock(mutex_);
   if (is_settled_) {
     lock.unlock();
-    return complete(*future, std::move(results), error_);
+    return complete(*future, std::move(results), error_, stream_);
   }
   future_ = std::move(future);
   results_ = std::move(results);
@@ -128,7 +138,7 @@ void Job::promise(c10::intrusive_ptr<Future> future, std::vector<at::Tensor> res
 
 void Job::abort() {
   if (wait_until(Clock::time_point::min())) return;
-  if (const auto communicator = flight().communicator) communicator->abort();
+  if (const auto carrier = flight().carrier) carrier->abort();
   wait();
 }
 
@@ -138,9 +148,11 @@ void Job::settle(const std::exception_ptr& failure) {
   const auto remainder = std::exchange(remainder_, std::nullopt);
   const Flight landed = std::exchange(flight_, {});
   try {
-    if (is_overdue_) landed.communicator->set_timeout(hurry_.usual);
+    if (is_overdue_) landed.carrier->set_timeout(hurry_.usual);
     if (failure) std::rethrow_exception(failure);
+    const c10::OptionalStreamGuard current(stream_);
     remainder->finish();
+    if (stream_) arrival_.emplace(*stream_);
   } catch (...) {
     error_ = translated(std::current_exception());
   }
@@ -148,7 +160,7 @@ void Job::settle(const std::exception_ptr& failure) {
   is_settled_ = true;
   lock.unlock();
   // Nobody else touches these two once it has settled.
-  if (const auto future = std::move(future_)) complete(*future, std::move(results_), error_);
+  if (const auto future = std::move(future_)) complete(*future, std::move(results_), error_, stream_);
 }
 
 }  // namespace shoal::pytorch

@@ -10,8 +10,8 @@
 #include <optional>
 #include <vector>
 
+#include "accelerator.hpp"
 #include "buffers.hpp"
-#include "shoal/communicator.hpp"
 
 namespace shoal::pytorch {
 
@@ -39,14 +39,15 @@ struct Hurry {
 
 // A request in flight. The first thread to see its calls end settles it: that one delivers the
 // results, completes the future and releases the tensors. Its errors are PyTorch's already.
+// A call on device memory has ended once it is in the GPU's hands, as with NCCL.
 class Job : public std::enable_shared_from_this<Job> {
  public:
   // It settles after `parts`, whose calls must end no later than its own.
   Job(Remainder remainder, Jobs parts)
       : parts_(std::move(parts)), remainder_(std::move(remainder)) {}
 
-  void start(const Communicator& communicator, std::span<const Call> calls,
-             std::optional<Hurry> hurry);
+  void start(const Carrier& carrier, const std::optional<Streams>& streams,
+             std::span<const Call> calls, std::optional<Hurry> hurry);
   // One job that ends with the last of `parts`.
   static std::shared_ptr<Job> joining(Jobs parts);
 
@@ -63,17 +64,31 @@ class Job : public std::enable_shared_from_this<Job> {
   bool is_settled() const { return is_settled_; }
   std::exception_ptr error() const { return is_settled_ ? error_ : nullptr; }
   int source() const { return source_; }
+  // The stream that delivers results to a device.
+  const std::optional<c10::Stream>& stream() const { return stream_; }
+  // Null on the CPU, and unless the job has settled well.
+  const Arrival* arrival() const { return is_settled_ && arrival_ ? &*arrival_ : nullptr; }
 
  private:
+  // One call, on the host or else on a GPU.
+  struct Pending {
+    // Whether the call has ended by `deadline`. Keeps the first error in `failure`.
+    bool ends_by(Clock::time_point deadline, std::exception_ptr& failure) const;
+
+    Handle handle;
+    std::optional<cuda::Work> work{};
+    cuda::Stream follower = nullptr;
+  };
   struct Flight {
-    std::optional<Communicator> communicator;
-    c10::SmallVector<Handle, 1> handles;
+    std::optional<Carrier> carrier;
+    c10::SmallVector<Pending, 1> calls;
   };
   Flight flight();
   void become_overdue();
   void settle(const std::exception_ptr& failure);
 
   const Jobs parts_;
+  std::optional<c10::Stream> stream_;
   Hurry hurry_{};
   Clock::time_point expiry_ = Clock::time_point::max();
   int source_ = any_source;
@@ -87,10 +102,13 @@ class Job : public std::enable_shared_from_this<Job> {
   std::optional<Remainder> remainder_;
   c10::intrusive_ptr<Future> future_;
   std::vector<at::Tensor> results_;
+  std::optional<Arrival> arrival_;
   std::exception_ptr error_;
 };
 
-void complete(Future& future, std::vector<at::Tensor> results, const std::exception_ptr& error);
+// Whoever uses the future then follows `stream`, if the results are on a device.
+void complete(Future& future, std::vector<at::Tensor> results, const std::exception_ptr& error,
+              const std::optional<c10::Stream>& stream);
 // Now plus `limit`, or never if that is out of the clock's reach.
 Clock::time_point deadline_in(std::chrono::milliseconds limit);
 

@@ -52,6 +52,8 @@ void all_reduce_sparse(Request& request, const Communicator& communicator, const
   if (reduction.op != Reduce::sum || reduction.factor) {
     refuse(request.name, "a sparse tensor can only be summed");
   }
+  // The result is new memory, which PyTorch's allocator must know as that of the caller's stream.
+  request.must_block = !tensor.is_cpu();
   const Unobserved unobserved;
   const at::Tensor own = tensor.coalesce();
   const std::vector<std::int64_t> entries = exchange_entries(request.name, communicator, own);

@@ -19,7 +19,8 @@ constexpr int roll_call_tag = -1;
        cause);
 }
 
-void call_roll(const Communicator& group, Milliseconds limit, bool names_all_ranks) {
+void call_roll(const Carrier& carrier, Milliseconds limit, bool names_all_ranks) {
+  const Communicator& group = carrier.host;
   const Clock::time_point deadline = deadline_in(limit);
   std::vector<Handle> answers(group.size());
   for (int rank = 1; rank < group.size(); ++rank) {
@@ -36,7 +37,7 @@ void call_roll(const Communicator& group, Milliseconds limit, bool names_all_ran
     }
   }
   if (!absent.empty()) {
-    group.abort();
+    carrier.abort();
     fail_roll_call(absent, names_all_ranks, limit, cause);
   }
   for (int rank = 1; rank < group.size(); ++rank) group.send(Input(), rank, roll_call_tag);
@@ -81,11 +82,11 @@ WorkPointer Backend::recvAnysource(Tensors& tensors, int tag) {
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_all_ranks) {
   translating([&] {
-    const Communicator group = communicator();
+    const Carrier carrier{communicator(), accelerator_.gpu()};
     const Milliseconds limit = options.timeout.count() >= 0 ? options.timeout : timeout_.load();
     // Rank 0's verdict must come before the group's own timeout.
-    const Extension extension(*this, group, limit + timeout_.load());
-    rank_ == 0 ? call_roll(group, limit, names_all_ranks) : answer_roll(group);
+    const Extension extension(*this, carrier, limit + timeout_.load());
+    rank_ == 0 ? call_roll(carrier, limit, names_all_ranks) : answer_roll(carrier.host);
   });
 }
 

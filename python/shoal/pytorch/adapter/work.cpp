@@ -21,6 +21,26 @@ Work::~Work() {
   }
 }
 
+void Work::follow(std::shared_ptr<Job> job) {
+  job_ = std::move(job);
+  stream_ = job_->stream();
+}
+
+void Work::follow(c10::Stream stream) {
+  stream_ = stream;
+  arrival_.emplace(stream);
+}
+
+const Arrival* Work::arrival() const {
+  if (job_) return job_->arrival();
+  return arrival_ ? &*arrival_ : nullptr;
+}
+
+void Work::join() const {
+  if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
+  if (const Arrival* results = arrival()) results->join();
+}
+
 bool Work::ends_by(Clock::time_point deadline) {
   if (!job_) return true;
   if (!job_->wait_until(deadline)) return false;
@@ -33,7 +53,9 @@ bool Work::ends_by(Clock::time_point deadline) {
   return true;
 }
 
-bool Work::isCompleted() { return ends_by(Clock::time_point::min()); }
+bool Work::isCompleted() {
+  return ends_by(Clock::time_point::min()) && (arrival() == nullptr || arrival()->has_passed());
+}
 
 bool Work::wait(std::chrono::milliseconds timeout) {
   if (!ends_by(timeout == kNoTimeout ? Clock::time_point::max() : deadline_in(timeout))) {
@@ -42,7 +64,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
            std::chrono::duration<double>(timeout).count(), " s. The call goes on.");
     });
   }
-  if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
+  join();
   synchronize();
   return true;
 }
@@ -54,8 +76,8 @@ int Work::sourceRank() const {
 }
 
 std::vector<at::Tensor> Work::result() {
-  TORCH_CHECK(isCompleted(), "Shoal: ", title_, " has not completed. Wait for it first.");
-  if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
+  TORCH_CHECK(ends_by(Clock::time_point::min()), "Shoal: ", title_, " has not completed. Wait for it first.");
+  join();
   return results_;
 }
 
@@ -66,12 +88,12 @@ void Work::abort() {
 c10::intrusive_ptr<Future> Work::getFuture() {
   std::unique_lock lock(mutex_);
   if (future_) return future_;
-  future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors());
+  future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors(), stream_ ? std::vector{stream_->device()} : std::vector<c10::Device>());
   lock.unlock();
   if (job_) {
     job_->promise(future_, results_);
   } else {
-    complete(*future_, results_, nullptr);
+    complete(*future_, results_, nullptr, stream_);
   }
   return future_;
 }

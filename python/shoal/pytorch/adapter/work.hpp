@@ -16,7 +16,9 @@ class Work final : public c10d::Work {
   ~Work() override;
 
   std::function<void()> take_end_of_profile() { return std::move(recordFunctionEndCallback_); }
-  void follow(std::shared_ptr<Job> job) { job_ = std::move(job); }
+  void follow(std::shared_ptr<Job> job);
+  // In place of a job: the results are on a device, once `stream` has done what it holds now.
+  void follow(c10::Stream stream);
   void number(std::uint64_t sequence) { sequence_ = sequence; }
 
   bool isCompleted() override;
@@ -24,7 +26,8 @@ class Work final : public c10d::Work {
   std::exception_ptr exception() const override { return job_ ? job_->error() : nullptr; }
   int sourceRank() const override;
   std::vector<at::Tensor> result() override;
-  // After `timeout` it throws, and the request goes on.
+  // After `timeout` it throws, and the request goes on. On a device, it makes the current stream
+  // wait for what is left to the GPU.
   bool wait(std::chrono::milliseconds timeout) override;
   void abort() override;
   c10::intrusive_ptr<Future> getFuture() override;
@@ -32,10 +35,15 @@ class Work final : public c10d::Work {
 
  private:
   bool ends_by(Clock::time_point deadline);
+  const Arrival* arrival() const;
+  // Of a request that has ended.
+  void join() const;
 
   const char* title_;
   std::vector<at::Tensor> results_;
   std::shared_ptr<Job> job_;
+  std::optional<c10::Stream> stream_;
+  std::optional<Arrival> arrival_;
   c10::intrusive_ptr<Future> future_;  // Made on demand, since it costs a thread's attention.
   std::uint64_t sequence_ = 0;
 };

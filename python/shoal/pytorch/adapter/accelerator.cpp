@@ -1,0 +1,120 @@
+#include "accelerator.hpp"
+
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <string_view>
+
+#include "errors.hpp"
+
+namespace shoal::pytorch {
+namespace {
+
+std::string_view setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+bool asks_for_direct_path() {
+  const std::string_view device = setting("SHOAL_DEVICE");
+  if (device.empty() || device == "cpu" || device == "cuda") return device == "cuda";
+  fail(ErrorCode::invalid_argument, '"', device,
+       "\" is not a valid SHOAL_DEVICE. Choose from: cpu, cuda.");
+}
+
+void announce_path(c10::Device device, bool is_direct) {
+  if (setting("SHOAL_LOG") != "info" && setting("SHOAL_LOG") != "debug") return;
+  const char* path = is_direct ? "stay there, as SHOAL_DEVICE=cuda asks"
+                               : "go through host memory. SHOAL_DEVICE=cuda keeps them on the GPU";
+  std::fputs(c10::str("shoal info: tensors on ", device, " ", path, ".\n").c_str(), stderr);
+}
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+}  // namespace
+
+void Carrier::set_timeout(std::chrono::milliseconds timeout) const {
+  host.set_timeout(timeout);
+  if (gpu) gpu->set_timeout(timeout);
+}
+
+void Carrier::abort() const {
+  if (gpu) gpu->abort();
+  host.abort();
+}
+
+std::exception_ptr Carrier::error() const {
+  const std::exception_ptr first = gpu ? gpu->error() : nullptr;
+  return first ? first : host.error();
+}
+
+Arrival::Arrival(c10::Stream stream) : event_(stream.device_type()) { event_.record(stream); }
+
+void Arrival::join() const { event_.block(current_stream(event_.device())); }
+
+Accelerator::Accelerator() : is_direct_(asks_for_direct_path()) {}
+
+Streams Accelerator::streams_of(c10::Device device) {
+  const c10::impl::VirtualGuardImpl devices(device.type());
+  const std::pair key(device.type(), device.index());
+  auto aside = asides_.find(key);
+  if (aside == asides_.end()) {
+    aside = asides_.emplace(key, devices.getStreamFromGlobalPool(device, true)).first;
+  }
+  return {devices.getStream(device), aside->second};
+}
+
+Streams Accelerator::prepare(const char* call, c10::Device device, Carrier& carrier,
+                             std::chrono::milliseconds timeout) {
+  if (!at::accelerator::isAccelerator(device.type())) {
+    refuse(call, "a tensor is on ", device, ", not on the CPU or a GPU");
+  }
+  static std::once_flag announced;
+  std::call_once(announced, announce_path, device, is_direct_);
+
+  std::unique_lock lock(mutex_);
+  const Streams streams = streams_of(device);
+  if (!is_direct_) {
+    lock.unlock();
+    streams.caller.synchronize();
+    return streams;
+  }
+  if (!gpu_) {
+    gpu_.emplace(carrier.host, device.index());
+    gpu_->set_timeout(timeout);
+    gpu_device_ = device;
+  } else if (device != gpu_device_) {
+    refuse(call, "a tensor is on ", device, ", but this rank has used the group on ", gpu_device_,
+           ". With SHOAL_DEVICE=cuda, each device needs a group of its own");
+  }
+  carrier.gpu = gpu_;
+  lock.unlock();
+  if (const std::exception_ptr error = carrier.error()) {
+    // Peers may be waiting on the GPU's side, which does not see a failure of the host's.
+    carrier.gpu->abort();
+    std::rethrow_exception(error);
+  }
+  return streams;
+}
+
+std::optional<cuda::Communicator> Accelerator::gpu() {
+  const std::lock_guard lock(mutex_);
+  return gpu_;
+}
+
+std::optional<Streams> Accelerator::streams_in_use() {
+  const std::lock_guard lock(mutex_);
+  return gpu_ ? std::optional(streams_of(gpu_device_)) : std::nullopt;
+}
+
+void Accelerator::close() {
+  std::unique_lock lock(mutex_);
+  const auto last = std::exchange(gpu_, std::nullopt);
+  lock.unlock();
+}
+
+}  // namespace shoal::pytorch
