@@ -29,6 +29,29 @@ using Stream = CUstream_st*;
 /// The GPUs that Shoal can use: 0 without a driver, or in a build without CUDA.
 SHOAL_API int device_count();
 
+/// Memory and streams, for programs that do not link to the CUDA runtime: a cheap handle, which any
+/// thread may use. What it has made is valid while a copy of it lives.
+class SHOAL_API Device {
+ public:
+  /// Throws an error that says what is missing: the kernels, the driver or this GPU.
+  explicit Device(int number);
+
+  /// Null for no bytes.
+  void* allocate(std::size_t bytes) const;
+  /// Waits for the device, as `cudaFree` does.
+  void deallocate(void* memory) const noexcept;
+  /// A stream that does not wait for the default one.
+  Stream make_stream() const;
+  void destroy(Stream stream) const noexcept;
+  /// Adds a copy to the stream. Either end may be host memory, which must live until it has run.
+  void copy(Stream stream, const void* from, void* to, std::size_t bytes) const;
+  /// Blocks until the stream is idle.
+  void synchronize(Stream stream) const;
+
+ private:
+  std::shared_ptr<detail::gpu::Device> device_;
+};
+
 struct Options {
   /// Sends this rank's calls through pinned host memory, as where GPUs cannot reach each other.
   bool host_staging = false;

@@ -13,11 +13,13 @@ if(SHOAL_CUDA STREQUAL AUTO AND NOT SHOAL_SANITIZE)
 elseif(SHOAL_CUDA AND NOT SHOAL_CUDA STREQUAL AUTO)
   find_package(CUDAToolkit 12 REQUIRED)
 endif()
+set(SHOAL_HAS_CUDA OFF CACHE INTERNAL "")
 if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
   target_sources(shoal_cuda PRIVATE stub/device.cpp)
   return()
 endif()
 
+set(SHOAL_HAS_CUDA ON CACHE INTERNAL "")
 set(image ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
 set(targets -gencode=arch=compute_75,code=compute_75)
 foreach(gpu ${SHOAL_CUDA_ARCHITECTURES})
@@ -29,7 +31,8 @@ add_custom_command(
   COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 -fatbin -fmad=false -Xfatbin=-compress-all
           ${targets} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
           ${CMAKE_CURRENT_SOURCE_DIR}/driver/kernels.cu -o ${image}
-  DEPENDS driver/kernels.cu table.hpp ${PROJECT_SOURCE_DIR}/include/shoal/types.hpp
+  DEPENDS driver/kernels.cu driver/fused.cuh driver/packs.cuh table.hpp
+          ${PROJECT_SOURCE_DIR}/include/shoal/types.hpp
   COMMENT "Compiling the CUDA kernels"
   VERBATIM)
 

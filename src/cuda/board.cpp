@@ -26,23 +26,14 @@ std::size_t Board::sheet_bytes() {
   return bytes;
 }
 
-Station& Board::station_of(Membership& carrier) {
-  Station& station = carrier.context.station;
-  for (const int rank : carrier.world_ranks) {
-    if (station.segment().is_here(rank)) continue;
-    detail::fail(ErrorCode::unsupported,
-                 "\"{}\": calls on GPU memory need all ranks in one host, but rank {} of the job "
-                 "is reached over the network.",
-                 carrier.name, rank);
-  }
-  return station;
-}
-
-Board::Board(Membership& carrier)
+Board::Board(Membership& carrier, bool is_private)
     : name_(carrier.name),
+      world_ranks_(carrier.world_ranks),
       timeout_(carrier.settings.timeout),
-      mailbox_(station_of(carrier), nullptr, 0, carrier.children.next(Hash().add("board").value()),
-               carrier.world_ranks, carrier.rank, carrier.name) {
+      mailbox_(carrier.context.station, nullptr, 0,
+               carrier.children.next(Hash().add("board").value()),
+               is_private ? std::span(world_ranks_).subspan(carrier.rank, 1) : world_ranks_,
+               is_private ? 0 : carrier.rank, carrier.name) {
   processes_.reserve(carrier.size());
   for (const int rank : carrier.world_ranks) {
     processes_.push_back(mailbox_.segment().record(rank).process);
@@ -127,7 +118,7 @@ bool Board::inspect() {
 
 Error Board::explain_missing(const Watched& wait) {
   if (auto failure = find_failure()) return *failure;
-  const std::string name = Diagnosis(mailbox_).name_of(wait.rank);
+  const std::string name = name_of(wait.rank);
   if (mailbox_.segment().life_of(mailbox_.world_rank(wait.rank)) == Life::died) {
     return error(wait.label, ErrorCode::peer_died,
                  name +
@@ -142,7 +133,7 @@ Error Board::explain_missing(const Watched& wait) {
   }
   return error(wait.label, ErrorCode::timeout,
                fmt::format("{} timed out after {:g} s, waiting for the stream of {}.",
-                           Diagnosis(mailbox_).name_of(mailbox_.rank()), timeout().count(), name));
+                           name_of(mailbox_.rank()), timeout().count(), name));
 }
 
 std::optional<Error> Board::find_failure() {
@@ -194,9 +185,9 @@ Error Board::error(const Label& label, ErrorCode code, const std::string& cause)
   return {code, fmt::format("{} on \"{}\": {}", title, name_, cause)};
 }
 
-std::string Board::name_of(int rank) {
-  const std::lock_guard lock(mutex_);
-  return Diagnosis(mailbox_).name_of(rank);
+std::string Board::name_of(int rank) const {
+  if (world_ranks_[rank] == rank) return fmt::format("rank {}", rank);
+  return fmt::format("rank {} (rank {} of the job)", rank, world_ranks_[rank]);
 }
 
 void Board::give_up() {

@@ -47,7 +47,8 @@ class Board {
   // Slots come in aligned sheets of whole pages.
   static std::size_t sheet_bytes();
 
-  explicit Board(Membership& carrier);
+  // A private board shows no peers. It only numbers the rank's calls, and keeps its error.
+  Board(Membership& carrier, bool is_private);
 
   bool shares_process(int rank) const { return processes_[rank] == processes_[mailbox_.rank()]; }
   std::uint64_t process_of(int rank) const { return processes_[rank]; }
@@ -79,15 +80,13 @@ class Board {
   // The cause behind an error of the carrier, told of the call that it carried.
   Error explain(const Label& label, const Error& symptom);
   Error error(const Label& label, ErrorCode code, const std::string& cause) const;
-  std::string name_of(int rank);
+  std::string name_of(int rank) const;
 
   // Says that none of our streams will raise a flag any more.
   void give_up();
   void close();
 
  private:
-  // Throws unless all members share it.
-  static Station& station_of(Membership& carrier);
   struct Watched {
     std::atomic<std::uint32_t>* flag;
     std::uint32_t turn;
@@ -100,6 +99,7 @@ class Board {
   void publish(const Error& error);
 
   const std::string name_;
+  const std::vector<int> world_ranks_;
   std::atomic<Seconds> timeout_;
   std::vector<std::uint64_t> processes_;
   std::mutex mutex_;

@@ -1,4 +1,4 @@
-// The public classes, which only pass calls on to their member.
+// The public classes, which only pass calls on to a device or a member.
 #include "cuda/member.hpp"
 #include "engine/callbacks.hpp"
 #include "shoal/cuda.hpp"
@@ -6,6 +6,27 @@
 namespace shoal::cuda {
 
 using detail::gpu::Member;
+using detail::gpu::Residence;
+
+Device::Device(int number) : device_(detail::gpu::open_device(number)) {}
+
+void* Device::allocate(std::size_t bytes) const {
+  return bytes == 0 ? nullptr : device_->allocate(bytes, Residence::device);
+}
+
+void Device::deallocate(void* memory) const noexcept {
+  if (memory != nullptr) device_->free(static_cast<std::byte*>(memory), Residence::device);
+}
+
+Stream Device::make_stream() const { return device_->make_stream(); }
+void Device::destroy(Stream stream) const noexcept { device_->destroy(stream); }
+
+void Device::copy(Stream stream, const void* from, void* to, std::size_t bytes) const {
+  if (bytes == 0) return;
+  device_->copy(stream, static_cast<const std::byte*>(from), static_cast<std::byte*>(to), bytes);
+}
+
+void Device::synchronize(Stream stream) const { device_->synchronize(stream); }
 
 Communicator::Communicator(const shoal::Communicator& host, int device, const Options& options)
     : Communicator(host, detail::gpu::open_device(device), options) {}

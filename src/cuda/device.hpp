@@ -73,6 +73,7 @@ class Device {
   virtual void wait(Stream stream, std::span<const Flag> flags) = 0;
   virtual void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) = 0;
   virtual void launch(Stream stream, const Table& table) = 0;
+  virtual void launch(Stream stream, const FusedTable& table) = 0;
 
   // These block. The last waits for all streams.
   virtual void synchronize(Stream stream) = 0;

@@ -5,11 +5,24 @@
 
 namespace shoal::detail::gpu {
 
-void copy_output(Device& device, const Request& request, const std::byte* from) {
+void copy_inputs(Device& device, const Request& request, const Stages& to) {
+  for (int each = 0; !role::is_written(each); ++each) {
+    const Buffer& buffer = request.buffers[each];
+    if (to[each]) device.copy(request.stream, buffer.data, to[each].get(), buffer.bytes);
+  }
+}
+
+void copy_outputs(Device& device, const Request& request, const Stages& from) {
+  if (const std::byte* stage = from[role::intermediate].get()) {
+    const Buffer& buffer = request.buffers[role::intermediate];
+    device.copy(request.stream, stage, buffer.data, buffer.bytes);
+  }
+  if (!from[role::out]) return;
   Extent run;
   const auto flush = [&] {
     if (run.bytes == 0) return;
-    device.copy(request.stream, from + run.offset, request.out.data + run.offset, run.bytes);
+    device.copy(request.stream, from[role::out].get() + run.offset,
+                request.buffers[role::out].data + run.offset, run.bytes);
   };
   for (const Extent& next : std::span(request.extents).last(request.extents.size() / 2)) {
     if (next.offset == run.offset + run.bytes) {
@@ -30,28 +43,25 @@ Loan::Loan(Site& site, const Request& request, int executor)
   offer_.needs_host = site.host_staging;
   offer_.gpu = site.uuid;
   offer_.ticket = site.board.take_slot();
-  offer_.in = request.in;
-  offer_.out = request.out;
+  offer_.buffers = request.buffers;
+  offer_.epsilon = request.fusion ? request.fusion->epsilon : 0;
   if (site.board.shares_process(executor)) {
     offer_.events = &events_;
     events_.ready = site.pools->record(request.stream);
     return;
   }
-  share(offer_.in, request.shape.in_bytes, staged_in_);
-  share(offer_.out, request.shape.out_bytes, staged_out_);
-  if (staged_in_) {
-    site.device.copy(request.stream, request.in.data, staged_in_.get(), request.shape.in_bytes);
-  }
+  for (int each = 0; each < role::count; ++each) share(offer_.buffers[each], stages_[each]);
+  copy_inputs(site.device, request, stages_);
   offer_.freed = site.pools->exports().freed();
   const Flag ready = site.flag(site.board.slot(offer_.ticket).ready, offer_.ticket.turn);
   site.device.raise(request.stream, {&ready, 1});
 }
 
-void Loan::share(Buffer& buffer, std::size_t bytes, std::shared_ptr<std::byte>& stage) {
-  if (bytes == 0 || offer_.needs_host) return;
+void Loan::share(Buffer& buffer, std::shared_ptr<std::byte>& stage) {
+  if (buffer.bytes == 0 || offer_.needs_host) return;
   if (!buffer.allocation.shareable) {
-    stage = site_.pools->stage(request_.stream, bytes, Residence::device);
-    buffer = {stage.get(), site_.device.find(stage.get()).value()};
+    stage = site_.pools->stage(request_.stream, buffer.bytes, Residence::device);
+    buffer = {stage.get(), buffer.bytes, site_.device.find(stage.get()).value()};
   }
   const std::optional<IpcHandle> handle = site_.pools->exports().share(buffer.allocation);
   offer_.needs_host = !handle;
@@ -83,7 +93,7 @@ void Loan::settle() {
     const Flag done = site_.flag(slot.done, ticket.turn);
     site_.board.watch(slot.done, ticket.turn, executor_, request_.label);
     site_.device.wait(request_.stream, {&done, 1});
-    if (staged_out_) copy_output(site_.device, request_, staged_out_.get());
+    copy_outputs(site_.device, request_, stages_);
   } else if (outcome == Claim::launched || outcome == Claim::declined) {
     if (outcome == Claim::launched) site_.device.wait(request_.stream, events_.done.get());
     // No stream will raise these.
@@ -124,27 +134,50 @@ class Claims {
 };
 
 // The lender's buffers at this process's addresses.
-std::optional<Side> reach(Site& site, const Lender& lender,
-                          std::vector<std::shared_ptr<std::byte>>& opened) {
-  const Offer& offer = *lender.offer;
+std::optional<FusedTable::Rank> reach(Site& site, const Offer& offer,
+                                      std::vector<std::shared_ptr<std::byte>>& opened) {
   const bool same_gpu = offer.gpu == site.uuid;
   if (offer.needs_host || (!same_gpu && !site.device.reach(offer.gpu))) return std::nullopt;
   Imports* imports = offer.events == nullptr ? &site.imports(offer.rank, offer.gpu) : nullptr;
   if (imports != nullptr) imports->forget(offer.freed);
 
-  Side side{nullptr, nullptr, lender.extents};
-  for (const auto& [buffer, address] : {std::pair(&offer.in, &side.in), {&offer.out, &side.out}}) {
-    if (buffer->data == nullptr) continue;
-    if (!same_gpu && !buffer->allocation.shareable) return std::nullopt;
-    *address =
-        imports != nullptr ? opened.emplace_back(imports->open(*buffer)).get() : buffer->data;
-    if (*address == nullptr) return std::nullopt;
+  FusedTable::Rank rank{{}, offer.epsilon};
+  for (int each = 0; each < role::count; ++each) {
+    const Buffer& buffer = offer.buffers[each];
+    if (buffer.data == nullptr) continue;
+    if (!same_gpu && !buffer.allocation.shareable) return std::nullopt;
+    rank.buffers[each] =
+        imports != nullptr ? opened.emplace_back(imports->open(buffer)).get() : buffer.data;
+    if (rank.buffers[each] == nullptr) return std::nullopt;
   }
-  return side;
+  return rank;
 }
 
+std::vector<Table> plain_tables(const Request& request, std::span<const Flow> flows,
+                                std::span<const Lender> lenders,
+                                std::span<const FusedTable::Rank> ranks) {
+  std::vector<Side> sides;
+  sides.reserve(ranks.size());
+  for (std::size_t i = 0; i < ranks.size(); ++i) {
+    sides.push_back({ranks[i].buffers[role::in], ranks[i].buffers[role::out],
+                     i == 0 ? request.extents : lenders[i - 1].extents});
+  }
+  return make_tables(flows, sides, request.label.signature.type(), request.label.signature.op());
+}
+
+std::vector<FusedTable> fused_tables(const Request& request,
+                                     std::span<const FusedTable::Rank> ranks) {
+  const std::size_t bytes = request.buffers[role::in].bytes;
+  if (bytes == 0) return {};
+  std::optional<std::size_t> row_bytes;
+  if (request.fusion->kind == Fusion::Kind::add_rms_norm)
+    row_bytes = request.buffers[role::per_column].bytes;
+  return {make_fused_table(ranks, request.label.signature.type(), bytes, row_bytes)};
+}
+
+template <class AnyTable>
 void enqueue(Site& site, const Request& request, std::span<const Lender> lenders,
-             std::span<const Table> tables) {
+             const std::vector<AnyTable>& tables) {
   std::vector<Flag> ready;
   std::vector<Flag> done;
   for (const auto& [offer, extents] : lenders) {
@@ -158,7 +191,7 @@ void enqueue(Site& site, const Request& request, std::span<const Lender> lenders
     site.board.watch(slot.ready, offer->ticket.turn, offer->rank, request.label);
   }
   if (!ready.empty()) site.device.wait(request.stream, ready);
-  for (const Table& table : tables) site.device.launch(request.stream, table);
+  for (const AnyTable& table : tables) site.device.launch(request.stream, table);
   if (!done.empty()) site.device.raise(request.stream, done);
   if (done.size() == lenders.size()) return;
   const SharedEvent event = site.pools->record(request.stream);
@@ -176,16 +209,24 @@ bool execute(Site& site, const Request& request, std::span<const Flow> flows,
   claims.take_all();
   if (site.host_staging) return false;
 
-  std::vector<Side> sides;
-  sides.reserve(lenders.size() + 1);
-  sides.push_back({request.in.data, request.out.data, request.extents});
-  for (const Lender& lender : lenders) {
-    const std::optional<Side> side = reach(site, lender, opened);
-    if (!side) return false;
-    sides.push_back(*side);
+  std::vector<FusedTable::Rank> ranks;
+  ranks.reserve(lenders.size() + 1);
+  ranks.push_back({{}, request.fusion ? request.fusion->epsilon : 0});
+  for (int each = 0; each < role::count; ++each)
+    ranks[0].buffers[each] = request.buffers[each].data;
+  for (const auto& [offer, extents] : lenders) {
+    // The kernel takes one length of row for all ranks.
+    if (offer->buffers[role::per_column].bytes != request.buffers[role::per_column].bytes)
+      return false;
+    const auto rank = reach(site, *offer, opened);
+    if (!rank) return false;
+    ranks.push_back(*rank);
   }
-  const Signature signature = request.label.signature;
-  enqueue(site, request, lenders, make_tables(flows, sides, signature.type(), signature.op()));
+  if (request.fusion) {
+    enqueue(site, request, lenders, fused_tables(request, ranks));
+  } else {
+    enqueue(site, request, lenders, plain_tables(request, flows, lenders, ranks));
+  }
   claims.outcome = Claim::launched;
   return true;
 }

@@ -12,25 +12,31 @@
 // streams as it likes, and only a rank that has gone can leave one stuck.
 #pragma once
 
+#include <array>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "cuda/site.hpp"
 
 namespace shoal::detail::gpu {
 
+using Buffers = std::array<Buffer, role::count>;
+// Memory that stands in for some of them.
+using Stages = std::array<std::shared_ptr<std::byte>, role::count>;
+
 // One rank's valid call.
 struct Request {
   Label label;
-  Shape shape;
-  Buffer in;
-  Buffer out;
+  Buffers buffers;
+  std::optional<Fusion> fusion;
   std::vector<Extent> extents;
   Stream stream;
 };
 
-// Copies the slices of the output, and not the gaps between them.
-void copy_output(Device& device, const Request& request, const std::byte* from);
+// Of the output, only the slices are copied, and not the gaps between them.
+void copy_inputs(Device& device, const Request& request, const Stages& to);
+void copy_outputs(Device& device, const Request& request, const Stages& from);
 
 // Lives with the lender, and is the executor's while that holds the claim.
 struct Events {
@@ -47,8 +53,8 @@ struct Offer {
   Uuid gpu;
   Ticket ticket;
   Events* events;
-  Buffer in;
-  Buffer out;
+  Buffers buffers;
+  float epsilon;
   Freed freed;
 };
 
@@ -64,7 +70,7 @@ class Loan {
   void settle();
 
  private:
-  void share(Buffer& buffer, std::size_t bytes, std::shared_ptr<std::byte>& stage);
+  void share(Buffer& buffer, std::shared_ptr<std::byte>& stage);
   Claim take_back();
 
   Site& site_;
@@ -72,8 +78,7 @@ class Loan {
   int executor_;
   Offer offer_{};
   Events events_;
-  std::shared_ptr<std::byte> staged_in_;
-  std::shared_ptr<std::byte> staged_out_;
+  Stages stages_;
 };
 
 // A lender has failed, and taken its offer back.
@@ -85,7 +90,7 @@ struct Lender {
 };
 
 // In the flows, the executor is rank 0 and the lenders follow. False, with nothing enqueued, if
-// some buffer is out of reach. Throws `Withdrawn` and `UnequalParts`.
+// some buffer is out of reach, or no kernel fits. Throws `Withdrawn` and `UnequalParts`.
 bool execute(Site& site, const Request& request, std::span<const Flow> flows,
              std::span<const Lender> lenders);
 

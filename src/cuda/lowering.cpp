@@ -91,6 +91,12 @@ void lay_out_buffer(std::span<Extent> extents, std::size_t bytes, bool has_all_p
   }
 }
 
+bool are_aligned(std::span<std::byte* const> pointers) {
+  return std::all_of(pointers.begin(), pointers.end(), [](std::byte* pointer) {
+    return reinterpret_cast<std::uintptr_t>(pointer) % pack_bytes == 0;
+  });
+}
+
 class Binder {
  public:
   Binder(std::span<const Side> sides, DataType type, Reduce op)
@@ -153,15 +159,12 @@ class Binder {
       tables_.push_back({type_, op_, 0, 0, {}, {}});
     }
     Table& table = tables_.back();
-    const bool aligned = std::all_of(pointers.begin(), pointers.end(), [](std::byte* pointer) {
-      return reinterpret_cast<std::uintptr_t>(pointer) % pack_bytes == 0;
-    });
     table.jobs[table.job_count++] = {bytes,
                                      kind,
                                      static_cast<std::uint8_t>(table.pointer_count),
                                      static_cast<std::uint8_t>(sources),
                                      static_cast<std::uint8_t>(pointers.size() - sources),
-                                     aligned};
+                                     are_aligned(pointers)};
     for (std::byte* pointer : pointers) table.pointers[table.pointer_count++] = pointer;
   }
 
@@ -225,6 +228,21 @@ std::vector<Table> make_tables(std::span<const Flow> flows, std::span<const Side
     }
   }
   return binder.finish();
+}
+
+FusedTable make_fused_table(std::span<const FusedTable::Rank> ranks, DataType type,
+                            std::size_t in_bytes, std::optional<std::size_t> row_bytes) {
+  FusedTable table{};
+  table.type = type;
+  table.normalizes = row_bytes.has_value();
+  table.rows = row_bytes ? in_bytes / *row_bytes : ranks.size();
+  table.row_bytes = row_bytes.value_or(in_bytes);
+  table.aligned = table.row_bytes % pack_bytes == 0;
+  for (const FusedTable::Rank& rank : ranks) {
+    table.aligned = table.aligned && are_aligned(rank.buffers);
+    table.ranks[table.rank_count++] = rank;
+  }
+  return table;
 }
 
 }  // namespace shoal::detail::gpu

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -60,5 +61,9 @@ struct UnequalParts {
 // As few tables as hold the jobs. None if nothing has to move.
 std::vector<Table> make_tables(std::span<const Flow> flows, std::span<const Side> sides,
                                DataType type, Reduce op);
+
+// For an all-gather whose parts have `in_bytes`, or else for an all-reduce of that many, in rows.
+FusedTable make_fused_table(std::span<const FusedTable::Rank> ranks, DataType type,
+                            std::size_t in_bytes, std::optional<std::size_t> row_bytes);
 
 }  // namespace shoal::detail::gpu

@@ -29,15 +29,38 @@ Buffer checked(Device& device, const Call& call, const char* name, const std::by
     fail(ErrorCode::invalid_argument, "{}: the {} has {} bytes, but its allocation ends after {}.",
          to_string(call.collective), name, bytes, room);
   }
-  return {const_cast<std::byte*>(data), *allocation};
+  return {const_cast<std::byte*>(data), bytes, *allocation};
+}
+
+Buffers buffers_of(Device& device, const Call& call, const Shape& shape) {
+  Buffers buffers;
+  if (call.fusion == nullptr) {
+    buffers[role::in] = checked(device, call, "input", shape.in, shape.in_bytes);
+    buffers[role::out] = checked(device, call, "output", shape.out, shape.out_bytes);
+    return buffers;
+  }
+  const auto whole = [&](const char* name, Input buffer) {
+    return checked(device, call, name, static_cast<const std::byte*>(buffer.data),
+                   buffer.count * size_of(buffer.type));
+  };
+  const bool adds = call.fusion->kind == Fusion::Kind::add;
+  buffers[role::in] = whole("input", call.in);
+  buffers[role::operand] = whole(adds ? "addend" : "residual", call.fusion->operand);
+  buffers[role::per_column] = whole("weight", call.fusion->per_column);
+  buffers[role::out] = whole("output", call.out);
+  buffers[role::intermediate] = whole(adds ? "gathered output" : "sum", call.fusion->intermediate);
+  return buffers;
 }
 
 }  // namespace
 
 Meeting::Meeting(Site& site, const Call& call, Stream stream, SharedEvent start)
     : site_(site), call_(call), start_(std::move(start)) {
-  if (call.fusion != nullptr) {
-    detail::fail(ErrorCode::unsupported, "the fused calls run only on the CPU.");
+  if (call.fusion != nullptr && call.fusion->kind == Fusion::Kind::matmul) {
+    detail::fail(ErrorCode::unsupported,
+                 "the calls that are fused with a matrix product run only on the CPU. On a GPU, "
+                 "make the product and the {} apart.",
+                 to_string(call.collective));
   }
   const Shape shape = shape_of(call, site.rank, site.size);
   const bool transfers = is_transfer(call.collective);
@@ -45,11 +68,9 @@ Meeting::Meeting(Site& site, const Call& call, Stream stream, SharedEvent start)
   request_ = {
       transfers ? Label{shape.signature.marked(static_cast<std::uint32_t>(call.tag)), 0, call.peer}
                 : Label{shape.signature},
-      shape,
-      checked(site.device, call, "input", shape.in, shape.in_bytes),
-      checked(site.device, call, "output", shape.out, shape.out_bytes),
-      lay_out(call, shape, site.rank, transfers ? 1 : site.size),
-      stream};
+      buffers_of(site.device, call, shape),
+      call.fusion != nullptr ? std::optional(*call.fusion) : std::nullopt,
+      lay_out(call, shape, site.rank, transfers ? 1 : site.size), stream};
 }
 
 std::optional<Handle> Meeting::step(const std::exception_ptr& outcome) {
@@ -57,7 +78,7 @@ std::optional<Handle> Meeting::step(const std::exception_ptr& outcome) {
     try {
       if (outcome) std::rethrow_exception(outcome);
     } catch (const Error& symptom) {
-      throw Fault{site_.board.explain(request_.label, symptom)};
+      throw Fault{site_.spans_hosts ? symptom : site_.board.explain(request_.label, symptom)};
     }
     return (this->*next_)();
   } catch (...) {
@@ -75,6 +96,7 @@ Meeting::Wait Meeting::begin() {
   if ((error_ = site_.error())) return std::nullopt;
   if (is_collective()) request_.label.number = site_.board.start(request_.label.signature);
   if (start_) site_.device.wait(request_.stream, start_.get());
+  if (site_.spans_hosts) return run_on_host();
   if (is_collective()) return gather_offers();
   return call_.collective == Collective::send ? send_offer() : receive_offer();
 }
@@ -108,9 +130,9 @@ Meeting::Wait Meeting::lead() {
     lenders.push_back(
         {offer, {reinterpret_cast<const Extent*>(offer + 1), request_.extents.size()}});
   }
-  if (!execute(site_, request_, site_.flows(request_.label.signature), lenders)) {
-    answer_ = Answer::through_host;
-  }
+  const auto flows =
+      request_.fusion ? std::span<const Flow>() : site_.flows(request_.label.signature);
+  if (!execute(site_, request_, flows, lenders)) answer_ = Answer::through_host;
   return then(site_.carrier.async().broadcast(answer(), 0), &Meeting::follow_answer);
 }
 
@@ -145,7 +167,7 @@ Meeting::Wait Meeting::serve_sender() {
   }
   if (call_.source != nullptr) *call_.source = call_.peer;
   const Flow flow{{{1, 0}}, {{0, 0}}};
-  const std::array<Extent, 2> extents{{{0, request_.shape.out_bytes}, {}}};
+  const std::array<Extent, 2> extents{{{0, request_.buffers[role::out].bytes}, {}}};
   const Lender sender{&sent_, extents};
   if (!execute(site_, request_, {&flow, 1}, {&sender, 1})) answer_ = Answer::through_host;
   return then(site_.answers.async().send(answer(), call_.peer, answer_tag_),
@@ -158,28 +180,37 @@ Meeting::Wait Meeting::follow_answer() {
 }
 
 Meeting::Wait Meeting::run_on_host() {
-  const Shape& shape = request_.shape;
-  host_in_ = site_.pools->stage(request_.stream, shape.in_bytes, Residence::pinned_host);
-  host_out_ = site_.pools->stage(request_.stream, shape.out_bytes, Residence::pinned_host);
-  if (host_in_) site_.device.copy(request_.stream, shape.in, host_in_.get(), shape.in_bytes);
+  for (int each = 0; each < role::count; ++each) {
+    on_host_[each] =
+        site_.pools->stage(request_.stream, request_.buffers[each].bytes, Residence::pinned_host);
+  }
+  copy_inputs(site_.device, request_, on_host_);
   site_.device.synchronize(request_.stream);
 
   Call call = call_;
-  call.in.data = host_in_.get();
-  call.out.data = host_out_.get();
+  call.in.data = on_host_[role::in].get();
+  call.out.data = on_host_[role::out].get();
+  Fusion fusion = request_.fusion.value_or(Fusion());
+  fusion.operand.data = on_host_[role::operand].get();
+  fusion.per_column.data = on_host_[role::per_column].get();
+  fusion.intermediate.data = on_host_[role::intermediate].get();
+  call.fusion = request_.fusion ? &fusion : nullptr;
+  if (is_collective() || site_.spans_hosts) {
+    return then(site_.carrier.async().run(call), &Meeting::upload);
+  }
+  // The offer has already matched this transfer with its other end.
   call.tag = answer_tag_ + 1;
   call.source = nullptr;
-  return then((is_collective() ? site_.carrier : site_.answers).async().run(call),
-              &Meeting::upload);
+  return then(site_.answers.async().run(call), &Meeting::upload);
 }
 
 Meeting::Wait Meeting::upload() {
-  copy_output(site_.device, request_, host_out_.get());
+  copy_outputs(site_.device, request_, on_host_);
   return finish();
 }
 
 Meeting::Wait Meeting::finish() {
-  host_in_ = host_out_ = nullptr;
+  on_host_ = {};
   if (is_collective()) site_.board.finish(request_.label.number);
   return std::nullopt;
 }
@@ -223,7 +254,7 @@ void Meeting::fail(const Error& error) {
   } catch (const Error& second) {
     site_.fail(second);
   }
-  host_in_ = host_out_ = nullptr;
+  on_host_ = {};
 }
 
 }  // namespace shoal::detail::gpu

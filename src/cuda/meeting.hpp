@@ -1,6 +1,7 @@
 // The host's part in one call: a few steps, with a call of the engine between each and the next.
 // Rank 0 executes every collective, so that a GPU need not switch between processes, and only one
-// process opens the others' memory. A transfer is executed by its receiver.
+// process opens the others' memory. A transfer is executed by its receiver. In a group that spans
+// hosts nothing is lent: every call is one call of the engine, on pinned copies.
 #pragma once
 
 #include <exception>
@@ -64,8 +65,7 @@ class Meeting {
   Offer sent_{};                     // What a receiver has been sent.
   int answer_tag_ = 0;
   Answer answer_ = Answer::launched;
-  std::shared_ptr<std::byte> host_in_;
-  std::shared_ptr<std::byte> host_out_;
+  Stages on_host_;
 };
 
 }  // namespace shoal::detail::gpu

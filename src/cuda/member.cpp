@@ -194,7 +194,8 @@ bool Member::wait(const Task& task, Clock::time_point deadline) {
 }
 
 // Drives what holds the task up, rather than leave that to the engine's helper.
-bool Member::wait_until(const std::function<bool()>& condition, const Task* task, Clock::time_point deadline) {
+bool Member::wait_until(const std::function<bool()>& condition, const Task* task,
+                        Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
   while (!condition()) {
     const auto own = std::find_if(transfers_.begin(), transfers_.end(),

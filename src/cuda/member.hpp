@@ -75,7 +75,8 @@ class Member : public std::enable_shared_from_this<Member> {
   void advance(Entries::iterator entry, std::exception_ptr outcome, bool may_block);
   // Returns the collective that is next to start, if it falls to the caller.
   std::optional<Entries::iterator> end(Entries::iterator entry, Endings& ended);
-  bool wait_until(const std::function<bool()>& condition, const Task* task, Clock::time_point deadline);
+  bool wait_until(const std::function<bool()>& condition, const Task* task,
+                  Clock::time_point deadline);
   void refuse_capture(Stream stream);
   [[noreturn]] void fail_on_device(const Error& error);
   void watch();

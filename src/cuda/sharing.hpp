@@ -18,6 +18,7 @@ namespace shoal::detail::gpu {
 // A buffer as its owner describes it. Null if the call does not use it.
 struct Buffer {
   std::byte* data = nullptr;
+  std::size_t bytes = 0;
   Allocation allocation{};
   IpcHandle handle{};  // Only for another process.
 };

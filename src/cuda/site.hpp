@@ -35,6 +35,8 @@ class Site {
   // Once the device is idle. Nothing else may be called afterwards.
   void close();
 
+  // Then every call goes through pinned memory and the engine, which also explains its errors.
+  const bool spans_hosts;
   // Private groups of the same ranks. Collectives and the offers of sends travel on the first.
   const Communicator carrier;
   const Communicator answers;

@@ -41,8 +41,57 @@ struct Table {
   std::byte* pointers[most_pointers];
 };
 
+// The buffers of a call. Only a fused one has more than `in` and `out`, named as in `Fusion`.
+namespace role {
+enum Role { in, operand, per_column, out, intermediate, count };
+constexpr bool is_written(int role) { return role >= out; }
+}  // namespace role
+
+// A collective with its arithmetic: an all-gather and an add, or an all-reduce, an add and a norm.
+struct FusedTable {
+  struct Rank {
+    std::byte* buffers[role::count];  // Null where it has none.
+    float epsilon;
+  };
+
+  DataType type;
+  bool normalizes;
+  bool aligned;  // All its pointers and `row_bytes`, to a pack.
+  int rank_count;
+  std::uint64_t rows;  // In an all-gather, each rank's part is one.
+  std::uint64_t row_bytes;
+  Rank ranks[most_members];
+};
+static_assert(sizeof(FusedTable) <= 4096, "the most that every GPU takes as arguments");
+
 // Each thread moves one pack at a time.
 inline constexpr unsigned pack_bytes = 16;
 inline constexpr unsigned block_threads = 256;
+
+struct Grid {
+  unsigned columns;
+  unsigned rows;
+};
+
+constexpr unsigned blocks_for(std::uint64_t bytes) {
+  constexpr std::uint64_t block_bytes = std::uint64_t{block_threads} * pack_bytes;
+  return static_cast<unsigned>((bytes + block_bytes - 1) / block_bytes);
+}
+
+// A row of blocks for each job, and a pack for each thread of the longest.
+constexpr Grid grid_of(const Table& table) {
+  std::uint64_t longest = 0;
+  for (int i = 0; i < table.job_count; ++i) {
+    if (table.jobs[i].bytes > longest) longest = table.jobs[i].bytes;
+  }
+  return {blocks_for(longest), static_cast<unsigned>(table.job_count)};
+}
+
+// A row of blocks for each part that is gathered. A block normalizes whole rows, one after another.
+constexpr Grid grid_of(const FusedTable& table) {
+  constexpr std::uint64_t most_blocks = 1 << 16;
+  if (!table.normalizes) return {blocks_for(table.row_bytes), static_cast<unsigned>(table.rows)};
+  return {static_cast<unsigned>(table.rows < most_blocks ? table.rows : most_blocks), 1};
+}
 
 }  // namespace shoal::detail::gpu

@@ -1,6 +1,13 @@
-shoal_test(cuda SANITIZED SOURCES calls_test.cpp failures_test.cpp host_device.cpp rig.cpp
-           USES test_support)
-# The stand-in uses names that the tests have from the public headers.
-set_source_files_properties(host_device.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-# For cuda/device.hpp, the interface that the stand-in implements.
-target_include_directories(cuda_test PRIVATE ${PROJECT_BINARY_DIR}/layers/cuda)
+add_subdirectory(stand_in)
+shoal_test(cuda SANITIZED SOURCES calls_test.cpp failures_test.cpp fused_test.cpp hosts_test.cpp rig.cpp
+           USES host_device test_support)
+
+# The tests for a GPU, on the stand-in driver: that runs src/cuda/driver too.
+if(TARGET stand_in_driver)
+  set(chosen AFreedAddress OneRankCanSend ACallReturns EveryTypeIsAdded AbsentRank KilledRank AFaultOn)
+  list(TRANSFORM chosen REPLACE ".+" "*\\0*/gpu")
+  list(JOIN chosen : filter)
+  add_test(NAME Cuda.OnTheStandInDriver COMMAND cuda_test --gtest_filter=${filter}:*DefaultStreams*)
+  set_tests_properties(Cuda.OnTheStandInDriver PROPERTIES FAIL_REGULAR_EXPRESSION SKIPPED
+                       ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${PROJECT_BINARY_DIR}/stand_in)
+endif()

@@ -11,29 +11,11 @@ using Order = OnDevice;
 SHOAL_ON_BOTH_DEVICES(Results);
 SHOAL_ON_BOTH_DEVICES(Order);
 
-// Counts are of elements, around a thread's pack and a block's for every width.
-void sweep(Rig& rig, std::initializer_list<std::size_t> counts) {
-  std::uint64_t seed = rig.size;
-  for (const std::size_t count : counts) {
-    for (const Collective collective : every_collective) {
-      for (int variant = 0; variant < 4; ++variant) {
-        Case what = random_case(seed = mix(seed), rig.size);
-        what.collective = collective;
-        what.count = count;
-        what.in_place = variant % 2 == 1;
-        what.unaligned = variant >= 2;
-        what.memory = Memory::heap;
-        rig.run(what);
-      }
-    }
-  }
-}
-
 TEST_P(Results, EveryCallIsExactBetweenThreads) {
   for (const int size : {1, 2, 3, 8}) {
     on(Ranks::threads, size, [](Rig& rig) {
-      sweep(rig, {0, 1, 16, 1025});
-      if (is_real()) sweep(rig, {15, 17, 4096, 100'003});
+      rig.sweep({0, 1, 16, 1025});
+      if (is_real()) rig.sweep({15, 17, 4096, 100'003});
     });
   }
 }
@@ -41,8 +23,8 @@ TEST_P(Results, EveryCallIsExactBetweenThreads) {
 TEST_P(Results, EveryCallIsExactBetweenProcesses) {
   for (const int size : {2, 3}) {
     on(Ranks::processes, size, [](Rig& rig) {
-      sweep(rig, {0, 1, 16, 1025});
-      if (is_real()) sweep(rig, {100'003});
+      rig.sweep({0, 1, 16, 1025});
+      if (is_real()) rig.sweep({100'003});
     });
   }
 }
@@ -53,7 +35,7 @@ TEST_P(Results, RanksMayBeThreadsOfSeveralProcesses) {
     const std::shared_ptr<Device> device = open();
     in_parallel(2, [&](int thread) {
       Rig rig(init(root, 2 * thread + self.rank, 4), device);
-      sweep(rig, {100});
+      rig.sweep({100});
     });
   }).finish();
 }
@@ -102,7 +84,7 @@ TEST_P(Results, OneRankCanSendAllThroughTheHost) {
     on(kind, 3, [](Rig& outer) {
       for (const int odd_one : {0, 2}) {
         Rig rig(outer.world, outer.device, {.host_staging = outer.rank == odd_one});
-        sweep(rig, {1000});
+        rig.sweep({1000});
       }
     });
   }
@@ -228,7 +210,7 @@ TEST(CudaResults, RanksOnSeveralGpusUsePeerAccessOrTheHost) {
       EXPECT_TRUE(rig.holds(data, 3));
       const bool direct = traits.has_peer_access && (traits.has_ipc || !needs_ipc);
       EXPECT_EQ(rig.stand_in()->launches, direct && rig.rank == 0 ? 1 : 0);
-      sweep(rig, {100});
+      rig.sweep({100});
     };
     on_threads(3, [&](const Communicator& world) { body(world, false); });
     on_processes(3, [&](const Communicator& world) { body(world, true); });
@@ -282,7 +264,7 @@ TEST_P(Order, ACallReturnsBeforeItRunsAndKeepsItsPlace) {
         rig.calls().all_reduce(data, data);
       } else {
         const cuda::Work work = rig.gpu.after(rig.stream).all_reduce(data, data);
-        work.wait(rig.stream);
+        EXPECT_TRUE(work.wait_for(rig.stream, 60s));
         EXPECT_FALSE(work.test());
       }
       rig.device->copy(rig.stream, as_bytes(data), as_bytes(result), 4000);
@@ -366,6 +348,7 @@ TEST_P(Order, TransfersMatchByTagAndSource) {
     const cuda::AsyncCalls async = rig.gpu.after(rig.stream);
     if (rig.rank == 1) {
       const std::array works{async.send(a, 0, 7), async.send(b, 0, 7), async.send(c, 0, 8)};
+      EXPECT_FALSE(works[0].wait_for(rig.stream, 0s) || works[0].wait_for(rig.stream, 2ms));
       // A collective does not wait for transfers.
       rig.calls().barrier();
       for (const cuda::Work& work : works) work.wait(rig.stream);

@@ -246,7 +246,8 @@ TEST_P(Failures, AFaultOnOneRanksDeviceReachesItsPeers) {
     if (rig.rank == 1) {
       using detail::gpu::Job;
       gate.close();
-      rig.device->launch(rig.stream, {{}, {}, 1, 2, {{16, Job::Kind::copy, 0, 1, 1, true}}, {}});
+      rig.device->launch(
+          rig.stream, detail::gpu::Table{{}, {}, 1, 2, {{16, Job::Kind::copy, 0, 1, 1, true}}, {}});
     }
     rig.calls().all_reduce(data, data);
     gate.open();

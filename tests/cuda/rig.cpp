@@ -167,6 +167,24 @@ void Rig::run(const Case& what) {
   trial.check();
 }
 
+void Rig::sweep(std::initializer_list<std::size_t> counts, Floats floats) {
+  std::uint64_t seed = size;
+  for (const std::size_t count : counts) {
+    for (const Collective collective : every_collective) {
+      for (int variant = 0; variant < 4; ++variant) {
+        Case what = random_case(seed = mix(seed), size);
+        what.collective = collective;
+        what.count = count;
+        what.in_place = variant % 2 == 1;
+        what.unaligned = variant >= 2;
+        what.memory = Memory::heap;
+        what.floats = floats;
+        run(what);
+      }
+    }
+  }
+}
+
 Gate::Gate(const Rig& rig)
     : rig_(rig),
       page_(map_across_fork(getpagesize())),
@@ -220,6 +238,15 @@ void OnDevice::on(Ranks kind, int size, const std::function<void(Rig&)>& body,
 void OnDevice::on_both(int size, const std::function<void(Rig&)>& body, const Options& options) {
   on(Ranks::threads, size, body, options);
   on(Ranks::processes, size, body, options);
+}
+
+void OnDevice::across_hosts(int size, const std::function<void(Rig&)>& body) {
+  Job(size, [&](const Job::Self& self) {
+    setenv("SHOAL_TRANSPORT", "tcp", 1);
+    const std::shared_ptr<Device> device = open();
+    Rig rig(self.join(), device);
+    body(rig);
+  }).finish();
 }
 
 void PrintTo(Hardware hardware, std::ostream* stream) {

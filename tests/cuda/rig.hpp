@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "cuda/host_device.hpp"
+#include "cuda/stand_in/host_device.hpp"
 #include "shoal/cuda.hpp"
 #include "support/ranks.hpp"
 
@@ -54,6 +54,8 @@ class Rig {
   // Makes the call on copies of the trial's buffers, at the same alignment, and checks it. The seed
   // chooses the kind of each buffer's memory, and whether the call is asynchronous.
   void run(const Case& what);
+  // Every call, in and out of place and of alignment, with each of these numbers of elements.
+  void sweep(std::initializer_list<std::size_t> counts, Floats floats = Floats::any);
 
   const Communicator world;
   const int rank;
@@ -97,6 +99,8 @@ class OnDevice : public testing::TestWithParam<Hardware> {
   static void on(Ranks kind, int size, const std::function<void(Rig&)>& body,
                  const Options& options = {});
   static void on_both(int size, const std::function<void(Rig&)>& body, const Options& options = {});
+  // Processes with TCP forced.
+  static void across_hosts(int size, const std::function<void(Rig&)>& body);
 };
 
 #define SHOAL_ON_BOTH_DEVICES(suite)                                                    \

@@ -62,11 +62,12 @@ def statuses(pids, limit=240):
     return [found[pid] for pid in pids]
 
 
-def run_job(body, size, backend="shoal", killed=(), timeout=PATIENCE):
+def run_job(body, size, backend="shoal", killed=(), timeout=PATIENCE, prepare=lambda: None):
     """Runs `body` in each rank of a new default group. The `killed` ranks must kill themselves."""
     import torch.distributed as dist
 
     def be(rank, store):
+        prepare()
         dist.init_process_group(backend, store, timeout, size, rank)
         body()
         if dist.is_initialized():

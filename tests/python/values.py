@@ -69,7 +69,7 @@ def reduced(tensors, op=ReduceOp.SUM):
 
 
 def bits(tensor):
-    plain = tensor.detach().resolve_conj().resolve_neg()
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg()
     if plain.itemsize == 1:
         return plain.view(torch.uint8).flatten().tolist()
     return (

@@ -1,7 +1,6 @@
 // A GPU's primary context, which is the one that the CUDA runtime and PyTorch use.
 #include "cuda/device.hpp"
 
-#include <algorithm>
 #include <bit>
 #include <map>
 #include <mutex>
@@ -63,7 +62,12 @@ class CudaDevice final : public Device {
     };
     load(move_, "shoal_move");
     for (int type = 0; type < data_type_count; ++type) {
-      load(reduce_.at(type), fmt::format("shoal_reduce_{}", to_string(DataType(type))));
+      const std::string name(to_string(DataType(type)));
+      load(reduce_.at(type), "shoal_reduce_" + name);
+      load(gather_add_.at(type), "shoal_gather_add_" + name);
+      if (is_float(DataType(type)) && DataType(type) != DataType::float64) {
+        load(normalize_.at(type), "shoal_normalize_" + name);
+      }
     }
   }
 
@@ -222,22 +226,18 @@ class CudaDevice final : public Device {
 
   void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) override {
     cu_.check(call(cu_.cuMemcpyAsync, on_device(to), on_device(from), bytes, stream),
-              "copy to or from a staging buffer");
+              "copy to or from the GPU");
   }
 
-  // A row of blocks for each job, and a pack for each thread of the longest.
   void launch(Stream stream, const Table& table) override {
-    std::uint64_t longest = 0;
-    for (const Job& job : std::span(table.jobs, table.job_count)) {
-      longest = std::max(longest, job.bytes);
-    }
-    constexpr std::uint64_t block_bytes = std::uint64_t{block_threads} * pack_bytes;
-    const auto blocks = static_cast<unsigned>((longest + block_bytes - 1) / block_bytes);
     const bool reduces = table.jobs[0].kind == Job::Kind::reduce;
-    void* argument = const_cast<Table*>(&table);
-    cu_.check(call(cu_.cuLaunchKernel, reduces ? reduce_.at(static_cast<int>(table.type)) : move_,
-                   blocks, table.job_count, 1, block_threads, 1, 1, 0, stream, &argument, nullptr),
-              "launch a kernel");
+    launch(stream, reduces ? reduce_.at(static_cast<int>(table.type)) : move_, grid_of(table),
+           &table);
+  }
+
+  void launch(Stream stream, const FusedTable& table) override {
+    const auto& kernels = table.normalizes ? normalize_ : gather_add_;
+    launch(stream, kernels.at(static_cast<int>(table.type)), grid_of(table), &table);
   }
 
   void synchronize(Stream stream) override {
@@ -262,6 +262,13 @@ class CudaDevice final : public Device {
     const CUresult result = function(arguments...);
     cu_.cuCtxSetCurrent(before);
     return result;
+  }
+
+  void launch(Stream stream, CUfunction kernel, Grid grid, const void* table) {
+    void* argument = const_cast<void*>(table);
+    cu_.check(call(cu_.cuLaunchKernel, kernel, grid.columns, grid.rows, 1, block_threads, 1, 1, 0,
+                   stream, &argument, nullptr),
+              "launch a kernel");
   }
 
   template <class Fill>
@@ -317,6 +324,8 @@ class CudaDevice final : public Device {
   CUmodule module_ = nullptr;
   CUfunction move_ = nullptr;
   std::array<CUfunction, data_type_count> reduce_{};
+  std::array<CUfunction, data_type_count> gather_add_{};
+  std::array<CUfunction, data_type_count> normalize_{};
   std::once_flag warned_;
   std::mutex mutex_;
   std::map<Uuid, std::optional<CUdevice>> peers_;

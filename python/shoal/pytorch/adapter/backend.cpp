@@ -200,7 +200,8 @@ WorkPointer Backend::run(const Order& order, Plan plan) {
       if (is_profiled) request.remainder.end_profile();
       return work;
     }
-    const auto job = std::make_shared<Job>(std::move(request.remainder), std::move(request.earlier));
+    const auto job =
+        std::make_shared<Job>(std::move(request.remainder), std::move(request.earlier));
     job->start(carrier, streams, request.calls, hurry);
     remember(job, is_transfer);
     work->follow(job);

@@ -47,7 +47,8 @@ const at::Tensor& only(const char* call, at::TensorList tensors) {
 
 void Buffers::check(const at::Tensor& tensor, at::ScalarType scalar, bool is_written) const {
   if (tensor.device() != device_) {
-    refuse(call_, "the tensors must be on one device, but are on ", device_, " and ", tensor.device());
+    refuse(call_, "the tensors must be on one device, but are on ", device_, " and ",
+           tensor.device());
   }
   if (tensor.layout() != at::kStrided || tensor.is_nested()) {
     refuse(call_, "a tensor is not dense. Only all_reduce takes a sparse one");

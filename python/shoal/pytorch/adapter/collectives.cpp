@@ -345,7 +345,8 @@ WorkPointer Backend::barrier(const c10d::BarrierOptions& options) {
     const auto streams = accelerator_.streams_in_use();
     if (!gpu || !streams) return;
     request.remainder.last_step = [=] {
-      for (const c10::Stream each : {streams->aside, streams->caller}) gpu->synchronize(native(each));
+      for (const c10::Stream each : {streams->aside, streams->caller})
+        gpu->synchronize(native(each));
     };
   });
 }

@@ -48,9 +48,11 @@ void Job::start(const Carrier& carrier, const std::optional<Streams>& streams,
   try {
     for (Call call : calls) {
       if (call.collective == Collective::recv) call.source = &source_;
-      flight_.calls.push_back(
-          carrier.gpu ? Pending{{}, carrier.gpu->after(native(streams->caller)).run(call), native(streams->aside)}
-                      : Pending{carrier.host.async().run(call)});
+      flight_.calls.push_back(carrier.gpu
+                                  ? Pending{{},
+                                            carrier.gpu->after(native(streams->caller)).run(call),
+                                            native(streams->aside)}
+                                  : Pending{carrier.host.async().run(call)});
     }
   } catch (...) {
     // The earlier calls must let go of the buffers.
@@ -160,7 +162,8 @@ void Job::settle(const std::exception_ptr& failure) {
   is_settled_ = true;
   lock.unlock();
   // Nobody else touches these two once it has settled.
-  if (const auto future = std::move(future_)) complete(*future, std::move(results_), error_, stream_);
+  if (const auto future = std::move(future_))
+    complete(*future, std::move(results_), error_, stream_);
 }
 
 }  // namespace shoal::pytorch

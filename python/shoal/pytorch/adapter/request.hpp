@@ -22,7 +22,7 @@ class Request : public Calls<Request> {
 
   const char* const name;
   Remainder remainder;
-  Jobs earlier;  // Must have settled when this one has.
+  Jobs earlier;             // Must have settled when this one has.
   bool must_block = false;  // Even if PyTorch asks for an asynchronous call.
   mutable c10::SmallVector<Call, 1> calls;
 

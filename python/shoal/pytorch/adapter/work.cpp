@@ -76,7 +76,8 @@ int Work::sourceRank() const {
 }
 
 std::vector<at::Tensor> Work::result() {
-  TORCH_CHECK(ends_by(Clock::time_point::min()), "Shoal: ", title_, " has not completed. Wait for it first.");
+  TORCH_CHECK(ends_by(Clock::time_point::min()), "Shoal: ", title_,
+              " has not completed. Wait for it first.");
   join();
   return results_;
 }
@@ -88,7 +89,9 @@ void Work::abort() {
 c10::intrusive_ptr<Future> Work::getFuture() {
   std::unique_lock lock(mutex_);
   if (future_) return future_;
-  future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors(), stream_ ? std::vector{stream_->device()} : std::vector<c10::Device>());
+  future_ = c10::make_intrusive<Future>(
+      c10::ListType::ofTensors(),
+      stream_ ? std::vector{stream_->device()} : std::vector<c10::Device>());
   lock.unlock();
   if (job_) {
     job_->promise(future_, results_);

@@ -1,10 +1,9 @@
-#include "cuda/host_device.hpp"
+#include "cuda/stand_in/host_device.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
@@ -17,7 +16,6 @@
 #include <vector>
 
 #include "shoal/error.hpp"
-#include "support/reference.hpp"
 
 // How far a stream has got.
 struct Progress {
@@ -126,17 +124,8 @@ std::atomic<std::uint32_t>& word_of(Flag flag) {
   return *reinterpret_cast<std::atomic<std::uint32_t>*>(flag.address);
 }
 
-void reduce(const Table& table, std::span<std::byte* const> sources, std::span<std::byte> result) {
-  const std::size_t width = size_of(table.type);
-  std::vector<std::uint64_t> elements(sources.size());
-  for (std::size_t at = 0; at < result.size(); at += width) {
-    for (std::size_t i = 0; i < sources.size(); ++i) {
-      std::memcpy(&elements[i], sources[i] + at, width);
-      if (table.type == DataType::boolean) elements[i] = elements[i] != 0 ? 1 : 0;
-    }
-    const std::uint64_t bits = reduce_element(table.type, table.op, elements);
-    std::memcpy(&result[at], &bits, width);
-  }
+Kernel kernel_for(const char* family, DataType type) {
+  return find_kernel(family + std::string(to_string(type)));
 }
 
 class Implementation final : public HostDevice {
@@ -204,6 +193,7 @@ class Implementation final : public HostDevice {
   void destroy(Event event) noexcept override { delete event; }
   bool has_passed(Event event) override {
     check();
+    if (!event->progress) return true;
     const std::lock_guard lock(event->progress->mutex);
     return event->progress->ended >= event->point;
   }
@@ -228,9 +218,42 @@ class Implementation final : public HostDevice {
     add(stream, [=] { std::memcpy(to, from, bytes); });
   }
   void launch(Stream stream, const Table& table) override {
+    const bool reduces = table.jobs[0].kind == Job::Kind::reduce;
+    run(stream, reduces ? kernel_for("shoal_reduce_", table.type) : find_kernel("shoal_move"),
+        grid_of(table), table);
+  }
+  void launch(Stream stream, const FusedTable& table) override {
+    const char* family = table.normalizes ? "shoal_normalize_" : "shoal_gather_add_";
+    run(stream, kernel_for(family, table.type), grid_of(table), table);
+  }
+
+  void add(Stream stream, const std::function<void()>& item) override {
+    check();
+    stream->add([this, item] {
+      if (!broken_) item();
+    });
+  }
+  void run(Stream stream, Kernel kernel, Grid grid, const Table& table) override {
     ++launches;
-    add(stream, [this, table] {
-      for (const Job& job : std::span(table.jobs, table.job_count)) run(table, job);
+    add(stream, [=, this] {
+      for (const Job& job : std::span(table.jobs, table.job_count)) {
+        for (int i = 0; i < job.sources + job.destinations; ++i)
+          touch(table.pointers[job.first + i], job.bytes, job.aligned);
+      }
+      if (!broken_) run_kernel(kernel, grid, &table, false);
+    });
+  }
+  void run(Stream stream, Kernel kernel, Grid grid, const FusedTable& table) override {
+    ++launches;
+    add(stream, [=, this] {
+      for (int i = 0; i < table.rank_count * role::count; ++i) {
+        const int each = i % role::count;
+        const std::byte* data = table.ranks[i / role::count].buffers[each];
+        const bool is_row = each == (table.normalizes ? role::per_column : role::in);
+        if (data != nullptr)
+          touch(data, table.row_bytes * (is_row ? 1 : table.rows), table.aligned);
+      }
+      if (!broken_) run_kernel(kernel, grid, &table, table.normalizes);
     });
   }
 
@@ -250,13 +273,6 @@ class Implementation final : public HostDevice {
     if (broken_) throw Error(ErrorCode::system, "an illegal memory access was encountered.");
   }
 
-  void add(Stream stream, const std::function<void()>& item) {
-    check();
-    stream->add([this, item] {
-      if (!broken_) item();
-    });
-  }
-
   std::byte* allocate(std::size_t bytes, int gpu, bool shareable) {
     if (bytes > largest_allocation) throw Error(ErrorCode::system, "out of memory.");
     const int file = memfd_create("device-memory", MFD_CLOEXEC);
@@ -264,30 +280,18 @@ class Implementation final : public HostDevice {
     return address_space.map(file, bytes, gpu, shareable, true);
   }
 
-  bool may_touch(const std::byte* data, const Job& job) {
+  bool may_touch(const std::byte* data, std::size_t bytes, bool as_aligned) {
     const std::optional<Block> block = address_space.find(data);
-    if (!block || data + job.bytes > block->allocation.base + block->allocation.bytes) return false;
-    if (job.aligned && reinterpret_cast<std::uintptr_t>(data) % pack_bytes != 0) return false;
+    if (!block || data + bytes > block->allocation.base + block->allocation.bytes) return false;
+    if (as_aligned && reinterpret_cast<std::uintptr_t>(data) % pack_bytes != 0) return false;
     const std::lock_guard lock(mutex_);
     return block->gpu == traits_.number ||
            (block->allocation.shareable && reached_.contains(block->gpu));
   }
 
-  void run(const Table& table, const Job& job) {
-    const std::span pointers(table.pointers + job.first, job.sources + job.destinations);
-    if (!std::all_of(pointers.begin(), pointers.end(),
-                     [&](const std::byte* data) { return may_touch(data, job); })) {
-      broken_ = true;
-      return;
-    }
-    kernel_bytes += job.bytes * pointers.size();
-    std::vector<std::byte> result(pointers[0], pointers[0] + job.bytes);
-    if (job.kind == Job::Kind::reduce) reduce(table, pointers.first(job.sources), result);
-    if (job.kind == Job::Kind::exchange) std::memmove(pointers[3], pointers[1], job.bytes);
-    const int count = job.kind == Job::Kind::exchange ? 1 : job.destinations;
-    for (std::byte* to : pointers.subspan(job.sources, count)) {
-      std::memcpy(to, result.data(), job.bytes);
-    }
+  void touch(const std::byte* data, std::size_t bytes, bool as_aligned) {
+    kernel_bytes += bytes;
+    if (!may_touch(data, bytes, as_aligned)) broken_ = true;
   }
 
   Traits traits_;

@@ -4,10 +4,12 @@
 
 #include <atomic>
 #include <cstddef>
+#include <functional>
 #include <limits>
 #include <memory>
 
 #include "cuda/device.hpp"
+#include "cuda/stand_in/kernels.hpp"
 
 namespace shoal::test {
 
@@ -22,6 +24,12 @@ class HostDevice : public detail::gpu::Device {
 
   // As from a stream-ordered pool.
   virtual std::byte* allocate_unshareable(std::size_t bytes) = 0;
+  // These add to a stream, and return.
+  virtual void add(cuda::Stream stream, const std::function<void()>& item) = 0;
+  virtual void run(cuda::Stream stream, Kernel kernel, detail::gpu::Grid grid,
+                   const detail::gpu::Table& table) = 0;
+  virtual void run(cuda::Stream stream, Kernel kernel, detail::gpu::Grid grid,
+                   const detail::gpu::FusedTable& table) = 0;
 
   std::atomic<std::size_t> largest_allocation{std::numeric_limits<std::size_t>::max()};
   std::atomic<std::size_t> launches{0};

@@ -1,0 +1,143 @@
+// The fused kernels. In place they are safe because one thread reads a position in all inputs
+// before it writes that position in any output.
+#pragma once
+
+#include "cuda/driver/packs.cuh"
+
+namespace shoal::detail::gpu::device_code {
+
+template <class Format>
+__device__ __forceinline__ Pack add(Pack a, Pack b) {
+  Total<Format> total(a);
+  total.add(Reduce::sum, b);
+  return total.close(Reduce::sum, 2);
+}
+
+// A part is read once, and added for every rank.
+template <class Format>
+__device__ void gather_add(const FusedTable& table) {
+  const std::uint64_t at = own_place();
+  if (at >= table.row_bytes) return;
+  const std::uint64_t start = blockIdx.y * table.row_bytes;
+  with_access(at, table.row_bytes, table.aligned, [&](auto access) {
+    const Pack part = access.load(table.ranks[blockIdx.y].buffers[role::in]);
+#pragma unroll 1
+    for (int rank = 0; rank < table.rank_count; ++rank) {
+      std::byte* const* own = table.ranks[rank].buffers;
+      const Pack addend = access.load(own[role::operand] + start);
+      if (own[role::intermediate] != nullptr) access.store(part, own[role::intermediate] + start);
+      access.store(add<Format>(part, addend), own[role::out] + start);
+    }
+  });
+}
+
+// One row of every rank, by one block. Its later passes find the sums in the cache.
+template <class Format>
+class Row {
+ public:
+  // As on the CPU, element i's square goes to accumulator i modulo this.
+  static constexpr int accumulators = 64;
+  static constexpr int ranks_at_once = block_threads / accumulators;
+
+  __device__ Row(const FusedTable& table, std::uint64_t row)
+      : table_(table), start_(row * table.row_bytes), length_(table.row_bytes / sizeof(Bits)) {}
+
+  __device__ void write_sums() const {
+    for_own_packs([&](auto access) {
+      const Pack total = reduce<Format>(Reduce::sum, table_.rank_count, access,
+                                        [&](int rank) { return of(rank, role::in); });
+#pragma unroll 1
+      for (int rank = 0; rank < table_.rank_count; ++rank) {
+        access.store(add<Format>(total, access.load(of(rank, role::operand))), sums_of(rank));
+      }
+    });
+  }
+
+  __device__ float add_squares(int rank, int accumulator) const {
+    const std::byte* sums = sums_of(rank);
+    float total = 0;
+#pragma unroll 8
+    for (std::uint64_t i = accumulator; i < length_; i += accumulators) {
+      const float value = Format::open(element(sums, i));
+      total += value * value;
+    }
+    return total;
+  }
+
+  // Adds the accumulators in halves, which destroys them.
+  __device__ float scale(int rank, float* squares) const {
+    for (int half = accumulators / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) squares[i] += squares[i + half];
+    }
+    return 1.0F / sqrtf(squares[0] / static_cast<float>(length_) + table_.ranks[rank].epsilon);
+  }
+
+  __device__ void write_output(int rank, float scale) const {
+    for_own_packs([&](auto access) {
+      auto sums = cast_bits<Lanes<Format>>(access.load(sums_of(rank)));
+      const auto weights =
+          cast_bits<Lanes<Format>>(access.load(table_.ranks[rank].buffers[role::per_column]));
+#pragma unroll
+      for (int i = 0; i < Lanes<Format>::count; ++i) {
+        sums.bits[i] =
+            Format::close(Format::open(sums.bits[i]) * scale * Format::open(weights.bits[i]));
+      }
+      access.store(cast_bits<Pack>(sums), of(rank, role::out));
+    });
+  }
+
+ private:
+  using Bits = typename Format::Bits;
+
+  __device__ std::byte* of(int rank, int role) const {
+    return table_.ranks[rank].buffers[role] + start_;
+  }
+  // If the rank does not want them, they wait in its output.
+  __device__ std::byte* sums_of(int rank) const {
+    return of(rank, table_.ranks[rank].buffers[role::intermediate] != nullptr ? role::intermediate
+                                                                              : role::out);
+  }
+  __device__ Bits element(const std::byte* row, std::uint64_t i) const {
+    if (table_.aligned) return reinterpret_cast<const Bits*>(row)[i];
+    Bits bits;
+    memcpy(&bits, row + i * sizeof(Bits), sizeof(Bits));
+    return bits;
+  }
+  template <class Work>
+  __device__ void for_own_packs(Work work) const {
+    constexpr std::uint64_t stride = std::uint64_t{block_threads} * pack_bytes;
+    for (std::uint64_t at = threadIdx.x * pack_bytes; at < table_.row_bytes; at += stride) {
+      with_access(at, table_.row_bytes, table_.aligned, work);
+    }
+  }
+
+  const FusedTable& table_;
+  std::uint64_t start_;
+  std::uint64_t length_;
+};
+
+template <class Format>
+__device__ void normalize(const FusedTable& table) {
+  constexpr int accumulators = Row<Format>::accumulators;
+  __shared__ float squares[block_threads];
+  __shared__ float scales[most_members];
+  const int thread = threadIdx.x;
+
+  for (std::uint64_t number = blockIdx.x; number < table.rows; number += gridDim.x) {
+    const Row<Format> row(table, number);
+    row.write_sums();
+    // Also keeps the last row's scales until all have used them.
+    __syncthreads();
+    for (int first = 0; first < table.rank_count; first += Row<Format>::ranks_at_once) {
+      const int rank = first + thread / accumulators;
+      const bool has_rank = rank < table.rank_count;
+      if (has_rank) squares[thread] = row.add_squares(rank, thread % accumulators);
+      __syncthreads();
+      if (has_rank && thread % accumulators == 0) scales[rank] = row.scale(rank, &squares[thread]);
+      __syncthreads();
+    }
+    for (int rank = 0; rank < table.rank_count; ++rank) row.write_output(rank, scales[rank]);
+  }
+}
+
+}  // namespace shoal::detail::gpu::device_code

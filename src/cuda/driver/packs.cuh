@@ -1,0 +1,239 @@
+// What a thread does to 16 bytes: loads, stores, and arithmetic with the bits that
+// kernels/kernels.hpp defines.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstring>
+#include <type_traits>
+
+#include "cuda/table.hpp"
+
+namespace shoal::detail::gpu::device_code {
+
+using Pack = uint4;
+
+template <class To, class From>
+__device__ __forceinline__ To cast_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// For a whole pack at an aligned address.
+struct Aligned {
+  // Loads that a thread has in flight at once.
+  static constexpr int batch = 4;
+
+  __device__ Pack load(const std::byte* from) const {
+    return __ldcg(reinterpret_cast<const Pack*>(from + at));
+  }
+  __device__ void store(Pack pack, std::byte* to) const {
+    __stcg(reinterpret_cast<Pack*>(to + at), pack);
+  }
+
+  std::uint64_t at;
+};
+
+template <class Word>
+__device__ __forceinline__ void copy_words(const void* from, void* to, unsigned bytes) {
+#pragma unroll
+  for (unsigned i = 0; i < pack_bytes / sizeof(Word); ++i) {
+    if (i * sizeof(Word) < bytes) static_cast<Word*>(to)[i] = static_cast<const Word*>(from)[i];
+  }
+}
+
+// In the widest words that `address` and `bytes` allow.
+__device__ __forceinline__ void copy_any(const void* from, void* to, const void* address,
+                                         unsigned bytes) {
+  const auto misfit = reinterpret_cast<std::uintptr_t>(address) | bytes;
+  if (misfit % 16 == 0) return copy_words<Pack>(from, to, bytes);
+  if (misfit % 4 == 0) return copy_words<std::uint32_t>(from, to, bytes);
+  if (misfit % 2 == 0) return copy_words<std::uint16_t>(from, to, bytes);
+  copy_words<std::uint8_t>(from, to, bytes);
+}
+
+inline __device__ __noinline__ Pack load_any(const std::byte* from, unsigned bytes) {
+  Pack pack{};
+  copy_any(from, &pack, from, bytes);
+  return pack;
+}
+
+inline __device__ __noinline__ void store_any(Pack pack, std::byte* to, unsigned bytes) {
+  copy_any(&pack, to, to, bytes);
+}
+
+// For tails, and for buffers at any address.
+struct Unaligned {
+  static constexpr int batch = 1;
+
+  __device__ Pack load(const std::byte* from) const { return load_any(from + at, bytes); }
+  __device__ void store(Pack pack, std::byte* to) const { store_any(pack, to + at, bytes); }
+
+  std::uint64_t at;
+  unsigned bytes;
+};
+
+// Gives `work` the access to the pack at `at`, which is within `bytes`.
+template <class Work>
+__device__ __forceinline__ void with_access(std::uint64_t at, std::uint64_t bytes, bool aligned,
+                                            Work work) {
+  const bool is_whole = bytes - at >= pack_bytes;
+  if (aligned && is_whole) return work(Aligned{at});
+  work(Unaligned{at, is_whole ? pack_bytes : unsigned(bytes - at)});
+}
+
+// In a row of blocks that has a pack for each thread.
+__device__ __forceinline__ std::uint64_t own_place() {
+  return (std::uint64_t{blockIdx.x} * block_threads + threadIdx.x) * pack_bytes;
+}
+
+// A format has `Bits` in memory, and a `Value` to work on.
+template <class T>
+struct Integer {
+  using Bits = T;
+  // At least as wide as a register, so that no step has to narrow it.
+  using Value = std::conditional_t<sizeof(T) >= 4, T, std::int32_t>;
+
+  static __device__ Value open(Bits bits) { return bits; }
+
+  template <Reduce op>
+  static __device__ Value combine(Value a, Value b) {
+    using Unsigned = std::make_unsigned_t<Value>;
+    if constexpr (op == Reduce::sum) return static_cast<Unsigned>(a) + static_cast<Unsigned>(b);
+    if constexpr (op == Reduce::prod) return static_cast<Unsigned>(a) * static_cast<Unsigned>(b);
+    if constexpr (op == Reduce::min) return b < a ? b : a;
+    if constexpr (op == Reduce::max) return b > a ? b : a;
+    if constexpr (op == Reduce::bit_and) return a & b;
+    if constexpr (op == Reduce::bit_or) return a | b;
+    if constexpr (op == Reduce::bit_xor) return a ^ b;
+  }
+
+  static __device__ __noinline__ Value divide(Value sum, int divisor) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): it is a number
+    const Value wrapped = static_cast<Bits>(sum);
+    // For negative x, floor(x / d) is ~(~x / d).
+    const Value flip = std::is_signed_v<T> ? wrapped >> (8 * sizeof(Value) - 1) : 0;
+    return ((wrapped ^ flip) / static_cast<Value>(divisor)) ^ flip;
+  }
+
+  static __device__ Bits close(Value value) { return static_cast<Bits>(value); }
+};
+
+// Any byte but zero is true. A sum of at most `most_members` cannot wrap.
+struct Bool : Integer<std::uint8_t> {
+  static __device__ Value open(Bits bits) { return bits != 0; }
+  static __device__ Bits close(Value value) { return value != 0; }
+};
+
+template <class Real>
+struct Arithmetic {
+  using Value = Real;
+
+  template <Reduce op>
+  static __device__ Real combine(Real a, Real b) {
+    if constexpr (op == Reduce::prod) {
+      return a * b;
+    } else if constexpr (op == Reduce::min) {
+      return isnan(b) || b < a || (b == a && signbit(b)) ? b : a;
+    } else if constexpr (op == Reduce::max) {
+      return isnan(b) || b > a || (b == a && !signbit(b)) ? b : a;
+    } else {
+      return a + b;
+    }
+  }
+
+  static __device__ Real divide(Real sum, int divisor) { return sum / static_cast<Real>(divisor); }
+};
+
+// `Stored` converts to and from `Real`, rounding to nearest even.
+template <class Stored, class Real, class Unsigned, Unsigned plain_nan>
+struct Float : Arithmetic<Real> {
+  using Bits = Unsigned;
+
+  static __device__ Real open(Bits bits) { return static_cast<Real>(cast_bits<Stored>(bits)); }
+  static __device__ Bits close(Real value) {
+    return isnan(value) ? plain_nan : cast_bits<Bits>(static_cast<Stored>(value));
+  }
+};
+
+using Half = Float<__half, float, std::uint16_t, 0x7e00>;
+using BrainHalf = Float<__nv_bfloat16, float, std::uint16_t, 0x7fc0>;
+using Single = Float<float, float, std::uint32_t, 0x7fc00000>;
+using Double = Float<double, double, std::uint64_t, 0x7ff8000000000000>;
+
+template <class Format>
+struct Lanes {
+  static constexpr int count = pack_bytes / sizeof(typename Format::Bits);
+  typename Format::Bits bits[count];
+};
+
+// The running reduction of one pack.
+template <class Format>
+class Total {
+ public:
+  __device__ explicit Total(Pack first) {
+    const auto lanes = cast_bits<Lanes<Format>>(first);
+#pragma unroll
+    for (int i = 0; i < count; ++i) values_[i] = Format::open(lanes.bits[i]);
+  }
+
+  __device__ void add(Reduce op, Pack pack) {
+    if (op == Reduce::sum || op == Reduce::avg) return add<Reduce::sum>(pack);
+    if (op == Reduce::prod) return add<Reduce::prod>(pack);
+    if (op == Reduce::min) return add<Reduce::min>(pack);
+    if (op == Reduce::max) return add<Reduce::max>(pack);
+    if constexpr (std::is_integral_v<typename Format::Value>) {
+      if (op == Reduce::bit_and) return add<Reduce::bit_and>(pack);
+      if (op == Reduce::bit_or) return add<Reduce::bit_or>(pack);
+      add<Reduce::bit_xor>(pack);
+    }
+  }
+
+  __device__ Pack close(Reduce op, int ranks) {
+    if (op == Reduce::avg) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) values_[i] = Format::divide(values_[i], ranks);
+    }
+    Lanes<Format> lanes;
+#pragma unroll
+    for (int i = 0; i < count; ++i) lanes.bits[i] = Format::close(values_[i]);
+    return cast_bits<Pack>(lanes);
+  }
+
+ private:
+  static constexpr int count = Lanes<Format>::count;
+
+  template <Reduce op>
+  __device__ void add(Pack pack) {
+    const auto lanes = cast_bits<Lanes<Format>>(pack);
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      values_[i] = Format::template combine<op>(values_[i], Format::open(lanes.bits[i]));
+    }
+  }
+
+  typename Format::Value values_[count];
+};
+
+// Of `count` packs, of which `source(i)` gives the buffers.
+template <class Format, class Access, class Source>
+__device__ __forceinline__ Pack reduce(Reduce op, int count, Access access, Source source) {
+  Total<Format> total(access.load(source(0)));
+#pragma unroll 1
+  for (int next = 1; next < count; next += Access::batch) {
+    Pack packs[Access::batch];
+#pragma unroll
+    for (int i = 0; i < Access::batch; ++i) {
+      if (next + i < count) packs[i] = access.load(source(next + i));
+    }
+#pragma unroll
+    for (int i = 0; i < Access::batch; ++i) {
+      if (next + i < count) total.add(op, packs[i]);
+    }
+  }
+  return total.close(op, count);
+}
+
+}  // namespace shoal::detail::gpu::device_code

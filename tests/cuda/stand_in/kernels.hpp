@@ -1,0 +1,18 @@
+// The source of the real kernels, compiled for the host, where the sanitizers can see it.
+#pragma once
+
+#include <string_view>
+
+#include "cuda/table.hpp"
+
+namespace shoal::test {
+
+// One thread's work.
+using Kernel = void (*)(const void* table);
+
+// Null if there is none.
+Kernel find_kernel(std::string_view name);
+// Only if `has_barriers` do a block's threads run side by side.
+void run_kernel(Kernel kernel, detail::gpu::Grid grid, const void* table, bool has_barriers);
+
+}  // namespace shoal::test
