@@ -90,9 +90,10 @@ int shard_at(const Mesh& mesh, const Axes& axes, const Coordinate& place) {
 }
 
 void move_to_shard(const Mesh& mesh, const Axes& axes, int shard, Coordinate& place) {
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-    place[*axis] = shard % mesh.shape()[*axis];
-    shard /= mesh.shape()[*axis];
+  for (int index = count_of(axes); index-- > 0;) {
+    const int size = mesh.shape()[axes[index]];
+    place[axes[index]] = shard % size;
+    shard /= size;
   }
 }
 

@@ -72,7 +72,7 @@ void summarise_rows(const Rows& rows, Input in, std::byte* summary) {
     if (rows.length > 0) {
       const Real* x = reals.read(in, row);
       moments.mean = x[0];
-      for (std::size_t pass = 0; pass < sizeof(Real) / sizeof(float); ++pass) {
+      for (int pass = 0; pass < (std::is_same_v<Real, double> ? 2 : 1); ++pass) {
         const auto [sum, squares] = reals.loops().deviations(x, rows.length, moments.mean);
         moments = {moments.mean + sum / length, std::max(squares - sum * (sum / length), 0.0)};
       }
