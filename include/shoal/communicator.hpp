@@ -78,6 +78,8 @@ class SHOAL_API Communicator : public Calls<Communicator> {
 
   /// For this rank's unfinished and later calls. New groups still inherit the first timeout.
   void set_timeout(std::chrono::duration<double> timeout) const;
+  /// Keeps large calls to fewer threads than `SHOAL_THREADS` allows, in all this rank's groups.
+  void set_thread_limit(int threads) const;
   /// Fails the communicator without the peers' help. On return, no call uses its buffers any more.
   void abort() const;
   /// The error that failed the communicator, or null.

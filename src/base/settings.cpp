@@ -40,6 +40,17 @@ Seconds seconds_in(const char* variable, Seconds fallback) {
   return Seconds(seconds);
 }
 
+int threads_in(const char* variable) {
+  const std::string text = environment(variable).value_or("1");
+  int threads = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), threads);
+  if (error != std::errc{} || *end != '\0' || threads < 1 || threads > Settings::most_threads) {
+    fail(ErrorCode::invalid_argument, "\"{}\" is not a valid {}. Give a number from 1 to {}.", text,
+         variable, Settings::most_threads);
+  }
+  return threads;
+}
+
 Rate parse_rate(std::string_view text) {
   constexpr std::array<std::string_view, 4> units = {"kbit", "mbit", "gbit", "tbit"};
   const std::size_t equals = text.find('=');
@@ -89,6 +100,7 @@ Settings Settings::from_environment() {
   settings.timeout = seconds_in("SHOAL_TIMEOUT", settings.timeout);
   settings.keep_alive = seconds_in("SHOAL_KEEPALIVE", settings.keep_alive);
   settings.reproducible = choice("SHOAL_REPRODUCIBLE", switch_names) == 1;
+  settings.threads = threads_in("SHOAL_THREADS");
   settings.log_level = static_cast<LogLevel>(choice("SHOAL_LOG", level_names));
   settings.transport = static_cast<Transport>(choice("SHOAL_TRANSPORT", transport_names));
   settings.interfaces = environment("SHOAL_SOCKET_IFNAME").value_or("");

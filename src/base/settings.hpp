@@ -32,6 +32,8 @@ struct Rate {
 
 // Read once, when a job starts. A bad value is an error that lists the valid ones.
 struct Settings {
+  static constexpr int most_threads = 16;
+
   static Settings from_environment();
   Settings with(const Options& options) const;
 
@@ -41,6 +43,7 @@ struct Settings {
   std::optional<Family> algorithm;
   Seconds timeout{1800};
   bool reproducible = false;
+  int threads = 1;
   LogLevel log_level = LogLevel::warn;
   Transport transport = Transport::automatic;
   std::string interfaces;  // In NCCL's syntax.

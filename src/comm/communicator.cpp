@@ -1,6 +1,7 @@
 // A communicator's calls, blocking and asynchronous, and their handles.
 #include "shoal/communicator.hpp"
 
+#include "base/fail.hpp"
 #include "comm/membership.hpp"
 #include "engine/callbacks.hpp"
 
@@ -28,6 +29,14 @@ AsyncCalls Communicator::async() const { return AsyncCalls(membership_); }
 void Communicator::set_timeout(std::chrono::duration<double> timeout) const {
   membership_->check_process();
   membership_->group->set_timeout(membership_->settings.with({.timeout = timeout}).timeout);
+}
+
+void Communicator::set_thread_limit(int threads) const {
+  if (threads < 1) {
+    detail::fail(ErrorCode::invalid_argument, "the thread limit must be 1 or more, not {}.",
+                 threads);
+  }
+  membership_->context.crew.set_limit(threads);
 }
 
 void Communicator::abort() const {

@@ -13,8 +13,8 @@ namespace {
 
 constexpr std::uint64_t world_id = 1;
 
-std::shared_ptr<Helper> enter(std::shared_ptr<Segment> segment, int rank) {
-  return std::make_shared<Helper>(std::make_shared<Context>(std::move(segment), rank));
+std::shared_ptr<Helper> enter(std::shared_ptr<Segment> segment, int rank, int threads) {
+  return std::make_shared<Helper>(std::make_shared<Context>(std::move(segment), rank, threads));
 }
 
 Descriptor own_heap() { return Heap::of_this_process().file().duplicate(); }
@@ -25,18 +25,18 @@ void open_own_heap(Segment& segment) {
   segment.open_heaps(std::move(heaps));
 }
 
-std::shared_ptr<Helper> enter_alone(int rank, int size) {
-  auto helper = enter(std::make_shared<Segment>(Segment::make_file(size)), rank);
+std::shared_ptr<Helper> enter_alone(int rank, int size, int threads) {
+  auto helper = enter(std::make_shared<Segment>(Segment::make_file(size)), rank, threads);
   open_own_heap(helper->context()->station.segment());
   return helper;
 }
 
 // Null if the meeting was in another host, and so had no memory to share.
-std::shared_ptr<Helper> enter_by(Meeting meeting, int rank, int size) {
+std::shared_ptr<Helper> enter_by(Meeting meeting, int rank, int size, int threads) {
   std::shared_ptr<Helper> helper;
   meeting.make_job_file = [&] { return Segment::make_file(size); };
   meeting.enter = [&](Descriptor job_file) {
-    helper = enter(Segment::open(std::move(job_file)), rank);
+    helper = enter(Segment::open(std::move(job_file)), rank, threads);
     return own_heap();
   };
   std::vector<Descriptor> heaps = meet(meeting);
@@ -63,12 +63,12 @@ std::vector<Communicator> Start::all_at_once(int size) const {
     }
     for (int rank = 0; rank < size; ++rank) {
       rosters[rank].read_cards(cards);
-      helpers[rank] = enter_alone(rank, size);
+      helpers[rank] = enter_alone(rank, size, settings_.threads);
       rosters[rank].place(*helpers[rank]->context());
     }
   } else {
     const auto segment = std::make_shared<Segment>(Segment::make_file(size));
-    for (int rank = 0; rank < size; ++rank) helpers[rank] = enter(segment, rank);
+    for (int rank = 0; rank < size; ++rank) helpers[rank] = enter(segment, rank, settings_.threads);
     open_own_heap(*segment);
     for (const auto& helper : helpers) helper->context()->survey_job();
   }
@@ -89,7 +89,7 @@ Communicator Start::join(Meeting meeting) const {
     return roster.make_card(proven, with_host);
   };
   meeting.read_cards = [&](const std::vector<std::string>& cards) { roster.read_cards(cards); };
-  std::shared_ptr<Helper> helper = enter_by(meeting, rank, size);
+  std::shared_ptr<Helper> helper = enter_by(meeting, rank, size, settings_.threads);
   if (!roster.is_read()) {
     if (forces_network())
       fail(ErrorCode::mismatch, "init: SHOAL_TRANSPORT is not the same on every rank.");
@@ -97,9 +97,9 @@ Communicator Start::join(Meeting meeting) const {
     return world_of(helper);
   }
   if (forces_network()) {
-    helper = enter_alone(rank, size);
+    helper = enter_alone(rank, size, settings_.threads);
   } else if (!helper) {
-    helper = enter_by(roster.meeting_of_neighbours(), rank, size);
+    helper = enter_by(roster.meeting_of_neighbours(), rank, size, settings_.threads);
   }
   roster.place(*helper->context());
   if (settings_.measure_rates) measure_networks(helper, roster.networks(), settings_);

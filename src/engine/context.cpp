@@ -4,10 +4,13 @@
 
 namespace shoal::detail {
 
-Context::Context(std::shared_ptr<Segment> segment, int rank)
+Context::Context(std::shared_ptr<Segment> segment, int rank, int threads)
     : kernels(best_kernels()),
       station(std::move(segment), rank),
-      progress(station.segment().record(rank).doorbell) {}
+      progress(station.segment().record(rank).doorbell),
+      crew(kernels, threads) {
+  station.segment().record(rank).threads = threads;
+}
 
 void Context::survey_job() {
   std::vector<Cores> all(station.segment().ranks());
@@ -20,6 +23,10 @@ void Context::survey_job() {
 
 void Context::place(Placement placement) {
   placement_ = std::move(placement);
+  for (int rank = 0; rank < station.segment().ranks(); ++rank) {
+    if (!station.segment().is_here(rank)) continue;
+    spread_ = std::max(spread_, station.segment().record(rank).threads);
+  }
   progress.set_up(placement_.crowding, exchange());
 }
 
@@ -49,7 +56,8 @@ Planner& Context::planner(std::span<const int> members, int rank, const Settings
   return planners_
       .try_emplace({size, rank, topology.hosts, settings.algorithm, settings.reproducible,
                     networks_version_},
-                   topology, rank, Preference{settings.algorithm, settings.reproducible})
+                   topology, rank, Preference{settings.algorithm, settings.reproducible},
+                   topology.spans_hosts() ? 1 : spread_)
       .first->second;
 }
 

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "base/process.hpp"
+#include "engine/crew.hpp"
 #include "engine/plan.hpp"
 #include "engine/progress.hpp"
 #include "kernels/kernels.hpp"
@@ -27,7 +28,7 @@ struct Placement {
 // What all the groups of one rank share. A process has one for each of its ranks.
 class Context {
  public:
-  Context(std::shared_ptr<Segment> segment, int rank);
+  Context(std::shared_ptr<Segment> segment, int rank, int threads);
   // One of these, once every rank has filled in its record and before any group is made.
   void survey_job();
   void place(Placement placement);
@@ -44,9 +45,11 @@ class Context {
   const Kernels& kernels;
   Station station;
   Progress progress;
+  Crew crew;
 
  private:
   Placement placement_;
+  int spread_ = 1;  // As in `Plan`.
   std::mutex mutex_;
   int networks_version_ = 0;
   std::map<std::tuple<int, int, std::vector<int>, std::optional<Family>, bool, int>, Planner>

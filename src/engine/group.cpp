@@ -88,19 +88,25 @@ void Group::run(const Call& call) {
   token_.release();
 }
 
-// With the token, which it releases.
-void Group::queue(const Call& call, const Shape& shape, Arrival arrival,
-                  const std::exception_ptr& thrown) {
+// Out of line, so that the path above needs no room for these.
+[[gnu::noinline]] void Group::queue(const Call& call, const Shape& shape, Arrival arrival,
+                                    const std::exception_ptr& thrown) {
   Task task(1);
   Request request{&call, shape, &task};
+  complete({&request, 1}, arrival, thrown);
+}
+
+// With the token, which it releases. The requests share a task.
+void Group::complete(std::span<Request> requests, Arrival arrival,
+                     const std::exception_ptr& thrown) {
+  const Task& task = *requests.front().task;
   {
     Turn turn(*this, Turn::Taken());
     turn.submitted = true;
     if (arrival == Arrival::fresh) {
-      submit({&request, 1}, context_->progress.first_allowance(), turn.endings);
+      submit(requests, context_->progress.first_allowance(), turn.endings);
     } else {
-      collectives_.push(request);
-      running_ = true;
+      collectives_.push(requests.front());
       if (thrown) fail(thrown, turn.endings);
     }
   }
@@ -120,13 +126,8 @@ void Group::run(std::span<const Call> batch) {
     requests.push_back({&call, shape_of(call, mailbox_.rank(), mailbox_.size()), &task});
   }
   check_may_block();
-  {
-    Turn turn(*this);
-    turn.submitted = true;
-    submit(requests, context_->progress.first_allowance(), turn.endings);
-  }
-  context_->progress.wait(task);
-  task.throw_if_failed();
+  token_.take();
+  complete(requests, Arrival::fresh);
 }
 
 void Group::start(const std::shared_ptr<AsyncTask>& task) {
@@ -163,7 +164,8 @@ inline void Group::submit(std::span<Request> requests, Allowance allowance, Endi
 bool Group::try_advance(Allowance allowance) {
   if (token_.is_contended() || !token_.try_take()) {
     // The holder may need this core.
-    sched_yield();
+    if (!context_->progress.courtesy().yield())
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
     return true;
   }
   Turn turn(*this, Turn::Taken());
@@ -193,9 +195,8 @@ inline void Group::advance(Allowance allowance, Endings& endings) {
 
 inline void Group::advance_collectives(Patience& patience, Endings& endings) {
   while (const Request* request = collectives_.front()) {
-    if (!std::exchange(running_, true)) begin(*request->call, request->shape);
+    if (!mailbox_.post().history.in_call()) begin(*request->call, request->shape);
     if (!operation_.advance(patience)) return;
-    running_ = false;
     mailbox_.post().history.finish(started_);
     endings.end(collectives_.pop());
     if (collectives_.empty()) return;
@@ -257,7 +258,6 @@ void Group::fail(const Error& error, Endings& endings) {
   if (error.code() == ErrorCode::peer_died || error.code() == ErrorCode::peer_left) {
     tell_launcher_of_lost_peer();
   }
-  running_ = false;
   while (!collectives_.empty()) endings.fail(collectives_.pop(), error_);
   if (transfers_) transfers_->fail(endings, error_);
 }

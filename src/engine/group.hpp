@@ -55,6 +55,8 @@ class Group : public std::enable_shared_from_this<Group> {
   void begin(const Call& call, const Shape& shape);
   void queue(const Call& call, const Shape& shape, Arrival arrival,
              const std::exception_ptr& thrown = {});
+  void complete(std::span<Request> requests, Arrival arrival,
+                const std::exception_ptr& thrown = {});
   void submit(std::span<Request> requests, Allowance allowance, Endings& endings);
   void advance(Allowance allowance, Endings& endings);
   void advance_collectives(Patience& patience, Endings& endings);
@@ -70,10 +72,9 @@ class Group : public std::enable_shared_from_this<Group> {
   Mailbox mailbox_;
   Operation operation_;
   RequestList collectives_;
-  std::uint64_t started_ = 0;
-  std::uint32_t mark_;    // For the next collective.
-  bool running_ = false;  // The first of `collectives_` has been started.
-  bool listed_ = false;   // With `Progress`.
+  std::uint64_t started_ = 0;  // As in the history, which is gone after `close`.
+  std::uint32_t mark_;         // For the next collective.
+  bool listed_ = false;        // With `Progress`.
   std::unique_ptr<Transfers> transfers_;
   std::exception_ptr error_;
   Watch watch_;

@@ -5,10 +5,10 @@ namespace shoal::detail {
 static_assert(2 * passes_in_flight <= transfer_lane);
 
 // Tiles decide a product's bits, so where those must not depend on placement they are always small.
-Operation::Operation(Mailbox& mailbox, const Context& context, const Planner& planner,
-                     bool reproducible)
+Operation::Operation(Mailbox& mailbox, Context& context, const Planner& planner, bool reproducible)
     : mailbox_(mailbox),
       kernels_(context.kernels),
+      crew_(context.crew),
       largest_chunk_(planner.largest_chunk()),
       first_(mailbox, kernels_, 0, largest_chunk_),
       hooks_({kernels_, mailbox.rank(), mailbox.size(), reproducible ? 1 : context.own_cores(),

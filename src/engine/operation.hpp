@@ -13,11 +13,12 @@ namespace shoal::detail {
 // passes are dealt out to several, each with channels of its own, so that they overlap.
 class Operation {
  public:
-  Operation(Mailbox& mailbox, const Context& context, const Planner& planner, bool reproducible);
+  Operation(Mailbox& mailbox, Context& context, const Planner& planner, bool reproducible);
 
   void start(const Call& call, const Shape& shape, const Plan& plan, Signature signature) {
     if (call.fusion != nullptr) return start_fused(call, shape, plan, signature);
     first_.start(call, shape, plan, signature);
+    if (plan.spread > 1 && shape.bytes >= smallest_shared) first_.share_with(crew_);
     if (plan.spans_hosts) deal_out(call, shape, plan, signature);
   }
   // As `Strand::advance`.
@@ -34,6 +35,9 @@ class Operation {
   }
 
  private:
+  // A smaller call would be over before the crew had woken.
+  static constexpr std::size_t smallest_shared = std::size_t{1} << 20;
+
   bool first_works_alone() const { return unfinished_.empty() && worker_ == nullptr; }
   void start_fused(const Call& call, Shape shape, const Plan& plan, Signature signature);
   void deal_out(const Call& call, const Shape& shape, const Plan& plan, Signature signature);
@@ -42,6 +46,7 @@ class Operation {
 
   Mailbox& mailbox_;
   const Kernels& kernels_;
+  Crew& crew_;
   std::size_t largest_chunk_;
   Strand first_;
   std::vector<std::unique_ptr<Strand>> others_;

@@ -81,8 +81,8 @@ Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
   }
 }
 
-Planner::Planner(const Topology& topology, int rank, Preference preference)
-    : topology_(topology), rank_(rank), preference_(preference) {
+Planner::Planner(const Topology& topology, int rank, Preference preference, int spread)
+    : topology_(topology), rank_(rank), preference_(preference), spread_(spread) {
   for (int index = 0; index < collective_count; ++index) {
     const auto collective = static_cast<Collective>(index);
     Table& table = tables_.at(index);
@@ -106,6 +106,7 @@ const Plan& Planner::make_plan(Signature signature, std::size_t bytes) {
     const Algorithm& algorithm = algorithms_for(collective)[best];
     const std::size_t chunk = chunk_bytes(collective, topology_);
     Plan& plan = plans_.emplace_back(algorithm.build(seat), seat, static_cast<int>(best), chunk);
+    plan.spread = spread_;
     if (algorithm.build_second != nullptr) {
       plan.second =
           std::make_unique<Plan>(algorithm.build_second(seat), seat, plan.algorithm, chunk);

@@ -42,6 +42,9 @@ struct Plan {
   int algorithm;  // Its position in `algorithms_for`.
   int slices;
   std::size_t chunk;
+  // A large call takes chunks this many times as long: one for each thread of the rank in this host
+  // that has the most. Ranks must cut alike, even if they have different numbers of threads.
+  int spread = 1;
   bool uses_scratch = false;
   bool has_single_slices = true;
   bool spans_hosts;
@@ -55,10 +58,12 @@ struct Plan {
 // The plans of one rank of any group with this topology. Any thread may use it.
 class Planner {
  public:
-  Planner(const Topology& topology, int rank, Preference preference);
+  Planner(const Topology& topology, int rank, Preference preference, int spread);
 
   bool spans_hosts() const { return topology_.spans_hosts(); }
-  std::size_t largest_chunk() const { return chunk_bytes(Collective::all_reduce, topology_); }
+  std::size_t largest_chunk() const {
+    return chunk_bytes(Collective::all_reduce, topology_) * spread_;
+  }
 
   // After the first time, two table look-ups.
   const Plan& plan_for(Signature signature, std::size_t bytes) {
@@ -85,6 +90,7 @@ class Planner {
   Topology topology_;
   int rank_;
   Preference preference_;
+  int spread_;
   std::array<Table, collective_count> tables_;
   std::mutex mutex_;
   std::deque<Plan> plans_;

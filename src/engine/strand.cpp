@@ -14,12 +14,18 @@ Strand::Strand(Mailbox& mailbox, const Kernels& kernels, int number, std::size_t
       sources_(std::max(size_, 2)) {}
 
 void Strand::lay_out_scratch() {
-  scratch_stride_ = whole_lines(std::min(buffers_.longest_slice(), plan_->chunk));
+  scratch_stride_ = whole_lines(std::min(buffers_.longest_slice(), chunk_));
   const std::size_t needed =
       std::bit_ceil(scratch_stride_ * plan_->slices * (has_window_ ? 2 : 1)) + line_bytes;
   if (scratch_.size() < needed) scratch_ = std::vector<std::byte>(needed);
   scratch_start_ =
       reinterpret_cast<std::byte*>(whole_lines(reinterpret_cast<std::uintptr_t>(scratch_.data())));
+}
+
+void Strand::share_with(Crew& crew) {
+  crew_ = &crew;
+  pace_ = chunk_ *= plan_->spread;
+  if (plan_->uses_scratch) lay_out_scratch();
 }
 
 void Strand::attach(Hook& hook, const Hook::Wiring& wiring) {
@@ -34,7 +40,7 @@ bool Strand::has_input() {
   bool all = true;
   for (int slice = 0; slice < plan_->slices; ++slice) {
     const std::size_t length =
-        rest_of(std::min(buffers_.bytes_of(Place::input, slice), limit_), position_, plan_->chunk);
+        rest_of(std::min(buffers_.bytes_of(Place::input, slice), limit_), position_, chunk_);
     if (length == 0) continue;
     all &= hook_->has_input(buffers_.offset_of(Place::input, slice) + position_, length);
   }
@@ -46,8 +52,8 @@ template <bool plain, class Visit>
 [[gnu::always_inline]] inline void Strand::for_each_chunk(const Move& move, Visit visit) const {
   for (int i = 0; i < (plain ? 1 : move.slices.count); ++i) {
     const int slice = plain ? move.slices.first : move.slices.at(i, plan_->slices);
-    const std::size_t length = rest_of(
-        std::min(buffers_.bytes_of<plain>(move.place, slice), limit_), position_, plan_->chunk);
+    const std::size_t length =
+        rest_of(std::min(buffers_.bytes_of<plain>(move.place, slice), limit_), position_, chunk_);
     if (length != 0) visit(slice, length);
   }
 }
@@ -59,6 +65,14 @@ template <bool plain>
     return scratch_start_ + (plan_->slices + slice) * scratch_stride_;
   }
   return buffers_.start_of<plain>(place, slice) + position_;
+}
+
+template <bool plain>
+[[gnu::always_inline]] inline void Strand::copy(const std::byte* from, std::byte* to,
+                                                std::size_t bytes, Stores stores) {
+  if (!plain && crew_ != nullptr) return crew_->run(nullptr, {&from, 1, to, bytes, 1, stores});
+  if (stores == Stores::streamed) return kernels_.copy(from, to, bytes, stores);
+  std::memcpy(to, from, bytes);
 }
 
 // In the uneven forms, the two ends of each message compare their counts for its slice.
@@ -80,10 +94,11 @@ template <bool plain>
   const Message message{signature_of<plain>(move), bytes, lendable ? source : nullptr,
                         move.exchange};
   const auto fill = [&](std::byte* to) {
-    if (single) return static_cast<void>(std::memcpy(to, source, bytes));
+    if (single) return copy<plain>(source, to, bytes, Stores::cached);
     if (plain) return;
     for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
-      to = std::copy_n(chunk<plain>(move.place, slice), length, to);
+      copy<plain>(chunk<plain>(move.place, slice), to, length, Stores::cached);
+      to += length;
     });
   };
   for (;;) {
@@ -148,22 +163,23 @@ template <bool plain>
   const bool delivers = !plain && delivers_ && move.place == Place::output;
   // In place, the lines have just been read, and a streamed store would only throw them out.
   const bool streams = streams_ && move.final && !delivers && !(in_place_ && !move.locals.empty());
+  const Stores stores = streams ? Stores::streamed : Stores::cached;
   for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
     std::byte* to = chunk<plain>(move.place, slice);
     const std::byte** sources = sources_.data();
     for (const Plan::Operand& local : move.locals)
       sources[local.position] = chunk<plain>(local.place, slice);
     if (move.reduces) {
-      kernels_.reduce[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())](
-          {sources, move.source_count, to, length, move.completes ? size_ : 1,
-           streams ? Stores::streamed : Stores::cached});
+      const ReduceKernel kernel =
+          kernels_.reduce[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())];
+      const Reduction job{sources, move.source_count,          to,
+                          length,  move.completes ? size_ : 1, stores};
+      !plain&& crew_ != nullptr ? crew_->run(kernel, job) : kernel(job);
       if (delivers) deliver(move, slice, to, length);
     } else if (delivers) {
       deliver(move, slice, sources[0], length);
-    } else if (streams && sources[0] != to) {
-      kernels_.copy(sources[0], to, length, Stores::streamed);
     } else if (sources[0] != to) {
-      std::memcpy(to, sources[0], length);
+      copy<plain>(sources[0], to, length, stores);
     }
     if (plain) return;
     for (const int position : move.peer_positions) sources[position] += length;

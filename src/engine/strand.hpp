@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/buffers.hpp"
+#include "engine/crew.hpp"
 #include "engine/patience.hpp"
 #include "engine/plan.hpp"
 #include "fused/hook.hpp"
@@ -35,27 +36,31 @@ class Strand {
     in_place_ = shape.in_place;
     streams_ = stores_for(shape.out_bytes) == Stores::streamed;
     hook_ = nullptr;
+    crew_ = nullptr;
     delivers_ = has_window_ = false;
     position_ = 0;
     move_ = plan.moves.data();
     buffers_.lay_out(call, shape, plan.slices);
     limit_ = buffers_.longest_slice();
-    pace_ = plan.chunk;
+    pace_ = chunk_ = plan.chunk;
     if (plan.uses_scratch) lay_out_scratch();
   }
+  // After `start`, for a large call.
+  void share_with(Crew& crew);
   // After `start`, for a fused call.
   void attach(Hook& hook, const Hook::Wiring& wiring);
   // After `start`: only for every `period`th pass over that range of each slice.
   void restrict(std::size_t from, std::size_t to, int period, int path) {
     position_ = from;
     limit_ = to;
-    pace_ = period * plan_->chunk;
+    pace_ = period * chunk_;
     path_ = path;
   }
   std::size_t longest_slice() const { return buffers_.longest_slice(); }
   // Whether the call has completed. Throws `Disagreement` or `Broken` rather than use wrong data.
   bool advance(Patience& patience) {
-    const bool plain = plan_->has_single_slices && !buffers_.is_uneven() && hook_ == nullptr;
+    const bool plain =
+        plan_->has_single_slices && !buffers_.is_uneven() && hook_ == nullptr && crew_ == nullptr;
     return plain ? advance<true>(patience) : advance<false>(patience);
   }
 
@@ -67,8 +72,8 @@ class Strand {
  private:
   using Move = Plan::Move;
 
-  // In a `plain` call the parts are even, each move has one slice and nothing is fused, so the
-  // loops fall away.
+  // In a `plain` call the parts are even, each move has one slice and nothing is fused or shared,
+  // so the loops fall away.
   template <bool plain>
   bool advance(Patience& patience);
   template <bool plain, class Visit>
@@ -86,6 +91,8 @@ class Strand {
   template <bool plain>
   void combine(const Move& move);
   void deliver(const Move& move, int slice, const std::byte* from, std::size_t length);
+  template <bool plain>
+  void copy(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores);
   bool has_input();
   void lay_out_scratch();
   bool stop(const Move* move, int peer);
@@ -100,6 +107,7 @@ class Strand {
   Buffers buffers_;
   bool in_place_ = false;
   bool streams_ = false;
+  Crew* crew_ = nullptr;
   Hook* hook_ = nullptr;
   bool delivers_ = false;
   bool has_window_ = false;  // The output is not kept, and lies behind the scratch for one pass.
@@ -108,6 +116,7 @@ class Strand {
 
   std::size_t position_ = 0;  // Of this pass's chunk in each slice.
   std::size_t limit_ = 0;
+  std::size_t chunk_ = 0;
   std::size_t pace_ = 0;
   int path_ = 0;
   const Move* move_ = nullptr;

@@ -35,6 +35,7 @@ struct RankRecord {
   std::atomic<Life> life;
   std::atomic<bool> exiting;
   Cores cores;
+  int threads;
 };
 
 // A rank and an offset in its region.

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <thread>
+#include <vector>
+
+#include "base/doorbell.hpp"
+#include "base/settings.hpp"
+#include "kernels/kernels.hpp"
+
+namespace shoal::detail {
+
+// A rank's extra threads, which share the copies and reductions of large calls, since one core
+// cannot fill the memory bus. The caller takes whatever piece they have not, so it never waits for
+// one that sleeps. Any thread may use it; while one does, the others work alone.
+class Crew {
+ public:
+  // `threads` counts the caller. The others start on first need.
+  Crew(const Kernels& kernels, int threads) : kernels_(kernels), threads_(threads) {}
+  Crew(const Crew&) = delete;
+  Crew& operator=(const Crew&) = delete;
+  ~Crew();
+
+  void set_limit(int threads) { limit_.store(threads, std::memory_order_relaxed); }
+  // With no kernel, copies the one source. On return every thread's stores are visible.
+  void run(ReduceKernel kernel, const Reduction& job);
+
+ private:
+  static constexpr int most_sources = 64;
+
+  int enlist(int wanted);
+  bool take_piece();
+  void run_piece(ReduceKernel kernel, Reduction job, std::size_t from, std::size_t bytes) const;
+  void serve(int number);
+
+  const Kernels& kernels_;
+  std::atomic<int> limit_{Settings::most_threads};
+  std::atomic<bool> stopping_{false};
+  std::atomic<bool> in_use_{false};
+  // These belong to the user. A worker reads the last three only while it holds a piece.
+  int threads_;
+  std::vector<std::thread> workers_;
+  ReduceKernel kernel_ = nullptr;
+  Reduction job_{};
+  std::size_t piece_bytes_ = 0;
+
+  alignas(128) std::atomic<int> untaken_{0};
+  std::atomic<int> enlisted_{0};
+  alignas(128) std::atomic<int> unfinished_{0};
+  alignas(128) std::array<Doorbell, Settings::most_threads> bells_;
+};
+
+}  // namespace shoal::detail
