@@ -32,6 +32,7 @@ struct BenchOptions {
   std::string op = "sum";
   std::string algorithm;
   std::string buffers = "heap";
+  std::string device = "cpu";
   bool threads = false;
   bool join = false;  // This process is one rank of a job that something else started.
   bool json = false;

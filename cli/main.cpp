@@ -76,7 +76,7 @@ CLI::App* add_bench(CLI::App& app, BenchOptions& options) {
   CLI::App& command = *app.add_subcommand("bench", "Time a collective and check its results");
   add_text(command, "COLLECTIVE", "", options.collective, "What to time, or all (all_reduce)");
   add_number(command, "-n,--ranks", options.ranks, 1, most_ranks,
-             "How many ranks (one on each core, and at least 2)");
+             "How many ranks (one on each core or GPU, and at least 2)");
   add_size(command, "-b,--minbytes", options.min_bytes, "The first size (8)");
   add_size(command, "-e,--maxbytes", options.max_bytes, "The last size (64M)");
   command.add_option("-f,--stepfactor", options.factor, "The ratio of each size to the last (2)")
@@ -86,6 +86,8 @@ CLI::App* add_bench(CLI::App& app, BenchOptions& options) {
   add_text(command, "--algorithm", "NAME", options.algorithm, "Force mesh, ring, rhd or nhr");
   add_text(command, "--buffers", "KIND", options.buffers,
            "heap, or shoal for buffers from shoal::allocate (heap)");
+  add_text(command, "--device", "NAME", options.device,
+           "cpu, or cuda for buffers on GPUs, which ranks may share (cpu)");
 
   command.add_flag("--threads", options.threads, "Run the ranks as threads of one process");
   command.add_flag("--join", options.join)->group("");

@@ -1,2 +1,2 @@
-target_sources(shoal_cli PRIVATE bench.cpp cases.cpp chart.cpp meter.cpp reference.cpp report.cpp
-                                 shape.cpp)
+target_sources(shoal_cli PRIVATE bench.cpp cases.cpp chart.cpp gpu.cpp meter.cpp reference.cpp
+                                 report.cpp shape.cpp)

@@ -32,6 +32,15 @@ void check_plot_file(const fs::path& file) {
   }
 }
 
+void check_device(const BenchOptions& options) {
+  if (options.device == "cpu") return;
+  if (options.device != "cuda")
+    refuse("\"{}\" is not a valid device. Choose from: cpu, cuda.", options.device);
+  if (options.buffers != "heap") refuse("--buffers chooses host memory, so it needs --device cpu.");
+  // The library says what is missing here, once, and not in every rank.
+  if (cuda::device_count() == 0) const cuda::Device missing(0);
+}
+
 void check_memory(std::span<const Case> cases, int ranks) {
   const auto each = static_cast<double>(largest_bytes(cases));
   const double present = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
@@ -44,7 +53,7 @@ void check_memory(std::span<const Case> cases, int ranks) {
 // Returns this rank's exit status.
 int take_part(const Communicator& world, const BenchOptions& options) {
   const std::vector<Case> cases = cases_for(options, world.size());
-  Meter meter(world, cases, options.buffers == "shoal");
+  Meter meter(world, cases, options);
   std::optional<Report> report;
   if (world.rank() == 0) report.emplace(options, world.size(), cases.size());
   for (const Case& each : cases) {
@@ -104,6 +113,7 @@ int run_processes(const BenchOptions& options, int ranks) {
   pass("-d", options.type);
   pass("-o", options.op);
   pass("--buffers", options.buffers);
+  pass("--device", options.device);
   if (!options.algorithm.empty()) pass("--algorithm", options.algorithm);
   if (!options.plot.empty()) pass("--plot", options.plot);
   if (options.json) job.command.emplace_back("--json");
@@ -119,7 +129,9 @@ int bench(const BenchOptions& options) {
   if (options.buffers != "heap" && options.buffers != "shoal") {
     refuse("\"{}\" is not a valid kind of buffer. Choose from: heap, shoal.", options.buffers);
   }
-  const int ranks = options.ranks > 0 ? options.ranks : std::max(2, usable_cores());
+  check_device(options);
+  const int usual_ranks = options.device == "cpu" ? usable_cores() : cuda::device_count();
+  const int ranks = options.ranks > 0 ? options.ranks : std::max(2, usual_ranks);
   const std::vector<Case> cases = cases_for(options, ranks);
   if (!options.plot.empty()) {
     check_drawable(cases);

@@ -31,12 +31,14 @@ std::size_t largest_bytes(std::span<const Case> cases) {
   return largest;
 }
 
-Meter::Meter(Communicator world, std::span<const Case> cases, bool shoal_buffers)
+Meter::Meter(Communicator world, std::span<const Case> cases, const BenchOptions& options)
     : world_(std::move(world)),
-      input_(make_buffer(largest_bytes(cases), shoal_buffers)),
-      output_(make_buffer(largest_bytes(cases), shoal_buffers)),
+      input_(make_buffer(largest_bytes(cases), options.buffers == "shoal")),
+      output_(make_buffer(largest_bytes(cases), options.buffers == "shoal")),
       sample_seconds_(std::clamp(run_seconds / static_cast<double>(2 * samples * cases.size()),
-                                 shortest_sample_seconds, longest_sample_seconds)) {}
+                                 shortest_sample_seconds, longest_sample_seconds)) {
+  if (options.device == "cuda") gpu_.emplace(world_, largest_bytes(cases));
+}
 
 Meter::Buffer Meter::make_buffer(std::size_t bytes, bool from_shoal) {
   constexpr std::size_t line = 64;
@@ -81,8 +83,13 @@ Meter::Sample Meter::sample(const Series& series, const Shape& shape, bool in_pl
   const int rank = world_.rank();
   const int ranks = world_.size();
   const std::size_t width = size_of(series.type);
-  std::byte* in = in_place ? output_.get() + shape.in_offset * width : input_.get();
-  std::byte* out = output_.get() + (in_place ? shape.out_offset * width : 0);
+  const auto place_in = [&](std::byte* input, std::byte* output) {
+    return std::pair(in_place ? output + shape.in_offset * width : input,
+                     output + (in_place ? shape.out_offset * width : 0));
+  };
+  const auto [in, out] = place_in(input_.get(), output_.get());
+  const auto [call_in, call_out] =
+      gpu_ ? place_in(gpu_->input(), gpu_->output()) : std::pair(in, out);
 
   Call call{.collective = series.collective,
             .op = series.op.value_or(Reduce::sum),
@@ -90,8 +97,8 @@ Meter::Sample Meter::sample(const Series& series, const Shape& shape, bool in_pl
             .in_parts = shape.in_parts,
             .out_parts = shape.out_parts};
   if (series.collective != Collective::barrier) {
-    call.in = {in, shape.in_count, series.type};
-    call.out = {out, shape.out_count, series.type};
+    call.in = {call_in, shape.in_count, series.type};
+    call.out = {call_out, shape.out_count, series.type};
   }
   const bool point_to_point = series.collective == Collective::send;
   Batch ring;
@@ -102,13 +109,15 @@ Meter::Sample Meter::sample(const Series& series, const Shape& shape, bool in_pl
   const auto begin = Clock::now();
   for (int made = 0; made < calls; ++made, ++shift_) {
     reference_->of(rank).write(in, shift_, shape.in_count);
+    if (gpu_) gpu_->copy(in, call_in, shape.in_count * width);
     world_.barrier();
     const auto start = Clock::now();
-    point_to_point ? world_.run(ring) : world_.run(call);
+    point_to_point ? run(ring) : run(call);
     in_calls += Clock::now() - start;
     // No check may take a core, or memory bandwidth, from a rank that is still being timed.
     world_.barrier();
 
+    if (gpu_) gpu_->copy(call_out, out, shape.out_count * width);
     std::uint64_t wrong = 0;
     const std::byte* next = out;
     for (const Shape::Run& run : shape.runs) {

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "bench/cases.hpp"
+#include "bench/gpu.hpp"
 #include "bench/reference.hpp"
 #include "shoal/communicator.hpp"
 
@@ -24,7 +25,7 @@ class Meter {
 
   // `cases` are all that will be measured, which sets the buffers' size and each one's share of
   // time.
-  Meter(Communicator world, std::span<const Case> cases, bool shoal_buffers);
+  Meter(Communicator world, std::span<const Case> cases, const BenchOptions& options);
 
   // A collective. Every rank gets the same result.
   Result measure(const Case& what);
@@ -43,11 +44,16 @@ class Meter {
   static Buffer make_buffer(std::size_t bytes, bool from_shoal);
   Timing time(const Case& what, bool in_place);
   Sample sample(const Series& series, const Shape& shape, bool in_place, int calls);
+  template <class CallOrBatch>
+  void run(const CallOrBatch& calls) const {
+    gpu_ ? gpu_->run(calls) : world_.run(calls);
+  }
   Sample combine(const Sample& own) const;
 
   Communicator world_;
   Buffer input_;
   Buffer output_;
+  std::optional<Gpu> gpu_;  // The calls then run on its buffers, and the two above are copies.
   double sample_seconds_;
   std::optional<Series> series_;
   std::optional<Reference> reference_;

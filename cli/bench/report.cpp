@@ -100,7 +100,9 @@ std::string Report::setting() const {
   std::string text = ranks_ == 1 ? "1 rank"
                                  : fmt::format("{} ranks as {}", ranks_,
                                                options_.threads ? "threads" : "processes");
-  text += options_.buffers == "heap" ? ", heap buffers" : ", buffers from shoal::allocate";
+  text += options_.device == "cuda"    ? ", GPU buffers"
+          : options_.buffers == "heap" ? ", heap buffers"
+                                       : ", buffers from shoal::allocate";
   if (!options_.algorithm.empty()) text += fmt::format(", {} where it applies", options_.algorithm);
   return text;
 }
@@ -141,6 +143,7 @@ void Report::print_json() const {
                     {"ranks", ranks_},
                     {"threads", options_.threads},
                     {"buffers", options_.buffers},
+                    {"device", options_.device},
                     {"algorithm", options_.algorithm.empty() ? Json() : Json(options_.algorithm)},
                     {"wrong", wrong_elements()},
                     {"results", rows}};

@@ -161,3 +161,22 @@ class BadInput(CommandTest):
         self.assert_refused("bench barrier --plot chart.svg", "no bytes", cwd=folder)
         self.assert_refused("bench -d all -o all --plot chart.svg", "at most", cwd=folder)
         self.assertEqual(list(folder.iterdir()), [])
+
+
+class OnGpu(BenchTest):
+    def test_every_collective_is_checked_on_the_stand_in_driver(self) -> None:
+        folder = os.environ["TEST_STAND_IN"]
+        if not os.path.exists(f"{folder}/libcuda.so.1"):
+            self.skipTest("the build has no CUDA")
+        for ranks in ("-n 3", "-n 2 --threads"):
+            arguments = f"bench all --device cuda --json -b 5K -e 5K {ranks}".split()
+            report = json.loads(self.succeed(*arguments, env=environment(LD_LIBRARY_PATH=folder)))
+            self.assertEqual((report["device"], report["wrong"]), ("cuda", 0))
+            self.assertEqual({row["collective"] for row in report["results"]}, set(TRAFFIC))
+
+    def test_a_missing_gpu_and_a_bad_device_are_named(self) -> None:
+        self.assert_refused("bench --device gpu", '"gpu" is not a valid device', "cpu, cuda")
+        self.assert_refused("bench --device cuda --buffers shoal", "--device cpu")
+        result = shoal("bench", "--device", "cuda", env=environment(CUDA_VISIBLE_DEVICES=""))
+        self.assertNotEqual(result.returncode, 0)
+        self.assertRegex(result.stderr, r"\Ashoal.*cannot .*(GPU|driver).*\n\Z")
