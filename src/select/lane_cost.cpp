@@ -74,6 +74,8 @@ class Survey {
 
   void add_host(std::span<const int> ranks) {
     traffic_.clear();
+    sends_to_.clear();
+    hears_from_.clear();
     double out = 0;
     double in = 0;
     for (const Sample& sample : sampled_ranks(ranks)) {
@@ -81,8 +83,13 @@ class Survey {
       out += sample.weight * load.left_host;
       in += sample.weight * load.entered_host;
     }
+    // Over all rounds, since several passes are under way at once.
+    const std::size_t partners = std::max({sends_to_.size(), hears_from_.size(), std::size_t{1}});
+    const double slowdown = 1 + network_.contention * std::log2(partners);
     Traffic total;
     for (std::size_t round = 0; round < rounds_.size(); ++round) {
+      traffic_[round].out.per_byte *= slowdown;
+      traffic_[round].in.per_byte *= slowdown;
       rounds_[round].link = longer(rounds_[round].link, traffic_[round].busier());
       total.out += traffic_[round].out;
       total.in += traffic_[round].in;
@@ -148,7 +155,13 @@ class Survey {
     int far = 0;
     for (const End& end : step.sends() ? step.destinations : step.sources) {
       if (!end.is_peer()) continue;
-      ++(topology_.hosts[end.peer] == topology_.hosts[sample.rank] ? near : far);
+      const int host = topology_.hosts[end.peer];
+      if (host == topology_.hosts[sample.rank]) {
+        ++near;
+      } else {
+        ++far;
+        (step.sends() ? sends_to_ : hears_from_).insert(host);
+      }
     }
     load.messages += near + far;
     if (near > 0) work.latency = std::max(work.latency, fabric.round);
@@ -182,6 +195,7 @@ class Survey {
   LaneProfile lane_;
   std::vector<Work> rounds_;
   std::vector<Traffic> traffic_;              // Of the current host, by round.
+  std::set<int> sends_to_, hears_from_;       // The current host's partners.
   std::set<std::vector<int>> active_rounds_;  // Of the sampled ranks.
 };
 

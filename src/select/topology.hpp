@@ -23,13 +23,16 @@ struct Fabric {
 // The same between hosts.
 struct Network {
   static Network tcp(double bytes_per_second = 1.25e9) {
-    return {25e-6, 4e-6, 0.25e-9, 1 / bytes_per_second};
+    return {25e-6, 4e-6, 0.25e-9, 1 / bytes_per_second, 0.02};
   }
 
   double round;
   double message;
   double byte_handled;  // The processor's time to send or to receive a byte.
   double byte;          // The link's time. A host's ranks share its link, which is full duplex.
+  // Streams to different hosts compete for a link, and leave gaps as they back off. Each doubling
+  // of those hosts adds this part to a byte's time.
+  double contention = 0;
 };
 
 // All that a choice of algorithm may depend on. It is the same on every rank.

@@ -216,13 +216,33 @@ TEST(NetworkCost, OfALargeCallIsTheTimeOfTheBusiestLink) {
         SCOPED_TRACE(label(*algorithm, ranks_in(hosts)));
         const double bytes = crossing_of(schedules_on(algorithm->build, hosts), hosts).busiest *
                              static_cast<double>(large);
-        const Cost priced = cost(*algorithm, on(hosts), large);
+        Topology topology = on(hosts);
+        topology.networks[0].contention = 0;
+        const Cost priced = cost(*algorithm, topology, large);
         // The ranks of a large host are sampled.
         EXPECT_NEAR(priced.link_bytes / bytes, 1, ranks_in(hosts) > 32 ? 0.2 : 1e-9);
         EXPECT_NEAR(priced.total() / (priced.link_bytes * headers / gbit), 1.02, 0.03);
       }
     }
   }
+}
+
+TEST(NetworkCost, ChargesForEachDoublingOfTheHostsThatShareALink) {
+  for (const int each : {1, 3}) {
+    Topology topology = on(equal(9, each));
+    topology.networks[0].contention = 0.1;
+    const auto seconds = [&](const char* name) {
+      return cost(find_algorithm(C::all_reduce, name), topology, large).total();
+    };
+    // The same bytes, to one host or to eight.
+    EXPECT_NEAR(seconds("hierarchical mesh") / seconds("hierarchical ring"), 1.3, 0.01);
+  }
+}
+
+TEST(NetworkChoice, TakesFewPartnersWhenTheLinkLimitsAndFewRoundsWhenLatencyDoes) {
+  EXPECT_EQ(choice(C::all_reduce, on(equal(6, 1)), large).algorithm->family, Family::ring);
+  EXPECT_LE(choice(C::all_reduce, on(equal(6, 1)), 4096).rounds, 6);
+  EXPECT_LE(choice(C::all_reduce, on(equal(512, 1)), 1 << 20).rounds, 18);
 }
 
 TEST(NetworkCost, PaysLatencyByRoundsWithSeveralPassesAtOnce) {
@@ -267,7 +287,7 @@ TEST(NetworkChoice, UsesTwoNetworksAtTheirSumButNotForSmallCalls) {
         const Topology two = on(hosts, {gbit, ratio * gbit});
         const Candidate both = choice(collective, two, large);
         EXPECT_EQ(both.algorithm->family, Family::concurrent_mesh_nhr);
-        EXPECT_NEAR(alone.cost.total() / both.cost.total() / (1 + ratio), 1, 0.02);
+        EXPECT_NEAR(alone.cost.total() / both.cost.total() / (1 + ratio), 0.98, 0.03);
         EXPECT_NE(choice(collective, two, 4096).algorithm->family, Family::concurrent_mesh_nhr);
       }
     }
