@@ -8,6 +8,8 @@
 
 #include "base/fail.hpp"
 #include "base/names.hpp"
+#include "base/process.hpp"
+#include "bootstrap/interfaces.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -19,6 +21,7 @@ using Kind = Packet::Kind;
 constexpr std::size_t most_strangers = 32;
 // How long the host of a failed start stays to tell latecomers, who would otherwise wait in vain.
 constexpr auto lingering = 1s;
+constexpr auto knocking_period = 500ms;
 
 class Host {
  public:
@@ -30,7 +33,9 @@ class Host {
         deadline_(deadline),
         expected_(meeting.size),
         has_come_(meeting.size),
-        is_ready_(meeting.size) {}
+        is_ready_(meeting.size) {
+    fill_random(std::as_writable_bytes(std::span(nonce_)));
+  }
 
   // Forked processes may hold copies of the door.
   ~Host() { close_door(); }
@@ -75,8 +80,39 @@ class Host {
   void serve_until_all_are_ready() {
     while (ready_count_ < meeting_.size) {
       if (Clock::now() >= deadline_) time_out(fmt::format("{:g}", meeting_.timeout.count()));
+      look_for_rival();
       serve();
     }
+  }
+
+  // If the guests are sent to another address, a second rank 0 may be waiting there. The address
+  // may also be translated into ours, and then the nonce shows that the visitor is ourselves.
+  void look_for_rival() {
+    if (rival_) {
+      const auto [closed, packet, files] = rival_->receive();
+      if (packet && packet->kind == Kind::refusal) throw Error(packet->code, packet->text);
+      if (closed) rival_.reset();
+    }
+    if (Clock::now() < next_knock_) return;
+    if (!named_door_ && meeting_.may_be_here) named_door_ = meeting_.find_door();
+    const auto is_ours = [](const Endpoint& each) {
+      return each.is_loopback() || is_own_address(each);
+    };
+    if (!rival_ && named_door_ && std::none_of(named_door_->begin(), named_door_->end(), is_ours)) {
+      rival_ = Socket::dial(*named_door_, /*route_is_optional=*/true, 100ms);
+      const Packet claim{.kind = Kind::rival,
+                         .rank = meeting_.rank,
+                         .size = meeting_.size,
+                         .text = nonce_ + token_};
+      if (rival_) rival_->send(claim, deadline_);
+    }
+    next_knock_ = deadline_after(knocking_period);
+  }
+
+  bool is_of_this_job(const Packet& first) const {
+    if (first.kind == Kind::hello) return first.text == token_;
+    return first.kind == Kind::rival && first.text.size() == nonce_.size() + token_.size() &&
+           first.text.ends_with(token_) && !first.text.starts_with(nonce_);
   }
 
   void collect_cards(Endpoint proven) {
@@ -94,7 +130,8 @@ class Host {
     std::vector<pollfd> sockets{listener_->readable(), {door_.get(), POLLIN, 0}};
     for (const Guest& guest : guests_) sockets.push_back(guest.socket.readable());
     for (const Socket& stranger : strangers_) sockets.push_back(stranger.readable());
-    wait_for_any(sockets, deadline_);
+    if (rival_) sockets.push_back(rival_->readable());
+    wait_for_any(sockets, std::min(deadline_, next_knock_));
     auto polled = sockets.begin() + 2;
     for (const Guest& guest : guests_) {
       if ((polled++)->revents != 0) hear(guest);
@@ -119,7 +156,7 @@ class Host {
     if (!closed && !hello) return;
     Socket socket = std::move(*stranger);
     strangers_.erase(stranger);
-    if (closed || hello->kind != Kind::hello || hello->text != token_) return;
+    if (closed || !is_of_this_job(*hello)) return;
     ++arrivals_;
     if (!door_ && !files.empty()) door_ = std::move(files.front());
     expected_ = std::max(expected_, hello->size);
@@ -209,7 +246,8 @@ class Host {
     if (error.code() == ErrorCode::system) {
       refusal_->text = fmt::format("init: rank {} failed: {}", meeting_.rank, error.what());
     }
-    deadline_ = deadline_after(lingering);
+    next_knock_ = deadline_ = deadline_after(lingering);
+    rival_.reset();
     for (const Guest& guest : guests_) guest.socket.send(*refusal_, deadline_);
     guests_.clear();
     while (error.code() != ErrorCode::timeout && arrivals_ < expected_ &&
@@ -235,6 +273,10 @@ class Host {
   std::set<std::uint64_t> inodes_;
   std::vector<Descriptor> files_;
   std::optional<Packet> refusal_;
+  std::string nonce_ = std::string(16, '\0');
+  std::optional<std::vector<Endpoint>> named_door_;
+  std::optional<Socket> rival_;
+  Clock::time_point next_knock_ = deadline_after(knocking_period);
 };
 
 }  // namespace

@@ -27,7 +27,7 @@ struct Meeting {
   // The rest may be left out where all ranks are in one host.
   // Where the door is, or nowhere if the meeting is in this host. Asked after `token`.
   std::function<std::vector<Endpoint>()> find_door{};
-  bool may_be_here = false;  // Even so.
+  bool may_be_here = false;  // Even so, since a setting names the door.
   // The door, if it is this rank's to open. A guest passes it to the host.
   std::function<Descriptor()> open_door{};
   bool needs_cards = false;

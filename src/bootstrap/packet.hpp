@@ -25,6 +25,7 @@ struct Packet {
     card_wanted,  // From the host, with the address at which other hosts have reached it.
     card,         // From a guest.
     cards,        // From the host, with some of all ranks' cards, which have one length.
+    rival,  // From a host to the door that guests are sent to: a random word, then as `hello`.
   };
   static constexpr std::size_t longest_text = 4000;
   static constexpr std::size_t longest = longest_text + 32;

@@ -61,7 +61,8 @@ std::optional<Socket> Socket::accept() const {
   return std::nullopt;
 }
 
-std::optional<Socket> Socket::dial(const std::vector<Endpoint>& addresses, bool route_is_optional) {
+std::optional<Socket> Socket::dial(const std::vector<Endpoint>& addresses, bool route_is_optional,
+                                   Seconds patience) {
   std::vector<Descriptor> attempts;
   std::size_t unreachable = 0;
   for (const Endpoint& address : addresses) {
@@ -76,7 +77,7 @@ std::optional<Socket> Socket::dial(const std::vector<Endpoint>& addresses, bool 
          "init: the job meets in another host, at {}, and this one has no route there.",
          addresses.front().text());
   }
-  for (const Clock::time_point deadline = deadline_after(Seconds(1.5));
+  for (const Clock::time_point deadline = deadline_after(patience);
        !attempts.empty() && Clock::now() < deadline;) {
     std::vector<pollfd> polled;
     polled.reserve(attempts.size());

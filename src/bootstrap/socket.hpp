@@ -32,8 +32,9 @@ class Socket {
   static std::optional<Socket> connect(const std::string& name);
   std::optional<Socket> accept() const;
 
-  // To whichever address answers first, within a second or so. May throw if none has a route.
-  static std::optional<Socket> dial(const std::vector<Endpoint>& addresses, bool route_is_optional);
+  // To whichever address answers first. May throw if none has a route.
+  static std::optional<Socket> dial(const std::vector<Endpoint>& addresses, bool route_is_optional,
+                                    Seconds patience = Seconds(1.5));
   static std::optional<Socket> answer(const Descriptor& door);
 
   bool is_remote() const { return remote_; }

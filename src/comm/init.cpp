@@ -33,11 +33,9 @@ void check_seat(int rank, int size) {
 // Has the ranks meet at rank 0, whose host is called `host`.
 void meet_at_rank_0(Meeting& meeting, const std::string& host, std::uint16_t port, Spread spread) {
   meeting.may_host = meeting.rank == 0;
-  if (!meeting.may_host) {
-    meeting.find_door = [=] { return Endpoint::resolve(host, port); };
-    meeting.may_be_here = true;
-    return;
-  }
+  meeting.find_door = [=] { return Endpoint::resolve(host, port); };
+  meeting.may_be_here = true;
+  if (!meeting.may_host) return;
   meeting.open_door = [=] {
     try {
       return listen_at(Endpoint().with_port(port));
