@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <thread>
 
 #include "base/names.hpp"
 #include "engine/report.hpp"
@@ -196,8 +197,26 @@ Error Diagnosis::explain(const Disagreement& disagreement) const {
   if (auto earliest = find_mismatch()) return *earliest;
   if (theirs.mark() != ours.mark()) {
     if (auto earlier = find_call_marked(peer, theirs)) return *earlier;
+    if (auto earlier = ask_for_mismatch(peer)) return *earlier;
   }
   return mismatch(history_.started(), peer, theirs, ours);
+}
+
+// Only the peer's history can tell of a call in which nothing passed between us.
+std::optional<Error> Diagnosis::ask_for_mismatch(int peer) const {
+  // The peer may be stopped, and the caller should hear of the mismatch within a second.
+  const Clock::time_point limit = Clock::now() + std::chrono::milliseconds(400);
+  while (mailbox_.is_remote(peer)) {
+    const bool last_look = life_of(peer) != Life::alive || Clock::now() > limit;
+    mailbox_.exchange()->poll();
+    mailbox_.gather_news();
+    if (auto fault = find_other_order()) return fault;
+    if (auto fault = find_mismatch()) return fault;
+    if (last_look) break;
+    mailbox_.ask(peer);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return std::nullopt;
 }
 
 // A message's mark tells in which of our recent calls it should have been received.
@@ -210,6 +229,7 @@ std::optional<Error> Diagnosis::find_call_marked(int peer, Signature theirs) con
 }
 
 std::optional<Error> Diagnosis::find_unread() const {
+  if (mailbox_.exchange() != nullptr) mailbox_.exchange()->poll();
   for (int rank = 0; rank < mailbox_.size(); ++rank) {
     if (!mailbox_.is_remote(rank)) continue;
     const auto theirs = mailbox_.exchange()->unread(mailbox_.post().id, mailbox_.world_rank(rank));

@@ -32,6 +32,7 @@ class Diagnosis {
   // Likewise, from a message of another host that no call has taken.
   std::optional<Error> find_unread() const;
 
+  // May wait a moment for a remote peer's history.
   Error explain(const Disagreement& disagreement) const;
   Error explain(Broken /*broken*/) const;
   Error timeout(Seconds limit) const;
@@ -51,6 +52,7 @@ class Diagnosis {
   std::optional<Error> find_other_order() const;
   std::optional<Error> find_departure() const;
   std::optional<Error> find_call_marked(int peer, Signature theirs) const;
+  std::optional<Error> ask_for_mismatch(int peer) const;
   Error mismatch(std::uint64_t number, int peer, Signature theirs, Signature ours) const;
 
   Mailbox& mailbox_;

@@ -1,5 +1,7 @@
 #include "transport/net/exchange.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <thread>
 
@@ -17,10 +19,18 @@ using Kind = Frame::Kind;
 constexpr std::uint64_t window = std::uint64_t{1} << 20;
 constexpr std::uint64_t credit_for(std::size_t bytes) { return std::max<std::size_t>(bytes, 4096); }
 
-// Beyond this many peers, news goes only to those that are connected. The others learn by asking.
-constexpr std::size_t most_dialled_for_news = 64;
 // How many retired groups can still tell a late peer how they ended.
 constexpr std::size_t most_remembered = 1024;
+
+// Among many peers, news goes only to those that are connected. The others learn by asking.
+template <class Send>
+void tell(Switchboard& switchboard, std::span<const int> peers, Send send) {
+  constexpr std::size_t most_dialled = 64;
+  for (const int peer : peers) {
+    if (peers.size() > most_dialled && !switchboard.is_connected(peer)) continue;
+    if (Switchboard::Line* line = switchboard.any_line(peer)) send(*line);
+  }
+}
 
 }  // namespace
 
@@ -48,10 +58,7 @@ void Exchange::leave() try {
        std::this_thread::yield()) {
     if (Clock::now() > limit) return;
   }
-  for (const int peer : remote_) {
-    if (remote_.size() > most_dialled_for_news && !switchboard_.is_connected(peer)) continue;
-    if (Line* line = switchboard_.any_line(peer)) line->send({.kind = Kind::farewell});
-  }
+  tell(switchboard_, remote_, [](Line& line) { line.send({.kind = Kind::farewell}); });
   const Clock::time_point start = Clock::now();
   for (Clock::duration spent{}; spent < 10s && !switchboard_.has_delivered(spent > 1s);
        spent = Clock::now() - start) {
@@ -95,7 +102,11 @@ void Exchange::retire(const Post& post) {
   Party& party = parties_[post.id];
   party.post = nullptr;
   party.last_report = std::make_unique<Report>(report_of(post));
-  for (auto& [peer, contact] : party.contacts) contact.channels.clear();
+  party.name = post.name.data();
+  for (auto& [peer, contact] : party.contacts) {
+    contact.channels.clear();
+    contact.report.reset();
+  }
   retired_.push_back(post.id);
   if (retired_.size() <= most_remembered) return;
   parties_.erase(retired_.front());
@@ -180,7 +191,7 @@ std::byte* Exchange::begin(Line& line, const Frame& frame) {
 void Exchange::end(Line& line, const Frame& frame) {
   if (frame.kind == Kind::probe) return send_report(line, frame.group);
   Party& party = parties_[frame.group];
-  if (party.last_report) return;
+  if (party.last_report) return warn_if_mismatched(party, line.peer, frame);
   if (frame.kind == Kind::report) {
     Contact& contact = party.contacts[line.peer];
     contact.probed = false;
@@ -202,14 +213,33 @@ void Exchange::end(Line& line, const Frame& frame) {
   channel.last = parcel;
 }
 
+// Ranks that had nothing to wait for may all destroy a group while their messages still cross. A
+// call that has succeeded took every message that it expected.
+void Exchange::warn_if_mismatched(Party& party, int peer, const Frame& frame) {
+  const Report& own = *party.last_report;
+  const Signature theirs = frame.signature;
+  if (frame.kind != Kind::data || is_transfer(theirs.collective()) || own.failure_code != 0) return;
+  for (std::uint64_t age = 0; age < std::min(own.started, Report::depth); ++age) {
+    const std::uint64_t number = own.started - age;
+    const Signature ours = own.calls.at(number % Report::depth);
+    if (ours == History::forgotten || ours.mark() != theirs.mark()) continue;
+    if (std::exchange(party.warned, true)) return;
+    warn(fmt::format(
+        "{} #{} on \"{}\": rank {} of the job called {} with {}, but this rank passed {}. Every "
+        "rank must make the same call.",
+        to_string(ours.collective()), number, party.name, peer, to_string(theirs.collective()),
+        theirs.arguments(), ours.arguments()));
+  }
+}
+
 void Exchange::send_report(Line& line, std::uint64_t group) {
   const auto party = parties_.find(group);
   if (party == parties_.end() || (party->second.post == nullptr && !party->second.last_report)) {
     return line.send({.kind = Kind::report, .group = group});
   }
-  auto& [post, last_report, contacts] = party->second;
-  Report report = post != nullptr ? report_of(*post) : *last_report;
-  report.messages_sent = contacts[line.peer].messages_sent;
+  Party& known = party->second;
+  Report report = known.post != nullptr ? report_of(*known.post) : *known.last_report;
+  report.messages_sent = known.contacts[line.peer].messages_sent;
   line.send({.kind = Kind::report, .bytes = sizeof report, .group = group}, &report);
 }
 
@@ -225,10 +255,7 @@ void Exchange::probe(std::uint64_t group, int peer) {
 void Exchange::announce(const Post& post, std::span<const int> peers) try {
   const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex_);
-  for (const int peer : peers) {
-    if (peers.size() > most_dialled_for_news && !switchboard_.is_connected(peer)) continue;
-    if (Line* line = switchboard_.any_line(peer)) send_report(*line, post.id);
-  }
+  tell(switchboard_, peers, [&](Line& line) { send_report(line, post.id); });
 } catch (const std::exception&) {
   // Those who wait for us will ask.
 }

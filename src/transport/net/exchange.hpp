@@ -89,13 +89,17 @@ class Exchange final : private Switchboard::Client {
   using Line = Switchboard::Line;
   struct Party {
     const Post* post = nullptr;
-    std::unique_ptr<Report> last_report;  // Once retired.
     std::unordered_map<int, Contact> contacts;
+    // Once retired.
+    std::unique_ptr<Report> last_report;
+    std::string name;
+    bool warned = false;
   };
 
   std::byte* begin(Line& line, const Frame& frame) override;
   void end(Line& line, const Frame& frame) override;
   Channel& find_channel(std::uint64_t group, int peer, int lane);
+  static void warn_if_mismatched(Party& party, int peer, const Frame& frame);
   void send_report(Line& line, std::uint64_t group);
   void pump(Line* likely);
   int serve();
