@@ -15,9 +15,12 @@ namespace shoal::detail {
 
 class Wire {
  public:
-  enum class State : std::uint8_t { open, closed, refused, silent };
+  // `broken` means that the peer lives, but the carrier cannot reach it.
+  enum class State : std::uint8_t { open, closed, refused, silent, broken };
 
   virtual ~Wire() = default;
+  // The caller has written its greeting, or the callee has read it and found the key.
+  virtual void greeted() {}
   // Both return the bytes moved, which may be none, also while the wire is still connecting.
   virtual std::size_t write(std::span<const iovec> pieces) = 0;
   virtual std::size_t read(std::span<const iovec> pieces) = 0;
@@ -51,6 +54,6 @@ class Carrier {
 
 std::unique_ptr<Carrier> make_carrier(const Settings& settings);
 std::unique_ptr<Carrier> make_tcp_carrier(Seconds keep_alive);
-std::unique_ptr<Carrier> make_ucx_carrier();
+std::unique_ptr<Carrier> make_ucx_carrier(Seconds keep_alive);
 
 }  // namespace shoal::detail

@@ -43,6 +43,7 @@ void Switchboard::dial(int peer, int path) {
   const Greeting greeting{key_, wire_version, static_cast<std::uint32_t>(rank_),
                           static_cast<std::uint32_t>(peer), static_cast<std::uint32_t>(path)};
   line.send({.kind = Kind::greeting, .bytes = sizeof greeting}, &greeting);
+  line.wire()->greeted();
   pump(line);
 }
 
@@ -71,6 +72,7 @@ void Switchboard::admit(Line& line) {
   const auto is_it = [&](const Line& each) { return &each == &line; };
   lines_.splice(lines_.end(), strangers_,
                 std::find_if(strangers_.begin(), strangers_.end(), is_it));
+  line.wire()->greeted();
   Peer& peer = peers_[line.peer];
   peer.heard = true;
   if (peer.first == nullptr) peer.first = &line;
@@ -179,6 +181,11 @@ std::string Switchboard::cause_of_death(int peer) const {
   if (known.ending == Wire::State::refused) {
     return fmt::format("{} refuses connections, so its process is gone or a firewall is in the way",
                        address);
+  }
+  if (known.ending == Wire::State::broken) {
+    return fmt::format(
+        "{} answers, but UCX cannot reach it. Check that link, UCX_TLS and UCX_NET_DEVICES",
+        address);
   }
   return fmt::format("its process at {} was killed, crashed or skipped its exit handlers", address);
 }

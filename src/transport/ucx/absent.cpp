@@ -4,7 +4,7 @@
 
 namespace shoal::detail {
 
-std::unique_ptr<Carrier> make_ucx_carrier() {
+std::unique_ptr<Carrier> make_ucx_carrier(Seconds /*keep_alive*/) {
   fail(ErrorCode::unsupported,
        "SHOAL_TRANSPORT=ucx: Shoal was built without UCX. Install its headers (libucx-dev on "
        "Debian and Ubuntu) and build again, or use auto or tcp.");

@@ -1,42 +1,71 @@
 #include "transport/ucx/flow.hpp"
 
 #include <algorithm>
-#include <new>
 #include <utility>
 
 namespace shoal::detail {
 namespace {
 
-ucp_request_param_t ucx_request_for(void* user_data) {
+ucp_request_param_t ucx_request(void* user_data, ucp_send_nbx_callback_t done,
+                                std::uint32_t flags) {
+  ucp_request_param_t param{};
+  param.op_attr_mask =
+      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS;
+  param.user_data = user_data;
+  param.cb.send = done;
+  param.flags = flags;
+  return param;
+}
+
+// Whether the message is whole at once. Otherwise UCX goes on with it, and `param` says so later.
+bool receive_message(ucp_worker_h worker, std::uint64_t tag, std::span<std::byte> bytes,
+                     const ucp_request_param_t& param) {
+  const Ucp& ucp = Ucp::get();
+  ucp_tag_recv_info_t info{};
+  ucp_tag_message_h message = ucp.tag_probe_nb(worker, tag, UINT64_MAX, /*remove=*/1, &info);
+  return ucp.tag_msg_recv_nbx(worker, bytes.data(), bytes.size(), message, &param) == nullptr;
+}
+
+ucp_request_param_t ucx_receipt(bool* whole) {
   ucp_request_param_t param{};
   param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
-  param.user_data = user_data;
+  param.user_data = whole;
+  param.cb.recv = [](void* request, ucs_status_t status, const ucp_tag_recv_info_t*, void* flag) {
+    if (flag != nullptr) *static_cast<bool*>(flag) = status == UCS_OK;
+    Ucp::get().request_free(request);
+  };
   return param;
 }
 
 }  // namespace
 
-UcxFlow::UcxFlow(ucp_worker_h worker, ucp_ep_params_t params) {
-  if (worker == nullptr) return;
-  params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
-  params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-  params.err_handler.arg = this;
-  params.err_handler.cb = [](void* self, ucp_ep_h, ucs_status_t status) {
-    static_cast<UcxFlow*>(self)->error_ = status;
-  };
-  ucp_ep_h endpoint = nullptr;
-  error_ = ucp_.ep_create(worker, &params, &endpoint);
-  if (error_ != UCS_OK) return;
-  endpoint_ = endpoint;
-  receive();
+void discard_message(ucp_worker_h worker, std::uint64_t tag) {
+  receive_message(worker, tag, {}, ucx_receipt(nullptr));
 }
 
-void UcxFlow::note(ucs_status_t status) {
-  if (error_ == UCS_OK && endpoint_ != nullptr) error_ = status;
+void UcxFlow::connect(ucp_worker_h worker, const void* address, std::uint64_t peer_id) {
+  if (closed_) return;
+  peer_id_ = peer_id;
+  ucp_ep_params_t params{};
+  params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  params.address = static_cast<const ucp_address_t*>(address);
+  // In any other mode, UCX aborts the process when a peer dies.
+  params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  params.err_handler.arg = this;
+  params.err_handler.cb = [](void* self, ucp_ep_h, ucs_status_t) {
+    static_cast<UcxFlow*>(self)->failed_ = true;
+  };
+  ucp_ep_h endpoint = nullptr;
+  if (ucp_.ep_create(worker, &params, &endpoint) == UCS_OK) {
+    endpoint_ = endpoint;
+  } else {
+    failed_ = true;
+  }
 }
 
 bool UcxFlow::is_pending(ucs_status_ptr_t request) {
-  if (UCS_PTR_IS_ERR(request)) note(UCS_PTR_STATUS(request));
+  if (UCS_PTR_IS_ERR(request)) failed_ = true;
   if (!UCS_PTR_IS_PTR(request)) return false;
   ++requests_;
   return true;
@@ -44,93 +73,89 @@ bool UcxFlow::is_pending(ucs_status_ptr_t request) {
 
 void UcxFlow::finish(void* request, ucs_status_t status) {
   --requests_;
-  note(status);
+  if (status != UCS_OK) failed_ = true;
   ucp_.request_free(request);
 }
 
-// UCX discards what it holds for an endpoint that fails, which would lose a peer's last words. So a
-// receive is always posted.
-void UcxFlow::receive() {
-  ucp_request_param_t param = ucx_request_for(this);
-  param.cb.recv_stream = [](void* request, ucs_status_t status, std::size_t bytes, void* self) {
-    auto& flow = *static_cast<UcxFlow*>(self);
-    flow.finish(request, status);
-    if (status != UCS_OK) return;
-    flow.keep(bytes);
-    flow.receive();
-  };
-  while (endpoint_ != nullptr) {
-    std::size_t bytes = 0;
-    void* const request =
-        ucp_.stream_recv_nbx(endpoint_, landing_.data(), landing_.size(), &bytes, &param);
-    if (is_pending(request) || request != nullptr) return;
-    keep(bytes);
-  }
+void UcxFlow::take_in(ucp_worker_h worker, std::size_t bytes) {
+  if (closed_) return discard_message(worker, id_);
+  // One that is too long or lost never becomes whole, so nothing is read from beyond it.
+  Message& message =
+      inbox_.emplace_back(Message{std::vector<std::byte>(std::min(bytes, longest_message))});
+  if (receive_message(worker, id_, message.bytes, ucx_receipt(&message.whole)))
+    message.whole = true;
 }
 
-void UcxFlow::keep(std::size_t bytes) try {
-  if (has_gap_) return;
-  if (taken_ >= inbox_.size() / 2)
-    inbox_.erase(inbox_.begin(), inbox_.begin() + std::exchange(taken_, 0));
-  inbox_.insert(inbox_.end(), landing_.begin(), landing_.begin() + bytes);
-} catch (const std::bad_alloc&) {
-  // Nothing may unwind through UCX, and nothing may be read from beyond the gap.
-  note(UCS_ERR_NO_MEMORY);
-  has_gap_ = true;
+bool UcxFlow::is_idle() const {
+  return requests_ == 0 &&
+         std::all_of(inbox_.begin(), inbox_.end(), [](const Message& each) { return each.whole; });
 }
 
 std::size_t UcxFlow::read(std::span<const iovec> pieces) {
-  const std::size_t before = taken_;
+  std::size_t moved = 0;
   for (const iovec& piece : pieces) {
-    const std::size_t bytes = std::min(piece.iov_len, inbox_.size() - taken_);
-    std::copy_n(inbox_.begin() + taken_, bytes, static_cast<std::byte*>(piece.iov_base));
-    taken_ += bytes;
+    std::span room(static_cast<std::byte*>(piece.iov_base), piece.iov_len);
+    while (!room.empty() && has_input()) {
+      const auto rest = std::span(inbox_.front().bytes).subspan(taken_);
+      const std::size_t bytes = std::min(room.size(), rest.size());
+      std::copy_n(rest.begin(), bytes, room.begin());
+      room = room.subspan(bytes);
+      moved += bytes;
+      taken_ += bytes;
+      if (bytes < rest.size()) continue;
+      inbox_.pop_front();
+      taken_ = 0;
+    }
   }
-  return taken_ - before;
+  return moved;
 }
 
 // The caller may reuse its memory at once, so UCX gets a copy.
 std::size_t UcxFlow::write(std::span<const iovec> pieces) {
+  if (closed_) {
+    std::size_t bytes = 0;
+    for (const iovec& piece : pieces) bytes += piece.iov_len;
+    return bytes;
+  }
   if (!has_room()) return 0;
   outbox_.clear();
   for (const iovec& piece : pieces) {
     const auto* first = static_cast<const std::byte*>(piece.iov_base);
-    const std::size_t bytes = std::min(piece.iov_len, most_unsent - outbox_.size());
+    const std::size_t bytes = std::min(piece.iov_len, longest_message - outbox_.size());
     outbox_.insert(outbox_.end(), first, first + bytes);
   }
-  if (endpoint_ == nullptr) return outbox_.size();
-  ucp_request_param_t param = ucx_request_for(this);
-  param.cb.send = [](void* request, ucs_status_t status, void* self) {
+  const auto sent = [](void* request, ucs_status_t status, void* self) {
     static_cast<UcxFlow*>(self)->sending_ = false;
     static_cast<UcxFlow*>(self)->finish(request, status);
   };
+  const ucp_request_param_t param = ucx_request(this, sent, 0);
   written_since_flush_ = true;
-  sending_ = is_pending(ucp_.stream_send_nbx(endpoint_, outbox_.data(), outbox_.size(), &param));
+  sending_ =
+      is_pending(ucp_.tag_send_nbx(endpoint_, outbox_.data(), outbox_.size(), peer_id_, &param));
   return outbox_.size();
 }
 
 bool UcxFlow::has_delivered() {
-  if (endpoint_ == nullptr || error_ != UCS_OK) return true;
+  if (endpoint_ == nullptr || failed_) return true;
   if (sending_) return false;
   if (!flushing_ && std::exchange(written_since_flush_, false)) {
-    ucp_request_param_t param = ucx_request_for(this);
-    param.cb.send = [](void* request, ucs_status_t status, void* self) {
+    const auto flushed = [](void* request, ucs_status_t status, void* self) {
       static_cast<UcxFlow*>(self)->flushing_ = false;
       static_cast<UcxFlow*>(self)->finish(request, status);
     };
+    const ucp_request_param_t param = ucx_request(this, flushed, 0);
     flushing_ = is_pending(ucp_.ep_flush_nbx(endpoint_, &param));
   }
   return !flushing_;
 }
 
 void UcxFlow::close() {
+  closed_ = true;
   if (endpoint_ == nullptr) return;
-  ucp_request_param_t param = ucx_request_for(this);
-  param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-  param.flags = UCP_EP_CLOSE_FLAG_FORCE;
-  param.cb.send = [](void* request, ucs_status_t status, void* self) {
+  const auto closed = [](void* request, ucs_status_t status, void* self) {
     static_cast<UcxFlow*>(self)->finish(request, status);
   };
+  const ucp_request_param_t param = ucx_request(this, closed, UCP_EP_CLOSE_FLAG_FORCE);
   is_pending(ucp_.ep_close_nbx(std::exchange(endpoint_, nullptr), &param));
 }
 

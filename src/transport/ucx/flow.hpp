@@ -1,10 +1,12 @@
-// The bytes on their way through one UCX endpoint.
+// An ordered stream of bytes, made of tagged messages. Unlike UCX's streams and active messages,
+// these need no handshake over its TCP transport, in which UCX 1.13 aborts if the peer goes.
 #pragma once
 
 #include <sys/uio.h>
 
-#include <array>
 #include <cstddef>
+#include <cstdint>
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -15,10 +17,15 @@ namespace shoal::detail {
 // It moves only while its worker progresses. UCX points at it until it is closed and idle.
 class UcxFlow {
  public:
-  // `params` names the peer. Without a worker, the flow is closed from the start.
-  UcxFlow(ucp_worker_h worker, ucp_ep_params_t params);
+  explicit UcxFlow(std::uint64_t id) : id_(id) {}
   UcxFlow(const UcxFlow&) = delete;
   UcxFlow& operator=(const UcxFlow&) = delete;
+
+  std::uint64_t id() const { return id_; }
+  // To the peer's worker, and its flow there. Until then, nothing can be written.
+  void connect(ucp_worker_h worker, const void* address, std::uint64_t peer_id);
+  // Receives the next message with our id as its tag, which has this length.
+  void take_in(ucp_worker_h worker, std::size_t bytes);
 
   std::size_t write(std::span<const iovec> pieces);
   std::size_t read(std::span<const iovec> pieces);
@@ -26,34 +33,41 @@ class UcxFlow {
   // Drops what is unsent. From then on, writes vanish.
   void close();
 
-  ucs_status_t error() const { return error_; }
-  bool has_input() const { return taken_ < inbox_.size(); }
-  // One send at a time, since UCX 1.13 can reorder those that wait for the connection.
-  bool has_room() const { return error_ == UCS_OK && !sending_; }
-  bool is_idle() const { return requests_ == 0; }
+  bool has_failed() const { return failed_ && !closed_; }
+  bool has_input() const { return !inbox_.empty() && inbox_.front().whole; }
+  bool has_room() const { return closed_ || (endpoint_ != nullptr && !failed_ && !sending_); }
+  bool has_requests() const { return requests_ != 0; }
+  // Never, if the peer died in the middle of a message.
+  bool is_idle() const;
 
  private:
-  static constexpr std::size_t most_unsent = 256 << 10;
+  static constexpr std::size_t longest_message = 256 << 10;
+
+  struct Message {
+    std::vector<std::byte> bytes;
+    bool whole = false;
+  };
 
   // Whether the operation goes on, so that its callback will come.
   bool is_pending(ucs_status_ptr_t request);
   void finish(void* request, ucs_status_t status);
-  void note(ucs_status_t status);
-  void receive();
-  void keep(std::size_t bytes);
 
   const Ucp& ucp_ = Ucp::get();
+  std::uint64_t id_;
+  std::uint64_t peer_id_ = 0;
   ucp_ep_h endpoint_ = nullptr;
-  ucs_status_t error_ = UCS_OK;
   int requests_ = 0;
+  bool failed_ = false;
+  bool closed_ = false;
   bool sending_ = false;
-  bool has_gap_ = false;
   bool flushing_ = false;
   bool written_since_flush_ = false;
-  std::array<std::byte, 16 << 10> landing_;
   std::vector<std::byte> outbox_;
-  std::vector<std::byte> inbox_;
-  std::size_t taken_ = 0;
+  std::deque<Message> inbox_;
+  std::size_t taken_ = 0;  // Of the first.
 };
+
+// Drops the next message with this tag.
+void discard_message(ucp_worker_h worker, std::uint64_t tag);
 
 }  // namespace shoal::detail

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ucp/api/ucp.h>
-#include <ucs/async/async_fwd.h>
 
 #include <string_view>
 
@@ -31,9 +30,8 @@ class Ucp {
   decltype(&ucs_status_string) status_string_ = find("ucs_status_string");
 
  public:
-  decltype(&ucs_async_set_event_handler) add_handler = find("ucs_async_set_event_handler");
-  decltype(&ucs_async_remove_handler) remove_handler = find("ucs_async_remove_handler");
   decltype(&ucp_config_read) config_read = find("ucp_config_read");
+  decltype(&ucp_config_modify) config_modify = find("ucp_config_modify");
   decltype(&ucp_config_release) config_release = find("ucp_config_release");
   decltype(&ucp_init_version) init_version = find("ucp_init_version");
   decltype(&ucp_cleanup) cleanup = find("ucp_cleanup");
@@ -43,14 +41,14 @@ class Ucp {
   decltype(&ucp_worker_get_efd) worker_get_efd = find("ucp_worker_get_efd");
   decltype(&ucp_worker_arm) worker_arm = find("ucp_worker_arm");
   decltype(&ucp_worker_signal) worker_signal = find("ucp_worker_signal");
-  decltype(&ucp_listener_create) listener_create = find("ucp_listener_create");
-  decltype(&ucp_listener_query) listener_query = find("ucp_listener_query");
-  decltype(&ucp_listener_destroy) listener_destroy = find("ucp_listener_destroy");
+  decltype(&ucp_worker_get_address) worker_get_address = find("ucp_worker_get_address");
+  decltype(&ucp_worker_release_address) worker_release_address = find("ucp_worker_release_address");
   decltype(&ucp_ep_create) ep_create = find("ucp_ep_create");
   decltype(&ucp_ep_close_nbx) ep_close_nbx = find("ucp_ep_close_nbx");
   decltype(&ucp_ep_flush_nbx) ep_flush_nbx = find("ucp_ep_flush_nbx");
-  decltype(&ucp_stream_send_nbx) stream_send_nbx = find("ucp_stream_send_nbx");
-  decltype(&ucp_stream_recv_nbx) stream_recv_nbx = find("ucp_stream_recv_nbx");
+  decltype(&ucp_tag_send_nbx) tag_send_nbx = find("ucp_tag_send_nbx");
+  decltype(&ucp_tag_probe_nb) tag_probe_nb = find("ucp_tag_probe_nb");
+  decltype(&ucp_tag_msg_recv_nbx) tag_msg_recv_nbx = find("ucp_tag_msg_recv_nbx");
   decltype(&ucp_request_free) request_free = find("ucp_request_free");
 };
 

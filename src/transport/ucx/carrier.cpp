@@ -1,0 +1,203 @@
+// The carrier over UCX. Each wire begins as a TCP connection, which brings the greeting and then
+// both workers' addresses. It stays open as a lifeline, since UCX alone may never notice a cut
+// link, or a death while a forked child holds its sockets.
+#include "transport/net/carrier.hpp"
+
+#include <sys/epoll.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "base/fail.hpp"
+#include "base/wire.hpp"
+#include "transport/ucx/worker.hpp"
+
+namespace shoal::detail {
+namespace {
+
+// The worker's address follows.
+struct UcxOffer {
+  static constexpr std::size_t longest_address = 64 << 10;
+
+  std::uint32_t version;
+  std::uint32_t address_bytes;
+  std::uint64_t flow;
+};
+
+class UcxWire final : public Wire {
+ public:
+  UcxWire(std::unique_ptr<Wire> lifeline, bool dials, UcxWorker& worker, std::vector<UcxWire*>& all)
+      : lifeline_(std::move(lifeline)), dials_(dials), worker_(worker), all_(all) {
+    lifeline_->owner = this;
+    all_.push_back(this);
+  }
+  ~UcxWire() override {
+    std::erase(all_, this);
+    if (flow_ != nullptr) worker_.abandon(*flow_);
+  }
+
+  // The callee offers first, so that nothing follows the greeting until it has been judged.
+  void greeted() override {
+    flow_ = &worker_.open_flow();
+    if (!dials_) offer();
+    tend();
+  }
+
+  std::size_t write(std::span<const iovec> pieces) override {
+    if (flow_ != nullptr) {
+      worker_.disarm();
+      return flow_->write(pieces);
+    }
+    const std::size_t before = unsent_.size();
+    for (const iovec& piece : pieces)
+      unsent_.append(static_cast<char*>(piece.iov_base), piece.iov_len);
+    return unsent_.size() - before;
+  }
+
+  std::size_t read(std::span<const iovec> pieces) override {
+    if (flow_ == nullptr) {
+      const std::size_t bytes = lifeline_->read(pieces);
+      state = lifeline_->state;
+      return bytes;
+    }
+    // The peer's last words may still be inside UCX when its lifeline ends.
+    if (!flow_->has_input() && !worker_.progress() && !flow_->has_input()) state = lifeline_->state;
+    return flow_->read(pieces);
+  }
+
+  void watch_room(bool wanted) override { watches_room_ = wanted; }
+
+  bool has_delivered() override {
+    worker_.disarm();
+    return flow_ == nullptr || flow_->has_delivered();
+  }
+
+  void check_pulse(Clock::time_point now) override {
+    if (lifeline_->state != State::open) return;
+    lifeline_->check_pulse(now);
+    state = lifeline_->state;
+    if (flow_ == nullptr || !flow_->has_failed() || flow_->has_input()) return;
+    // If the cause is a death, the lifeline says so in a moment.
+    if (!failed_at_) failed_at_ = now;
+    if (now - *failed_at_ > std::chrono::milliseconds(200)) state = State::broken;
+  }
+
+  bool is_greeted() const { return flow_ != nullptr; }
+  bool has_news() const {
+    return flow_ != nullptr && (flow_->has_input() || lifeline_->state != State::open ||
+                                (watches_room_ && flow_->has_room()));
+  }
+
+  // Moves the offers along, and notices the lifeline's end.
+  void tend() {
+    std::array<char, 4096> buffer;
+    const iovec room{buffer.data(), buffer.size()};
+    const std::size_t bytes = lifeline_->read({&room, 1});
+    if (!connected_) {
+      heard_.append(buffer.data(), bytes);
+      take_offer();
+    }
+    if (unsent_.empty()) return;
+    const iovec rest{unsent_.data(), unsent_.size()};
+    unsent_.erase(0, lifeline_->write({&rest, 1}));
+    lifeline_->watch_room(!unsent_.empty());
+  }
+
+ private:
+  void offer() {
+    if (worker_.handle() == nullptr) return;
+    const std::string& address = worker_.address();
+    const UcxOffer own{wire_version, static_cast<std::uint32_t>(address.size()), flow_->id()};
+    unsent_.append(reinterpret_cast<const char*>(&own), sizeof own).append(address);
+  }
+
+  void take_offer() {
+    UcxOffer theirs{};
+    if (heard_.copy(reinterpret_cast<char*>(&theirs), sizeof theirs) < sizeof theirs) return;
+    if (theirs.version != wire_version || theirs.address_bytes > UcxOffer::longest_address) {
+      lifeline_->state = State::closed;
+      return;
+    }
+    if (heard_.size() < sizeof theirs + theirs.address_bytes) return;
+    connected_ = true;
+    worker_.connect(*flow_, &heard_[sizeof theirs], theirs.flow);
+    heard_ = {};
+    if (dials_) offer();
+  }
+
+  std::unique_ptr<Wire> lifeline_;
+  bool dials_;
+  UcxWorker& worker_;
+  std::vector<UcxWire*>& all_;
+  UcxFlow* flow_ = nullptr;  // From the greeting on.
+  std::string unsent_;
+  std::string heard_;
+  bool connected_ = false;
+  bool watches_room_ = false;
+  std::optional<Clock::time_point> failed_at_;
+};
+
+class UcxCarrier final : public Carrier {
+ public:
+  explicit UcxCarrier(Seconds keep_alive)
+      : tcp_(make_tcp_carrier(keep_alive)), events_(epoll_create1(EPOLL_CLOEXEC)) {
+    for (const int source : {tcp_->arm(), worker_.events()}) {
+      epoll_event event{EPOLLIN, {}};
+      if (!events_ || epoll_ctl(events_.get(), EPOLL_CTL_ADD, source, &event) != 0)
+        fail_system("watch UCX");
+    }
+  }
+
+  std::uint16_t listen(const Endpoint& address, double /*bytes_per_second*/) override {
+    return tcp_->listen(address, 0);
+  }
+  // UCX sizes its own buffers.
+  void set_rate(int /*network*/, double /*bytes_per_second*/) override {}
+
+  std::unique_ptr<Wire> dial(int network, const Endpoint& peer) override {
+    return std::make_unique<UcxWire>(tcp_->dial(network, peer), true, worker_, wires_);
+  }
+
+  void poll(std::vector<std::unique_ptr<Wire>>& accepted, std::vector<Wire*>& ready) override {
+    std::vector<std::unique_ptr<Wire>> callers;
+    std::vector<Wire*> lifelines;
+    tcp_->poll(callers, lifelines);
+    for (const Wire* lifeline : lifelines) {
+      auto* const wire = static_cast<UcxWire*>(lifeline->owner);
+      wire->is_greeted() ? wire->tend() : ready.push_back(wire);
+    }
+    worker_.progress();
+    for (UcxWire* wire : wires_) {
+      if (wire->has_news()) ready.push_back(wire);
+    }
+    for (auto& caller : callers)
+      accepted.push_back(std::make_unique<UcxWire>(std::move(caller), false, worker_, wires_));
+  }
+
+  int arm() override {
+    const auto has_news = [](const UcxWire* wire) { return wire->has_news(); };
+    return std::none_of(wires_.begin(), wires_.end(), has_news) && worker_.arm() ? events_.get()
+                                                                                 : -1;
+  }
+
+  void stop() override {
+    if (worker_.handle() != nullptr)
+      epoll_ctl(events_.get(), EPOLL_CTL_DEL, worker_.events(), nullptr);
+    worker_.stop();
+  }
+
+ private:
+  UcxWorker worker_;
+  std::unique_ptr<Carrier> tcp_;
+  Descriptor events_;
+  std::vector<UcxWire*> wires_;
+};
+
+}  // namespace
+
+std::unique_ptr<Carrier> make_ucx_carrier(Seconds keep_alive) {
+  return std::make_unique<UcxCarrier>(keep_alive);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "transport/ucx/flow.hpp"
+
+namespace shoal::detail {
+
+// A rank's UCX worker and its flows. For one thread at a time.
+class UcxWorker {
+ public:
+  UcxWorker();
+  UcxWorker(const UcxWorker&) = delete;
+  UcxWorker& operator=(const UcxWorker&) = delete;
+  ~UcxWorker() { stop(); }
+
+  // Null after `stop`.
+  ucp_worker_h handle() const { return worker_.get(); }
+  const std::string& address() const { return address_; }
+  UcxFlow& open_flow();
+  void connect(UcxFlow& flow, const void* address, std::uint64_t peer_id);
+  void abandon(UcxFlow& flow);
+
+  // Whether anything happened.
+  bool progress();
+  // Unless this returns false, `events` becomes readable when `progress` has work.
+  bool arm();
+  int events() const { return events_; }
+  // Any use of the worker or a flow may take the event that a sleeper waits for, so this precedes
+  // it.
+  void disarm();
+  // Closes every flow. What is called afterwards does nothing.
+  void stop();
+
+ private:
+  // A child that was forked while UCX was in use lacks its thread, and would wait for it for ever.
+  class Use {
+   public:
+    Use();
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+    ~Use() { --count_; }
+
+   private:
+    // UCX's thread belongs to the process, and so must these.
+    static inline std::atomic<int> count_;
+    static inline std::atomic<std::uint64_t> process_;
+  };
+  template <class Object>
+  using Owned = std::unique_ptr<Object, void (*)(Object*)>;
+
+  void start();
+  void receive_messages();
+
+  Use use_;
+  const Ucp& ucp_ = Ucp::get();
+  std::map<std::uint64_t, UcxFlow> flows_;
+  std::vector<std::uint64_t> abandoned_;  // But not yet idle.
+  Owned<ucp_context> context_{nullptr, ucp_.cleanup};
+  Owned<ucp_worker> worker_{nullptr, ucp_.worker_destroy};
+  std::string address_;
+  int events_ = -1;
+  bool armed_ = false;
+};
+
+}  // namespace shoal::detail
