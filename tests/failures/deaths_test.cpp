@@ -2,48 +2,16 @@
 #include <array>
 
 #include "shoal/status.hpp"
-#include "support/ranks.hpp"
+#include "support/checks.hpp"
 
 namespace shoal::test {
 namespace {
 
-enum class Remains { none, zombie, forked_child };
-
 void check_kill(int victim, Remains remains, Memory memory, const Options& options = {}) {
-  const Meeting busy;
-  const Meeting killed;
-  const Meeting over;
-  Job job(4, [&](auto& self) {
-    const Communicator world = self.join(options);
-    if (self.rank == victim && remains == Remains::forked_child && fork() == 0) {
-      eventually([&] { return over.arrivals() > 0; }, 60s);
-      _exit(0);
-    }
-    const Trial trial({.count = mib, .memory = memory, .floats = Floats::exact}, world);
-    const auto work = [&] {
-      trial.start(world);
-      for (busy.arrive();; trial.check()) trial.start(world);
-    };
-    EXPECT_TRUE(throws(work, ErrorCode::peer_died, {rank_name(victim) + " died"}));
-    EXPECT_LT(killed.seconds_since_last_arrival(), 2);
-    trial.check_guards();
-
-    std::vector<int> expected = {0, 1, 2, 3};
-    std::erase(expected, victim);
-    const Communicator survivors = world.shrink();
-    EXPECT_EQ(survivors.world_ranks(), expected);
-    EXPECT_EQ(expected[survivors.rank()], self.rank);
-    check_works(survivors);
-  });
-  busy.wait(4);
-  sleep_for(20ms);
-  killed.arrive();
-  job.kill(victim);
-  if (remains != Remains::zombie) job.wait(victim);
-  for (int rank = 0; rank < 4; ++rank) {
-    if (rank != victim) job.wait(rank);
-  }
-  over.arrive();
+  check_survivors(
+      {victim, remains, {.count = mib, .memory = memory, .floats = Floats::exact}},
+      [](const Job::Rank& rank) { return Job(4, rank); },
+      [&](const Job::Self& self) { return self.join(options); });
 }
 
 TEST(Death, SurvivorsNameTheKilledRankAndShrink) {

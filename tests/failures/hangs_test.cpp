@@ -23,11 +23,13 @@ TEST(Abort, ReleasesABlockedThreadWithoutThePeersHelp) {
       EXPECT_LT(aborted.seconds_since_last_arrival(), 1);
     });
     // The peer learns of it even though it makes the group only now.
-    EXPECT_TRUE(throws(
-        [&] {
-          run_case(ranks[1].subgroup({0, 1}), what);
-        },
-        ErrorCode::aborted, {"rank 0 aborted"}));
+    const auto come_late = [&] {
+      const Communicator late = ranks[1].subgroup({0, 1});
+      run_case(late, what);
+      // A network has already brought all that the call needs, where memory was only lent.
+      if (over_network()) late.barrier();
+    };
+    EXPECT_TRUE(throws(come_late, ErrorCode::aborted, {"rank 0 aborted"}));
   }
   in_parallel(2, [&](int rank) { check_works(ranks[rank]); });
 }

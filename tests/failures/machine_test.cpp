@@ -10,24 +10,12 @@
 #include <array>
 #include <sstream>
 
-#include "support/ranks.hpp"
+#include "support/checks.hpp"
 
 namespace shoal::test {
 namespace {
 
 constexpr const char* no_namespaces = "this process may not make namespaces";
-
-bool unshare_mounts() {
-  return unshare(CLONE_NEWNS) == 0 &&
-         mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0;
-}
-
-void set_limit(int resource, rlim_t value) {
-  rlimit limit{};
-  getrlimit(resource, &limit);
-  limit.rlim_cur = value;
-  checked(setrlimit(resource, &limit), "setrlimit");
-}
 
 void work(const Communicator& world) {
   check_works(world);
@@ -120,22 +108,7 @@ TEST(Machine, RanksUnderACpuQuotaDoNotCollapse) {
   EXPECT_TRUE(eventually([&] { return rmdir(group.c_str()) == 0; }, 5s));
 }
 
-TEST(Machine, ARankThatWaitsForSecondsUsesUnderTwoPercentOfACore) {
-  on_processes(4, [](auto& world) {
-    world.barrier();
-    const double before = cpu_seconds();
-    // One rank is idle, one blocks, one waits for a handle, and one leaves its call to the helper.
-    if (world.rank() == 0) sleep_for(2s);
-    if (world.rank() < 2) {
-      world.barrier();
-    } else {
-      const Handle handle = world.async().barrier();
-      if (world.rank() == 3) sleep_for(2s);
-      handle.wait();
-    }
-    EXPECT_LT(cpu_seconds() - before, 0.02 * 2);
-  });
-}
+TEST(Machine, ARankThatWaitsForSecondsUsesUnderTwoPercentOfACore) { on_processes(4, check_idle); }
 
 struct Holdings {
   std::size_t descriptors = test::descriptors(getpid()).size();
@@ -148,7 +121,10 @@ Holdings warmed_up(const Communicator& world) {
   set_limit(RLIMIT_NOFILE, 256);
   run_case(world.subgroup({0, 1, 2, 3}), {});
   world.async().barrier().wait();
-  return {};
+  Holdings holdings;
+  // Connections are made on first need, and both ends of a pair may dial.
+  if (over_network()) holdings.descriptors += 3;
+  return holdings;
 }
 
 // Each process sees the shared memory of all four ranks, and each rank may keep 4 MiB cached.
@@ -188,7 +164,8 @@ TEST(Machine, FiveThousandGroupsMadeAndDestroyedLeaveNothing) {
       run_case(world.subgroup({3, 2, 1, 0}, {.id = id}), {.count = id % 100 == 0 ? 100'000U : 10U});
     }
     expect_returned(before);
-    EXPECT_LE(Holdings().heap, before.heap + 4 * mib);
+    // A network also keeps spare buffers, and how the last thousand groups ended.
+    EXPECT_LE(Holdings().heap, before.heap + (over_network() ? 8 : 4) * mib);
     world.barrier();
   });
 }
@@ -246,8 +223,8 @@ TEST(Machine, AForkedChildGetsAnErrorAndItsParentIsUnharmed) {
         throws([&] { world->abort(); }, ErrorCode::forked);
         pending = {};
         world.reset();
-        // The child may have a job of its own.
-        on_threads(2, check_works);
+        // The child may have a job of its own, except through UCX.
+        if (!over_ucx()) on_threads(2, check_works);
       });
     }
     pending.wait();

@@ -1,1 +1,3 @@
-shoal_test(hosts SOURCES faults_test.cpp jobs_test.cpp USES test_support shoal_transport)
+shoal_test(hosts
+           SOURCES faults_test.cpp frames_test.cpp jobs_test.cpp lines_test.cpp start_test.cpp
+           USES test_support test_programs shoal_transport)

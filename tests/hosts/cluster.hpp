@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/mount.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -58,7 +59,6 @@ class Cluster {
     int networks = 1;  // Network n is every host's "eth<n>".
     bool ipv6 = false;
   };
-  using Rank = std::function<void(const Job::Self&)>;
 
   // Runs `body` in a process of its own, which stays with the bridges.
   static void with(Shape shape, const std::function<void(const Cluster&)>& body) {
@@ -80,6 +80,9 @@ class Cluster {
   // The bridge's end of a host's link.
   static std::string port(int host, int network = 0) { return text("h", host, "n", network); }
 
+  // For `nsenter --net`, while the cluster lasts.
+  std::string path_of(int host) const { return text("/proc/", owner_, "/fd/", hosts_.at(host)); }
+
   void on_host(int host, const std::function<void()>& action) const {
     enter(hosts_.at(host));
     action();
@@ -87,9 +90,10 @@ class Cluster {
   }
 
   // Starts a process for each rank in its host, with no more than the four usual variables.
-  Job launch(const Placement& placement, const Rank& body) const {
+  Job launch(const Placement& placement, const Job::Rank& body) const {
     return {static_cast<int>(placement.size()), [&](const Job::Self& self) {
               enter(hosts_.at(placement[self.rank]));
+              if (over_ucx()) show_interfaces();
               set_variable("RANK", self.rank);
               set_variable("WORLD_SIZE", self.size);
               setenv("MASTER_ADDR", address(placement[0]).c_str(), 1);
@@ -143,12 +147,17 @@ class Cluster {
     const std::string user = text("0 ", geteuid(), " 1");
     return unshare(CLONE_NEWUSER | CLONE_NEWNET) == 0 && write_file("/proc/self/uid_map", user);
   }
+  // UCX finds them in sysfs, which shows the namespace of whoever mounted it.
+  static void show_interfaces() {
+    checked(unshare_mounts() ? mount("none", "/sys", "sysfs", 0, nullptr) : -1, "mount sysfs");
+  }
   static int this_namespace() {
     return checked(open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC), "open a namespace");
   }
   static void enter(int network) { checked(setns(network, CLONE_NEWNET), "setns"); }
 
   Shape shape_;
+  pid_t owner_ = getpid();
   int bridges_;
   std::vector<int> hosts_;
 };

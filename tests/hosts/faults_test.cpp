@@ -1,74 +1,39 @@
-// Ranks, links and clients that misbehave between hosts, and damaged streams of frames.
+// Ranks, links and clients that misbehave between hosts.
 #include <arpa/inet.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
-#include <cstring>
-#include <random>
 
 #include "hosts/cluster.hpp"
-#include "transport/net/connection.hpp"
+#include "hosts/frames.hpp"
+#include "support/checks.hpp"
 
 namespace shoal::test {
 namespace {
 
-using detail::Frame;
-using Kind = Frame::Kind;
-
-template <class T>
-std::string bytes_of(const T& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
-}
-
-void check_kill(const Placement& placement, int victim, bool forks, const Options& options = {}) {
+void check_kill(const Placement& placement, int victim, Remains remains,
+                const Options& options = {}) {
   Cluster::with({.hosts = 4}, [&](const Cluster& cluster) {
-    const Meeting busy;
-    const Meeting killed;
-    const Meeting over;
-    Job job = cluster.launch(placement, [&](const Job::Self& self) {
-      const Communicator world = init(options);
-      const Trial trial({.count = 300'000, .floats = Floats::exact}, world);
-      const auto work = [&] {
-        trial.start(world);
-        // By now the rank has connections for a child to inherit.
-        if (self.rank == victim && forks && fork() == 0) {
-          eventually([&] { return over.arrivals() > 0; }, 60s);
-          _exit(0);
-        }
-        for (busy.arrive();; trial.check()) trial.start(world);
-      };
-      EXPECT_TRUE(throws(work, ErrorCode::peer_died, {rank_name(victim) + " died"}));
-      EXPECT_LT(killed.seconds_since_last_arrival(), 2);
-      trial.check_guards();
-
-      std::vector<int> expected = {0, 1, 2, 3};
-      std::erase(expected, victim);
-      const Communicator survivors = world.shrink();
-      EXPECT_EQ(survivors.world_ranks(), expected);
-      check_briefly(survivors);
-    });
-    busy.wait(4);
-    sleep_for(20ms);
-    killed.arrive();
-    job.kill(victim);
-    job.finish();
-    over.arrive();
+    check_survivors(
+        {victim, remains, {.count = 300'000, .floats = Floats::exact}},
+        [&](const Job::Rank& rank) { return cluster.launch(placement, rank); },
+        [&](const Job::Self& /*self*/) { return init(options); });
   });
 }
 
 TEST(RemoteDeath, SurvivorsNameTheKilledRankAndShrink) {
-  check_kill({0, 0, 1, 1}, 3, false);
-  check_kill({0, 1, 2, 1}, 0, false);
+  check_kill({0, 0, 1, 1}, 3, Remains::none);
+  check_kill({0, 1, 2, 1}, 0, Remains::zombie);
 }
 
 TEST(RemoteDeath, SurvivorsNameTheKilledRankAndNotTheirNeighbourInARing) {
-  check_kill({0, 1, 2, 3}, 1, false, {.algorithm = "ring"});
+  check_kill({0, 1, 2, 3}, 1, Remains::none, {.algorithm = "ring"});
 }
 
 TEST(RemoteDeath, IsSeenWhileTheRanksForkedChildLives) {
-  check_kill({0, 1, 2, 3}, 2, true);
-  check_kill({0, 1, 0, 1}, 0, true);
+  check_kill({0, 1, 2, 3}, 2, Remains::forked_child);
+  check_kill({0, 1, 0, 1}, 0, Remains::forked_child);
 }
 
 TEST(RemoteDeath, IsSeenByRanksThatNeverExchangedAMessageWithIt) {
@@ -141,6 +106,24 @@ TEST(RemoteMismatch, IsNamedOnEveryRank) {
     check({.count = 1000, .type = DataType::int32}, {"x float32", "x int32"});
     check({.count = 1000, .op = Reduce::max}, {"sum", "max"});
     check({.collective = Collective::broadcast, .count = 1000}, {"all_reduce", "broadcast"});
+  });
+}
+
+TEST(RemoteMismatch, WhoseMessageComesAfterTheGroupsEndIsAWarning) {
+  Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
+    Job job = cluster.launch({0, 1}, [&](const Job::Self& self) {
+      const Communicator world = init();
+      // Both are the root, so neither waits.
+      if (self.rank == 1) world.barrier();
+      std::array data = {0};
+      world.subgroup({0, 1}, {.name = "pair"}).broadcast(data, self.rank);
+      if (self.rank == 0) world.barrier();
+      world.barrier();
+    });
+    job.finish();
+    for (const int rank : {0, 1}) {
+      EXPECT_TRUE(contains(job.log(rank), {"warn", "broadcast #1", "pair", "root 0", "root 1"}));
+    }
   });
 }
 
@@ -223,6 +206,30 @@ TEST(Link, CutDuringACollectiveIsNamedWithinTheKeepAliveLimit) { check_cut(true)
 
 TEST(Link, CutWhileIdleIsNamedWithinTheKeepAliveLimit) { check_cut(false); }
 
+// Ranks that reach each other over TCP, with UCX told to use a device that leads nowhere.
+TEST(Link, ThatUcxCannotUseIsNamedThoughThePeerLives) {
+  setenv("SHOAL_TRANSPORT", "ucx", 1);
+  setenv("UCX_TLS", "tcp", 1);
+  setenv("UCX_NET_DEVICES", "lo", 1);
+  Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
+    const Meeting failed;
+    const auto rank = [&](const Job::Self& /*self*/) {
+      std::optional<Communicator> world;
+      try {
+        world = init();
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::unsupported) throw;
+        GTEST_SKIP() << error.what();
+      }
+      // Whoever gives up first hangs up on the other.
+      if (throws([&] { world->barrier(); }, ErrorCode::peer_died, {"UCX_NET_DEVICES"}))
+        failed.arrive();
+      EXPECT_TRUE(eventually([&] { return failed.arrivals() > 0; }, 5s));
+    };
+    cluster.launch({0, 1}, rank).finish();
+  });
+}
+
 TEST(Link, ThatLosesPacketsChangesNoResult) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     // At the bridge, where the sender cannot see the drop.
@@ -299,114 +306,15 @@ TEST(Strays, AtARanksListenerAreIgnored) {
       for (const int host : {0, 1}) {
         std::vector<int> ports;
         cluster.on_host(host, [&] { ports = listening_ports(); });
-        ASSERT_EQ(ports.size(), 1U);
-        cluster.on_host(2, [&] { send_strays(cluster.address(host), ports[0]); });
+        // UCX's TCP transport has a port of its own.
+        ASSERT_EQ(ports.size(), over_ucx() ? 2U : 1U);
+        for (const int port : ports)
+          cluster.on_host(2, [&] { send_strays(cluster.address(host), port); });
       }
       sent.arrive();
     }
     job.finish();
   });
-}
-
-// Gives out a stream in pieces of random sizes.
-class Tape : public detail::Wire {
- public:
-  Tape(std::string_view bytes, std::uint64_t seed) : rest(bytes), random_(seed) {}
-
-  std::size_t read(std::span<const iovec> pieces) override {
-    const std::size_t most = random_() % (std::size_t{2} << random_() % 16);
-    std::size_t moved = 0;
-    for (const iovec& piece : pieces) {
-      moved += rest.copy(static_cast<char*>(piece.iov_base), std::min(piece.iov_len, most - moved),
-                         moved);
-    }
-    rest.remove_prefix(moved);
-    return moved;
-  }
-  std::size_t write(std::span<const iovec> /*pieces*/) override { return 0; }
-  void watch_room(bool /*wanted*/) override {}
-  bool has_delivered() override { return true; }
-  void check_pulse(detail::Clock::time_point /*now*/) override {}
-
-  std::string_view rest;
-
- private:
-  std::mt19937_64 random_;
-};
-
-// Writes the frames that it is given back into a stream.
-struct Recorder final : detail::Connection::Listener {
-  std::byte* begin(detail::Connection& /*connection*/, const Frame& frame) override {
-    if (frame.bytes > 4 * mib) throw std::length_error("a length was not bounded");
-    payload.assign(frame.bytes + guard.size(), guard[0]);
-    return reinterpret_cast<std::byte*>(payload.data());
-  }
-  void end(detail::Connection& /*connection*/, const Frame& frame) override {
-    EXPECT_TRUE(payload.ends_with(guard));
-    stream += bytes_of(frame) + payload.substr(0, frame.bytes);
-  }
-
-  const std::string guard = std::string(64, '#');
-  std::string payload;
-  std::string stream;
-};
-
-// The rules of the format, stated apart from the decoder.
-bool is_legal(const Frame& frame) {
-  if (frame.kind > Kind::farewell || frame.lane > 8 || frame.unused != 0) return false;
-  if (frame.kind == Kind::greeting) return frame.bytes == sizeof(detail::Greeting);
-  if (frame.kind == Kind::report && frame.bytes == sizeof(detail::Report)) return true;
-  if (frame.kind != Kind::data) return frame.bytes == 0;
-  return frame.bytes <= 4 * mib && frame.signature.collective() <= Collective::recv &&
-         frame.signature.type() <= DataType::boolean;
-}
-
-// Up to eight frames, of which about one in ten is damaged.
-std::string random_stream(std::mt19937_64& random) {
-  std::string stream;
-  for (std::size_t frames = 1 + random() % 8; frames > 0; --frames) {
-    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 7),
-                .lane = static_cast<std::uint8_t>(random() % 9),
-                .group = random()};
-    if (frame.kind == Kind::greeting) frame.bytes = sizeof(detail::Greeting);
-    if (frame.kind == Kind::report) frame.bytes = random() % 2 * sizeof(detail::Report);
-    if (frame.kind == Kind::data) frame.bytes = random() % (std::size_t{1} << random() % 16);
-    std::string header = bytes_of(frame);
-    if (random() % 10 == 0) header[random() % header.size()] = static_cast<char>(random());
-    stream += header;
-    for (std::size_t i = 0; i < frame.bytes; i += 8)
-      stream += bytes_of(random()).substr(0, frame.bytes - i);
-  }
-  if (random() % 4 == 0) stream.resize(random() % stream.size());
-  return stream;
-}
-
-TEST(Frames, ArriveWholeUpToTheFirstIllegalHeaderHoweverTheStreamIsCut) {
-  int refused = 0;
-  for (std::uint64_t seed = 0; seed < 4000; ++seed) {
-    std::mt19937_64 random(seed);
-    const std::string stream = random_stream(random);
-    std::size_t whole = 0;
-    bool legal = true;
-    for (Frame frame{}; legal && whole + sizeof frame <= stream.size();) {
-      std::memcpy(&frame, &stream[whole], sizeof frame);
-      legal = is_legal(frame);
-      const auto header = std::as_bytes(std::span(&frame, 1));
-      ASSERT_EQ(Frame::decode(header).has_value(), legal) << "seed " << seed;
-      ASSERT_FALSE(Frame::decode(header.first(random() % sizeof frame)));
-      if (!legal || whole + sizeof frame + frame.bytes > stream.size()) break;
-      whole += sizeof frame + frame.bytes;
-    }
-    refused += legal ? 0 : 1;
-
-    detail::Connection connection(std::make_unique<Tape>(stream, seed));
-    const auto& tape = static_cast<const Tape&>(*connection.wire());
-    Recorder recorder;
-    while (connection.is_open() && !tape.rest.empty()) connection.receive(recorder);
-    ASSERT_EQ(connection.is_open(), legal) << "seed " << seed;
-    ASSERT_TRUE(recorder.stream == stream.substr(0, whole)) << "seed " << seed;
-  }
-  EXPECT_GT(refused, 100);
 }
 
 }  // namespace

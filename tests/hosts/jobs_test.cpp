@@ -1,9 +1,10 @@
-// Sound jobs on several hosts: their results, their starts, and what they put on each network.
+// Sound jobs on several hosts: their results, and what they put on each network.
 #include <algorithm>
 #include <array>
 #include <deque>
 
 #include "hosts/cluster.hpp"
+#include "support/checks.hpp"
 
 namespace shoal::test {
 namespace {
@@ -156,118 +157,9 @@ TEST(Hosts, AHierarchicalAllReduceSendsLittleMoreThanTheMinimum) {
   });
 }
 
-// Rank 0 is not in the first host, and shares its host with a rank that is not next to it.
-void check_start(const Cluster& cluster,
-                 const std::function<Communicator(const Job::Self&)>& join) {
-  const auto rank = [&](const Job::Self& self) {
-    const Communicator world = join(self);
-    EXPECT_EQ(world.rank(), self.rank);
-    EXPECT_EQ(world.size(), self.size);
-    check_briefly(world);
-  };
-  cluster.launch({1, 0, 1, 0}, rank).finish();
-}
-
-void forget_launcher() {
-  for (const char* name : {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}) unsetenv(name);
-}
-
-void check_every_start(const Cluster& cluster) {
-  check_start(cluster, [](const Job::Self& /*self*/) { return init(); });
-  check_start(cluster, [](const Job::Self& self) {
-    forget_launcher();
-    return self.join();
-  });
-  Folder folder;
-  check_start(cluster, [&](const Job::Self& self) {
-    forget_launcher();
-    return init(folder, self.rank, self.size);
-  });
-  const auto server = [&](int host) {
-    return text(R"({"server_id": "s)", host, R"(", "host_ip": ")", cluster.address(host),
-                R"(", "device": [{"device_id": "0", "rank_id": ")", 1 - host,
-                R"("}, {"device_id": "1", "rank_id": ")", 3 - host, R"("}]})");
-  };
-  const std::string table = folder.path("ranks.json");
-  ASSERT_TRUE(write_file(
-      table, text(R"({"status": "completed", "version": "1.0", )",
-                  R"("server_count": "2", "server_list": [)", server(0), ", ", server(1), "]}")));
-  check_start(cluster, [&](const Job::Self& self) {
-    forget_launcher();
-    return init_from_rank_table(table, self.rank);
-  });
-}
-
-TEST(Addresses, EveryWayOfStartingWorksOverIpv4) { Cluster::with({.hosts = 2}, check_every_start); }
-
-TEST(Addresses, EveryWayOfStartingWorksWithOnlyIpv6) {
-  Cluster::with({.hosts = 2, .ipv6 = true}, check_every_start);
-}
-
-TEST(Addresses, ADecoyBridgeIsPassedOverAndTheChoiceIsLogged) {
-  Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
-    for (const int host : {0, 1}) {
-      // The same addresses in every host, listed both before and after the real one.
-      cluster.on_host(host, [&] {
-        configure("ip",
-                  "link add name docker0 up type bridge\n"
-                  "address add 172.17.0.1/16 dev docker0\n"
-                  "link add name port0 up master docker0 type veth peer name port1\n"
-                  "link set dev port1 up\n"
-                  "address add 192.168.7.1/24 dev lo");
-      });
-    }
-    check_every_start(cluster);
-
-    setenv("SHOAL_LOG", "info", 1);
-    Job job = cluster.launch({0, 1}, [](const Job::Self& /*self*/) { check_briefly(init()); });
-    job.finish();
-    for (const int rank : {0, 1}) {
-      EXPECT_TRUE(contains(job.log(rank), {cluster.address(rank), "eth0"}));
-    }
-  });
-}
-
-TEST(Addresses, ARankWithAnotherTokenStaysOutAndIsListedAsMissing) {
+TEST(Hosts, ARankThatWaitsForSecondsUsesUnderTwoPercentOfACore) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
-    const auto rank = [](const Job::Self& self) {
-      setenv("SHOAL_TOKEN", self.rank == 2 ? "theirs" : "ours", 1);
-      EXPECT_TRUE(throws([] { init({.timeout = 1s}); }, ErrorCode::timeout,
-                         {self.rank == 2 ? "rank 0" : "rank 2"}));
-    };
-    cluster.launch({0, 1, 2}, rank).finish();
-  });
-}
-
-TEST(Addresses, AnInterfaceSettingThatMatchesNothingListsTheInterfaces) {
-  Cluster::with({.hosts = 2, .networks = 2}, [](const Cluster& cluster) {
-    const auto rank = [](const Job::Self& /*self*/) {
-      for (const auto& [name, value] :
-           {std::pair("SHOAL_SOCKET_IFNAME", "ib7"), std::pair("SHOAL_BANDWIDTH", "ib7=1Gbit")}) {
-        setenv(name, value, 1);
-        EXPECT_TRUE(
-            throws([] { init(); }, ErrorCode::invalid_argument, {name, "ib7", "eth0", "eth1"}));
-        unsetenv(name);
-      }
-    };
-    cluster.launch({0, 1}, rank).finish();
-  });
-}
-
-TEST(Addresses, AJobInOneHostListensOnNoPortOnceJoined) {
-  Cluster::with({.hosts = 1}, [](const Cluster& cluster) {
-    Folder store;
-    const auto rank = [&](const Job::Self& self) {
-      for (int way = 0; way < 3; ++way) {
-        const Communicator world = way == 0   ? init()
-                                   : way == 1 ? self.join()
-                                              : init(store, self.rank, self.size);
-        world.barrier();
-        EXPECT_EQ(listening_ports(), std::vector<int>()) << "way " << way;
-        world.barrier();
-      }
-    };
-    cluster.launch({0, 0, 0}, rank).finish();
+    cluster.run({0, 1, 2, 0}, check_idle);
   });
 }
 

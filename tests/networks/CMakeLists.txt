@@ -1,22 +1,47 @@
-# Some tests of one host again, over each network. Left out are those that rest on one host's order
-# of rounding, or on seeing a peer's state at once.
-set(api "Async.*:Message*:Collectives.IntegersAre*:Collectives.InputParts*:Split.*")
-set(failures "Mismatch.OfTheCount*:Mismatch.Between*:Abort.Fails*:Abort.Ends*:Leaving.*")
-set(failures_processes "Death.SurvivorsNameTheKilledRankAndShrink:Exit.*")
+# over(TRANSPORT PROGRAM NAME FILTER [LABELS...]) runs some of PROGRAM's tests again on a network.
+function(over transport program name filter)
+  set(test Over.${transport}.${name})
+  if(transport STREQUAL "ucx" AND NOT SHOAL_UCX_INCLUDE_DIR)
+    add_test(NAME ${test} COMMAND ${CMAKE_COMMAND} -E echo "SHOAL_TRANSPORT=ucx: no libucx-dev")
+  else()
+    string(REPLACE ";" ":" filter "${filter}")
+    add_test(NAME ${test} COMMAND ${program}_test --gtest_filter=${filter})
+  endif()
+  set(device lo)
+  if(program STREQUAL "hosts")
+    set(device eth0)
+  endif()
+  set_tests_properties(${test} PROPERTIES
+    ENVIRONMENT "SHOAL_TRANSPORT=${transport};UCX_TLS=tcp;UCX_NET_DEVICES=${device}"
+    SKIP_REGULAR_EXPRESSION "SHOAL_TRANSPORT=ucx: ;the right to make network namespaces"
+    FAIL_REGULAR_EXPRESSION "Running 0 tests"
+    LABELS "${ARGN}")
+endfunction()
+
+# These also run under the sanitizers.
+set(quick_calls Async.* Message* Split.* Collectives.IntegersAre* Collectives.InputParts*)
+set(quick_faults Mismatch.OfTheRoot* Mismatch.IsFound* Abort.Releases* Abort.Fails* Abort.Ends*
+                 Leaving.* Shrink.*)
+# These pass too, but take seconds each.
+set(slow_calls *ForOneToNineRanks *ForManyRanks *WithEveryForcedAlgorithm)
+set(slow_faults RandomCalls.* Timeout.Comes* Timeout.Counts*)
+# It tells algorithms apart by their rounding, and on a network the tests' floats need none.
+set(by_rounding Subgroup.InheritsTheAlgorithm*)
+set(processes Death.SurvivorsNameTheKilledRankAndShrink Death.Reaches* Shrink.CanBe* Exit.*
+              Mismatch.* Machine.AForked* Machine.ARealLimit*)
 
 foreach(transport tcp ucx)
-  foreach(suite api failures failures_processes)
-    set(name Over.${transport}.${suite})
-    if(transport STREQUAL ucx AND NOT SHOAL_UCX_INCLUDE_DIR)
-      add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "SHOAL_TRANSPORT=ucx: no libucx-dev")
-    else()
-      add_test(NAME ${name} COMMAND ${suite}_test --gtest_filter=${${suite}})
-    endif()
-    set_tests_properties(${name} PROPERTIES
-      ENVIRONMENT "SHOAL_TRANSPORT=${transport};UCX_TLS=tcp;UCX_NET_DEVICES=lo"
-      SKIP_REGULAR_EXPRESSION "SHOAL_TRANSPORT=ucx: "
-      FAIL_REGULAR_EXPRESSION "Running 0 tests")
-  endforeach()
+  over(${transport} api quick_calls "${quick_calls}" sanitized)
+  over(${transport} failures quick_faults "${quick_faults}" sanitized)
+  over(${transport} api calls "-${quick_calls};${slow_calls};${by_rounding}")
+  over(${transport} failures faults "-${quick_faults};${slow_faults}")
+  over(${transport} failures_processes processes "${processes}")
 endforeach()
+over(tcp failures_processes groups "Machine.FiveThousand*;Shrink.SurvivorsAgree*")
+
+# TCP meets all of these in tests/hosts.
+set(hosts Hosts.*UnequalAndInterleaved* Hosts.LargeSends* RemoteDeath.* RemoteExit.* RemoteMismatch.*
+          RemoteAbort.* Link.CutDuring* Link.ThatLoses* Strays.*)
+over(ucx hosts hosts "${hosts}")
 
 shoal_test(ucx SOURCES ucx_test.cpp USES shoal ${CMAKE_DL_LIBS})

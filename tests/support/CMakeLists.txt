@@ -1,4 +1,4 @@
-add_library(test_support STATIC machine.cpp ranks.cpp reference.cpp trial.cpp)
+add_library(test_support STATIC checks.cpp machine.cpp ranks.cpp reference.cpp trial.cpp)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(test_support PUBLIC shoal GTest::gtest Threads::Threads)
 target_compile_options(test_support PRIVATE -O1)

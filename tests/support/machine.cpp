@@ -1,7 +1,10 @@
 #include "support/machine.hpp"
 
 #include <netinet/in.h>
+#include <sched.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -34,6 +37,11 @@ std::string link_target(const std::string& path) {
 
 std::string file_for(const std::string& key) {
   return std::to_string(std::hash<std::string>()(key));
+}
+
+bool transport_is(const std::string& name) {
+  const char* transport = std::getenv("SHOAL_TRANSPORT");
+  return transport != nullptr && transport == name;
 }
 
 }  // namespace
@@ -112,6 +120,22 @@ std::vector<std::string> list_folder(const std::string& path) {
 }
 
 void set_variable(const char* name, int value) { setenv(name, std::to_string(value).c_str(), 1); }
+
+bool over_network() { return transport_is("tcp") || over_ucx(); }
+
+bool over_ucx() { return transport_is("ucx"); }
+
+bool unshare_mounts() {
+  return unshare(CLONE_NEWNS) == 0 &&
+         mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0;
+}
+
+void set_limit(int resource, std::size_t value) {
+  rlimit limit{};
+  getrlimit(resource, &limit);
+  limit.rlim_cur = value;
+  checked(setrlimit(resource, &limit), "setrlimit");
+}
 
 std::size_t proc_field(const std::string& path, const std::string& name) {
   const std::string text = read_file(path);

@@ -69,6 +69,13 @@ bool write_file(const std::string& path, const std::string& text);
 std::vector<std::string> list_folder(const std::string& path);
 void set_variable(const char* name, int value);
 
+// Whether the test was started with a setting that puts all ranks on the network.
+bool over_network();
+bool over_ucx();
+// False if this process may not have mounts of its own.
+bool unshare_mounts();
+void set_limit(int resource, std::size_t value);
+
 // A number from a file like /proc/meminfo, as it is written there.
 std::size_t proc_field(const std::string& path, const std::string& name);
 // What each descriptor of a process refers to.

@@ -137,8 +137,7 @@ void Job::Self::die() const {
   std::abort();
 }
 
-Job::Job(int size, const std::function<void(const Self&)>& body)
-    : board_(make_shared_across_fork<Board>()), processes_(size) {
+Job::Job(int size, const Rank& body) : board_(make_shared_across_fork<Board>()), processes_(size) {
   std::fflush(nullptr);
   for (int rank = 0; rank < size; ++rank) {
     Process& process = processes_[rank];

@@ -47,7 +47,9 @@ class Job {
     Job* job;
   };
 
-  Job(int size, const std::function<void(const Self&)>& body);
+  using Rank = std::function<void(const Self&)>;
+
+  Job(int size, const Rank& body);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
   ~Job();

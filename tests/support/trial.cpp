@@ -7,6 +7,8 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "support/machine.hpp"
+
 namespace shoal::test {
 namespace {
 
@@ -26,6 +28,12 @@ void choose_type_and_operator(Case& what) {
   what.type = static_cast<DataType>(mix(what.seed, 1) % data_type_count);
   what.op = static_cast<Reduce>(mix(what.seed, 2) % reduce_count);
   if (!can_reduce(what.type, what.op)) what.op = Reduce::sum;
+}
+
+// The reference adds in rank order, which a network keeps only in the reproducible mode.
+Floats floats_for(const Case& what) {
+  return over_network() && std::getenv("SHOAL_REPRODUCIBLE") == nullptr ? Floats::exact
+                                                                        : what.floats;
 }
 
 }  // namespace
@@ -54,7 +62,7 @@ Trial::Trial(const Case& what, const Communicator& group)
     out = make_buffer(buffers_[1], received_.total);
   }
 
-  const Sequences& sequences = Sequences::of(what.type, what.op, size_, what.floats);
+  const Sequences& sequences = Sequences::of(what.type, what.op, size_, floats_for(what));
   const std::size_t phase = mix(what.seed) >> 32;
   sequences.write(rank_, phase, in.count, static_cast<std::byte*>(in.data));
   std::memcpy(buffers_[0].expected.data(), buffers_[0].memory.get(), buffers_[0].expected.size());

@@ -1,0 +1,116 @@
+// Damaged streams of frames.
+#include "hosts/frames.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <random>
+
+#include "support/ranks.hpp"
+#include "transport/net/connection.hpp"
+
+namespace shoal::test {
+namespace {
+
+// Gives out a stream in pieces of random sizes.
+class Tape : public detail::Wire {
+ public:
+  Tape(std::string_view bytes, std::uint64_t seed) : rest(bytes), random_(seed) {}
+
+  std::size_t read(std::span<const iovec> pieces) override {
+    const std::size_t most = random_() % (std::size_t{2} << random_() % 16);
+    std::size_t moved = 0;
+    for (const iovec& piece : pieces) {
+      moved += rest.copy(static_cast<char*>(piece.iov_base), std::min(piece.iov_len, most - moved),
+                         moved);
+    }
+    rest.remove_prefix(moved);
+    return moved;
+  }
+  std::size_t write(std::span<const iovec> /*pieces*/) override { return 0; }
+  void watch_room(bool /*wanted*/) override {}
+  bool has_delivered() override { return true; }
+  void check_pulse(detail::Clock::time_point /*now*/) override {}
+
+  std::string_view rest;
+
+ private:
+  std::mt19937_64 random_;
+};
+
+// Writes the frames that it is given back into a stream.
+struct Recorder final : detail::Connection::Listener {
+  std::byte* begin(detail::Connection& /*connection*/, const Frame& frame) override {
+    if (frame.bytes > 4 * mib) throw std::length_error("a length was not bounded");
+    payload.assign(frame.bytes + guard.size(), guard[0]);
+    return reinterpret_cast<std::byte*>(payload.data());
+  }
+  void end(detail::Connection& /*connection*/, const Frame& frame) override {
+    EXPECT_TRUE(payload.ends_with(guard));
+    stream += bytes_of(frame) + payload.substr(0, frame.bytes);
+  }
+
+  const std::string guard = std::string(64, '#');
+  std::string payload;
+  std::string stream;
+};
+
+// The rules of the format, stated apart from the decoder.
+bool is_legal(const Frame& frame) {
+  if (frame.kind > Kind::farewell || frame.lane > 8 || frame.unused != 0) return false;
+  if (frame.kind == Kind::greeting) return frame.bytes == sizeof(detail::Greeting);
+  if (frame.kind == Kind::report && frame.bytes == sizeof(detail::Report)) return true;
+  if (frame.kind != Kind::data) return frame.bytes == 0;
+  return frame.bytes <= 4 * mib && frame.signature.collective() <= Collective::recv &&
+         frame.signature.type() <= DataType::boolean;
+}
+
+// Up to eight frames, of which about one in ten is damaged.
+std::string random_stream(std::mt19937_64& random) {
+  std::string stream;
+  for (std::size_t frames = 1 + random() % 8; frames > 0; --frames) {
+    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 7),
+                .lane = static_cast<std::uint8_t>(random() % 9),
+                .group = random()};
+    if (frame.kind == Kind::greeting) frame.bytes = sizeof(detail::Greeting);
+    if (frame.kind == Kind::report) frame.bytes = random() % 2 * sizeof(detail::Report);
+    if (frame.kind == Kind::data) frame.bytes = random() % (std::size_t{1} << random() % 16);
+    std::string header = bytes_of(frame);
+    if (random() % 10 == 0) header[random() % header.size()] = static_cast<char>(random());
+    stream += header;
+    for (std::size_t i = 0; i < frame.bytes; i += 8)
+      stream += bytes_of(random()).substr(0, frame.bytes - i);
+  }
+  if (random() % 4 == 0) stream.resize(random() % stream.size());
+  return stream;
+}
+
+TEST(Frames, ArriveWholeUpToTheFirstIllegalHeaderHoweverTheStreamIsCut) {
+  int refused = 0;
+  for (std::uint64_t seed = 0; seed < 4000; ++seed) {
+    std::mt19937_64 random(seed);
+    const std::string stream = random_stream(random);
+    std::size_t whole = 0;
+    bool legal = true;
+    for (Frame frame{}; legal && whole + sizeof frame <= stream.size();) {
+      std::memcpy(&frame, &stream[whole], sizeof frame);
+      legal = is_legal(frame);
+      const auto header = std::as_bytes(std::span(&frame, 1));
+      ASSERT_EQ(Frame::decode(header).has_value(), legal) << "seed " << seed;
+      ASSERT_FALSE(Frame::decode(header.first(random() % sizeof frame)));
+      if (!legal || whole + sizeof frame + frame.bytes > stream.size()) break;
+      whole += sizeof frame + frame.bytes;
+    }
+    refused += legal ? 0 : 1;
+
+    detail::Connection connection(std::make_unique<Tape>(stream, seed));
+    const auto& tape = static_cast<const Tape&>(*connection.wire());
+    Recorder recorder;
+    while (connection.is_open() && !tape.rest.empty()) connection.receive(recorder);
+    ASSERT_EQ(connection.is_open(), legal) << "seed " << seed;
+    ASSERT_TRUE(recorder.stream == stream.substr(0, whole)) << "seed " << seed;
+  }
+  EXPECT_GT(refused, 100);
+}
+
+}  // namespace
+}  // namespace shoal::test
