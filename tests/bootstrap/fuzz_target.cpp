@@ -30,7 +30,7 @@ void check_packet(std::string_view bytes) {
   }
   const auto field = [&](int index) { return word_at<std::uint32_t>(bytes, 8 + 4 * index); };
   const std::uint32_t kind = field(1), rank = field(2), size = field(3), code = field(4);
-  const bool valid = kind <= 9 && rank < size && size <= 65536 && code >= 1 && code <= 9 &&
+  const bool valid = kind <= 10 && rank < size && size <= 65536 && code >= 1 && code <= 9 &&
                      field(5) == bytes.size() - 32;
   require(packet.has_value() == valid, "a packet decodes just when all its fields are in range");
   if (!packet) return;
