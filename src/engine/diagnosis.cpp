@@ -50,7 +50,7 @@ bool Diagnosis::is_needed(int rank) const {
     const Post* post = mailbox_.post_of(rank);
     // A copy that does not show the end may be old. If that rank is needed, another waits for it.
     if (mailbox_.is_remote(rank) && (post == nullptr || !(post->retired || post->failed())))
-      return rank == awaited_;
+      return rank == awaited_ || went_before_the_barrier(rank);
     return post == nullptr || post->history.finished() < history_.started();
   }
   if (transfer_->peer != any_source) return transfer_->peer == rank;
@@ -58,6 +58,16 @@ bool Diagnosis::is_needed(int rank) const {
     if (other != mailbox_.rank() && !has_closed(other)) return false;
   }
   return true;
+}
+
+// Nobody leaves a barrier before all have come. This matters in `shrink`, where those who saw the
+// rank go have made another group, and so will never wait for it in this one.
+bool Diagnosis::went_before_the_barrier(int rank) const {
+  if (awaited_ < 0 || !in_collective()) return false;
+  if (history_.call(history_.started())->collective() != Collective::barrier) return false;
+  if (!mailbox_.is_remote(awaited_)) return mailbox_.post_of(awaited_) == nullptr;
+  return mailbox_.exchange()->was_absent_after(mailbox_.post().id, mailbox_.world_rank(awaited_),
+                                               mailbox_.world_rank(rank));
 }
 
 Error Diagnosis::death_of(int rank) const {

@@ -45,6 +45,7 @@ class Diagnosis {
   Life life_of(int rank) const { return mailbox_.life_of(rank); }
   bool has_closed(int rank) const;
   bool is_needed(int rank) const;
+  bool went_before_the_barrier(int rank) const;
   std::string title() const;
   Error death_of(int rank) const;
   std::optional<Error> find_death() const;

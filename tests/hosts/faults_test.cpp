@@ -52,6 +52,32 @@ TEST(RemoteDeath, IsSeenByRanksThatNeverExchangedAMessageWithIt) {
   });
 }
 
+// As in a shrink by the one survivor that has missed a death, which the others never join.
+TEST(RemoteDeath, EndsABarrierThatWaitsForAnotherRankWhoNeverComes) {
+  Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
+    for (const Placement& placement : {Placement{0, 1, 2}, {0, 0, 1}}) {
+      for (const int victim : {1, 2}) {
+        const Meeting failed;
+        const auto rank = [&](const Job::Self& self) {
+          const Communicator world = init({.timeout = 5s});
+          run_case(world, {.collective = Collective::all_to_all});
+          world.barrier();
+          if (self.rank == victim) {
+            sleep_for(100ms);
+            self.die();
+          }
+          if (self.rank != 0) return failed.wait();
+          const Communicator group = world.subgroup({0, 1, 2}, {.algorithm = "mesh"});
+          EXPECT_TRUE(throws([&] { group.barrier(); }, ErrorCode::peer_died,
+                             {rank_name(victim) + " died"}));
+          failed.arrive();
+        };
+        cluster.launch(placement, rank).finish();
+      }
+    }
+  });
+}
+
 TEST(RemoteExit, WhatTheRankSentArrivesAndThenItHasLeft) {
   Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
     // Slow, so that much is still on its way when the send returns.

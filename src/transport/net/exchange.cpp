@@ -195,6 +195,7 @@ void Exchange::end(Line& line, const Frame& frame) {
   if (frame.kind == Kind::report) {
     Contact& contact = party.contacts[line.peer];
     contact.probed = false;
+    if (frame.bytes == 0) contact.absent_at = contact.probed_at;
     // Reports may overtake each other on two lines, but nothing undoes an end.
     const bool has_ended =
         contact.report && (contact.report->failure_code != 0 || contact.report->retired != 0);
@@ -246,10 +247,11 @@ void Exchange::send_report(Line& line, std::uint64_t group) {
 void Exchange::probe(std::uint64_t group, int peer) {
   const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex_);
-  bool& probed = parties_[group].contacts[peer].probed;
-  if (probed) return;
+  Contact& contact = parties_[group].contacts[peer];
+  if (contact.probed) return;
+  contact.probed_at = Clock::now();
   if (Line* line = switchboard_.any_line(peer)) line->send({.kind = Kind::probe, .group = group});
-  probed = true;
+  contact.probed = true;
 }
 
 void Exchange::announce(const Post& post, std::span<const int> peers) try {
@@ -273,6 +275,11 @@ std::unique_ptr<Report> Exchange::take_report(std::uint64_t group, int peer) {
                                    contact.report->messages_sent.begin(), std::greater_equal()) ||
                         switchboard_.life_of(peer, Clock::now()) != Life::alive;
   return believed ? std::move(contact.report) : nullptr;
+}
+
+bool Exchange::was_absent_after(std::uint64_t group, int peer, int gone) {
+  const std::lock_guard lock(mutex_);
+  return parties_[group].contacts[peer].absent_at > switchboard_.ended_at(gone);
 }
 
 std::optional<Signature> Exchange::unread(std::uint64_t group, int peer) {

@@ -48,6 +48,8 @@ class Exchange final : private Switchboard::Client {
     std::array<std::uint64_t, most_paths> messages_arrived{};
     std::unique_ptr<Report> report;
     bool probed = false;  // And not yet answered.
+    Clock::time_point probed_at;
+    Clock::time_point absent_at;  // At this time or later, it had not created the group.
   };
 
   // `remote` are the ranks that only the network reaches. The doorbell rings when anything moves.
@@ -76,6 +78,8 @@ class Exchange final : private Switchboard::Client {
   void announce(const Post& post, std::span<const int> peers);
   // The peer's newest report, once, and only after all that it sent before has arrived.
   std::unique_ptr<Report> take_report(std::uint64_t group, int peer);
+  // Whether the peer has said that it lacked the group at a time when `gone` had already gone.
+  bool was_absent_after(std::uint64_t group, int peer, int gone);
   // The signature of a collective's message that nobody has taken, if any.
   std::optional<Signature> unread(std::uint64_t group, int peer);
 

@@ -57,8 +57,8 @@ class Switchboard final : private Connection::Listener {
   // Whether all that was sent has reached its host, leaving out peers never heard from if asked.
   bool has_delivered(bool known_peers_only);
 
-  // Whether the peer has answered, as opposed to being unknown so far.
-  bool has_heard(int peer) const { return peers_[peer].heard; }
+  // Of a peer that has gone: when that was noticed.
+  Clock::time_point ended_at(int peer) const { return peers_[peer].ended_at; }
   Life life_of(int peer, Clock::time_point now);
   std::string cause_of_death(int peer) const;
 
