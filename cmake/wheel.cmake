@@ -11,5 +11,16 @@ set_target_properties(shoal PROPERTIES INSTALL_RPATH "$ORIGIN")
 target_link_options(shoal PRIVATE LINKER:--disable-new-dtags)
 target_link_options(shoal_cli PRIVATE LINKER:--disable-new-dtags)
 
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 2.13 CONFIG REQUIRED)
+# NO_EXTRAS and -O1 keep the build short. Plans are cached, so no call spends long in here.
+pybind11_add_module(shoal_python NO_EXTRAS python/core/module.cpp)
+target_compile_options(shoal_python PRIVATE -O1)
+target_link_libraries(shoal_python PRIVATE shoal)
+set_target_properties(shoal_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN/lib")
+# RPATH lets conda's Python supply its own C++ library, which a later `import torch` needs.
+target_link_options(shoal_python PRIVATE LINKER:--disable-new-dtags)
+install(TARGETS shoal_python LIBRARY DESTINATION .)
+
 install(CODE "set(program $<TARGET_FILE:shoal_cli>)")
 install(SCRIPT cmake/bundle.cmake)

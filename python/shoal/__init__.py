@@ -1,19 +1,43 @@
-"""Shoal: fast collective communication.
+"""Shoal: fast collective communication, and distributed tensors.
 
-Importing this package needs no PyTorch. `torch.distributed` finds the backend "shoal" by itself.
+Only `DistTensor`, `distribute` and `fused` need PyTorch. `torch.distributed` finds the backend
+"shoal" by itself.
 """
 
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["PREFIX"]
+if TYPE_CHECKING:
+    from shoal._layouts import Layout, LayoutError, Mesh
+    from shoal._plans import Plan, infer, policy, register_rule
+    from shoal._tensor import DistTensor as DistTensor
+    from shoal._tensor import distribute as distribute
+
+__all__ = ["PREFIX", "Layout", "LayoutError", "Mesh", "Plan", "infer", "policy", "register_rule"]
 
 PREFIX: Path = Path(__file__).resolve().parent
 """The installed tree: the command in `bin`, the C++ headers in `include`, and `lib`."""
 
+# Each is imported on first use, so that the command and the backend start quickly.
+_HOMES = {
+    **dict.fromkeys(("Layout", "LayoutError", "Mesh"), "shoal._layouts"),
+    **dict.fromkeys(("Plan", "infer", "policy", "register_rule"), "shoal._plans"),
+    **dict.fromkeys(("DistTensor", "distribute"), "shoal._tensor"),
+}
 
-def __getattr__(name: str) -> str:
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return globals().setdefault(name, getattr(import_module(_HOMES[name]), name))
+    if name == "fused":
+        return import_module("shoal.fused")
     if name == "__version__":
         from importlib.metadata import version
 
         return version("shoal")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -12,6 +12,9 @@ from ranks import ROOT, command
 
 SYSTEM = re.compile(r"(linux-vdso|.*ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+))\.so")
 BUILD = ["--config-settings", "build-dir=build/wheel"]
+INFERENCE = """from shoal import *
+layout = Mesh((2, 4), ("dp", "tp")).layout("dp", "tp")
+print(infer("topk", [((8, 16), layout)], k=2).outputs[0].tensor_map)"""
 
 
 class Environment:
@@ -54,7 +57,7 @@ def installed(tmp_path_factory):
 def check_whole(environment):
     prefix = environment.path("prefix")
     assert prefix.is_relative_to(environment.folder)
-    for name in ("py.typed", "include/shoal/shoal.hpp", "pytorch/adapter/module.cpp"):
+    for name in ("py.typed", "_core.pyi", "include/shoal/shoal.hpp", "pytorch/adapter/module.cpp"):
         assert (prefix / name).is_file()
     for binary in ("bin/shoal", "lib/libshoal.so"):
         for line in command("ldd", prefix / binary, env=environment.variables).stdout.splitlines():
@@ -62,6 +65,7 @@ def check_whole(environment):
             assert SYSTEM.match(name) or Path(rest[1]).resolve().parent == prefix / "lib", line
     version = environment.run("python", "-c", "import shoal; print(shoal.__version__)").stdout
     assert environment.run("shoal", "--version").stdout == f"shoal {version}"
+    assert environment.run("python", "-c", INFERENCE).stdout == "(1, -1)\n"
     environment.run("shoal", "bench", "-n", "2", "-b", "64", "-e", "64")
 
 
@@ -84,6 +88,12 @@ def test_the_package_depends_on_nothing(installed):
     assert installed.run("python", "-c", listing).stdout == "shoal\n"
     refusal = installed.run("shoal", "build-torch", status=1)
     assert refusal.stderr == "shoal: cannot build the PyTorch backend: No module named 'torch'\n"
+
+
+def test_pytorch_imports_after_the_layouts():
+    """Whichever comes first chooses the C++ library, and conda's PyTorch needs conda's."""
+    program = "import shoal, sys; shoal.Mesh; assert 'torch' not in sys.modules; import torch"
+    command(sys.executable, "-c", program)
 
 
 def test_a_program_builds_against_the_printed_paths(installed, tmp_path):
