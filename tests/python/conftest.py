@@ -9,7 +9,7 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 # Gloo, where a test compares with it, stays on this machine.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-pytest.register_assert_rewrite("ranks", "values")
+pytest.register_assert_rewrite("layouts", "ranks", "values")
 
 from ranks import EXAMPLES, command  # noqa: E402
 

@@ -1,0 +1,148 @@
+"""What is no operator: a tensor's description, its values as Python's, and its gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from shoal._layouts import LayoutError
+from shoal._tensor.calls import first_spec
+from shoal._tensor.dispatch import HANDLERS, Function, handles
+from shoal._tensor.routes import route
+from shoal._tensor.spec import Spec
+from shoal._tensor.tensor import DistTensor, local_of, parts_of, wrap
+
+
+@handles(
+    """size dim ndim ndimension numel nelement nbytes stride storage_offset is_contiguous __len__
+    is_same_size __dir__ _has_compatible_shallow_copy_type _base _is_view"""
+)
+def _of_the_whole(func: Function, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+@handles(
+    """device get_device is_cpu is_cuda is_xpu is_mps is_meta is_sparse is_sparse_csr is_quantized
+    is_mkldnn is_nested is_floating_point is_complex is_signed is_conj is_neg is_inference
+    is_pinned is_shared element_size itemsize result_type requires_grad is_leaf grad_fn output_nr
+    retain_grad retains_grad _version data_ptr untyped_storage record_stream
+    new_empty new_zeros new_ones new_full new_tensor"""
+)
+def _of_the_local(func: Function, *args: Any, **kwargs: Any) -> Any:
+    return func(*(x._local if isinstance(x, DistTensor) else x for x in args), **kwargs)
+
+
+@handles("requires_grad_ detach_ share_memory_")
+def _on_the_local(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any) -> DistTensor:
+    func(tensor._local, *args, **kwargs)
+    return tensor
+
+
+@handles("item tolist numpy __array__ __bool__ __int__ __float__ __complex__ __index__ is_nonzero")
+def _as_python(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any) -> Any:
+    """These ask for the whole value as plainly as `full` does."""
+    return func(route(tensor._spec, tensor._spec.whole).run(local_of(tensor)), *args, **kwargs)
+
+
+def _local_part(value: Tensor, spec: Spec) -> Tensor:
+    """Of a plain or distributed value, in this layout."""
+    local, source = parts_of(value, spec)
+    if source.shape != spec.shape:
+        raise LayoutError(f"a tensor of {tuple(spec.shape)} is needed, not {tuple(source.shape)}")
+    return route(source, source.laid_out(spec.layout)).run(local)
+
+
+def _as_gradient(local: Tensor | None, of: DistTensor) -> DistTensor | None:
+    return None if local is None else wrap(local, of._spec.settled)
+
+
+@handles("grad _grad", Tensor)
+def _get_gradient(func: Function, tensor: DistTensor) -> DistTensor | None:
+    return _as_gradient(tensor._local.grad, tensor)
+
+
+def _set_gradient(func: Function, tensor: Tensor, value: Tensor | None = None) -> None:
+    tensor._local.grad = None if value is None else _local_part(value, tensor._spec.settled)
+
+
+@handles("data", Tensor)
+def _get_data(func: Function, tensor: DistTensor) -> DistTensor:
+    data = wrap(tensor._local.data, tensor._spec)
+    data._origin = tensor._origin
+    return data
+
+
+def _set_data(func: Function, tensor: DistTensor, value: Tensor) -> None:
+    tensor._local.data = _local_part(value, tensor._spec)
+    # C++ reads the wrapper's own type and device, as when optimisers group their parameters.
+    with torch._C.DisableTorchFunctionSubclass():
+        func(tensor, wrap(tensor._local, tensor._spec))
+
+
+HANDLERS[Tensor.grad.__set__] = HANDLERS[Tensor.grad.__delete__] = _set_gradient
+HANDLERS[Tensor.data.__set__] = _set_data
+HANDLERS[Tensor.requires_grad.__set__] = _of_the_local
+
+
+@handles("register_hook")
+def _register_hook(func: Function, tensor: DistTensor, hook: Callable[[Tensor], Any]) -> Any:
+    spec = tensor._spec.settled
+
+    def on_local(gradient: Tensor) -> Tensor | None:
+        changed = hook(wrap(gradient, spec))
+        return None if changed is None else _local_part(changed, spec)
+
+    return tensor._local.register_hook(on_local)
+
+
+@handles("register_post_accumulate_grad_hook")
+def _register_late_hook(func: Function, tensor: DistTensor, hook: Callable[[Tensor], Any]) -> Any:
+    return tensor._local.register_post_accumulate_grad_hook(lambda _: hook(tensor))
+
+
+def _locals(tensors: Any) -> Any:
+    return tree_map_only(DistTensor, local_of, tensors)
+
+
+def _seeds(outputs: Any, gradients: Any) -> list[Tensor | None]:
+    """The local gradients that a backward pass starts from."""
+    if gradients is None or isinstance(gradients, Tensor):
+        gradients = [gradients] * len(outputs)
+    seeds = []
+    for output, gradient in zip(outputs, gradients, strict=True):
+        if gradient is None and isinstance(output, DistTensor):
+            if output.numel() != 1:
+                raise RuntimeError("grad can be implicitly created only for scalar outputs")
+            gradient = torch.ones_like(output._local)
+        elif isinstance(output, DistTensor):
+            gradient = _local_part(gradient, output._spec.settled)
+        elif isinstance(gradient, DistTensor):
+            gradient = _local_part(gradient, first_spec([gradient]).whole)
+        seeds.append(gradient)
+    return seeds
+
+
+@handles("backward", Tensor)
+def _backward(func: Function, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
+    _backward_of_many(torch.autograd.backward, [tensor], gradient, **options)
+
+
+@handles("backward", torch.autograd)
+def _backward_of_many(
+    func: Function, tensors: Any, grad_tensors: Any = None, **options: Any
+) -> None:
+    func(_locals(tensors), _seeds(tensors, grad_tensors), **_locals(options))
+
+
+@handles("grad", torch.autograd)
+def _grad(
+    func: Function, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
+) -> Any:
+    found = func(_locals(outputs), _locals(inputs), _seeds(outputs, grad_outputs), **options)
+    return tuple(
+        _as_gradient(gradient, of) if isinstance(of, DistTensor) else gradient
+        for gradient, of in zip(found, inputs, strict=True)
+    )

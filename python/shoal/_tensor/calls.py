@@ -1,0 +1,216 @@
+"""A plan of the library's, made ready for one rank and cached."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal._layouts import LayoutError, adopt, tensor_spec
+from shoal._plans import current_policy, on_new_rule, plan_call
+from shoal._tensor import wire
+from shoal._tensor.routes import Route, route
+from shoal._tensor.spec import CACHED, Spec, spec_of, type_name
+from shoal._tensor.tensor import DistTensor, Origin, local_of, parts_of, wrap
+
+# An operator may widen these, and partial sums that wrap or saturate do not survive that.
+_NARROW = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
+
+
+class Merge:
+    """The all-gather of the summaries of rows that lie along `dims`."""
+
+    def __init__(self, spec: Spec, dims: list[int], axes: list[int], count: int, size: int) -> None:
+        self.spec, self.dims, self.count, self.summary_bytes = spec, dims, count, size
+        self.needed = bool(axes)
+        self.shards = spec.group(axes)
+        self.ranks = tuple(sorted(self.shards))
+        self.position = self.shards.index(spec.rank)
+        self._order = [self.ranks.index(rank) for rank in self.shards]
+
+    @functools.cached_property
+    def lengths(self) -> list[int]:
+        """Of each shard of a row."""
+        return [self.spec.row_length(self.dims, rank) for rank in self.shards]
+
+    @property
+    def length(self) -> int:
+        return sum(self.lengths)
+
+    def exchange(self, summary: Tensor) -> Tensor:
+        """Every shard's summary, stacked in order."""
+        flat = wire.all_gather(summary.contiguous().view(-1), self.ranks)
+        stacked = flat.resize_(len(self.ranks), *summary.shape)
+        return stacked if self.shards == self.ranks else stacked[self._order]
+
+    def gather(self, *fields: Tensor, varying: bool) -> tuple[Tensor, ...]:
+        """The same for each of some fields, in float64, and differentiably. `varying` says that the
+        shards go on to compute different things, and not replicas of one."""
+        summary = torch.stack([field.double() for field in fields])
+        return tuple(_Gather.apply(summary, self, varying).unbind(1))
+
+
+class _Gather(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, summary: Tensor, merge: Merge, varying: bool) -> Tensor:
+        ctx.merge, ctx.varying = merge, varying
+        return merge.exchange(summary)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[misc]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        merge = ctx.merge
+        if not ctx.varying:
+            return gradient[merge.position], None, None
+        by_rank = gradient[[merge.shards.index(rank) for rank in merge.ranks]]
+        own = wire.reduce_scatter(by_rank.contiguous().view(-1), "sum", merge.ranks)
+        return own.view(gradient.shape[1:]), None, None
+
+
+class Call:
+    def __init__(
+        self,
+        rule: str,
+        policy: str,
+        arguments: tuple[tuple[str, Any], ...],
+        *operands: tuple[Spec, torch.dtype],
+    ) -> None:
+        sources = [spec for spec, _ in operands]
+        mesh, self.rank = sources[0].mesh, sources[0].rank
+        tensors = [tensor_spec(spec.shape, spec.layout, type_name(type)) for spec, type in operands]
+        self.core = plan_call(rule, tensors, arguments, policy)
+        facts = self.core.facts()
+        self.inputs, self.outputs = (
+            [spec_of(tuple(each.shape()), adopt(mesh, each.layout()), self.rank) for each in side]
+            for side in (facts["inputs"], facts["outputs"])
+        )
+        self.output = self.outputs[0] if self.outputs else sources[0]
+        self.masked_dimension, self.divisor = facts["masked_dimension"], facts["divisor"]
+        self.ranges = self.core.ranges(self.rank)
+        self.merges = [Merge(self.inputs[0], *merge) for merge in self.core.merges(self.rank)]
+        self.merge = self.merges[0] if self.merges and self.merges[0].needed else None
+        varying = [
+            axis
+            for spec in self.inputs + self.outputs
+            for axis in spec.sharded_axes + spec.partial_axes
+        ]
+        self.routes = [Route(*ends, varying) for ends in zip(sources, self.inputs, strict=True)]
+        self.direct = all(way.direct for way in self.routes)
+        self.keeps_narrow_partial = any(
+            dtype in _NARROW and source.partial_axes and target.partial_axes
+            for (source, dtype), target in zip(operands, self.inputs, strict=True)
+        )
+
+    def bring(self, parts: list[Tensor]) -> list[Tensor]:
+        """The local operands as the plan wants them."""
+        if self.direct:
+            return parts
+        return [way.run(local) for way, local in zip(self.routes, parts, strict=True)]
+
+
+_call = functools.lru_cache(CACHED)(Call)
+on_new_rule.append(_call.cache_clear)
+
+
+def first_spec(tensors: Sequence[Any]) -> Spec:
+    return next(each._spec for each in tensors if type(each) is DistTensor)
+
+
+def plan(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> tuple[Call, list[Tensor]]:
+    """The plan for a call, and its local operands as they lie now."""
+    parts, operands = [], []
+    for tensor in tensors:
+        if type(tensor) is DistTensor:
+            local, spec = local_of(tensor), tensor._spec
+        else:
+            local, spec = parts_of(tensor, first_spec(tensors))
+        parts.append(local)
+        operands.append((spec, local.dtype))
+    return _call(rule, current_policy.get(), tuple(arguments.items()), *operands), parts
+
+
+def prepare(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> tuple[Call, list[Tensor]]:
+    """The plan for a call, and its local operands as the plan wants them."""
+    call, parts = plan(rule, tensors, **arguments)
+    return call, call.bring(parts)
+
+
+def settle(tensor: Tensor) -> Tensor:
+    """Reduces what is partial, if the policy allows."""
+    if type(tensor) is not DistTensor or not tensor._spec.partial_axes:
+        return tensor
+    call, (local,) = prepare("pointwise", [tensor])
+    return wrap(local, call.output)
+
+
+def prepare_arithmetic(
+    rule: str, tensors: Sequence[Tensor], **arguments: Any
+) -> tuple[Call, list[Tensor]]:
+    """As `prepare`, for an operator whose result may have a wider type than an operand."""
+    call, parts = plan(rule, tensors, **arguments)
+    if call.keeps_narrow_partial:
+        settled = [settle(each) if each.dtype in _NARROW else each for each in tensors]
+        return prepare(rule, settled, **arguments)
+    return call, call.bring(parts)
+
+
+def as_view(op: str, local: Tensor, spec: Spec, base: DistTensor, copied: bool) -> DistTensor:
+    """Wraps what torch promises to be a view of `base`."""
+    view = wrap(local, spec)
+    if base._origin or copied:
+        view._origin = base._origin or Origin(op, base._local)
+    return view
+
+
+def writable(tensor: Tensor, beside: Spec) -> tuple[Tensor, Spec]:
+    if type(tensor) is DistTensor and tensor._origin:
+        tensor._origin.refuse_write()
+    return parts_of(tensor, beside)
+
+
+def way_into(op: str, source: Spec, target: Spec) -> Route:
+    """For a result that must be written into an existing tensor."""
+    if source.shape != target.shape:
+        raise LayoutError(
+            f"{op} gives a tensor of {tuple(source.shape)}, "
+            f"which cannot be written into one of {tuple(target.shape)}"
+        )
+    way = route(source, source.laid_out(target.layout))
+    if way.communicates and (policy := current_policy.get()) != "auto":
+        raise LayoutError(
+            f"{op} gives the layout [{source.layout}], but must write into [{target.layout}], and "
+            f'the policy "{policy}" refuses to move a tensor. Do not work in place, or use "auto"'
+        )
+    return way
+
+
+def overwrite(op: str, tensor: Tensor, value: DistTensor) -> Tensor:
+    local, spec = writable(tensor, value._spec)
+    local.copy_(way_into(op, value._spec, spec).run(local_of(value)))
+    return tensor
+
+
+def needs_gradient(*parts: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(p is not None and p.requires_grad for p in parts)
+
+
+def padded(local: Tensor, dims: Sequence[int], value: float) -> Tensor:
+    """Gives one element to each of `dims` that has none. The result stays in the graph, so that a
+    rank with an empty shard takes part in the backward pass."""
+    for dim in dims:
+        if not local.shape[dim]:
+            shape = *local.shape[:dim], 1, *local.shape[dim + 1 :]
+            local = torch.cat([local, local.new_full(shape, value)], dim)
+    return local
+
+
+def memory(local: Tensor | None) -> tuple[int, int, str]:
+    """Of a dense host tensor, for the library's kernels."""
+    if local is None:
+        return 0, 0, "uint8"
+    return local.data_ptr(), local.numel(), type_name(local.dtype)
+
+
+def suits_kernels(local: Tensor) -> bool:
+    return bool(local.is_cpu and local.dtype.is_floating_point and local.dtype.itemsize > 1)

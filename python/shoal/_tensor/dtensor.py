@@ -1,0 +1,93 @@
+"""To and from PyTorch's DTensor, which is slow to import."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from shoal._layouts import LayoutError, Mesh
+from shoal._tensor import wire
+from shoal._tensor.spec import Spec
+from shoal._tensor.tensor import DistTensor
+
+_OPS = {"sum": "sum", "product": "prod", "min": "min", "max": "max"}
+
+
+def _settled(placements: list[Any]) -> list[Any]:
+    return [Replicate() if each.is_partial() else each for each in placements]
+
+
+def _with_a_layout(placements: tuple[Any, ...]) -> list[Any]:
+    """The nearest placements that a layout can describe."""
+    kinds = {type(each) for each in placements if not each.is_partial()}
+    if not kinds <= {Shard, Replicate}:
+        return [Replicate()] * len(placements)
+    ops = {
+        each.reduce_op if type(each) is Partial else "" for each in placements if each.is_partial()
+    }
+    return list(placements) if len(ops) < 2 and ops <= set(_OPS) else _settled(list(placements))
+
+
+def convert_from(tensor: Any) -> DistTensor:
+    if not isinstance(tensor, DTensor):
+        raise LayoutError(f"a DTensor is needed, not {type(tensor).__name__}")
+    grid = tensor.device_mesh
+    names = grid.mesh_dim_names or [f"axis{axis}" for axis in range(grid.ndim)]
+    mesh = Mesh(grid.shape, names, grid.mesh.flatten().tolist())
+    placements = _with_a_layout(tensor.placements)
+    if tuple(placements) != tensor.placements:
+        tensor = tensor.redistribute(placements=placements)
+    placed = dict(zip(names, placements, strict=True))
+    partial = {name: _OPS[each.reduce_op] for name, each in placed.items() if each.is_partial()}
+    layout = mesh.layout(
+        *([name for name in names if placed[name].is_shard(dim)] for dim in range(tensor.ndim)),
+        partial=list(partial),
+        op=next(iter(partial.values()), "sum"),
+    )
+    return DistTensor(tensor.to_local(grad_placements=_settled(placements)), layout, tensor.shape)
+
+
+def _device_mesh(spec: Spec, device_type: str) -> DeviceMesh:
+    mesh = spec.mesh
+    groups = [wire.group_of(spec.group([axis])) for axis in range(len(mesh.shape))]
+    if len(groups) == 1:
+        return DeviceMesh.from_group(groups[0], device_type, mesh_dim_names=mesh.names)
+    ranks = torch.tensor(mesh.ranks, dtype=torch.int).view(mesh.shape)
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=mesh.names)
+
+
+def convert_to(tensor: DistTensor, grid: Any) -> Any:
+    spec, mesh = tensor._spec, tensor._spec.mesh
+    ranks = torch.tensor(mesh.ranks).view(mesh.shape)
+    if any((ranks.diff(dim=axis) < 0).any() for axis in range(ranks.ndim)):
+        raise LayoutError(f"a DTensor needs ranks that ascend along each axis, unlike {mesh!r}")
+    if grid is None:
+        grid = _device_mesh(spec, tensor.device.type)
+    elif grid.mesh.tolist() != ranks.tolist():
+        raise LayoutError(f"{grid} does not have the ranks of {mesh!r}")
+    chunks = mesh.layout(
+        *([mesh.names[axis] for axis in sorted(axes)] for axes in spec.axes),
+        partial=tensor.layout.partial,
+        op=spec.partial_op,
+    )
+    placed = {axis: Shard(dim) for dim, axes in enumerate(spec.axes) for axis in axes}
+    op = next(theirs for theirs, ours in _OPS.items() if ours == spec.partial_op)
+    placed |= dict.fromkeys(spec.partial_axes, Partial(op))
+    placements = [placed.get(axis, Replicate()) for axis in range(ranks.ndim)]
+    return _ToDTensor.apply(tensor.redistribute(chunks).local, grid, placements, spec.shape)
+
+
+class _ToDTensor(torch.autograd.Function):  # type: ignore[misc]
+    """What `from_local` does with the gradient of a partial tensor depends on PyTorch's version."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, grid: Any, placements: list[Any], shape: Any) -> Any:
+        ctx.placements = _settled(placements)
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(local.detach(), grid, placements, shape=shape, stride=stride)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Tensor, None, None, None]:
+        return gradient.redistribute(placements=ctx.placements).to_local(), None, None, None

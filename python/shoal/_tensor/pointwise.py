@@ -1,0 +1,222 @@
+"""Operators that work element by element, in place too, and casts."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shoal._tensor.calls import (
+    as_view,
+    first_spec,
+    needs_gradient,
+    plan,
+    prepare,
+    prepare_arithmetic,
+    settle,
+    way_into,
+    writable,
+)
+from shoal._tensor.dispatch import Function, agreed_randomness, handles
+from shoal._tensor.tensor import DistTensor, local_of, wrap
+
+# Each also stands for its form in place.
+_NOT_LINEAR = """
+    abs absolute acos acosh addcdiv addcmul arccos arccosh arcsin arcsinh arctan arctan2 arctanh
+    asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
+    bitwise_right_shift bitwise_xor ceil celu clamp clamp_max clamp_min clip copysign cos cosh
+    deg2rad digamma elu eq erf erfc erfinv exp exp2 expit expm1 fix float_power floor floor_divide
+    fmax fmin fmod frac gcd ge gelu greater greater_equal gt hardshrink hardsigmoid hardswish
+    hardtanh heaviside hypot i0 isclose isfinite isinf isnan isneginf isposinf lcm ldexp le
+    leaky_relu lerp less less_equal lgamma log log10 log1p log2 logaddexp logaddexp2 logical_and
+    logical_not logical_or logical_xor logit logsigmoid lt masked_fill maximum minimum mish
+    nan_to_num ne nextafter not_equal pow rad2deg reciprocal relu relu6 remainder round rsqrt rsub
+    selu sgn sigmoid sign signbit silu sin sinc sinh softplus softshrink softsign sqrt square tan
+    tanh tanhshrink threshold trunc xlogy
+""".split()
+_OPERATORS = "and or xor lshift rshift floordiv mod pow".split()
+_LINEAR = {
+    "add": "add",
+    "sub": "sub subtract",
+    "mul": "mul multiply",
+    "div": "div divide true_divide",
+    "neg": "neg negative",
+}
+
+
+def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    found = [each for each in args if isinstance(each, Tensor)]
+    if kwargs:
+        # The rule of div takes the numerator first, however the keywords were ordered.
+        names = sorted(kwargs, key=lambda name: name != "input")
+        found += [kwargs[name] for name in names if isinstance(kwargs[name], Tensor)]
+    return found
+
+
+def _call_on(func: Function, parts: list[Tensor], args: Sequence[Any], kwargs: Any) -> Tensor:
+    if len(parts) == len(args) and not kwargs:
+        return func(*parts)
+    supply = iter(parts)
+    args = [next(supply) if isinstance(each, Tensor) else each for each in args]
+    names = sorted(kwargs, key=lambda name: name != "input")
+    named = {n: next(supply) if isinstance(kwargs[n], Tensor) else kwargs[n] for n in names}
+    return func(*args, **named)
+
+
+def _rule_for(rule: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    if rule != "div":
+        return rule
+    numerator = args[0] if args else kwargs["input"]
+    return (
+        rule if isinstance(numerator, Tensor) and not kwargs.get("rounding_mode") else "pointwise"
+    )
+
+
+def elementwise(rule: str, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs and kwargs.get("inplace"):
+        return _in_place(rule, func, *args, **kwargs)
+    call, parts = prepare_arithmetic(_rule_for(rule, args, kwargs), _tensors(args, kwargs))
+    result = _call_on(func, parts, args, kwargs)
+    return result if result is NotImplemented else wrap(result, call.output)
+
+
+def _in_place(rule: str, func: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+    """The first tensor keeps its layout."""
+    tensors = _tensors(args, kwargs)
+    local, spec = writable(tensors[0], first_spec(tensors))
+    call, parts = plan(_rule_for(rule, args, kwargs), tensors)
+    if call.keeps_narrow_partial:
+        call, parts = plan("pointwise", tensors)
+    back = way_into(func.__name__, call.output, spec)
+    parts = call.bring(parts)
+    if not call.routes[0].steps and call.output.layout == spec.layout:
+        _call_on(func, [local, *parts[1:]], args, kwargs)
+    else:
+        if not call.routes[0].steps or needs_gradient(*parts):
+            parts[0] = parts[0].clone()
+        local.copy_(back.run(_call_on(func, parts, args, kwargs)))
+    return tensors[0]
+
+
+def _register(rule: str, names: Sequence[str], in_place: Sequence[str]) -> None:
+    handles(" ".join(names))(functools.partial(elementwise, rule))
+    handles(" ".join(in_place))(functools.partial(_in_place, rule))
+
+
+_register("pointwise", _NOT_LINEAR, [f"{name}_" for name in [*_NOT_LINEAR, "copy", "fill", "zero"]])
+_register(
+    "pointwise",
+    [f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")]
+    + [f"__{name}__" for name in "eq ne lt le gt ge invert rsub rtruediv rdiv".split()],
+    [f"__i{name}__" for name in _OPERATORS],
+)
+for _rule, _names in _LINEAR.items():
+    _register(_rule, _names.split(), [f"{name}_" for name in _names.split()])
+_register("add", ["__add__", "__radd__"], ["__iadd__"])
+_register("sub", ["__sub__"], ["__isub__"])
+_register("mul", ["__mul__", "__rmul__"], ["__imul__"])
+_register("div", ["__div__", "__truediv__"], ["__idiv__", "__itruediv__"])
+
+
+def _operator(rule: str, name: str) -> Function:
+    """The commonest operators skip `__torch_function__`, which costs more than a small add."""
+    func = getattr(Tensor, name)
+
+    @functools.wraps(func)
+    def apply(left: DistTensor, right: Any) -> Any:
+        if isinstance(right, Tensor):
+            call, parts = prepare_arithmetic(rule, (left, right))
+            return wrap(func(*parts), call.output)
+        return func(left, right)
+
+    return apply
+
+
+for _rule, _name in {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}.items():
+    setattr(DistTensor, f"__{_name}__", _operator(_rule, f"__{_name}__"))
+
+
+@handles("constant_", nn.init)
+def _constant(func: Function, tensor: Tensor, val: float) -> Tensor:
+    with torch.no_grad():
+        return tensor.fill_(val)
+
+
+@handles("where")
+def _where(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """With only a condition, it lists indices."""
+    if len(args) + len(kwargs) == 1:
+        return NotImplemented
+    return elementwise("pointwise", func, *args, **kwargs)
+
+
+@handles("clone")
+def _clone(func: Function, input: DistTensor, **kwargs: Any) -> DistTensor:
+    return wrap(func(local_of(input), **kwargs), input._spec)
+
+
+@handles("detach")
+def _detach(func: Function, input: DistTensor) -> DistTensor:
+    return as_view("detach", input._local.detach(), input._spec, input, copied=False)
+
+
+@handles("contiguous positive resolve_conj resolve_neg pin_memory")
+def _same_values(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> DistTensor:
+    local = func(local_of(input), *args, **kwargs)
+    return input if local is input._local else wrap(local, input._spec)
+
+
+@handles(
+    """to type type_as cpu cuda float double half bfloat16 long int short char byte bool cfloat
+    cdouble""",
+    Tensor,
+)
+def _cast(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    args = tuple(each._local if isinstance(each, DistTensor) else each for each in args)
+    if not isinstance(input, DistTensor):
+        return func(input, *args, **kwargs)
+    local = func(local_of(input), *args, **kwargs)
+    if local is input._local:
+        return input
+    if not isinstance(local, Tensor):
+        return local
+    if local.dtype == input.dtype or not input._spec.partial_axes:
+        return wrap(local, input._spec)
+    call, (local,) = prepare("to", [input])
+    return wrap(func(local, *args, **kwargs), call.output)
+
+
+@handles("empty_like zeros_like ones_like full_like")
+def _like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> DistTensor:
+    return wrap(func(input._local, *args, **kwargs), input._spec.settled)
+
+
+@handles("rand_like randn_like randint_like")
+def _random_like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("generator"):
+        return NotImplemented
+    with agreed_randomness(input._spec, input.device):
+        return _like(func, input, *args, **kwargs)
+
+
+@handles("uniform_ normal_", Tensor, nn.init)
+def _random_fill(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    tensor = _tensors(args, kwargs)[0]
+    if kwargs.get("generator") or tensor._spec.partial_axes:
+        return NotImplemented
+    with agreed_randomness(tensor._spec, tensor.device):
+        return _in_place("pointwise", func, *args, **kwargs)
+
+
+@handles("dropout", functional)
+def _dropout(
+    func: Function, input: DistTensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    if not training or p == 0:
+        return input
+    settled = settle(input)
+    with agreed_randomness(settled._spec, input.device):
+        result = wrap(func(local_of(settled), p), settled._spec)
+    return input.copy_(result) if inplace else result

@@ -1,0 +1,87 @@
+"""Matrix products, embeddings and attention."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shoal._tensor.calls import padded, prepare, prepare_arithmetic
+from shoal._tensor.dispatch import Function, agreed_randomness, handles
+from shoal._tensor.spec import check_indices, local_indices
+from shoal._tensor.tensor import DistTensor, wrap
+
+
+@handles("matmul __matmul__ mm bmm mv dot")
+def _matmul(func: Function, input: Tensor, *args: Tensor, **kwargs: Tensor) -> DistTensor:
+    call, parts = prepare_arithmetic("matmul", [input, *args, *kwargs.values()])
+    return wrap(func(*parts), call.output)
+
+
+@handles("__rmatmul__")
+def _reflected_matmul(func: Function, input: Tensor, other: Tensor) -> DistTensor:
+    return _matmul(torch.matmul, other, input)
+
+
+@handles("linear")
+def _linear(
+    func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> DistTensor:
+    call, parts = prepare_arithmetic("linear", [x for x in (input, weight, bias) if x is not None])
+    return wrap(func(*parts), call.output)
+
+
+@handles("addmm")
+def _addmm(func: Function, input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> DistTensor:
+    call, parts = prepare_arithmetic("addmm", [input, mat1, mat2])
+    return wrap(func(*parts, **scales), call.output)
+
+
+@handles("embedding", functional)
+def _embedding(
+    func: Function, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+) -> Any:
+    if options.get("max_norm") or options.get("scale_grad_by_freq") or options.get("sparse"):
+        return NotImplemented
+    call, (table, index) = prepare("embedding", [weight, input])
+    if call.masked_dimension is None:
+        return wrap(func(index, table, padding_idx), call.output)
+    spec, rows = call.inputs[0], weight.shape[0]
+    check_indices(index, rows, "an index of embedding")
+    if padding_idx is not None:
+        check_indices(torch.tensor(padding_idx + rows * (padding_idx < 0)), rows, "padding_idx")
+        own = int(local_indices(spec, 0, torch.tensor(padding_idx % rows)))
+        padding_idx = None if own < 0 else own
+    index = local_indices(spec, 0, index)
+    found = func(index.clamp(min=0), padded(table, [0], 0), padding_idx)
+    return wrap(found.masked_fill((index < 0).unsqueeze(-1), 0), call.output)
+
+
+@handles("scaled_dot_product_attention")
+def _attention(
+    func: Function,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> DistTensor:
+    tensors = [each for each in (query, key, value, attn_mask) if each is not None]
+    flags = {"is_causal": is_causal, "enable_gqa": enable_gqa}
+    call, parts = prepare("scaled_dot_product_attention", tensors, **flags)
+    with contextlib.ExitStack() as stack:
+        if dropout_p:
+            stack.enter_context(agreed_randomness(call.output, parts[0].device))
+        if 0 not in call.output.local_shape:
+            return wrap(func(*parts, dropout_p=dropout_p, scale=scale, **flags), call.output)
+    # torch's kernels fail without heads, or leave the inputs out of the graph.
+    nothing = sum(each.flatten()[:0] for each in parts)
+    dtype, device = parts[0].dtype, parts[0].device.type
+    if torch.is_autocast_enabled(device) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+    return wrap(torch.as_tensor(nothing).to(dtype).view(call.output.local_shape), call.output)

@@ -1,0 +1,146 @@
+"""Reductions that leave partial values, and running sums."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal._plans import policy
+from shoal._tensor.calls import needs_gradient, padded, prepare_arithmetic
+from shoal._tensor.dispatch import Function, handles
+from shoal._tensor.routes import identity
+from shoal._tensor.shapes import sizes_of
+from shoal._tensor.spec import Spec
+from shoal._tensor.tensor import DistTensor, distribute, local_of, wrap
+
+
+def dims_of(dim: Any, tensor: Tensor) -> list[int]:
+    """The dimensions that a reduction covers, once a plan has accepted them."""
+    count = len(tensor.shape)
+    given = [dim] if isinstance(dim, int) else dim or range(count)
+    return sorted(each % count for each in given) if count else []
+
+
+def widened(local: Tensor) -> Tensor:
+    """torch too does the arithmetic of 16-bit floats in 32 bits."""
+    return local.float() if local.dtype in (torch.float16, torch.bfloat16) else local
+
+
+@handles("sum mean")
+def _sum(
+    func: Function, input: DistTensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> DistTensor:
+    dim, input = sizes_of(dim), input if dtype is None else input.to(dtype)
+    call, (local,) = prepare_arithmetic(func.__name__, [input], dim=dim, keepdim=keepdim)
+    if call.divisor is None or not (local.is_floating_point() or local.is_complex()):
+        return wrap(func(local, dim, keepdim, dtype=dtype), call.output)
+    return wrap((widened(local).sum(dim, keepdim) / call.divisor).to(local.dtype), call.output)
+
+
+@handles("linalg_vector_norm", torch._C._linalg)
+def _vector_norm(
+    func: Function,
+    x: DistTensor,
+    ord: float = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Any:
+    """The Euclidean norm, which the clipping of gradients takes."""
+    if ord != 2 or not x.is_floating_point() or x._spec.replicated:
+        return NotImplemented
+    squares = widened(x if dtype is None else x.to(dtype)).square().sum(dim, keepdim).abs()
+    # At zero, the root's slope is infinite but torch takes the norm's to be zero.
+    zero = squares == 0
+    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0).to(dtype or x.dtype)
+
+
+class _Reduction(torch.autograd.Function):  # type: ignore[misc]
+    """The gradient of a partial maximum, minimum or product depends on what other ranks hold."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, local: Tensor, reduce: Function, slope: Function, source: Spec, target: Spec
+    ) -> Tensor:
+        ctx.save_for_backward(local)
+        ctx.slope, ctx.source, ctx.target = slope, source, target
+        return reduce(local)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[misc]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input = wrap(ctx.saved_tensors[0].detach(), ctx.source)
+        with policy("auto"):
+            found = ctx.slope(input, wrap(gradient, ctx.target.settled))
+        return local_of(found.redistribute(ctx.source.settled.layout)), None, None, None, None
+
+
+def _kept(gradient: Tensor, input: Tensor, dims: Sequence[int]) -> Tensor:
+    if len(gradient.shape) == len(input.shape):
+        return gradient
+    return functools.reduce(torch.unsqueeze, dims, gradient)
+
+
+def _partial(
+    rule: str, input: DistTensor, dim: Any, keepdim: bool, reduce: Function, slope: Function
+) -> DistTensor:
+    call, (local,) = prepare_arithmetic(rule, [input], dim=dim, keepdim=keepdim)
+    if call.output.partial_axes and needs_gradient(local):
+        return wrap(
+            _Reduction.apply(local, reduce, slope, call.inputs[0], call.output), call.output
+        )
+    return wrap(reduce(local), call.output)
+
+
+@handles("amax amin")
+def extremum(func: Function, input: DistTensor, dim: Any = (), keepdim: bool = False) -> DistTensor:
+    dim = sizes_of(() if dim is None else dim)
+
+    def reduce(local: Tensor) -> Tensor:
+        empty = [each for each in dims_of(dim, local) if input.shape[each]]
+        return func(padded(local, empty, identity(func.__name__[1:], local.dtype)), dim, keepdim)
+
+    def slope(x: Tensor, gradient: Tensor) -> Tensor:
+        """Equal extremes share the gradient."""
+        hits = ((x == func(x, dim, True)) | x.isnan()).to(gradient.dtype)
+        return hits * (_kept(gradient, x, dims_of(dim, x)) / hits.sum(dim, True))
+
+    return _partial(func.__name__, input, None if dim == () else dim, keepdim, reduce, slope)
+
+
+@handles("prod")
+def _prod(
+    func: Function, input: DistTensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> DistTensor:
+    along = () if dim is None else (dim, keepdim)
+    reduce: Callable[[Tensor], Tensor] = lambda local: local.prod(*along, dtype=dtype)  # noqa: E731
+
+    def slope(x: DistTensor, gradient: DistTensor) -> Tensor:
+        """Zeros make this delicate, so torch differentiates the whole."""
+        whole, seed = x.full().requires_grad_(), gradient.full()
+        with torch.enable_grad():
+            (found,) = torch.autograd.grad(reduce(whole), whole, seed)
+        return distribute(found, x._spec.settled.layout)
+
+    return _partial(
+        "prod", input if dtype is None else input.to(dtype), dim, keepdim, reduce, slope
+    )
+
+
+@handles("cumsum")
+def _cumsum(func: Function, input: DistTensor, dim: int, dtype: Any = None) -> Any:
+    input = input if dtype is None else input.to(dtype)
+    if input.is_complex():
+        return NotImplemented
+    call, (local,) = prepare_arithmetic("cumsum", [input], dim=dim)
+    if not (merge := call.merge):
+        return wrap(func(local, dim, dtype=dtype), call.output)
+    if local.is_floating_point():
+        (totals,) = merge.gather(local.sum(dim, True, dtype=torch.float64), varying=True)
+        sums, dtype = widened(local).cumsum(dim), local.dtype
+    else:
+        totals, sums = merge.exchange(local.sum(dim, True)), local.cumsum(dim)
+    before = totals[: merge.position].sum(0).to(sums.dtype)
+    return wrap((sums + before).to(dtype or sums.dtype), call.output)

@@ -1,0 +1,111 @@
+"""A distributed tensor without its data, as one rank sees it."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from shoal import _core
+from shoal._layouts import Layout, LayoutError, Mesh, adopt, tensor_spec
+
+CACHED = 4096
+_TYPE_OF_SIZE = {1: "uint8", 2: "float16", 4: "float32", 8: "float64", 16: "float64"}
+
+
+@functools.cache
+def type_name(dtype: torch.dtype) -> str:
+    """A type that the library lacks is planned for as one of its size."""
+    if dtype.is_complex or (dtype.is_floating_point and dtype.itemsize == 1):
+        return _TYPE_OF_SIZE[dtype.itemsize]
+    return str(dtype).removeprefix("torch.")
+
+
+class Spec:
+    """`spec_of` shares these, so that caches can hash them by identity."""
+
+    def __init__(self, shape: Sequence[int], layout: Layout, rank: int) -> None:
+        self.core = tensor_spec(shape, layout)
+        self.shape, self.layout, self.mesh, self.rank = torch.Size(shape), layout, layout.mesh, rank
+        if rank not in self.mesh.ranks:
+            raise LayoutError(f"rank {rank} is not on {self.mesh!r}, so it holds no part")
+        self.local_shape = tuple(self.core.local_shape(rank))
+        self.axes = [axes for axes, _, _ in layout._core.dimensions()]
+        self.sharded_axes = [axis for axes in self.axes for axis in axes]
+        self.partial_axes = layout._core.partial_axes()
+        self.partial_op = layout._core.partial_op()
+        self.replicated = not self.sharded_axes and not self.partial_axes
+
+    def partial_over(self, axes: Iterable[int]) -> "Spec":
+        """The same shards, as partial sums over just these axes."""
+        core = _core.Layout(self.mesh._core, self.layout._core.dimensions(), list(axes), "sum")
+        return self.laid_out(adopt(self.mesh, core))
+
+    def laid_out(self, layout: Layout) -> "Spec":
+        if layout.mesh != self.mesh:
+            raise LayoutError(f"a tensor on {self.mesh!r} cannot move to {layout.mesh!r}")
+        return spec_of(self.shape, layout, self.rank)
+
+    @functools.cached_property
+    def settled(self) -> "Spec":
+        """With nothing partial, as a gradient lies."""
+        return self.partial_over(()) if self.partial_axes else self
+
+    @functools.cached_property
+    def whole(self) -> "Spec":
+        return replicated(self.shape, self.mesh, self.rank)
+
+    @functools.cached_property
+    def intervals(self) -> list[list[tuple[int, int]]]:
+        return [self.core.intervals(dim, self.rank) for dim in range(len(self.shape))]
+
+    def group(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.mesh._core.group(self.rank, axes))
+
+    def to_global(self, dims: Sequence[int], index: Tensor) -> Tensor:
+        """Turns row-major indices into the local tensor's `dims` into those of the whole one."""
+        *outer, dim = dims
+        if outer:
+            length = max(self.local_shape[dim], 1)
+            rows = self.to_global(outer, index // length)
+            return rows * self.shape[dim] + self.to_global([dim], index % length)
+        (start, reached), *later = self.intervals[dim]
+        found, held = index + start, reached - start
+        for start, stop in later:
+            found += (index >= held) * (start - reached)
+            held, reached = held + stop - start, stop
+        return found
+
+    def row_length(self, dims: Sequence[int], rank: int) -> int:
+        shape = self.core.local_shape(rank)
+        return math.prod(shape[dim] for dim in dims)
+
+
+@functools.lru_cache(CACHED)
+def spec_of(shape: tuple[int, ...], layout: Layout, rank: int) -> Spec:
+    return Spec(shape, layout, rank)
+
+
+@functools.lru_cache(CACHED)
+def replicated(shape: tuple[int, ...], mesh: Mesh, rank: int) -> Spec:
+    return spec_of(shape, mesh.layout(*[None] * len(shape)), rank)
+
+
+def local_indices(spec: Spec, dim: int, index: Tensor) -> Tensor:
+    """Where the rank holds each of these indices of a dimension, or -1."""
+    found, held = torch.full_like(index, -1), 0
+    for start, stop in spec.intervals[dim]:
+        found = torch.where((index >= start) & (index < stop), index + (held - start), found)
+        held += stop - start
+    return found
+
+
+def check_indices(index: Tensor, length: int, what: str) -> None:
+    """A shard would take an index that is out of range for another shard's."""
+    valid = ((index >= 0) & (index < length)).all()
+    message = f"{what} is out of range: it must be at least 0 and less than {length}"
+    if not index.is_cpu:
+        torch._assert_async(valid, message)
+    elif not valid:
+        raise IndexError(message)

@@ -1,0 +1,91 @@
+"""Collectives among some ranks, through torch.distributed and so on any backend.
+
+`ranks` is always ascending, and includes the caller. Buffers are flat and dense.
+"""
+
+import contextlib
+import hashlib
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+
+from shoal._layouts import LayoutError, Mesh
+
+Ranks = tuple[int, ...]
+
+_OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
+# PyTorch is renaming these, and the old names then cost a warning on every call.
+_RENAMED = hasattr(dist, "all_gather_single")
+ALL_GATHER = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
+REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
+
+# PyTorch owns the groups, and destroys them with the default one.
+_groups: weakref.WeakValueDictionary[Ranks, Any] = weakref.WeakValueDictionary()
+
+
+def own_rank(mesh: Mesh) -> int:
+    if not dist.is_initialized():
+        if mesh.ranks == (0,):
+            return 0
+        raise LayoutError(
+            "a DistTensor needs the default process group. "
+            'Call `torch.distributed.init_process_group("shoal")` first'
+        )
+    if max(mesh.ranks) >= (size := dist.get_world_size()):
+        raise LayoutError(f"{mesh!r} has rank {max(mesh.ranks)}, but the job has {size} ranks")
+    return int(dist.get_rank())
+
+
+def group_of(ranks: Ranks) -> Any:
+    world = c10d._get_default_group()
+    if len(ranks) == world.size():
+        return world
+    group = _groups.get(ranks)
+    if group is None or group not in c10d._world.pg_map:
+        group = _groups[ranks] = _new_group(world, ranks)
+    return group
+
+
+def _new_group(world: Any, ranks: Ranks) -> Any:
+    """Only the members take part. `new_group` cannot do this: it names a group by how many each
+    rank has made, so ranks with different pasts would wait for each other in vain."""
+    backend, store = c10d._world.pg_map[world]
+    timeout = c10d._get_default_timeout(backend)
+    with contextlib.suppress(AttributeError, IndexError):
+        timeout = world._get_backend(world._device_types[0]).options._timeout
+    name = f"shoal-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
+    group, _ = c10d._new_process_group_helper(
+        len(ranks), ranks.index(world.rank()), list(ranks), backend, store, name, timeout=timeout
+    )
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def all_reduce(data: Tensor, op: str, ranks: Ranks) -> None:
+    if len(ranks) > 1:
+        dist.all_reduce(data, getattr(dist.ReduceOp, _OPS[op]), group_of(ranks))
+
+
+def all_gather(part: Tensor, ranks: Ranks) -> Tensor:
+    whole = part.new_empty(len(ranks) * len(part))
+    if len(ranks) == 1:
+        return whole.copy_(part)
+    getattr(dist, ALL_GATHER)(whole, part, group_of(ranks))
+    return whole
+
+
+def reduce_scatter(whole: Tensor, op: str, ranks: Ranks) -> Tensor:
+    if len(ranks) == 1:
+        return whole.clone()
+    part = whole.new_empty(len(whole) // len(ranks))
+    getattr(dist, REDUCE_SCATTER)(part, whole, getattr(dist.ReduceOp, _OPS[op]), group_of(ranks))
+    return part
+
+
+def all_to_all(data: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
+    out = data.new_empty(sum(received))
+    dist.all_to_all_single(out, data, received, sent, group_of(ranks))
+    return out

@@ -1,0 +1,148 @@
+"""Random layouts, and the check of one call against torch on whole tensors."""
+
+import contextlib
+import itertools
+import math
+from dataclasses import dataclass, field
+from unittest import mock
+
+import shoal
+import torch
+import torch.distributed as dist
+from shoal._tensor import wire
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+MESHES = [(2,), (3,), (4,), (2, 2), (2, 3), (2, 2, 2)]
+
+
+def mesh_of(shape, ranks=()):
+    return shoal.Mesh(shape, ("a", "b", "c")[: len(shape)], ranks)
+
+
+def quarters(random, *shape, low=-12):
+    """Their sums are exact, and they often tie."""
+    values = [random.randint(low, 12) / 4 for _ in range(math.prod(shape))]
+    return torch.tensor(values, dtype=torch.float64).view(shape)
+
+
+def random_layout(random, mesh, shape, ops=("sum", "sum", "max")):
+    places = [*range(len(shape))] * 2 + ["replicated"] + ["partial"] * bool(ops)
+    place = {name: random.choice(places) for name in random.sample(mesh.names, len(mesh.names))}
+    dims = [[name for name in place if place[name] == dim] for dim in range(len(shape))]
+    cuts, segments = {}, {}
+    for dim, (names, length) in enumerate(zip(dims, shape, strict=True)):
+        shards = math.prod(mesh.shape[mesh.names.index(name)] for name in names)
+        if names and random.random() < 0.2:
+            cuts[dim] = sorted(random.randint(0, length) for _ in range(shards - 1))
+        elif names and length > 1 and random.random() < 0.2:
+            segments[dim] = (first := random.randint(1, length - 1)), length - first
+    partial = [name for name in place if place[name] == "partial"]
+    op = random.choice(ops) if partial else "sum"
+    return mesh.layout(*dims, partial=partial, op=op, cuts=cuts, segments=segments)
+
+
+def scatter(random, whole, layout):
+    """As `distribute`, but partial values are uneven and of mixed signs."""
+    if not layout.partial:
+        return shoal.distribute(whole, layout)
+    mesh = layout.mesh
+    axes = [mesh.names.index(name) for name in layout.partial]
+    coordinates = list(itertools.product(*map(range, mesh.shape)))
+    own = coordinates[mesh.ranks.index(dist.get_rank())]
+    seats = sorted({tuple(each[axis] for axis in axes) for each in coordinates})
+    noise = quarters(random, len(seats), *whole.shape).to(whole.dtype)
+    if "sum(" in str(layout):
+        parts = torch.cat([noise[1:], (whole - noise[1:].sum(0, dtype=whole.dtype))[None]])
+    else:
+        parts = whole - (noise - noise.amin(0))
+    part = parts[seats.index(tuple(own[axis] for axis in axes))]
+    shards = shoal.distribute(part, shoal.Layout(mesh, str(layout).partition(";")[0]))
+    return shoal.DistTensor(shards.local, layout, whole.shape)
+
+
+@contextlib.contextmanager
+def counting():
+    """Lists the bytes that each call of torch.distributed brings from other ranks."""
+    received = []
+
+    def all_reduce(data, op, group):
+        return 2 * (group.size() - 1) * -(-data.numel() // group.size()) * data.itemsize
+
+    def all_to_all(out, data, counts, sent, group):
+        return (sum(counts) - counts[group.rank()]) * out.itemsize
+
+    def counted(measure, real):
+        return lambda *arguments: (received.append(measure(*arguments)), real(*arguments))
+
+    measures = {
+        "all_reduce": all_reduce,
+        "all_to_all_single": all_to_all,
+        wire.ALL_GATHER: lambda whole, part, group: whole.nbytes - part.nbytes,
+        wire.REDUCE_SCATTER: lambda part, whole, op, group: whole.nbytes - part.nbytes,
+    }
+    spies = {name: counted(measure, getattr(dist, name)) for name, measure in measures.items()}
+    with mock.patch.multiple(dist, **spies):
+        yield received
+
+
+@dataclass
+class Case:
+    """A call. With `op`, the plan that `infer` gives for `arguments` must come true too."""
+
+    call: object
+    inputs: list
+    op: str | None = None
+    arguments: dict = field(default_factory=dict)
+    reference: object = None
+    constant: tuple = ()
+
+
+def check(random, case, layouts, policy="auto", gradients=True, **tolerance):
+    """Every rank compares its own replica of every result and gradient. Says whether it ran."""
+    wholes = [each.clone() for each in case.inputs]
+    tensors = [scatter(random, *pair) for pair in zip(wholes, layouts, strict=True)]
+    learning = [
+        index
+        for index, whole in enumerate(wholes)
+        if gradients and whole.is_floating_point() and index not in case.constant
+    ]
+    for index in learning:
+        wholes[index].requires_grad_()
+        tensors[index].requires_grad_()
+    described = [(each.shape, each.layout, each.dtype) for each in tensors]
+    try:
+        plan = case.op and shoal.infer(case.op, described, policy=policy, **case.arguments)
+        with shoal.policy(policy), counting() as received:
+            try:
+                results = tree_leaves(case.call(*tensors))
+            except shoal.LayoutError as refusal:
+                assert not plan, f"only the call was refused: {refusal}"
+                raise
+    except shoal.LayoutError:
+        if policy == "auto":
+            raise
+        return False
+
+    expected = tree_leaves((case.reference or case.call)(*wholes))
+    found = [each.full() for each in results]
+    assert_close(found, expected, equal_nan=True, **tolerance)
+    assert all(x.local.shape == x.layout.local_shape(x.shape, dist.get_rank()) for x in results)
+    assert policy != "strict" or not received
+    if plan:
+        assert tuple(each.layout for each in results) == plan.outputs
+        assert sum(received) == plan._core.bytes_received_by(dist.get_rank())
+        most = torch.tensor(sum(received))
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        assert most == plan.bytes_received
+
+    pairs = [pair for pair in zip(found, expected, strict=True) if pair[1].requires_grad]
+    if pairs:
+        seeds = [quarters(random, *whole.shape).to(whole.dtype) for _, whole in pairs]
+        for side in zip(*pairs, strict=True):
+            torch.autograd.backward(side, seeds)
+        for index in learning:
+            assert_close(
+                tensors[index].grad.full(), wholes[index].grad, equal_nan=True, **tolerance
+            )
+    return True
