@@ -5,11 +5,14 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from jobs import COLLECTIVES, NEW_GROUP, Samples
 from page import ROOT, machine, publish
 from peers import Peers
 from results import Results, size_text, table, time_text
+
+PYTHON = [str(ROOT / "dev"), "python"]
 
 
 def figures(version: str, samples: Samples) -> list[str]:
@@ -53,16 +56,20 @@ def figures(version: str, samples: Samples) -> list[str]:
     return [intro, table(["", "Gloo", "Shoal", "Speed", "Quartiles"], jobs), table(head, rows)]
 
 
-def backends(_peers: Peers, rounds: int) -> None:
-    python = [str(ROOT / "dev"), "python"]
-    subprocess.run([*python, "-m", "pip", "install", "--quiet", "transformers"], check=True)
+def run_ranks(program: str, rounds: int) -> Any:
+    """The report of a job of two ranks."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
-        job = [str(ROOT / "bench/pytorch_ranks.py"), str(rounds), str(report)]
+        job = [str(ROOT / "bench" / program), str(rounds), str(report)]
         variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         subprocess.run(
-            [*python, "-m", "shoal", "run", "-n", "2", "python", *job], env=variables, check=True
+            [*PYTHON, "-m", "shoal", "run", "-n", "2", "python", *job], env=variables, check=True
         )
-        run = json.loads(report.read_text())
+        return json.loads(report.read_text())
+
+
+def backends(_peers: Peers, rounds: int) -> None:
+    subprocess.run([*PYTHON, "-m", "pip", "install", "--quiet", "transformers"], check=True)
+    run = run_ranks("pytorch_ranks.py", rounds)
     samples = {(name, size): times for name, size, times in run["cells"]}
     publish("pytorch", figures(run["version"], samples))

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 from jobs import COLLECTIVES, NEW_GROUP, SIZES
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "examples/pytorch"))
 import ddp
@@ -93,6 +92,8 @@ def new_groups(rounds: int) -> dict[str, list[float]]:
 
 
 def decoders(groups: dict[str, Any]) -> dict[str, Call]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     whole = AutoModelForCausalLM.from_pretrained(decode.MODEL)
     prompt = AutoTokenizer.from_pretrained(decode.MODEL).encode("A shoal of fish moves")
     weights, heads = whole.transformer.state_dict(), whole.config.n_head

@@ -5,6 +5,7 @@ import argparse
 import across_hosts
 import fusions
 import inference
+import layouts
 import one_host
 import pytorch
 from page import BUILD
@@ -22,6 +23,7 @@ BENCHMARKS = {
     "fused-add": fusions.adds,
     "fused-matmul": fusions.products,
     "pytorch": pytorch.backends,
+    "layouts": layouts.operators,
     "inference": inference.plans,
 }
 
