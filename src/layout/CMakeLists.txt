@@ -4,4 +4,8 @@ shoal_layer(
           syntax.cpp text.cpp
   USES shoal_base)
 # Plans are cached, so optimising their making further only slows the build.
-target_compile_options(shoal_layout PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+if(SHOAL_SANITIZE OR CMAKE_BUILD_TYPE STREQUAL Debug)
+  target_compile_options(shoal_layout PRIVATE -O0)
+else()
+  target_compile_options(shoal_layout PRIVATE -O1)
+endif()

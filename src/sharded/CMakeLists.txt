@@ -4,3 +4,6 @@ shoal_layer(SOURCES buffers.cpp layer_norm.cpp loops.cpp mesh_communicator.cpp s
 # on different processors get the same bits.
 set_source_files_properties(loops.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                                                  COMPILE_OPTIONS -ffp-contract=off)
+if(SHOAL_SANITIZE)
+  target_compile_options(shoal_sharded PRIVATE -O0)  # Much quicker to instrument.
+endif()
