@@ -1,11 +1,12 @@
 """Every collective gives every rank the right result, for every type, operator and layout."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import eventually, on_ranks, run_job
 from torch.distributed import ReduceOp
 from values import (
     COMPLEX,
@@ -310,3 +311,25 @@ def test_object_collectives():
     elif rank == 0:
         assert dist.recv_object_list(found := [None] * size, src=2) == 2
         assert found == objects
+
+
+@pytest.mark.usefixtures("first_use")
+def test_large_calls_stay_within_the_programs_threads(monkeypatch):
+    def crew():
+        return sum(
+            task.read_text() == "shoal-crew\n" for task in Path("/proc/self").glob("task/*/comm")
+        )
+
+    def body():
+        # Made first, since PyTorch's own threads do not survive the fork.
+        torch.set_num_threads(1)
+        data = torch.ones(1 << 20)
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            dist.all_reduce(data)
+            eventually(lambda threads=threads: crew() == threads - 1)
+        torch.set_num_threads(1)
+        assert torch.equal(data, torch.full_like(data, 4))
+
+    monkeypatch.setenv("SHOAL_THREADS", "8")
+    run_job(body, 2)

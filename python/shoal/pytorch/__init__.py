@@ -48,14 +48,13 @@ def _timeout(given: timedelta) -> timedelta:
     return given
 
 
-def _world() -> Any:
-    """The default group's backend, if that is Shoal."""
-    world: Any = dist.group.WORLD
-    for device in world._device_types:
-        backend = world._get_backend(device)
+def backend_of(group: Any) -> Any:
+    """A process group's backend, if that is Shoal."""
+    for device in group._device_types:
+        backend = group._get_backend(device)
         # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
         backend = getattr(backend, "wrapped_pg", backend)
-        if isinstance(backend, _adapter().ProcessGroupShoal):
+        if backend.name() == "shoal":
             return backend
     return None
 
@@ -65,5 +64,6 @@ def _create(group: Any, _options: object) -> Any:
     timeout = _timeout(group.timeout)
     if ranks := group.global_ranks_in_group:
         name = f"group {group.group_id}"
-        return backends.derive(_world(), group.store, ranks, ranks[group.group_rank], name, timeout)
+        world = backend_of(dist.group.WORLD)
+        return backends.derive(world, group.store, ranks, ranks[group.group_rank], name, timeout)
     return backends.start(group.store, group.group_rank, group.group_size, "world", timeout)

@@ -156,7 +156,8 @@ def _build(compiler: list[str], path: Path) -> None:
     )
     with tempfile.TemporaryDirectory(".partial", f"{path.name}.", path.parent) as folder:
         compiled, linked = Path(folder) / "adapter.o", Path(folder) / "adapter.so"
-        libraries = [f"-L{PREFIX / 'lib'}", "-lshoal", f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+        libraries = [f"-L{PREFIX / 'lib'}", "-lshoal", f"-L{TORCH / 'lib'}"]
+        libraries += ["-ltorch_python", "-ltorch_cpu", "-lc10"]
         # In two steps, so that CXX="ccache c++" can cache the first.
         _run([*compiler, "-c", "-o", str(compiled), *compiler_arguments()])
         _run([*compiler, "-shared", "-o", str(linked), str(compiled), *libraries])

@@ -1,6 +1,8 @@
 // A process group's life, and how its requests run.
 #include "backend.hpp"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -185,6 +187,7 @@ WorkPointer Backend::run(const Order& order, Plan plan) {
     Carrier carrier{communicator()};
     const std::optional<Streams> streams = prepare(order, request, carrier);
     plan(request);
+    carrier.host.set_thread_limit(at::get_num_threads());
     work->number(is_transfer ? collectives_.load() : ++collectives_);
 
     std::optional<Hurry> hurry;

@@ -82,6 +82,11 @@ class Backend final : public c10d::Backend {
   WorkPointer recv(Tensors& tensors, int from, int tag) override;
   WorkPointer recvAnysource(Tensors& tensors, int tag) override;
 
+  // Blocks. `name` is that of a fused call, and the tensors are as in `Fusion`.
+  void fuse(const std::string& name, const at::Tensor& in, const at::Tensor& operand,
+            const std::optional<at::Tensor>& per_column, const at::Tensor& out,
+            const std::optional<at::Tensor>& intermediate, bool is_transposed, float epsilon);
+
   // PyTorch is renaming these. Both names are here, and whichever a version has is overridden.
   // NOLINTBEGIN(modernize-use-override)
   WorkPointer all_gather_single(at::Tensor& output, at::Tensor& input,

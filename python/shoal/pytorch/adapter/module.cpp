@@ -2,12 +2,10 @@
 #include <pybind11/chrono.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "backend.hpp"
 #include "completers.hpp"
-
-// As in PyTorch's own header for pybind11, which is slow to compile.
-PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
 PYBIND11_MODULE(shoal_adapter, module) {
   namespace py = pybind11;
@@ -17,6 +15,7 @@ PYBIND11_MODULE(shoal_adapter, module) {
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "ProcessGroupShoal")
       .def_static("start", &Backend::start, WithoutGil())
       .def_static("derive", &Backend::derive, WithoutGil())
+      .def("fuse", &Backend::fuse, WithoutGil())
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def(
           "get_error", [](Backend& backend) { return static_cast<int>(backend.getError()); },

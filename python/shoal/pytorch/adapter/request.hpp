@@ -15,7 +15,10 @@ class Request : public Calls<Request> {
  public:
   explicit Request(const char* name) : name(name), remainder(name) {}
 
-  void run(const Call& call) const { calls.push_back(call); }
+  void run(const Call& call) const {
+    calls.push_back(call);
+    if (call.fusion != nullptr) calls.back().fusion = &fusions_.emplace_back(*call.fusion);
+  }
   Buffers& buffers() { return remainder.buffers; }
   // Keeps the counts of an uneven call until it has started.
   Parts keep(std::vector<std::size_t> counts) { return parts_.emplace_back(std::move(counts)); }
@@ -28,6 +31,7 @@ class Request : public Calls<Request> {
 
  private:
   std::list<std::vector<std::size_t>> parts_;
+  mutable std::list<Fusion> fusions_;
 };
 
 // Notes the sum of a sparse COO tensor over all ranks. It first exchanges sizes, which blocks.
