@@ -16,7 +16,7 @@ Operation::Operation(Mailbox& mailbox, Context& context, const Planner& planner,
 
 void Operation::start_fused(const Call& call, Shape shape, const Plan& plan, Signature signature) {
   Hook& hook = hooks_.of(call);
-  const Hook::Wiring wiring = hook.start(call);
+  const Hook::Wiring wiring = hook.start(call, shape.thread_limit);
   shape.in = wiring.in;
   shape.out = wiring.out;
   first_.start(call, shape, plan, signature);

@@ -75,11 +75,10 @@ bool Progress::drive(Done done, Clock::time_point deadline, bool is_helper) {
                                    : is_helper                    ? helper_yielding
                                                                   : longest_yielding;
   Clock::time_point last_move = Clock::now();
-  const bool only_asks = deadline <= last_move;
   for (bool sleepy = false; !done();) {
     const bool spins = crowding != Crowding::shared && group_count_ == 1 && !sleepy;
     const std::uint32_t ticket = sleepy ? doorbell_.arm() : 0;
-    const bool busy = sweep({spins ? 128 : 0, 0, passes_in_a_turn, !only_asks});
+    const bool busy = sweep({spins ? 128 : 0, 0, passes_in_a_turn});
     if (done()) break;
     const Clock::time_point now = Clock::now();
     inspect_if_due(now);
@@ -99,6 +98,11 @@ bool Progress::drive(Done done, Clock::time_point deadline, bool is_helper) {
 
 bool Progress::wait(const Task& task, Clock::time_point deadline) {
   if (task.done()) return true;
+  // Whoever only asks computes no tile, and so must not keep the helper away.
+  if (deadline != Clock::time_point::max() && deadline <= Clock::now()) {
+    poll();
+    return task.done();
+  }
   struct Waiter {
     explicit Waiter(Progress& progress) : progress(progress) { ++progress.waiters_; }
     ~Waiter() {

@@ -249,7 +249,8 @@ Shape shape_for(const Call& call, int rank, int size) {
           .out_bytes = out,
           .bytes = std::max(in, out),
           .part_bytes = std::min(in, out),
-          .in_place = carried.in_place};
+          .in_place = carried.in_place,
+          .thread_limit = carried.thread_limit};
 }
 
 template <std::size_t... index>

@@ -19,6 +19,7 @@ struct Shape {
   std::size_t bytes = 0;       // The larger buffer of any rank. 0 in the uneven forms.
   std::size_t part_bytes = 0;  // One rank's share, in an even call that has parts.
   bool in_place;
+  int thread_limit = 1;  // For a fused product.
 };
 
 // Throws an error that names the fault.

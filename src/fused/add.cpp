@@ -30,7 +30,7 @@ class Add : public Hook {
  public:
   using Hook::Hook;
 
-  Wiring start(const Call& call) override {
+  Wiring start(const Call& call, int /*thread_limit*/) override {
     const Output gathered = call.fusion->intermediate;
     adder_ = {setting.kernels, call.fusion->operand, call.out};
     stores_ = stores_for(call.out.count * size_of(call.out.type));
@@ -63,7 +63,7 @@ class AddRmsNorm : public Hook {
  public:
   using Hook::Hook;
 
-  Wiring start(const Call& call) override {
+  Wiring start(const Call& call, int /*thread_limit*/) override {
     const Fusion& fusion = *call.fusion;
     adder_ = {setting.kernels, fusion.operand,
               fusion.intermediate.count == 0 ? call.out : fusion.intermediate};

@@ -157,9 +157,11 @@ Carried check_matmul(const Call& call, std::string_view name, std::size_t rank, 
   check.apart(out, {left, right, bias, gathered});
   check.apart(gathered, {right, bias});
   const bool in_place = check.in_place(gathered, left, rank * call.in.count);
-  OneDnn::get(name);
-  if (gathers) return {call.in.count, check.times(rows, fusion.inner), fusion.inner, in_place};
-  return {check.times(fusion.rows, fusion.columns), call.out.count, fusion.columns, !scatters};
+  const int threads = OneDnn::get(name).thread_limit();
+  if (gathers)
+    return {call.in.count, check.times(rows, fusion.inner), fusion.inner, in_place, threads};
+  return {check.times(fusion.rows, fusion.columns), call.out.count, fusion.columns, !scatters,
+          threads};
 }
 
 }  // namespace

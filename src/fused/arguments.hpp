@@ -13,6 +13,7 @@ struct Carried {
   std::size_t out_count;
   std::size_t row_length;  // On which ranks must agree, or 0.
   bool in_place;           // Its input is overwritten, no sooner than its output would be.
+  int thread_limit = 1;    // The caller's, since any thread may compute the product.
 };
 
 // Throws an error that names the fault.

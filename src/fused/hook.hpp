@@ -33,7 +33,7 @@ class Hook {
   virtual ~Hook() = default;
 
   // The call has passed `check_fused`.
-  virtual Wiring start(const Call& call) = 0;
+  virtual Wiring start(const Call& call, int thread_limit) = 0;
   // Whether those bytes of the input have been made. If not, `work` will make them.
   virtual bool has_input(std::size_t /*offset*/, std::size_t /*bytes*/) { return true; }
   // Gets each byte of the output once, in any order. It copies them to `keep`, unless that is null.

@@ -23,8 +23,8 @@ class Multiplier : public Hook {
   }
 
  protected:
-  void begin(const Fusion& fusion, std::size_t rows, std::byte* out) {
-    product.start(fusion, rows, out);
+  void begin(const Fusion& fusion, std::size_t rows, std::byte* out, int thread_limit) {
+    product.start(fusion, rows, out, thread_limit);
     left_band_bytes = product.band_rows() * fusion.inner * size_of(fusion.operand.type);
     states_.assign(product.bands(), State::unlisted);
     list_.clear();
@@ -57,7 +57,7 @@ class GatherThenMultiply : public Multiplier {
  public:
   using Multiplier::Multiplier;
 
-  Wiring start(const Call& call) override {
+  Wiring start(const Call& call, int thread_limit) override {
     const Fusion& fusion = *call.fusion;
     const std::size_t rows = fusion.rows * setting.ranks;
     const std::size_t row_bytes = fusion.inner * size_of(call.in.type);
@@ -65,7 +65,7 @@ class GatherThenMultiply : public Multiplier {
     part_bytes_ = fusion.rows * row_bytes;
     gathered_ = fusion.intermediate.count != 0 ? static_cast<std::byte*>(fusion.intermediate.data)
                                                : between.reserve(rows * row_bytes);
-    begin(fusion, rows, static_cast<std::byte*>(call.out.data));
+    begin(fusion, rows, static_cast<std::byte*>(call.out.data), thread_limit);
     arrivals_.expect(rows * row_bytes, left_band_bytes);
     for (std::size_t band = 0; band < product.bands(); ++band) {
       if (is_own(band)) list(band);
@@ -103,14 +103,14 @@ class MultiplyThenReduce : public Multiplier {
  public:
   using Multiplier::Multiplier;
 
-  Wiring start(const Call& call) override {
+  Wiring start(const Call& call, int thread_limit) override {
     const Fusion& fusion = *call.fusion;
     const std::size_t row_bytes = fusion.columns * size_of(call.in.type);
     auto* const out = static_cast<std::byte*>(call.out.data);
     std::byte* const whole =
         call.collective == Collective::all_reduce ? out : between.reserve(fusion.rows * row_bytes);
     left_ = static_cast<const std::byte*>(call.in.data);
-    begin(fusion, fusion.rows, whole);
+    begin(fusion, fusion.rows, whole, thread_limit);
     band_bytes_ = product.band_rows() * row_bytes;
     return {.in = whole, .out = out, .works = true};
   }

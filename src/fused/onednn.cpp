@@ -1,6 +1,7 @@
 #include "fused/onednn.hpp"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -11,6 +12,8 @@
 namespace shoal {
 namespace detail {
 namespace {
+
+const pid_t loading_process = getpid();
 
 void* open_onednn() {
   const char* chosen = std::getenv("SHOAL_ONEDNN");
@@ -35,9 +38,18 @@ OneDnn::OneDnn(std::string_view call) {
          "in SHOAL_ONEDNN.",
          call, dlerror());
   }
-  if (bind(set_threads_, library, "omp_set_num_threads")) {
-    bind(get_threads_, library, "omp_get_max_threads");
+  // oneDNN's own calls go to the program's OpenMP, if that has one.
+  for (void* const scope : {RTLD_DEFAULT, library}) {
+    if (bind(get_threads_, scope, "omp_get_max_threads") &&
+        bind(set_threads_, scope, "omp_set_num_threads")) {
+      break;
+    }
   }
+}
+
+int OneDnn::thread_limit() const {
+  // After a fork, GNU OpenMP waits for ever for threads that were not copied.
+  return set_threads_ == nullptr || getpid() != loading_process ? 1 : get_threads_();
 }
 
 const OneDnn& OneDnn::get(std::string_view call) {
@@ -46,14 +58,14 @@ const OneDnn& OneDnn::get(std::string_view call) {
 }
 
 void OneDnn::multiply(const Job& job, int threads) const {
-  const int allowed = get_threads_ != nullptr ? get_threads_() : 1;
-  if (threads < allowed) set_threads_(threads);
+  const int before = set_threads_ != nullptr ? get_threads_() : threads;
+  if (threads != before) set_threads_(threads);
   const auto size = [](std::size_t count) { return static_cast<Size>(count); };
   const int status =
       sgemm_('N', job.right_is_transposed ? 'T' : 'N', size(job.rows), size(job.columns),
              size(job.inner), 1, job.left.data, size(job.left.stride), job.right.data,
              size(job.right.stride), job.accumulates ? 1 : 0, job.out.data, size(job.out.stride));
-  if (threads < allowed) set_threads_(allowed);
+  if (threads != before) set_threads_(before);
   if (status != 0) {
     fail(ErrorCode::system, "oneDNN's matrix product returned {}{}.", status,
          status == 1 ? ", out of memory" : "");

@@ -30,7 +30,8 @@ class OneDnn {
   // Throws `unsupported`, in the name of `call`, if the library cannot be loaded.
   static const OneDnn& get(std::string_view call);
 
-  // On at most that many threads, and no more than the program's OpenMP setting allows.
+  // The calling thread's OpenMP setting.
+  int thread_limit() const;
   void multiply(const Job& job, int threads) const;
 
  private:

@@ -4,7 +4,8 @@
 
 namespace shoal::detail {
 
-void Product::start(const Fusion& fusion, std::size_t rows, std::byte* out) {
+void Product::start(const Fusion& fusion, std::size_t rows, std::byte* out, int thread_limit) {
+  threads_ = std::min(thread_limit, setting_.cores);
   fusion_ = fusion;
   type_ = fusion.operand.type;
   rows_ = rows;
@@ -25,9 +26,11 @@ Product::Extent Product::tile_for(std::size_t rows) const {
     return fusion_.is_transposed ? Extent{rows, 2048, 64} : Extent{rows, 64, 2048};
   }
   // About 2 ms on each core, which is what a slow link's buffers hold.
-  if (setting_.small_tiles) return {rows, 1024, std::size_t{512} * setting_.cores};
-  // As quick as one whole product, while an abort is still heard within a second.
-  return type_ == DataType::float32 ? Extent{2048, 2048, 4096} : Extent{1024, 1024, 1024};
+  if (setting_.small_tiles) return {rows, 1024, std::size_t{512} * threads_};
+  // As quick as one whole product, which oneDNN cuts along the inner size too. Other threads that
+  // want the communicator wait for a tile, so it takes only some 50 ms.
+  return type_ == DataType::float32 ? Extent{2048, 768, std::size_t{2048} * threads_}
+                                    : Extent{1024, 1024, 1024};
 }
 
 bool Product::advance(std::size_t band, const std::byte* left) {
@@ -78,7 +81,7 @@ void Product::multiply(const std::byte* left, Extent at, Extent size) {
                                : as_floats(right, columns, at.inner, at.columns, size.inner,
                                            size.columns, wide_right_),
          fusion_.is_transposed, out, has_bias || at.inner != 0},
-        setting_.cores);
+        threads_);
   }
   if (is_wide || at.inner + size.inner < fusion_.inner) return;
   for (std::size_t row = 0; row < size.rows; ++row) {

@@ -9,12 +9,12 @@
 namespace shoal::detail {
 
 // A matrix product, in bands of rows that may be taken in any order, and a tile at a time. The
-// tiles depend only on the sizes, so a repeated call gives the same bits.
+// tiles depend only on the sizes and the threads, so a repeated call gives the same bits.
 class Product {
  public:
   explicit Product(const Hook::Setting& setting) : setting_(setting) {}
 
-  void start(const Fusion& fusion, std::size_t rows, std::byte* out);
+  void start(const Fusion& fusion, std::size_t rows, std::byte* out, int thread_limit);
   std::size_t band_rows() const { return band_rows_; }
   std::size_t bands() const { return bands_; }
   // Computes the next tile of `band`, whose rows of the left matrix start at `left`. True if that
@@ -41,6 +41,7 @@ class Product {
   std::byte* out_ = nullptr;
   std::size_t band_rows_ = 0;
   std::size_t bands_ = 0;
+  int threads_ = 1;
   Extent tile_;
   Extent cursor_;  // Within the band.
   Workspace<float> wide_left_;

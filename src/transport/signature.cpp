@@ -1,8 +1,9 @@
 #include "transport/signature.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
+#include <vector>
 
 namespace shoal::detail {
 
@@ -14,12 +15,11 @@ std::string Signature::fusion() const {
   const std::string text = fmt::format("fused with {}", kinds.at(kind));
   if (kind == field(Fusion::Kind::add)) return text;
   // Only its remainder is kept, but it divides the count.
-  for (std::uint64_t row = rest >> 18 & 0x3fff; row < 1 << 30; row += row_modulus) {
-    if (count == 0 || (row != 0 && count % row == 0)) {
-      return fmt::format("{}, in rows of {}", text, row);
-    }
+  std::vector<std::uint64_t> rows;
+  for (std::uint64_t row = rest >> 18 & 0x3fff; row <= count && row < 1 << 30; row += row_modulus) {
+    if (row != 0 && count % row == 0) rows.push_back(row);
   }
-  return text;
+  return rows.empty() ? text : fmt::format("{}, in rows of {}", text, fmt::join(rows, " or "));
 }
 
 std::string Signature::arguments() const {

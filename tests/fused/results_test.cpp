@@ -176,5 +176,19 @@ TEST(Fusions, RunOnStreamsThatOneThreadFillsForAllRanks) {
   }
 }
 
+TEST(Fusions, RunInAChildThatWasForkedAfterAProduct) {
+  NEED_ONEDNN();
+  // ThreadSanitizer does not see how OpenMP orders its threads.
+  if (sanitized) return;
+  const auto multiply = [] {
+    const std::vector<float> in(std::size_t{512} * 512, 1);
+    std::vector<float> out(in.size());
+    init_all(1).front().matmul_all_reduce({in, in, 512, 512, 512}, out);
+    EXPECT_EQ(std::count(out.begin(), out.end(), 512), out.size());
+  };
+  multiply();
+  isolated(multiply);
+}
+
 }  // namespace
 }  // namespace shoal::test
