@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -12,11 +13,20 @@
 
 namespace shoal {
 
+namespace detail {
+class StreamQueue;
+}
+
 /// A point in a stream. Copies share it, and any thread may use them.
 class SHOAL_API Event {
  public:
   /// An event that has already been reached.
   Event() = default;
+  /// An event whose point `resolve` will give. Streams may wait for it meanwhile. If its last copy
+  /// goes first, they fail.
+  static Event pending();
+  /// Makes a pending event follow `other`, whose error it shares. Throws on any other event.
+  void resolve(const Event& other) const;
 
   /// Whether all that came before it has ended. These three throw the stream's error, if any.
   bool test() const;
@@ -25,8 +35,9 @@ class SHOAL_API Event {
 
  private:
   friend class Stream;
-  struct State;
-  std::shared_ptr<State> state_;
+  std::shared_ptr<detail::StreamQueue> queue_;
+  std::uint64_t point_ = 0;
+  std::shared_ptr<void> promise_;
 };
 
 class StreamCalls;
@@ -50,12 +61,13 @@ class SHOAL_API Stream {
   void wait(const Event& event) const;
   /// Blocks until all that has been added has ended.
   void synchronize() const { record().wait(); }
+  /// Fails the stream, unless it is idle, without the peers' help. It aborts the communicators of
+  /// its unfinished calls, and stops waiting for events.
+  void abort() const;
 
  private:
-  friend class Event;
   friend class StreamCalls;
-  class Queue;
-  std::shared_ptr<Queue> queue_;
+  std::shared_ptr<detail::StreamQueue> queue_;
 };
 
 class SHOAL_API StreamCalls : public Calls<StreamCalls> {

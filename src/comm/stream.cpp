@@ -1,86 +1,163 @@
 #include "shoal/stream.hpp"
 
+#include <atomic>
+#include <bit>
 #include <condition_variable>
 #include <deque>
 #include <map>
 #include <mutex>
 
+#include "base/fail.hpp"
 #include "comm/membership.hpp"
 #include "engine/callbacks.hpp"
 
 namespace shoal {
-
-using detail::AsyncTask;
-using detail::Clock;
-using detail::Membership;
+namespace detail {
 
 // Items are numbered from 1. The queue has no thread: whoever adds to an idle queue, or ends its
-// current item, starts the next.
-class Stream::Queue : public std::enable_shared_from_this<Queue> {
+// current item, starts the next. A call on an idle queue allocates nothing.
+class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
  public:
   // One of a call, a function, and a point in a queue to wait for.
   struct Item {
     std::shared_ptr<Membership> membership{};
     std::shared_ptr<AsyncTask> task{};
     std::function<void()> function{};
-    std::shared_ptr<Queue> other{};
+    std::shared_ptr<StreamQueue> other{};
     std::uint64_t point = 0;
   };
 
+  // A pending event is the first item of a queue of its own, which `supply` gives later.
+  explicit StreamQueue(bool is_pending = false) : added_(is_pending), is_pending_(is_pending) {}
+
   void add(Item item) {
     const Followers followers;
-    std::unique_lock lock(mutex_);
-    items_.push_back(std::move(item));
-    if (++added_ == ended_ + 1) work(lock);
+    Lock lock(mutex_);
+    add(std::move(item), lock);
+  }
+  void add(const std::shared_ptr<Membership>& membership, std::span<const Call> calls) {
+    const Followers followers;
+    Lock lock(mutex_);
+    add({.membership = membership, .task = make_task(*membership, calls)}, lock);
+  }
+  // False if the queue is not pending.
+  bool supply(Item item) {
+    const Followers followers;
+    Lock lock(mutex_);
+    if (!std::exchange(is_pending_, false)) return false;
+    work(std::move(item), lock);
+    return true;
   }
 
-  bool has_reached(std::uint64_t point) {
-    const std::lock_guard lock(mutex_);
-    return ended_ >= point;
-  }
-  std::uint64_t end() {
-    const std::lock_guard lock(mutex_);
-    return added_;
-  }
+  std::uint64_t end() const { return added_.load(std::memory_order_relaxed); }
 
-  // Drives what holds the queue up, rather than leave that to a helper.
-  bool wait(std::uint64_t point, Clock::time_point deadline) {
-    std::unique_lock lock(mutex_);
-    while (ended_ < point) {
-      const std::uint64_t ended = ended_;
-      Item blocker = blocker_;
-      const bool had_blocker = blocker.task || blocker.other;
-      lock.unlock();
-      const bool drove = drive(std::move(blocker), deadline);
-      lock.lock();
-      // Otherwise another thread is running a function, or is about to move on.
-      const auto moved = [&] {
-        return ended_ != ended || (!had_blocker && (blocker_.task || blocker_.other));
-      };
-      const Clock::time_point now = Clock::now();
-      if (now >= deadline) break;
-      if (!drove) changed_.wait_until(lock, std::min(deadline, now + recheck), moved);
+  // Drives what holds the queue up, rather than leave that to a helper. Throws the point's error.
+  bool wait(std::uint64_t point, Seconds limit) {
+    Lock lock(mutex_);
+    if (ended_ < point) {
+      if (limit.count() > 0) check_may_block();
+      if (!drive_until(point, deadline_after(limit), lock)) return false;
     }
-    return ended_ >= point;
+    if (error_ && failed_at_ <= point) std::rethrow_exception(error_);
+    return true;
   }
 
-  std::exception_ptr error_before(std::uint64_t point) {
-    const std::lock_guard lock(mutex_);
-    return failed_at_ <= point ? error_ : nullptr;
+  void abort() {
+    const Followers followers;
+    Lock lock(mutex_);
+    if (ended_ == added_) return;
+    if (!error_) {
+      error_ = std::make_exception_ptr(
+          Error(ErrorCode::aborted, "the stream was aborted before its work had ended."));
+      failed_at_ = ended_ + 1;
+    }
+    const Item blocker = current_;
+    const std::uint64_t number = ended_ + 1;
+    lock.unlock();
+    if (blocker.other) finish(number, nullptr);
+    if (!blocker.task) return;
+    blocker.membership->check_process();
+    blocker.membership->group->abort(", by aborting its stream.");
   }
 
  private:
   using Callback = AsyncTask::Callback;
+  using Lock = std::unique_lock<std::mutex>;
   // A stream that we wait for does not tell us when it starts a call that we could drive.
   static constexpr std::chrono::milliseconds recheck{10};
 
+  // Streams that follow ours go on after ours has, and in a loop, since they too may have
+  // followers.
+  class Followers {
+   public:
+    Followers() : outermost_(active_ == nullptr) {
+      if (outermost_) active_ = this;
+    }
+    ~Followers() {
+      if (!outermost_) return;
+      while (!due_.empty()) {
+        for (const auto& [follower, outcome] : std::exchange(due_, {})) follower(outcome);
+      }
+      active_ = nullptr;
+    }
+    static void add(Callback follower, const std::exception_ptr& outcome) {
+      active_->due_.emplace_back(std::move(follower), outcome);
+    }
+
+   private:
+    static inline thread_local Followers* active_ = nullptr;
+    bool outermost_;
+    std::vector<std::pair<Callback, std::exception_ptr>> due_;
+  };
+
+  std::shared_ptr<AsyncTask> make_task(const Membership& membership, std::span<const Call> calls) {
+    if (last_task_.use_count() != 1) {
+      return last_task_ = std::make_shared<AsyncTask>(calls, membership.rank, membership.size());
+    }
+    // The copy comes first: unlike the count, it orders us after the task's last user.
+    std::shared_ptr<AsyncTask> task = last_task_;
+    task->reset(calls, membership.rank, membership.size());
+    return task;
+  }
+
+  void add(Item&& item, Lock& lock) {
+    const bool is_idle = ended_ == end();
+    if (!is_idle) items_.push_back(std::move(item));
+    added_.store(end() + 1, std::memory_order_relaxed);
+    if (is_idle) work(std::move(item), lock);
+  }
+
+  bool drive_until(std::uint64_t point, Clock::time_point deadline, Lock& lock) {
+    for (;;) {
+      const std::uint64_t ended = ended_;
+      Item blocker = current_;
+      const bool had_blocker = blocker.task || blocker.other;
+      lock.unlock();
+      const bool drove = drive(std::move(blocker), deadline);
+      lock.lock();
+      if (ended_ >= point) return true;
+      const Clock::time_point now = Clock::now();
+      if (now >= deadline) return false;
+      // Otherwise another thread is running a function, or is about to move on.
+      const auto moved = [&] {
+        return ended_ != ended || (!had_blocker && (current_.task || current_.other));
+      };
+      if (!drove) changed_.wait_until(lock, std::min(deadline, now + recheck), moved);
+      if (ended_ >= point) return true;
+    }
+  }
+
   // False if no unfinished call holds the item up.
   static bool drive(Item item, Clock::time_point deadline) {
-    // To the end of a chain of streams, by a loop since it may be long.
-    while (const std::shared_ptr<Queue> other = item.other) {
+    // To the end of a chain of streams, by a loop since it may be long. Pending events can close it
+    // into a ring, which a marker that moves at ever longer intervals finds.
+    const StreamQueue* marker = nullptr;
+    for (std::size_t steps = 1; const std::shared_ptr<StreamQueue> other = item.other; ++steps) {
+      if (other.get() == marker) return false;
+      if (std::has_single_bit(steps)) marker = other.get();
       const std::lock_guard lock(other->mutex_);
       if (other->ended_ >= item.point) return false;
-      item = other->blocker_;
+      item = other->current_;
     }
     if (!item.task || item.task->done()) return false;
     item.membership->check_process();
@@ -88,70 +165,53 @@ class Stream::Queue : public std::enable_shared_from_this<Queue> {
     return true;
   }
 
-  // Streams that follow ours go on after ours has, and in a loop, since they too may have
-  // followers.
-  class Followers {
-   public:
-    Followers() : outermost_(current_ == nullptr) {
-      if (outermost_) current_ = this;
-    }
-    ~Followers() {
-      if (!outermost_) return;
-      while (!due_.empty()) {
-        for (const auto& [follower, outcome] : std::exchange(due_, {})) follower(outcome);
-      }
-      current_ = nullptr;
-    }
-    static void add(Callback follower, const std::exception_ptr& outcome) {
-      current_->due_.emplace_back(std::move(follower), outcome);
-    }
-
-   private:
-    static inline thread_local Followers* current_ = nullptr;
-    bool outermost_;
-    std::vector<std::pair<Callback, std::exception_ptr>> due_;
-  };
-
-  // Runs items until one has to wait. The lock is released whenever other code may run.
-  void work(std::unique_lock<std::mutex>& lock) {
-    while (ended_ < added_) {
-      Item item = std::move(items_.front());
-      items_.pop_front();
+  // Runs items from this one on, until one has to wait. It takes over the lock, and releases it
+  // whenever other code may run.
+  void work(Item item, Lock& lock) {
+    for (;;) {
+      const std::uint64_t number = ended_ + 1;
       const bool skip = error_ != nullptr;
-      if (!skip && !item.function) blocker_ = item;
+      if (!skip && !item.function) current_ = item;
+      if (!skip && item.task) self_ = shared_from_this();
       changed_.notify_all();
       lock.unlock();
       std::exception_ptr error;
       if (skip && item.task)
         item.membership->group->abort(": its stream skipped a call after an error.");
-      const bool ended = skip || start(item, error);
+      const bool ended = skip || start(item, number, error);
       item = {};
-      if (!ended) return;
-      if (!note_end(lock, error)) return;
+      if (!ended || !note_end(number, error, lock)) return;
+      item = take_next();
     }
   }
 
-  // True if the item has ended already. Otherwise `resume` is called when it does.
-  bool start(const Item& item, std::exception_ptr& error) {
-    const auto resume = [&] {
-      return [self = shared_from_this()](const std::exception_ptr& outcome) {
-        const Followers followers;
-        std::unique_lock lock(self->mutex_, std::defer_lock);
-        if (self->note_end(lock, outcome)) self->work(lock);
-      };
-    };
+  Item take_next() {
+    Item item = std::move(items_.front());
+    items_.pop_front();
+    return item;
+  }
+
+  // True if the item has ended already. Otherwise `finish` is called when it does.
+  bool start(const Item& item, std::uint64_t number, std::exception_ptr& error) {
     try {
       if (item.function) {
-        error = detail::run_callback(item.function);
+        error = run_callback(item.function);
       } else if (item.task) {
         item.membership->group->start(item.task);
-        if (!item.task->done() && item.task->call_at_end(resume())) return false;
+        // Small enough for a `std::function` to hold in place.
+        const auto resume = [this, number](const std::exception_ptr& outcome) {
+          const std::shared_ptr<StreamQueue> self = self_;
+          finish(number, outcome);
+        };
+        if (!item.task->done() && item.task->call_at_end(resume)) return false;
         // A thread that waits for the stream may already be asleep on this call.
         item.membership->context.progress.wake_drivers();
         error = item.task->error();
-      } else {
-        if (item.other->call_at(item.point, resume())) return false;
-        error = item.other->error_before(item.point);
+      } else if (item.other) {
+        const auto resume = [self = shared_from_this(), number](const std::exception_ptr& outcome) {
+          self->finish(number, outcome);
+        };
+        if (item.other->call_at(item.point, resume, error)) return false;
       }
     } catch (...) {
       error = std::current_exception();
@@ -159,91 +219,120 @@ class Stream::Queue : public std::enable_shared_from_this<Queue> {
     return true;
   }
 
+  void finish(std::uint64_t number, const std::exception_ptr& error) {
+    const Followers followers;
+    Lock lock(mutex_, std::defer_lock);
+    if (note_end(number, error, lock)) work(take_next(), lock);
+  }
+
   // Called without the lock. True, with the lock, if it falls to the caller to start the next item.
-  bool note_end(std::unique_lock<std::mutex>& lock, const std::exception_ptr& error) {
+  bool note_end(std::uint64_t number, const std::exception_ptr& error, Lock& lock) {
     lock.lock();
-    Item finished = std::exchange(blocker_, {});
-    ++ended_;
-    if (error) {
+    // A wait that was aborted ends twice.
+    if (ended_ >= number) return false;
+    Item finished = std::exchange(current_, {});
+    const std::shared_ptr<StreamQueue> self = std::move(self_);
+    ended_ = number;
+    if (error && !error_) {
       error_ = error;
-      failed_at_ = ended_;
+      failed_at_ = number;
     }
     // If not, the next `add` finds the queue idle, and starts it.
-    const bool has_more = ended_ < added_;
-    const std::exception_ptr outcome = error_;
-    auto followers = followers_.extract(ended_);
+    const bool has_more = ended_ < end();
+    if (auto followers = followers_.extract(number)) {
+      for (Callback& follower : followers.mapped()) Followers::add(std::move(follower), error_);
+    }
     changed_.notify_all();
     lock.unlock();
     finished = {};
-    if (followers) {
-      for (Callback& follower : followers.mapped()) Followers::add(std::move(follower), outcome);
-    }
     if (has_more) lock.lock();
     return has_more;
   }
 
-  // False if the point has been reached.
-  bool call_at(std::uint64_t point, Callback callback) {
+  // False, with the point's error, if it has been reached.
+  bool call_at(std::uint64_t point, Callback callback, std::exception_ptr& error) {
     const std::lock_guard lock(mutex_);
-    if (ended_ >= point) return false;
-    followers_[point].push_back(std::move(callback));
-    return true;
+    if (ended_ < point) {
+      followers_[point].push_back(std::move(callback));
+    } else if (failed_at_ <= point) {
+      error = error_;
+    }
+    return ended_ < point;
   }
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Item> items_;  // Not yet started.
-  Item blocker_;            // The current item, if it is one that waits.
-  std::uint64_t added_ = 0;
+  std::deque<Item> items_;             // Not yet started.
+  Item current_;                       // If it is one that waits.
+  std::shared_ptr<StreamQueue> self_;  // While that is a call.
+  std::shared_ptr<AsyncTask> last_task_;
+  std::atomic<std::uint64_t> added_;  // Written under the lock.
   std::uint64_t ended_ = 0;
+  bool is_pending_;
   std::exception_ptr error_;
   std::uint64_t failed_at_ = 0;
   std::map<std::uint64_t, std::vector<Callback>> followers_;
 };
 
-Stream::Stream() : queue_(std::make_shared<Queue>()) {}
+}  // namespace detail
+
+using detail::StreamQueue;
+
+Stream::Stream() : queue_(std::make_shared<StreamQueue>()) {}
 
 StreamCalls Stream::on(Communicator communicator) const { return {*this, std::move(communicator)}; }
 
+// These hold the queue themselves, since a function that they reach may destroy this stream.
 void Stream::then(std::function<void()> function) const {
   if (function) std::shared_ptr(queue_)->add({.function = std::move(function)});
 }
 
-struct Event::State {
-  std::shared_ptr<Stream::Queue> queue;
-  std::uint64_t point;
-};
+void Stream::wait(const Event& event) const {
+  if (event.queue_) std::shared_ptr(queue_)->add({.other = event.queue_, .point = event.point_});
+}
+
+void Stream::abort() const { std::shared_ptr(queue_)->abort(); }
 
 Event Stream::record() const {
   Event event;
-  event.state_ = std::make_shared<Event::State>(Event::State{queue_, queue_->end()});
+  event.queue_ = queue_;
+  event.point_ = queue_->end();
   return event;
 }
 
-void Stream::wait(const Event& event) const {
-  if (event.state_) queue_->add({.other = event.state_->queue, .point = event.state_->point});
+Event Event::pending() {
+  Event event;
+  event.queue_ = std::make_shared<StreamQueue>(true);
+  event.point_ = 1;
+  event.promise_ = {nullptr, [queue = event.queue_](void* /*none*/) {
+                      queue->supply({.function = [] {
+                        detail::fail(ErrorCode::aborted,
+                                     "a pending event was destroyed before it was resolved.");
+                      }});
+                    }};
+  return event;
+}
+
+void Event::resolve(const Event& other) const {
+  if (queue_ && std::shared_ptr(queue_)->supply({.other = other.queue_, .point = other.point_}))
+    return;
+  detail::fail(ErrorCode::invalid_argument, "resolve: the event is not pending.");
 }
 
 bool Event::test() const { return wait_for(detail::Seconds(0)); }
 void Event::wait() const { wait_for(detail::Seconds::max()); }
 
 bool Event::wait_for(std::chrono::duration<double> limit) const {
-  if (!state_) return true;
-  if (limit.count() > 0 && !state_->queue->has_reached(state_->point)) detail::check_may_block();
-  if (!state_->queue->wait(state_->point, detail::deadline_after(limit))) return false;
-  if (const auto error = state_->queue->error_before(state_->point)) std::rethrow_exception(error);
-  return true;
+  return !queue_ || queue_->wait(point_, limit);
 }
 
 void StreamCalls::run(const Call& call) const { add({&call, 1}); }
 void StreamCalls::run(const Batch& batch) const { add(batch.calls()); }
 
 void StreamCalls::add(std::span<const Call> calls) const {
-  const auto& membership = Membership::of(communicator_);
+  const auto& membership = detail::Membership::of(communicator_);
   membership->check_process();
-  stream_.queue_->add(
-      {.membership = membership,
-       .task = std::make_shared<AsyncTask>(calls, membership->rank, membership->size())});
+  stream_.queue_->add(membership, calls);
 }
 
 }  // namespace shoal

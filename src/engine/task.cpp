@@ -18,9 +18,16 @@ void keep_parts(Call& call, std::vector<std::size_t>& storage) {
   }
 }
 
-AsyncTask::AsyncTask(std::span<const Call> calls, int rank, int size)
-    : Task(calls.size()), calls_(calls.begin(), calls.end()) {
+void AsyncTask::reset(std::span<const Call> calls, int rank, int size) {
+  unfinished_ = calls.size();
+  done_.store(calls.empty(), std::memory_order_relaxed);
   is_async_ = true;
+  error_ = nullptr;
+  next_ended_ = nullptr;
+  calls_.assign(calls.begin(), calls.end());
+  parts_.clear();
+  fusions_.clear();
+  requests_.clear();
   requests_.reserve(calls_.size());
   for (Call& call : calls_) {
     requests_.push_back({&call, shape_of(call, rank, size), this});
@@ -35,14 +42,20 @@ bool AsyncTask::call_at_end(const Callback& callback) {
   const std::lock_guard lock(mutex_);
   // Whoever ends the task takes the mutex afterwards, and so finds what is added here.
   if (done()) return false;
-  callbacks_.push_back(callback);
+  if (first_callback_) {
+    callbacks_.push_back(callback);
+  } else {
+    first_callback_ = callback;
+  }
   return true;
 }
 
 void AsyncTask::run_callbacks() {
   std::unique_lock lock(mutex_);
   const std::vector<Callback> callbacks = std::move(callbacks_);
+  const Callback first = std::exchange(first_callback_, nullptr);
   lock.unlock();
+  if (first) run_completion(first, error());
   for (const Callback& callback : callbacks) run_completion(callback, error());
 }
 

@@ -84,7 +84,9 @@ class AsyncTask : public Task {
   using Callback = std::function<void(std::exception_ptr)>;
 
   // Throws if any call is invalid.
-  AsyncTask(std::span<const Call> calls, int rank, int size);
+  AsyncTask(std::span<const Call> calls, int rank, int size) : Task(0) { reset(calls, rank, size); }
+  // Makes a new task in the memory of one that has ended, and that nobody else holds.
+  void reset(std::span<const Call> calls, int rank, int size);
 
   std::span<Request> requests() { return requests_; }
   static void keep_until_ended(const std::shared_ptr<AsyncTask>& task) { task->self_ = task; }
@@ -100,6 +102,7 @@ class AsyncTask : public Task {
   std::vector<Fusion> fusions_;
   std::vector<Request> requests_;
   std::mutex mutex_;
+  Callback first_callback_;  // Apart, since most tasks have no other.
   std::vector<Callback> callbacks_;
   std::shared_ptr<AsyncTask> self_;
   AsyncTask* next_ended_ = nullptr;

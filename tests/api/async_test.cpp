@@ -258,6 +258,42 @@ TEST_F(Streams, SkipWhatFollowsAnErrorAndKeepReportingIt) {
   EXPECT_TRUE(before.test());
 }
 
+TEST_F(Streams, WaitForAPendingEventUntilItsPointIsGivenAndReached) {
+  const Event pending = Event::pending();
+  const Stream waiting;
+  waiting.wait(pending);
+  EXPECT_FALSE(waiting.record().wait_for(5ms));
+  const Stream source;
+  source.on(ranks[0]).barrier();
+  pending.resolve(source.record());
+  EXPECT_FALSE(waiting.record().wait_for(5ms));
+  ranks[1].barrier();
+  waiting.synchronize();
+  EXPECT_TRUE(throws([&] { pending.resolve({}); }, ErrorCode::invalid_argument, {"not pending"}));
+
+  waiting.wait(Event::pending());
+  EXPECT_TRUE(throws([&] { waiting.synchronize(); }, ErrorCode::aborted, {"destroyed"}));
+}
+
+TEST_F(Streams, CanBeAbortedWhateverTheyWaitFor) {
+  const Stream calling;
+  calling.abort();
+  calling.on(ranks[0]).barrier();
+  EXPECT_FALSE(calling.record().test());
+  calling.abort();
+  EXPECT_TRUE(throws([&] { calling.synchronize(); }, ErrorCode::aborted, {"stream"}));
+  EXPECT_TRUE(ranks[0].error());
+
+  const Stream circular;
+  const Event pending = Event::pending();
+  circular.wait(pending);
+  circular.then([] { ADD_FAILURE() << "it was not skipped"; });
+  pending.resolve(circular.record());
+  EXPECT_FALSE(circular.record().wait_for(5ms));
+  circular.abort();
+  EXPECT_TRUE(throws([&] { pending.wait(); }, ErrorCode::aborted));
+}
+
 TEST(Stream, ReportsWhatAFunctionThrows) {
   const Stream stream;
   stream.then([] { throw Error(ErrorCode::unsupported, "from the function"); });
