@@ -25,6 +25,21 @@ struct Options {
   std::optional<std::chrono::duration<double>> timeout{};
   /// Forces an algorithm where it applies, as `SHOAL_ALGORITHM`. All ranks must agree.
   std::string algorithm{};
+
+  /// One collective's algorithm: `mesh`, `ring`, `rhd`, `nhr`, or empty for the automatic choice.
+  struct Choice {
+    Collective collective;
+    std::string in_one_host{};    ///< For a group that lies in one host.
+    std::string between_hosts{};  ///< For one that does not. Its ranks in each host use mesh.
+  };
+  /// For where no algorithm is forced. All ranks must agree.
+  std::vector<Choice> choices{};
+  /// As `SHOAL_REPRODUCIBLE`. All ranks must agree.
+  std::optional<bool> reproducible{};
+  /// How long `init` may take, if not `timeout`.
+  std::optional<std::chrono::duration<double>> start_timeout{};
+  /// As `SHOAL_SOCKET_IFNAME`. Only a job's start uses it.
+  std::string interfaces{};
 };
 
 /// The calls of a communicator in the form that returns a `Handle` and never waits for a peer.

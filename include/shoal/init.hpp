@@ -25,7 +25,7 @@ SHOAL_API std::vector<Communicator> init_all(int size, const Options& options = 
 struct RootInfo {
   std::array<std::byte, 512> bytes;
 };
-SHOAL_API RootInfo make_root_info();
+SHOAL_API RootInfo make_root_info(const Options& options = {});
 SHOAL_API Communicator init(const RootInfo& root, int rank, int size, const Options& options = {});
 
 SHOAL_API Communicator init_from_rank_table(const std::filesystem::path& file, int rank,

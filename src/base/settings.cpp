@@ -72,6 +72,17 @@ Rate parse_rate(std::string_view text) {
           number * std::pow(1000.0, known - units.begin() + 1) / 8};
 }
 
+Seconds positive(Seconds timeout) {
+  if (timeout.count() > 0) return timeout;
+  fail(ErrorCode::invalid_argument, "the timeout must be positive, not {} s.", timeout.count());
+}
+
+std::optional<Family> flat_family(std::string_view name) {
+  if (name.empty()) return std::nullopt;
+  const auto flat = std::span(family_names).first(static_cast<int>(Family::hierarchical));
+  return static_cast<Family>(find_name("choice of algorithm", name, flat));
+}
+
 void print(std::string_view level, std::string_view text) {
   const NoCancellation no_cancellation;
   // One write, so that the lines of several ranks do not mix.
@@ -90,6 +101,18 @@ std::string_view to_string(Family family) { return family_names.at(static_cast<i
 
 Family parse_family(std::string_view name, std::string_view what) {
   return static_cast<Family>(find_name(what, name, family_names));
+}
+
+std::vector<Options::Choice> choices_of(const LevelTable& table) {
+  const auto name = [](std::optional<Family> family) {
+    return std::string(family ? to_string(*family) : "");
+  };
+  std::vector<Options::Choice> choices;
+  for (const Levels& each : table) {
+    choices.push_back({static_cast<Collective>(choices.size()), name(each.in_one_host),
+                       name(each.between_hosts)});
+  }
+  return choices;
 }
 
 Settings Settings::from_environment() {
@@ -115,13 +138,16 @@ Settings Settings::from_environment() {
 Settings Settings::with(const Options& options) const {
   Settings settings = *this;
   if (!options.algorithm.empty()) settings.algorithm = parse_family(options.algorithm);
-  if (options.timeout) {
-    if (!(options.timeout->count() > 0)) {
-      fail(ErrorCode::invalid_argument, "the timeout must be positive, not {} s.",
-           options.timeout->count());
-    }
-    settings.timeout = *options.timeout;
+  for (const Options::Choice& each : options.choices) {
+    const auto index = static_cast<std::size_t>(each.collective);
+    if (index >= levels.size())
+      fail(ErrorCode::invalid_argument, "{} is not a valid collective.", index);
+    settings.levels[index] = {flat_family(each.in_one_host), flat_family(each.between_hosts)};
   }
+  if (options.timeout) settings.timeout = positive(*options.timeout);
+  if (options.start_timeout) settings.start_timeout = positive(*options.start_timeout);
+  settings.reproducible = options.reproducible.value_or(reproducible);
+  if (!options.interfaces.empty()) settings.interfaces = options.interfaces;
   return settings;
 }
 

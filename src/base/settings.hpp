@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <optional>
@@ -21,6 +22,16 @@ enum class Family : std::uint8_t { mesh, ring, rhd, nhr, hierarchical, concurren
 std::string_view to_string(Family family);
 Family parse_family(std::string_view name, std::string_view what = "algorithm");
 
+// A collective's `Options::Choice`.
+struct Levels {
+  std::optional<Family> in_one_host;
+  std::optional<Family> between_hosts;
+
+  auto operator<=>(const Levels&) const = default;
+};
+using LevelTable = std::array<Levels, collective_count>;
+std::vector<Options::Choice> choices_of(const LevelTable& table);
+
 enum class LogLevel : std::uint8_t { warn, info, debug };
 
 enum class Transport : std::uint8_t { automatic, shm, tcp, ucx };
@@ -39,9 +50,12 @@ struct Settings {
 
   bool logs(LogLevel level) const { return level <= log_level; }
   void log(LogLevel level, std::string_view text) const;
+  Seconds time_to_start() const { return start_timeout.value_or(timeout); }
 
   std::optional<Family> algorithm;
+  LevelTable levels{};
   Seconds timeout{1800};
+  std::optional<Seconds> start_timeout;
   bool reproducible = false;
   int threads = 1;
   LogLevel log_level = LogLevel::warn;

@@ -36,7 +36,7 @@ std::vector<Interface> all_addresses() {
        setting, list.empty() ? "none" : list);
 }
 
-// A list of prefixes. After "=" they are whole names, and after "^" they are those to leave out.
+// A list of prefixes or addresses. After "=" names are whole, and after "^" they are left out.
 std::vector<Interface> matching(const std::string& setting, const std::vector<Interface>& all) {
   std::string_view text = setting;
   const auto skip = [&](char mark) {
@@ -49,6 +49,7 @@ std::vector<Interface> matching(const std::string& setting, const std::vector<In
   const std::vector<std::string> patterns = split_list(text);
   const auto place_of = [&](const Interface& interface) {
     return std::find_if(patterns.begin(), patterns.end(), [&](const std::string& pattern) {
+      if (interface.address.host() == pattern) return true;
       return exact ? interface.name == pattern : interface.name.starts_with(pattern);
     });
   };

@@ -72,13 +72,23 @@ Communicator join_by_table(const std::filesystem::path& file, int rank,
   const std::string& own = table.hosts[table.ranks[rank].host].address;
   const auto addresses = own.empty() ? std::vector<Endpoint>() : Endpoint::resolve(own, 0);
   const bool is_real =
-      !first.address.empty() && std::any_of(addresses.begin(), addresses.end(), is_own_address);
+      !first.address.empty() &&
+      (own.empty() || std::any_of(addresses.begin(), addresses.end(), is_own_address));
   const Spread spread = launch ? launch->spread : Spread::unknown;
-  const std::string host = is_real ? first.address : meeting_host();
-  if (table.hosts.size() > 1 && spread != Spread::one_host && !host.empty()) {
+  const std::string host = is_real && !environment("MASTER_ADDR") ? first.address : meeting_host();
+  const bool may_span_hosts = table.hosts.size() > 1 && spread != Spread::one_host;
+  if (may_span_hosts && !host.empty()) {
     meet_at_rank_0(meeting, host, meeting_port(first.port), spread);
   }
-  return start.join(meeting);
+  try {
+    return start.join(meeting);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::timeout || !may_span_hosts || !host.empty()) throw;
+    fail(error.code(), "{} Only this host was searched, since {}, and MASTER_ADDR is not set.",
+         error.what(),
+         first.address.empty() ? "the table gives rank 0's server no host_ip"
+                               : fmt::format("{} in the table is not this host's address", own));
+  }
 }
 
 Communicator join_by_root_info(const Start& start, const RootInfo& info, std::string_view source,
@@ -184,8 +194,8 @@ std::vector<Communicator> init_all(int size, const Options& options) {
   return Start(options, "init_all").all_at_once(size);
 }
 
-RootInfo make_root_info() {
-  return detail::make_token_with_door(detail::Settings::from_environment());
+RootInfo make_root_info(const Options& options) {
+  return detail::make_token_with_door(detail::Settings::from_environment().with(options));
 }
 
 Communicator init(const RootInfo& root, int rank, int size, const Options& options) {
@@ -227,6 +237,10 @@ Communicator init_subgroup(const Communicator* parent, Store& store, const std::
     if (!options.timeout) inherited.timeout = settings.timeout;
     if (options.algorithm.empty() && settings.algorithm)
       inherited.algorithm = to_string(*settings.algorithm);
+    if (options.choices.empty()) inherited.choices = choices_of(settings.levels);
+    if (!options.reproducible) inherited.reproducible = settings.reproducible;
+    if (!options.start_timeout) inherited.start_timeout = settings.start_timeout;
+    if (options.interfaces.empty()) inherited.interfaces = settings.interfaces;
   }
   std::string key = detail::store_key(options);
   for (const int rank : ranks) key += fmt::format("/{}", rank);

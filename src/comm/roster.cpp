@@ -80,7 +80,7 @@ Meeting Roster::meeting_of_neighbours() const {
   return {.rank = static_cast<int>(std::count_if(cards_.begin(), cards_.begin() + rank_, is_near)),
           .size = static_cast<int>(std::count_if(cards_.begin(), cards_.end(), is_near)),
           .token = [token]() mutable { return token; },
-          .timeout = settings_.timeout};
+          .timeout = settings_.time_to_start()};
 }
 
 Cores Roster::cores_of(const Card& card) {

@@ -83,7 +83,7 @@ Communicator Start::join(Meeting meeting) const {
   const int size = meeting.size;
   if (size == 1) return all_at_once(1).front();
   Roster roster(settings_, rank);
-  meeting.timeout = settings_.timeout;
+  meeting.timeout = settings_.time_to_start();
   meeting.needs_cards = forces_network();
   meeting.make_card = [&](const Endpoint& proven, bool with_host) {
     return roster.make_card(proven, with_host);

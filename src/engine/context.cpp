@@ -53,11 +53,10 @@ Planner& Context::planner(std::span<const int> members, int rank, const Settings
     if (numbers.size() == 1) topology.hosts.clear();
     if (topology.spans_hosts()) topology.networks = placement_.networks;
   }
+  const Preference preference{settings.algorithm, settings.reproducible, settings.levels};
   return planners_
-      .try_emplace({size, rank, topology.hosts, settings.algorithm, settings.reproducible,
-                    networks_version_},
-                   topology, rank, Preference{settings.algorithm, settings.reproducible},
-                   topology.spans_hosts() ? 1 : spread_)
+      .try_emplace({size, rank, topology.hosts, preference, networks_version_}, topology, rank,
+                   preference, topology.spans_hosts() ? 1 : spread_)
       .first->second;
 }
 

@@ -52,8 +52,7 @@ class Context {
   int spread_ = 1;  // As in `Plan`.
   std::mutex mutex_;
   int networks_version_ = 0;
-  std::map<std::tuple<int, int, std::vector<int>, std::optional<Family>, bool, int>, Planner>
-      planners_;
+  std::map<std::tuple<int, int, std::vector<int>, Preference, int>, Planner> planners_;
 };
 
 }  // namespace shoal::detail

@@ -33,6 +33,15 @@ std::string_view why_only_if_forced(const Algorithm& algorithm, const Topology& 
   return {};
 }
 
+bool is_forced(const Algorithm& algorithm, const Topology& topology, const Preference& preference) {
+  if (preference.forced) return algorithm.family == preference.forced;
+  const Levels& levels = preference.levels.at(static_cast<int>(algorithm.collective));
+  if (!topology.spans_hosts()) return algorithm.family == levels.in_one_host;
+  if (topology.hosts.back() == topology.ranks - 1) return algorithm.family == levels.between_hosts;
+  return levels.between_hosts && algorithm.family == Family::hierarchical &&
+         algorithm.variant == to_string(*levels.between_hosts);
+}
+
 }  // namespace
 
 Selector::Selector(Collective collective, const Topology& topology)
@@ -53,7 +62,8 @@ std::vector<Candidate> Selector::candidates(int size_class, bool floats,
   };
   const bool force_applies =
       std::any_of(algorithms.begin(), algorithms.end(), [&](const auto& each) {
-        return each.family == preference.forced && why_it_cannot_run(each, topology_).empty() &&
+        return is_forced(each, topology_, preference) &&
+               why_it_cannot_run(each, topology_).empty() &&
                !(preference.reproducible && reorders(each));
       });
   // Rank order costs next to nothing in one host. Between hosts it costs bytes on the network.
@@ -69,7 +79,7 @@ std::vector<Candidate> Selector::candidates(int size_class, bool floats,
       continue;
     }
     if (force_applies) {
-      if (algorithm.family != preference.forced) excluded = "another algorithm is forced";
+      if (!is_forced(algorithm, topology_, preference)) excluded = "another algorithm is forced";
     } else if (wants_order && reorders(algorithm)) {
       excluded = "does not reduce floats in rank order";
     } else {

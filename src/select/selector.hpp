@@ -20,6 +20,9 @@ constexpr std::size_t class_bytes(int size_class) {
 struct Preference {
   std::optional<Family> forced;
   bool reproducible = false;
+  LevelTable levels{};  // Where none is forced.
+
+  auto operator<=>(const Preference&) const = default;
 };
 
 struct Candidate {
