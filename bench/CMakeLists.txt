@@ -10,6 +10,9 @@ target_link_libraries(fused_add PRIVATE shoal)
 add_executable(fused_matmul fused/matmul.cpp)
 target_link_libraries(fused_matmul PRIVATE shoal ${CMAKE_DL_LIBS})
 
+add_executable(hccl_cost ascend_cost.cpp)
+target_link_libraries(hccl_cost PRIVATE shoal hccl Threads::Threads)
+
 add_subdirectory(cuda)
 
 add_executable(layout_inference layout_inference.cpp)

@@ -3,6 +3,7 @@
 import argparse
 
 import across_hosts
+import ascend_cost
 import fusions
 import inference
 import layouts
@@ -22,6 +23,7 @@ BENCHMARKS = {
     "predictions": across_hosts.predictions,
     "fused-add": fusions.adds,
     "fused-matmul": fusions.products,
+    "hccl": ascend_cost.cost,
     "pytorch": pytorch.backends,
     "layouts": layouts.operators,
     "inference": inference.plans,

@@ -27,7 +27,7 @@ class Watchdog : public testing::EmptyTestEventListener {
     for (char** entry = environ; *entry != nullptr; ++entry) {
       const std::string_view text = *entry;
       for (const char* prefix : {"SHOAL_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
-                                 "MASTER_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_"}) {
+                                 "MASTER_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_", "HCCL_"}) {
         if (text.starts_with(prefix)) inherited.emplace_back(text.substr(0, text.find('=')));
       }
     }

@@ -1,0 +1,44 @@
+# The wheel leaves these out.
+if(SKBUILD)
+  return()
+endif()
+
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/ascend/lib64)
+set(CMAKE_CXX_VISIBILITY_PRESET default)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set(entries ${CMAKE_CURRENT_BINARY_DIR}/entries.cpp)
+set(names ${CMAKE_CURRENT_BINARY_DIR}/names.cpp)
+include(forward.cmake)
+shoal_forward(${entries} ${names})
+
+add_library(shoal_ascend SHARED
+            src/collectives.cpp src/communicator.cpp src/cpu.cpp src/device.cpp src/errors.cpp
+            src/event.cpp src/memory.cpp src/operators.cpp src/settings.cpp src/stream.cpp
+            src/tensor.cpp src/unsupported.cpp ${entries})
+target_include_directories(shoal_ascend PRIVATE include)
+target_link_libraries(shoal_ascend PRIVATE shoal fmt::fmt Threads::Threads)
+target_compile_options(shoal_ascend PRIVATE -fno-semantic-interposition)
+if(SHOAL_SANITIZE)
+  # In C, any number is a value of an enum.
+  target_compile_options(shoal_ascend PRIVATE -fno-sanitize=enum)
+endif()
+# nodelete: the state, and threads that copy, outlive a dlclose.
+target_link_options(shoal_ascend PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+set_target_properties(shoal_ascend PROPERTIES LINK_DEPENDS ${exports}
+                                              INSTALL_RPATH "$ORIGIN/../../lib")
+
+# The libraries that programs name each forward every function, and so share one state. Links would
+# not, once the tree had been copied without them.
+add_library(ascend_names OBJECT ${names})
+set(libraries hccl ascendcl acl_rt nnopbase opapi msprofiler)
+foreach(name IN LISTS libraries)
+  add_library(${name} SHARED $<TARGET_OBJECTS:ascend_names>)
+  target_include_directories(${name} INTERFACE include)
+  target_link_libraries(${name} PRIVATE shoal_ascend)
+  set_target_properties(${name} PROPERTIES INSTALL_RPATH "$ORIGIN")
+endforeach()
+add_custom_target(ascend_libraries DEPENDS ${libraries})
+
+install(TARGETS shoal_ascend ${libraries} LIBRARY DESTINATION ascend/lib64)
+install(DIRECTORY include op_host DESTINATION ascend)
+install(FILES set_env.sh DESTINATION ascend)

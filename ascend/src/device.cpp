@@ -1,0 +1,229 @@
+#include "device.hpp"
+
+#include <map>
+
+#include "handles.hpp"
+#include "memory.hpp"
+#include "settings.hpp"
+#include "shoal/chip.hpp"
+
+namespace shoal::ascend {
+namespace {
+
+// A handle, so that it lapses when any thread destroys the context.
+thread_local void* current_context = nullptr;
+std::atomic<bool> initialized{false};
+
+// A device is in use while it has a context: one that was created, or the default one, which lasts
+// until every aclrtSetDevice has been undone.
+class Devices {
+ public:
+  static Devices& instance() {
+    static Devices& devices = *new Devices;
+    return devices;
+  }
+
+  void set(int id) {
+    const std::lock_guard lock(mutex_);
+    Use& use = use_of(id);
+    if (use.sets.empty()) use.default_context = add_context(use);
+    ++use.sets[std::this_thread::get_id()];
+    current_context = use.default_context;
+  }
+
+  // A thread may also undo another's.
+  void reset(int id) {
+    std::unique_lock lock(mutex_);
+    const auto found = uses_.find(id);
+    if (found == uses_.end() || found->second.sets.empty()) return;
+    Use& use = found->second;
+    auto set = use.sets.find(std::this_thread::get_id());
+    const bool is_own = set != use.sets.end();
+    if (!is_own) set = use.sets.begin();
+    const bool is_last = --set->second == 0;
+    if (is_last) use.sets.erase(set);
+    if ((is_last || !is_own) && current_context == use.default_context) current_context = nullptr;
+    if (use.sets.empty()) remove_context(std::exchange(use.default_context, nullptr), lock);
+  }
+
+  void* create_context(int id) {
+    const std::lock_guard lock(mutex_);
+    return current_context = add_context(use_of(id));
+  }
+
+  void destroy_context(void* handle) {
+    std::unique_lock lock(mutex_);
+    if (uses_.at(Handles<Context>::get(handle)->device->id).default_context == handle) {
+      refuse(Fault::unfit, "that is a device's default context, which aclrtResetDevice ends.");
+    }
+    remove_context(handle, lock);
+  }
+
+ private:
+  struct Use {
+    std::shared_ptr<AclStream> default_stream;
+    int contexts = 0;
+    void* default_context = nullptr;
+    std::map<std::thread::id, int> sets{};
+  };
+
+  Use& use_of(int id) {
+    if (!uses_.contains(id)) {
+      uses_[id] = {AclStream::make(std::make_shared<Device>(id, chosen_backend()), nullptr)};
+    }
+    return uses_[id];
+  }
+
+  static void* add_context(Use& use) {
+    const auto context = std::make_shared<Context>();
+    context->device = use.default_stream->device;
+    context->default_stream = use.default_stream;
+    ++use.contexts;
+    return context->handle = Handles<Context>::add(context);
+  }
+
+  void remove_context(void* handle, std::unique_lock<std::mutex>& lock) {
+    const std::shared_ptr<Device> device = Handles<Context>::remove(handle)->device;
+    const bool is_last = --uses_.at(device->id).contexts == 0;
+    if (is_last) uses_.erase(device->id);
+    lock.unlock();
+    const auto deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(grace);
+    for (const auto& stream : AclStream::all()) {
+      if (stream->device == device && (is_last || stream->context == handle)) {
+        stream->close(deadline);
+      }
+    }
+    release_freed_memory();
+  }
+
+  std::mutex mutex_;
+  std::map<int, Use> uses_;
+};
+
+void synchronize_device(const std::shared_ptr<Device>& device) {
+  std::exception_ptr first;
+  for (const auto& stream : AclStream::all()) {
+    try {
+      if (stream->device == device && !stream->is_recovering()) stream->synchronize();
+    } catch (const Error&) {
+      if (!first) first = std::current_exception();
+    }
+  }
+  release_freed_memory();
+  if (first) std::rethrow_exception(first);
+}
+
+}  // namespace
+
+std::shared_ptr<Context> Context::find_current() {
+  return current_context != nullptr ? Handles<Context>::find(current_context) : nullptr;
+}
+
+std::shared_ptr<Context> Context::current() {
+  if (auto context = find_current()) return context;
+  refuse(Fault::no_context,
+         "this thread has no context. Call aclrtSetDevice or aclrtSetCurrentContext first.");
+}
+
+void check_device(int id) {
+  if (const int count = device_count(); id < 0 || id >= count) {
+    refuse(Fault::no_such_device,
+           "there is no device {}. The devices are 0 to {}; SHOAL_DEVICE_COUNT gives more.", id,
+           count - 1);
+  }
+}
+
+}  // namespace shoal::ascend
+
+using namespace shoal::ascend;
+
+aclError aclInit(const char* /*configPath*/) {
+  return acl_call(__func__, [] {
+    // A misspelt setting is best told at once.
+    chosen_backend();
+    device_count();
+    shoal::Chip::from_environment();
+    if (initialized.exchange(true)) refuse(Fault::repeated, "ACL is already initialized.");
+  });
+}
+
+aclError aclFinalize() {
+  return acl_call(__func__, [] {
+    initialized = false;
+    release_freed_memory();
+  });
+}
+
+const char* aclrtGetSocName() {
+  const char* name = nullptr;
+  guarded(__func__, [&] {
+    const shoal::Chip* chip = shoal::Chip::from_environment();
+    // Programs expect some chip's name, even where none sets limits.
+    name = chip != nullptr ? chip->name.data() : "Ascend910B";
+  });
+  return name;
+}
+
+aclError aclrtGetDeviceCount(uint32_t* count) {
+  return acl_call(__func__, [&] { require(count, "count") = device_count(); });
+}
+
+aclError aclrtSetDevice(int32_t deviceId) {
+  return acl_call(__func__, [&] {
+    check_device(deviceId);
+    Devices::instance().set(deviceId);
+  });
+}
+
+aclError aclrtResetDevice(int32_t deviceId) {
+  return acl_call(__func__, [&] {
+    check_device(deviceId);
+    Devices::instance().reset(deviceId);
+  });
+}
+
+aclError aclrtGetDevice(int32_t* deviceId) {
+  return acl_call(__func__, [&] {
+    require(deviceId, "deviceId");
+    *deviceId = Context::current()->device->id;
+  });
+}
+
+aclError aclrtSynchronizeDevice() {
+  return acl_call(__func__, [] { synchronize_device(Context::current()->device); });
+}
+
+aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode) {
+  return acl_call(__func__, [&] {
+    check_enum(mode, ACL_RT_OVERFLOW_MODE_INFNAN, "aclrtFloatOverflowMode");
+    const std::shared_ptr<Device> device = Context::current()->device;
+    const bool saturates = mode == ACL_RT_OVERFLOW_MODE_SATURATION;
+    if (saturates && !device->backend.can_saturate()) {
+      refuse(Fault::unsupported, "this kind of device cannot saturate.");
+    }
+    device->saturates = saturates;
+  });
+}
+
+aclError aclrtCreateContext(aclrtContext* context, int32_t deviceId) {
+  return acl_call(__func__, [&] {
+    require(context, "context");
+    check_device(deviceId);
+    *context = Devices::instance().create_context(deviceId);
+  });
+}
+
+aclError aclrtDestroyContext(aclrtContext context) {
+  return acl_call(__func__, [&] { Devices::instance().destroy_context(context); });
+}
+
+aclError aclrtSetCurrentContext(aclrtContext context) {
+  return acl_call(__func__, [&] { current_context = Handles<Context>::get(context)->handle; });
+}
+
+aclError aclrtGetCurrentContext(aclrtContext* context) {
+  return acl_call(__func__, [&] {
+    require(context, "context");
+    *context = Context::current()->handle;
+  });
+}
