@@ -175,7 +175,7 @@ bool same_parts(Parts a, Parts b) {
 }
 
 // For buffers that overlap. `own` is the offset of this rank's part, in bytes.
-void check_in_place(const Call& call, Rule rule, const Shape& shape, std::size_t own) {
+[[gnu::noinline]] void check_in_place(const Call& call, Rule rule, const Shape& shape, std::size_t own) {
   if (rule.in_has_all_parts != rule.out_has_all_parts) {
     if (rule.in_has_all_parts ? shape.out == shape.in + own : shape.in == shape.out + own) return;
     refuse(
@@ -192,7 +192,7 @@ void check_in_place(const Call& call, Rule rule, const Shape& shape, std::size_t
 
 // One instance for each collective, so that a call runs only the checks that concern it.
 template <Collective collective>
-Shape shape_for(const Call& call, int rank, int size) {
+[[gnu::flatten]] Shape shape_for(const Call& call, int rank, int size) {
   constexpr Rule rule = rule_of(collective);
   if (has_root(collective) || is_transfer(collective)) check_peer(call, size);
   const auto uses = [&](Use use) {

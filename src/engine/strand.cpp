@@ -164,7 +164,7 @@ template <bool plain>
   // In place, the lines have just been read, and a streamed store would only throw them out.
   const bool streams = streams_ && move.final && !delivers && !(in_place_ && !move.locals.empty());
   const Stores stores = streams ? Stores::streamed : Stores::cached;
-  for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
+  for_each_chunk<plain>(move, [&](int slice, std::size_t length) __attribute__((always_inline)) {
     std::byte* to = chunk<plain>(move.place, slice);
     const std::byte** sources = sources_.data();
     for (const Plan::Operand& local : move.locals)
