@@ -43,7 +43,17 @@ Memory allocate(std::size_t bytes, cudaStream_t pool = nullptr) {
   return {static_cast<char*>(memory), cudaFree};
 }
 
-enum class Way { back_to_back, one_by_one, async, own_kernels, new_buffers, pool, unaligned, host };
+enum class Way {
+  back_to_back,
+  one_by_one,
+  async,
+  own_kernels,
+  new_buffers,
+  pool,
+  unaligned,
+  host,
+  fused_add
+};
 
 struct Cell {
   Collective collective;
@@ -52,8 +62,9 @@ struct Cell {
   DataType type = DataType::float32;
 };
 
-constexpr std::array way_names = {"back to back", "one by one",  "asynchronous", "own kernels",
-                                  "new buffers",  "pool memory", "unaligned",    "through host"};
+constexpr std::array way_names = {"back to back", "one by one",   "asynchronous",
+                                  "own kernels",  "new buffers",  "pool memory",
+                                  "unaligned",    "through host", "fused add"};
 
 // Small enough that sums of eight are exact in every type.
 int value_of(int rank, std::size_t position) {
@@ -90,6 +101,7 @@ class Bench {
 
     const bool is_slow = cell.way == Way::own_kernels || cell.way == Way::host;
     const int calls = cell.way == Way::new_buffers ? 1 : is_slow ? 5 : cell.bytes > mib ? 40 : 200;
+    if (cell.way == Way::fused_add) make_addend<T>();
     const std::size_t moved = bytes_that_must_move(cell);
     std::vector<double> times;
     std::vector<double> limits;
@@ -114,7 +126,18 @@ class Bench {
   // Every input is read once, and every output written once.
   std::size_t bytes_that_must_move(const Cell& cell) const {
     const std::size_t readers = cell.collective == Collective::broadcast ? 1 : size_;
-    return (readers * in_count_ + size_ * out_count_) * size_of(cell.type);
+    const std::size_t wholes = cell.way == Way::fused_add ? 2 * size_ : size_;
+    return (readers * in_count_ + wholes * out_count_) * size_of(cell.type);
+  }
+
+  template <class T>
+  void make_addend() {
+    std::vector<T> values(out_count_);
+    for (std::size_t i = 0; i < out_count_; ++i) values[i] = from_int<T>(value_of(rank_, i));
+    addend_ = allocate(out_count_ * sizeof(T));
+    check(cudaMemcpyAsync(addend_.get(), values.data(), out_count_ * sizeof(T),
+                          cudaMemcpyHostToDevice, stream_));
+    check(cudaStreamSynchronize(stream_));
   }
 
   void make_buffers(const Cell& cell, const void* values) {
@@ -136,6 +159,10 @@ class Bench {
     if (cell.way == Way::own_kernels) {
       const shoal::Output own(scratch_.get(), kib, DataType::float32);
       alone_.on(stream_).all_reduce(own, own);
+    }
+    if (cell.way == Way::fused_add) {
+      return gpu_.on(stream_).all_gather_add(call.in, {addend_.get(), out_count_, cell.type},
+                                             call.out);
     }
     if (cell.way == Way::async) return gpu_.after(stream_).run(call).wait(stream_);
     (cell.way == Way::host ? through_host_ : gpu_).on(stream_).run(call);
@@ -159,7 +186,9 @@ class Bench {
     const auto sender = static_cast<int>(position / part);
     switch (cell.collective) {
       case Collective::broadcast: return value_of(0, position);
-      case Collective::all_gather: return value_of(sender, position % part);
+      case Collective::all_gather:
+        return value_of(sender, position % part) +
+               (cell.way == Way::fused_add ? value_of(rank_, position) : 0);
       case Collective::all_to_all: return value_of(sender, rank_ * part + position % part);
       case Collective::reduce_scatter: position += rank_ * part; break;
       default: break;
@@ -203,6 +232,7 @@ class Bench {
   cudaStream_t stream_ = nullptr;
   Memory in_;
   Memory out_;
+  Memory addend_;
   std::size_t in_count_ = 0;
   std::size_t out_count_ = 0;
 };
@@ -230,6 +260,8 @@ void run(const shoal::Communicator& world, const char* kind) {
       bench.measure<float>({Collective::all_reduce, bytes, way});
     }
   }
+  bench.measure<float>({Collective::all_gather, largest, Way::fused_add});
+  bench.measure<shoal::Float16>({Collective::all_gather, largest, Way::fused_add});
   bench.measure<shoal::BFloat16>({Collective::all_reduce, largest});
   bench.measure<std::int8_t>({Collective::all_reduce, largest});
 }
