@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import chart
 from cluster import Cluster, cluster
-from jobs import COLLECTIVES, SIZES, Cell, Contender, measure
-from one_host import GRID, HEAP, shoal
+from jobs import Cell, Contender, measure
+from one_host import GRID, HEAP, ratios, shoal
 from page import BUILD, PAGE, ROOT, machine, publish
 from peers import Peers
 from results import Results, size_text, table, time_text
@@ -118,9 +118,9 @@ def one_network(_peers: Peers, _rounds: int) -> None:
                 seconds = times(ours, hosts, cell)
                 chosen = seconds.pop("")
                 bound = 2 * (size - 1) / size * cell[1] * 8e-6 / rate
-                ratios = (chosen / min(seconds.values()), predicted(hosts, cell) / chosen)
+                shares = (chosen / min(seconds.values()), predicted(hosts, cell) / chosen)
                 label = f"{size} hosts, {size_text(cell[1])}"
-                rows.append([label, f"**{bound / chosen:.0%}**", *(f"{e:.2f}" for e in ratios)])
+                rows.append([label, f"**{bound / chosen:.0%}**", *(f"{e:.2f}" for e in shares)])
     head = ["", "Of the bound", "Chosen / best forced", "Predicted / measured"]
     publish("one-network", [f"At {rate} Mbit/s, on {machine()}.", table(head, rows)])
 
@@ -131,9 +131,5 @@ def tcp(peers: Peers, rounds: int) -> None:
         return
     ours = replace(shoal(HEAP, 2), environment={"SHOAL_TRANSPORT": "tcp"})
     results = Results(measure([*rivals, ours], 2, GRID, rounds), [each.name for each in rivals])
-    rows = [
-        [collective, *(f"{results.ratio((collective, size), HEAP):.2f}x" for size in SIZES)]
-        for collective in COLLECTIVES
-    ]
     intro = f"{rounds} rounds on {machine()}. Geometric mean: **{results.mean(HEAP):.2f}x**."
-    publish("tcp", [intro, table(["", *map(size_text, SIZES)], rows)])
+    publish("tcp", [intro, ratios(results)])

@@ -1,7 +1,11 @@
-"""Shoal beside the MPIs in one host: the grid, too few cores, and new groups."""
+"""Shoal beside the MPIs in one host: the grid on any number of cores, and new groups."""
 
+import json
 import os
+import statistics
+import subprocess
 from collections.abc import Sequence
+from dataclasses import replace
 
 import chart
 from jobs import COLLECTIVES, NEW_GROUP, SIZES, Cell, Contender, measure
@@ -19,8 +23,12 @@ def shoal(name: str, ranks: int, *flags: str) -> Contender:
     return Contender(name, [*launcher, str(BUILD / "bin/grid_shoal"), *flags])
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 def mpis(peers: Peers, ranks: int) -> list[Contender]:
-    crowded = ranks > len(os.sched_getaffinity(0))
+    crowded = ranks > cores()
     found = peers.with_too_few_cores(ranks) if crowded else peers.with_a_core_each(ranks)
     if not found:
         raise SystemExit("There is no MPI to compare with. `shoal bench` times Shoal alone.")
@@ -70,20 +78,59 @@ def grid(peers: Peers, rounds: int) -> None:
     publish("grid", [intro, table(["Geometric mean", *names], summary), table(head, rows)])
 
 
+def ratios(results: Results, name: str = HEAP) -> str:
+    """A table of the grid."""
+    rows = [
+        [collective, *(f"{results.ratio((collective, size), name):.2f}x" for size in SIZES)]
+        for collective in COLLECTIVES
+    ]
+    return table(["", *map(size_text, SIZES)], rows)
+
+
+def halves(_peers: Peers, rounds: int) -> None:
+    def seconds(kind: str, size: int) -> float:
+        arguments = f"bench all_reduce -n 2 -b {size} -e {size} -d {kind} --json"
+        report = json.loads(subprocess.check_output([BUILD / "bin/shoal", *arguments.split()]))
+        return float(report["results"][0]["out_of_place"]["time_us"])
+
+    kinds, sizes = ("float32", "bfloat16", "float16"), SIZES[1:5]
+    rounds = min(rounds, 5)
+    runs = {
+        size: [[seconds(kind, size) for kind in kinds] for _ in range(rounds)] for size in sizes
+    }
+    rows = [
+        [kind, *(f"{statistics.median(run[0] / run[at] for run in runs[s]):.0%}" for s in sizes)]
+        for at, kind in enumerate(kinds[1:], 1)
+    ]
+    intro = f"{rounds} rounds on {machine()}."
+    publish("halves", [intro, table(["", *map(size_text, sizes)], rows)])
+
+
+def more_cores(peers: Peers, rounds: int) -> None:
+    paragraphs = []
+    for ranks in (each for each in (4, 8, 16) if each <= cores()):
+        ours = [shoal(HEAP, ranks), shoal(OWN, ranks, "--allocator")]
+        results = compare(peers, ours, ranks, GRID, rounds)
+        means = f"**{results.mean(HEAP):.2f}x**, and {results.mean(OWN):.2f}x with Shoal's buffers"
+        paragraphs += [f"{ranks} ranks, {rounds} rounds on {machine()}: {means}.", ratios(results)]
+    if (threads := min(cores() // 2, 8)) > 1:
+        crew = replace(shoal("crew", 2), environment={"SHOAL_THREADS": str(threads)})
+        results = Results(measure([shoal(HEAP, 2), crew], 2, GRID, rounds), [HEAP])
+        intro = f"2 ranks with `SHOAL_THREADS={threads}`, over the same with one thread."
+        paragraphs += [intro, ratios(results, "crew")]
+    publish("more-cores", paragraphs or [f"Not measured: the machine had {machine()}."])
+
+
 def crowded(peers: Peers, rounds: int) -> None:
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(cores)[:2])
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:2])
     try:
         results = compare(peers, [shoal(HEAP, CROWD)], CROWD, GRID, rounds)
         where = machine()
     finally:
-        os.sched_setaffinity(0, cores)
-    rows = [
-        [collective, *(f"{results.ratio((collective, size), HEAP):.2f}x" for size in SIZES)]
-        for collective in COLLECTIVES
-    ]
+        os.sched_setaffinity(0, allowed)
     intro = f"{rounds} rounds on {where}. Geometric mean: **{results.mean(HEAP):.2f}x**."
-    publish("crowded", [intro, table(["", *map(size_text, SIZES)], rows)])
+    publish("crowded", [intro, ratios(results)])
 
 
 def groups(peers: Peers, rounds: int) -> None:

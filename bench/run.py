@@ -4,6 +4,7 @@ import argparse
 
 import across_hosts
 import ascend_cost
+import choice
 import fusions
 import inference
 import layouts
@@ -14,6 +15,9 @@ from peers import Peers
 
 BENCHMARKS = {
     "grid": one_host.grid,
+    "halves": one_host.halves,
+    "more-cores": one_host.more_cores,
+    "choice": choice.choice,
     "crowded": one_host.crowded,
     "groups": one_host.groups,
     "tcp": across_hosts.tcp,

@@ -51,6 +51,23 @@ int threads_in(const char* variable) {
   return threads;
 }
 
+CostFactors costs_in(const char* variable) {
+  constexpr std::array<std::string_view, 3> names = {"waiting", "moving", "computing"};
+  std::array<double, 3> factors{1, 1, 1};
+  for (const std::string& item : split_list(environment(variable).value_or(""))) {
+    const std::size_t equals = std::min(item.find('='), item.size());
+    double& factor = factors.at(find_name("part of SHOAL_COSTS", item.substr(0, equals), names));
+    const char* const last = item.data() + item.size();
+    const auto [end, error] = std::from_chars(std::min(&item[equals] + 1, last), last, factor);
+    if (error != std::errc{} || end != last || !(factor > 0 && factor < 1e6)) {
+      fail(ErrorCode::invalid_argument,
+           "\"{}\" is not valid in {}. Give positive factors, as waiting=1.5,moving=2,computing=1.",
+           item, variable);
+    }
+  }
+  return {factors[0], factors[1], factors[2]};
+}
+
 Rate parse_rate(std::string_view text) {
   constexpr std::array<std::string_view, 4> units = {"kbit", "mbit", "gbit", "tbit"};
   const std::size_t equals = text.find('=');
@@ -99,8 +116,16 @@ Clock::time_point deadline_after(Seconds limit) {
 
 std::string_view to_string(Family family) { return family_names.at(static_cast<int>(family)); }
 
-Family parse_family(std::string_view name, std::string_view what) {
-  return static_cast<Family>(find_name(what, name, family_names));
+void Settings::force(std::string_view name, std::string_view what) {
+  const bool names_variant = name == "mesh one-shot" || name == "mesh two-shot";
+  variant = names_variant ? name.substr(name.find(' ') + 1) : "";
+  algorithm =
+      names_variant ? Family::mesh : static_cast<Family>(find_name(what, name, family_names));
+}
+
+std::string Settings::forced() const {
+  if (!algorithm) return "";
+  return std::string(to_string(*algorithm)) + (variant.empty() ? "" : " " + variant);
 }
 
 std::vector<Options::Choice> choices_of(const LevelTable& table) {
@@ -118,11 +143,12 @@ std::vector<Options::Choice> choices_of(const LevelTable& table) {
 Settings Settings::from_environment() {
   Settings settings;
   if (const auto name = environment("SHOAL_ALGORITHM")) {
-    settings.algorithm = parse_family(*name, "SHOAL_ALGORITHM");
+    settings.force(*name, "SHOAL_ALGORITHM");
   }
   settings.timeout = seconds_in("SHOAL_TIMEOUT", settings.timeout);
   settings.keep_alive = seconds_in("SHOAL_KEEPALIVE", settings.keep_alive);
   settings.reproducible = choice("SHOAL_REPRODUCIBLE", switch_names) == 1;
+  settings.costs = costs_in("SHOAL_COSTS");
   settings.threads = threads_in("SHOAL_THREADS");
   settings.log_level = static_cast<LogLevel>(choice("SHOAL_LOG", level_names));
   settings.transport = static_cast<Transport>(choice("SHOAL_TRANSPORT", transport_names));
@@ -137,7 +163,7 @@ Settings Settings::from_environment() {
 
 Settings Settings::with(const Options& options) const {
   Settings settings = *this;
-  if (!options.algorithm.empty()) settings.algorithm = parse_family(options.algorithm);
+  if (!options.algorithm.empty()) settings.force(options.algorithm, "algorithm");
   for (const Options::Choice& each : options.choices) {
     const auto index = static_cast<std::size_t>(each.collective);
     if (index >= levels.size())

@@ -20,7 +20,6 @@ Clock::time_point deadline_after(Seconds limit);
 
 enum class Family : std::uint8_t { mesh, ring, rhd, nhr, hierarchical, concurrent_mesh_nhr };
 std::string_view to_string(Family family);
-Family parse_family(std::string_view name, std::string_view what = "algorithm");
 
 // A collective's `Options::Choice`.
 struct Levels {
@@ -41,6 +40,13 @@ struct Rate {
   double bytes_per_second;
 };
 
+// How much longer than the model of one host predicts each part of a call takes on this machine.
+struct CostFactors {
+  double waiting = 1;
+  double moving = 1;
+  double computing = 1;
+};
+
 // Read once, when a job starts. A bad value is an error that lists the valid ones.
 struct Settings {
   static constexpr int most_threads = 16;
@@ -50,9 +56,14 @@ struct Settings {
 
   bool logs(LogLevel level) const { return level <= log_level; }
   void log(LogLevel level, std::string_view text) const;
+  void force(std::string_view name, std::string_view what);
+  // As `force` takes it, or empty.
+  std::string forced() const;
   Seconds time_to_start() const { return start_timeout.value_or(timeout); }
 
   std::optional<Family> algorithm;
+  std::string variant;  // Of mesh, or empty for either.
+  CostFactors costs;
   LevelTable levels{};
   Seconds timeout{1800};
   std::optional<Seconds> start_timeout;

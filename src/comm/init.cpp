@@ -235,8 +235,7 @@ Communicator init_subgroup(const Communicator* parent, Store& store, const std::
     if (auto child = detail::try_to_derive(*parent, ranks, options, reason)) return *child;
     const detail::Settings& settings = detail::Membership::of(*parent)->settings;
     if (!options.timeout) inherited.timeout = settings.timeout;
-    if (options.algorithm.empty() && settings.algorithm)
-      inherited.algorithm = to_string(*settings.algorithm);
+    if (options.algorithm.empty()) inherited.algorithm = settings.forced();
     if (options.choices.empty()) inherited.choices = choices_of(settings.levels);
     if (!options.reproducible) inherited.reproducible = settings.reproducible;
     if (!options.start_timeout) inherited.start_timeout = settings.start_timeout;

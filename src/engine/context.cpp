@@ -43,7 +43,7 @@ Life Context::life_of(int rank) const {
 
 Planner& Context::planner(std::span<const int> members, int rank, const Settings& settings) {
   const int size = static_cast<int>(members.size());
-  Topology topology = Topology::one_host(size, placement_.ranks_per_core);
+  Topology topology = Topology::one_host(size, placement_.ranks_per_core, settings.costs);
   const std::lock_guard lock(mutex_);
   if (!hosts().empty()) {
     std::map<int, int> numbers;
@@ -53,7 +53,7 @@ Planner& Context::planner(std::span<const int> members, int rank, const Settings
     if (numbers.size() == 1) topology.hosts.clear();
     if (topology.spans_hosts()) topology.networks = placement_.networks;
   }
-  const Preference preference{settings.algorithm, settings.reproducible, settings.levels};
+  const Preference preference = Preference::of(settings);
   return planners_
       .try_emplace({size, rank, topology.hosts, preference, networks_version_}, topology, rank,
                    preference, topology.spans_hosts() ? 1 : spread_)

@@ -43,7 +43,7 @@ void check(const ExplainRequest& request) {
 // Also notes the hosts and the networks in the explanation.
 Topology lay_out(const ExplainRequest& request, const Settings& settings,
                  Explanation& explanation) {
-  Topology topology = Topology::one_host(request.ranks);
+  Topology topology = Topology::one_host(request.ranks, 1, settings.costs);
   std::map<int, int> numbers;
   for (const int host : request.hosts) numbers.emplace(host, static_cast<int>(numbers.size()));
   if (numbers.size() < 2) return topology;
@@ -133,7 +133,7 @@ Explanation explain(const ExplainRequest& request) {
   const Topology topology = lay_out(request, settings, explanation);
   const std::vector<Candidate> candidates =
       Selector(request.collective, topology)
-          .candidates(size, is_float(request.type), {settings.algorithm, settings.reproducible});
+          .candidates(size, is_float(request.type), Preference::of(settings));
 
   explanation.priced_bytes = class_bytes(size);
   // Those that do not apply come last, so the others keep their positions.
@@ -144,7 +144,7 @@ Explanation explain(const ExplainRequest& request) {
   explanation.reproducible = settings.reproducible;
   const Algorithm& algorithm = *candidates[explanation.choice].algorithm;
   if (const auto forced = settings.algorithm) {
-    explanation.forced = to_string(*forced);
+    explanation.forced = settings.forced();
     if (algorithm.family != *forced) explanation.forcing_ignored = why_ignored(*forced, candidates);
   }
 

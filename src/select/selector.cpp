@@ -34,7 +34,11 @@ std::string_view why_only_if_forced(const Algorithm& algorithm, const Topology& 
 }
 
 bool is_forced(const Algorithm& algorithm, const Topology& topology, const Preference& preference) {
-  if (preference.forced) return algorithm.family == preference.forced;
+  if (preference.forced) {
+    return algorithm.family == preference.forced &&
+           (preference.variant.empty() || algorithm.variant.empty() ||
+            algorithm.variant == preference.variant);
+  }
   const Levels& levels = preference.levels.at(static_cast<int>(algorithm.collective));
   if (!topology.spans_hosts()) return algorithm.family == levels.in_one_host;
   if (topology.hosts.back() == topology.ranks - 1) return algorithm.family == levels.between_hosts;

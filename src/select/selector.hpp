@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstddef>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -18,9 +19,14 @@ constexpr std::size_t class_bytes(int size_class) {
 }
 
 struct Preference {
+  static Preference of(const Settings& settings) {
+    return {settings.algorithm, settings.reproducible, settings.levels, settings.variant};
+  }
+
   std::optional<Family> forced;
   bool reproducible = false;
   LevelTable levels{};  // Where none is forced.
+  std::string variant{};
 
   auto operator<=>(const Preference&) const = default;
 };

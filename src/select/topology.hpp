@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/collective.hpp"
+#include "base/settings.hpp"
 
 namespace shoal::detail {
 
@@ -37,16 +38,16 @@ struct Network {
 
 // All that a choice of algorithm may depend on. It is the same on every rank.
 struct Topology {
-  static Topology one_host(int ranks, double ranks_per_core = 1) {
+  static Topology one_host(int ranks, double ranks_per_core = 1, CostFactors costs = {}) {
     // Ranks that share a core hear from each other only after each has had a turn.
     const double turns = ranks_per_core > 1 ? 1.5e-6 : 0.12e-6;
     return {ranks,
             ranks_per_core,
-            {.round = turns,
-             .message = 0.015e-6,
-             .byte_sent = 1 / 40e9,
-             .byte_received = 1 / 25e9,
-             .byte_local = 1 / 100e9,
+            {.round = costs.waiting * turns,
+             .message = costs.moving * 0.015e-6,
+             .byte_sent = costs.moving / 40e9,
+             .byte_received = costs.moving / 25e9,
+             .byte_local = costs.computing / 100e9,
              .multicast = true}};
   }
 

@@ -118,6 +118,30 @@ TEST(Explain, HonoursTheSettingsAndSaysWhenForcingHasNoEffect) {
               HasSubstr("Forcing rhd has no effect: it has no schedule for this call."));
 }
 
+TEST(Explain, TakesAVariantOfMeshAndFittedCosts) {
+  const std::string call = "all_reduce --ranks 8 --bytes 1M";
+  EXPECT_EQ(json(call)["choice"], "mesh two-shot");
+  for (const auto& [collective, name] :
+       {std::pair{Collective::all_reduce, "mesh one-shot"}, {Collective::all_gather, "mesh"}}) {
+    const Explanation forced = explain(
+        {.collective = collective, .ranks = 8, .bytes = 1 << 20, .algorithm = "mesh one-shot"});
+    EXPECT_EQ(forced.candidates[forced.choice].algorithm, name);
+  }
+  const Json plain = json(call)["candidates"][0];
+  const Json fitted = json(call, "SHOAL_COSTS=computing=0.5,waiting=3")["candidates"][0];
+  for (const auto& [part, factor] :
+       {std::pair{"waiting", 3.0}, {"moving", 1}, {"computing", 0.5}}) {
+    EXPECT_DOUBLE_EQ(fitted[part].get<double>(), factor * plain[part].get<double>());
+  }
+  EXPECT_EQ(json("all_reduce --ranks 2 --bytes 64K", "SHOAL_COSTS=waiting=1000")["choice"],
+            "mesh one-shot");
+  for (const char* bad : {"waiting", "waiting=0", "moving=2x", "speed=1"}) {
+    setenv("SHOAL_COSTS", bad, 1);
+    EXPECT_THAT([] { explain({}); }, testing::ThrowsMessage<Error>(HasSubstr("SHOAL_COSTS")));
+  }
+  unsetenv("SHOAL_COSTS");
+}
+
 std::vector<detail::End> ends_from(const Json& list) {
   const std::map<std::string, detail::End> buffers = {
       {"input", detail::input}, {"output", detail::output}, {"scratch", detail::scratch}};
