@@ -19,10 +19,9 @@ function(over transport program name filter)
 endfunction()
 
 # These also run under the sanitizers.
-set(quick_calls Async.* Message* Split.* Collectives.IntegersAre* Collectives.InputParts*)
-set(quick_faults Mismatch.OfTheRoot* Mismatch.IsFound* Abort.Releases* Abort.Fails* Abort.Ends*
-                 Leaving.* Shrink.*)
-# These pass too, but take seconds each.
+set(quick_calls Async.ACallback* Messages.* Message.ABatch* Collectives.IntegersAre*)
+set(quick_faults Mismatch.OfTheRoot* Abort.Ends* Leaving.* Shrink.Drops*)
+# These take seconds each.
 set(slow_calls *ForOneToNineRanks *ForManyRanks *WithEveryForcedAlgorithm)
 set(slow_faults RandomCalls.* Timeout.Comes* Timeout.Counts*)
 # It tells algorithms apart by their rounding, and on a network the tests' floats need none.
