@@ -66,9 +66,12 @@ Cost cost_of(Collective collective, const Profile& profile, const Topology& topo
   if (topology.spans_hosts()) return cost_between_hosts(collective, profile, topology, bytes);
   const Fabric& fabric = topology.fabric;
   const double slice = static_cast<double>(bytes) / profile.slices;
-  const double chunk =
-      std::min(slice, static_cast<double>(chunk_bytes(collective, topology.ranks)));
+  const double chunk = std::min(slice, static_cast<double>(chunk_bytes(collective, topology)));
   const double passes = bytes == 0 ? 1 : std::ceil(slice / chunk);
+  // Where data flows only one way, a sender runs a channel's length ahead of its readers.
+  constexpr double passes_ahead = 15;
+  const bool streams = has_root(collective) && profile.slices == 1;
+  const double stalls = streams ? std::ceil(passes / passes_ahead) : passes;
 
   Cost worst;
   Cost mean;
@@ -76,7 +79,7 @@ Cost cost_of(Collective collective, const Profile& profile, const Topology& topo
     // In the rounds that a rank sits out, the first chunk is on its way to it or the last from it.
     const double hop = fabric.round + chunk * (fabric.byte_sent + fabric.byte_received);
     const Cost cost{
-        .waiting = passes * std::max(load.waits, 1) * fabric.round +
+        .waiting = stalls * std::max(load.waits, 1) * fabric.round +
                    (profile.rounds - load.active_rounds) * hop,
         .moving = passes * load.messages * fabric.message +
                   slice * (load.sent * fabric.byte_sent + load.received * fabric.byte_received),

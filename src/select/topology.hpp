@@ -78,7 +78,11 @@ constexpr std::size_t chunk_bytes(Collective collective, int ranks) {
 // Between hosts a message costs a system call, so chunks are larger, unless the link is so slow
 // that they would take long to fill a pipeline.
 inline std::size_t chunk_bytes(Collective collective, const Topology& topology) {
-  if (!topology.spans_hosts()) return chunk_bytes(collective, topology.ranks);
+  if (!topology.spans_hosts()) {
+    // Ranks that take turns on a core gain nothing from an early start, and much from long turns.
+    return chunk_bytes(topology.ranks_per_core > 1 ? Collective::all_reduce : collective,
+                       topology.ranks);
+  }
   const auto in_a_moment =
       static_cast<std::size_t>(std::min(400e-6 / topology.networks[0].byte, 1e9));
   const std::size_t wanted = std::clamp<std::size_t>(in_a_moment, 32 << 10, 256 << 10);

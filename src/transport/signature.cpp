@@ -12,7 +12,7 @@ std::string Signature::fusion() const {
   constexpr std::array kinds{"", "add", "matmul", "add and rms_norm"};
   const std::uint64_t kind = has_root(collective()) ? 0 : rest >> 16 & 3;
   if (kind == 0) return "";
-  const std::string text = fmt::format("fused with {}", kinds.at(kind));
+  std::string text = fmt::format("fused with {}", kinds.at(kind));
   if (kind == field(Fusion::Kind::add)) return text;
   // Only its remainder is kept, but it divides the count.
   std::vector<std::uint64_t> rows;

@@ -90,8 +90,8 @@ TEST(Cost, PaysForEachPassButFillsAPipelineOnce) {
   EXPECT_EQ(cost(C::all_reduce, "ring", topology, 8 * chunk).passes, 1);
   EXPECT_EQ(cost(C::all_reduce, "ring", topology, 8 * chunk + 8).passes, 2);
   EXPECT_EQ(cost(C::all_reduce, "ring", topology, 80 * chunk).total(), 10 * 14);
-  // The last of 100 chunks leaves the root after 99 hops, and has 7 of its own to go.
-  EXPECT_EQ(cost(C::broadcast, "ring", topology, 100 * chunk_bytes(C::broadcast, 8)).total(), 106);
+  // 100 chunks are 7 channels full, and the last has 6 more hops to go.
+  EXPECT_EQ(cost(C::broadcast, "ring", topology, 100 * chunk_bytes(C::broadcast, 8)).total(), 13);
 }
 
 TEST(Cost, IsFiniteAndGrowsWithSizeAndWithSharedCores) {
@@ -151,6 +151,14 @@ TEST(Selector, TakesOneShotWhenSmallAndTwoShotWhenLarge) {
     const Topology topology = Topology::one_host(ranks);
     EXPECT_EQ(algorithm_for(C::all_reduce, topology, 8, true).name(), "mesh one-shot");
     EXPECT_EQ(algorithm_for(C::all_reduce, topology, 1 << 26, true).name(), "mesh two-shot");
+  }
+}
+
+TEST(Selector, BroadcastsByOneWriteWhereRanksShareCores) {
+  const Selector selector(C::broadcast, Topology::one_host(8, 4));
+  for (int each = 0; each < 32; ++each) {
+    const std::vector<Candidate> candidates = selector.candidates(each, true, {});
+    EXPECT_EQ(candidates[best_of(candidates)].algorithm->name(), "mesh") << each;
   }
 }
 
