@@ -42,6 +42,7 @@ def test_shards_are_torchs_chunks():
     assert x.tolist() == whole.tolist() and f"{x.sum():.3f}" == f"{whole.sum():.3f}"
     with counting() as received:
         assert "b+a" in repr(x) and "<svg" in x._repr_svg_()
+        assert operator.ne(x, None) and x._backward_hooks is None
     assert not received
     for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.complex128):
         moved = x.to(dtype).redistribute(mesh.layout("a", "b"))
@@ -152,6 +153,7 @@ def test_bad_calls_are_refused_on_every_rank():
         ("mesh", lambda: x + elsewhere),
         ("cannot move", lambda: x.redistribute(elsewhere.layout)),
         ("cannot be written", lambda: x.add_(numbers(2, 4, 4))),
+        ("shape of a DistTensor in place", lambda: x.unsqueeze_(0)),
         ("lose the gradient", lambda: Twice.apply(nn.Parameter(x))),
     ]:
         with pytest.raises(LayoutError, match=cause):

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from shoal._layouts import LayoutError
 from shoal._plans import current_policy, user_rules
 from shoal._tensor import wire
-from shoal._tensor.calls import as_view, first_spec, needs_gradient, overwrite, prepare, writable
+from shoal._tensor.calls import as_view, needs_gradient, overwrite, prepare, writable
 from shoal._tensor.routes import route
 from shoal._tensor.spec import Spec, replicated
 from shoal._tensor.tensor import DistTensor, local_of, wrap
@@ -26,7 +26,9 @@ Handler = TypeVar("Handler", bound=Function)
 HANDLERS: dict[Function, Function] = {}
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
-_IN_PLACE = re.compile(r".*[^_]_|__(setitem|set|i(?!n[dtv]|ter)\w+)__")
+_IN_PLACE = re.compile(r"[^_]_($|\.)|^__set")
+_VALUES = {"real", "imag", "H", "mH"}
+_RESHAPING = re.compile(r"(as_strided|resize|resize_as|set|(un)?squeeze|swap\w+|t|transpose)_")
 _RANDOM = re.compile(
     r"rand|dropout|normal_?$|uniform|bernoulli|binomial|multinomial|poisson|exponential|cauchy"
     r"|geometric|gumbel|rrelu|dirichlet|standard_gamma|attention|fractional|^(lstm|gru|rnn_\w+)$"
@@ -69,13 +71,9 @@ def dispatch(
 
 def name_of(func: Function) -> str:
     name: str = getattr(func, "__name__", repr(func))
-    if name == "__get__":
+    if name in ("__get__", "__set__"):
         return str(getattr(func.__self__, "__name__", name))  # type: ignore[attr-defined]
     return name.partition(".")[0]
-
-
-def works_in_place(func: Function) -> bool:
-    return bool(_IN_PLACE.fullmatch(name_of(func)))
 
 
 def _into_out(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -91,6 +89,11 @@ def _into_out(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _unhandled(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     name = name_of(func)
+    # A debugger reads every attribute, on one rank alone.
+    if getattr(func, "__name__", "") in ("__get__", "__set__") and name not in _VALUES:
+        return func(args[0]._local, *args[1:])
+    if _RESHAPING.fullmatch(name):
+        raise LayoutError(f"{name} cannot change the shape of a DistTensor in place")
     if name in user_rules and func not in HANDLERS:
         return _by_rule(name, func, args, kwargs)
     if name.startswith("_foreach_") and hasattr(Tensor, method := name.removeprefix("_foreach_")):
@@ -132,69 +135,58 @@ def _by_rule(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> An
     return tree_map_only(Tensor, lambda local: wrap(local, next(specs)), results)
 
 
-def _allow_gathering(name: str, tensor: DistTensor) -> None:
-    if (policy := current_policy.get()) != "auto":
+def _allow_gathering(name: str, tensors: list[DistTensor]) -> Spec:
+    if not tensors:
+        raise LayoutError(f"{name} holds a DistTensor where Shoal cannot find it. Pass `.full()`")
+    if len({each._spec.mesh for each in tensors}) > 1:
+        raise LayoutError(f"the inputs of {name} lie on different meshes")
+    moved = [each.layout for each in tensors if not each._spec.replicated]
+    if moved and (policy := current_policy.get()) != "auto":
         raise LayoutError(
             f'no rule covers this call of {name}, and the policy "{policy}" refuses to gather its '
-            f'input, whose layout is [{tensor.layout}]. Call `full()`, use "auto", or add a rule '
+            f'input, whose layout is [{moved[0]}]. Call `full()`, use "auto", or add a rule '
             "with `shoal.register_rule`"
         )
-    if name not in _warned:
+    if moved and name not in _warned:
         _warned.add(name)
         warnings.warn(
             f"shoal: no rule covers this call of {name}, so every rank gathers its inputs whole",
             stacklevel=5,
         )
+    return tensors[0]._spec
 
 
 def _gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Every rank makes the whole call, so the results are replicated."""
     given = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, DistTensor)}
-    if not given:
-        raise LayoutError(f"{name} holds a DistTensor where Shoal cannot find it. Pass `.full()`")
-    spec = first_spec(list(given.values()))
-    if any(each._spec.mesh != spec.mesh for each in given.values()):
-        raise LayoutError(f"the inputs of {name} lie on different meshes")
-    moved = [each for each in given.values() if not each._spec.replicated]
-    if moved:
-        _allow_gathering(name, moved[0])
-    in_place = works_in_place(func) or kwargs.get("inplace")
+    spec = _allow_gathering(name, list(given.values()))
     first = args[0] if args else next(iter(kwargs.values()))
+    in_place = _IN_PLACE.search(getattr(func, "__name__", "")) or kwargs.get("inplace")
     written = [each for each in tree_leaves(first) if id(each) in given] if in_place else []
     for each in written:
         writable(each, spec)
-    wholes = {
-        key: route(each._spec, each._spec.whole).run(local_of(each)) for key, each in given.items()
-    }
+    wholes = {key: route(x._spec, x._spec.whole).run(local_of(x)) for key, x in given.items()}
     args, kwargs = tree_map_only(DistTensor, lambda each: wholes[id(each)], (args, kwargs))
-    with agreed_randomness(spec.whole, first_device(wholes)) if _RANDOM.search(name) else _PLAINLY:
+    with contextlib.ExitStack() as stack:
+        if _RANDOM.search(name):
+            stack.enter_context(agreed_randomness(spec.whole, next(iter(wholes.values())).device))
         results = func(*args, **kwargs)
-
     for each in written:
-        if wholes[id(each)].shape != each.shape:
-            raise LayoutError(f"{name} cannot change the shape of a DistTensor in place")
         if wholes[id(each)] is not each._local:
             overwrite(name, each, wrap(wholes[id(each)], each._spec.whole))
+    if in_place and results is wholes.get(id(first), first):
+        return first
 
     def wrap_result(result: Tensor) -> Tensor:
-        if in_place and result is (args[0] if args else next(iter(kwargs.values()))):
-            return first
         if result.layout != torch.strided:
             return result
         whole = replicated(result.shape, spec.mesh, spec.rank)
         for key, each in given.items():
-            if result._is_view() and torch._C._is_alias_of(result, wholes[key]):
+            if torch._C._is_alias_of(result, wholes[key]):
                 return as_view(name, result, whole, each, wholes[key] is not each._local)
         return wrap(result, whole)
 
     return tree_map_only(Tensor, wrap_result, results)
-
-
-_PLAINLY = contextlib.nullcontext()
-
-
-def first_device(tensors: dict[int, Tensor]) -> torch.device:
-    return next(iter(tensors.values())).device
 
 
 @contextlib.contextmanager

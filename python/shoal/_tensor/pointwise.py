@@ -79,7 +79,10 @@ def elementwise(rule: str, func: Function, /, *args: Any, **kwargs: Any) -> Any:
         return _in_place(rule, func, *args, **kwargs)
     call, parts = prepare_arithmetic(_rule_for(rule, args, kwargs), _tensors(args, kwargs))
     result = _call_on(func, parts, args, kwargs)
-    return result if result is NotImplemented else wrap(result, call.output)
+    if result is NotImplemented:
+        # torch's operators turn this back, so that Python tries the other operand.
+        raise TypeError(f"{func.__name__} does not take these operands")
+    return wrap(result, call.output)
 
 
 def _in_place(rule: str, func: Function, /, *args: Any, **kwargs: Any) -> Tensor:

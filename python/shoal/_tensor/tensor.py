@@ -111,6 +111,10 @@ class DistTensor(Tensor):  # type: ignore[misc]
     def _repr_svg_(self) -> str:
         return self.layout.svg(self.shape)
 
+    @property
+    def __cuda_array_interface__(self) -> None:
+        raise AttributeError("a DistTensor is not one array. Use `.local` or `.full()`")
+
     def __format__(self, form: str) -> str:
         if not self.shape and (form or self._spec.replicated):
             return format(self.item(), form)
