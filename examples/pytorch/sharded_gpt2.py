@@ -104,7 +104,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="shoal")
-    parser.add_argument("--prompt", default="A shoal of fish moves as one, because")
+    parser.add_argument("--prompt", default="The capital of France is")
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--check", action="store_true", help="compare with `transformers` alone")
     arguments = parser.parse_args()

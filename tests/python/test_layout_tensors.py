@@ -32,7 +32,7 @@ def line():
     return mesh_of((dist.get_world_size(),))
 
 
-@on_ranks(4)
+@on_ranks(4, backend="gloo")
 def test_shards_are_torchs_chunks():
     whole, rank, mesh = numbers(10, 3), dist.get_rank(), mesh_of((2, 2))
     x = distribute(whole, mesh.layout(("b", "a"), None))
@@ -44,7 +44,7 @@ def test_shards_are_torchs_chunks():
         assert "b+a" in repr(x) and "<svg" in x._repr_svg_()
         assert operator.ne(x, None) and x._backward_hooks is None
     assert not received
-    for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.complex128):
+    for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.complex64, torch.complex128):
         moved = x.to(dtype).redistribute(mesh.layout("a", "b"))
         assert torch.equal(moved.full(), whole.to(dtype))
     # Neither end shares memory with the tensor.

@@ -8,6 +8,7 @@ import hashlib
 import weakref
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
@@ -21,6 +22,10 @@ _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
 _RENAMED = hasattr(dist, "all_gather_single")
 ALL_GATHER = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
 REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
+
+# Gloo and NCCL do not take every type, so the others travel as one of their size.
+_CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.float32, 8: torch.float64}
+_COMMON = {*_CARRIERS.values(), torch.bfloat16, torch.int32, torch.int64, torch.complex128}
 
 # PyTorch owns the groups, and destroys them with the default one.
 _groups: weakref.WeakValueDictionary[Ranks, Any] = weakref.WeakValueDictionary()
@@ -64,6 +69,10 @@ def _new_group(world: Any, ranks: Ranks) -> Any:
     return group
 
 
+def _carried(data: Tensor) -> Tensor:
+    return data if data.dtype in _COMMON else data.view(_CARRIERS[data.itemsize])
+
+
 def all_reduce(data: Tensor, op: str, ranks: Ranks) -> None:
     if len(ranks) > 1:
         dist.all_reduce(data, getattr(dist.ReduceOp, _OPS[op]), group_of(ranks))
@@ -73,7 +82,7 @@ def all_gather(part: Tensor, ranks: Ranks) -> Tensor:
     whole = part.new_empty(len(ranks) * len(part))
     if len(ranks) == 1:
         return whole.copy_(part)
-    getattr(dist, ALL_GATHER)(whole, part, group_of(ranks))
+    getattr(dist, ALL_GATHER)(_carried(whole), _carried(part), group_of(ranks))
     return whole
 
 
@@ -87,5 +96,5 @@ def reduce_scatter(whole: Tensor, op: str, ranks: Ranks) -> Tensor:
 
 def all_to_all(data: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
     out = data.new_empty(sum(received))
-    dist.all_to_all_single(out, data, received, sent, group_of(ranks))
+    dist.all_to_all_single(_carried(out), _carried(data), received, sent, group_of(ranks))
     return out
