@@ -8,7 +8,5 @@ target_compile_definitions(shoal_cli PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 foreach(command run bench explain topology layout)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${command}/CMakeLists.txt)
-    add_subdirectory(${command})
-  endif()
+  add_subdirectory(${command})
 endforeach()

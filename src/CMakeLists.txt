@@ -25,7 +25,5 @@ endfunction()
 
 foreach(layer base schedule algorithms select layout kernels fused rank_table bootstrap transport
               engine comm cuda sharded)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${layer}/CMakeLists.txt)
-    add_subdirectory(${layer})
-  endif()
+  add_subdirectory(${layer})
 endforeach()

@@ -49,10 +49,9 @@ void meet_at_rank_0(Meeting& meeting, const std::string& host, std::uint16_t por
   };
 }
 
-Communicator join_by_table(const std::filesystem::path& file, int rank,
+Communicator join_by_table(const std::filesystem::path& file, const RankTable& table, int rank,
                            const std::optional<Launch>& launch, const Options& options) {
   const Start start(options, "the rank table " + file.string());
-  const RankTable table = read_rank_table(file);
   const int size = static_cast<int>(table.ranks.size());
   if (rank < 0 || rank >= size) {
     fail(ErrorCode::invalid_argument, "init: there is no rank {}. {} has ranks 0 to {}.", rank,
@@ -156,7 +155,8 @@ using detail::Start;
 Communicator init(const Options& options) {
   const auto launch = detail::find_launch();
   if (const auto file = detail::environment("RANK_TABLE_FILE")) {
-    const std::size_t size = read_rank_table(*file).ranks.size();
+    const RankTable table = read_rank_table(*file);
+    const std::size_t size = table.ranks.size();
     if (!launch && size > 1) {
       fail(ErrorCode::invalid_argument,
            "init: RANK_TABLE_FILE is set, but nothing gives this process a rank. Set RANK, or use "
@@ -166,7 +166,7 @@ Communicator init(const Options& options) {
       fail(ErrorCode::mismatch, "init: {} has {} ranks, but the launcher started {}.", *file, size,
            *launch->size);
     }
-    return detail::join_by_table(*file, launch ? launch->rank : 0, launch, options);
+    return detail::join_by_table(*file, table, launch ? launch->rank : 0, launch, options);
   }
   if (!launch) return Start(options, "no launcher").all_at_once(1).front();
   const Start start(options, fmt::format("the environment ({})", launch->launcher));
@@ -205,7 +205,7 @@ Communicator init(const RootInfo& root, int rank, int size, const Options& optio
 
 Communicator init_from_rank_table(const std::filesystem::path& file, int rank,
                                   const Options& options) {
-  return detail::join_by_table(file, rank, std::nullopt, options);
+  return detail::join_by_table(file, read_rank_table(file), rank, std::nullopt, options);
 }
 
 Communicator init(Store& store, int rank, int size, const Options& options) {
