@@ -117,7 +117,9 @@ class AlgorithmReader {
       if (!only.empty() && only != name) continue;
       choices_.push_back({collective, levels[0], levels[1]});
       for (const std::string& level : levels) {
-        if (!only.empty() && !level.empty() && !has(collective, level)) lack(level + " in " + only);
+        if (!only.empty() && !level.empty() && !has(collective, level)) {
+          lack(fmt::format("{} in {}", level, only));
+        }
       }
     }
     if (choices_.size() != before) return;
