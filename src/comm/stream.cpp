@@ -54,10 +54,11 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
   // Drives what holds the queue up, rather than leave that to a helper. Throws the point's error.
   bool wait(std::uint64_t point, Seconds limit) {
     Lock lock(mutex_);
-    if (ended_ < point) {
-      if (limit.count() > 0) check_may_block();
-      if (!drive_until(point, deadline_after(limit), lock)) return false;
+    if (ended_ < point && limit.count() > 0) {
+      check_may_block();
+      if (current_.task) wait_briefly(lock);
     }
+    if (ended_ < point && !drive_until(point, deadline_after(limit), lock)) return false;
     if (error_ && failed_at_ <= point) std::rethrow_exception(error_);
     return true;
   }
@@ -125,6 +126,15 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
     if (!is_idle) items_.push_back(std::move(item));
     added_.store(end() + 1, std::memory_order_relaxed);
     if (is_idle) work(std::move(item), lock);
+  }
+
+  void wait_briefly(Lock& lock) {
+    std::shared_ptr<Membership> membership = current_.membership;
+    lock.unlock();
+    membership->check_process();
+    membership->context.progress.wait_briefly(*membership->group);
+    membership = nullptr;
+    lock.lock();
   }
 
   bool drive_until(std::uint64_t point, Clock::time_point deadline, Lock& lock) {
@@ -200,7 +210,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
         item.membership->group->start(item.task);
         // Small enough for a `std::function` to hold in place.
         const auto resume = [this, number](const std::exception_ptr& outcome) {
-          const std::shared_ptr<StreamQueue> self = self_;
+          const std::shared_ptr<StreamQueue> self = std::move(self_);
           finish(number, outcome);
         };
         if (!item.task->done() && item.task->call_at_end(resume)) return false;
@@ -264,7 +274,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
   std::condition_variable changed_;
   std::deque<Item> items_;             // Not yet started.
   Item current_;                       // If it is one that waits.
-  std::shared_ptr<StreamQueue> self_;  // While that is a call.
+  std::shared_ptr<StreamQueue> self_;  // While that is a call. Whoever ends the call takes it.
   std::shared_ptr<AsyncTask> last_task_;
   std::atomic<std::uint64_t> added_;  // Written under the lock.
   std::uint64_t ended_ = 0;

@@ -96,6 +96,20 @@ bool Progress::drive(Done done, Clock::time_point deadline, bool is_helper) {
   return true;
 }
 
+struct Progress::Waiter {
+  explicit Waiter(Progress& progress) : progress(progress) { ++progress.waiters_; }
+  ~Waiter() {
+    if (--progress.waiters_ == 0 && progress.group_count_ != 0) progress.leave_to_helper();
+  }
+  Progress& progress;
+};
+
+void Progress::wait_briefly(Group& group) {
+  if (group_count_ != 1) return;
+  const Waiter waiter(*this);
+  group.try_advance({first_allowance_.polls, 0, passes_in_a_turn});
+}
+
 bool Progress::wait(const Task& task, Clock::time_point deadline) {
   if (task.done()) return true;
   // Whoever only asks computes no tile, and so must not keep the helper away.
@@ -103,13 +117,7 @@ bool Progress::wait(const Task& task, Clock::time_point deadline) {
     poll();
     return task.done();
   }
-  struct Waiter {
-    explicit Waiter(Progress& progress) : progress(progress) { ++progress.waiters_; }
-    ~Waiter() {
-      if (--progress.waiters_ == 0 && progress.group_count_ != 0) progress.leave_to_helper();
-    }
-    Progress& progress;
-  } const waiter(*this);
+  const Waiter waiter(*this);
   return drive([&] { return task.done(); }, deadline, false);
 }
 

@@ -46,6 +46,8 @@ class Progress {
 
   // Never waits.
   void poll();
+  // Spins for the group as a blocking call would, with no clock, unless others need driving too.
+  void wait_briefly(Group& group);
   // Whether the task ended before the deadline.
   bool wait(const Task& task, Clock::time_point deadline = Clock::time_point::max());
 
@@ -60,6 +62,8 @@ class Progress {
 
  private:
   static constexpr int passes_in_a_turn = 16;
+
+  struct Waiter;
 
   template <class Done>
   bool drive(Done done, Clock::time_point deadline, bool is_helper);
