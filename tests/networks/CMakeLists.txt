@@ -26,13 +26,15 @@ set(slow_calls *ForOneToNineRanks *ForManyRanks *WithEveryForcedAlgorithm)
 set(slow_faults RandomCalls.* Timeout.Comes* Timeout.Counts*)
 # It tells algorithms apart by their rounding, and on a network the tests' floats need none.
 set(by_rounding Subgroup.InheritsTheAlgorithm*)
+# A rank shares out only the calls within its host.
+set(in_one_host Crew.*)
 set(processes Death.SurvivorsNameTheKilledRankAndShrink Death.Reaches* Shrink.CanBe* Exit.*
               Mismatch.* Machine.AForked* Machine.ARealLimit*)
 
 foreach(transport tcp ucx)
   over(${transport} api quick_calls "${quick_calls}" sanitized)
   over(${transport} failures quick_faults "${quick_faults}" sanitized)
-  over(${transport} api calls "-${quick_calls};${slow_calls};${by_rounding}")
+  over(${transport} api calls "-${quick_calls};${slow_calls};${by_rounding};${in_one_host}")
   over(${transport} failures faults "-${quick_faults};${slow_faults}")
   over(${transport} failures_processes processes "${processes}")
 endforeach()
