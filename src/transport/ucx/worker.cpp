@@ -112,15 +112,17 @@ void UcxWorker::abandon(UcxFlow& flow) {
 bool UcxWorker::progress() {
   disarm();
   if (!worker_) return false;
-  const bool moved = ucp_.worker_progress(handle()) != 0;
+  moved_ = ucp_.worker_progress(handle()) != 0;
   receive_messages();
   std::erase_if(abandoned_,
                 [&](std::uint64_t id) { return flows_.at(id).is_idle() && flows_.erase(id) != 0; });
-  return moved;
+  return moved_;
 }
 
 bool UcxWorker::arm() {
   if (!worker_) return true;
+  // UCX signals only new events, so the old ones must have run out.
+  if (moved_) return false;
   const ucs_status_t status = ucp_.worker_arm(handle());
   if (status == UCS_ERR_BUSY) return false;
   ucp_.check(status, "wait for events");

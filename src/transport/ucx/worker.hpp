@@ -66,6 +66,7 @@ class UcxWorker {
   std::string address_;
   int events_ = -1;
   bool armed_ = false;
+  bool moved_ = false;  // In the last `progress`.
 };
 
 }  // namespace shoal::detail
