@@ -164,8 +164,10 @@ inline void Group::submit(std::span<Request> requests, Allowance allowance, Endi
 bool Group::try_advance(Allowance allowance) {
   if (token_.is_contended() || !token_.try_take()) {
     // The holder may need this core.
-    if (!context_->progress.courtesy().yield())
+    if (!context_->progress.courtesy().yield()) {
+      const NoCancellation no_cancellation;
       std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
     return true;
   }
   Turn turn(*this, Turn::Taken());
@@ -230,6 +232,7 @@ Diagnosis Group::diagnosis() {
 }
 
 void Group::fail(const std::exception_ptr& thrown, Endings& endings) {
+  const NoCancellation no_cancellation;
   const Diagnosis diagnosis = this->diagnosis();
   const auto own = [&](ErrorCode code, const char* what) {
     return diagnosis.error(code,
@@ -252,6 +255,7 @@ void Group::fail(const std::exception_ptr& thrown, Endings& endings) {
 
 void Group::fail(const Error& error, Endings& endings) {
   if (error_) return;
+  const NoCancellation no_cancellation;
   error_ = std::make_exception_ptr(error);
   // First, since callers may free their buffers as soon as their calls have ended.
   mailbox_.fail(error);
@@ -280,7 +284,7 @@ std::exception_ptr Group::error() {
 }
 
 // A rank whose last calls had nothing to wait for has had no other chance to learn of it.
-void Group::warn_of_unseen_mismatch() {
+void Group::warn_of_unseen_mismatch() try {
   mailbox_.gather_news();
   std::optional<Error> mismatch = Diagnosis(mailbox_).find_mismatch();
   if (!mismatch) mismatch = Diagnosis(mailbox_).find_unread();
@@ -291,6 +295,9 @@ void Group::warn_of_unseen_mismatch() {
     }
   }
   if (mismatch) warn(mismatch->what());
+} catch (const std::exception& error) {
+  // The group must still close, or its peers would wait for it.
+  warn(error.what());
 }
 
 void Group::close() {

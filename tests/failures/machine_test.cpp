@@ -1,4 +1,5 @@
 // Machines that are small, crowded, strange or noisy.
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
@@ -9,6 +10,7 @@
 #include <algorithm>
 #include <array>
 #include <sstream>
+#include <thread>
 
 #include "support/checks.hpp"
 
@@ -205,6 +207,59 @@ TEST(Machine, ARealLimitIsAClearError) {
     jobs.clear();
     on_threads(2, check_works);
   });
+}
+
+TEST(Machine, ARankWithNoDescriptorToSpareStillLeavesAGroup) {
+  const Meeting met;
+  Job(2, [&](auto& self) {
+    setenv("SHOAL_TRANSPORT", "tcp", 1);
+    const Communicator world = self.join({.timeout = 3s});
+    std::optional<Communicator> pair = world.subgroup({0, 1});
+    if (self.rank == 0) {
+      rlimit before{};
+      getrlimit(RLIMIT_NOFILE, &before);
+      set_limit(RLIMIT_NOFILE, 3);
+      met.arrive();
+      met.wait(2);
+      pair.reset();
+      set_limit(RLIMIT_NOFILE, before.rlim_cur);
+      met.wait(3);
+    } else {
+      met.wait();
+      // It dials rank 0, which cannot accept.
+      const Handle barrier = pair->async().barrier();
+      met.arrive();
+      EXPECT_TRUE(throws([&] { barrier.wait(); }, ErrorCode::peer_left, {"rank 0"}));
+      met.arrive();
+    }
+  }).finish();
+}
+
+// Unwinding from inside a call would leave the group pointing at the thread's stack.
+TEST(Machine, ACancelledThreadFinishesItsCallThoughItWaitsForAPeersHistory) {
+  const Meeting over;
+  Job(3, [&](auto& self) {
+    setenv("SHOAL_TRANSPORT", "tcp", 1);
+    const Communicator world = self.join({.timeout = 10s});
+    // Nothing passes between ranks 1 and 2 in the call in which they differ.
+    std::vector<int> data(self.rank);
+    if (self.rank != 0) world.reduce(data, data, 0);
+    std::array word = {0};
+    if (self.rank == 2) world.broadcast(word, 2);
+    if (self.rank != 1) return over.wait();
+    bool returned = false;
+    std::thread([&] {
+      pthread_cancel(pthread_self());
+      try {
+        world.broadcast(word, 2);
+      } catch (const Error& error) {
+        returned = error.code() == ErrorCode::mismatch;
+      }
+      pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, nullptr);
+    }).join();
+    over.arrive();
+    EXPECT_TRUE(returned);
+  }).finish();
 }
 
 TEST(Machine, AForkedChildGetsAnErrorAndItsParentIsUnharmed) {

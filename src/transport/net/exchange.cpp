@@ -263,6 +263,7 @@ void Exchange::announce(const Post& post, std::span<const int> peers) try {
 }
 
 std::unique_ptr<Report> Exchange::take_report(std::uint64_t group, int peer) {
+  const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex_);
   auto& contacts = parties_[group].contacts;
   const auto found = contacts.find(peer);
