@@ -200,6 +200,49 @@ TEST(Hccl, CallsOnSeveralStreamsAreMatchedInTheOrderInWhichTheyWereMade) {
   EXPECT_TRUE(ours == Ints({11, 22, 3, 4}) && theirs == ours);
 }
 
+TEST(Hccl, RandomWorkOnTwoStreamsIsExactWhileAnotherThreadWatches) {
+  Npus(2).on_threads([](const Npu& npu) {
+    constexpr std::size_t most = 140'000;
+    const std::array streams = {npu.stream, new_stream()};
+    aclrtEvent event = nullptr;
+    ok(aclrtCreateEvent(&event));
+    const DeviceInts source(values_of(npu.rank, most));
+    const Ints expected = sum_of({0, 1}, most);
+    std::atomic<bool> ended = false;
+    in_parallel(2, [&](int thread) {
+      npu.use();
+      while (thread == 1 && !ended) {
+        ok(aclrtSynchronizeEvent(event));
+        ok(aclrtSynchronizeDevice());
+        sleep_for(100us);
+      }
+      const std::shared_ptr<void> ending(nullptr, [&](void* /*none*/) { ended = true; });
+      std::deque<Ints> results;
+      for (int step = 0; thread == 0 && step < 300; ++step) {
+        const std::size_t count = mix(step) % 16 == 0 ? most : 1 + mix(step, 1) % 2000;
+        const std::size_t bytes = count * sizeof(int);
+        const std::uint64_t own = mix(step, npu.rank, 2);
+        aclrtStream first = streams[own % 2];
+        aclrtStream second = streams[own / 2 % 2];
+        void* const result = results.emplace_back(count).data();
+        void* data = nullptr;
+        ok(aclrtMalloc(&data, bytes, ACL_MEM_MALLOC_HUGE_FIRST));
+        ok(aclrtMemcpyAsync(data, bytes, source, bytes, ACL_MEMCPY_DEVICE_TO_DEVICE, first));
+        ok(HcclAllReduce(data, data, count, int32, HCCL_REDUCE_SUM, npu.comm, first));
+        ok(aclrtRecordEvent(event, first));
+        ok(aclrtStreamWaitEvent(second, event));
+        ok(aclrtMemcpyAsync(result, bytes, data, bytes, ACL_MEMCPY_DEVICE_TO_HOST, second));
+        ok(aclrtFree(data));
+        if (own / 4 % 4 == 0) ok(aclrtSynchronizeStream(second));
+      }
+      ok(aclrtSynchronizeDevice());
+      for (const Ints& each : results) {
+        ASSERT_TRUE(std::equal(each.begin(), each.end(), expected.begin())) << each.size();
+      }
+    });
+  });
+}
+
 TEST(Hccl, WithNoDeviceANullStreamBlocks) {
   HcclRootInfo root;
   ok(HcclGetRootInfo(&root));
