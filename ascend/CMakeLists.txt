@@ -12,7 +12,8 @@ include(forward.cmake)
 shoal_forward(${entries} ${names})
 
 add_library(shoal_ascend SHARED
-            src/collectives.cpp src/communicator.cpp src/cpu.cpp src/device.cpp src/errors.cpp
+            src/collectives.cpp src/communicator.cpp src/cpu.cpp src/cuda.cpp src/cuda_queue.cpp
+            src/device.cpp src/errors.cpp
             src/event.cpp src/memory.cpp src/operators.cpp src/settings.cpp src/stream.cpp
             src/tensor.cpp src/unsupported.cpp ${entries})
 target_include_directories(shoal_ascend PRIVATE include)

@@ -92,5 +92,7 @@ class Backend {
 
 // Never destroyed, like all of the leaf's state: a program may use it while it exits.
 Backend& cpu_backend();
+// Throws an error that says what is missing.
+Backend& cuda_backend();
 
 }  // namespace shoal::ascend

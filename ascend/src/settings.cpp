@@ -191,7 +191,7 @@ std::optional<std::string> variable(const char* name) {
 Backend& chosen_backend() {
   const std::string name = variable("SHOAL_DEVICE").value_or("cpu");
   if (name == "cpu") return cpu_backend();
-  if (name == "cuda") refuse(Fault::unsupported, "this build has no SHOAL_DEVICE=cuda.");
+  if (name == "cuda") return cuda_backend();
   refuse(Fault::invalid, "\"{}\" is not a valid SHOAL_DEVICE. Choose from cpu, cuda.", name);
 }
 

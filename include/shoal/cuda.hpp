@@ -36,6 +36,12 @@ class SHOAL_API Device {
   /// Throws an error that says what is missing: the kernels, the driver or this GPU.
   explicit Device(int number);
 
+  struct Capacity {
+    std::size_t free;
+    std::size_t total;
+  };
+  /// In bytes.
+  Capacity capacity() const;
   /// Null for no bytes.
   void* allocate(std::size_t bytes) const;
   /// Waits for the device, as `cudaFree` does.
@@ -45,6 +51,8 @@ class SHOAL_API Device {
   void destroy(Stream stream) const noexcept;
   /// Adds a copy to the stream. Either end may be host memory, which must live until it has run.
   void copy(Stream stream, const void* from, void* to, std::size_t bytes) const;
+  /// Likewise, but only for device memory.
+  void fill(Stream stream, void* to, std::byte value, std::size_t bytes) const;
   /// Blocks until the stream is idle.
   void synchronize(Stream stream) const;
 

@@ -10,6 +10,8 @@ using detail::gpu::Residence;
 
 Device::Device(int number) : device_(detail::gpu::open_device(number)) {}
 
+Device::Capacity Device::capacity() const { return device_->capacity(); }
+
 void* Device::allocate(std::size_t bytes) const {
   return bytes == 0 ? nullptr : device_->allocate(bytes, Residence::device);
 }
@@ -24,6 +26,10 @@ void Device::destroy(Stream stream) const noexcept { device_->destroy(stream); }
 void Device::copy(Stream stream, const void* from, void* to, std::size_t bytes) const {
   if (bytes == 0) return;
   device_->copy(stream, static_cast<const std::byte*>(from), static_cast<std::byte*>(to), bytes);
+}
+
+void Device::fill(Stream stream, void* to, std::byte value, std::size_t bytes) const {
+  if (bytes != 0) device_->fill(stream, static_cast<std::byte*>(to), value, bytes);
 }
 
 void Device::synchronize(Stream stream) const { device_->synchronize(stream); }

@@ -49,6 +49,7 @@ class Device {
 
   // Nothing unless the address is in this device's memory.
   virtual std::optional<Allocation> find(const void* address) = 0;
+  virtual cuda::Device::Capacity capacity() = 0;
   virtual std::byte* allocate(std::size_t bytes, Residence residence) = 0;
   virtual void free(std::byte* memory, Residence residence) noexcept = 0;
   // Both give nothing where the system does not allow it.
@@ -72,6 +73,7 @@ class Device {
   virtual void raise(Stream stream, std::span<const Flag> flags) = 0;
   virtual void wait(Stream stream, std::span<const Flag> flags) = 0;
   virtual void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) = 0;
+  virtual void fill(Stream stream, std::byte* to, std::byte value, std::size_t bytes) = 0;
   virtual void launch(Stream stream, const Table& table) = 0;
   virtual void launch(Stream stream, const FusedTable& table) = 0;
 

@@ -34,6 +34,7 @@ class Watchdog : public testing::EmptyTestEventListener {
     for (const std::string& name : inherited) unsetenv(name.c_str());
     setenv("SHOAL_TIMEOUT", "30", 1);
     if (!transport_.empty()) setenv("SHOAL_TRANSPORT", transport_.c_str(), 1);
+    if (!device_.empty()) setenv("SHOAL_DEVICE", device_.c_str(), 1);
 
     std::signal(SIGALRM, [](int) {
       constexpr std::string_view message = "The test hangs: the watchdog ends it.\n";
@@ -43,9 +44,11 @@ class Watchdog : public testing::EmptyTestEventListener {
   }
   void OnTestEnd(const testing::TestInfo& /*test*/) override { alarm(0); }
 
-  // The one setting that is kept, so that any test can run over a network.
+  // The settings that are kept, so that any test can run over a network, and ACL's on a GPU.
   const std::string transport_ =
       std::getenv("SHOAL_TRANSPORT") != nullptr ? std::getenv("SHOAL_TRANSPORT") : "";
+  const std::string device_ =
+      std::getenv("SHOAL_DEVICE") != nullptr ? std::getenv("SHOAL_DEVICE") : "";
 };
 
 [[maybe_unused]] const bool watchdog_installed = [] {

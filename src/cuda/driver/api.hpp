@@ -28,6 +28,7 @@ namespace shoal::detail::gpu {
   F(cuModuleGetFunction)          \
   F(cuLaunchKernel)               \
   F(cuPointerGetAttributes)       \
+  F(cuMemGetInfo)                 \
   F(cuMemAlloc)                   \
   F(cuMemFree)                    \
   F(cuMemHostAlloc)               \
@@ -36,6 +37,7 @@ namespace shoal::detail::gpu {
   F(cuMemHostUnregister)          \
   F(cuMemHostGetDevicePointer)    \
   F(cuMemcpyAsync)                \
+  F(cuMemsetD8Async)              \
   F(cuIpcGetMemHandle)            \
   F(cuIpcOpenMemHandle)           \
   F(cuIpcCloseMemHandle)          \

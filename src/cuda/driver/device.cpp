@@ -107,6 +107,12 @@ class CudaDevice final : public Device {
     return found;
   }
 
+  cuda::Device::Capacity capacity() override {
+    cuda::Device::Capacity found{};
+    cu_.check(call(cu_.cuMemGetInfo, &found.free, &found.total), "ask about the GPU's memory");
+    return found;
+  }
+
   std::byte* allocate(std::size_t bytes, Residence residence) override {
     if (residence == Residence::pinned_host) {
       void* memory = nullptr;
@@ -227,6 +233,12 @@ class CudaDevice final : public Device {
   void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) override {
     cu_.check(call(cu_.cuMemcpyAsync, on_device(to), on_device(from), bytes, stream),
               "copy to or from the GPU");
+  }
+
+  void fill(Stream stream, std::byte* to, std::byte value, std::size_t bytes) override {
+    cu_.check(
+        call(cu_.cuMemsetD8Async, on_device(to), static_cast<unsigned char>(value), bytes, stream),
+        "fill device memory");
   }
 
   void launch(Stream stream, const Table& table) override {

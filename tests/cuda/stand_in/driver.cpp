@@ -160,6 +160,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
+  return in_context([&] { *free = gpu().capacity().free, *total = gpu().capacity().total; });
+}
 CUresult cuMemAlloc(CUdeviceptr* memory, std::size_t bytes) {
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
   return in_context([&] { *memory = shown(gpu().allocate(bytes, Residence::device)); });
@@ -183,6 +186,10 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* memory, unsigned)
 }
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream stream) {
   return in_context([&] { gpu().copy(real(stream), real(from), real(to), bytes); });
+}
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t bytes, CUstream stream) {
+  if ((to & device_bit) == 0) return CUDA_ERROR_INVALID_VALUE;
+  return in_context([&] { gpu().fill(real(stream), real(to), std::byte{value}, bytes); });
 }
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr base) {

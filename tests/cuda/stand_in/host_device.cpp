@@ -145,6 +145,10 @@ class Implementation final : public HostDevice {
     if (!block || block->gpu != traits_.number) return std::nullopt;
     return block->allocation;
   }
+  cuda::Device::Capacity capacity() override {
+    const std::size_t page = getpagesize();
+    return {sysconf(_SC_AVPHYS_PAGES) * page, sysconf(_SC_PHYS_PAGES) * page};
+  }
   std::byte* allocate(std::size_t bytes, Residence residence) override {
     return allocate(bytes, residence == Residence::device ? traits_.number : -1, true);
   }
@@ -216,6 +220,9 @@ class Implementation final : public HostDevice {
   }
   void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) override {
     add(stream, [=] { std::memcpy(to, from, bytes); });
+  }
+  void fill(Stream stream, std::byte* to, std::byte value, std::size_t bytes) override {
+    add(stream, [=] { std::memset(to, static_cast<int>(value), bytes); });
   }
   void launch(Stream stream, const Table& table) override {
     const bool reduces = table.jobs[0].kind == Job::Kind::reduce;
