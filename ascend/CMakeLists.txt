@@ -13,9 +13,8 @@ shoal_forward(${entries} ${names})
 
 add_library(shoal_ascend SHARED
             src/collectives.cpp src/communicator.cpp src/cpu.cpp src/cuda.cpp src/cuda_queue.cpp
-            src/device.cpp src/errors.cpp
-            src/event.cpp src/memory.cpp src/operators.cpp src/settings.cpp src/stream.cpp
-            src/tensor.cpp src/unsupported.cpp ${entries})
+            src/device.cpp src/errors.cpp src/event.cpp src/memory.cpp src/operators.cpp
+            src/settings.cpp src/stream.cpp src/tensor.cpp src/unsupported.cpp ${entries})
 target_include_directories(shoal_ascend PRIVATE include)
 target_link_libraries(shoal_ascend PRIVATE shoal fmt::fmt Threads::Threads)
 target_compile_options(shoal_ascend PRIVATE -fno-semantic-interposition)

@@ -41,8 +41,10 @@ class KeptCall {
 
 class CudaLink : public Link {
  public:
-  CudaLink(const Communicator& group, int gpu)
-      : gpu_(gpu), communicator_(std::make_shared<cuda::Communicator>(group, gpu)) {}
+  CudaLink(const Communicator& group, int gpu, GpuMemory& memory)
+      : gpu_(gpu),
+        memory_(memory),
+        communicator_(std::make_shared<cuda::Communicator>(group, gpu)) {}
 
   void run(const Call& call, Queue* queue) override {
     if (call.fusion != nullptr && call.fusion->kind == Fusion::Kind::matmul) {
@@ -80,6 +82,19 @@ class CudaLink : public Link {
     return transfers ? Key(call.collective, call.peer) : Key();
   }
 
+  // Now, while a refusal changes nothing. A buffer that only the root uses may be anything
+  // elsewhere.
+  void check_memory(const Call& call) const {
+    const bool is_root = call.peer == communicator_->rank();
+    const Input in = call.collective != Collective::scatter || is_root ? call.in : Input();
+    const Input out = call.collective != Collective::reduce || is_root ? call.out : Output();
+    for (const Input buffer : {in, out}) {
+      if (buffer.count == 0 || memory_.owner_of(buffer.data) != nullptr) continue;
+      throw Error(ErrorCode::invalid_argument,
+                  "a buffer is host memory, but SHOAL_DEVICE=cuda needs memory from aclrtMalloc.");
+    }
+  }
+
   template <class Work>
   void run(const std::shared_ptr<Work>& work, std::span<const Call> calls, Queue* any) {
     auto* const queue = static_cast<CudaQueue*>(any);
@@ -87,6 +102,7 @@ class CudaLink : public Link {
       throw Error(ErrorCode::invalid_argument,
                   "the stream is on another GPU than the communicator.");
     }
+    for (const Call& call : calls) check_memory(call);
     // The item keeps the communicator alive.
     CudaQueue::Item item{
         [work, gpu = communicator_.get()](cuda::Stream stream) { gpu->on(stream).run(*work); },
@@ -117,6 +133,7 @@ class CudaLink : public Link {
   }
 
   const int gpu_;
+  GpuMemory& memory_;
   const std::shared_ptr<const cuda::Communicator> communicator_;
   std::mutex mutex_;
   std::map<Key, std::shared_ptr<const Milestone>> latest_;
@@ -143,7 +160,7 @@ class HostLink : public Link {
   const std::unique_ptr<Link> link_;
 };
 
-class CudaBackend : public Backend, GpuMemory {
+class CudaBackend : public Backend, public GpuMemory {
  public:
   CudaBackend() {
     // It says what is missing.
@@ -186,13 +203,12 @@ class CudaBackend : public Backend, GpuMemory {
   bool can_saturate() const override { return false; }
 
   std::shared_ptr<Queue> make_queue(int device) override {
-    GpuMemory& memory = *this;
-    return std::make_shared<CudaQueue>(gpu(device % count_), device % count_, memory);
+    return std::make_shared<CudaQueue>(gpu(device % count_), device % count_, *this);
   }
   std::unique_ptr<Gate> make_gate() override { return std::make_unique<CudaGate>(); }
   std::unique_ptr<Link> make_link(const Communicator& group, int device) override {
     if (device == host) return std::make_unique<HostLink>(group);
-    return std::make_unique<CudaLink>(group, device % count_);
+    return std::make_unique<CudaLink>(group, device % count_, *this);
   }
 
  private:

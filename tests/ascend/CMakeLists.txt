@@ -1,4 +1,4 @@
-set(sources failures_test.cpp hccl_test.cpp operators_test.cpp runtime_test.cpp)
+set(sources cuda_test.cpp failures_test.cpp hccl_test.cpp operators_test.cpp runtime_test.cpp)
 if(NOT SHOAL_SANITIZE)
   list(APPEND sources jobs_test.cpp)
   add_test(NAME Ascend.ProgramsBuildAndRunFromAMovedTree
@@ -9,3 +9,7 @@ endif()
 shoal_test(ascend SANITIZED SOURCES ${sources} USES test_support hccl)
 # Most of its code is the expansion of assertions. It passes enums that are out of range.
 target_compile_options(ascend_test PRIVATE -O0 -fno-sanitize=enum)
+target_compile_options(ascend_test PRIVATE -O0 $<$<BOOL:${SHOAL_SANITIZE}>:-fno-sanitize=enum>)
+if(SHOAL_HAS_CUDA)
+  include(cuda_tests.cmake)
+endif()

@@ -67,3 +67,20 @@ expect "AllGatherAdd" $'rank 0: 0 of 122880 wrong\nrank 1: 0 of 122880 wrong' \
 expect "ctypes" $'rank 0: [1, 4, 9]\nrank 1: [1, 4, 9]\nrank 2: [1, 4, 9]' \
   python3 -B "$examples/ctypes_client.py"
 env -u LD_LIBRARY_PATH python3 -B "$here/one_state.py" "$home/lib64"
+
+# The same programs on the stand-in driver, and on a GPU. Without one, they must say what is missing.
+on_cuda() {
+  local with=(env SHOAL_DEVICE=cuda "$@")
+  expect "C on CUDA" "$sums" "${with[@]}" "$home/../bin/shoal" run -n 2 ./all_reduce "$examples/ranks.json"
+  expect "AllGatherAdd on CUDA" $'rank 0: 0 of 122880 wrong\nrank 1: 0 of 122880 wrong' \
+    "${with[@]}" SHOAL_SOC=Ascend910B ./all_gather_add
+  expect "ctypes on CUDA" $'rank 0: [1, 4, 9]\nrank 1: [1, 4, 9]\nrank 2: [1, 4, 9]' \
+    "${with[@]}" python3 -B "$examples/ctypes_client.py"
+}
+if [[ -e $1/stand_in/libcuda.so.1 ]]; then on_cuda LD_LIBRARY_PATH="$1/stand_in:$LD_LIBRARY_PATH"; fi
+if bash "$here/../cuda/if_gpu.sh" "$home/../bin/shoal" true 2>/dev/null; then
+  on_cuda
+else
+  SHOAL_DEVICE=cuda ./all_gather_add >said 2>&1 && exit 1
+  grep -E 'cannot .*(GPU|NVIDIA driver)' said
+fi

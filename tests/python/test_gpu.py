@@ -9,6 +9,8 @@ import signal
 from datetime import timedelta
 
 import pytest
+import shoal
+import shoal.fused
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -19,6 +21,7 @@ from test_jobs import batches, network, own_share, train
 from torch.distributed import DistBackendError, ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.functional import cross_entropy, layer_norm, rms_norm
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from values import all_gather_single, assert_same, noise, reduce_scatter_single, reduced, seat
@@ -121,8 +124,22 @@ def check_other_forms(gpu):
         assert torch.equal(data.to_dense().cpu(), total)
 
 
+def check_fused_calls(gpu):
+    rank, size = seat()
+    inputs, other = [noise(each, 3, 8) for each in range(size)], noise([rank, 1], 3 * size, 8)
+    own, weight = inputs[rank].to(gpu.device), noise(7, 8)
+    out = shoal.fused.all_gather_add(own, other.to(gpu.device))
+    assert_same(out, torch.cat(inputs) + other)
+    out, total = shoal.fused.all_reduce_add_rms_norm(own, own.clone(), weight.to(gpu.device))
+    assert_same(total, sum(inputs) + inputs[rank])
+    assert_close(out.cpu(), rms_norm(total.cpu(), (8,), weight, 1e-6))
+    if is_direct():
+        with pytest.raises(DistBackendError, match="only on the CPU"):
+            shoal.fused.matmul_all_reduce(own, own.t())
+
+
 def test_every_call_gives_the_result_of_the_cpu(gpu, run):
-    run(lambda: (check_every_call(gpu), check_other_forms(gpu)), 3)
+    run(lambda: (check_every_call(gpu), check_other_forms(gpu), check_fused_calls(gpu)), 3)
 
 
 def test_every_call_works_between_hosts(gpu, run, monkeypatch):
@@ -196,6 +213,14 @@ def check_order_of_calls(gpu):
         assert data.cpu().tolist() == [size] * 100
     assert work.is_completed()
 
+    # What the stream writes before the call must not land on its result.
+    received = torch.full((100,), float(rank)).to(gpu.device)
+    if rank == 1:
+        gpu.hold_stream(30)
+        received.copy_(data)
+    dist.broadcast(received, 0, async_op=True).wait()
+    assert received.cpu().tolist() == [0] * 100
+
     # Rank 1 has not made the call, so neither the call nor the wait's limit may wait for it.
     if rank == 0:
         work = dist.all_reduce(data, async_op=True)
@@ -257,9 +282,33 @@ def check_training(gpu):
     check(model)
 
 
+def check_distributed_tensors(gpu):
+    size = dist.get_world_size()
+    mesh = shoal.Mesh((size // 2, 2), ("dp", "tp"))
+    torch.manual_seed(4)
+    wholes = [torch.randn(shape, dtype=torch.float64) for shape in [(9, 6), (6, 10), (10, 7)]]
+    layouts = [mesh.layout("dp", None), mesh.layout(None, "tp"), mesh.layout("tp", None)]
+    labels = torch.arange(9) % 7
+
+    def model(x, first, second, labels):
+        hidden = layer_norm(x @ first, (10,)).tanh()
+        best, places = hidden.topk(3)
+        loss = cross_entropy(hidden @ second, labels) + best.softmax(0).square().sum()
+        loss.backward()
+        return [loss, places, x.grad, first.grad, second.grad]
+
+    pairs = zip(wholes, layouts, strict=True)
+    parts = [shoal.distribute(x.to(gpu.device), layout).requires_grad_() for x, layout in pairs]
+    found = model(*parts, shoal.distribute(labels.to(gpu.device), mesh.layout("dp")))
+    found.append(parts[0].redistribute(mesh.layout("tp", "dp")))
+    assert all(each.local.device == gpu.device for each in found)
+    expected = model(*(each.requires_grad_() for each in wholes), labels)
+    assert_close([each.full().cpu() for each in found], [*expected, wholes[0]])
+
+
 @pytest.mark.parametrize("size", [2, 4, 8])
 def test_training_gives_the_result_of_one_process(gpu, run, size):
-    run(lambda: check_training(gpu), size)
+    run(lambda: (check_training(gpu), check_distributed_tensors(gpu)), size)
 
 
 @pytest.mark.usefixtures("first_use")
