@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "cuda_queue.hpp"
+#include "event.hpp"
 
 namespace shoal::ascend {
 namespace {
@@ -115,13 +116,14 @@ class CudaLink : public Link {
       if (earlier && earlier != item.end) item.after.push_back(earlier);
     }
     if (queue != nullptr) return queue->add(std::move(item));
+    item.end->come_after(item.after);
     lock.unlock();
     run_here(item);
   }
 
   void run_here(const CudaQueue::Item& item) const {
     try {
-      for (const auto& earlier : item.after) earlier->wait_for(Seconds::max());
+      for (const auto& earlier : item.after) wait_in_turns(*earlier, Seconds::max());
       item.work(nullptr);
       communicator_->synchronize(nullptr);
     } catch (const std::exception&) {

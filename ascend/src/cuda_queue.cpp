@@ -59,8 +59,33 @@ void Milestone::reach(const std::exception_ptr& error) {
 
 void Milestone::follow(std::shared_ptr<const Milestone> other) {
   const std::lock_guard lock(monitor().mutex);
-  leader_ = std::move(other);
+  if (other->waits_for(*this)) {
+    const Error ring(ErrorCode::timeout,
+                     "the stream would wait for ever: its events form a ring, in which each is "
+                     "recorded after a wait for the next.");
+    outcome_ = {std::make_exception_ptr(ring), Clock::now()};
+  } else {
+    leader_ = std::move(other);
+  }
   monitor().changed.notify_all();
+}
+
+void Milestone::come_after(const Milestones& earlier) {
+  const std::lock_guard lock(monitor().mutex);
+  earlier_.assign(earlier.begin(), earlier.end());
+}
+
+bool Milestone::waits_for(const Milestone& other) const {
+  std::set<const Milestone*> seen;
+  for (Milestones left{shared_from_this()}; !left.empty();) {
+    const std::shared_ptr<const Milestone> next = std::move(left.back());
+    left.pop_back();
+    if (next.get() == &other) return true;
+    if (!next || next->outcome() || !seen.insert(next.get()).second) continue;
+    left.push_back(next->leader_);
+    for (const auto& earlier : next->earlier_) left.push_back(earlier.lock());
+  }
+  return false;
 }
 
 // While it has no items, its stream is idle.
@@ -69,6 +94,7 @@ struct CudaQueue::Feeder {
   Feeder(const Feeder&) = delete;
   ~Feeder() { device.destroy(stream); }
 
+  void push(Item item);
   void serve();
   void take_first(std::unique_lock<std::mutex>& lock);
   void finish_on_gpu();
@@ -78,9 +104,19 @@ struct CudaQueue::Feeder {
   std::set<std::shared_ptr<const cuda::Communicator>> in_use;  // Only its thread touches this.
 
   std::deque<Item> items;  // The first is under way.
+  // The last end among the items, and what later ones wait for.
+  std::vector<std::weak_ptr<const Milestone>> awaited;
   std::exception_ptr error;
   bool is_closed = false;
 };
+
+void CudaQueue::Feeder::push(Item item) {
+  if (items.empty()) awaited.clear();
+  awaited.insert(awaited.end(), item.after.begin(), item.after.end());
+  if (item.end) item.end->earlier_ = std::exchange(awaited, {item.end});
+  items.push_back(std::move(item));
+  monitor().changed.notify_all();
+}
 
 void CudaQueue::Feeder::serve() {
   pthread_setname_np(pthread_self(), "shoal-stream");
@@ -147,8 +183,7 @@ CudaQueue::~CudaQueue() {
 
 void CudaQueue::add(Item item) {
   const std::lock_guard lock(monitor().mutex);
-  feeder_->items.push_back(std::move(item));
-  monitor().changed.notify_all();
+  feeder_->push(std::move(item));
 }
 
 void CudaQueue::copy(void* to, const void* from, std::size_t bytes) {
@@ -176,14 +211,14 @@ void CudaQueue::saturate(Output /*floats*/) {
 
 std::shared_ptr<const Mark> CudaQueue::record(bool timed) {
   const std::lock_guard lock(monitor().mutex);
-  std::deque<Item>& items = feeder_->items;
+  const std::deque<Item>& items = feeder_->items;
   // Polling must not make the queue grow.
   if (!timed && !items.empty() && items.back().end && !items.back().work) return items.back().end;
   auto end = std::make_shared<Milestone>();
   if (items.empty()) {
     end->outcome_ = {feeder_->error, Clock::now()};
   } else {
-    items.push_back({.end = end});
+    feeder_->push({.end = end});
   }
   return end;
 }

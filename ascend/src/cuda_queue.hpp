@@ -13,6 +13,9 @@
 
 namespace shoal::ascend {
 
+class Milestone;
+using Milestones = std::vector<std::shared_ptr<const Milestone>>;
+
 // Made with make_shared. It gets one call of `reach` or `follow`.
 class Milestone final : public Mark, public std::enable_shared_from_this<Milestone> {
  public:
@@ -24,7 +27,10 @@ class Milestone final : public Mark, public std::enable_shared_from_this<Milesto
   Seconds since(const Mark& earlier) const override;
 
   void reach(const std::exception_ptr& error);
+  // Fails instead, if `other` cannot be reached before this one.
   void follow(std::shared_ptr<const Milestone> other);
+  // Notes what it waits for. A queue does that for its own.
+  void come_after(const Milestones& earlier);
 
  private:
   friend class CudaQueue;
@@ -34,11 +40,12 @@ class Milestone final : public Mark, public std::enable_shared_from_this<Milesto
   };
   // Under the lock that all milestones and queues share.
   const std::optional<Outcome>& outcome() const { return leader_ ? leader_->outcome() : outcome_; }
+  bool waits_for(const Milestone& other) const;
 
   std::optional<Outcome> outcome_;
   std::shared_ptr<const Milestone> leader_;
+  std::vector<std::weak_ptr<const Milestone>> earlier_;  // What it waits for, other than a leader.
 };
-using Milestones = std::vector<std::shared_ptr<const Milestone>>;
 
 // Knows which GPU has an address.
 struct GpuMemory {

@@ -9,7 +9,6 @@ endif()
 shoal_test(ascend SANITIZED SOURCES ${sources} USES test_support hccl)
 # Most of its code is the expansion of assertions. It passes enums that are out of range.
 target_compile_options(ascend_test PRIVATE -O0 -fno-sanitize=enum)
-target_compile_options(ascend_test PRIVATE -O0 $<$<BOOL:${SHOAL_SANITIZE}>:-fno-sanitize=enum>)
 if(SHOAL_HAS_CUDA)
   include(cuda_tests.cmake)
 endif()
