@@ -26,6 +26,7 @@ class SHOAL_API Event {
   /// goes first, they fail.
   static Event pending();
   /// Makes a pending event follow `other`, whose error it shares. Throws on any other event.
+  /// Streams that then wait for each other in a ring fail when somebody waits for them.
   void resolve(const Event& other) const;
 
   /// Whether all that came before it has ended. These three throw the stream's error, if any.

@@ -161,18 +161,36 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
   static bool drive(Item item, Clock::time_point deadline) {
     // To the end of a chain of streams, by a loop since it may be long. Pending events can close it
     // into a ring, which a marker that moves at ever longer intervals finds.
-    const StreamQueue* marker = nullptr;
+    std::shared_ptr<StreamQueue> marker;
+    std::uint64_t marked = 0;
     for (std::size_t steps = 1; const std::shared_ptr<StreamQueue> other = item.other; ++steps) {
-      if (other.get() == marker) return false;
-      if (std::has_single_bit(steps)) marker = other.get();
-      const std::lock_guard lock(other->mutex_);
-      if (other->ended_ >= item.point) return false;
+      Lock lock(other->mutex_);
+      const std::uint64_t number = other->ended_ + 1;
+      if (number > item.point) return false;
       item = other->current_;
+      lock.unlock();
+      if (other == marker) {
+        // Unless it has moved on meanwhile, that item waits for its own end.
+        if (number == marked) other->finish(number, ring_error());
+        return false;
+      }
+      if (!std::has_single_bit(steps)) continue;
+      marker = other;
+      marked = number;
     }
+    // Aborting a stream of the chain would not end this call.
+    if (marker) deadline = std::min(deadline, Clock::now() + recheck);
     if (!item.task || item.task->done()) return false;
     item.membership->check_process();
     item.membership->context.progress.wait(*item.task, deadline);
     return true;
+  }
+
+  static std::exception_ptr ring_error() {
+    return std::make_exception_ptr(
+        Error(ErrorCode::timeout,
+              "the stream would wait for ever: its events form a ring, in which each is recorded "
+              "after a wait for the next."));
   }
 
   // Runs items from this one on, until one has to wait. It takes over the lock, and releases it
@@ -238,7 +256,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
   // Called without the lock. True, with the lock, if it falls to the caller to start the next item.
   bool note_end(std::uint64_t number, const std::exception_ptr& error, Lock& lock) {
     lock.lock();
-    // A wait that was aborted ends twice.
+    // A wait that was cut short ends twice.
     if (ended_ >= number) return false;
     Item finished = std::exchange(current_, {});
     const std::shared_ptr<StreamQueue> self = std::move(self_);

@@ -289,9 +289,44 @@ TEST_F(Streams, CanBeAbortedWhateverTheyWaitFor) {
   circular.wait(pending);
   circular.then([] { ADD_FAILURE() << "it was not skipped"; });
   pending.resolve(circular.record());
-  EXPECT_FALSE(circular.record().wait_for(5ms));
   circular.abort();
   EXPECT_TRUE(throws([&] { pending.wait(); }, ErrorCode::aborted));
+}
+
+TEST_F(Streams, ReleaseAThreadThatDrivesAnotherStreamsCallWhenAborted) {
+  const Stream calling;
+  const Stream waiting;
+  calling.on(ranks[0]).barrier();
+  waiting.wait(calling.record());
+  in_parallel(2, [&](int thread) {
+    if (thread == 0) {
+      EXPECT_TRUE(throws([&] { waiting.synchronize(); }, ErrorCode::aborted, {"stream"}));
+    } else {
+      sleep_for(20ms);
+      waiting.abort();
+    }
+  });
+  ranks[1].barrier();
+  calling.synchronize();
+}
+
+TEST(Stream, FailsIfItWaitsInARing) {
+  for (const int length : {1, 2, 7}) {
+    const std::vector<Stream> ring(length);
+    const Event pending = Event::pending();
+    Event last = pending;
+    for (const Stream& stream : ring) {
+      stream.wait(last);
+      last = stream.record();
+    }
+    pending.resolve(last);
+    const Stream outside;
+    outside.wait(last);
+    EXPECT_TRUE(throws([&] { outside.record().wait_for(5s); }, ErrorCode::timeout, {"ring"}));
+    for (const Stream& stream : ring) {
+      EXPECT_TRUE(throws([&] { stream.record().wait_for(5s); }, ErrorCode::timeout, {"ring"}));
+    }
+  }
 }
 
 TEST(Stream, ReportsWhatAFunctionThrows) {
