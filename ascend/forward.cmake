@@ -1,5 +1,6 @@
 # Writes two sources from the headers' declarations. `entries` defines shoal_F, which calls F, for the
-# implementation to export. `names` defines each F again, as a call of shoal_F.
+# implementation to export. `names` defines each F again, as a call of shoal_F. F stands in
+# brackets, since it may be a macro too.
 function(shoal_forward entries names)
   file(GLOB_RECURSE headers CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/include/*.h)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
@@ -18,9 +19,9 @@ function(shoal_forward entries names)
       set(parameters ${CMAKE_MATCH_4})
       string(REGEX REPLACE "[^,]* |^void$" "" arguments "${parameters}")
       set(entry "extern \"C\" ${result} shoal_${name}(${parameters})")
-      string(APPEND inner "${entry} { return ${name}(${arguments}); }\n")
+      string(APPEND inner "${entry} { return (${name})(${arguments}); }\n")
       string(APPEND outer "${entry};\n"
-             "${result} ${name}(${parameters}) { return shoal_${name}(${arguments}); }\n")
+             "${result} (${name})(${parameters}) { return shoal_${name}(${arguments}); }\n")
     endforeach()
   endforeach()
   file(CONFIGURE OUTPUT ${entries} CONTENT "${inner}")

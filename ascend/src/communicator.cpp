@@ -262,7 +262,7 @@ void Comm::submit(const Batch& batch, Extent buffers, aclrtStream stream) const 
 
 using namespace shoal::ascend;
 
-void HcclCommConfigInit(HcclCommConfig* config) {
+void(HcclCommConfigInit)(HcclCommConfig* config) {
   if (config == nullptr) return;
   // Clients that declare the structure themselves end it here, and we read nothing later.
   const ConfigHead head{offsetof(HcclCommConfig, hcclSymWinMaxMemSizePerRank),

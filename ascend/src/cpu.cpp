@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "backend.hpp"
+#include "event.hpp"
 #include "shoal/memory.hpp"
 #include "shoal/stream.hpp"
 
@@ -204,7 +205,7 @@ class CpuLink : public Link {
       std::unique_lock lock(mutex_);
       const shoal::Event earlier = latest_like(call).end;
       lock.unlock();
-      earlier.wait();
+      wait_in_turns(earlier, Seconds::max());
     }
     group_.run(work);
   }

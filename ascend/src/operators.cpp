@@ -96,6 +96,8 @@ aclnnStatus execute(const char* function, aclOpExecutor* handle, aclrtStream str
     if (const std::string_view own = Handles<Executor>::get(handle)->function; own != function) {
       refuse(Fault::unfit, "the executor is one of {}.", own);
     }
+    // First, so that a bad handle does not use the executor up.
+    AclStream::find(stream);
     const std::shared_ptr<Executor> executor = Handles<Executor>::remove(handle);
     const std::shared_ptr<Comm> comm = executor->comm.lock();
     if (!comm) refuse(Fault::unfit, "the executor's communicator has been destroyed.");
@@ -161,10 +163,10 @@ void check_is_sum(const char* op) {
 
 using namespace shoal::ascend;
 
-aclnnStatus aclnnAllGatherAddGetWorkspaceSize(const aclTensor* a, const aclTensor* b,
-                                              const char* group, int64_t rankSize,
-                                              const aclTensor* cOut, const aclTensor* gatherOut,
-                                              uint64_t* workspaceSize, aclOpExecutor** executor) {
+aclnnStatus aclnnAllGatherAddGetWorkspaceSize(const aclTensor* a, const aclTensor* b, char* group,
+                                              int64_t rankSize, const aclTensor* cOut,
+                                              const aclTensor* gatherOut, uint64_t* workspaceSize,
+                                              aclOpExecutor** executor) {
   const char* const function = __func__;
   return aclnn_call(function, [&] {
     Planner planner("aclnnAllGatherAdd", workspaceSize, executor);

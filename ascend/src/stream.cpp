@@ -61,6 +61,8 @@ void AclStream::prepare_to_add(Extent buffers) {
     queue_ = device->backend.make_queue(device->id);
     has_reported_ = false;
   }
+  // The program has given up only on work that is still there.
+  if (timed_out_ && has_ended(*queue_)) timed_out_ = false;
   if (synchronized_.load(std::memory_order_acquire) == additions_++) in_use_ = {};
   in_use_ |= buffers;
   last_user_.store(std::this_thread::get_id(), std::memory_order_relaxed);

@@ -1,4 +1,7 @@
 // Bad arguments, ranks that disagree or never come, and a chip's limits.
+#include <cstring>
+#include <thread>
+
 #include "ascend/rig.hpp"
 
 namespace shoal::test {
@@ -156,6 +159,50 @@ TEST(HcclFailures, AStreamThatTimedOutGoesOnOrCanBeDestroyed) {
   refused(aclrtSynchronizeStream(npus[1].stream), ACL_ERROR_INTERNAL_ERROR, {"rank 0", "aborted"});
   EXPECT_EQ(async_error(npus[1].comm), HCCL_E_REMOTE);
   ok(aclrtSynchronizeDevice());
+}
+
+TEST(HcclFailures, ATimeoutDoesNotCondemnWorkThatIsAddedOnceTheStreamHasCaughtUp) {
+  const Npus npus(2);
+  aclrtEvent caught_up = nullptr;
+  ok(aclrtCreateEvent(&caught_up));
+  ok(HcclBarrier(npus[0].comm, npus[0].stream));
+  ok(aclrtRecordEvent(caught_up, npus[0].stream));
+  EXPECT_NE(aclrtSynchronizeStreamWithTimeout(npus[0].stream, 0), ACL_SUCCESS);
+  ok(HcclBarrier(npus[1].comm, npus[1].stream));
+  ok(aclrtSynchronizeEvent(caught_up));
+  npus.on_threads([](const Npu& npu) {
+    if (npu.rank == 1) sleep_for(20ms);
+    ok(HcclBarrier(npu.comm, npu.stream));
+    ok(npu.rank == 0 ? aclrtDestroyStream(npu.stream) : aclrtSynchronizeStream(npu.stream));
+    EXPECT_EQ(async_error(npu.comm), HCCL_SUCCESS);
+  });
+  ok(aclrtDestroyEvent(caught_up));
+}
+
+TEST(HcclFailures, ABlockingCallBehindAnEventThatNeverComesTimesOut) {
+  const Npus npus(1);
+  unsetenv("SHOAL_TIMEOUT");
+  const Variable timeout("HCCL_EXEC_TIMEOUT", "0.05");
+  aclrtEvent never = nullptr;
+  ok(aclrtCreateEventWithFlag(&never, ACL_EVENT_SYNC));
+  ok(aclrtStreamWaitEvent(npus[0].stream, never));
+  ok(HcclBarrier(npus[0].comm, npus[0].stream));
+  std::thread([&] {
+    refused(HcclBarrier(npus[0].comm, nullptr), HCCL_E_TIMEOUT, {"event"});
+  }).join();
+  ok(aclrtDestroyEvent(never));
+}
+
+TEST(HcclFailures, AConfigIsFilledInNoFurtherThanItsCallerDeclaresIt) {
+  HcclCommConfig config;
+  config.hcclSymWinMaxMemSizePerRank = 7;
+  std::size_t size = 0;
+  (HcclCommConfigInit)(&config);
+  std::memcpy(&size, config.reserved, sizeof size);
+  EXPECT_TRUE(size == 312 && config.hcclSymWinMaxMemSizePerRank == 7);
+  HcclCommConfigInit(&config);
+  std::memcpy(&size, config.reserved, sizeof size);
+  EXPECT_TRUE(size == sizeof config && config.hcclSymWinMaxMemSizePerRank == 0);
 }
 
 TEST(HcclFailures, WorkInFlightOutlivesItsBuffersStreamAndCommunicator) {

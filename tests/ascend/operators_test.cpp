@@ -81,6 +81,7 @@ void check_all_gather_add(const Npu& npu, Shape shape, bool keeps_gather) {
                                        keeps_gather ? gather.handle : nullptr, &phases.workspace,
                                        &phases.executor));
   ok(aclDestroyTensor(a));
+  refused(aclnnAllGatherAdd(nullptr, 0, phases.executor, npu.comm), wrong, {"stream"});
   phases.finish(aclnnAllGatherAdd, npu);
   Halves expected = gathered_halves(npu.size, a.count);
   EXPECT_TRUE(gather.read() == (keeps_gather ? expected : halves(2, gather.count)));
@@ -160,17 +161,17 @@ TEST(Aclnn, MatrixProductsTakeABiasAndATransposedView) {
 
 TEST(Aclnn, TheFirstPhaseRefusesWhatIsWrong) {
   const Npus npus(2);
-  const std::string name = name_of(npus[0].comm);
+  std::string name = name_of(npus[0].comm);
   const HalfTensor a({2, 4});
   const HalfTensor b({4, 4});
   const HalfTensor c({4, 4});
   Phases phases;
-  const auto add = [&](const aclTensor* x, const aclTensor* y, const aclTensor* z,
-                       const char* group, std::int64_t ranks = 2) {
+  const auto add = [&](const aclTensor* x, const aclTensor* y, const aclTensor* z, char* group,
+                       std::int64_t ranks = 2) {
     return aclnnAllGatherAddGetWorkspaceSize(x, y, group, ranks, z, nullptr, &phases.workspace,
                                              &phases.executor);
   };
-  const char* const group = name.c_str();
+  char* const group = name.data();
   for (const int code :
        {add(nullptr, b, c, group), add(a, nullptr, c, group), add(a, b, nullptr, group),
         add(a, b, c, nullptr), aclnnAllGatherAdd(nullptr, 0, nullptr, nullptr),
@@ -182,7 +183,7 @@ TEST(Aclnn, TheFirstPhaseRefusesWhatIsWrong) {
   refused(add(a, b, HalfTensor({4, 4}, 0, {}, ACL_BF16), group), wrong, {"cOut is bfloat16"});
   refused(add(a, HalfTensor({4, 4}, 0, {1, 4}), c, group), wrong, {"contiguous"});
   refused(add(a, b, c, group, 3), wrong, {"rankSize"});
-  refused(add(a, b, c, "nobody"), wrong, {"nobody"});
+  refused(add(a, b, c, std::string("nobody").data()), wrong, {"nobody"});
   refused(add(static_cast<aclTensor*>(npus[0].stream), b, c, group), wrong, {"not a valid tensor"});
   const HalfTensor overlong({4, 4}, 0, {}, ACL_FLOAT);
   refused(add(HalfTensor({2, 4}, 0, {}, ACL_FLOAT), overlong, overlong, group), wrong,

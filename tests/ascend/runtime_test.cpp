@@ -190,6 +190,13 @@ TEST_F(Runtime, AWaitForAnEventThatNeverComesEnds) {
   ok(aclrtSynchronizeDevice());
 }
 
+TEST_F(Runtime, AWaitForAnEventThatComesAfterItEnds) {
+  ok(aclrtStreamWaitEvent(stream, gate));
+  ok(aclrtRecordEvent(gate, stream));
+  refused(aclrtSynchronizeStreamWithTimeout(stream, 5000), timed_out, {"ring"});
+  ok(aclrtSynchronizeDevice());
+}
+
 TEST_F(Runtime, FreedMemoryIsKeptWhileAStreamUsesIt) {
   const Ints source = values_of(0, 1000);
   Ints copy(1000);

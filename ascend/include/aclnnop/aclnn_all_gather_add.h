@@ -9,10 +9,10 @@ extern "C" {
 
 /* gatherOut, which may be null, is the ranks' a joined along dimension 0, and cOut is that plus b.
  * group is a name from HcclGetCommName. */
-aclnnStatus aclnnAllGatherAddGetWorkspaceSize(const aclTensor* a, const aclTensor* b,
-                                              const char* group, int64_t rankSize,
-                                              const aclTensor* cOut, const aclTensor* gatherOut,
-                                              uint64_t* workspaceSize, aclOpExecutor** executor);
+aclnnStatus aclnnAllGatherAddGetWorkspaceSize(const aclTensor* a, const aclTensor* b, char* group,
+                                              int64_t rankSize, const aclTensor* cOut,
+                                              const aclTensor* gatherOut, uint64_t* workspaceSize,
+                                              aclOpExecutor** executor);
 aclnnStatus aclnnAllGatherAdd(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor,
                               aclrtStream stream);
 

@@ -2,6 +2,8 @@
 #ifndef SHOAL_HCCL_H_
 #define SHOAL_HCCL_H_
 
+#include <string.h>
+
 #include "../acl/acl.h"
 #include "hccl_types.h"
 
@@ -9,9 +11,20 @@
 extern "C" {
 #endif
 
+/* The function fills in the 312 bytes that clients in other languages declare. The macro fills in
+ * the whole structure. */
+void HcclCommConfigInit(HcclCommConfig* config);
+static inline void shoal_init_whole_config(HcclCommConfig* config) {
+  const size_t size = sizeof *config;
+  if (!config) return;
+  (HcclCommConfigInit)(config);
+  memcpy(config->reserved, &size, sizeof size);
+  config->hcclSymWinMaxMemSizePerRank = 0;
+}
+#define HcclCommConfigInit(config) shoal_init_whole_config(config)
+
 /* Communicators. Those from root info or a rank table block until all ranks have joined. */
 
-void HcclCommConfigInit(HcclCommConfig* config);
 HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo);
 HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, uint32_t rank,
                                 HcclComm* comm);
