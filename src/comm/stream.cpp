@@ -122,10 +122,12 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
   }
 
   void add(Item&& item, Lock& lock) {
-    const bool is_idle = ended_ == end();
-    if (!is_idle) items_.push_back(std::move(item));
+    if (ended_ == end()) {
+      added_.store(end() + 1, std::memory_order_relaxed);
+      return work(std::move(item), lock);
+    }
+    items_.push_back(std::move(item));
     added_.store(end() + 1, std::memory_order_relaxed);
-    if (is_idle) work(std::move(item), lock);
   }
 
   void wait_briefly(Lock& lock) {
