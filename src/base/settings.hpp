@@ -26,7 +26,7 @@ struct Levels {
   std::optional<Family> in_one_host;
   std::optional<Family> between_hosts;
 
-  auto operator<=>(const Levels&) const = default;
+  auto operator<=>(const Levels&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 using LevelTable = std::array<Levels, collective_count>;
 std::vector<Options::Choice> choices_of(const LevelTable& table);

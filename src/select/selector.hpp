@@ -28,7 +28,7 @@ struct Preference {
   LevelTable levels{};  // Where none is forced.
   std::string variant{};
 
-  auto operator<=>(const Preference&) const = default;
+  auto operator<=>(const Preference&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 struct Candidate {
