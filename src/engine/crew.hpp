@@ -46,10 +46,11 @@ class Crew {
   Reduction job_{};
   std::size_t piece_bytes_ = 0;
 
-  alignas(128) std::atomic<int> untaken_{0};
+  std::atomic<int> untaken_{0};
   std::atomic<int> enlisted_{0};
-  alignas(128) std::atomic<int> unfinished_{0};
-  alignas(128) std::array<Doorbell, Settings::most_threads> bells_;
+  // Between the counters, so that those that are polled lie on different cache lines.
+  std::array<Doorbell, Settings::most_threads> bells_;
+  std::atomic<int> unfinished_{0};
 };
 
 }  // namespace shoal::detail

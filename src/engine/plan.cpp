@@ -82,7 +82,7 @@ Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
 }
 
 Planner::Planner(const Topology& topology, int rank, Preference preference, int spread)
-    : topology_(topology), rank_(rank), preference_(preference), spread_(spread) {
+    : topology_(topology), rank_(rank), preference_(std::move(preference)), spread_(spread) {
   for (int index = 0; index < collective_count; ++index) {
     const auto collective = static_cast<Collective>(index);
     Table& table = tables_.at(index);

@@ -175,7 +175,8 @@ bool same_parts(Parts a, Parts b) {
 }
 
 // For buffers that overlap. `own` is the offset of this rank's part, in bytes.
-[[gnu::noinline]] void check_in_place(const Call& call, Rule rule, const Shape& shape, std::size_t own) {
+[[gnu::noinline]] void check_in_place(const Call& call, Rule rule, const Shape& shape,
+                                      std::size_t own) {
   if (rule.in_has_all_parts != rule.out_has_all_parts) {
     if (rule.in_has_all_parts ? shape.out == shape.in + own : shape.in == shape.out + own) return;
     refuse(

@@ -164,26 +164,28 @@ template <bool plain>
   // In place, the lines have just been read, and a streamed store would only throw them out.
   const bool streams = streams_ && move.final && !delivers && !(in_place_ && !move.locals.empty());
   const Stores stores = streams ? Stores::streamed : Stores::cached;
-  for_each_chunk<plain>(move, [&](int slice, std::size_t length) __attribute__((always_inline)) {
-    std::byte* to = chunk<plain>(move.place, slice);
-    const std::byte** sources = sources_.data();
-    for (const Plan::Operand& local : move.locals)
-      sources[local.position] = chunk<plain>(local.place, slice);
-    if (move.reduces) {
-      const ReduceKernel kernel =
-          kernels_.reduce[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())];
-      const Reduction job{sources, move.source_count,          to,
-                          length,  move.completes ? size_ : 1, stores};
-      !plain&& crew_ != nullptr ? crew_->run(kernel, job) : kernel(job);
-      if (delivers) deliver(move, slice, to, length);
-    } else if (delivers) {
-      deliver(move, slice, sources[0], length);
-    } else if (sources[0] != to) {
-      copy<plain>(sources[0], to, length, stores);
-    }
-    if (plain) return;
-    for (const int position : move.peer_positions) sources[position] += length;
-  });
+  for_each_chunk<plain>(
+      move, [&](int slice, std::size_t length) __attribute__((always_inline)) {
+        std::byte* to = chunk<plain>(move.place, slice);
+        const std::byte** sources = sources_.data();
+        for (const Plan::Operand& local : move.locals)
+          sources[local.position] = chunk<plain>(local.place, slice);
+        if (move.reduces) {
+          const ReduceKernel kernel =
+              kernels_
+                  .reduce[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())];
+          const Reduction job{sources, move.source_count,          to,
+                              length,  move.completes ? size_ : 1, stores};
+          !plain&& crew_ != nullptr ? crew_->run(kernel, job) : kernel(job);
+          if (delivers) deliver(move, slice, to, length);
+        } else if (delivers) {
+          deliver(move, slice, sources[0], length);
+        } else if (sources[0] != to) {
+          copy<plain>(sources[0], to, length, stores);
+        }
+        if (plain) return;
+        for (const int position : move.peer_positions) sources[position] += length;
+      });
 }
 
 bool Strand::stop(const Move* move, int peer) {
