@@ -11,7 +11,10 @@ set_target_properties(shoal PROPERTIES INSTALL_RPATH "$ORIGIN")
 target_link_options(shoal PRIVATE LINKER:--disable-new-dtags)
 target_link_options(shoal_cli PRIVATE LINKER:--disable-new-dtags)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python QUIET COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  shoal_missing("Python's headers" python3-dev)
+endif()
 find_package(pybind11 2.13 CONFIG REQUIRED)
 # NO_EXTRAS and -O1 keep the build short. Plans are cached, so no call spends long in here.
 pybind11_add_module(shoal_python NO_EXTRAS python/core/module.cpp)

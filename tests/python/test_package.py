@@ -98,7 +98,8 @@ def test_pytorch_imports_after_the_layouts():
 
 def test_a_program_builds_against_the_printed_paths(installed, tmp_path):
     consumer = ROOT / "tests/install/consumer"
-    command("cmake", "-S", consumer, "-B", tmp_path, f"-Dshoal_DIR={installed.path('cmake')}")
+    package = f"-Dshoal_DIR={installed.path('cmake')}"
+    command("cmake", "-G", "Ninja", "-S", consumer, "-B", tmp_path, package)
     command("cmake", "--build", tmp_path)
     assert installed.run("shoal", "run", "-n", "2", tmp_path / "consumer").stdout == "3 20\n" * 2
     assert (installed.path("pkgconfig") / "shoal.pc").is_file()
