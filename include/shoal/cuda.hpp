@@ -57,6 +57,7 @@ class SHOAL_API Device {
   void synchronize(Stream stream) const;
 
  private:
+  friend class detail::gpu::Device;
   std::shared_ptr<detail::gpu::Device> device_;
 };
 

@@ -39,6 +39,9 @@ struct Flag {
 // Any thread may use it. A failure throws `Error`, except in what gives a resource back.
 class Device {
  public:
+  // For the tests, which reach the library only through its exported symbols.
+  static std::shared_ptr<Device> behind(const cuda::Device& handle) { return handle.device_; }
+
   virtual ~Device() = default;
 
   virtual Uuid uuid() const = 0;
@@ -84,6 +87,6 @@ class Device {
 };
 
 // The one object for this GPU in this process. Throws an error that says what is missing.
-SHOAL_API std::shared_ptr<Device> open_device(int number);
+std::shared_ptr<Device> open_device(int number);
 
 }  // namespace shoal::detail::gpu

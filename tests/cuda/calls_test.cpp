@@ -143,7 +143,7 @@ TEST(CudaResults, BuffersMayExceedFourGibibytes) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU, or the build has no CUDA";
   isolated([] {
     on_threads(2, [](const Communicator& world) {
-      Rig rig(world, detail::gpu::open_device(0));
+      Rig rig(world, Device::behind(cuda::Device(0)));
       const std::size_t bytes = 4096 * mib + 21;
       std::byte* data = rig.allocate(bytes);
       const std::array places = {std::size_t{0}, 2048 * mib - 8, 4096 * mib - 8, bytes - 8};
@@ -184,7 +184,7 @@ std::byte* map_virtual_memory(std::size_t block) {
 TEST(CudaResults, VirtualAndManagedMemoryWork) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU, or the build has no CUDA";
   const Body body = [](const Communicator& world) {
-    Rig rig(world, detail::gpu::open_device(0));
+    Rig rig(world, Device::behind(cuda::Device(0)));
     make_context_current();
     std::byte* managed = nullptr;
     const unsigned attach_global = 1;
@@ -376,7 +376,7 @@ TEST_P(Order, TransfersMatchByTagAndSource) {
 TEST(CudaOrder, TheDefaultStreamsWork) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU, or the build has no CUDA";
   const Body body = [](const Communicator& world) {
-    Rig rig(world, detail::gpu::open_device(0));
+    Rig rig(world, Device::behind(cuda::Device(0)));
     const cuda::Communicator gpu(world, 0);
     // The default stream, the legacy one by name, and the one for each thread.
     for (const std::uintptr_t name : {0, 1, 2}) {

@@ -207,7 +207,7 @@ void OnDevice::SetUp() {
 }
 
 std::shared_ptr<Device> OnDevice::open() {
-  if (is_real()) return detail::gpu::open_device(0);
+  if (is_real()) return Device::behind(cuda::Device(0));
   return HostDevice::make({});
 }
 

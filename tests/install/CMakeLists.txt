@@ -4,6 +4,8 @@ if(NOT SHOAL_SANITIZE)
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/check.sh ${PROJECT_BINARY_DIR})
   set(tools CMAKE=${CMAKE_COMMAND} CXX=${CMAKE_CXX_COMPILER} "CMAKE_GENERATOR=${CMAKE_GENERATOR}")
   set_tests_properties(Install.TheTreeWorksAfterAMove PROPERTIES ENVIRONMENT "${tools}")
+  add_test(NAME Install.TheLibrariesExportOnlyPublicNames
+           COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/exports.sh ${PROJECT_BINARY_DIR})
 endif()
 
 # Not built here: this gives clang-tidy and editors the program's flags.

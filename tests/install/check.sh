@@ -6,13 +6,7 @@ build=$1
 work=$(realpath "$(mktemp -d)")
 trap 'rm -rf "$work"' EXIT
 unset LD_LIBRARY_PATH DESTDIR
-
-# expect WHAT ACTUAL EXPECTED
-expect() {
-  [[ $2 == "$3" ]] && return
-  printf '%s: got\n%s\nbut expected\n%s\n' "$1" "$2" "${3:-nothing}"
-  exit 1
-}
+source "$here/expect.sh"
 
 prefix=$work/moved
 "$CMAKE" --install "$build" --prefix "$work/first"
@@ -29,10 +23,6 @@ expect "The library that the command loads" "$(realpath "$loaded")" \
 includes=$(grep -rhE '^\s*#\s*include' "$prefix/include/shoal")
 expect "Third-party headers in the public ones" \
   "$(grep -vE '<[a-z_]+>|[<"]shoal/' <<<"$includes")" ""
-
-symbols=$(nm --dynamic --defined-only --demangle "$prefix/lib/libshoal.so" | cut -d ' ' -f 3-)
-expect "Exported symbols outside namespace shoal" \
-  "$(grep -vE '^((typeinfo|typeinfo name|vtable) for )?shoal::' <<<"$symbols")" ""
 
 check_program() {
   local alone pair
