@@ -1,0 +1,70 @@
+"""The manual's PyTorch jobs, and its Python snippets on 8 ranks. tests/docs checks the rest."""
+
+import functools
+import os
+import socket
+
+import pytest
+import shoal
+import torch
+import torch.distributed as dist
+from manual import PYTORCH_JOB, blocks
+from ranks import ROOT, command, fork, statuses
+
+SIZE = 8
+
+
+def check_fused(names):
+    assert torch.equal(names["residual"], torch.full((4, 64), SIZE + 1.0))
+    sums = names["projection"].weight.sum(1).expand(4, 32)
+    torch.testing.assert_close(names["y"], SIZE * sums)
+
+
+def check_layouts(names):
+    values, indices = torch.topk(names["logits"], 5)
+    assert torch.equal(names["values"].full(), values)
+    assert torch.equal(names["indices"].full(), indices)
+    assert names["model"].weight.local.shape == (2, 4)
+
+
+def check_backend(names):
+    assert dist.get_backend() == "shoal"
+
+
+CHECKS = {"fused/in-python": check_fused, "layouts/in-python": check_layouts}
+
+
+def be_rank(code, port, rank):
+    os.environ.update(
+        RANK=str(rank), WORLD_SIZE=str(SIZE), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+    )
+    torch.manual_seed(0)
+    # What the snippets take for granted.
+    names = {"os": os, "torch": torch, "dist": dist, "shoal": shoal}
+    names |= {"logits": torch.randn(4, 64), "model": torch.nn.Linear(4, 8)}
+    exec(code, names)
+    CHECKS.get(code.co_filename, check_backend)(names)
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize("block", blocks("python"), ids=lambda block: block.name)
+def test_a_snippet_runs(block):
+    code = compile(block.text, block.name, "exec")
+    # By the count, since a child cannot use CUDA once its parent has started it.
+    if "torch.cuda" in block.text and not torch.cuda.device_count():
+        pytest.skip("there is no GPU")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    pids = [fork(functools.partial(be_rank, code, port, rank)) for rank in range(SIZE)]
+    assert statuses(pids) == [0] * SIZE
+
+
+@pytest.mark.usefixtures("first_use")
+def test_the_jobs_run():
+    jobs = {job for block in blocks("sh") for job in PYTORCH_JOB.findall(block.text)}
+    assert jobs
+    for job in jobs:
+        command("bash", "-c", job, cwd=ROOT)
