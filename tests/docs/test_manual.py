@@ -140,7 +140,7 @@ class Examples(unittest.TestCase):
                 self.assertIn(f"Usage: shoal {command[1]} ", usage)
                 options = re.findall(r"[ \[](--?[a-z][a-z-]*)", command[0])
                 has_placeholder = re.search(r"\b[A-Z]+\b", command[0])
-                if has_placeholder:
+                if has_placeholder or "--device cuda" in command[0]:
                     self.assertLessEqual(set(options), set(re.findall(r"--?[a-z-]+", usage)))
                 elif options and command[0] not in scripts:
                     self.shell(command[0])
