@@ -1,5 +1,6 @@
 """Runs a test on several ranks. They are forked, since importing PyTorch takes seconds."""
 
+import ctypes.util
 import functools
 import os
 import signal
@@ -16,6 +17,12 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples/pytorch"
 PATIENCE = timedelta(seconds=60)
+
+
+def need_onednn():
+    """Skips the test without it, except in CI."""
+    if not (ctypes.util.find_library("dnnl") or {"SHOAL_ONEDNN", "CI"} & set(os.environ)):
+        pytest.skip("the matrix fusions need oneDNN (libdnnl-dev)")
 
 
 def command(*words, status=0, limit=300, **options):

@@ -9,7 +9,7 @@ import shoal
 import torch
 import torch.distributed as dist
 from manual import PYTORCH_JOB, blocks
-from ranks import ROOT, command, fork, statuses
+from ranks import ROOT, command, fork, need_onednn, statuses
 
 SIZE = 8
 
@@ -56,6 +56,8 @@ def test_a_snippet_runs(block):
     # By the count, since a child cannot use CUDA once its parent has started it.
     if "torch.cuda" in block.text and not torch.cuda.device_count():
         pytest.skip("there is no GPU")
+    if "fused.matmul" in block.text:
+        need_onednn()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     pids = [fork(functools.partial(be_rank, code, port, rank)) for rank in range(SIZE)]

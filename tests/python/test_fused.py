@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import need_onednn, on_ranks, run_job
 from shoal import fused
 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 1e-5}
@@ -21,8 +21,8 @@ def check(result, expected, dtype):
 
 
 @on_ranks(1, 2, 3, 8)
-def test_every_fusion_matches_float64():
-    rank, size = dist.get_rank(), dist.get_world_size()
+def test_the_add_and_the_norm_match_float64():
+    rank = dist.get_rank()
     for dtype in TOLERANCES:
         for shape in ((0, 5), (7, 3, 11), (240, 256)):
             parts = every_ranks(1, dtype, *shape)
@@ -42,6 +42,10 @@ def test_every_fusion_matches_float64():
             check(total, exact, dtype)
             check(normed, torch.rms_norm(exact, shape[-1:], weight.double(), 0.5), dtype)
 
+
+def check_products():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for dtype in TOLERANCES:
         lefts = every_ranks(5, dtype, 2 * size, 3, 37)
         weights, biases = every_ranks(6, dtype, 19, 37), every_ranks(7, dtype, 19)
         exact = sum(
@@ -53,6 +57,13 @@ def test_every_fusion_matches_float64():
             check(fused.matmul_reduce_scatter(*own), exact.chunk(size)[rank], dtype)
             product = fused.all_gather_matmul(lefts[rank], right)
             check(product, lefts.flatten(0, 1).double() @ right.double(), dtype)
+
+
+@pytest.mark.usefixtures("first_use")
+def test_the_products_match_float64():
+    need_onednn()
+    for size in (1, 2, 3, 8):
+        run_job(check_products, size)
 
 
 @on_ranks(3)
