@@ -5,6 +5,7 @@ import io
 import operator
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import shoal
@@ -18,6 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 sys.path.append(str(EXAMPLES))
@@ -112,6 +114,57 @@ def test_views_write_through_or_refuse():
         row.full()
 
 
+@on_ranks(2, backend="gloo")
+def test_effects_and_corner_cases_are_torchs():
+    def changing_count(x):
+        k = torch.tensor(1)
+        return x.topk(k, 0).values, x.topk(k.add_(1), 0).values
+
+    def running_statistics(x):
+        mean, variance = x[:1].flatten().clone(), x[:1].flatten().abs()
+        return functional.batch_norm(x, mean, variance, training=True), mean, variance
+
+    def fused_steps(x):
+        optimiser = torch.optim.Adam([weight := nn.Parameter(x)], 0.1, fused=True)
+        for _ in range(3):
+            weight.sin().sum().backward()
+            optimiser.step()
+        return weight
+
+    warnings.simplefilter("ignore")
+    last = torch.arange(12).view(3, 4) == 11
+    for call in (
+        # A shard of one row is contiguous where the whole is not.
+        lambda x: x.t().contiguous().add_(1),
+        lambda x: x[:, :2].contiguous().add_(1),
+        lambda x: x[:, :2].reshape(-1).add_(1),
+        lambda x: ((y := x.t() + 1).contiguous().add_(1), y),
+        lambda x: (x[1:].contiguous().add_(1), x.reshape(3, 2, 2).add_(1)),
+        changing_count,
+        running_statistics,
+        fused_steps,
+        lambda x: functional.embedding(torch.tensor([0, 2]), x, max_norm=0.5),
+        lambda x: (x.new_tensor(x), x.new_full((2,), x.sum()), x.to(tensor=x.double())),
+        lambda x: (torch.cat([torch.empty(0), x.long()]), x.add(x, alpha=x.max())),
+        lambda x: (x.masked_fill_(last, torch.nan).max(), x.amin(0) + x, x.amax(1)),
+    ):
+        for text in ("a, -", "-, a"):
+            whole = numbers(3, 4)
+            x = distribute(whole, shoal.Layout(line(), text))
+            found = tree_map_only(DistTensor, DistTensor.full, (call(x), x))
+            assert_close(found, (call(whole), whole), equal_nan=True)
+
+
+@on_ranks(3, backend="gloo")
+def test_a_pytorch_that_makes_groups_otherwise_is_named():
+    x = distribute(
+        numbers(4), mesh_of((2,), (dist.get_rank(), (dist.get_rank() + 1) % 3)).layout("a")
+    )
+    changed = mock.patch.object(dist.distributed_c10d, "_new_process_group_helper", lambda: None)
+    with changed, pytest.raises(RuntimeError, match=r"PyTorch .* has changed"):
+        x.full()
+
+
 @on_ranks(2)
 def test_an_operator_without_a_rule_is_gathered_or_refused():
     whole = numbers(5, 3).requires_grad_()
@@ -139,8 +192,8 @@ def test_an_operator_without_a_rule_is_gathered_or_refused():
 
 @on_ranks(2)
 def test_bad_calls_are_refused_on_every_rank():
-    class Twice(torch.autograd.Function):
-        forward = backward = staticmethod(lambda _, x: 2 * x)
+    class Apply(torch.autograd.Function):
+        forward = staticmethod(lambda _, call, x: call(x))
 
     mesh = line()
     x = distribute(numbers(4, 4), mesh.layout("a", None))
@@ -154,7 +207,10 @@ def test_bad_calls_are_refused_on_every_rank():
         ("cannot move", lambda: x.redistribute(elsewhere.layout)),
         ("cannot be written", lambda: x.add_(numbers(2, 4, 4))),
         ("shape of a DistTensor in place", lambda: x.unsqueeze_(0)),
-        ("lose the gradient", lambda: Twice.apply(nn.Parameter(x))),
+        ("lose the gradient", lambda: Apply.apply(torch.neg, nn.Parameter(x))),
+        ("lose the gradient", lambda: Apply.apply(torch.detach, nn.Parameter(x))),
+        ("lose the gradient", lambda: Apply.apply(x.mul, numbers(4).requires_grad_()).sum()),
+        ("takes no DistTensor", lambda: dist.all_reduce(x)),
     ]:
         with pytest.raises(LayoutError, match=cause):
             refused()
@@ -166,6 +222,8 @@ def test_bad_calls_are_refused_on_every_rank():
                 functional.embedding(torch.tensor([index]), x)
             with pytest.raises(IndexError, match="out of range"):
                 functional.cross_entropy(x.T, torch.tensor([0, 1, 2, index]))
+            with pytest.raises(IndexError, match="out of range"):
+                functional.cross_entropy(x, torch.tensor([0, 1, 2, index]))
 
 
 def test_a_tensor_needs_a_process_group_unless_it_is_alone():

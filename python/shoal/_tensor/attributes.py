@@ -28,11 +28,16 @@ def _of_the_whole(func: Function, *args: Any, **kwargs: Any) -> Any:
     """device get_device is_cpu is_cuda is_xpu is_mps is_meta is_sparse is_sparse_csr is_quantized
     is_mkldnn is_nested is_floating_point is_complex is_signed is_conj is_neg is_inference
     is_pinned is_shared element_size itemsize result_type requires_grad is_leaf grad_fn output_nr
-    retain_grad retains_grad _version data_ptr untyped_storage record_stream
-    new_empty new_zeros new_ones new_full new_tensor"""
+    retain_grad retains_grad _version data_ptr untyped_storage record_stream"""
 )
 def _of_the_local(func: Function, *args: Any, **kwargs: Any) -> Any:
     return func(*(x._local if isinstance(x, DistTensor) else x for x in args), **kwargs)
+
+
+@handles("new_empty new_zeros new_ones new_full new_tensor")
+def _new_plain(func: Function, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    args, kwargs = tree_map_only(DistTensor, DistTensor.full, (args, kwargs))
+    return func(like._local if isinstance(like, DistTensor) else like, *args, **kwargs)
 
 
 @handles("requires_grad_ detach_ share_memory_")
@@ -70,7 +75,7 @@ def _set_gradient(func: Function, tensor: Tensor, value: Tensor | None = None) -
 
 @handles("data", Tensor)
 def _get_data(func: Function, tensor: DistTensor) -> DistTensor:
-    data = wrap(tensor._local.data, tensor._spec)
+    data = wrap(local_of(tensor).data, tensor._spec)
     data._origin = tensor._origin
     return data
 

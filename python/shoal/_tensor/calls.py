@@ -1,6 +1,7 @@
 """A plan of the library's, made ready for one rank and cached."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from shoal._tensor.tensor import DistTensor, Origin, local_of, parts_of, wrap
 
 # An operator may widen these, and partial sums that wrap or saturate do not survive that.
 _NARROW = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
+# The results of these are row-major, whatever their operands are.
+_PRODUCTS = {"matmul", "linear", "addmm", "embedding"}
 
 
 class Merge:
@@ -85,9 +88,11 @@ class Call:
             [spec_of(tuple(each.shape()), adopt(mesh, each.layout()), self.rank) for each in side]
             for side in (facts["inputs"], facts["outputs"])
         )
-        self.output = self.outputs[0] if self.outputs else sources[0]
         self.masked_dimension, self.divisor = facts["masked_dimension"], facts["divisor"]
         self.ranges = self.core.ranges(self.rank)
+        if self._strides(rule, dict(arguments), sources):
+            self.outputs = [spec.strided for spec in self.outputs]
+        self.output = self.outputs[0] if self.outputs else sources[0]
         self.merges = [Merge(self.inputs[0], *merge) for merge in self.core.merges(self.rank)]
         self.merge = self.merges[0] if self.merges and self.merges[0].needed else None
         varying = [
@@ -101,6 +106,19 @@ class Call:
             dtype in _NARROW and source.partial_axes and target.partial_axes
             for (source, dtype), target in zip(operands, self.inputs, strict=True)
         )
+
+    def _strides(self, rule: str, arguments: dict[str, Any], sources: list[Spec]) -> bool:
+        """Whether the whole results might not be row-major. All ranks answer alike."""
+        if not all(spec.row_major for spec in sources):
+            return rule not in _PRODUCTS
+        shape = sources[0].shape
+        if rule == "permute":
+            return list(arguments["dims"]) != list(range(len(shape)))
+        if rule in ("select", "unbind"):
+            return bool(arguments["dim"] % len(shape))
+        if rule == "expand":
+            return bool(self.outputs[0].shape != shape)
+        return any(dim or step > 1 for dim, _, _, step in self.ranges)
 
     def bring(self, parts: list[Tensor]) -> list[Tensor]:
         """The local operands as the plan wants them."""
@@ -127,6 +145,10 @@ def plan(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> tuple[Call, 
             local, spec = parts_of(tensor, first_spec(tensors))
         parts.append(local)
         operands.append((spec, local.dtype))
+    for name, value in arguments.items():
+        # A tensor hashes by identity, so its plan would outlive its value.
+        if isinstance(value, Tensor):
+            arguments[name] = operator.index(value)
     return _call(rule, current_policy.get(), tuple(arguments.items()), *operands), parts
 
 

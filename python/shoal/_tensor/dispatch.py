@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -27,6 +28,7 @@ HANDLERS: dict[Function, Function] = {}
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _IN_PLACE = re.compile(r"[^_]_($|\.)|^__set")
+_UPDATES_OTHERS = re.compile(r"batch_norm|instance_norm|^_fused_\w+_$")
 _VALUES = {"real", "imag", "H", "mH"}
 _RESHAPING = re.compile(r"(as_strided|resize|resize_as|set|(un)?squeeze|swap\w+|t|transpose)_")
 _RANDOM = re.compile(
@@ -92,6 +94,8 @@ def _unhandled(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     # A debugger reads every attribute, on one rank alone.
     if getattr(func, "__name__", "") in ("__get__", "__set__") and name not in _VALUES:
         return func(args[0]._local, *args[1:])
+    if getattr(func, "__module__", None) == dist.all_reduce.__module__:
+        raise LayoutError(f"torch.distributed's {name} takes no DistTensor. Pass `.local`")
     if _RESHAPING.fullmatch(name):
         raise LayoutError(f"{name} cannot change the shape of a DistTensor in place")
     if name in user_rules and func not in HANDLERS:
@@ -163,6 +167,9 @@ def _gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> A
     first = args[0] if args else next(iter(kwargs.values()))
     in_place = _IN_PLACE.search(getattr(func, "__name__", "")) or kwargs.get("inplace")
     written = [each for each in tree_leaves(first) if id(each) in given] if in_place else []
+    # Running statistics, an optimiser's state and renormalised rows change outside of autograd.
+    updates = _UPDATES_OTHERS.search(name) or kwargs.get("max_norm")
+    updated = given.keys() - map(id, tree_leaves(first)) if updates else set()
     for each in written:
         writable(each, spec)
     wholes = {key: route(x._spec, x._spec.whole).run(local_of(x)) for key, x in given.items()}
@@ -174,6 +181,9 @@ def _gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> A
     for each in written:
         if wholes[id(each)] is not each._local:
             overwrite(name, each, wrap(wholes[id(each)], each._spec.whole))
+    for key, each in given.items():
+        if key in updated and wholes[key] is not each._local:
+            each._local.data.copy_(route(each._spec.whole, each._spec).run(wholes[key].detach()))
     if in_place and results is wholes.get(id(first), first):
         return first
 

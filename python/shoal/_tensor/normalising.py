@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from shoal import _core
-from shoal._tensor.calls import Call, Merge, memory, padded, prepare, suits_kernels
+from shoal._tensor.calls import Call, Merge, memory, padded, plan, prepare, suits_kernels
 from shoal._tensor.dispatch import Function, handles
 from shoal._tensor.reductions import widened
 from shoal._tensor.shapes import sizes_of
 from shoal._tensor.spec import check_indices, local_indices
 from shoal._tensor.tensor import DistTensor, wrap
+
+_TARGET = "a target of cross_entropy"
 
 
 def _prepare_norm(
@@ -252,14 +254,19 @@ def _cross_entropy(
             return NotImplemented
         return _against_probabilities(input, target, weight, reduction, label_smoothing)
     tensors = [each for each in (input, target, weight) if each is not None]
-    call, (logits, target, *given) = prepare("cross_entropy", tensors, reduction=reduction)
+    call, parts = plan("cross_entropy", tensors, reduction=reduction)
     classes = input.shape[min(1, len(input.shape) - 1)]
+    if call.routes[1].source.replicated and call.routes[1].steps:
+        # While every rank still sees every target, so that all of them raise.
+        whole = parts[1].long()
+        check_indices(whole.masked_fill(whole == ignore_index, 0), classes, _TARGET)
+    logits, target, *given = call.bring(parts)
     weight = given[0] if given else logits.new_ones(classes)
     ignored = target == ignore_index
     known, dtype = target.long().masked_fill(ignored, 0), logits.dtype
     if call.merge:
         _require_floats("cross_entropy", logits)
-        check_indices(known, classes, "a target of cross_entropy")
+        check_indices(known, classes, _TARGET)
         losses = _merged_losses(call.merge, logits, known, weight, label_smoothing)
         losses = losses.masked_fill(ignored, 0)
         dtype = widened(logits).dtype if torch.is_autocast_enabled(logits.device.type) else dtype

@@ -66,6 +66,8 @@ def _call_on(func: Function, parts: list[Tensor], args: Sequence[Any], kwargs: A
 
 
 def _rule_for(rule: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    if kwargs and isinstance(kwargs.get("alpha"), Tensor):
+        return "pointwise"
     if rule != "div":
         return rule
     numerator = args[0] if args else kwargs["input"]
@@ -162,10 +164,20 @@ def _clone(func: Function, input: DistTensor, **kwargs: Any) -> DistTensor:
 
 @handles("detach")
 def _detach(func: Function, input: DistTensor) -> DistTensor:
-    return as_view("detach", input._local.detach(), input._spec, input, copied=False)
+    return as_view("detach", local_of(input).detach(), input._spec, input, copied=False)
 
 
-@handles("contiguous positive resolve_conj resolve_neg pin_memory")
+@handles("contiguous")
+def _contiguous(
+    func: Function, input: DistTensor, memory_format: Any = torch.contiguous_format
+) -> DistTensor:
+    spec = input._spec
+    if spec.row_major or not spec.sharded_axes or memory_format != torch.contiguous_format:
+        return _same_values(func, input, memory_format=memory_format)
+    return wrap(local_of(input).clone(memory_format=memory_format), spec.compact)
+
+
+@handles("positive resolve_conj resolve_neg pin_memory")
 def _same_values(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> DistTensor:
     local = func(local_of(input), *args, **kwargs)
     return input if local is input._local else wrap(local, input._spec)
@@ -178,6 +190,7 @@ def _same_values(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -
 )
 def _cast(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     args = tuple(each._local if isinstance(each, DistTensor) else each for each in args)
+    kwargs = {name: x._local if isinstance(x, DistTensor) else x for name, x in kwargs.items()}
     if not isinstance(input, DistTensor):
         return func(input, *args, **kwargs)
     local = func(local_of(input), *args, **kwargs)
@@ -193,7 +206,7 @@ def _cast(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @handles("empty_like zeros_like ones_like full_like")
 def _like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> DistTensor:
-    return wrap(func(input._local, *args, **kwargs), input._spec.settled)
+    return wrap(func(local_of(input), *args, **kwargs), input._spec.settled)
 
 
 @handles("rand_like randn_like randint_like")

@@ -41,7 +41,11 @@ def _viewed(rule: str, input: DistTensor, **arguments: Any) -> DistTensor:
 def _reshaped(rule: str, input: DistTensor, **arguments: Any) -> DistTensor:
     """torch does not promise that these are views."""
     call, (local,) = prepare(rule, [input], **arguments)
-    return as_view(rule, local.reshape(call.output.local_shape), call.output, input, False)
+    spec = call.output
+    if spec.sharded_axes and not spec.row_major and not call.routes[0].steps:
+        copy = local.clone(memory_format=torch.contiguous_format)
+        return wrap(copy.view(spec.local_shape), spec.compact)
+    return as_view(rule, local.reshape(spec.local_shape), spec, input, False)
 
 
 @handles("reshape")
@@ -219,8 +223,10 @@ def _set_item(func: Function, input: DistTensor, index: Any, value: Any) -> Any:
 
 @handles("cat concat concatenate")
 def _cat(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    # torch lets a tensor of shape (0,) join any other, as empty caches do.
-    tensors = [each for each in tensors if each.shape != (0,)] or tensors
+    # torch lets a tensor of shape (0,) join any other, as empty caches do. Only its type counts.
+    if 0 < len(kept := [each for each in tensors if each.shape != (0,)]) < len(tensors):
+        dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
+        tensors = [each.to(dtype) for each in kept]
     if not any(isinstance(each, DistTensor) for each in tensors):
         return torch.cat(tensors, dim)
     call, parts = prepare_arithmetic("cat", tensors, dim=dim)

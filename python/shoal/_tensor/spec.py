@@ -25,7 +25,10 @@ def type_name(dtype: torch.dtype) -> str:
 class Spec:
     """`spec_of` shares these, so that caches can hash them by identity."""
 
-    def __init__(self, shape: Sequence[int], layout: Layout, rank: int) -> None:
+    def __init__(
+        self, shape: Sequence[int], layout: Layout, rank: int, row_major: bool = True
+    ) -> None:
+        self.row_major = row_major
         self.core = tensor_spec(shape, layout)
         self.shape, self.layout, self.mesh, self.rank = torch.Size(shape), layout, layout.mesh, rank
         if rank not in self.mesh.ranks:
@@ -51,6 +54,17 @@ class Spec:
     def settled(self) -> "Spec":
         """With nothing partial, as a gradient lies."""
         return self.partial_over(()) if self.partial_axes else self
+
+    @functools.cached_property
+    def strided(self) -> "Spec":
+        """Of a whole that torch might not hold row-major. A short shard of it can still be so, and
+        must not share memory where the other shards are copied."""
+        return Spec(self.shape, self.layout, self.rank, row_major=False)
+
+    @functools.cached_property
+    def compact(self) -> "Spec":
+        """Of a row-major copy."""
+        return spec_of(self.shape, self.layout, self.rank)
 
     @functools.cached_property
     def whole(self) -> "Spec":

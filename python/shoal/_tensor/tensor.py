@@ -144,6 +144,7 @@ class DistTensor(Tensor):  # type: ignore[misc]
 _PICKLE_VERSION = 1
 _make_wrapper = Tensor._make_wrapper_subclass
 _outside_function = torch._C._is_fwd_grad_enabled
+_in_graph = torch._C._any_requires_grad
 
 
 def _unpickle(version: int, *parts: Any) -> DistTensor:
@@ -175,7 +176,10 @@ def local_of(tensor: DistTensor) -> Tensor:
     if tensor._origin:
         tensor._origin.check_read()
     # Only inference mode and a Function's forward turn forward-mode differentiation off.
-    if local.requires_grad and not _outside_function() and not torch.is_inference_mode_enabled():
+    # Only a Function's result has a graph on the wrapper itself, where no backward pass looks.
+    if _in_graph(tensor) or (
+        local.requires_grad and not _outside_function() and not torch.is_inference_mode_enabled()
+    ):
         raise LayoutError(
             "a torch.autograd.Function would lose the gradient of a DistTensor. Apply it to "
             "`.local` or `.full()`; for checkpoints, pass use_reentrant=False"

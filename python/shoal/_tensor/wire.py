@@ -50,7 +50,14 @@ def group_of(ranks: Ranks) -> Any:
         return world
     group = _groups.get(ranks)
     if group is None or group not in c10d._world.pg_map:
-        group = _groups[ranks] = _new_group(world, ranks)
+        try:
+            group = _groups[ranks] = _new_group(world, ranks)
+        except (AttributeError, TypeError) as error:
+            raise RuntimeError(
+                f"Shoal cannot make a group of the ranks {ranks}, since PyTorch "
+                f"{torch.__version__} has changed the private function that does it. Upgrade "
+                "Shoal, or use a mesh with one axis over all ranks"
+            ) from error
     return group
 
 
@@ -73,8 +80,33 @@ def _carried(data: Tensor) -> Tensor:
     return data if data.dtype in _COMMON else data.view(_CARRIERS[data.itemsize])
 
 
+def _drops_nan(data: Tensor, op: str) -> bool:
+    """Gloo's extremes keep or lose a NaN according to which rank holds it."""
+    return op in ("min", "max") and data.is_floating_point() and dist.get_backend() != "shoal"
+
+
+def _flipped(bits: Tensor) -> Tensor:
+    """Turns the bits of floats into integers of the same order, and back."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+
+
+def _as_keys(data: Tensor, op: str) -> Tensor:
+    """Integers whose extreme is that of the floats, or a NaN."""
+    bits = data.view(torch.int64) if data.itemsize == 8 else data.float().view(torch.int32)
+    return _flipped(bits).masked_fill_(data.isnan(), getattr(torch.iinfo(bits.dtype), op))
+
+
+def _from_keys(keys: Tensor) -> Tensor:
+    return _flipped(keys).view(_CARRIERS[keys.itemsize])
+
+
 def all_reduce(data: Tensor, op: str, ranks: Ranks) -> None:
-    if len(ranks) > 1:
+    if len(ranks) == 1:
+        return
+    if _drops_nan(data, op):
+        all_reduce(keys := _as_keys(data, op), op, ranks)
+        data.copy_(_from_keys(keys))
+    else:
         dist.all_reduce(data, getattr(dist.ReduceOp, _OPS[op]), group_of(ranks))
 
 
@@ -89,6 +121,8 @@ def all_gather(part: Tensor, ranks: Ranks) -> Tensor:
 def reduce_scatter(whole: Tensor, op: str, ranks: Ranks) -> Tensor:
     if len(ranks) == 1:
         return whole.clone()
+    if _drops_nan(whole, op):
+        return _from_keys(reduce_scatter(_as_keys(whole, op), op, ranks)).to(whole.dtype)
     part = whole.new_empty(len(whole) // len(ranks))
     getattr(dist, REDUCE_SCATTER)(part, whole, getattr(dist.ReduceOp, _OPS[op]), group_of(ranks))
     return part
