@@ -58,7 +58,7 @@ Selector::Selector(Collective collective, const Topology& topology)
 }
 
 std::vector<Candidate> Selector::candidates(int size_class, bool floats,
-                                            Preference preference) const {
+                                            const Preference& preference) const {
   const auto algorithms = algorithms_for(collective_).first(profiles_.size());
   const std::size_t bytes = class_bytes(size_class);
   const auto reorders = [&](const Algorithm& each) {

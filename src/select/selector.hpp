@@ -46,7 +46,8 @@ class Selector {
   Selector(Collective collective, const Topology& topology);
 
   // In the order of `algorithms_for`. `floats` says whether the elements are floating-point.
-  std::vector<Candidate> candidates(int size_class, bool floats, Preference preference) const;
+  std::vector<Candidate> candidates(int size_class, bool floats,
+                                    const Preference& preference) const;
 
  private:
   Collective collective_;

@@ -200,7 +200,7 @@ Cost cost(const Algorithm& algorithm, const Topology& topology, std::size_t byte
 }
 
 Candidate choice(Collective collective, const Topology& topology, std::size_t bytes,
-                 Preference preference = {}) {
+                 const Preference& preference = {}) {
   const auto candidates =
       Selector(collective, topology).candidates(size_class(bytes), /*floats=*/true, preference);
   return candidates[best_of(candidates)];
@@ -295,7 +295,7 @@ TEST(NetworkChoice, UsesTwoNetworksAtTheirSumButNotForSmallCalls) {
 }
 
 TEST(NetworkChoice, ForcingWorksOnlyWhereAnAlgorithmApplies) {
-  const auto got = [](const Topology& topology, Preference preference) {
+  const auto got = [](const Topology& topology, const Preference& preference) {
     return choice(C::all_reduce, topology, 4096, preference).algorithm;
   };
   const Topology one = on(equal(4, 1));

@@ -28,7 +28,7 @@ Cost cost(Collective collective, const char* name, const Topology& topology, std
 }
 
 const Algorithm& algorithm_for(Collective collective, const Topology& topology, std::size_t bytes,
-                               bool floats = false, Preference preference = {}) {
+                               bool floats = false, const Preference& preference = {}) {
   const auto candidates =
       Selector(collective, topology).candidates(size_class(bytes), floats, preference);
   return *candidates[best_of(candidates)].algorithm;
