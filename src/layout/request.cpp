@@ -33,8 +33,11 @@ void Request::expect_inputs(int least, int most) const {
 }
 
 const OperatorArgument* Request::find(std::string_view name) const {
+  // torch takes NumPy's names too.
+  const std::string_view alias = name == "dim" ? "axis" : name == "keepdim" ? "keepdims" : name;
   for (const auto& [key, value] : arguments) {
-    if (key == name && !std::holds_alternative<std::monostate>(value)) return &value;
+    if ((key == name || key == alias) && !std::holds_alternative<std::monostate>(value))
+      return &value;
   }
   return nullptr;
 }

@@ -81,6 +81,11 @@ TEST(Inference, StrictLayerNormGivesTheReferenceCases) {
   EXPECT_TRUE(contains(outcome(flat, "layer_norm", {}, over({64})), {"layout"}));
 }
 
+TEST(Inference, TakesNumPysNamesAsTorchDoes) {
+  EXPECT_EQ(outcome(flat, "sum", {{{8, 16}, "dp, -"}}, {{"axis", 1}, {"keepdims", true}}),
+            "[dp, -]");
+}
+
 TEST(Inference, ATensorParallelBlockNeedsOneAllReduce) {
   const char* tp = "tp=3";
   const std::string qkv = "-, tp segments(48 48 48)";

@@ -363,6 +363,14 @@ def small_gpt2(width=20, vocabulary=53):
     return weights | {"wpe.weight": weights["wpe.weight"] * 9}
 
 
+@on_ranks(1)
+def test_as_a_plain_tensors_data_it_raises_and_does_not_crash():
+    weight = nn.Parameter(torch.ones(3, 3))
+    weight.data = distribute(weight.data, shoal.Mesh((1,), ("tp",)).layout("tp", None))
+    with pytest.raises(RuntimeError, match="cannot be another tensor's"):
+        weight + 1
+
+
 @on_ranks(2, 3)
 def test_the_gpt2_example_equals_its_unsharded_self():
     warnings.simplefilter("error")

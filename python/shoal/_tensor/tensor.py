@@ -145,6 +145,9 @@ _PICKLE_VERSION = 1
 _make_wrapper = Tensor._make_wrapper_subclass
 _outside_function = torch._C._is_fwd_grad_enabled
 _in_graph = torch._C._any_requires_grad
+_storage_of = torch._C._storage_id
+_forbid_access = torch._C._set_storage_data_ptr_access_error_msg
+_NO_MEMORY = "a DistTensor cannot be another tensor's .data. Make a Parameter of it, or use .local"
 
 
 def _unpickle(version: int, *parts: Any) -> DistTensor:
@@ -165,6 +168,8 @@ def wrap(local: Tensor, spec: Spec) -> DistTensor:
     tensor: DistTensor = _make_wrapper(
         DistTensor, spec.shape, dtype=local.dtype, device=local.device
     )
+    # `plain.data = tensor` asks nobody, and its next use would read a null pointer.
+    _forbid_access(_storage_of(tensor), _NO_MEMORY)
     tensor._local = local
     tensor._spec = spec
     return tensor
