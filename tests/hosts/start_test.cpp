@@ -219,8 +219,9 @@ TEST(RemoteJoining, NamesADuplicateRankOrAnotherWorldSizeAtOnce) {
   check_refused({0, 1}, {{0, 2}, {1, 3}}, {"world size 2", "world size 3"});
 }
 
-TEST(RemoteJoining, NamesASecondRankZeroWhenEveryHostCountsFromZero) {
-  check_refused({0, 0, 1, 1}, {{0, 4}, {1, 4}, {0, 4}, {1, 4}}, {"duplicate", "rank 0"});
+TEST(RemoteJoining, NamesADuplicateWhenEveryHostCountsFromZero) {
+  // Both ranks are there twice, and whichever is found first is named.
+  check_refused({0, 0, 1, 1}, {{0, 4}, {1, 4}, {0, 4}, {1, 4}}, {"duplicate", "to be rank"});
 }
 
 TEST(RemoteJoining, RankZeroIsNoRivalOfItselfBehindAnAddressThatItDoesNotOwn) {
