@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import meet, on_ranks, run_job
+from torch.distributed._shard import sharded_tensor
 from torch.distributed.device_mesh import init_device_mesh
 
 CPU = torch.device("cpu")
@@ -80,6 +81,16 @@ def test_a_device_mesh_has_a_group_along_each_axis():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     assert members_of(mesh.get_group("dp")) == [rank % 2, rank % 2 + 2]
     assert members_of(mesh.get_group("tp")) == [rank // 2 * 2, rank // 2 * 2 + 1]
+
+
+@on_ranks(2)
+def test_a_sharded_tensor_is_gathered_without_a_gpu():
+    """PyTorch gathers on a GPU if the backend names one."""
+    rank = dist.get_rank()
+    own = sharded_tensor.Shard.from_tensor_and_offsets(torch.full((2,), 7 + rank), [2 * rank], rank)
+    whole = torch.zeros(4, dtype=torch.int64) if rank == 0 else None
+    sharded_tensor.init_from_local_shards([own], 4).gather(0, whole, dtype=torch.int64)
+    assert rank != 0 or whole.tolist() == [7, 7, 8, 8]
 
 
 @on_ranks(4)

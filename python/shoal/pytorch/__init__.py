@@ -15,13 +15,13 @@ from shoal.pytorch import build
 
 __all__ = ["register"]
 
-DEVICES = ["cpu", "cuda"]
-
 
 def register() -> None:
     """Makes "shoal" known to PyTorch. Only an installation without entry points needs to call."""
     if "SHOAL" not in dist.Backend._plugins:
-        dist.Backend.register_backend("shoal", _create, extended_api=True, devices=DEVICES)
+        # Parts of PyTorch use a GPU whenever a plug-in names one. Counting does not start CUDA.
+        devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
+        dist.Backend.register_backend("shoal", _create, extended_api=True, devices=devices)
 
 
 @functools.cache
