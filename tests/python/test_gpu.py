@@ -202,6 +202,19 @@ def check_freed_memory(gpu):
         )
 
 
+def check_freed_output(gpu):
+    """A new tensor may get the memory of an output to which another stream still delivers."""
+    junk = torch.full((6000,), 99.0).to(gpu.device)
+    for _ in range(5):
+        work = dist.all_reduce(junk.clone()[::2], async_op=True)
+        with torch.Stream(gpu.device):
+            work.wait()
+        del work
+        other = junk.clone()
+        torch.accelerator.synchronize()
+        assert_same(other, junk.cpu())
+
+
 def check_order_of_calls(gpu):
     rank, size = seat()
     data = torch.ones(100).to(gpu.device)
@@ -236,7 +249,8 @@ def check_order_of_calls(gpu):
 
 def test_streams_and_the_allocator_are_respected(gpu, run, monkeypatch, capfd):
     monkeypatch.setenv("SHOAL_LOG", "info")
-    run(lambda: (check_stream_order(gpu), check_freed_memory(gpu), check_order_of_calls(gpu)), 2)
+    checks = check_stream_order, check_freed_memory, check_freed_output, check_order_of_calls
+    run(lambda: [check(gpu) for check in checks], 2)
     assert capfd.readouterr().err.count("stay there" if is_direct() else "through host memory") == 2
 
 

@@ -228,6 +228,13 @@ at::Tensor on_host(const at::Tensor& tensor) {
 
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) {
   if (to.numel() == 0) return to;
+  if (from.is_cpu() && !to.is_cpu() && !to.is_contiguous()) {
+    // As with CUDA, a kernel spreads the elements afterwards, and the host does not wait for it.
+    at::Tensor dense = empty(to.sizes(), to.scalar_type(), {}, {}, {}, {});
+    copy(dense, from, false);
+    enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(2)); });
+    return copy(to, dense, false);
+  }
   enqueue([target = on_host(to), source = on_host(from)] {
     const c10::InferenceMode for_any_tensor;
     target.copy_(source);

@@ -150,7 +150,7 @@ void Buffers::deliver() const {
 void Buffers::record(c10::Stream stream) const {
   const c10::impl::VirtualGuardImpl devices(stream.device_type());
   const auto record_one = [&](const at::Tensor& tensor) {
-    devices.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+    if (!tensor.is_cpu()) devices.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
   };
   for (const at::Tensor& tensor : held_) record_one(tensor);
   for (const auto& [tensor, from] : deliveries_) record_one(tensor);

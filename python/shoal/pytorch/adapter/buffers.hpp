@@ -21,7 +21,8 @@ struct Unobserved {
 
 // The memory of one call, kept alive. Shoal sees a list of tensors as their elements end to end,
 // in logical order. It uses their own memory where they already lie so, and a copy otherwise.
-// Copies to and from a device are made on the current stream, and block if they involve the host.
+// Copies to and from a device are made on the current stream. They are done with host memory on
+// return, but perhaps not with the device's.
 class Buffers {
  public:
   explicit Buffers(const char* call) : call_(call) {}

@@ -42,9 +42,12 @@ void Job::start(const Carrier& carrier, const std::optional<Streams>& streams,
     expiry_ = deadline_in(hurry->own);
   }
   flight_.carrier = carrier;
-  if (streams) stream_ = streams->aside;
-  // The job lets go of its tensors as soon as that stream follows the calls.
-  if (carrier.gpu) remainder_->buffers.record(streams->aside);
+  if (streams) {
+    stream_ = streams->aside;
+    // The job lets go of its tensors while that stream may still use them. That holds through the
+    // host too, where the copy to a strided tensor ends with a kernel that nobody waits for.
+    remainder_->buffers.record(streams->aside);
+  }
   try {
     for (Call call : calls) {
       if (call.collective == Collective::recv) call.source = &source_;
