@@ -1,6 +1,7 @@
 #include "accelerator.hpp"
 
 #include <ATen/DeviceAccelerator.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstdio>
@@ -53,6 +54,16 @@ std::exception_ptr Carrier::error() const {
 }
 
 Arrival::Arrival(c10::Stream stream) : event_(stream.device_type()) { event_.record(stream); }
+
+// Destroying an event starts a context on the thread's current GPU, which on our threads is GPU 0.
+Arrival::~Arrival() {
+  try {
+    const c10::DeviceGuard current(event_.device());
+    const c10::Event last = std::move(event_);
+  } catch (const std::exception&) {
+    // The device has failed, or the process is ending.
+  }
+}
 
 void Arrival::join() const { event_.block(current_stream(event_.device())); }
 

@@ -39,6 +39,7 @@ inline cuda::Stream native(c10::Stream stream) {
 class Arrival {
  public:
   explicit Arrival(c10::Stream stream);
+  ~Arrival();
 
   bool has_passed() const { return event_.query(); }
   // Makes this thread's current stream follow it.
