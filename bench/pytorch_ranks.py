@@ -48,11 +48,11 @@ def take_turns(calls: dict[str, Call], rounds: int, least: int = 2) -> dict[str,
     return samples
 
 
-def checked_call(collective: str, size: int, group: Any, check: bool) -> Call:
+def checked_call(collective: str, size: int, group: Any, check: bool, device: Any = "cpu") -> Call:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     count = size // 4
     wholes = [(torch.arange(count) % 1000 + 7 * each).float() for each in range(ranks)]
-    own, out = wholes[rank].clone(), torch.zeros(count)
+    own, out = wholes[rank].to(device, copy=True), torch.zeros(count, device=device)
     if collective == "all_reduce":
         call, out, expected = partial(dist.all_reduce, own), own, sum(wholes)
     elif collective == "broadcast":
@@ -67,7 +67,7 @@ def checked_call(collective: str, size: int, group: Any, check: bool) -> Call:
         call = partial(dist.all_to_all_single, out, own)
         expected = torch.cat([whole.chunk(ranks)[rank] for whole in wholes])
     call(group=group)
-    if check and not torch.equal(out, expected):
+    if check and not torch.equal(out.cpu(), expected):
         raise SystemExit(f"{dist.get_backend(group)} gave a wrong {collective} of {size} bytes")
     # Sums in place would grow to infinity.
     own.zero_()

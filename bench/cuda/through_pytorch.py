@@ -6,10 +6,12 @@ shoal run -n 2 python bench/cuda/through_pytorch.py
 import argparse
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,14 +19,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
-SIZES = (64, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
-SECONDS_PER_SAMPLE = 0.02
-Call = Callable[[], object]
-
-# PyTorch is renaming these.
-all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+from jobs import COLLECTIVES, SIZES
+from pytorch_ranks import SECONDS_PER_SAMPLE, Call, checked_call
 
 
 @dataclass
@@ -62,30 +59,8 @@ class Bench:
 
         return self.take_turns({name: sampler(call) for name, call in calls.items()})
 
-    def checked_call(self, collective: str, size: int, name: str) -> Call:
-        rank, ranks = dist.get_rank(), dist.get_world_size()
-        count = size // 4
-        wholes = [(torch.arange(count) % 1000 + 7 * each).float() for each in range(ranks)]
-        own, out = wholes[rank].to(self.device, copy=True), torch.zeros(count, device=self.device)
-        if collective == "all_reduce":
-            call, out, expected = partial(dist.all_reduce, own), own, sum(wholes)
-        elif collective == "broadcast":
-            call, out, expected = partial(dist.broadcast, own, 0), own, wholes[0]
-        elif collective == "all_gather":
-            call = partial(all_gather, out, own[: count // ranks])
-            expected = torch.cat([whole[: count // ranks] for whole in wholes])
-        elif collective == "reduce_scatter":
-            out, expected = out[: count // ranks], sum(each.chunk(ranks)[rank] for each in wholes)
-            call = partial(reduce_scatter, out, own)
-        else:
-            call = partial(dist.all_to_all_single, out, own)
-            expected = torch.cat([whole.chunk(ranks)[rank] for whole in wholes])
-        call(group=self.groups[name])
-        if not torch.equal(out.cpu(), expected):
-            raise SystemExit(f"{name} gave a wrong {collective} of {size} bytes")
-        # Sums in place would grow to infinity.
-        own.zero_()
-        return partial(call, group=self.groups[name])
+    def checked(self, collective: str, size: int, name: str) -> Call:
+        return checked_call(collective, size, self.groups[name], True, self.device)
 
     def copy(self, collective: str, size: int) -> Call:
         """By rank 0 alone. It reads and writes as many bytes as all ranks' calls must."""
@@ -101,7 +76,7 @@ class Bench:
         calls: dict[str, Call] = {}
         for name in self.groups:
             try:
-                calls[name] = self.checked_call(collective, size, name)
+                calls[name] = self.checked(collective, size, name)
             except RuntimeError as error:
                 # Which calls Gloo has for CUDA tensors depends on PyTorch's version.
                 if name != "gloo" or "support" not in str(error):
@@ -114,7 +89,7 @@ class Bench:
         def after_kernel(call: Call) -> Call:
             return lambda: (own.add_(1), call())
 
-        calls = {name: self.checked_call("all_reduce", size, name) for name in self.groups}
+        calls = {name: self.checked("all_reduce", size, name) for name in self.groups}
         return self.back_to_back({name: after_kernel(call) for name, call in calls.items()})
 
     def on_new_buffers(self, size: int) -> dict[str, float]:
