@@ -220,6 +220,7 @@ TEST(RemoteJoining, NamesADuplicateRankOrAnotherWorldSizeAtOnce) {
 }
 
 TEST(RemoteJoining, NamesADuplicateWhenEveryHostCountsFromZero) {
+  check_refused({0, 1}, {{0, 2}, {0, 2}}, {"duplicate", "rank 0"});
   // Both ranks are there twice, and whichever is found first is named.
   check_refused({0, 0, 1, 1}, {{0, 4}, {1, 4}, {0, 4}, {1, 4}}, {"duplicate", "to be rank"});
 }
