@@ -17,7 +17,9 @@ Variant variant_of(int turn) {
 }
 
 void on_rank_counts(const Body& body) {
-  for (const int size : {1, 2, 3}) on_threads(size, body);
+  on_threads(3, body);
+  if (sanitized) return;
+  for (const int size : {1, 2}) on_threads(size, body);
   for (const int size : {2, 8}) on_processes(size, body);
 }
 
