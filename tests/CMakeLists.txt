@@ -20,7 +20,5 @@ endfunction()
 
 foreach(suite support kernels schedule explain rank_table bootstrap api failures hosts networks
               fused layout ascend cuda cli model install docs)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${suite}/CMakeLists.txt)
-    add_subdirectory(${suite})
-  endif()
+  add_subdirectory(${suite})
 endforeach()
