@@ -42,6 +42,8 @@ class Group : public std::enable_shared_from_this<Group> {
   // Aborts what is unfinished, and gives up the group's memory. Only `Progress` may call after it.
   void close();
 
+  std::size_t place_in_progress = 0;  // While `Progress` lists it, and only under that lock.
+
  private:
   class Turn;
   enum class Arrival : bool { fresh, started };

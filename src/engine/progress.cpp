@@ -32,13 +32,16 @@ void Progress::set_up(Crowding crowding, Exchange* exchange) {
 
 void Progress::add(std::shared_ptr<Group> group) {
   const std::lock_guard lock(mutex_);
+  group->place_in_progress = groups_.size();
   groups_.push_back(std::move(group));
   group_count_ = groups_.size();
 }
 
 void Progress::remove(const Group& group) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(groups_, [&](const auto& each) { return each.get() == &group; });
+  groups_.back()->place_in_progress = group.place_in_progress;
+  groups_[group.place_in_progress].swap(groups_.back());
+  groups_.pop_back();
   group_count_ = groups_.size();
 }
 
