@@ -17,3 +17,6 @@ add_subdirectory(cuda)
 
 add_executable(layout_inference layout_inference.cpp)
 target_link_libraries(layout_inference PRIVATE shoal)
+
+add_executable(scale scale.cpp)
+target_link_libraries(scale PRIVATE shoal Threads::Threads)

@@ -10,6 +10,7 @@ import inference
 import layouts
 import one_host
 import pytorch
+import scale
 from page import BUILD
 from peers import Peers
 
@@ -20,6 +21,7 @@ BENCHMARKS = {
     "choice": choice.choice,
     "crowded": one_host.crowded,
     "groups": one_host.groups,
+    "scale": scale.growth,
     "tcp": across_hosts.tcp,
     "one-network": across_hosts.one_network,
     "two-networks": across_hosts.two_networks,

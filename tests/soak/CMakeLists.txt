@@ -1,0 +1,2 @@
+shoal_test(soak SOURCES ../fused/cases.cpp episode.cpp leaks.cpp round.cpp scenario.cpp soak_test.cpp
+           USES test_support)

@@ -1,0 +1,230 @@
+#include "soak/episode.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <future>
+#include <thread>
+
+#include "fused/cases.hpp"
+
+namespace shoal::test {
+namespace {
+
+struct Team {
+  std::optional<Communicator> group;  // Empty on a rank that is no member.
+  bool in_rank_order;                 // Whether the library promises that for floats.
+};
+
+bool keeps_order(const std::string& algorithm) { return algorithm.empty() || algorithm == "mesh"; }
+
+std::optional<Communicator> draw_subgroup(const Communicator& parent, Dice dice,
+                                          const Options& options) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < parent.size(); ++rank) {
+    if (dice.one_in(4)) continue;
+    const int place = dice.below(static_cast<int>(ranks.size()) + 1);
+    ranks.insert(ranks.begin() + place, rank);
+  }
+  if (std::count(ranks.begin(), ranks.end(), parent.rank()) == 0) return std::nullopt;
+  return parent.subgroup(ranks, options);
+}
+
+Communicator start_another_job(const Communicator& base, const Options& options) {
+  const auto all_gather = [&](std::span<const std::byte> own, std::span<std::byte> all) {
+    base.all_gather(Input(own.data(), own.size(), DataType::uint8),
+                    Output(all.data(), all.size(), DataType::uint8));
+  };
+  return init(all_gather, base.rank(), base.size(), options);
+}
+
+Team draw_team(const Team& base, const Team& earlier, const Scenario& scenario, Dice dice) {
+  const Options options{.algorithm = draw_algorithm(dice)};
+  const bool in_rank_order =
+      scenario.reproducible ||
+      (base.in_rank_order && earlier.in_rank_order && keeps_order(options.algorithm));
+  // A start waits for a missing rank until the timeout.
+  if (dice.one_in(16) && scenario.survivors() == scenario.ranks()) {
+    return {start_another_job(*base.group, options), in_rank_order};
+  }
+  if (dice.one_in(3)) {
+    Dice own(mix(dice.next(), base.group->rank()));
+    const int colour = own.one_in(8) ? -1 : own.below(2);
+    return {base.group->split(colour, own.below(3), options), in_rank_order};
+  }
+  const Team& parent = dice.one_in(3) ? earlier : base;
+  return {parent.group ? draw_subgroup(*parent.group, dice, options) : std::nullopt, in_rank_order};
+}
+
+void check_fused_call(const Communicator& group, Dice dice) {
+  const Variant variant{dice.pick({DataType::float16, DataType::bfloat16, DataType::float32}),
+                        dice.one_in(2), dice.one_in(2), dice.one_in(2)};
+  const std::size_t rows = dice.below(dice.one_in(8) ? 150 : 6);
+  const std::size_t columns = dice.below(300);
+  if (dice.one_in(6) && has_matmul()) {
+    const Collective collective =
+        dice.pick({Collective::all_gather, Collective::reduce_scatter, Collective::all_reduce});
+    check_matmul(group, collective, {rows, dice.next() % 4, columns}, variant);
+  } else if (dice.one_in(2)) {
+    check_all_gather_add(group, rows * columns, variant);
+  } else {
+    check_add_rms_norm(group, rows, columns, variant);
+  }
+}
+
+void check_receives_from_any(const Communicator& group, Dice dice, int tag) {
+  const int root = dice.below(group.size());
+  const int count = dice.below(dice.one_in(4) ? 20'000 : 100);
+  const auto message_of = [&](int rank) {
+    std::vector<std::uint64_t> message(count);
+    for (int i = 0; i < count; ++i) message[i] = mix(tag, rank, i);
+    return message;
+  };
+  if (group.rank() != root) return group.send(message_of(group.rank()), root, tag);
+  std::vector<bool> heard(group.size());
+  for (int senders = 1; senders < group.size(); ++senders) {
+    std::vector<std::uint64_t> message(count);
+    int source = -1;
+    group.recv(message, any_source, tag, &source);
+    if (source == root || heard.at(source) || message != message_of(source)) {
+      throw std::runtime_error("a receive from any rank got a wrong message: " + rank_name(source));
+    }
+    heard[source] = true;
+  }
+}
+
+// One thread's calls. All ranks go through one list of steps, and wait only for earlier steps, so
+// no mix of forms can deadlock. Each rank chooses its own forms and delays.
+class Caller {
+ public:
+  Caller(std::vector<Team> teams, const Scenario& scenario, std::uint64_t own_seed,
+         std::atomic<std::uint64_t>& checked)
+      : teams_(std::move(teams)), scenario_(scenario), own_(own_seed), checked_(checked) {}
+
+  void run(Dice dice, int first_tag) {
+    try {
+      const std::uint64_t streamed = own_.next() & own_.next();
+      const std::size_t most_in_flight = own_.pick({0, 2, 8, 64});
+      for (int steps = 4 + dice.below(40); steps > 0; --steps) {
+        const std::size_t team = dice.next() % teams_.size();
+        const Dice step_dice(dice.next());
+        if (own_.one_in(50)) sleep_for(1us * own_.below(own_.one_in(40) ? 60'000 : 1000));
+        if (!teams_[team].group) continue;
+        step(teams_[team], (streamed >> team & 1) != 0, step_dice, first_tag + steps);
+        while (in_flight_.size() > most_in_flight) finish_oldest();
+      }
+      while (!in_flight_.empty()) finish_oldest();
+    } catch (...) {
+      give_up();
+      throw;
+    }
+  }
+
+ private:
+  struct InFlight {
+    InFlight(const Case& what, const Communicator& group) : trial(what, group) {}
+    Trial trial;
+    Handle handle;
+    Event event;
+  };
+
+  void step(const Team& team, bool streamed, Dice dice, int tag) {
+    const Communicator& group = *team.group;
+    if (dice.one_in(8)) {
+      // Or this call would overtake those that the stream has yet to start.
+      if (streamed) stream_.synchronize();
+      dice.one_in(3) ? check_receives_from_any(group, dice, tag) : check_fused_call(group, dice);
+      ++checked_;
+      return;
+    }
+    InFlight& call = in_flight_.emplace_back(draw_case(team, dice), group);
+    if (streamed) {
+      call.trial.start(stream_.on(group));
+      call.event = stream_.record();
+    } else if (own_.one_in(2)) {
+      call.handle = call.trial.start(group.async());
+    } else {
+      call.trial.start(group);
+    }
+  }
+
+  Case draw_case(const Team& team, Dice dice) const {
+    Case what = random_case(dice.next(), team.group->size());
+    what.memory = dice.pick({Memory::heap, Memory::allocator, Memory::mixed});
+    what.floats = team.in_rank_order ? Floats::any : Floats::exact;
+    if (dice.one_in(40) && scenario_.impairment.empty()) {
+      const bool whole =
+          what.collective == Collective::all_reduce || what.collective == Collective::reduce ||
+          what.collective == Collective::broadcast || what.collective == Collective::send;
+      what.count = dice.below(3 * mib) / size_of(what.type) / (whole ? 1 : team.group->size());
+    }
+    return what;
+  }
+
+  void finish_oldest() {
+    const InFlight& call = in_flight_.front();
+    if (own_.one_in(4)) {
+      while (!call.handle.test() || !call.event.test()) sleep_for(20us);
+    } else if (own_.one_in(3)) {
+      while (!call.handle.wait_for(300us) || !call.event.wait_for(300us)) continue;
+    } else if (own_.one_in(2)) {
+      const auto ended = std::make_shared<std::promise<void>>();
+      call.handle.then([ended](const std::exception_ptr& /*error*/) { ended->set_value(); });
+      ended->get_future().wait();
+    }
+    call.handle.wait();
+    call.event.wait();
+    call.trial.check();
+    in_flight_.pop_front();
+    ++checked_;
+  }
+
+  // Frees the peers that wait for this rank, and the buffers.
+  void give_up() {
+    for (const Team& team : teams_) {
+      if (team.group) team.group->abort();
+    }
+    try {
+      stream_.synchronize();
+    } catch (const Error&) {
+      // Its calls have just been aborted.
+    }
+    for (const InFlight& call : in_flight_) call.trial.check_guards();
+  }
+
+  std::vector<Team> teams_;
+  const Scenario& scenario_;
+  Dice own_;
+  std::atomic<std::uint64_t>& checked_;
+  Stream stream_;
+  std::deque<InFlight> in_flight_;
+};
+
+}  // namespace
+
+void run_episode(const Communicator& base, const Scenario& scenario, int episode,
+                 std::atomic<std::uint64_t>& calls_checked) {
+  Dice dice(mix(scenario.seed, episode % scenario.episodes));
+  const bool one_host = scenario.transport == "auto" && scenario.hosts.empty();
+  const Team whole{base, scenario.reproducible || (one_host && keeps_order(scenario.algorithm))};
+  std::vector<Team> first{whole};
+  std::vector<Team> second;
+  for (int more = dice.below(5); more > 0; --more) {
+    Team team = draw_team(whole, first.back(), scenario, Dice(dice.next()));
+    (dice.one_in(4) ? second : first).push_back(std::move(team));
+  }
+  // A rank can release its peers only from groups that it has made.
+  if (base.size() > scenario.survivors()) base.barrier();
+
+  const auto call = [&](std::vector<Team>& teams, std::uint64_t seed) {
+    // A message for any source must not meet one that a quick rank sends in a later episode.
+    const int first_tag = 64 * (episode + 1);
+    Caller(std::move(teams), scenario, mix(seed, base.rank()), calls_checked)
+        .run(Dice(seed), first_tag);
+  };
+  std::future<void> beside;
+  if (!second.empty()) beside = std::async(std::launch::async, call, std::ref(second), dice.next());
+  call(first, dice.next());
+  if (beside.valid()) beside.get();
+}
+
+}  // namespace shoal::test

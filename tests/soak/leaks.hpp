@@ -1,0 +1,23 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace shoal::test {
+
+// What this process holds after each lap of the same work.
+class Ledger {
+ public:
+  explicit Ledger(int most_laps) { laps_.reserve(most_laps); }
+
+  void record();
+  // Whatever has grown in each sixth of the laps, with its figures, or else nothing.
+  std::string steady_growth() const;
+
+ private:
+  std::vector<std::array<std::size_t, 6>> laps_;
+};
+
+}  // namespace shoal::test
