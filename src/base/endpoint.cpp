@@ -154,7 +154,9 @@ Descriptor start_connecting(const Endpoint& to, const Endpoint& from) {
 Descriptor accept_from(const Descriptor& listener) {
   Descriptor accepted(accept4(listener.get(), nullptr, nullptr, flags));
   // Any other error is the client's.
-  if (!accepted && (errno == EMFILE || errno == ENFILE)) fail_system("accept a connection");
+  if (!accepted && (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM)) {
+    fail_system("accept a connection");
+  }
   return accepted;
 }
 

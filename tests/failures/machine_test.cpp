@@ -235,6 +235,31 @@ TEST(Machine, ARankWithNoDescriptorToSpareStillLeavesAGroup) {
   }).finish();
 }
 
+TEST(Machine, ARankWithNoDescriptorToSpareStillTellsThoseConnectedWhyItFailed) {
+  const Meeting met;
+  Job(3, [&](auto& self) {
+    setenv("SHOAL_TRANSPORT", "tcp", 1);
+    const Communicator world = self.join({.timeout = 3s});
+    std::array word{0};
+    if (self.rank == 0) {
+      world.recv(word, 2);
+      set_limit(RLIMIT_NOFILE, 3);
+      met.arrive();
+      EXPECT_TRUE(throws([&] { world.recv(word, 2); }, ErrorCode::system, {"open files"}));
+    } else if (self.rank == 1) {
+      met.wait();
+      // It dials rank 0, which cannot accept.
+      world.async().send(word, 0);
+    } else {
+      world.send(word, 0);
+      EXPECT_TRUE(
+          throws([&] { world.recv(word, 0); }, ErrorCode::system, {"rank 0", "open files"}));
+      met.arrive();
+    }
+    met.wait(2);
+  }).finish();
+}
+
 // Unwinding from inside a call would leave the group pointing at the thread's stack.
 TEST(Machine, ACancelledThreadFinishesItsCallThoughItWaitsForAPeersHistory) {
   const Meeting over;

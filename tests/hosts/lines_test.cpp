@@ -150,8 +150,8 @@ struct ExitingCarrier final : detail::Carrier {
   }
   std::uint16_t listen(const Endpoint& /*address*/, double /*rate*/) override { return 0; }
   void set_rate(int /*network*/, double /*rate*/) override {}
-  void poll(std::vector<std::unique_ptr<detail::Wire>>& /*accepted*/,
-            std::vector<detail::Wire*>& /*ready*/) override {}
+  void poll(std::vector<detail::Wire*>& /*ready*/) override {}
+  std::unique_ptr<detail::Wire> accept() override { return nullptr; }
   int arm() override { return -1; }
 };
 

@@ -44,8 +44,10 @@ class Carrier {
   virtual std::uint16_t listen(const Endpoint& address, double bytes_per_second) = 0;
   virtual void set_rate(int network, double bytes_per_second) = 0;
   virtual std::unique_ptr<Wire> dial(int network, const Endpoint& peer) = 0;
-  // Appends the wires that peers have dialled, and the others that need a `read` or have room.
-  virtual void poll(std::vector<std::unique_ptr<Wire>>& accepted, std::vector<Wire*>& ready) = 0;
+  // Appends the wires that need a `read` or have room.
+  virtual void poll(std::vector<Wire*>& ready) = 0;
+  // The next caller that `poll` has noticed, or null. Throws if no descriptor is free for it.
+  virtual std::unique_ptr<Wire> accept() = 0;
   // A descriptor that becomes readable when `poll` has news, or -1 if it already has.
   virtual int arm() = 0;
   // The rank has left. Other threads may still call, but nothing need move any more.

@@ -28,7 +28,11 @@ void tell(Switchboard& switchboard, std::span<const int> peers, Send send) {
   constexpr std::size_t most_dialled = 64;
   for (const int peer : peers) {
     if (peers.size() > most_dialled && !switchboard.is_connected(peer)) continue;
-    if (Switchboard::Line* line = switchboard.any_line(peer)) send(*line);
+    try {
+      if (Switchboard::Line* line = switchboard.any_line(peer)) send(*line);
+    } catch (const Error&) {
+      // No descriptor was free to dial it. Those who are connected need none.
+    }
   }
 }
 
@@ -62,7 +66,11 @@ void Exchange::leave() try {
   const Clock::time_point start = Clock::now();
   for (Clock::duration spent{}; spent < 10s && !switchboard_.has_delivered(spent > 1s);
        spent = Clock::now() - start) {
-    if (switchboard_.pump_all()) continue;
+    try {
+      if (switchboard_.pump_all()) continue;
+    } catch (const Error&) {
+      // A caller that cannot be accepted must not cost the others their data.
+    }
     lock.unlock();
     std::this_thread::sleep_for(200us);
     lock.lock();

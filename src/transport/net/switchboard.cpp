@@ -133,13 +133,13 @@ bool Switchboard::pump(Line& line) {
 }
 
 bool Switchboard::pump_all() {
-  accepted_.clear();
   ready_.clear();
-  carrier_->poll(accepted_, ready_);
+  carrier_->poll(ready_);
   bool moved = false;
   for (Wire* wire : ready_)
     moved |= pump(static_cast<Line&>(*static_cast<Connection*>(wire->owner)));
-  for (auto& wire : accepted_) moved |= pump(strangers_.emplace_back(std::move(wire)));
+  // Last, so that a rank with no descriptor to spare still answers those who are connected.
+  while (auto wire = carrier_->accept()) moved |= pump(strangers_.emplace_back(std::move(wire)));
   strangers_.remove_if([](const Line& each) { return !each.is_open(); });
   while (strangers_.size() > most_strangers + peers_.size() * most_paths) strangers_.pop_front();
   return moved;

@@ -88,7 +88,6 @@ class Switchboard final : private Connection::Listener {
   std::vector<Peer> peers_;
   std::list<Line> strangers_;
   std::list<Line> lines_;  // They stay when they have closed, since others point at them.
-  std::vector<std::unique_ptr<Wire>> accepted_;
   std::vector<Wire*> ready_;
 };
 

@@ -27,6 +27,7 @@ struct Source {
   UninheritedDescriptor socket;
   Wire* wire = nullptr;  // Null for a listener.
   int network = 0;
+  bool has_caller = false;
 };
 
 void watch(int epoll, int operation, Source& source, std::uint32_t events) {
@@ -150,17 +151,27 @@ class TcpCarrier final : public Carrier {
     return make_wire(std::move(socket), error, network);
   }
 
-  void poll(std::vector<std::unique_ptr<Wire>>& accepted, std::vector<Wire*>& ready) override {
+  void poll(std::vector<Wire*>& ready) override {
     std::array<epoll_event, 64> events;
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
     for (int i = 0; i < count; ++i) {
-      const Source& source = *static_cast<Source*>(events.at(i).data.ptr);
+      Source& source = *static_cast<Source*>(events.at(i).data.ptr);
       if (source.wire != nullptr) {
         ready.push_back(source.wire);
-      } else if (Descriptor socket = accept_from(source.socket.descriptor())) {
-        accepted.push_back(make_wire(std::move(socket), 0, source.network));
+      } else {
+        source.has_caller = true;
       }
     }
+  }
+
+  std::unique_ptr<Wire> accept() override {
+    for (Source& listener : listeners_) {
+      if (!std::exchange(listener.has_caller, false)) continue;
+      if (Descriptor socket = accept_from(listener.socket.descriptor())) {
+        return make_wire(std::move(socket), 0, listener.network);
+      }
+    }
+    return nullptr;
   }
 
   int arm() override { return epoll_.get(); }

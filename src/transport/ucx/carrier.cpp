@@ -159,10 +159,9 @@ class UcxCarrier final : public Carrier {
     return std::make_unique<UcxWire>(tcp_->dial(network, peer), true, worker_, wires_);
   }
 
-  void poll(std::vector<std::unique_ptr<Wire>>& accepted, std::vector<Wire*>& ready) override {
-    std::vector<std::unique_ptr<Wire>> callers;
+  void poll(std::vector<Wire*>& ready) override {
     std::vector<Wire*> lifelines;
-    tcp_->poll(callers, lifelines);
+    tcp_->poll(lifelines);
     for (const Wire* lifeline : lifelines) {
       auto* const wire = static_cast<UcxWire*>(lifeline->owner);
       wire->is_greeted() ? wire->tend() : ready.push_back(wire);
@@ -171,8 +170,11 @@ class UcxCarrier final : public Carrier {
     for (UcxWire* wire : wires_) {
       if (wire->has_news()) ready.push_back(wire);
     }
-    for (auto& caller : callers)
-      accepted.push_back(std::make_unique<UcxWire>(std::move(caller), false, worker_, wires_));
+  }
+
+  std::unique_ptr<Wire> accept() override {
+    std::unique_ptr<Wire> caller = tcp_->accept();
+    return caller ? std::make_unique<UcxWire>(std::move(caller), false, worker_, wires_) : nullptr;
   }
 
   int arm() override {
