@@ -63,7 +63,10 @@ bool Progress::sweep(Allowance allowance) {
 void Progress::inspect_if_due(Clock::time_point now) {
   Clock::time_point due = next_inspection_.load(std::memory_order_relaxed);
   if (now < due || !next_inspection_.compare_exchange_strong(due, now + inspection_period)) return;
-  for (std::size_t index = 0; const auto group = group_at(index); ++index) group->inspect(now);
+  // Backwards: a group that fails hands its place to the last, which has then been inspected.
+  for (std::size_t index = group_count_; index-- > 0;) {
+    if (const auto group = group_at(index)) group->inspect(now);
+  }
 }
 
 void Progress::poll() {
