@@ -226,27 +226,22 @@ Communicator init_subgroup(const Communicator* parent, Store& store, const std::
                            int own_rank, const Options& options) {
   detail::checked_members(ranks, own_rank, parent != nullptr ? parent->size() : detail::most_ranks);
   std::string reason = "it has no parent";
-  Options inherited = options;
   if (parent != nullptr) {
     if (own_rank != parent->rank()) {
       fail(ErrorCode::invalid_argument, "subgroup: own_rank is {}, but this is rank {} of \"{}\".",
            own_rank, parent->rank(), parent->name());
     }
     if (auto child = detail::try_to_derive(*parent, ranks, options, reason)) return *child;
-    const detail::Settings& settings = detail::Membership::of(*parent)->settings;
-    if (!options.timeout) inherited.timeout = settings.timeout;
-    if (options.algorithm.empty()) inherited.algorithm = settings.forced();
-    if (options.choices.empty()) inherited.choices = choices_of(settings.levels);
-    if (!options.reproducible) inherited.reproducible = settings.reproducible;
-    if (!options.start_timeout) inherited.start_timeout = settings.start_timeout;
-    if (options.interfaces.empty()) inherited.interfaces = settings.interfaces;
   }
   std::string key = detail::store_key(options);
   for (const int rank : ranks) key += fmt::format("/{}", rank);
-  if (options.name.empty()) inherited.name = "subgroup";
-  const Start start(inherited, "a store");
+  Options named = options;
+  if (named.name.empty()) named.name = "subgroup";
+  const Start start(named, "a store",
+                    parent != nullptr ? detail::Membership::of(*parent)->settings
+                                      : detail::Settings::from_environment());
   detail::warn(fmt::format("\"{}\" falls back on a full start through the store, since {}.",
-                           inherited.name, reason));
+                           named.name, reason));
   const auto own = std::find(ranks.begin(), ranks.end(), own_rank);
   return detail::join_by_store(start, store, key, static_cast<int>(own - ranks.begin()),
                                static_cast<int>(ranks.size()));

@@ -46,8 +46,8 @@ std::shared_ptr<Helper> enter_by(Meeting meeting, int rank, int size, int thread
 
 }  // namespace
 
-Start::Start(const Options& options, std::string way)
-    : settings_(Settings::from_environment().with(options)),
+Start::Start(const Options& options, std::string way, const Settings& inherited)
+    : settings_(inherited.with(options)),
       name_(options.name.empty() ? "world" : options.name),
       way_(std::move(way)) {
   check_interfaces(settings_);

@@ -12,7 +12,9 @@ namespace shoal::detail {
 // One start of a job. Making it checks the settings, before anything is sent.
 class Start {
  public:
-  Start(const Options& options, std::string way);
+  // `inherited` gives what the options leave unset.
+  Start(const Options& options, std::string way,
+        const Settings& inherited = Settings::from_environment());
 
   const Settings& settings() const { return settings_; }
   std::vector<Communicator> all_at_once(int size) const;
