@@ -81,8 +81,7 @@ Rate parse_rate(std::string_view text) {
       !(number > 0 && number < 1e15) || known == units.end()) {
     fail(ErrorCode::invalid_argument,
          "\"{}\" is not valid in SHOAL_BANDWIDTH. Give measure, or rates as "
-         "eth0=25Gbit,eth1=10Gbit, "
-         "in Kbit, Mbit, Gbit or Tbit.",
+         "eth0=25Gbit,eth1=10Gbit, in Kbit, Mbit, Gbit or Tbit.",
          text);
   }
   return {std::string(text.substr(0, equals)),
@@ -100,10 +99,14 @@ std::optional<Family> flat_family(std::string_view name) {
   return static_cast<Family>(find_name("choice of algorithm", name, flat));
 }
 
-void print(std::string_view level, std::string_view text) {
+void print(std::string_view level, std::string_view text, std::string_view cause = {}) {
   const NoCancellation no_cancellation;
-  // One write, so that the lines of several ranks do not mix.
-  std::fputs(fmt::format("shoal {}: {}\n", level, text).c_str(), stderr);
+  try {
+    // One write, so that the lines of several ranks do not mix.
+    std::fputs(fmt::format("shoal {}: {}{}\n", level, text, cause).c_str(), stderr);
+  } catch (const std::bad_alloc&) {
+    std::fputs("shoal warn: a message was lost for lack of memory.\n", stderr);
+  }
 }
 
 }  // namespace
@@ -126,18 +129,6 @@ void Settings::force(std::string_view name, std::string_view what) {
 std::string Settings::forced() const {
   if (!algorithm) return "";
   return std::string(to_string(*algorithm)) + (variant.empty() ? "" : " " + variant);
-}
-
-std::vector<Options::Choice> choices_of(const LevelTable& table) {
-  const auto name = [](std::optional<Family> family) {
-    return std::string(family ? to_string(*family) : "");
-  };
-  std::vector<Options::Choice> choices;
-  for (const Levels& each : table) {
-    choices.push_back({static_cast<Collective>(choices.size()), name(each.in_one_host),
-                       name(each.between_hosts)});
-  }
-  return choices;
 }
 
 Settings Settings::from_environment() {
@@ -181,7 +172,7 @@ void Settings::log(LogLevel level, std::string_view text) const {
   if (logs(level)) print(level_names.at(static_cast<int>(level)), text);
 }
 
-void warn(std::string_view text) { print("warn", text); }
+void warn(std::string_view text, std::string_view cause) { print("warn", text, cause); }
 
 std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);

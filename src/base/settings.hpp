@@ -29,7 +29,6 @@ struct Levels {
   auto operator<=>(const Levels&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 using LevelTable = std::array<Levels, collective_count>;
-std::vector<Options::Choice> choices_of(const LevelTable& table);
 
 enum class LogLevel : std::uint8_t { warn, info, debug };
 
@@ -78,7 +77,8 @@ struct Settings {
   int first_network = 0;  // No user sets it: it lets a group measure the second.
 };
 
-void warn(std::string_view text);
+// Prints the two as one line. Never throws, so destructors and handlers may call it.
+void warn(std::string_view text, std::string_view cause = {});
 
 // An empty variable counts as unset.
 std::optional<std::string> environment(const char* name);

@@ -4,6 +4,7 @@
 #include <bit>
 #include <condition_variable>
 #include <deque>
+#include <list>
 #include <map>
 #include <mutex>
 
@@ -82,10 +83,16 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
   }
 
  private:
-  using Callback = AsyncTask::Callback;
   using Lock = std::unique_lock<std::mutex>;
   // A stream that we wait for does not tell us when it starts a call that we could drive.
   static constexpr std::chrono::milliseconds recheck{10};
+
+  // An item of another queue that waits for a point in ours.
+  struct Follower {
+    std::shared_ptr<StreamQueue> queue;
+    std::uint64_t number;
+    std::exception_ptr outcome{};
+  };
 
   // Streams that follow ours go on after ours has, and in a loop, since they too may have
   // followers.
@@ -97,18 +104,22 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
     ~Followers() {
       if (!outermost_) return;
       while (!due_.empty()) {
-        for (const auto& [follower, outcome] : std::exchange(due_, {})) follower(outcome);
+        const Follower next = std::move(due_.front());
+        due_.pop_front();
+        next.queue->finish(next.number, next.outcome);
       }
       active_ = nullptr;
     }
-    static void add(Callback follower, const std::exception_ptr& outcome) {
-      active_->due_.emplace_back(std::move(follower), outcome);
+    // Allocates nothing, since a follower that was dropped would wait for ever.
+    static void add(std::list<Follower>& reached, const std::exception_ptr& outcome) {
+      for (Follower& each : reached) each.outcome = outcome;
+      active_->due_.splice(active_->due_.end(), reached);
     }
 
    private:
     static inline thread_local Followers* active_ = nullptr;
     bool outermost_;
-    std::vector<std::pair<Callback, std::exception_ptr>> due_;
+    std::list<Follower> due_;
   };
 
   std::shared_ptr<AsyncTask> make_task(const Membership& membership, std::span<const Call> calls) {
@@ -238,10 +249,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
         item.membership->context.progress.wake_drivers();
         error = item.task->error();
       } else if (item.other) {
-        const auto resume = [self = shared_from_this(), number](const std::exception_ptr& outcome) {
-          self->finish(number, outcome);
-        };
-        if (item.other->call_at(item.point, resume, error)) return false;
+        if (item.other->follow(item.point, {shared_from_this(), number}, error)) return false;
       }
     } catch (...) {
       error = std::current_exception();
@@ -269,9 +277,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
     }
     // If not, the next `add` finds the queue idle, and starts it.
     const bool has_more = ended_ < end();
-    if (auto followers = followers_.extract(number)) {
-      for (Callback& follower : followers.mapped()) Followers::add(std::move(follower), error_);
-    }
+    if (auto reached = followers_.extract(number)) Followers::add(reached.mapped(), error_);
     changed_.notify_all();
     lock.unlock();
     finished = {};
@@ -280,10 +286,10 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
   }
 
   // False, with the point's error, if it has been reached.
-  bool call_at(std::uint64_t point, Callback callback, std::exception_ptr& error) {
+  bool follow(std::uint64_t point, Follower follower, std::exception_ptr& error) {
     const std::lock_guard lock(mutex_);
     if (ended_ < point) {
-      followers_[point].push_back(std::move(callback));
+      followers_[point].push_back(std::move(follower));
     } else if (failed_at_ <= point) {
       error = error_;
     }
@@ -301,7 +307,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
   bool is_pending_;
   std::exception_ptr error_;
   std::uint64_t failed_at_ = 0;
-  std::map<std::uint64_t, std::vector<Callback>> followers_;
+  std::map<std::uint64_t, std::list<Follower>> followers_;
 };
 
 }  // namespace detail

@@ -40,7 +40,7 @@ void run_completion(const std::function<void(std::exception_ptr)>& callback,
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const std::exception& exception) {
-    warn(fmt::format("a completion callback threw: {}", exception.what()));
+    warn("a completion callback threw: ", exception.what());
   } catch (...) {
     warn("a completion callback threw.");
   }

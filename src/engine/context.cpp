@@ -1,11 +1,15 @@
 #include "engine/context.hpp"
 
+#include <fmt/core.h>
+
 #include <vector>
 
 namespace shoal::detail {
 
 Context::Context(std::shared_ptr<Segment> segment, int rank, int threads)
-    : kernels(best_kernels()),
+    // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it is thrown later
+    : out_of_memory(ErrorCode::system, fmt::format("rank {} of the job ran out of memory.", rank)),
+      kernels(best_kernels()),
       station(std::move(segment), rank),
       progress(station.segment().record(rank).doorbell),
       crew(kernels, threads) {

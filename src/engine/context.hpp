@@ -42,6 +42,7 @@ class Context {
   Planner& planner(std::span<const int> members, int rank, const Settings& settings);
 
   const ForkCheck fork;
+  const Error out_of_memory;  // For when there is none left to say more.
   const Kernels& kernels;
   Station station;
   Progress progress;

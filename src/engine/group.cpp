@@ -29,8 +29,8 @@ class Group::Turn {
   ~Turn() {
     Progress& progress = group_.context_->progress;
     group_.mailbox_.wake_peers();
+    if (!was_listed_ && group_.busy()) group_.enlist(endings);
     const bool listed = group_.listed_ = group_.busy();
-    if (listed && !was_listed_) progress.add(group_.shared_from_this());
     if (was_listed_ && !listed) progress.remove(group_);
     group_.token_.release();
     // A call that began and ended in this turn concerns no other thread.
@@ -231,7 +231,13 @@ Diagnosis Group::diagnosis() {
   return Diagnosis(mailbox_, transfers_->first_pending());
 }
 
-void Group::fail(const std::exception_ptr& thrown, Endings& endings) {
+void Group::enlist(Endings& endings) try {
+  context_->progress.add(shared_from_this());
+} catch (const std::bad_alloc&) {
+  fail(context_->out_of_memory, endings);
+}
+
+void Group::fail(const std::exception_ptr& thrown, Endings& endings) try {
   const NoCancellation no_cancellation;
   const Diagnosis diagnosis = this->diagnosis();
   const auto own = [&](ErrorCode code, const char* what) {
@@ -251,6 +257,8 @@ void Group::fail(const std::exception_ptr& thrown, Endings& endings) {
   } catch (const std::exception&) {
     fail(own(ErrorCode::system, "it ran out of memory."), endings);
   }
+} catch (const std::bad_alloc&) {
+  fail(context_->out_of_memory, endings);
 }
 
 void Group::fail(const Error& error, Endings& endings) {
@@ -271,11 +279,13 @@ void Group::abort(std::string_view reason) {
   abort(reason, turn.endings);
 }
 
-void Group::abort(std::string_view reason, Endings& endings) {
+void Group::abort(std::string_view reason, Endings& endings) try {
   const Diagnosis diagnosis = this->diagnosis();
   fail(diagnosis.error(ErrorCode::aborted, fmt::format("{} aborted the communicator{}",
                                                        diagnosis.name_of(mailbox_.rank()), reason)),
        endings);
+} catch (const std::bad_alloc&) {
+  fail(context_->out_of_memory, endings);
 }
 
 std::exception_ptr Group::error() {

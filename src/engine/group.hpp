@@ -62,9 +62,12 @@ class Group : public std::enable_shared_from_this<Group> {
   void submit(std::span<Request> requests, Allowance allowance, Endings& endings);
   void advance(Allowance allowance, Endings& endings);
   void advance_collectives(Patience& patience, Endings& endings);
+  // These do not throw even without memory, since unfinished calls point into callers' stacks.
+  void enlist(Endings& endings);
   void fail(const std::exception_ptr& thrown, Endings& endings);
   void fail(const Error& error, Endings& endings);
   void abort(std::string_view reason, Endings& endings);
+
   void warn_of_unseen_mismatch();
 
   std::shared_ptr<Context> context_;

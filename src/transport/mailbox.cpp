@@ -17,8 +17,9 @@ Mailbox::Mailbox(Station& station, Exchange* exchange, int network, std::uint64_
     const bool here = exchange == nullptr || segment().is_here(member);
     peers_.push_back({here ? &record.doorbell : nullptr, nullptr, member, false});
     within_process_ &= !here || record.process == segment().record(station.rank()).process;
-    if (!here) exchange_ = exchange;
+    if (!here) remote_.push_back(member);
   }
+  if (!remote_.empty()) exchange_ = exchange;
   holdings_ = station.open(id, members, rank, name);
   if (exchange_ != nullptr) exchange_->open(post());
 }
@@ -47,13 +48,7 @@ void Mailbox::fail(const Error& error) {
   own.has_failed = true;
   // Pairs with `Borrowing`: a reader sees the failure, or we see the reader.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (exchange_ != nullptr) {
-    std::vector<int> remote;
-    for (int rank = 0; rank < size(); ++rank) {
-      if (is_remote(rank)) remote.push_back(world_rank(rank));
-    }
-    exchange_->announce(own, remote);
-  }
+  if (exchange_ != nullptr) exchange_->announce(own, remote_);
   if (!within_process_) return;
   for (int rank = 0; rank < size(); ++rank) {
     const Post* theirs = post_of(rank);

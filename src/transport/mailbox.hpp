@@ -88,6 +88,7 @@ class Mailbox {
   int rank_;
   bool within_process_ = true;
   std::vector<Peer> peers_;
+  std::vector<int> remote_;  // As ranks of the job.
   std::vector<int> alerted_;
   std::size_t alerted_count_ = 0;
   Holdings holdings_;

@@ -67,7 +67,7 @@ Arena::Block Arena::allocate_small(std::size_t bytes) {
   return block;
 }
 
-void Arena::free(Block block) {
+void Arena::free(Block block) try {
   Class& own = class_of(block.bytes);
   if (block.bytes < page_bytes) {
     own.kept.push_back(block);
@@ -78,6 +78,8 @@ void Arena::free(Block block) {
     region_.discard(block.offset, block.bytes);
     own.empty.push_back(block.offset);
   }
+} catch (const std::bad_alloc&) {
+  // Destructors call this, so the block is given up instead.
 }
 
 }  // namespace shoal::detail
