@@ -110,7 +110,7 @@ CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
   add_number(command, "--hosts", options.hosts, 1, most_ranks,
              "Share the ranks out among this many hosts, in equal blocks (1)");
   add_size(command, "--bytes,-b", options.bytes, "The larger of a rank's two buffers, as 64K");
-  add_text(command, "-d,--datatype,--type", "TYPE", options.type, "The element type (float32)");
+  add_text(command, "-d,--datatype", "TYPE", options.type, "The element type (float32)");
   add_number(command, "--root", options.root, 0, most_ranks - 1, "The root, if there is one (0)");
   add_number(command, "--rank", options.rank, 0, most_ranks - 1, "Whose steps to list (0)");
   add_text(command, "--rank-table", "FILE", options.rank_table, "Where the ranks are (one host)");
@@ -131,7 +131,7 @@ CLI::App* add_layout(CLI::App& app, LayoutOptions& options) {
       ->type_name("");
   add_text(command, "-m,--mesh", "MESH", options.mesh, "The axes and their sizes, as dp=2,tp=4");
   add_text(command, "--policy", "NAME", options.policy, "strict, merge or auto (auto)");
-  add_text(command, "-d,--datatype,--dtype", "TYPE", options.type, "The element type (float32)");
+  add_text(command, "-d,--datatype", "TYPE", options.type, "The element type (float32)");
   const auto store_to = [&options](const std::string& text) { options.to = text; };
   command.add_option_function<std::string>("--to", store_to, "Where redistribute is to end")
       ->type_name("LAYOUT");

@@ -4,6 +4,7 @@
 #include "errors.hpp"
 #include "explain/report.hpp"
 #include "shoal/rank_table.hpp"
+#include "words.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -15,7 +16,7 @@ void share_out_ranks(const ExplainOptions& options, ExplainRequest& request) {
     refuse(
         "--hosts: {} cannot be shared equally among {} hosts. For unequal hosts, give a "
         "--rank-table.",
-        counted(options.ranks, "rank", "ranks"), options.hosts);
+        counted(options.ranks, "rank"), options.hosts);
   }
   for (int host = 0; host < options.hosts; ++host) {
     request.hosts.insert(request.hosts.end(), options.ranks / options.hosts, host);
@@ -29,7 +30,7 @@ void read_ranks(const ExplainOptions& options, ExplainRequest& request) {
   request.ranks = static_cast<int>(table.ranks.size());
   if (options.ranks != 0 && options.ranks != request.ranks) {
     refuse("--ranks is {}, but {} has {}. Give only one of the two.", options.ranks,
-           options.rank_table, counted(table.ranks.size(), "rank", "ranks"));
+           options.rank_table, counted(table.ranks.size(), "rank"));
   }
   for (const RankTable::Rank& rank : table.ranks) request.hosts.push_back(rank.host);
 }

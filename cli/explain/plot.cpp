@@ -8,6 +8,7 @@
 
 #include "explain/report.hpp"
 #include "sizes.hpp"
+#include "words.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -131,10 +132,10 @@ class Drawing {
     const Candidate& chosen = explanation_.chosen();
     text(margin, y_, answer_.call() + ": " + chosen.algorithm,
          R"(font-size="19" font-weight="bold")");
-    std::string summary = counted(chosen.rounds, "round", "rounds");
+    std::string summary = counted(chosen.rounds, "round");
     if (answer_.has_data()) {
       summary +=
-          fmt::format(" over {} of {}", counted(chosen.slices, "slice", "slices"),
+          fmt::format(" over {} of {}", counted(chosen.slices, "slice"),
                       format_size(static_cast<double>(answer_.request.bytes) / chosen.slices));
     }
     if (explanation_.lanes.size() > 1) {

@@ -6,6 +6,7 @@
 #include <iterator>
 
 #include "sizes.hpp"
+#include "words.hpp"
 
 namespace shoal::cli {
 
@@ -21,7 +22,7 @@ std::string Answer::call() const {
     text += fmt::format(" of {} ({})", format_size(static_cast<double>(request.bytes)),
                         to_string(request.type));
   }
-  text += " on " + counted(request.ranks, "rank", "ranks");
+  text += " on " + counted(request.ranks, "rank");
   if (spans_hosts()) text += fmt::format(" in {} hosts", explanation.hosts);
   return has_root() ? fmt::format("{}, root {}", text, request.root) : text;
 }
@@ -54,16 +55,12 @@ std::string format_duration(double seconds) {
   return value < 0.5 ? "0" : fmt::format("{:.3g} {}", value, units[unit]);
 }
 
-std::string counted(std::size_t count, const char* one, const char* many) {
-  return fmt::format("{} {}", count, count == 1 ? one : many);
-}
-
 std::string message_sizes(const Explanation::Round& round) {
   if (round.messages.empty()) return "";
   const auto [least, most] =
       std::minmax_element(round.messages.begin(), round.messages.end(),
                           [](const auto& a, const auto& b) { return a.slices < b.slices; });
-  if (least->slices == most->slices) return counted(most->slices, "slice", "slices");
+  if (least->slices == most->slices) return counted(most->slices, "slice");
   return fmt::format("{}-{} slices", least->slices, most->slices);
 }
 

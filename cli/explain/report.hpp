@@ -35,8 +35,6 @@ std::string draw_explanation(const Answer& answer);
 
 // As "340 ns" or "1.25 ms".
 std::string format_duration(double seconds);
-// As "1 rank" or "8 ranks".
-std::string counted(std::size_t count, const char* one, const char* many);
 // As "1 slice" or "1-2 slices", for the messages of a round. Empty if it has none.
 std::string message_sizes(const Explanation::Round& round);
 const char* name_of(Explanation::Place place);

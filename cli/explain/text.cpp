@@ -4,6 +4,7 @@
 
 #include "explain/report.hpp"
 #include "sizes.hpp"
+#include "words.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -99,9 +100,9 @@ void print_choice(const Answer& answer) {
   fmt::print("\nChoice: {}, {}.\n", chosen.algorithm, reason_for_choice(answer.explanation));
   if (!answer.has_data()) return;
   fmt::print("The data is {} of {}. A pass takes {}, over a chunk of each slice.\n",
-             counted(chosen.slices, "slice", "slices"),
+             counted(chosen.slices, "slice"),
              format_size(static_cast<double>(answer.request.bytes) / chosen.slices),
-             counted(chosen.rounds, "round", "rounds"));
+             counted(chosen.rounds, "round"));
 }
 
 std::string receivers(const Explanation::Round& round, int sender, int ranks) {

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "errors.hpp"
+#include "words.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -112,18 +113,8 @@ void pin_to(const Cpus& cpus) {
   if (sched_setaffinity(0, bytes, mask.data()) != 0) {
     const char* reason = std::strerror(errno);
     fmt::print(stderr, "shoal: a rank runs unpinned, since CPUs {} were refused: {}.\n",
-               format_cpus(cpus), reason);
+               as_runs(cpus), reason);
   }
-}
-
-std::string format_cpus(const Cpus& cpus) {
-  std::string text;
-  for (std::size_t first = 0, last = 0; first < cpus.size(); first = ++last) {
-    while (last + 1 < cpus.size() && cpus[last + 1] == cpus[last] + 1) ++last;
-    text += fmt::format("{}{}", first == 0 ? "" : ",", cpus[first]);
-    if (last > first) text += fmt::format("-{}", cpus[last]);
-  }
-  return text;
 }
 
 }  // namespace shoal::cli

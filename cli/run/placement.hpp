@@ -1,7 +1,6 @@
 // Which CPUs each rank gets.
 #pragma once
 
-#include <string>
 #include <vector>
 
 namespace shoal::cli {
@@ -18,8 +17,5 @@ std::vector<Cpus> place_ranks(int ranks);
 
 // Binds the calling thread, or warns that it cannot.
 void pin_to(const Cpus& cpus);
-
-// As taskset writes them: "0-3,8".
-std::string format_cpus(const Cpus& cpus);
 
 }  // namespace shoal::cli

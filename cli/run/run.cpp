@@ -9,6 +9,7 @@
 #include "run/failures.hpp"
 #include "run/placement.hpp"
 #include "run/supervisor.hpp"
+#include "words.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -60,7 +61,7 @@ int run(const RunOptions& options) {
   if (options.dry_run) {
     for (int rank = 0; rank < options.ranks; ++rank) {
       fmt::print("rank {}: {}\n", rank,
-                 options.pin ? "CPUs " + format_cpus(launch.cpus[rank]) : "not pinned");
+                 options.pin ? "CPUs " + as_runs(launch.cpus[rank]) : "not pinned");
     }
     return 0;
   }

@@ -7,6 +7,7 @@
 
 #include "commands.hpp"
 #include "shoal/rank_table.hpp"
+#include "words.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -18,23 +19,6 @@ void print_json(const RankTable& table) {
                table.ranks[rank].host, table.ranks[rank].device);
   }
   fmt::print("\n]}}\n");
-}
-
-// As in "0-3,8,5", in the order given.
-std::string as_runs(const std::vector<int>& numbers) {
-  std::string text;
-  for (std::size_t first = 0; first < numbers.size();) {
-    std::size_t last = first;
-    while (last + 1 < numbers.size() && numbers[last + 1] - 1 == numbers[last]) ++last;
-    text += fmt::format("{}{}", first == 0 ? "" : ",", numbers[first]);
-    if (last > first) text += fmt::format("-{}", numbers[last]);
-    first = last + 1;
-  }
-  return text;
-}
-
-std::string counted(std::size_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 constexpr std::size_t columns = 7;

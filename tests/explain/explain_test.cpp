@@ -77,7 +77,7 @@ TEST(Explain, ShowsTheSelectorsCandidatesAndChoice) {
                                                        {"reduce_scatter", 1, 64, "int8"},
                                                        {"broadcast", 33, 1 << 24, "float32"}}) {
     const Json answer = json(std::string(collective) + " --ranks " + to_string(ranks) +
-                             " --bytes " + to_string(bytes) + " --type " + type);
+                             " --bytes " + to_string(bytes) + " -d " + type);
     auto candidates =
         detail::Selector(parse_collective(collective), detail::Topology::one_host(ranks))
             .candidates(detail::size_class(bytes), is_float(parse_data_type(type)), {});
@@ -113,7 +113,7 @@ TEST(Explain, HonoursTheSettingsAndSaysWhenForcingHasNoEffect) {
   const std::string both = "SHOAL_ALGORITHM=ring SHOAL_REPRODUCIBLE=1";
   EXPECT_THAT(text(call, both), AllOf(HasSubstr("Choice: mesh"),
                                       HasSubstr("Forcing ring has no effect: SHOAL_REPRODUCIBLE")));
-  EXPECT_EQ(json(call + " --type int32", both)["choice"], "ring");
+  EXPECT_EQ(json(call + " -d int32", both)["choice"], "ring");
   EXPECT_THAT(text("gather --ranks 8 --bytes 1M --algorithm rhd"),
               HasSubstr("Forcing rhd has no effect: it has no schedule for this call."));
 }
@@ -374,7 +374,7 @@ TEST(Explain, RefusesBadInputAndNamesTheCause) {
   expect_refusal(run("reduce --ranks 65537"), "65536");
   expect_refusal(run("reduce --ranks 4 --root 4"), "root 4 does not exist: the ranks are 0 to 3");
   expect_refusal(run("reduce --ranks 4 --rank 9"), "rank 9 does not exist");
-  expect_refusal(run("reduce --ranks 4 --type half"), "\"half\" is not a valid data type");
+  expect_refusal(run("reduce --ranks 4 -d half"), "\"half\" is not a valid data type");
   expect_refusal(run("reduce --ranks 4 --algorithm tree"), "\"tree\" is not a valid algorithm");
   expect_refusal(run("reduce --ranks 4", "SHOAL_ALGORITHM=tree"), "SHOAL_ALGORITHM");
   const Folder folder;
