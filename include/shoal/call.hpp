@@ -35,8 +35,8 @@ struct Call {
   int* source = nullptr;
   Parts in_parts{};
   Parts out_parts{};
-  const Fusion* fusion =
-      nullptr;  ///< Like the parts, it may be reused as soon as the call returns.
+  /// Like the parts, it may be reused as soon as the call returns.
+  const Fusion* fusion = nullptr;
 };
 
 /// Every rank of a communicator makes the same collectives in the same order, with the same type,
@@ -100,13 +100,13 @@ class Calls {
                    .out_parts = out_parts});
   }
 
-  /// Completes when `data` may be reused, which for a large message takes the matching `recv`.
+  /// Completes when `data` may be reused, which over 64 KiB may take the matching `recv`.
   /// Messages with one source, destination and tag arrive in order, apart from the collectives.
   auto send(Input data, int to, int tag = 0) const {
     return submit({.collective = Collective::send, .in = data, .peer = to, .tag = tag});
   }
   /// The type and count must be the sender's. `from` may be `any_source`; `*source` gets the
-  /// sender.
+  /// sender, and so must live as long as `data`.
   auto recv(Output data, int from, int tag = 0, int* source = nullptr) const {
     return submit(
         {.collective = Collective::recv, .out = data, .peer = from, .tag = tag, .source = source});
@@ -163,7 +163,8 @@ class Calls {
   }
 };
 
-/// Sends and receives that start together, so that none can block another.
+/// Sends and receives that start together, so that none can block another. It only lists them, and
+/// may be run many times. Their buffers must outlive each run; the batch itself need not.
 class Batch {
  public:
   Batch& send(Input data, int to, int tag = 0) {

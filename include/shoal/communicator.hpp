@@ -36,13 +36,14 @@ struct Options {
   std::vector<Choice> choices{};
   /// As `SHOAL_REPRODUCIBLE`. All ranks must agree.
   std::optional<bool> reproducible{};
-  /// How long `init` may take, if not `timeout`.
+  /// How long a job's start may take, if not `timeout`.
   std::optional<std::chrono::duration<double>> start_timeout{};
   /// As `SHOAL_SOCKET_IFNAME`. Only a job's start uses it.
   std::string interfaces{};
 };
 
-/// The calls of a communicator in the form that returns a `Handle` and never waits for a peer.
+/// The calls of a communicator in the form that returns a `Handle` and never waits for a peer. Any
+/// thread may use them. Buffers must live until the call has ended, even if its handle goes first.
 class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
  public:
   Handle run(const Call& call) const;
@@ -63,8 +64,9 @@ class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
 /// A bad argument throws before anything is sent, and changes nothing. Any other error fails the
 /// communicator for good: its later calls throw the same error, and its peers' calls fail too.
 ///
-/// Destroying the last copy never waits for a peer. What the rank has sent still arrives, and its
-/// unfinished asynchronous calls are aborted unless a `Handle` is still held.
+/// Destroying the last copy never waits for a peer's call. What the rank has sent still arrives:
+/// the last communicator of a job waits, up to 10 s, for that to reach other hosts. Unfinished
+/// asynchronous calls are aborted, unless a `Handle` or a stream still holds the communicator.
 class SHOAL_API Communicator : public Calls<Communicator> {
  public:
   explicit Communicator(std::shared_ptr<detail::Membership> membership)
@@ -84,16 +86,20 @@ class SHOAL_API Communicator : public Calls<Communicator> {
   /// The group of `ranks`, numbered in that order. Only its members call, and none waits.
   /// Groups with the same ranks, name and id are matched in the order of their creation.
   Communicator subgroup(const std::vector<int>& ranks, const Options& options = {}) const;
-  /// A collective: ranks with one colour form a group, ordered by key and then by rank.
+  /// A blocking collective: ranks with one colour form a group, ordered by key and then by rank.
   /// A negative colour joins none.
   std::optional<Communicator> split(int colour, int key = 0, const Options& options = {}) const;
   /// Aborts this communicator and returns one of the ranks that have neither died nor left the
-  /// job, in the same order. All of those must call. If another dies meanwhile, call again.
+  /// job, in the same order. Blocks until all of those have called. If another dies meanwhile it
+  /// throws, and may be called again.
   Communicator shrink() const;
+
+  // The rest never wait for a peer.
 
   /// For this rank's unfinished and later calls. New groups still inherit the first timeout.
   void set_timeout(std::chrono::duration<double> timeout) const;
-  /// Keeps large calls to fewer threads than `SHOAL_THREADS` allows, in all this rank's groups.
+  /// Keeps large calls to fewer threads than `SHOAL_THREADS` allows, in all the groups that this
+  /// rank has in the job. At least 1.
   void set_thread_limit(int threads) const;
   /// Fails the communicator without the peers' help. On return, no call uses its buffers any more.
   void abort() const;

@@ -116,8 +116,8 @@ struct Explanation {
 };
 
 /// Makes the choice that a communicator would, under this process's SHOAL_ALGORITHM,
-/// SHOAL_REPRODUCIBLE and SHOAL_BANDWIDTH. Any thread may call it. Time and memory grow linearly
-/// with the ranks. A bad request throws an `Error` with the code `invalid_argument`.
+/// SHOAL_REPRODUCIBLE, SHOAL_COSTS and SHOAL_BANDWIDTH. Any thread may call it. Time and memory
+/// grow linearly with the ranks. A bad request throws an `Error` with the code `invalid_argument`.
 SHOAL_API Explanation explain(const ExplainRequest& request);
 
 }  // namespace shoal

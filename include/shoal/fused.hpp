@@ -10,7 +10,7 @@
 namespace shoal {
 
 /// One rank's product `left x right + bias`, of float16, bfloat16 or float32. It is summed in
-/// float32 and rounded once. Matrices are row-major, with no gaps.
+/// float32 and rounded once. Matrices are row-major, with no gaps, and aligned to their elements.
 struct Matmul {
   Input left;   ///< `rows` x `inner`.
   Input right;  ///< `inner` x `columns`, or if transposed `columns` x `inner`.
@@ -22,6 +22,7 @@ struct Matmul {
 };
 
 /// Whether oneDNN can be loaded. Without it, the calls that take a `Matmul` throw `unsupported`.
+/// Any thread may ask.
 SHOAL_API bool has_matmul();
 
 /// What a fused `Call` does besides its collective. `Call::in` is this rank's contribution, and

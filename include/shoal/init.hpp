@@ -1,4 +1,5 @@
-// The ways to start a job. Each blocks until all ranks have joined, or throws at the timeout.
+// The ways to start a job. Each blocks until all ranks have joined, or throws at the timeout. Any
+// thread may call them, and none keeps its arguments after it has returned.
 #pragma once
 
 #include <array>
@@ -25,6 +26,7 @@ SHOAL_API std::vector<Communicator> init_all(int size, const Options& options = 
 struct RootInfo {
   std::array<std::byte, 512> bytes;
 };
+/// Does not wait. In a job that spans hosts, the process that calls it must hold one of the ranks.
 SHOAL_API RootInfo make_root_info(const Options& options = {});
 SHOAL_API Communicator init(const RootInfo& root, int rank, int size, const Options& options = {});
 

@@ -29,9 +29,11 @@ class SHOAL_API Event {
   /// Streams that then wait for each other in a ring fail when somebody waits for them.
   void resolve(const Event& other) const;
 
-  /// Whether all that came before it has ended. These three throw the stream's error, if any.
+  /// Whether all that came before it has ended. Never waits. Throws the stream's error, if any.
   bool test() const;
+  /// Blocks until then, and throws likewise. No timeout covers a pending event.
   void wait() const;
+  /// As `wait`, but returns false after `limit`.
   bool wait_for(std::chrono::duration<double> limit) const;
 
  private:
@@ -58,9 +60,9 @@ class SHOAL_API Stream {
   void then(std::function<void()> function) const;
   /// Marks the present end of the stream.
   Event record() const;
-  /// Holds back later items until `event` has been reached.
+  /// Holds back later items until `event` has been reached. It does not block the caller.
   void wait(const Event& event) const;
-  /// Blocks until all that has been added has ended.
+  /// Blocks until all that has been added has ended. Throws the stream's error, if any.
   void synchronize() const { record().wait(); }
   /// Fails the stream, unless it is idle, without the peers' help. It aborts the communicators of
   /// its unfinished calls, and stops waiting for events.
@@ -71,6 +73,8 @@ class SHOAL_API Stream {
   std::shared_ptr<detail::StreamQueue> queue_;
 };
 
+/// The calls of a communicator in the form that adds them to a stream, and never waits for a peer.
+/// Buffers must live until the stream has passed the call.
 class SHOAL_API StreamCalls : public Calls<StreamCalls> {
  public:
   void run(const Call& call) const;

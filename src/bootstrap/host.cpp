@@ -236,8 +236,7 @@ class Host {
     }
     fail(ErrorCode::timeout,
          "init: timed out after {} s: {} {} of {} never joined. Every rank needs the same token, "
-         "and a "
-         "way to this host.",
+         "and a way to this host.",
          seconds, missing.size() == 1 ? "rank" : "ranks", ranges_of(missing), meeting_.size);
   }
 

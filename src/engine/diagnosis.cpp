@@ -157,7 +157,7 @@ Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Sign
     const auto algorithms = algorithms_for(ours.collective());
     cause = fmt::format(
         "{} uses the {} algorithm, but {} uses {}. Every rank must have the same "
-        "SHOAL_ALGORITHM, SHOAL_REPRODUCIBLE and options.",
+        "SHOAL_ALGORITHM, SHOAL_REPRODUCIBLE, SHOAL_COSTS and options.",
         name_of(peer), algorithms[theirs.algorithm()].name(), name_of(rank),
         algorithms[ours.algorithm()].name());
   }
