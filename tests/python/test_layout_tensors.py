@@ -247,6 +247,22 @@ def test_replicas_draw_the_same_random_numbers():
         dist.all_gather(replicas, drawn.full())
         assert all(torch.equal(each, replicas[0]) for each in replicas)
         assert not torch.equal(*replicas[0])
+    rows, *_ = torch.svd_lowrank(x + numbers(2, 100), q=1, niter=0)
+    dist.all_gather(replicas := [torch.empty(2, 1) for _ in range(4)], rows.full())
+    assert all(torch.equal(each, replicas[0]) for each in replicas)
+
+
+@on_ranks(4)
+def test_attention_drops_the_same_weights_for_all_shards_of_the_values():
+    torch.manual_seed(dist.get_rank())
+    mesh, alike = mesh_of((2, 2)), numbers(6, 4).expand(2, 6, 4)
+    query = distribute(alike, mesh.layout("a", None, None))
+    for columns in ("b", None):
+        value = distribute(numbers(6, 1).expand(2, 6, 3), mesh.layout("a", None, columns))
+        heard = functional.scaled_dot_product_attention(query, query, value, dropout_p=0.5).full()
+        dist.broadcast(first := heard[..., :1].clone(), 0)
+        assert_close(heard, first.expand(2, 6, 3))
+        assert not torch.equal(*heard)
 
 
 def network():

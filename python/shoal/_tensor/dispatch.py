@@ -33,7 +33,8 @@ _VALUES = {"real", "imag", "H", "mH"}
 _RESHAPING = re.compile(r"(as_strided|resize|resize_as|set|(un)?squeeze|swap\w+|t|transpose)_")
 _RANDOM = re.compile(
     r"rand|dropout|normal_?$|uniform|bernoulli|binomial|multinomial|poisson|exponential|cauchy"
-    r"|geometric|gumbel|rrelu|dirichlet|standard_gamma|attention|fractional|^(lstm|gru|rnn_\w+)$"
+    r"|geometric|gumbel|rrelu|dirichlet|standard_gamma|attention|fractional|lowrank|lobpcg"
+    r"|^(lstm|gru|rnn_\w+)$"
 )
 _warned: set[str] = set()
 
@@ -176,7 +177,7 @@ def _gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> A
     args, kwargs = tree_map_only(DistTensor, lambda each: wholes[id(each)], (args, kwargs))
     with contextlib.ExitStack() as stack:
         if _RANDOM.search(name):
-            stack.enter_context(agreed_randomness(spec.whole, next(iter(wholes.values())).device))
+            stack.enter_context(agreed_randomness(next(iter(wholes.values())).device, spec.whole))
         results = func(*args, **kwargs)
     for each in written:
         if wholes[id(each)] is not each._local:
@@ -200,8 +201,10 @@ def _gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> A
 
 
 @contextlib.contextmanager
-def agreed_randomness(spec: Spec, device: torch.device) -> Iterator[None]:
-    """Replicas draw the same numbers and shards different ones, however the ranks were seeded."""
+def agreed_randomness(device: torch.device, *specs: Spec) -> Iterator[None]:
+    """Two ranks draw the same numbers just if they hold the same shards of all these tensors,
+    however they were seeded."""
+    spec, axes = specs[0], sorted({axis for each in specs for axis in each.sharded_axes})
     seed = torch.randint(1 << 62, (1,), device="cpu").to(device)
     wire.all_reduce(seed, "max", tuple(sorted(spec.mesh.ranks)))
     generator = (
@@ -210,7 +213,7 @@ def agreed_randomness(spec: Spec, device: torch.device) -> Iterator[None]:
         else torch.get_device_module(device).default_generators[device.index]
     )
     state = generator.get_state()
-    generator.manual_seed(int(seed) + spec.group(spec.sharded_axes).index(spec.rank))
+    generator.manual_seed(int(seed) + spec.group(axes).index(spec.rank))
     try:
         yield
     finally:

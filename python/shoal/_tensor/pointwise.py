@@ -213,7 +213,7 @@ def _like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> DistT
 def _random_like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("generator"):
         return NotImplemented
-    with agreed_randomness(input._spec, input.device):
+    with agreed_randomness(input.device, input._spec):
         return _like(func, input, *args, **kwargs)
 
 
@@ -222,7 +222,7 @@ def _random_fill(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     tensor = _tensors(args, kwargs)[0]
     if kwargs.get("generator") or tensor._spec.partial_axes:
         return NotImplemented
-    with agreed_randomness(tensor._spec, tensor.device):
+    with agreed_randomness(tensor.device, tensor._spec):
         return _in_place("pointwise", func, *args, **kwargs)
 
 
@@ -233,6 +233,6 @@ def _dropout(
     if not training or p == 0:
         return input
     settled = settle(input)
-    with agreed_randomness(settled._spec, input.device):
+    with agreed_randomness(input.device, settled._spec):
         result = wrap(func(local_of(settled), p), settled._spec)
     return input.copy_(result) if inplace else result

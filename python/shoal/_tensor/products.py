@@ -1,13 +1,15 @@
 """Matrix products, embeddings and attention."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shoal._tensor.calls import padded, prepare, prepare_arithmetic
+from shoal._tensor.calls import Call, padded, prepare, prepare_arithmetic
 from shoal._tensor.dispatch import Function, agreed_randomness, handles
 from shoal._tensor.spec import check_indices, local_indices
 from shoal._tensor.tensor import DistTensor, wrap
@@ -58,6 +60,18 @@ def _embedding(
     return wrap(found.masked_fill((index < 0).unsqueeze(-1), 0), call.output)
 
 
+@contextlib.contextmanager
+def _dropping_alike(call: Call, device: torch.device) -> Iterator[None]:
+    """Dropout falls on the attention's weights, which are one for all shards of the values."""
+    query, key, value, *mask = call.inputs
+    weights = query, key, *mask
+    shared = set(value.sharded_axes).difference(*(each.sharded_axes for each in weights))
+    # torch chooses a kernel by the local shapes, and each kernel draws in its own way.
+    kernels = sdpa_kernel(SDPBackend.MATH) if shared else contextlib.nullcontext()
+    with kernels, agreed_randomness(device, *weights):
+        yield
+
+
 @handles("scaled_dot_product_attention")
 def _attention(
     func: Function,
@@ -76,7 +90,7 @@ def _attention(
     call, parts = prepare("scaled_dot_product_attention", tensors, **flags)
     with contextlib.ExitStack() as stack:
         if dropout_p:
-            stack.enter_context(agreed_randomness(call.output, parts[0].device))
+            stack.enter_context(_dropping_alike(call, parts[0].device))
         if 0 not in call.output.local_shape:
             return wrap(func(*parts, dropout_p=dropout_p, scale=scale, **flags), call.output)
     # torch's kernels fail without heads, or leave the inputs out of the graph.
