@@ -48,6 +48,20 @@ def test_a_call_completes_with_nobody_waiting():
 
 
 @on_ranks(2)
+def test_a_future_that_cannot_be_completed_does_not_end_the_process():
+    def start():
+        data = torch.ones(3)
+        future = dist.all_reduce(data, async_op=True).get_future()
+        if dist.get_rank() == 0:
+            future.set_result([])
+        return weakref.ref(data.untyped_storage())
+
+    storage = late_on_rank_1("spoilt", start)
+    eventually(lambda: storage() is None)
+    assert dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()[0].item() == 2
+
+
+@on_ranks(2)
 def test_a_barrier_finishes_all_earlier_collectives():
     for is_async in (False, True):
         data = noise(dist.get_rank(), 5, 4).t()

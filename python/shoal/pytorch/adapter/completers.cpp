@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <condition_variable>
+#include <cstdio>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -23,6 +24,15 @@ struct Pool {
   int running = 0;
   bool is_closed = false;
 };
+
+// Nobody is there to catch what a future or its callback throws.
+void run(const std::function<void()>& task) {
+  try {
+    task();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "shoal warn: completing a future failed: %s\n", error.what());
+  }
+}
 
 void Pool::summon() {
   if (spare_threads > 0) return has_tasks.notify_one();
@@ -45,7 +55,7 @@ void Pool::serve() {
     ++running;
     if (!tasks.empty()) summon();
     lock.unlock();
-    task();
+    run(task);
     task = nullptr;
     lock.lock();
     if (--running == 0) is_idle.notify_all();

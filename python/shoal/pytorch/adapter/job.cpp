@@ -10,8 +10,14 @@ namespace shoal::pytorch {
 void complete(Future& future, std::vector<at::Tensor> results, const std::exception_ptr& error,
               const std::optional<c10::Stream>& stream) {
   if (error) return future.setError(error);
-  const c10::OptionalStreamGuard current(stream);
-  future.markCompleted(c10::IValue(std::move(results)));
+  try {
+    const c10::OptionalStreamGuard current(stream);
+    future.markCompleted(c10::IValue(std::move(results)));
+  } catch (const std::exception&) {
+    if (future.completed()) throw;
+    // The device has failed. Whoever waits for the future must hear of it.
+    future.setError(std::current_exception());
+  }
 }
 
 Clock::time_point deadline_in(std::chrono::milliseconds limit) {

@@ -2,6 +2,8 @@
 
 #include <ATen/record_function.h>
 
+#include <system_error>
+
 #include "errors.hpp"
 
 namespace shoal::pytorch {
@@ -18,6 +20,8 @@ Work::~Work() {
     if (job_) job_->watch();
   } catch (const Error&) {
     // This is a forked child, in which nothing uses the job's buffers.
+  } catch (const std::system_error&) {
+    // No completer could start. The job's calls have ended, and it is kept for the next one.
   }
 }
 
