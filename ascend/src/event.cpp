@@ -20,6 +20,7 @@ class AclEvent {
   void record(AclStream& stream) {
     check_backend(stream);
     const std::lock_guard lock(mutex_);
+    forget_abandoned_waits();
     stream.add({}, [&](Queue& queue) { mark_ = queue.record(true); });
     if (waits_.empty()) return;
     waits_.front().gate->open(*mark_);
@@ -34,15 +35,17 @@ class AclEvent {
     if (!waits_.empty()) waits_.back().is_reset_after = true;
   }
 
-  void hold_up(AclStream& stream) {
-    check_backend(stream);
+  void hold_up(const std::shared_ptr<AclStream>& stream) {
+    check_backend(*stream);
     const std::lock_guard lock(mutex_);
-    stream.add({}, [&](Queue& queue) {
+    forget_abandoned_waits();
+    stream->add({}, [&](Queue& queue) {
       if (mark_) return queue.wait(*mark_);
       if (!is_sync_) return;
       if (waits_.empty() || waits_.back().is_reset_after) {
         waits_.push_back({backend_.make_gate(), execution_timeout()});
       }
+      waits_.back().streams.push_back(stream);
       queue.wait(waits_.back().gate->mark());
     });
   }
@@ -55,6 +58,7 @@ class AclEvent {
 
   void expire() {
     const std::lock_guard lock(mutex_);
+    forget_abandoned_waits();
     if (waits_.empty() || Clock::now() - waits_.front().began < waits_.front().limit) return;
     fail_waits({ErrorCode::timeout,
                 fmt::format("timed out after {:g} s: the stream waits for an event that nobody has "
@@ -75,11 +79,22 @@ class AclEvent {
     Seconds limit;
     Clock::time_point began = Clock::now();
     bool is_reset_after = false;
+    std::vector<std::weak_ptr<AclStream>> streams{};
   };
 
   void check_backend(const AclStream& stream) const {
     if (&stream.device->backend == &backend_) return;
     refuse(Fault::unfit, "the event and the stream were made under different SHOAL_DEVICE.");
+  }
+  // A stream that has gone must not take the record that a later one waits for.
+  void forget_abandoned_waits() {
+    std::erase_if(waits_, [](const Wait& wait) {
+      for (const auto& each : wait.streams) {
+        if (const auto stream = each.lock(); stream && !stream->is_gone()) return false;
+      }
+      wait.gate->fail({ErrorCode::aborted, "the stream was aborted."});
+      return true;
+    });
   }
   void fail_waits(const Error& error) {
     for (; !waits_.empty(); waits_.pop_front()) waits_.front().gate->fail(error);
@@ -145,7 +160,7 @@ aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream) {
 
 aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
   return acl_call(__func__,
-                  [&] { Handles<AclEvent>::get(event)->hold_up(*AclStream::get(stream)); });
+                  [&] { Handles<AclEvent>::get(event)->hold_up(AclStream::get(stream)); });
 }
 
 aclError aclrtSynchronizeEvent(aclrtEvent event) {

@@ -134,7 +134,7 @@ void AclStream::close(Clock::time_point deadline) {
 
 void AclStream::forget_finished() {
   for (const std::shared_ptr<AclStream>& stream : all()) {
-    if (!stream->closed_ || !stream->ends_within(Seconds(0))) continue;
+    if (!stream->is_gone()) continue;
     const std::lock_guard lock(stream_list().mutex);
     std::erase(stream_list().streams, stream);
   }

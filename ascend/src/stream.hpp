@@ -74,6 +74,9 @@ class AclStream {
   // Whether the program has been told of a failure, which the stream will then put behind it.
   bool is_recovering() const { return has_reported_ && !stops_on_failure_; }
 
+  // Whether it has been destroyed or closed, and no work is left.
+  bool is_gone() { return closed_ && ends_within(Seconds(0)); }
+
   // These refuse further work, and abort at once what a program has given up waiting for. The
   // first lets other work go on, and the second aborts it too at the deadline.
   void destroy();

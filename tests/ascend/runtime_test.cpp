@@ -179,6 +179,19 @@ TEST_F(Runtime, EachWaitAndResetOfASyncEventTakesARecordOfItsOwn) {
   EXPECT_EQ(cells, Ints(3, -1));
 }
 
+TEST_F(Runtime, AnAbortedStreamsWaitAndResetTakeNoRecord) {
+  ok(aclrtStreamWaitEvent(other, gate));
+  ok(aclrtResetEvent(gate, other));
+  EXPECT_TRUE(is_held_up(other));
+  ok(aclrtDestroyStream(other));
+
+  ok(aclrtStreamWaitEvent(stream, gate));
+  EXPECT_TRUE(is_held_up(stream));
+  ok(aclrtRecordEvent(gate, nullptr));
+  ok(aclrtSynchronizeStreamWithTimeout(stream, 5000));
+  EXPECT_TRUE(is_complete(gate));
+}
+
 TEST_F(Runtime, AWaitForAnEventThatNeverComesEnds) {
   unsetenv("SHOAL_TIMEOUT");
   const Variable timeout("HCCL_EXEC_TIMEOUT", "0.05");
