@@ -104,13 +104,14 @@ class RuleReader {
   }
 
   void linearity(std::optional<Reduce> op) {
+    const std::size_t earlier = rule_.linear.size();
     do {
       rule_.linear.push_back({numbers(count_of(rule_.inputs)), op});
     } while (scanner_.accept(","));
     if (!op || !scanner_.accept_word("under")) return;
     const std::optional<Reduce> other = reduction();
     if (!other || other == Reduce::avg) scanner_.expected("sum, prod, min or max");
-    rule_.linear.back().op = other;
+    for (Linearity& each : std::span(rule_.linear).subspan(earlier)) each.op = other;
   }
 
   void equation(std::string name) {

@@ -244,6 +244,9 @@ TEST(Inference, AUsersRuleIsInferredAndReplacesCachedPlans) {
     register_rule("best", "... v -> ... k, ... k   v: merge(best k)");
     EXPECT_EQ(outcome(flat, "best", {inputs[0]}, {{"k", 1}}, Policy::merge),
               "[dp, -][dp, -] all_gather");
+    register_rule("peak", "a, a -> a; linear: 0, 1 under max");
+    EXPECT_EQ(outcome(flat, "peak", {{{4}, "-; max(mp)"}, {{4}, "-"}}), "[-; max(mp)]");
+    EXPECT_TRUE(contains(outcome(flat, "peak", {{{4}, "-; sum(mp)"}, {{4}, "-"}}), {"partial"}));
     for (const char* bad : {"a b", "a -> a; b: sum", "a -> ; a: add", "(a -> a",
                             "a -> a; linear: 1", "... ... -> ..."}) {
       EXPECT_TRUE(throws([&] { register_rule("bad", bad); }, ErrorCode::invalid_argument, {"rule"}))
