@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from shoal._tensor import DistTensor as DistTensor
     from shoal._tensor import distribute as distribute
 
-__all__ = ["PREFIX", "Layout", "LayoutError", "Mesh", "Plan", "infer", "policy", "register_rule"]
+# Those that need PyTorch are left out, so that `import *` works without it.
+__all__ = ["Layout", "LayoutError", "Mesh", "Plan", "infer", "policy", "register_rule"]
 
-PREFIX: Path = Path(__file__).resolve().parent
-"""The installed tree: the command in `bin`, the C++ headers in `include`, and `lib`."""
+# The installed tree: the command in `bin`, the C++ headers in `include`, and `lib`.
+_PREFIX = Path(__file__).resolve().parent
 
 # Each is imported on first use, so that the command and the backend start quickly.
 _HOMES = {
@@ -40,4 +41,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*_HOMES, "fused", "__version__"})

@@ -6,15 +6,15 @@ import signal
 import subprocess
 import sys
 
-from shoal import PREFIX
+from shoal import _PREFIX
 
-PROGRAM = PREFIX / "bin/shoal"
+PROGRAM = _PREFIX / "bin/shoal"
 PATHS = {
-    "prefix": PREFIX,
-    "include": PREFIX / "include",
-    "lib": PREFIX / "lib",
-    "cmake": PREFIX / "lib/cmake/shoal",
-    "pkgconfig": PREFIX / "lib/pkgconfig",
+    "prefix": _PREFIX,
+    "include": _PREFIX / "include",
+    "lib": _PREFIX / "lib",
+    "cmake": _PREFIX / "lib/cmake/shoal",
+    "pkgconfig": _PREFIX / "lib/pkgconfig",
 }
 
 
@@ -28,9 +28,9 @@ def paths(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 def build_torch(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     parser.parse_args(arguments)
     try:
-        from shoal.pytorch import build
+        from shoal.pytorch import _build
 
-        print(build.ahead_of_time())
+        print(_build.ahead_of_time())
     except (ImportError, RuntimeError) as error:
         print(f"shoal: cannot build the PyTorch backend: {error}", file=sys.stderr)
         return 1
@@ -55,7 +55,7 @@ def main() -> int:
         print(
             "Subcommands of the Python package:",
             *lines,
-            f"\nThe C++ headers and libraries are under {PREFIX}",
+            f"\nThe C++ headers and libraries are under {_PREFIX}",
             sep="\n",
             file=sys.stdout if arguments else sys.stderr,
         )

@@ -36,6 +36,8 @@ def _names(given: Axes) -> tuple[str, ...]:
 class Mesh:
     """Ranks on a grid with named axes. `ranks` is row-major, and by default 0, 1, 2 and so on."""
 
+    __module__ = "shoal"  # Saved files then hold the public name.
+
     def __init__(
         self, shape: Sequence[int], names: Sequence[str], ranks: Iterable[int] = ()
     ) -> None:
@@ -109,6 +111,8 @@ class Mesh:
 
 class Layout:
     """How a tensor lies on a mesh. `Mesh.layout` makes one, and this reads what `str` writes."""
+
+    __module__ = "shoal"
 
     def __init__(self, mesh: Mesh, text: str) -> None:
         self._mesh, self._core = mesh, mesh._core.layout(text)

@@ -36,6 +36,8 @@ def policy(name: str) -> Iterator[None]:
 class Plan:
     """What a call gives, and what it costs. `str` explains it, and notebooks draw it."""
 
+    __module__ = "shoal"
+
     inputs: tuple[Layout, ...]
     """The layouts that the inputs are brought to first."""
     outputs: tuple[Layout, ...]

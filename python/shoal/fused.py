@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.pytorch import backend_of
+from shoal.pytorch import _backend_of
 
 __all__ = [
     "all_gather_add",
@@ -36,7 +36,7 @@ class _Call:
             raise self.refusal('call torch.distributed.init_process_group("shoal") first')
         if dist.get_rank(group) < 0:
             raise self.refusal("this rank is not in the group")
-        self._backend: Any = backend_of(group or dist.group.WORLD)
+        self._backend: Any = _backend_of(group or dist.group.WORLD)
         if self._backend is None:
             raise self.refusal(f'the group\'s backend is "{dist.get_backend(group)}", not "shoal"')
         self.ranks: int = dist.get_world_size(group)

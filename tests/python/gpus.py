@@ -35,7 +35,7 @@ class StandIn:
     backend = "cpu:shoal,standin:shoal"
 
     def __init__(self, folder):
-        from shoal.pytorch import build
+        from shoal.pytorch import _build as build
 
         if not DRIVER.exists():
             pytest.skip(f"{DRIVER} is missing: the release preset builds it where it finds CUDA")

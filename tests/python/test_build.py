@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from ranks import command, eventually, fork, statuses
-from shoal.pytorch import build
+from shoal.pytorch import _build as build
 
 COMPILER = """#!/bin/sh
 # Notes each step, and writes half of its output before it waits for the go-ahead.

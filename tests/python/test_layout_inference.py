@@ -89,6 +89,7 @@ def test_layouts_are_values_with_a_text_form():
     assert (layout.tensor_map, layout.partial) == (((0, 2), -1), ("mp",))
     twins = [eval(repr(layout), vars(shoal) | {"Mesh": shoal.Mesh, "Layout": shoal.Layout})]
     assert {layout, *twins, pickle.loads(pickle.dumps(layout))} == {layout}
+    assert b"_layouts" not in pickle.dumps(layout)
     assert layout not in (CUBE.layout(("cp", "dp"), None), None)
     assert [GRID.layout("mp").local_shape([10], rank)[0] for rank in range(4)] == [3, 3, 3, 1]
 

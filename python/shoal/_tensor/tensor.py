@@ -151,6 +151,7 @@ _NO_MEMORY = "a DistTensor cannot be another tensor's .data. Make a Parameter of
 
 
 def _unpickle(version: int, *parts: Any) -> DistTensor:
+    """Saved files name this function and its module, so it must stay here."""
     if version != _PICKLE_VERSION:
         raise LayoutError(f"this DistTensor was saved in format {version}, by a newer Shoal")
     local, layout, shape, rank, is_parameter = parts

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal.pytorch import build
+from shoal.pytorch import _build as build
 
 __all__ = ["register"]
 
@@ -48,7 +48,7 @@ def _timeout(given: timedelta) -> timedelta:
     return given
 
 
-def backend_of(group: Any) -> Any:
+def _backend_of(group: Any) -> Any:
     """A process group's backend, if that is Shoal."""
     for device in group._device_types:
         backend = group._get_backend(device)
@@ -64,6 +64,6 @@ def _create(group: Any, _options: object) -> Any:
     timeout = _timeout(group.timeout)
     if ranks := group.global_ranks_in_group:
         name = f"group {group.group_id}"
-        world = backend_of(dist.group.WORLD)
+        world = _backend_of(dist.group.WORLD)
         return backends.derive(world, group.store, ranks, ranks[group.group_rank], name, timeout)
     return backends.start(group.store, group.group_rank, group.group_size, "world", timeout)

@@ -18,7 +18,7 @@ from types import ModuleType
 
 import torch
 
-from shoal import PREFIX
+from shoal import _PREFIX
 
 OLDEST_PYTORCH = (2, 11)
 ADAPTER = Path(__file__).resolve().parent / "adapter"
@@ -38,7 +38,7 @@ def load() -> ModuleType:
     if not path.exists():
         path = _provide(_user_cache() / name)
     # The module finds libraries that are loaded, so it names no folder and can be moved.
-    ctypes.CDLL(str(PREFIX / "lib/libshoal.so"))
+    ctypes.CDLL(str(_PREFIX / "lib/libshoal.so"))
     spec = importlib.util.spec_from_file_location("shoal_adapter", path)
     assert spec and spec.loader
     try:
@@ -70,7 +70,7 @@ def include_folders() -> list[Path]:
 def compiler_arguments() -> list[str]:
     """One translation unit, since nearly all the time goes into PyTorch's headers."""
     arguments = [*FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-    arguments += [f"-I{PREFIX / 'include'}"]
+    arguments += [f"-I{_PREFIX / 'include'}"]
     arguments += [word for folder in include_folders() for word in ("-isystem", str(folder))]
     for source in sorted(ADAPTER.glob("*.cpp")):
         if source.name != "module.cpp":
@@ -87,7 +87,7 @@ def _file_name() -> str:
     # The library's size tells apart builds of one version, as pip's and conda's.
     build = (torch.version.git_version, (TORCH / "lib/libtorch_cpu.so").stat().st_size, FLAGS)
     digest = hashlib.sha256(repr(build).encode())
-    for source in sorted(ADAPTER.glob("*.?pp")) + sorted(PREFIX.glob("include/shoal/*.hpp")):
+    for source in sorted(ADAPTER.glob("*.?pp")) + sorted(_PREFIX.glob("include/shoal/*.hpp")):
         digest.update(source.read_bytes())
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}{suffix}"
@@ -156,7 +156,7 @@ def _build(compiler: list[str], path: Path) -> None:
     )
     with tempfile.TemporaryDirectory(".partial", f"{path.name}.", path.parent) as folder:
         compiled, linked = Path(folder) / "adapter.o", Path(folder) / "adapter.so"
-        libraries = [f"-L{PREFIX / 'lib'}", "-lshoal", f"-L{TORCH / 'lib'}"]
+        libraries = [f"-L{_PREFIX / 'lib'}", "-lshoal", f"-L{TORCH / 'lib'}"]
         libraries += ["-ltorch_python", "-ltorch_cpu", "-lc10"]
         # In two steps, so that CXX="ccache c++" can cache the first.
         _run([*compiler, "-c", "-o", str(compiled), *compiler_arguments()])
