@@ -3,6 +3,7 @@
 import functools
 import os
 import socket
+import sys
 
 import pytest
 import shoal
@@ -68,5 +69,6 @@ def test_a_snippet_runs(block):
 def test_the_jobs_run():
     jobs = {job for block in blocks("sh") for job in PYTORCH_JOB.findall(block.text)}
     assert jobs
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     for job in jobs:
-        command("bash", "-c", job, cwd=ROOT)
+        command("bash", "-c", job, cwd=ROOT, env=os.environ | {"PATH": path})
