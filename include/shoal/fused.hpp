@@ -37,7 +37,7 @@ struct Fusion {
   std::size_t rows = 0;   ///< These four are the `Matmul`'s.
   std::size_t inner = 0;
   std::size_t columns = 0;
-  bool is_transposed = false;
+  bool right_is_transposed = false;
   float epsilon = 0;
 };
 

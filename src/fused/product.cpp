@@ -23,7 +23,7 @@ void Product::start(const Fusion& fusion, std::size_t rows, std::byte* out, int 
 Product::Extent Product::tile_for(std::size_t rows) const {
   // With few rows, most time goes on widening the right matrix, which should then stay in cache.
   if (type_ != DataType::float32 && rows < 128) {
-    return fusion_.is_transposed ? Extent{rows, 2048, 64} : Extent{rows, 64, 2048};
+    return fusion_.right_is_transposed ? Extent{rows, 2048, 64} : Extent{rows, 64, 2048};
   }
   // About 2 ms on each core, which is what a slow link's buffers hold.
   if (setting_.small_tiles) return {rows, 1024, std::size_t{512} * threads_};
@@ -76,11 +76,11 @@ void Product::multiply(const std::byte* left, Extent at, Extent size) {
     OneDnn::get("matmul").multiply(
         {size.rows, size.inner, size.columns,
          as_floats(left, fusion_.inner, 0, at.inner, size.rows, size.inner, wide_left_),
-         fusion_.is_transposed ? as_floats(right, fusion_.inner, at.columns, at.inner, size.columns,
-                                           size.inner, wide_right_)
-                               : as_floats(right, columns, at.inner, at.columns, size.inner,
-                                           size.columns, wide_right_),
-         fusion_.is_transposed, out, has_bias || at.inner != 0},
+         fusion_.right_is_transposed ? as_floats(right, fusion_.inner, at.columns, at.inner,
+                                                 size.columns, size.inner, wide_right_)
+                                     : as_floats(right, columns, at.inner, at.columns, size.inner,
+                                                 size.columns, wide_right_),
+         fusion_.right_is_transposed, out, has_bias || at.inner != 0},
         threads_);
   }
   if (is_wide || at.inner + size.inner < fusion_.inner) return;
