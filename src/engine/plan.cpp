@@ -1,6 +1,7 @@
 #include "engine/plan.hpp"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -45,6 +46,25 @@ Schedule split_remote_sends(const Schedule& schedule, Seat seat) {
   return split;
 }
 
+void find_answers(std::vector<Plan::Move>& moves) {
+  struct Dealings {
+    Plan::Move* first;
+    Plan::Move* last;
+  };
+  std::map<int, Dealings> dealings;
+  for (Plan::Move& move : moves) {
+    for (const int peer : move.peers)
+      dealings.try_emplace(peer, Dealings{&move, &move}).first->second.last = &move;
+  }
+  for (const auto& [peer, each] : dealings) {
+    const auto [send, write] = each;
+    if (send->exchange && send->place == Place::input && send->slices.count == 1 && !write->sends &&
+        write->peers.size() == 1 && write->slices.count == 1) {
+      write->answer = send->slices.first;
+    }
+  }
+}
+
 }  // namespace
 
 Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
@@ -79,6 +99,7 @@ Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
     if (move.sends) continue;
     for (const int peer : move.peers) heard.emplace(step.round, peer);
   }
+  find_answers(moves);
 }
 
 Planner::Planner(const Topology& topology, int rank, Preference preference, int spread)

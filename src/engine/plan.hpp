@@ -31,6 +31,9 @@ struct Plan {
     std::array<bool, 2> lendable;  // Out of place, and in place.
     Place place;                   // What a send reads, or a write writes.
     int source_count;
+    // Of a write from one peer: the slice of the input that our next message to that peer carries,
+    // if that is in the next pass and in an exchange. Otherwise -1.
+    int answer = -1;
     Slices slices;
     std::vector<int> peers;
     std::vector<int> peer_positions;

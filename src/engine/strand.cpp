@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace shoal::detail {
 
@@ -11,7 +12,8 @@ Strand::Strand(Mailbox& mailbox, const Kernels& kernels, int number, std::size_t
       size_(mailbox.size()),
       leads_(number == 0),
       buffers_(mailbox.rank(), size_),
-      sources_(std::max(size_, 2)) {}
+      sources_(std::max(size_, 2)),
+      refilled_(size_) {}
 
 void Strand::lay_out_scratch() {
   scratch_stride_ = whole_lines(std::min(buffers_.longest_slice(), chunk_));
@@ -31,6 +33,7 @@ void Strand::share_with(Crew& crew) {
 void Strand::attach(Hook& hook, const Hook::Wiring& wiring) {
   hook_ = &hook;
   delivers_ = wiring.takes_output;
+  hook_works_ = wiring.works;
   has_window_ = wiring.out == nullptr;
   if (has_window_) lay_out_scratch();
 }
@@ -69,7 +72,9 @@ template <bool plain>
 
 template <bool plain>
 [[gnu::always_inline]] inline void Strand::copy(const std::byte* from, std::byte* to,
-                                                std::size_t bytes, Stores stores) {
+                                                std::size_t bytes, Stores stores, Refill refill) {
+  if (refill.to != nullptr)
+    return kernels_.copy_and_refill({&from, 1, to, bytes, 1, stores, refill});
   if (!plain && crew_ != nullptr) return crew_->run(nullptr, {&from, 1, to, bytes, 1, stores});
   if (stores == Stores::streamed) return kernels_.copy(from, to, bytes, stores);
   std::memcpy(to, from, bytes);
@@ -93,7 +98,9 @@ template <bool plain>
       move.lendable[in_place_ ? 1 : 0] && (plain || !has_window_ || move.place != Place::output);
   const Message message{signature_of<plain>(move), bytes, lendable ? source : nullptr,
                         move.exchange};
+  const bool may_be_ready = position_ != 0 && move.exchange;
   const auto fill = [&](std::byte* to) {
+    if (may_be_ready && to == refilled_[move.peers.front()]) return;
     if (single) return copy<plain>(source, to, bytes, Stores::cached);
     if (plain) return;
     for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
@@ -103,6 +110,7 @@ template <bool plain>
   };
   for (;;) {
     const int obstacle = lane_.send(move.peers, message, fill);
+    if (obstacle == nobody && may_be_ready) refilled_[move.peers.front()] = nullptr;
     if (obstacle == nobody || !patience.wait()) return obstacle;
   }
 }
@@ -137,29 +145,43 @@ template <bool plain>
   }
   if (borrows) [[unlikely]] {
     const Lane::Borrowing borrowing(lane_, move.peers);
-    combine<plain>(move);
+    combine<plain>(move, {});
     borrowing.confirm();
   } else if (bytes != 0) {
-    combine<plain>(move);
+    combine<plain>(move, position_ + pace_ < limit_ ? plan_refill(move, bytes) : Refill{});
   }
   for (const int peer : move.peers) lane_.take(peer, bytes);
   return nobody;
 }
 
+// The block that we are about to read will carry our next message back. Writing that as we read
+// overlaps the wait for the peer's cache with the wait for our input.
+Refill Strand::plan_refill(const Move& move, std::size_t bytes) {
+  if (move.answer < 0 || crew_ != nullptr || hook_works_) return {};
+  const int peer = move.peers.front();
+  std::byte* const block = lane_.shuttle_in(*lane_.peek(peer));
+  const std::size_t end = std::min(buffers_.bytes_of(Place::input, move.answer), limit_);
+  if (block == nullptr || rest_of(end, position_ + pace_, chunk_) != bytes) return {};
+  refilled_[peer] = block;
+  return {chunk<false>(Place::input, move.answer) + pace_, block};
+}
+
 // A copy that no later step reads goes to the hook straight from its source.
-void Strand::deliver(const Move& move, int slice, const std::byte* from, std::size_t length) {
+void Strand::deliver(const Move& move, int slice, const std::byte* from, std::size_t length,
+                     Refill refill) {
   std::byte* const to = chunk<false>(Place::output, slice);
   const bool is_last = plan_->last_writes[slice] == &move - plan_->moves.data();
   if (from != to && !(is_last && move.final)) {
-    from = static_cast<std::byte*>(std::memcpy(to, from, length));
+    copy<true>(from, to, length, Stores::cached, std::exchange(refill, {}));
+    from = to;
   }
   if (!is_last) return;
-  hook_->deliver(buffers_.offset_of(Place::output, slice) + position_, from, length,
-                 from == to || has_window_ ? nullptr : to);
+  hook_->deliver({buffers_.offset_of(Place::output, slice) + position_, from, length,
+                  from == to || has_window_ ? nullptr : to, refill});
 }
 
 template <bool plain>
-[[gnu::always_inline]] inline void Strand::combine(const Move& move) {
+[[gnu::always_inline]] inline void Strand::combine(const Move& move, Refill refill) {
   const bool delivers = !plain && delivers_ && move.place == Place::output;
   // In place, the lines have just been read, and a streamed store would only throw them out.
   const bool streams = streams_ && move.final && !delivers && !(in_place_ && !move.locals.empty());
@@ -174,14 +196,14 @@ template <bool plain>
           const ReduceKernel kernel =
               kernels_
                   .reduce[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())];
-          const Reduction job{sources, move.source_count,          to,
-                              length,  move.completes ? size_ : 1, stores};
+          const Reduction job{
+              sources, move.source_count, to, length, move.completes ? size_ : 1, stores, refill};
           !plain&& crew_ != nullptr ? crew_->run(kernel, job) : kernel(job);
-          if (delivers) deliver(move, slice, to, length);
+          if (delivers) deliver(move, slice, to, length, {});
         } else if (delivers) {
-          deliver(move, slice, sources[0], length);
+          deliver(move, slice, sources[0], length, refill);
         } else if (sources[0] != to) {
-          copy<plain>(sources[0], to, length, stores);
+          copy<plain>(sources[0], to, length, stores, refill);
         }
         if (plain) return;
         for (const int position : move.peer_positions) sources[position] += length;

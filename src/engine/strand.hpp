@@ -37,7 +37,7 @@ class Strand {
     streams_ = stores_for(shape.out_bytes) == Stores::streamed;
     hook_ = nullptr;
     crew_ = nullptr;
-    delivers_ = has_window_ = false;
+    delivers_ = hook_works_ = has_window_ = false;
     position_ = 0;
     move_ = plan.moves.data();
     buffers_.lay_out(call, shape, plan.slices);
@@ -88,11 +88,14 @@ class Strand {
   int send_remote(const Move& move, Patience& patience);
   template <bool plain>
   int write(const Move& move, std::size_t bytes, Patience& patience);
+  Refill plan_refill(const Move& move, std::size_t bytes);
   template <bool plain>
-  void combine(const Move& move);
-  void deliver(const Move& move, int slice, const std::byte* from, std::size_t length);
+  void combine(const Move& move, Refill refill);
+  void deliver(const Move& move, int slice, const std::byte* from, std::size_t length,
+               Refill refill);
   template <bool plain>
-  void copy(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores);
+  void copy(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores,
+            Refill refill = {});
   bool has_input();
   void lay_out_scratch();
   bool stop(const Move* move, int peer);
@@ -110,6 +113,7 @@ class Strand {
   Crew* crew_ = nullptr;
   Hook* hook_ = nullptr;
   bool delivers_ = false;
+  bool hook_works_ = false;  // So the next pass's input may not exist yet.
   bool has_window_ = false;  // The output is not kept, and lies behind the scratch for one pass.
   std::byte* scratch_start_ = nullptr;
   std::size_t scratch_stride_ = 0;
@@ -124,6 +128,7 @@ class Strand {
   std::uint64_t steps_taken_ = 0;
 
   std::vector<const std::byte*> sources_;
+  std::vector<const std::byte*> refilled_;  // By peer: a block that already holds its next message.
   std::vector<iovec> pieces_;
   std::vector<std::byte> scratch_;
 };

@@ -16,9 +16,10 @@ struct Adder {
         addend(static_cast<const std::byte*>(addend.data)),
         sum(static_cast<std::byte*>(sum.data)) {}
 
-  void add(std::size_t offset, const std::byte* from, std::size_t bytes, Stores stores) const {
-    const std::array sources{from, addend + offset};
-    kernel({sources.data(), 2, sum + offset, bytes, 1, stores});
+  void add(const Hook::Piece& piece, Stores stores) const {
+    const std::array sources{piece.from, addend + piece.offset};
+    kernel(
+        {sources.data(), 2, sum + piece.offset, piece.bytes, 1, stores, piece.refill, piece.keep});
   }
 
   ReduceKernel kernel = nullptr;
@@ -33,28 +34,19 @@ class Add : public Hook {
   Wiring start(const Call& call, int /*thread_limit*/) override {
     const Output gathered = call.fusion->intermediate;
     adder_ = {setting.kernels, call.fusion->operand, call.out};
-    stores_ = stores_for(call.out.count * size_of(call.out.type));
+    stores_ = stores_for((call.out.count + gathered.count) * size_of(call.out.type));
     return {.in = static_cast<const std::byte*>(call.in.data),
             .out = gathered.count == 0 ? nullptr : static_cast<std::byte*>(gathered.data),
             .takes_output = true};
   }
 
-  void deliver(std::size_t offset, const std::byte* from, std::size_t bytes,
-               std::byte* keep) override {
+  void deliver(const Piece& piece) override {
     // In place, the lines have just been read, and a streamed store would only throw them out.
     const Stores stores = adder_.sum == adder_.addend ? Stores::cached : stores_;
-    if (keep == nullptr) return adder_.add(offset, from, bytes, stores);
-    for (std::size_t at = 0; at < bytes; at += piece_bytes) {
-      const std::size_t length = std::min(piece_bytes, bytes - at);
-      adder_.add(offset + at, from + at, length, stores);
-      setting.kernels.copy(from + at, keep + at, length, stores_);
-    }
+    adder_.add(piece, stores);
   }
 
  private:
-  // The copy then finds its source in the first cache.
-  static constexpr std::size_t piece_bytes = 8 << 10;
-
   Adder adder_;
   Stores stores_ = Stores::cached;
 };
@@ -80,10 +72,9 @@ class AddRmsNorm : public Hook {
         .in = static_cast<const std::byte*>(call.in.data), .out = nullptr, .takes_output = true};
   }
 
-  void deliver(std::size_t offset, const std::byte* from, std::size_t bytes,
-               std::byte* /*keep*/) override {
-    adder_.add(offset, from, bytes, Stores::cached);
-    arrivals_.add(offset, bytes, [&](std::size_t row) {
+  void deliver(const Piece& piece) override {
+    adder_.add(piece, Stores::cached);
+    arrivals_.add(piece.offset, piece.bytes, [&](std::size_t row) {
       rows_->widen(adder_.sum + row * row_bytes_, row_.data(), columns_);
       setting.kernels.rms_norm(row_.data(), weight_.data(), columns_, epsilon_);
       rows_->narrow(row_.data(), out_ + row * row_bytes_, columns_);

@@ -28,6 +28,13 @@ class Hook {
     bool takes_output = false;  // By `deliver`.
     bool works = false;         // By `work`.
   };
+  struct Piece {
+    std::size_t offset;  // In the output.
+    const std::byte* from;
+    std::size_t bytes;
+    std::byte* keep;  // Where the hook must copy it to, or null.
+    Refill refill;    // To be made too, over `from`. A hook that `works` gets none.
+  };
 
   explicit Hook(const Setting& setting) : setting(setting) {}
   virtual ~Hook() = default;
@@ -36,9 +43,8 @@ class Hook {
   virtual Wiring start(const Call& call, int thread_limit) = 0;
   // Whether those bytes of the input have been made. If not, `work` will make them.
   virtual bool has_input(std::size_t /*offset*/, std::size_t /*bytes*/) { return true; }
-  // Gets each byte of the output once, in any order. It copies them to `keep`, unless that is null.
-  virtual void deliver(std::size_t /*offset*/, const std::byte* /*from*/, std::size_t /*bytes*/,
-                       std::byte* /*keep*/) {}
+  // Gets each byte of the output once, in any order.
+  virtual void deliver(const Piece& /*piece*/) {}
   // Whether `work` can go on without the transfer. Once that has ended, false means finished.
   virtual bool has_work() const { return false; }
   // A share of the arithmetic, small enough that the links do not run dry meanwhile.

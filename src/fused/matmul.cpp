@@ -73,10 +73,11 @@ class GatherThenMultiply : public Multiplier {
     return {part_, gathered_, product.bands() != 0, true};
   }
 
-  void deliver(std::size_t offset, const std::byte* from, std::size_t bytes,
-               std::byte* keep) override {
-    if (keep != nullptr) setting.kernels.copy(from, keep, bytes, Stores::cached);
-    arrivals_.add(offset, bytes, [&](std::size_t band) { list(band); });
+  void deliver(const Piece& piece) override {
+    if (piece.keep != nullptr) {
+      setting.kernels.copy(piece.from, piece.keep, piece.bytes, Stores::cached);
+    }
+    arrivals_.add(piece.offset, piece.bytes, [&](std::size_t band) { list(band); });
   }
 
  private:

@@ -85,6 +85,7 @@ constexpr Kernels make_kernels() {
   add_float<Float64Format>(table, DataType::float64);
   add_bool(table);
   table.copy = copy;
+  table.copy_and_refill = integer_kernel<std::uint8_t, Reduce::bit_or>();
   table.rms_norm = rms_norm_row;
   table.finish_streaming = finish_streaming;
   return table;

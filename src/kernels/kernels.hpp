@@ -18,6 +18,14 @@ constexpr Stores stores_for(std::size_t output_bytes) {
   return output_bytes >= std::size_t{8} << 20 ? Stores::streamed : Stores::cached;
 }
 
+// A copy of as many bytes that rides along in a reduction's loop, so that the two wait for memory
+// together. `to` may be a source, which is then overwritten as it is read. Nothing else overlaps
+// it.
+struct Refill {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;  // Null for none.
+};
+
 struct Reduction {
   const std::byte* const* sources;
   int source_count;        // At least 1.
@@ -26,6 +34,8 @@ struct Reduction {
   // For `Reduce::avg`, what the sum is divided by: the number of ranks in a final step, else 1.
   int divisor;
   Stores stores;
+  Refill refill{};
+  std::byte* keep = nullptr;  // Unless null, gets a copy of the first source. It overlaps nothing.
 };
 
 // Combines the sources from first to last; 16-bit floats in float32, rounded once to nearest even.
@@ -45,6 +55,7 @@ struct Kernels {
   // Null where `can_reduce` is false.
   ReduceKernel reduce[data_type_count][reduce_count];
   CopyKernel copy;
+  ReduceKernel copy_and_refill;  // From the one source.
   RowKernels rows[data_type_count];
   // `row / sqrt(mean(row^2) + epsilon) * weight` in place, with the same bits on any processor.
   void (*rms_norm)(float* row, const float* weight, std::size_t count, float epsilon);

@@ -72,6 +72,20 @@ HWY_INLINE void store_block(V a, V b, V c, V d, std::byte* to, bool streamed) {
   }
 }
 
+HWY_INLINE void copy_block(const std::byte* from, std::byte* to, bool streamed) {
+  store_block(load(from), load(from + vector_bytes), load(from + 2 * vector_bytes),
+              load(from + 3 * vector_bytes), to, streamed);
+}
+
+// What a streamed loop reads is not in cache, and the processor looks ahead only within a page.
+HWY_INLINE void prefetch_next_page(const std::byte* from, std::size_t at, std::size_t bytes) {
+  constexpr std::size_t page_bytes = 4096;
+  if (at + page_bytes + block_bytes > bytes) return;
+  for (std::size_t line = 0; line < block_bytes; line += line_bytes) {
+    __builtin_prefetch(from + at + page_bytes + line, /*rw=*/0, /*locality=*/2);
+  }
+}
+
 // A piece has 16, 8, 4, 2 or 1 bytes. Masks would take fewer steps, but a masked access may still
 // fetch the next cache line, which another core is often about to write.
 HWY_INLINE hn::Vec<Piece> load_piece(const std::byte* from, std::size_t bytes) {
@@ -96,6 +110,8 @@ HWY_INLINE void store_piece(V v, std::byte* to, std::size_t bytes) {
 // Reduces the bytes from `at` to `end`, a vector and then a piece at a time.
 template <class Op>
 HWY_NOINLINE void reduce_short(const Reduction& job, std::size_t at, std::size_t end) {
+  const std::size_t start = at;
+  if (job.keep != nullptr) std::memcpy(job.keep + at, job.sources[0] + at, end - at);
   for (; end - at >= vector_bytes; at += vector_bytes) {
     auto total = Op::open(load(job.sources[0] + at));
     for (int source = 1; source < job.source_count; ++source) {
@@ -113,20 +129,24 @@ HWY_NOINLINE void reduce_short(const Reduction& job, std::size_t at, std::size_t
     store_piece(Op::close(total, job.divisor), job.destination + at, bytes);
     at += bytes;
   }
+  if (job.refill.to != nullptr)
+    std::memcpy(job.refill.to + start, job.refill.from + start, end - start);
 }
 
 template <class Op>
 HWY_NOINLINE void reduce_long(const Reduction& job) {
   // In locals, since the compiler must assume that a store of bytes changes `job`.
-  const auto [sources, source_count, destination, bytes, divisor, stores] = job;
+  const auto [sources, source_count, destination, bytes, divisor, stores, refill, keep] = job;
   const std::size_t head = bytes_to_next_line(destination);
   const bool aligns = bytes >= aligned_from_bytes && head % Op::element_bytes == 0;
   const bool streamed = aligns && stores == Stores::streamed;
+  const bool keep_streamed = streamed && bytes_to_next_line(keep) == head;
   std::size_t at = aligns ? head : 0;
   if (at > 0) reduce_short<Op>(job, 0, at);
 
   for (; bytes - at >= block_bytes; at += block_bytes) {
     const std::byte* from = sources[0] + at;
+    if (keep != nullptr) copy_block(from, keep + at, keep_streamed);
     auto a = Op::open(load(from));
     auto b = Op::open(load(from + vector_bytes));
     auto c = Op::open(load(from + 2 * vector_bytes));
@@ -140,6 +160,12 @@ HWY_NOINLINE void reduce_long(const Reduction& job) {
     }
     store_block(Op::close(a, divisor), Op::close(b, divisor), Op::close(c, divisor),
                 Op::close(d, divisor), destination + at, streamed);
+    if (refill.to != nullptr) copy_block(refill.from + at, refill.to + at, /*streamed=*/false);
+    if (!streamed) continue;
+    if (refill.to != nullptr) prefetch_next_page(refill.from, at, bytes);
+    for (int source = 0; source < source_count; ++source) {
+      if (sources[source] != refill.to) prefetch_next_page(sources[source], at, bytes);
+    }
   }
   if (at < bytes) reduce_short<Op>(job, at, bytes);
 }
@@ -179,9 +205,8 @@ HWY_NOINLINE inline void copy_streamed(const std::byte* from, std::byte* to, std
   std::size_t at = bytes_to_next_line(to);
   std::memcpy(to, from, at);
   for (; bytes - at >= block_bytes; at += block_bytes) {
-    const std::byte* block = from + at;
-    store_block(load(block), load(block + vector_bytes), load(block + 2 * vector_bytes),
-                load(block + 3 * vector_bytes), to + at, /*streamed=*/true);
+    copy_block(from + at, to + at, /*streamed=*/true);
+    prefetch_next_page(from, at, bytes);
   }
   std::memcpy(to + at, from + at, bytes - at);
 }

@@ -60,6 +60,10 @@ class Lane {
   const std::byte* payload(int peer, const Cell& cell) const {
     return cell.protocol == Protocol::inlined ? cell.payload : locate(peer, cell);
   }
+  // The payload, if its block is ours from now on. Otherwise null.
+  std::byte* shuttle_in(const Cell& cell) const {
+    return cell.protocol == Protocol::shuttled ? mailbox_.segment().at(cell.location) : nullptr;
+  }
   // Done with the message that `peek` gave.
   void take(int peer, std::size_t bytes) {
     Channel& channel = links_[peer].channel;

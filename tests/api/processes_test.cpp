@@ -122,6 +122,16 @@ TEST(Processes, GetExactResultsWithEveryForcedAlgorithm) {
   }
 }
 
+// Only here does a rank refill a peer's block as it reads it: threads lend their buffers.
+TEST(Processes, GetExactResultsFromCallsOfSeveralChunks) {
+  for (const int size : {2, 3}) {
+    on_processes(size, [](auto& world) {
+      sweep(world, {384 * kib, 448 * kib + 8}, {.memory = Memory::heap});
+      sweep(world, {384 * kib + 1}, {.memory = Memory::mixed, .unaligned = true});
+    });
+  }
+}
+
 TEST(Processes, GetExactResultsFromOutputsLargerThanTheCache) {
   const auto body = [](const Communicator& world) {
     sweep(world, {9 * mib + 1}, {.memory = Memory::mixed, .unaligned = true});

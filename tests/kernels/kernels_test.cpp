@@ -288,6 +288,32 @@ TEST_P(Kernels, CopyExactlyTheBytesAskedFor) {
   }
 }
 
+TEST_P(Kernels, KeepTheFirstSourceAndThenRefillIt) {
+  for (const std::size_t bytes : {0, 1, 63, 255, 256, 1023, 1025, 9001}) {
+    const std::vector<Elements> inputs = random_inputs(DataType::uint8, 3, bytes);
+    for (std::size_t offset = 0; offset < 64; offset += 7) {
+      for (const Stores stores : {Stores::cached, Stores::streamed}) {
+        Buffer first(inputs[0], 1, random_() % 64);
+        Buffer second(inputs[1], 1, random_() % 64);
+        Buffer next(inputs[2], 1, random_() % 64);
+        Buffer sum(Elements(bytes), 1, offset);
+        Buffer kept(Elements(bytes), 1, offset % 2 == 0 ? offset : random_() % 64);
+        const std::byte* sources[] = {first.data(), second.data()};
+        const detail::Refill refill{next.data(), first.data()};
+        kernel(DataType::uint8,
+               Reduce::sum)({sources, 2, sum.data(), bytes, 1, stores, refill, kept.data()});
+        kernels().finish_streaming();
+        for (std::size_t i = 0; i < bytes; ++i) {
+          ASSERT_EQ(sum.element(i), (inputs[0][i] + inputs[1][i]) % 256) << i << " of " << bytes;
+          ASSERT_EQ(kept.element(i), inputs[0][i]) << i << " of " << bytes;
+          ASSERT_EQ(first.element(i), inputs[2][i]) << i << " of " << bytes;
+        }
+        ASSERT_TRUE(sum.markers_intact() && kept.markers_intact() && first.markers_intact());
+      }
+    }
+  }
+}
+
 TEST(Dispatch, GivesEachInstructionSetItsOwnKernelsAndPrefersTheBest) {
   const detail::Kernels* best = &detail::best_kernels();
   std::set<const detail::Kernels*> seen;
