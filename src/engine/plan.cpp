@@ -46,21 +46,23 @@ Schedule split_remote_sends(const Schedule& schedule, Seat seat) {
   return split;
 }
 
-void find_answers(std::vector<Plan::Move>& moves) {
-  struct Dealings {
-    Plan::Move* first;
-    Plan::Move* last;
-  };
-  std::map<int, Dealings> dealings;
-  for (Plan::Move& move : moves) {
-    for (const int peer : move.peers)
-      dealings.try_emplace(peer, Dealings{&move, &move}).first->second.last = &move;
+bool may_answer(const Plan::Move& write, const Plan::Move& send) {
+  return !write.sends && send.exchange && write.peers == send.peers && write.slices.count == 1 &&
+         send.slices.count == 1;
+}
+
+// Pairs the last move of a pass that deals with a peer with the first.
+void find_answers_in_next_pass(std::vector<Plan::Move>& moves) {
+  std::map<int, std::pair<int, int>> dealings;
+  for (int index = 0; index < std::ssize(moves); ++index) {
+    for (const int peer : moves[index].peers) {
+      dealings.try_emplace(peer, index, index).first->second.second = index;
+    }
   }
-  for (const auto& [peer, each] : dealings) {
-    const auto [send, write] = each;
-    if (send->exchange && send->place == Place::input && send->slices.count == 1 && !write->sends &&
-        write->peers.size() == 1 && write->slices.count == 1) {
-      write->answer = send->slices.first;
+  for (const auto& [peer, ends] : dealings) {
+    const auto [first, last] = ends;
+    if (may_answer(moves[last], moves[first]) && moves[first].place == Place::input) {
+      moves[last].answer = first;
     }
   }
 }
@@ -74,7 +76,7 @@ Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
   const std::array lendable{lendable_steps(schedule, false), lendable_steps(schedule, true)};
   // Going backwards: who sends to us later in a round, and which of the output is read later.
   std::set<std::pair<int, int>> heard;
-  std::vector<bool> read_later(slices);
+  std::vector<int> later_reads(slices);
   last_writes.assign(slices, -1);
   for (std::size_t index = moves.size(); index-- > 0;) {
     const Step& step = schedule.steps[index];
@@ -86,12 +88,19 @@ Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
     move.final = move.place == Place::output;
     has_single_slices &= step.slices.count == 1;
     uses_scratch |= move.place == Place::scratch;
+    if (move.reduces && move.place == Place::output && index + 1 < moves.size()) {
+      Move& next = moves[index + 1];
+      next.relays = may_answer(move, next) && next.place == Place::output &&
+                    next.slices.first == move.slices.first && later_reads[move.slices.first] == 1 &&
+                    last_writes[move.slices.first] < 0;
+      if (next.relays) move.answer = static_cast<int>(index) + 1;
+    }
     const bool reads_output = std::any_of(step.sources.begin(), step.sources.end(),
                                           [](End end) { return end.place == Place::output; });
     for (int i = 0; i < step.slices.count; ++i) {
       const int slice = step.slices.at(i, slices);
-      if (read_later[slice]) move.final = false;
-      if (reads_output) read_later[slice] = true;
+      if (later_reads[slice] != 0) move.final = false;
+      if (reads_output) ++later_reads[slice];
       if (!move.sends && move.place == Place::output && last_writes[slice] < 0) {
         last_writes[slice] = static_cast<int>(index);
       }
@@ -99,7 +108,7 @@ Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
     if (move.sends) continue;
     for (const int peer : move.peers) heard.emplace(step.round, peer);
   }
-  find_answers(moves);
+  find_answers_in_next_pass(moves);
 }
 
 Planner::Planner(const Topology& topology, int rank, Preference preference, int spread)

@@ -31,9 +31,10 @@ struct Plan {
     std::array<bool, 2> lendable;  // Out of place, and in place.
     Place place;                   // What a send reads, or a write writes.
     int source_count;
-    // Of a write from one peer: the slice of the input that our next message to that peer carries,
-    // if that is in the next pass and in an exchange. Otherwise -1.
+    // Of a write from one peer: our next send to that peer, if that is an exchange whose payload
+    // can be copied during the write. It `relays`, or it sends the next pass's input. Otherwise -1.
     int answer = -1;
+    bool relays = false;  // A send that alone reads what the reduction just before it wrote.
     Slices slices;
     std::vector<int> peers;
     std::vector<int> peer_positions;

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "base/processor.hpp"
+
 namespace shoal::detail {
 
 Strand::Strand(Mailbox& mailbox, const Kernels& kernels, int number, std::size_t largest_chunk)
@@ -88,19 +90,26 @@ template <bool plain>
           signature_.rest};
 }
 
+// A result that is relayed in a copy can be streamed to the output. And between cache domains, a
+// peer that has read the output makes the next call's stores to it several times slower.
+template <bool plain>
+[[gnu::always_inline]] inline bool Strand::may_lend(const Move& move) const {
+  if (move.relays && crew_ == nullptr && ((streams_ && !in_place_) || has_cache_domains())) {
+    return false;
+  }
+  return move.lendable[in_place_ ? 1 : 0] && (plain || !has_window_ || move.place != Place::output);
+}
+
 // Like `write`, it returns `nobody`, or the peer for whom it has given up waiting.
 template <bool plain>
 [[gnu::always_inline]] inline int Strand::send(const Move& move, std::size_t bytes,
                                                Patience& patience) {
   const bool single = bytes != 0 && (plain || move.slices.count == 1);
   const std::byte* source = single ? chunk<plain>(move.place, move.slices.first) : nullptr;
-  const bool lendable =
-      move.lendable[in_place_ ? 1 : 0] && (plain || !has_window_ || move.place != Place::output);
-  const Message message{signature_of<plain>(move), bytes, lendable ? source : nullptr,
+  const Message message{signature_of<plain>(move), bytes, may_lend<plain>(move) ? source : nullptr,
                         move.exchange};
-  const bool may_be_ready = position_ != 0 && move.exchange;
   const auto fill = [&](std::byte* to) {
-    if (may_be_ready && to == refilled_[move.peers.front()]) return;
+    if (std::exchange(refilled_[move.peers.front()], nullptr) == to) return;
     if (single) return copy<plain>(source, to, bytes, Stores::cached);
     if (plain) return;
     for_each_chunk<plain>(move, [&](int slice, std::size_t length) {
@@ -110,7 +119,6 @@ template <bool plain>
   };
   for (;;) {
     const int obstacle = lane_.send(move.peers, message, fill);
-    if (obstacle == nobody && may_be_ready) refilled_[move.peers.front()] = nullptr;
     if (obstacle == nobody || !patience.wait()) return obstacle;
   }
 }
@@ -141,29 +149,34 @@ template <bool plain>
     const Signature expected = signature_of<plain>(move);
     if (cell->signature != expected) throw Disagreement{peer, cell->signature, expected};
     sources_[*position++] = lane_.payload(peer, *cell);
-    borrows |= cell->is_loan();
+    borrows |= is_loan(cell->protocol);
   }
+  const Refill refill =
+      move.answer >= 0 && bytes > Cell::inline_bytes ? plan_refill(move, bytes) : Refill{};
   if (borrows) [[unlikely]] {
     const Lane::Borrowing borrowing(lane_, move.peers);
-    combine<plain>(move, {});
+    combine<plain>(move, refill);
     borrowing.confirm();
   } else if (bytes != 0) {
-    combine<plain>(move, position_ + pace_ < limit_ ? plan_refill(move, bytes) : Refill{});
+    combine<plain>(move, refill);
   }
   for (const int peer : move.peers) lane_.take(peer, bytes);
   return nobody;
 }
 
-// The block that we are about to read will carry our next message back. Writing that as we read
-// overlaps the wait for the peer's cache with the wait for our input.
+// We fill the block for our next message to a peer in the loop that reads the peer's. That saves a
+// pass over a result, or overlaps the wait for the peer's cache with the wait for our input.
 Refill Strand::plan_refill(const Move& move, std::size_t bytes) {
-  if (move.answer < 0 || crew_ != nullptr || hook_works_) return {};
+  const Move& answer = plan_->moves[move.answer];
+  const std::size_t ahead = answer.relays ? 0 : pace_;
+  const std::size_t end = std::min(buffers_.bytes_of(answer.place, answer.slices.first), limit_);
+  if (rest_of(end, position_ + ahead, chunk_) != bytes || crew_ != nullptr || hook_works_)
+    return {};
+  const std::byte* const from = chunk<false>(answer.place, answer.slices.first) + ahead;
   const int peer = move.peers.front();
-  std::byte* const block = lane_.shuttle_in(*lane_.peek(peer));
-  const std::size_t end = std::min(buffers_.bytes_of(Place::input, move.answer), limit_);
-  if (block == nullptr || rest_of(end, position_ + pace_, chunk_) != bytes) return {};
-  refilled_[peer] = block;
-  return {chunk<false>(Place::input, move.answer) + pace_, block};
+  refilled_[peer] =
+      lane_.block_for(peer, {signature_, bytes, may_lend<false>(answer) ? from : nullptr, true});
+  return {from, refilled_[peer]};
 }
 
 // A copy that no later step reads goes to the hook straight from its source.
@@ -184,7 +197,8 @@ template <bool plain>
 [[gnu::always_inline]] inline void Strand::combine(const Move& move, Refill refill) {
   const bool delivers = !plain && delivers_ && move.place == Place::output;
   // In place, the lines have just been read, and a streamed store would only throw them out.
-  const bool streams = streams_ && move.final && !delivers && !(in_place_ && !move.locals.empty());
+  const bool is_final = move.final || (refill.to != nullptr && plan_->moves[move.answer].relays);
+  const bool streams = streams_ && is_final && !delivers && !(in_place_ && !move.locals.empty());
   const Stores stores = streams ? Stores::streamed : Stores::cached;
   for_each_chunk<plain>(
       move, [&](int slice, std::size_t length) __attribute__((always_inline)) {

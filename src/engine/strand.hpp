@@ -88,6 +88,8 @@ class Strand {
   int send_remote(const Move& move, Patience& patience);
   template <bool plain>
   int write(const Move& move, std::size_t bytes, Patience& patience);
+  template <bool plain>
+  bool may_lend(const Move& move) const;
   Refill plan_refill(const Move& move, std::size_t bytes);
   template <bool plain>
   void combine(const Move& move, Refill refill);
@@ -128,7 +130,7 @@ class Strand {
   std::uint64_t steps_taken_ = 0;
 
   std::vector<const std::byte*> sources_;
-  std::vector<const std::byte*> refilled_;  // By peer: a block that already holds its next message.
+  std::vector<std::byte*> refilled_;  // By peer: a block that already holds its next message.
   std::vector<iovec> pieces_;
   std::vector<std::byte> scratch_;
 };

@@ -129,7 +129,7 @@ void Transfers::pull(int rank, Endings& endings) {
     const auto copy = [&] {
       kernels_.copy(lane_.payload(rank, *cell), to + peer.received, length, Stores::cached);
     };
-    if (cell->is_loan()) {
+    if (is_loan(cell->protocol)) {
       const Lane::Borrowing borrowing(lane_, {&rank, 1});
       copy();
       borrowing.confirm();

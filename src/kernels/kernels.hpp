@@ -19,8 +19,8 @@ constexpr Stores stores_for(std::size_t output_bytes) {
 }
 
 // A copy of as many bytes that rides along in a reduction's loop, so that the two wait for memory
-// together. `to` may be a source, which is then overwritten as it is read. Nothing else overlaps
-// it.
+// together. `to` may be a source, which is then overwritten as it is read. `from` may be the
+// destination, which gives the result. Nothing else overlaps them.
 struct Refill {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;  // Null for none.

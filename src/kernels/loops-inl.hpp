@@ -8,6 +8,7 @@
 
 #include <hwy/highway.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -158,11 +159,16 @@ HWY_NOINLINE void reduce_long(const Reduction& job) {
       c = Op::combine(c, Op::open(load(from + 2 * vector_bytes)));
       d = Op::combine(d, Op::open(load(from + 3 * vector_bytes)));
     }
-    store_block(Op::close(a, divisor), Op::close(b, divisor), Op::close(c, divisor),
-                Op::close(d, divisor), destination + at, streamed);
-    if (refill.to != nullptr) copy_block(refill.from + at, refill.to + at, /*streamed=*/false);
+    const auto [e, f, g, h] = std::array{Op::close(a, divisor), Op::close(b, divisor),
+                                         Op::close(c, divisor), Op::close(d, divisor)};
+    store_block(e, f, g, h, destination + at, streamed);
+    if (refill.to != nullptr && refill.from == destination) {
+      store_block(e, f, g, h, refill.to + at, /*streamed=*/false);
+    } else if (refill.to != nullptr) {
+      copy_block(refill.from + at, refill.to + at, /*streamed=*/false);
+      if (streamed) prefetch_next_page(refill.from, at, bytes);
+    }
     if (!streamed) continue;
-    if (refill.to != nullptr) prefetch_next_page(refill.from, at, bytes);
     for (int source = 0; source < source_count; ++source) {
       if (sources[source] != refill.to) prefetch_next_page(sources[source], at, bytes);
     }
@@ -184,6 +190,7 @@ void average_integers(const Reduction& job) {
   if (job.divisor == 1) return reduce<Sum>(job);
   Reduction sum = job;
   sum.stores = Stores::cached;
+  sum.refill = {};
   reduce<Sum>(sum);
 
   // A float with bits to spare gives the exact quotient, and lets the compiler vectorise.
@@ -199,6 +206,7 @@ void average_integers(const Reduction& job) {
     const auto quotient = static_cast<T>(static_cast<Exact>(total ^ flip) / divisor);
     write<T>(quotient ^ flip, data + i * sizeof(T));
   }
+  if (job.refill.to != nullptr) std::memcpy(job.refill.to, job.refill.from, job.bytes);
 }
 
 HWY_NOINLINE inline void copy_streamed(const std::byte* from, std::byte* to, std::size_t bytes) {

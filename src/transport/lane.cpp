@@ -74,10 +74,10 @@ int Lane::find_borrower() {
 }
 
 Lane::Berth Lane::find_berth(std::span<const int> peers, const Message& message) {
-  Berth berth;
-  if (message.lendable != nullptr && message.bytes >= smallest_loan &&
-      lend(peers, message, berth)) {
-    return berth;
+  if (const Berth loan = loan_of(message); is_loan(loan.protocol)) {
+    for (const int peer : peers) links_[peer].last_loan = links_[peer].channel.sent() + 1;
+    has_loans_ = true;
+    return loan;
   }
   if (message.exchange && message.bytes <= chunk_bytes_) {
     if (const Address address = shuttle(peers.front(), message.bytes)) {
@@ -87,19 +87,25 @@ Lane::Berth Lane::find_berth(std::span<const int> peers, const Message& message)
   return stage(peers, message.bytes);
 }
 
-bool Lane::lend(std::span<const int> peers, const Message& message, Berth& berth) {
+Lane::Berth Lane::loan_of(const Message& message) const {
+  if (message.lendable == nullptr || message.bytes < smallest_loan) return {};
   if (mailbox_.within_process()) {
-    berth.protocol = Protocol::direct;
-    berth.location = reinterpret_cast<std::uintptr_t>(message.lendable);
-  } else if (const auto offset = Heap::of_this_process().region().offset_of(message.lendable)) {
-    berth.protocol = Protocol::direct_heap;
-    berth.location = *offset;
-  } else {
-    return false;
+    return {nobody, Protocol::direct, reinterpret_cast<std::uintptr_t>(message.lendable)};
   }
-  for (const int peer : peers) links_[peer].last_loan = links_[peer].channel.sent() + 1;
-  has_loans_ = true;
-  return true;
+  const auto offset = Heap::of_this_process().region().offset_of(message.lendable);
+  return offset ? Berth{nobody, Protocol::direct_heap, *offset} : Berth{};
+}
+
+std::byte* Lane::block_for(int peer, const Message& answer) const {
+  const Link& link = links_[peer];
+  if (!link.channel.is_connected() || answer.bytes <= Cell::inline_bytes ||
+      answer.bytes > chunk_bytes_ || is_loan(loan_of(answer).protocol)) {
+    return nullptr;
+  }
+  const Cell& cell = link.channel.next();
+  if (cell.protocol == Protocol::shuttled) return mailbox_.segment().at(cell.location);
+  const Shuttles& shuttles = link.shuttles[class_of(answer.bytes)];
+  return shuttles.count > 0 ? mailbox_.segment().at(shuttles.held[shuttles.count - 1]) : nullptr;
 }
 
 // We have just read the block, so its lines are in our cache. Those of a ring would be in the
@@ -184,7 +190,7 @@ void Lane::Borrowing::confirm() const {
 bool Lane::Borrowing::recalled() const {
   for (const int peer : peers_) {
     const Channel& channel = lane_.links_[peer].channel;
-    if (channel.is_connected() && channel.next().is_loan() &&
+    if (channel.is_connected() && is_loan(channel.next().protocol) &&
         lane_.mailbox_.post_of(peer)->failed()) {
       return true;
     }

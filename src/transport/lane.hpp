@@ -60,10 +60,10 @@ class Lane {
   const std::byte* payload(int peer, const Cell& cell) const {
     return cell.protocol == Protocol::inlined ? cell.payload : locate(peer, cell);
   }
-  // The payload, if its block is ours from now on. Otherwise null.
-  std::byte* shuttle_in(const Cell& cell) const {
-    return cell.protocol == Protocol::shuttled ? mailbox_.segment().at(cell.location) : nullptr;
-  }
+  // The block that `send` will fill for `answer`, an exchange, once the message that `peek` gave
+  // has been taken. That message is as long, and may lie in the block. Null if there is none to be
+  // had.
+  std::byte* block_for(int peer, const Message& answer) const;
   // Done with the message that `peek` gave.
   void take(int peer, std::size_t bytes) {
     Channel& channel = links_[peer].channel;
@@ -134,7 +134,7 @@ class Lane {
   int find_borrower();
   Berth find_berth(std::span<const int> peers, const Message& message);
   void prepare(std::span<const int> peers, std::size_t bytes);
-  bool lend(std::span<const int> peers, const Message& message, Berth& berth);
+  Berth loan_of(const Message& message) const;
   Address shuttle(int peer, std::size_t bytes);
   Berth stage(std::span<const int> peers, std::size_t bytes);
   const std::byte* locate(int peer, const Cell& cell) const;

@@ -122,7 +122,7 @@ TEST(Processes, GetExactResultsWithEveryForcedAlgorithm) {
   }
 }
 
-// Only here does a rank refill a peer's block as it reads it: threads lend their buffers.
+// A rank refills a block with its next input only where it cannot lend that, as threads do.
 TEST(Processes, GetExactResultsFromCallsOfSeveralChunks) {
   for (const int size : {2, 3}) {
     on_processes(size, [](auto& world) {
@@ -135,6 +135,9 @@ TEST(Processes, GetExactResultsFromCallsOfSeveralChunks) {
 TEST(Processes, GetExactResultsFromOutputsLargerThanTheCache) {
   const auto body = [](const Communicator& world) {
     sweep(world, {9 * mib + 1}, {.memory = Memory::mixed, .unaligned = true});
+    for (const Memory memory : {Memory::heap, Memory::allocator}) {
+      run_case(world, {.count = 3 * mib + 5, .op = Reduce::avg, .memory = memory});
+    }
   };
   on_processes(2, body);
   on_processes(3, [](auto& world) { run_case(world, {.count = 10 * mib + 3, .unaligned = true}); });

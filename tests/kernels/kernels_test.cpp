@@ -101,6 +101,7 @@ struct Placement {
   std::size_t offset = 0;
   Stores stores = Stores::cached;
   int overwritten_source = -1;
+  bool echoes = false;  // Whether a refill takes the result too.
 };
 
 class Kernels : public InstructionSetTest {
@@ -123,8 +124,10 @@ class Kernels : public InstructionSetTest {
         placement.overwritten_source >= 0
             ? buffers[placement.overwritten_source]
             : buffers.emplace_back(Elements(count, 77), size_of(type), placement.offset);
+    Buffer echo(Elements(count, 77), size_of(type), 5);
+    const detail::Refill refill{output.data(), placement.echoes ? echo.data() : nullptr};
     kernel(type, op)({sources.data(), static_cast<int>(sources.size()), output.data(),
-                      count * size_of(type), divisor, placement.stores});
+                      count * size_of(type), divisor, placement.stores, refill});
     kernels().finish_streaming();
 
     const auto failure = [&] {
@@ -142,8 +145,10 @@ class Kernels : public InstructionSetTest {
         return failure() << "element " << i << " of " << testing::PrintToString(column) << " is "
                          << output.element(i) << ", not " << expected;
       }
+      if (placement.echoes && echo.element(i) != expected) return failure() << "the refill differs";
     }
-    return output.markers_intact() ? testing::AssertionSuccess() : failure() << "wrote outside";
+    const bool intact = output.markers_intact() && echo.markers_intact();
+    return intact ? testing::AssertionSuccess() : failure() << "wrote outside";
   }
 
   std::vector<Elements> random_inputs(DataType type, int sources, std::size_t count) {
@@ -174,6 +179,7 @@ TEST_P(Kernels, MatchTheReferenceForAnySourceCountLengthAndPlacement) {
         Placement placement{random_() % 64, random_() % 2 == 0 ? Stores::cached : Stores::streamed};
         if (random_() % 4 != 0) placement.offset -= placement.offset % width;
         if (random_() % 2 == 0) placement.overwritten_source = random_() % sources;
+        placement.echoes = random_() % 2 == 0;
         ASSERT_TRUE(matches_reference(operation,
                                       random_inputs(operation.type, sources, bytes / width),
                                       operation.op == Reduce::avg ? sources : 1, placement));

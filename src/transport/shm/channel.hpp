@@ -25,11 +25,11 @@ enum class Protocol : std::uint32_t {
   direct,       // In the user's buffer, at an address in this process.
 };
 
+constexpr bool is_loan(Protocol protocol) { return protocol >= Protocol::direct_heap; }
+
 // Flag, signature and a small payload share cache lines, so one transfer brings them all.
 struct alignas(256) Cell {
   static constexpr std::size_t inline_bytes = 224;
-
-  bool is_loan() const { return protocol >= Protocol::direct_heap; }
 
   std::atomic<std::uint32_t> sequence{0};
   Protocol protocol;
