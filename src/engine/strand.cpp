@@ -143,7 +143,7 @@ template <bool plain>
   const int* position = move.peer_positions.data();
   for (const int peer : move.peers) {
     const Cell* cell = nullptr;
-    while ((cell = lane_.peek(peer)) == nullptr) {
+    while ((cell = lane_.peek(peer, bytes)) == nullptr) {
       if (!patience.wait()) return peer;
     }
     const Signature expected = signature_of<plain>(move);

@@ -56,6 +56,11 @@ class Lane {
       return peek_unconnected(peer);
     return channel.has_arrived() ? &channel.next() : nullptr;
   }
+  // Likewise, for one that should hold `bytes`.
+  const Cell* peek(int peer, std::size_t bytes) {
+    links_[peer].channel.expect(bytes);
+    return peek(peer);
+  }
   // If the cell is a loan, read this only within a `Borrowing`.
   const std::byte* payload(int peer, const Cell& cell) const {
     return cell.protocol == Protocol::inlined ? cell.payload : locate(peer, cell);

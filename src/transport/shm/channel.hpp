@@ -87,6 +87,13 @@ class Channel {
     return next().sequence.load(std::memory_order_acquire) ==
            static_cast<std::uint32_t>(taken_ + 1);
   }
+  // While waiting for a message of `bytes`: fetches its second cache line beside the first.
+  void expect(std::size_t bytes) const {
+    constexpr std::size_t first_line = 64 - offsetof(Cell, payload);
+    if (bytes > first_line && bytes <= Cell::inline_bytes && is_connected()) {
+      __builtin_prefetch(next().payload + first_line);
+    }
+  }
   void take() {
     delivered_ = std::max(delivered_, next().taken);
     read_at_ = following(read_at_);
