@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <atomic>
 #include <csignal>
 #include <system_error>
 #include <utility>
@@ -36,17 +35,6 @@ void tell(const Callback& callback, const std::exception_ptr& error) {
   if (run_callback([&] { callback(error); })) warn("a completion callback threw.");
 }
 
-// Keeps a member that cannot be closed from ever being destroyed.
-void abandon(const std::shared_ptr<Member>& member) {
-  struct Node {
-    std::shared_ptr<Member> member;
-    Node* next;
-  };
-  static std::atomic<Node*> abandoned;
-  auto* node = new Node{member, nullptr};
-  node->next = abandoned.exchange(node);
-}
-
 }  // namespace
 
 std::shared_ptr<Member> Member::open(const Communicator& host, const std::shared_ptr<Device>& gpu,
@@ -55,14 +43,14 @@ std::shared_ptr<Member> Member::open(const Communicator& host, const std::shared
   std::shared_ptr<Member> handle(member.get(), [held = member](Member* /*member*/) mutable {
     if (held->fork_.forked()) {
       // The child has neither the threads nor the device.
-      abandon(held);
+      held->abandoned_ = held;
     } else if (in_callback) {
       // Closing blocks, perhaps for the very steps from which the callback was run.
       try {
         std::thread(&Member::close, held).detach();
-      } catch (const std::system_error& error) {
+      } catch (const std::exception& error) {
         warn("a CUDA communicator stays open, for want of a thread: ", error.what());
-        abandon(held);
+        held->abandoned_ = held;
       }
     } else {
       held->close();

@@ -84,6 +84,7 @@ class Member : public std::enable_shared_from_this<Member> {
 
   Site site_;
   const ForkCheck fork_;
+  std::shared_ptr<Member> abandoned_;  // Itself, if it cannot be closed and so must never die.
   Stream side_stream_ = nullptr;
   std::thread watchdog_;
 
