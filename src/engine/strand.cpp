@@ -229,7 +229,7 @@ bool Strand::stop(const Move* move, int peer) {
   move_ = move;
   waits_for_ = peer;
   // Another thread may go on with the call.
-  if (streams_) kernels_.finish_streaming();
+  finish_streaming();
   return false;
 }
 
@@ -259,7 +259,7 @@ bool Strand::advance(Patience& patience) {
   for (int borrower = 0; (borrower = lane_.borrower()) != nobody;) {
     if (!patience.wait()) return stop(end, borrower);
   }
-  if (streams_) kernels_.finish_streaming();
+  finish_streaming();
   return true;
 }
 

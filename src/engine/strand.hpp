@@ -98,6 +98,10 @@ class Strand {
   template <bool plain>
   void copy(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores,
             Refill refill = {});
+  // A hook chooses its own stores.
+  void finish_streaming() const {
+    if (streams_ || delivers_) kernels_.finish_streaming();
+  }
   bool has_input();
   void lay_out_scratch();
   bool stop(const Move* move, int peer);
