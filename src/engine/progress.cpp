@@ -128,14 +128,15 @@ bool Progress::wait(const Task& task, Clock::time_point deadline) {
 }
 
 // Whoever rings a sleeper pays for a system call. So once woken, the helper naps where nobody
-// rings, and a run of short asynchronous calls pays at most once for each nap.
+// rings, and a run of short asynchronous calls pays at most once for each nap. A call during the
+// nap voids the ticket, so the next nap follows with no sleep, and no wake, between the two.
 void Progress::help(Clock::duration limit) {
+  const std::uint32_t ticket = helper_bell_.arm();
   const std::uint32_t nap_ticket = nap_bell_.arm();
   if (!hurried_.exchange(false) && !stopping_) nap_bell_.sleep(nap_ticket, nap);
   if (needs_helper()) {
     hurried_ = !drive([&] { return !needs_helper(); }, Clock::now() + limit, true);
   }
-  const std::uint32_t ticket = helper_bell_.arm();
   if (!needs_helper() && !stopping_) helper_bell_.sleep(ticket, limit);
 }
 
