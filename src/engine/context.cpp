@@ -32,6 +32,7 @@ void Context::place(Placement placement) {
     spread_ = std::max(spread_, station.segment().record(rank).threads);
   }
   progress.set_up(placement_.crowding, exchange());
+  progress.courtesy().allow_for(placement_.ranks_per_core);
 }
 
 void Context::set_networks(std::vector<Network> networks) {
