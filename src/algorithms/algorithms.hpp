@@ -7,6 +7,7 @@ namespace shoal::detail {
 
 Schedule mesh_all_reduce_one_shot(Seat seat);
 Schedule mesh_all_reduce_two_shot(Seat seat);
+Schedule mesh_all_reduce_star(Seat seat);
 Schedule mesh_reduce_one_shot(Seat seat);
 Schedule mesh_reduce_two_shot(Seat seat);
 Schedule mesh_broadcast(Seat seat);

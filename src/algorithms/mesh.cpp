@@ -64,6 +64,23 @@ Schedule mesh_all_reduce_two_shot(Seat seat) {
   return steps.finish();
 }
 
+// Rank 0 reduces everything, and shares the result. So the messages grow with the ranks, where the
+// other forms' grow with the pairs.
+Schedule mesh_all_reduce_star(Seat seat) {
+  ScheduleBuilder steps(1);
+  steps.next_round();
+  if (seat.rank == 0) {
+    steps.reduce(whole, everyone_in_order(seat), output, /*completes=*/true);
+    steps.next_round();
+    steps.multicast(whole, output, others(seat));
+  } else {
+    steps.copy(whole, input, peer(0));
+    steps.next_round();
+    steps.copy(whole, peer(0), output);
+  }
+  return steps.finish();
+}
+
 Schedule mesh_reduce_one_shot(Seat seat) {
   ScheduleBuilder steps(1);
   steps.next_round();

@@ -33,6 +33,7 @@ constexpr Algorithm concurrent() {
 constexpr Algorithm registry[] = {
     {C::all_reduce, F::mesh, "one-shot", mesh_all_reduce_one_shot},
     {C::all_reduce, F::mesh, "two-shot", mesh_all_reduce_two_shot},
+    {C::all_reduce, F::mesh, "star", mesh_all_reduce_star},
     {C::all_reduce, F::ring, "", ring_all_reduce},
     {C::all_reduce, F::rhd, "", rhd_all_reduce},
     {C::all_reduce, F::nhr, "", nhr_all_reduce},

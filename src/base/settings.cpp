@@ -120,7 +120,8 @@ Clock::time_point deadline_after(Seconds limit) {
 std::string_view to_string(Family family) { return family_names.at(static_cast<int>(family)); }
 
 void Settings::force(std::string_view name, std::string_view what) {
-  const bool names_variant = name == "mesh one-shot" || name == "mesh two-shot";
+  const bool names_variant =
+      name == "mesh one-shot" || name == "mesh two-shot" || name == "mesh star";
   variant = names_variant ? name.substr(name.find(' ') + 1) : "";
   algorithm =
       names_variant ? Family::mesh : static_cast<Family>(find_name(what, name, family_names));

@@ -78,8 +78,10 @@ Cost cost_of(Collective collective, const Profile& profile, const Topology& topo
   for (const Load& load : profile.loads) {
     // In the rounds that a rank sits out, the first chunk is on its way to it or the last from it.
     const double hop = fabric.round + chunk * (fabric.byte_sent + fabric.byte_received);
+    // With no root, a rank that only sends in a round still waits it out for the answer.
+    const int waits = has_root(collective) ? load.waits : load.active_rounds;
     const Cost cost{
-        .waiting = stalls * std::max(load.waits, 1) * fabric.round +
+        .waiting = stalls * std::max(waits, 1) * fabric.round +
                    (profile.rounds - load.active_rounds) * hop,
         .moving = passes * load.messages * fabric.message +
                   slice * (load.sent * fabric.byte_sent + load.received * fabric.byte_received),
@@ -87,8 +89,13 @@ Cost cost_of(Collective collective, const Profile& profile, const Topology& topo
         .load = load,
         .passes = static_cast<std::size_t>(passes)};
     if (cost.total() >= worst.total()) worst = cost;
-    mean.moving += cost.moving / static_cast<double>(profile.loads.size());
-    mean.computing += cost.computing / static_cast<double>(profile.loads.size());
+    // Rank 0 may be a root, so it stands only for itself.
+    const double stands_for =
+        &load == &profile.loads.front()
+            ? 1
+            : (topology.ranks - 1) / static_cast<double>(profile.loads.size() - 1);
+    mean.moving += cost.moving * stands_for / topology.ranks;
+    mean.computing += cost.computing * stands_for / topology.ranks;
   }
   if (topology.ranks == 1) worst.waiting = 0;
   // A rank that shares its core also waits out its neighbours' work.

@@ -59,7 +59,7 @@ TEST(Collectives, AreExactWithAboutOneElementOrOneChunkForEachRank) {
 }
 
 TEST(Collectives, AreExactWithEveryForcedAlgorithm) {
-  for (const char* algorithm : {"mesh", "ring", "rhd", "nhr"}) {
+  for (const char* algorithm : {"mesh", "mesh star", "ring", "rhd", "nhr"}) {
     for (const int size : {1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 33}) {
       if (sanitized && size > 7) break;
       std::vector<std::size_t> sizes = {3, 250};

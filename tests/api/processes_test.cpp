@@ -117,7 +117,7 @@ TEST(Processes, GetExactResultsWithEveryForcedAlgorithm) {
       }
     }
   };
-  for (const char* algorithm : {"mesh", "ring", "rhd", "nhr"}) {
+  for (const char* algorithm : {"mesh", "mesh star", "ring", "rhd", "nhr"}) {
     for (const int size : {2, 3, 4, 7}) on_processes(size, body, {.algorithm = algorithm});
   }
 }

@@ -59,7 +59,8 @@ std::vector<const detail::Algorithm*> families() {
   std::vector<const detail::Algorithm*> all;
   for (int index = 0; index < collective_count; ++index) {
     for (const detail::Algorithm& each : detail::algorithms_for(static_cast<Collective>(index))) {
-      if (each.variant != "two-shot" && !each.needs_hosts()) all.push_back(&each);
+      if (each.variant == "two-shot" || each.variant == "star") continue;
+      if (!each.needs_hosts()) all.push_back(&each);
     }
   }
   return all;
@@ -97,7 +98,7 @@ TEST(Explain, ShowsTheSelectorsCandidatesAndChoice) {
 TEST(Explain, CountsTheBytesOfARing) {
   const Json answer = json("all_reduce --ranks 4 --bytes 5000 --algorithm ring");
   EXPECT_EQ(answer["priced_bytes"], 4096);
-  const Json& ring = answer["candidates"][2];
+  const Json& ring = answer["candidates"][3];
   EXPECT_EQ(ring["algorithm"], "ring");
   EXPECT_EQ(ring["messages"], 12);
   EXPECT_EQ(ring["bytes_sent"], 6 * 1024);

@@ -102,7 +102,7 @@ TEST(Matmul, MatchesTheReferenceAtAwkwardSizes) {
 
 TEST(Fusions, HoldUnderEveryAlgorithm) {
   int turn = 0;
-  for (const char* algorithm : {"mesh", "ring", "rhd", "nhr"}) {
+  for (const char* algorithm : {"mesh", "mesh star", "ring", "rhd", "nhr"}) {
     const auto check = [&](const Communicator& world) {
       check_all(world, turn, sanitized ? 1 : 2);
     };

@@ -44,7 +44,7 @@ TEST(Hosts, EveryForcedAlgorithmIsExact) {
     for (const Placement& placement : {Placement{0, 1, 0, 1}, Placement{0, 1, 2, 1, 1}}) {
       cluster.run(placement, [](const Communicator& world) {
         for (const char* algorithm :
-             {"mesh", "ring", "rhd", "nhr", "hierarchical", "concurrent_mesh_nhr"}) {
+             {"mesh", "mesh star", "ring", "rhd", "nhr", "hierarchical", "concurrent_mesh_nhr"}) {
           const auto group = world.split(0, 0, {.name = algorithm, .algorithm = algorithm}).value();
           sweep(group, {1, 5000}, exact);
           for (const C collective :

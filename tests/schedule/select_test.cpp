@@ -60,6 +60,7 @@ TEST(Cost, MatchesTheTextbookForAllReduce) {
   for (const Row& row :
        {Row{"mesh one-shot", 1, 2 * (p - 1), (p - 1) * n},
         Row{"mesh two-shot", 2, 4 * (p - 1), 2 * n * (p - 1) / p},
+        Row{"mesh star", 2, 2 * (p - 1), (p - 1) * n},
         Row{"ring", 2 * (p - 1), 4 * (p - 1), 2 * n * (p - 1) / p},
         Row{"rhd", 6, 12, 2 * n * (p - 1) / p}, Row{"nhr", 6, 12, 2 * n * (p - 1) / p}}) {
     const auto priced = [&](double Fabric::*price) {
@@ -152,6 +153,12 @@ TEST(Selector, TakesOneShotWhenSmallAndTwoShotWhenLarge) {
     EXPECT_EQ(algorithm_for(C::all_reduce, topology, 8, true).name(), "mesh one-shot");
     EXPECT_EQ(algorithm_for(C::all_reduce, topology, 1 << 26, true).name(), "mesh two-shot");
   }
+}
+
+TEST(Selector, SendsNoMessageForEachPairAmongManyRanksOnFewCores) {
+  EXPECT_EQ(algorithm_for(C::all_reduce, Topology::one_host(80, 40), 64, true).name(), "mesh star");
+  EXPECT_EQ(algorithm_for(C::all_reduce, Topology::one_host(8, 4), 64, true).name(),
+            "mesh one-shot");
 }
 
 TEST(Selector, BroadcastsByOneWriteWhereRanksShareCores) {

@@ -52,7 +52,8 @@ void draw_mishaps(Scenario& scenario, Dice dice) {
 
 std::string draw_algorithm(Dice& dice) {
   if (dice.one_in(2)) return "";
-  return dice.pick({"mesh", "ring", "rhd", "nhr", "hierarchical", "concurrent_mesh_nhr"});
+  return dice.pick(
+      {"mesh", "mesh star", "ring", "rhd", "nhr", "hierarchical", "concurrent_mesh_nhr"});
 }
 
 Scenario Scenario::draw(std::uint64_t seed, int round, Means means) {
