@@ -15,8 +15,8 @@ from page import BUILD, PAGE, ROOT, machine, publish
 from peers import Peers
 from results import Results, size_text, table, time_text
 
-# A shaped link is steady, and each sample takes seconds.
-ROUNDS = 2
+# Each sample takes seconds. With this many, the median outlasts a stall of the machine.
+ROUNDS = 5
 LARGE = 8 << 20
 
 

@@ -1,6 +1,7 @@
 """The automatic choice of algorithm in one host beside the forced ones, and a fit of its model."""
 
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -14,7 +15,7 @@ from peers import Peers
 from results import Results, size_text, table
 
 PARTS = ("waiting", "moving", "computing")
-FORCED = ("mesh one-shot", "mesh two-shot", "ring", "rhd", "nhr")
+FORCED = ("mesh one-shot", "mesh two-shot", "mesh star", "ring", "rhd", "nhr")
 AUTOMATIC = "automatic"
 # The model is linear in its parts, so each time gives one equation in their factors.
 Equation = tuple[Sequence[float], float]
@@ -56,7 +57,7 @@ def choice(_peers: Peers, rounds: int) -> None:
         ours = [
             replace(shoal(name, ranks), environment={"SHOAL_ALGORITHM": name}) for name in FORCED
         ]
-        turns = rounds if ranks <= cores() else min(rounds, 3)
+        turns = rounds if ranks <= cores() else min(rounds, 7)
         samples = measure([shoal(AUTOMATIC, ranks), *ours], ranks, options, turns)
         losses = {}
         for cell, parts in options.items():
@@ -73,10 +74,11 @@ def choice(_peers: Peers, rounds: int) -> None:
     factors = fit(equations)
     setting = ",".join(f"{part}={factor:.2f}" for part, factor in zip(PARTS, factors, strict=True))
     before, after = (
-        statistics.median(map(abs, misfit(equations, each))) for each in ([1] * len(PARTS), factors)
+        math.hypot(*misfit(equations, each)) / math.sqrt(len(equations))
+        for each in ([1] * len(PARTS), factors)
     )
     head = ["Ranks", "Rounds", "Geometric mean", "Cells within 10%", "Worst", "In"]
     fitted = (
-        f"`SHOAL_COSTS={setting}` takes the model's median error from {before:.0%} to {after:.0%}."
+        f"`SHOAL_COSTS={setting}` takes the model's RMS error from {before:.0%} to {after:.0%}."
     )
     publish("choice", [f"On {machine()}.", table(head, rows), fitted])

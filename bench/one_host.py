@@ -94,7 +94,6 @@ def halves(_peers: Peers, rounds: int) -> None:
         return float(report["results"][0]["out_of_place"]["time_us"])
 
     kinds, sizes = ("float32", "bfloat16", "float16"), SIZES[1:5]
-    rounds = min(rounds, 5)
     runs = {
         size: [[seconds(kind, size) for kind in kinds] for _ in range(rounds)] for size in sizes
     }
