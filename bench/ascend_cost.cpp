@@ -24,7 +24,8 @@ void check(int code) {
 template <class Action>
 double seconds_for(const shoal::Communicator& world, std::span<float> out, const Action& action) {
   const auto calls = static_cast<int>(20'000'000 / (out.size_bytes() + 2000));
-  action();
+  // As many again beforehand, or whichever goes second finds the caches warmer.
+  for (int call = 0; call < calls; ++call) action();
   std::fill(out.begin(), out.end(), 0.0F);
   world.barrier();
   const auto start = std::chrono::steady_clock::now();

@@ -66,13 +66,16 @@ def cluster(size: int, rates: Sequence[int], burst_kib: int = 32) -> Iterator[Cl
         for network, rate in enumerate(rates):
             run(f"ip -n {switch} link add switch{network} up type bridge")
             shaper = f"root tbf rate {rate}mbit burst {burst_kib}kb latency 50ms"
+            # tbf cuts a packet larger than its burst into frames, and times each. With six hosts on
+            # two cores, even plain sockets then fall short of the rate.
+            packet = min(burst_kib // 2, 64) << 10
             for number, host in enumerate(hosts):
                 port, own = f"port{network}-{number}", f"net{network}"
                 run(
                     f"ip -n {switch} link add {port} type veth peer name {own} netns {host}",
                     f"ip -n {switch} link set {port} up master switch{network}",
                     f"ip -n {host} address add 10.77.{network}.{number + 1}/24 dev {own}",
-                    f"ip -n {host} link set {own} up",
+                    f"ip -n {host} link set {own} up gso_max_size {packet}",
                     f"tc -n {host} qdisc add dev {own} {shaper}",
                     f"tc -n {switch} qdisc add dev {port} {shaper}",
                 )
