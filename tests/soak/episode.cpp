@@ -15,7 +15,9 @@ struct Team {
   bool in_rank_order;                 // Whether the library promises that for floats.
 };
 
-bool keeps_order(const std::string& algorithm) { return algorithm.empty() || algorithm == "mesh"; }
+bool keeps_order(const std::string& algorithm) {
+  return algorithm.empty() || algorithm.starts_with("mesh");
+}
 
 std::optional<Communicator> draw_subgroup(const Communicator& parent, Dice dice,
                                           const Options& options) {
