@@ -24,6 +24,7 @@ Fault fault_of(const std::exception& exception) {
     case ErrorCode::timeout: return Fault::timeout;
     case ErrorCode::peer_died:
     case ErrorCode::peer_left:
+    case ErrorCode::cancelled:
     case ErrorCode::aborted: return Fault::remote;
     case ErrorCode::system: return Fault::system;
   }

@@ -17,6 +17,7 @@ enum class ErrorCode {
   aborted,               ///< A rank called `abort`.
   system,                ///< The machine refused memory, a descriptor or a thread.
   forked,                ///< The communicator belongs to the parent of this process.
+  cancelled,             ///< A send or a receive was cancelled. The communicator works on.
 };
 
 /// Every failure that Shoal reports.

@@ -7,6 +7,7 @@
 #include "shoal/fused.hpp"
 #include "shoal/handle.hpp"
 #include "shoal/init.hpp"
+#include "shoal/interrupt.hpp"
 #include "shoal/memory.hpp"
 #include "shoal/rank_table.hpp"
 #include "shoal/status.hpp"

@@ -117,9 +117,9 @@ void Roster::place(Context& context) {
     }
     placement.networks.push_back(rate > 0 ? Network::tcp(rate) : Network::tcp());
   }
-  placement.exchange = std::make_unique<Exchange>(std::move(carrier_), rank_, cards_[0].key,
-                                                  std::move(addresses), std::move(remote),
-                                                  context.station.segment().record(rank_).doorbell);
+  placement.exchange =
+      std::make_unique<Exchange>(std::move(carrier_), rank_, cards_[0].key, std::move(addresses),
+                                 std::move(remote), context.station.segment().record(rank_));
   context.place(std::move(placement));
 }
 

@@ -8,6 +8,7 @@
 #include "base/names.hpp"
 #include "comm/membership.hpp"
 #include "comm/subgroups.hpp"
+#include "comm/survivors.hpp"
 #include "engine/callbacks.hpp"
 
 namespace shoal {
@@ -120,14 +121,7 @@ Communicator Communicator::shrink() const {
   detail::Membership& old = *membership_;
   detail::check_may_block();
   abort();
-  std::vector<int> survivors = old.world_ranks;
-  if (detail::Exchange* exchange = old.context.exchange()) {
-    std::vector<int> remote = survivors;
-    std::erase_if(remote, [&](int rank) { return old.context.station.segment().is_here(rank); });
-    exchange->survey(remote, detail::deadline_after(old.settings.timeout));
-  }
-  std::erase_if(survivors,
-                [&](int rank) { return old.context.life_of(rank) != detail::Life::alive; });
+  std::vector<int> survivors = detail::survivors_of(old);
   const std::uint64_t id = old.remnants->next(detail::hash_of(survivors).value());
   const auto child = detail::make_child(old, id, std::move(survivors), old.name, old.settings);
   child->remnants = old.remnants;

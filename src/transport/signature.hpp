@@ -10,8 +10,9 @@ namespace shoal::detail {
 
 // A group's transfers, and each pass of a collective that is under way, have channels of their own,
 // so that none holds up another.
-inline constexpr int most_lanes = 9;
-inline constexpr int transfer_lane = most_lanes - 1;
+inline constexpr int transfer_lane = 8;
+inline constexpr int reply_lane = 9;  // From the receivers of transfers to their senders.
+inline constexpr int most_lanes = 10;
 
 // All that ranks must agree on about a call, in two words. Every message carries one.
 struct Signature {

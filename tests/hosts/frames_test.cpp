@@ -7,6 +7,7 @@
 
 #include "support/ranks.hpp"
 #include "transport/net/connection.hpp"
+#include "transport/shm/teardown.hpp"
 
 namespace shoal::test {
 namespace {
@@ -56,8 +57,9 @@ struct Recorder final : detail::Connection::Listener {
 
 // The rules of the format, stated apart from the decoder.
 bool is_legal(const Frame& frame) {
-  if (frame.kind > Kind::farewell || frame.lane > 8 || frame.unused != 0) return false;
+  if (frame.kind > Kind::farewell || frame.lane > 9 || frame.unused != 0) return false;
   if (frame.kind == Kind::greeting) return frame.bytes == sizeof(detail::Greeting);
+  if (frame.kind == Kind::teardown) return frame.bytes == sizeof(detail::Teardown);
   if (frame.kind == Kind::report && frame.bytes == sizeof(detail::Report)) return true;
   if (frame.kind != Kind::data) return frame.bytes == 0;
   return frame.bytes <= 4 * mib && frame.signature.collective() <= Collective::recv &&
@@ -68,10 +70,11 @@ bool is_legal(const Frame& frame) {
 std::string random_stream(std::mt19937_64& random) {
   std::string stream;
   for (std::size_t frames = 1 + random() % 8; frames > 0; --frames) {
-    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 7),
+    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 8),
                 .lane = static_cast<std::uint8_t>(random() % 9),
                 .group = random()};
     if (frame.kind == Kind::greeting) frame.bytes = sizeof(detail::Greeting);
+    if (frame.kind == Kind::teardown) frame.bytes = sizeof(detail::Teardown);
     if (frame.kind == Kind::report) frame.bytes = random() % 2 * sizeof(detail::Report);
     if (frame.kind == Kind::data) frame.bytes = random() % (std::size_t{1} << random() % 16);
     std::string header = bytes_of(frame);

@@ -65,12 +65,12 @@ class Lines : public testing::Test {
   std::unique_ptr<detail::Carrier> carrier_ = detail::make_tcp_carrier(10s);
   Endpoint own_ = Endpoint::loopback();
   Descriptor peers_door_ = detail::listen_at(Endpoint::loopback());
-  detail::Doorbell doorbell_;
+  detail::RankRecord record_{};
   Sink sink_;
 };
 
 TEST_F(Lines, AReportWaitsForEachPathsMessagesWhateverTheOtherPathsBring) {
-  Exchange exchange(std::move(carrier_), 0, job_key, addresses(2), {1}, doorbell_);
+  Exchange exchange(std::move(carrier_), 0, job_key, addresses(2), {1}, record_);
   const std::array paths = {call(), call()};
   detail::Report report{};
   report.messages_sent = {0, 1};
@@ -128,7 +128,7 @@ TEST_F(Lines, AllPeersMayCallAtOnceAndBeSlowToGreet) {
 
 TEST_F(Lines, AProbeThatFoundNoFreeDescriptorCanBeMadeAgain) {
   isolated([&] {
-    Exchange exchange(std::move(carrier_), 0, job_key, addresses(2), {}, doorbell_);
+    Exchange exchange(std::move(carrier_), 0, job_key, addresses(2), {}, record_);
     set_limit(RLIMIT_NOFILE, 3);
     EXPECT_TRUE(throws([&] { exchange.probe(some_group, 1); }, ErrorCode::system, {"open files"}));
     set_limit(RLIMIT_NOFILE, 256);
@@ -158,7 +158,7 @@ struct ExitingCarrier final : detail::Carrier {
 TEST_F(Lines, AnExitFromInsideACallDoesNotHang) {
   isolated([&] {
     alarm(20);
-    Exchange exchange(std::make_unique<ExitingCarrier>(), 0, job_key, addresses(2), {1}, doorbell_);
+    Exchange exchange(std::make_unique<ExitingCarrier>(), 0, job_key, addresses(2), {1}, record_);
     exchange.probe(some_group, 1);
     ADD_FAILURE() << "the carrier was not asked to dial";
   });

@@ -39,8 +39,9 @@ void tell(Switchboard& switchboard, std::span<const int> peers, Send send) {
 }  // namespace
 
 Exchange::Exchange(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
-                   std::vector<int> remote, Doorbell& doorbell)
-    : doorbell_(doorbell),
+                   std::vector<int> remote, RankRecord& record)
+    : doorbell_(record.doorbell),
+      teardown_(record.teardown),
       remote_(std::move(remote)),
       switchboard_(std::move(carrier), rank, key, std::move(addresses), *this) {
   watcher_.emplace([this] { return serve(); });
@@ -188,6 +189,7 @@ void Exchange::take(Channel& channel) {
 
 std::byte* Exchange::begin(Line& line, const Frame& frame) {
   if (frame.bytes == 0 && frame.kind != Kind::data) return nullptr;
+  if (frame.kind == Kind::teardown) return reinterpret_cast<std::byte*>(&line.teardown);
   if (frame.kind == Kind::report) {
     line.report = std::make_unique<Report>();
     return reinterpret_cast<std::byte*>(line.report.get());
@@ -197,9 +199,17 @@ std::byte* Exchange::begin(Line& line, const Frame& frame) {
 }
 
 void Exchange::end(Line& line, const Frame& frame) {
-  if (frame.kind == Kind::probe) return send_report(line, frame.group);
+  if (frame.kind == Kind::probe) {
+    const Teardown notice = teardown_.load();
+    line.send({.kind = Kind::teardown, .bytes = sizeof notice, .group = frame.group}, &notice);
+    return send_report(line, frame.group);
+  }
   Party& party = parties_[frame.group];
   if (party.last_report) return warn_if_mismatched(party, line.peer, frame);
+  if (frame.kind == Kind::teardown) {
+    party.contacts[line.peer].teardown = line.teardown;
+    return;
+  }
   if (frame.kind == Kind::report) {
     Contact& contact = party.contacts[line.peer];
     contact.probed = false;
@@ -284,6 +294,11 @@ std::unique_ptr<Report> Exchange::take_report(std::uint64_t group, int peer) {
                                    contact.report->messages_sent.begin(), std::greater_equal()) ||
                         switchboard_.life_of(peer, Clock::now()) != Life::alive;
   return believed ? std::move(contact.report) : nullptr;
+}
+
+std::optional<Teardown> Exchange::take_teardown(std::uint64_t group, int peer) {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(parties_[group].contacts[peer].teardown, std::nullopt);
 }
 
 bool Exchange::was_absent_after(std::uint64_t group, int peer, int gone) {

@@ -47,14 +47,16 @@ class Exchange final : private Switchboard::Client {
     std::array<std::uint64_t, most_paths> messages_sent{};
     std::array<std::uint64_t, most_paths> messages_arrived{};
     std::unique_ptr<Report> report;
+    std::optional<Teardown> teardown;
     bool probed = false;  // And not yet answered.
     Clock::time_point probed_at;
     Clock::time_point absent_at;  // At this time or later, it had not created the group.
   };
 
-  // `remote` are the ranks that only the network reaches. The doorbell rings when anything moves.
+  // `remote` are the ranks that only the network reaches. The doorbell in `record`, which is this
+  // rank's, rings when anything moves.
   Exchange(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
-           std::vector<int> remote, Doorbell& doorbell);
+           std::vector<int> remote, RankRecord& record);
   // Waits until what was sent has reached the other hosts, as does the exit of the process.
   ~Exchange();
 
@@ -82,6 +84,9 @@ class Exchange final : private Switchboard::Client {
   bool was_absent_after(std::uint64_t group, int peer, int gone);
   // The signature of a collective's message that nobody has taken, if any.
   std::optional<Signature> unread(std::uint64_t group, int peer);
+
+  // As of the peer's last answer to a probe of this group. Each answer is given out once.
+  std::optional<Teardown> take_teardown(std::uint64_t group, int peer);
 
   Life life_of(int peer);
   std::string cause_of_death(int peer);
@@ -111,6 +116,7 @@ class Exchange final : private Switchboard::Client {
 
   std::mutex mutex_;
   Doorbell& doorbell_;
+  const SharedTeardown& teardown_;
   std::vector<int> remote_;
   ParcelPool pool_;
   Switchboard switchboard_;

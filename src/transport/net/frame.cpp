@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "transport/shm/teardown.hpp"
+
 namespace shoal::detail {
 namespace {
 
@@ -17,6 +19,7 @@ bool is_valid(const Frame& frame) {
     case Kind::greeting: return frame.bytes == sizeof(Greeting);
     case Kind::data: return frame.bytes <= Frame::largest_data && is_valid(frame.signature);
     case Kind::report: return frame.bytes == 0 || frame.bytes == sizeof(Report);
+    case Kind::teardown: return frame.bytes == sizeof(Teardown);
     case Kind::adopted:
     case Kind::credit:
     case Kind::probe:

@@ -26,6 +26,7 @@ struct Frame {
     data,      // A message of `lane` in `group`.
     credit,    // Only `taken`.
     probe,     // Asks for a report on `group`.
+    teardown,  // A `Teardown` follows. It comes before the report, in each answer to a probe.
     report,    // A `Report` follows, or nothing if the rank has not created the group.
     farewell,  // The rank is leaving, so the end of its connections is no death.
   };

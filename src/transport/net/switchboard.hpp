@@ -26,6 +26,7 @@ class Switchboard final : private Connection::Listener {
     int path = 0;
     // Whatever is on its way in.
     Greeting greeting{};
+    Teardown teardown;
     std::unique_ptr<Report> report;
     std::unique_ptr<Parcel> parcel;
   };

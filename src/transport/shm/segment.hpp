@@ -17,6 +17,7 @@
 #include "base/process.hpp"
 #include "transport/shm/directory.hpp"
 #include "transport/shm/region.hpp"
+#include "transport/shm/teardown.hpp"
 
 namespace shoal::detail {
 
@@ -36,6 +37,7 @@ struct RankRecord {
   std::atomic<bool> exiting;
   Cores cores;
   int threads;
+  SharedTeardown teardown;
 };
 
 // A rank and an offset in its region.

@@ -7,22 +7,12 @@
 #include <cstring>
 
 #include "shoal/init.hpp"
+#include "store.hpp"
 
 namespace shoal::pytorch {
 namespace {
 
 constexpr int shrink_aborts = 1;  // torch.distributed's SHRINK_ABORT.
-
-class TorchStore final : public Store {
- public:
-  explicit TorchStore(StorePointer store) : store_(std::move(store)) {}
-
-  void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
-  std::string get(const std::string& key) override { return store_->get_to_str(key); }
-
- private:
-  StorePointer store_;
-};
 
 void run_blocking(const Call& call, const Carrier& carrier, const std::optional<Streams>& streams) {
   if (!carrier.gpu) return carrier.host.run(call);
@@ -45,7 +35,7 @@ Backend::Pointer Backend::start(const StorePointer& store, int rank, int size,
                                 const std::string& name, Milliseconds timeout) {
   return translating([&]() -> Pointer {
     const Chip* chip = Chip::from_environment();
-    TorchStore keys(store);
+    TorchStore keys(store, timeout);
     const Communicator world = shoal::init(keys, rank, size, {.name = name, .timeout = timeout});
     return c10::make_intrusive<Backend>(world, store, timeout, chip);
   });
@@ -57,7 +47,7 @@ Backend::Pointer Backend::derive(Backend* parent, const StorePointer& store,
   return translating([&]() -> Pointer {
     const Chip* chip = Chip::from_environment();
     const auto source = parent != nullptr ? parent->communicator_if_any() : std::nullopt;
-    TorchStore keys(store);
+    TorchStore keys(store, timeout);
     const Communicator group = init_subgroup(source ? &*source : nullptr, keys, ranks, own_rank,
                                              {.name = name, .timeout = timeout});
     return c10::make_intrusive<Backend>(group, store, timeout, chip);
