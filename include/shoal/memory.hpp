@@ -11,8 +11,9 @@
 namespace shoal {
 
 /// Uninitialised memory, aligned to 64 bytes, for any communicator, present or future. Any thread
-/// may call. A forked child shares these bytes with its parent and does not get a copy.
-/// Throws an `Error` with the code `system` if the machine refuses.
+/// may call. As with `malloc`, a forked child gets a copy. `fork` makes that at once, so prefer
+/// `posix_spawn` for running a program. Throws an `Error` with the code `system`, which names the
+/// limit, if the machine refuses.
 SHOAL_API void* allocate(std::size_t bytes);
 /// Takes null, or a live pointer from `allocate`. Throws on any other.
 SHOAL_API void deallocate(void* memory);

@@ -7,7 +7,8 @@
 #include <array>
 #include <filesystem>
 #include <fstream>
-#include <string>
+
+#include "base/cgroup.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -25,20 +26,6 @@ double quota_in(const fs::path& group) {
   return quota > 0 && period > 0 ? quota / period : 0;
 }
 
-void take_tightest_quota(const fs::path& mount, fs::path group, Cores& cores) {
-  for (;; group = group.parent_path()) {
-    const fs::path folder = mount / group;
-    const double quota = quota_in(folder);
-    struct stat status {};
-    if (quota > 0 && (cores.quota == 0 || quota < cores.quota) &&
-        stat(folder.c_str(), &status) == 0) {
-      cores.quota = quota;
-      cores.quota_group = status.st_ino;
-    }
-    if (group.empty()) return;
-  }
-}
-
 }  // namespace
 
 Cores Cores::of_this_thread() {
@@ -49,14 +36,13 @@ Cores Cores::of_this_thread() {
     cores.allowed[cpu] = !known || CPU_ISSET_S(cpu, sizeof mask, mask.data());
   }
 
-  // Each line is "number:controllers:path", with no controllers in version 2.
-  std::ifstream lines("/proc/self/cgroup");
-  for (std::string number, controllers, path; std::getline(lines, number, ':') &&
-                                              std::getline(lines, controllers, ':') &&
-                                              std::getline(lines, path);) {
-    if (controllers.empty() || ("," + controllers + ",").find(",cpu,") != std::string::npos) {
-      take_tightest_quota(fs::path("/sys/fs/cgroup") / controllers, fs::path(path).relative_path(),
-                          cores);
+  for (const fs::path& folder : cgroup_folders("cpu")) {
+    const double quota = quota_in(folder);
+    struct stat status {};
+    if (quota > 0 && (cores.quota == 0 || quota < cores.quota) &&
+        stat(folder.c_str(), &status) == 0) {
+      cores.quota = quota;
+      cores.quota_group = status.st_ino;
     }
   }
   return cores;

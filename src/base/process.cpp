@@ -97,6 +97,12 @@ UninheritedDescriptor::UninheritedDescriptor(Descriptor descriptor)
   process().uninherited.insert(&descriptor_);
 }
 
+UninheritedDescriptor::UninheritedDescriptor(const std::function<Descriptor()>& open) {
+  const std::lock_guard lock(process().mutex);
+  descriptor_ = open();
+  process().uninherited.insert(&descriptor_);
+}
+
 UninheritedDescriptor::~UninheritedDescriptor() {
   const std::lock_guard lock(process().mutex);
   process().uninherited.erase(&descriptor_);

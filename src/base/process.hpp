@@ -60,6 +60,8 @@ class ExitHook {
 class UninheritedDescriptor {
  public:
   explicit UninheritedDescriptor(Descriptor descriptor);
+  // No fork comes between `open` and the end of this, so no child ever keeps the descriptor.
+  explicit UninheritedDescriptor(const std::function<Descriptor()>& open);
   UninheritedDescriptor(const UninheritedDescriptor&) = delete;
   UninheritedDescriptor& operator=(const UninheritedDescriptor&) = delete;
   ~UninheritedDescriptor();

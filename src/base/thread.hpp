@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/fail.hpp"
+#include "base/limits.hpp"
 
 namespace shoal::detail {
 
@@ -27,7 +28,8 @@ std::thread start_thread(const char* name, Body body) {
     return thread;
   } catch (const std::exception& error) {
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    fail(ErrorCode::system, "cannot start a thread: {}", error.what());
+    fail(ErrorCode::system, "cannot start a thread: {}.{}", error.what(),
+         describe_address_limits());
   }
 }
 

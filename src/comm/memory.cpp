@@ -6,6 +6,6 @@ namespace shoal {
 
 void* allocate(std::size_t bytes) { return detail::Heap::of_this_process().allocate(bytes); }
 
-void deallocate(void* memory) { detail::Heap::of_this_process().deallocate(memory); }
+void deallocate(void* memory) { detail::Heap::deallocate(memory); }
 
 }  // namespace shoal

@@ -54,10 +54,12 @@ struct GroupView {
   std::string failure;
 };
 
-void read_post(const Segment& segment, int rank, const Post& post,
+void read_post(const Segment& segment, int rank, std::uint64_t offset,
                std::map<std::uint64_t, GroupView>& groups) {
+  Region& region = segment.region(rank);
+  const Post& post = *reinterpret_cast<const Post*>(region.at(offset));
   const int size = post.size;
-  if (size < 1 || size > segment.ranks()) return;
+  if (size < 1 || size > segment.ranks() || !region.holds(offset, Post::bytes_for(size))) return;
   std::vector<int> members(size);
   for (int i = 0; i < size; ++i) {
     members[i] = post.members().data()[i].world_rank;
@@ -102,7 +104,7 @@ std::string describe_job(const Segment& segment) {
     if (segment.life_of(rank) == Life::absent) absent.push_back(rank);
     Region& region = segment.region(rank);
     for (const std::uint64_t offset : segment.record(rank).directory.offsets(region)) {
-      read_post(segment, rank, *reinterpret_cast<const Post*>(region.at(offset)), groups);
+      read_post(segment, rank, offset, groups);
     }
   }
   std::string text = fmt::format("A job of {} ranks.\n", segment.ranks());

@@ -5,6 +5,7 @@
 
 #include "base/thread.hpp"
 #include "engine/callbacks.hpp"
+#include "transport/shm/heap.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -19,10 +20,11 @@ void serve(const std::shared_ptr<Context>& context, std::promise<void> started,
   before_parking = &say_parked;
   std::optional<Lifeline> lifeline;
   try {
-    lifeline.emplace(context->station.segment().record(context->station.rank()));
+    lifeline.emplace(context->station.segment(), context->station.rank());
   } catch (...) {
     return started.set_exception(std::current_exception());
   }
+  const Heap::SnapshotCache snapshot_cache;
   started.set_value();
   Clock::time_point next_sweep = Clock::now() + sweep_period;
   while (!context->progress.helper_must_stop()) {
@@ -31,6 +33,7 @@ void serve(const std::shared_ptr<Context>& context, std::promise<void> started,
       if (Clock::now() < next_sweep) continue;
       next_sweep = Clock::now() + sweep_period;
       context->station.sweep();
+      Heap::SnapshotCache::sweep();
     } catch (const std::exception& error) {
       warn(error.what());
     }

@@ -1,6 +1,7 @@
 #include "transport/shm/arena.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/fail.hpp"
 
@@ -9,54 +10,57 @@ namespace {
 
 constexpr std::size_t smallest_bytes = 64;
 constexpr std::size_t page_bytes = 4096;
-
-constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {
-  return (value + unit - 1) & ~(unit - 1);
-}
+constexpr std::size_t first_window_bytes = std::size_t{128} << 10;
 
 }  // namespace
+
+void Arena::FreeList::add(Block range) {
+  if (const auto next = by_offset.find(range.offset + range.bytes); next != by_offset.end()) {
+    range.bytes += next->second;
+    remove({next->first, next->second});
+  }
+  if (const auto next = by_offset.lower_bound(range.offset); next != by_offset.begin()) {
+    const auto [offset, bytes] = *std::prev(next);
+    if (offset + bytes == range.offset) {
+      remove({offset, bytes});
+      range = {offset, bytes + range.bytes};
+    }
+  }
+  // In this order, a range that can be handed out is always in both, even if memory runs out.
+  by_offset.emplace(range.offset, range.bytes);
+  by_size.emplace(range.bytes, range.offset);
+}
+
+void Arena::FreeList::remove(Block range) {
+  by_size.erase({range.bytes, range.offset});
+  by_offset.erase(range.offset);
+}
+
+std::vector<Arena::Block>& Arena::kept_like(std::size_t bytes) {
+  return kept_.at(std::bit_width(bytes - 1));
+}
 
 Arena::Block Arena::allocate(std::size_t bytes) {
   if (bytes <= page_bytes / 2)
     return allocate_small(std::bit_ceil(std::max(bytes, smallest_bytes)));
-  if (bytes > Region::bytes / 2) {
+  if (bytes > Region::max_window_bytes) {
     fail(ErrorCode::system, "cannot get {} bytes of shared memory: the limit is {}.", bytes,
-         Region::bytes / 2);
+         Region::max_window_bytes);
   }
   bytes = round_up(bytes, bytes >= huge_page_bytes ? huge_page_bytes : page_bytes);
-  Class& own = class_of(bytes);
-  Block block{0, 0};
-  if (!own.kept.empty()) {
-    block = own.kept.back();
-    own.kept.pop_back();
+  if (std::vector<Block>& kept = kept_like(bytes); !kept.empty()) {
+    const Block block = kept.back();
+    kept.pop_back();
     room_to_keep_ += block.bytes;
     if (block.bytes >= bytes) return block;
-  } else if (!own.empty.empty()) {
-    block.offset = own.empty.back();
-    own.empty.pop_back();
-  } else {
-    const std::uint64_t span = std::bit_ceil(bytes);
-    block.offset = round_up(end_, span);
-    if (block.offset + span > Region::bytes) {
-      fail(ErrorCode::system, "cannot get {} bytes of shared memory: its addresses are used up.",
-           bytes);
-    }
-    end_ = block.offset + span;
+    release(block);
   }
-  try {
-    region_.at(block.offset);
-    region_.commit(block.offset, bytes);
-  } catch (const Error&) {
-    region_.discard(block.offset, bytes);
-    own.empty.push_back(block.offset);
-    throw;
-  }
-  return {block.offset, bytes};
+  return allocate_pages(bytes);
 }
 
 // Small blocks share pages, which stay with their class.
 Arena::Block Arena::allocate_small(std::size_t bytes) {
-  std::vector<Block>& kept = class_of(bytes).kept;
+  std::vector<Block>& kept = kept_like(bytes);
   if (kept.empty()) {
     const Block page = allocate(page_bytes);
     for (std::size_t at = 0; at < page_bytes; at += bytes)
@@ -67,16 +71,44 @@ Arena::Block Arena::allocate_small(std::size_t bytes) {
   return block;
 }
 
+Arena::Block Arena::allocate_pages(std::size_t bytes) {
+  FreeList& list = free_list_for(bytes);
+  if (list.by_size.lower_bound({bytes, 0}) == list.by_size.end()) grow(list, bytes);
+  const auto [room, offset] = *list.by_size.lower_bound({bytes, 0});
+  list.remove({offset, room});
+  if (room > bytes) list.add({offset + bytes, room - bytes});
+  try {
+    region_.commit(offset, bytes);
+  } catch (...) {
+    release({offset, bytes});
+    throw;
+  }
+  return {offset, bytes};
+}
+
+// A region has few windows, so they grow geometrically: more slowly where they are large, and their
+// unused part could matter to a limit.
+void Arena::grow(FreeList& list, std::size_t bytes) {
+  const std::size_t growth = bytes >= huge_page_bytes ? list.window_bytes / 2 : list.window_bytes;
+  const int window = region_.add_window(
+      file_end_, bytes, std::max({bytes, growth, first_window_bytes}), inheritance_);
+  list.window_bytes += region_.mapping(window).size();
+  list.add({Region::start_of(window), region_.mapping(window).size()});
+}
+
+void Arena::release(Block block) {
+  region_.discard(block.offset, block.bytes);
+  free_list_for(block.bytes).add(block);
+}
+
 void Arena::free(Block block) try {
-  Class& own = class_of(block.bytes);
   if (block.bytes < page_bytes) {
-    own.kept.push_back(block);
+    kept_like(block.bytes).push_back(block);
   } else if (block.bytes <= room_to_keep_) {
-    own.kept.push_back(block);
+    kept_like(block.bytes).push_back(block);
     room_to_keep_ -= block.bytes;
   } else {
-    region_.discard(block.offset, block.bytes);
-    own.empty.push_back(block.offset);
+    release(block);
   }
 } catch (const std::bad_alloc&) {
   // Destructors call this, so the block is given up instead.

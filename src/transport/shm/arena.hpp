@@ -1,16 +1,21 @@
+// The allocator of a region.
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "transport/shm/region.hpp"
 
 namespace shoal::detail {
 
-// Hands out a region in powers of two. That wastes only addresses: the file is sparse, and a block
-// has memory just for the bytes asked for. For one thread at a time.
+// Hands out whole pages by best fit, and adds a window to the region when none has room. For one
+// thread at a time.
 class Arena {
  public:
   struct Block {
@@ -19,24 +24,42 @@ class Arena {
   };
 
   // Up to `kept_bytes` of freed blocks keep their memory, so that reuse makes no system call.
-  Arena(Region& region, std::size_t kept_bytes) : region_(region), room_to_keep_(kept_bytes) {}
+  Arena(Region& region, std::atomic<std::uint64_t>& file_end, Region::Inheritance inheritance,
+        std::size_t kept_bytes)
+      : region_(region),
+        file_end_(file_end),
+        inheritance_(inheritance),
+        room_to_keep_(kept_bytes) {}
 
   // The contents are arbitrary.
   Block allocate(std::size_t bytes);
   void free(Block block);
 
  private:
-  struct Class {
-    std::vector<Block> kept;
-    std::vector<std::uint64_t> empty;
+  // The ranges that have no memory, in some of the windows. Neighbouring ranges are merged.
+  struct FreeList {
+    void add(Block range);
+    void remove(Block range);
+
+    std::set<std::pair<std::size_t, std::uint64_t>> by_size;
+    std::map<std::uint64_t, std::size_t> by_offset;
+    std::size_t window_bytes = 0;
   };
-  Class& class_of(std::size_t bytes) { return classes_.at(std::bit_width(bytes - 1)); }
+
+  std::vector<Block>& kept_like(std::size_t bytes);
+  // Blocks of huge pages have windows of their own, which keeps them aligned.
+  FreeList& free_list_for(std::size_t bytes) { return free_lists_[bytes >= huge_page_bytes]; }
   Block allocate_small(std::size_t bytes);
+  Block allocate_pages(std::size_t bytes);
+  void grow(FreeList& list, std::size_t bytes);
+  void release(Block block);
 
   Region& region_;
+  std::atomic<std::uint64_t>& file_end_;
+  Region::Inheritance inheritance_;
   std::size_t room_to_keep_;
-  std::uint64_t end_ = 1;
-  std::array<Class, Region::offset_bits + 1> classes_;
+  std::array<std::vector<Block>, Region::position_bits> kept_;  // By power of two.
+  std::array<FreeList, 2> free_lists_;
 };
 
 }  // namespace shoal::detail

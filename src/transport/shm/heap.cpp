@@ -1,11 +1,16 @@
 #include "transport/shm/heap.hpp"
 
+#include <pthread.h>
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
+#include <sys/resource.h>
 
-#include <memory>
+#include <cerrno>
+#include <chrono>
+#include <mutex>
+#include <optional>
 
 #include "base/fail.hpp"
+#include "base/process.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -13,40 +18,61 @@ namespace {
 constexpr std::size_t kept_heap_bytes = std::size_t{8} << 20;
 // MADV_COLLAPSE, which Linux has had since 6.1 but C libraries took longer to name.
 constexpr int collapse_into_huge_pages = 25;
+constexpr std::chrono::milliseconds snapshot_lifetime(500);
 
-// The kernel would not refuse: it would fill the memory, and then kill a process.
-void check_fits_machine(std::size_t bytes) {
-  struct sysinfo machine {};
-  if (sysinfo(&machine) != 0) return;
-  const std::uint64_t total = (machine.totalram + machine.totalswap) * machine.mem_unit;
-  if (bytes > total) {
-    fail(ErrorCode::system, "cannot allocate {} bytes: this machine has only {}.", bytes, total);
-  }
+// Heaps are never destroyed, since static objects may hold their memory.
+struct Heaps {
+  std::mutex mutex;  // For all of them. It is held across a fork.
+  std::atomic<Heap*> own{nullptr};
+  Heap* inherited = nullptr;
+  int snapshot_caches = 0;
+  std::optional<std::chrono::steady_clock::time_point> snapshot_expiry;
+};
+constinit Heaps heaps;
+
+bool has_address_limit() {
+  rlimit limit{};
+  return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
 }
 
 }  // namespace
 
-Heap::Heap(const Heap* inherited)
-    : inherited_(inherited),
-      file_(make_memory_file("shoal-heap", Region::bytes)),
-      region_(file_.get(), 0),
-      arena_(region_, kept_heap_bytes) {}
+// On loading, and so before the program's own handlers: those run before the copy is made, and in
+// the child once it is in place.
+const int Heap::fork_handlers_error =
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+
+Heap::Heap()
+    : file_(make_memory_file("shoal-heap", 0)),
+      region_(file_.get(), table_start),
+      // A child that is made without fork's handlers must not share the buffers either.
+      arena_(region_, file_end_, Region::Inheritance::none, kept_heap_bytes),
+      snapshot_(region_, live_) {}
 
 Heap& Heap::of_this_process() {
-  // Never destroyed, since static objects may hold its memory. No lock, which a fork could copy.
-  static std::atomic<Heap*> current{nullptr};
-  Heap* heap = current.load();
-  if (heap != nullptr && !heap->fork_.forked()) return *heap;
-  std::unique_ptr<Heap> made(new Heap(heap));
-  return current.compare_exchange_strong(heap, made.get()) ? *made.release() : *heap;
+  if (Heap* heap = heaps.own.load(std::memory_order_acquire)) [[likely]]
+    return *heap;
+  if (fork_handlers_error != 0) {
+    errno = fork_handlers_error;
+    fail_system("prepare for forks");
+  }
+  const std::lock_guard lock(heaps.mutex);
+  if (heaps.own == nullptr) heaps.own = new Heap;
+  return *heaps.own;
 }
 
 void* Heap::allocate(std::size_t bytes) {
-  if (bytes >= huge_page_bytes) check_fits_machine(bytes);
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(heaps.mutex);
+  // The kept copy must not be what makes a limit refuse this.
+  if (bytes >= huge_page_bytes) snapshot_.release();
   const Arena::Block block = arena_.allocate(bytes);
   void* memory = region_.at(block.offset);
-  live_.emplace(memory, block);
+  try {
+    live_.emplace(memory, block);
+  } catch (const std::bad_alloc&) {
+    arena_.free(block);
+    throw;
+  }
   lock.unlock();
   if (block.bytes >= huge_page_bytes) madvise(memory, block.bytes, collapse_into_huge_pages);
   return memory;
@@ -54,15 +80,73 @@ void* Heap::allocate(std::size_t bytes) {
 
 void Heap::deallocate(void* memory) {
   if (memory == nullptr) return;
-  const std::lock_guard lock(mutex_);
-  if (const auto entry = live_.extract(memory)) return arena_.free(entry.mapped());
-  for (const Heap* heap = inherited_; heap != nullptr; heap = heap->inherited_) {
-    // The parent process still uses it.
-    if (heap->region_.offset_of(memory)) return;
+  const std::lock_guard lock(heaps.mutex);
+  if (Heap* heap = heaps.own) {
+    if (const auto entry = heap->live_.extract(memory)) return heap->arena_.free(entry.mapped());
+  }
+  for (Heap* heap = heaps.inherited; heap != nullptr; heap = heap->older_) {
+    if (const auto entry = heap->live_.extract(memory)) {
+      // A private copy. Only whole pages can go: madvise refuses a start within one.
+      madvise(memory, entry.mapped().bytes / system_page_bytes() * system_page_bytes(),
+              MADV_DONTNEED);
+      return;
+    }
   }
   fail(ErrorCode::invalid_argument,
        "deallocate: {:#x} did not come from shoal::allocate, or was already freed.",
        reinterpret_cast<std::uintptr_t>(memory));
+}
+
+void Heap::before_fork() {
+  const NoCancellation no_cancellation;
+  heaps.mutex.lock();
+  if (Heap* heap = heaps.own) heap->snapshot_.before_fork();
+}
+
+void Heap::after_fork_in_parent() {
+  const NoCancellation no_cancellation;
+  const int fork_error = errno;
+  if (Heap* heap = heaps.own) {
+    heap->snapshot_.after_fork_in_parent();
+    if (heaps.snapshot_caches > 0 && !has_address_limit()) {
+      heaps.snapshot_expiry = std::chrono::steady_clock::now() + snapshot_lifetime;
+    } else {
+      heap->snapshot_.release();
+    }
+  }
+  heaps.mutex.unlock();
+  errno = fork_error;
+}
+
+void Heap::after_fork_in_child() {
+  const NoCancellation no_cancellation;
+  if (Heap* heap = heaps.own.exchange(nullptr)) {
+    heap->snapshot_.after_fork_in_child();
+    heap->file_ = {};
+    heap->older_ = std::exchange(heaps.inherited, heap);
+  }
+  heaps.snapshot_caches = 0;
+  heaps.snapshot_expiry.reset();
+  heaps.mutex.unlock();
+}
+
+Heap::SnapshotCache::SnapshotCache() {
+  const std::lock_guard lock(heaps.mutex);
+  ++heaps.snapshot_caches;
+}
+
+Heap::SnapshotCache::~SnapshotCache() {
+  const std::lock_guard lock(heaps.mutex);
+  if (--heaps.snapshot_caches == 0 && heaps.own != nullptr) heaps.own.load()->snapshot_.release();
+}
+
+void Heap::SnapshotCache::sweep() {
+  // The caller has calls to drive, and a large allocation may hold the lock for long.
+  const std::unique_lock lock(heaps.mutex, std::try_to_lock);
+  if (!lock || !heaps.snapshot_expiry || std::chrono::steady_clock::now() < *heaps.snapshot_expiry)
+    return;
+  heaps.snapshot_expiry.reset();
+  heaps.own.load()->snapshot_.release();
 }
 
 }  // namespace shoal::detail

@@ -1,38 +1,58 @@
+// The memory behind `shoal::allocate`.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
-#include <mutex>
-#include <unordered_map>
+#include <cstdint>
 
 #include "base/descriptor.hpp"
-#include "base/process.hpp"
 #include "transport/shm/arena.hpp"
+#include "transport/shm/snapshot.hpp"
 
 namespace shoal::detail {
 
-// The memory behind `shoal::allocate`: one file for each process, which its peers open when a job
-// starts. It belongs to no job, since buffers may be older or live longer. Any thread may use it.
+// One file for each process, which its peers open when a job starts. It belongs to no job, since
+// buffers may be older or live longer. Any thread may use it.
 class Heap {
  public:
-  // A forked child gets a heap of its own.
+  // Where a heap's file has its region's table of windows.
+  static constexpr std::uint64_t table_start = 0;
+
+  // A forked child gets a heap of its own, and private copies of its parent's buffers.
   static Heap& of_this_process();
 
   void* allocate(std::size_t bytes);
-  void deallocate(void* memory);
+  static void deallocate(void* memory);
 
   const Descriptor& file() const { return file_; }
   Region& region() { return region_; }
 
- private:
-  explicit Heap(const Heap* inherited);
+  // While one exists, the copy that was made for a forked child is kept for a moment, so that a
+  // burst of forks shares it. Its owner calls `sweep` a few times a second.
+  class SnapshotCache {
+   public:
+    SnapshotCache();
+    SnapshotCache(const SnapshotCache&) = delete;
+    SnapshotCache& operator=(const SnapshotCache&) = delete;
+    ~SnapshotCache();
 
-  const Heap* inherited_;
-  ForkCheck fork_;
+    static void sweep();
+  };
+
+ private:
+  Heap();
+  static void before_fork();
+  static void after_fork_in_parent();
+  static void after_fork_in_child();
+  static const int fork_handlers_error;
+
   Descriptor file_;
+  std::atomic<std::uint64_t> file_end_{table_start + Region::table_bytes};
   Region region_;
-  std::mutex mutex_;
   Arena arena_;
-  std::unordered_map<void*, Arena::Block> live_;
+  LiveBlocks live_;
+  HeapSnapshot snapshot_;
+  Heap* older_ = nullptr;  // In the list of heaps that were inherited from ancestors.
 };
 
 }  // namespace shoal::detail

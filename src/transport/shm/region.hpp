@@ -1,10 +1,12 @@
+// Shared memory that grows on demand: windows of a file, which one owner adds and which any process
+// maps on first use. So the file's size and the addresses taken stay in proportion to what is used.
 #pragma once
 
 #include <array>
 #include <atomic>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
 
@@ -12,42 +14,77 @@
 
 namespace shoal::detail {
 
-// A terabyte of a sparse file. It is mapped on first use, in windows that double in size, so that
-// the addresses taken stay in proportion to the memory used. A block of 2^k bytes at a multiple of
-// its size lies within one window, unless it starts at 0. Any thread may use it.
+// An offset holds a window's number, from 1, and a position in that window. Any thread may use a
+// region, but only one at a time may add to it.
 class Region {
  public:
-  static constexpr int offset_bits = 40;
-  static constexpr std::uint64_t bytes = std::uint64_t{1} << offset_bits;
+  static constexpr int position_bits = 40;
+  static constexpr int offset_bits = position_bits + 6;
+  static constexpr int window_slots = 1 << (offset_bits - position_bits);
+  static constexpr std::uint64_t max_window_bytes = std::uint64_t{1} << (position_bits - 1);
+
+  // Where a window lies in the file. A table of these in the file tells the other processes.
+  struct Extent {
+    std::uint64_t start;
+    std::uint64_t bytes;
+  };
+  static constexpr std::size_t table_bytes = window_slots * sizeof(Extent);
+
+  static constexpr int window_of(std::uint64_t offset) {
+    return static_cast<int>(offset >> position_bits);
+  }
+  static constexpr std::uint64_t position_of(std::uint64_t offset) {
+    return offset % (std::uint64_t{1} << position_bits);
+  }
+  static constexpr std::uint64_t start_of(int window) {
+    return static_cast<std::uint64_t>(window) << position_bits;
+  }
 
   // The file must stay open.
-  Region(int file, std::uint64_t start) : file_(file), start_(start) {}
+  Region(int file, std::uint64_t table_start) : file_(file), table_start_(table_start) {}
 
   std::byte* at(std::uint64_t offset) {
-    const int window = static_cast<int>(std::bit_width(offset >> first_window_bits));
-    std::byte* data = windows_[window].load(std::memory_order_acquire);
-    return (data != nullptr ? data : map(window)) + (offset - window_start(window));
+    std::byte* data = data_[window_of(offset)].load(std::memory_order_acquire);
+    return (data != nullptr ? data : map(window_of(offset))) + position_of(offset);
   }
+  // Whether these bytes can be read, for a reader that may have been given a stale size.
+  bool holds(std::uint64_t offset, std::size_t bytes);
+  // For a reader: gives up its hold on the file, so that the memory can return. `at` throws from
+  // then on, and earlier pointers lead to zeros.
+  void detach();
+
+  // The rest is for the owner.
+  enum class Inheritance : std::uint8_t { shared, none };
+  // Adds a window of `wanted` bytes, or as few as `needed` under a limit, and returns its number.
+  // It takes its place from `file_end`, which all the regions of a file share.
+  int add_window(std::atomic<std::uint64_t>& file_end, std::size_t needed, std::size_t wanted,
+                 Inheritance inheritance);
+  int window_count() const { return count_.load(std::memory_order_acquire); }
+  const Mapping& mapping(int window) const { return windows_[window]->mapping; }
   std::optional<std::uint64_t> offset_of(const void* pointer) const;
 
   // Takes the memory now, so that a shortage is an error and not a signal later.
-  void commit(std::uint64_t offset, std::size_t size) const;
-  void discard(std::uint64_t offset, std::size_t size) const;
+  void commit(std::uint64_t offset, std::size_t bytes) const;
+  void discard(std::uint64_t offset, std::size_t bytes) const;
+  // Reads from the file, with no need of a mapping.
+  bool read(std::uint64_t offset, std::size_t bytes, std::byte* into) const;
 
  private:
-  static constexpr int first_window_bits = 25;
-  static constexpr int window_count = offset_bits - first_window_bits + 1;
-  static constexpr std::uint64_t window_start(int window) {
-    return window == 0 ? 0 : std::uint64_t{1} << (first_window_bits + window - 1);
-  }
+  struct Window {
+    Mapping mapping;
+    std::uint64_t start;
+  };
   std::byte* map(int window);
+  std::uint64_t place_in_file(std::uint64_t offset) const {
+    return windows_[window_of(offset)]->start + position_of(offset);
+  }
 
-  std::array<std::atomic<std::byte*>, window_count> windows_{};
-  std::atomic<unsigned> mapped_{0};  // A bit for each window.
+  std::array<std::atomic<std::byte*>, window_slots> data_{};
+  std::atomic<int> count_{0};
   int file_;
-  std::uint64_t start_;
+  std::uint64_t table_start_;
   std::mutex mutex_;
-  std::array<Mapping, window_count> mappings_;
+  std::array<std::unique_ptr<Window>, window_slots> windows_;
 };
 
 }  // namespace shoal::detail

@@ -1,8 +1,11 @@
 #include "transport/shm/segment.hpp"
 
+#include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
 
 #include "base/collective.hpp"
 #include "base/fail.hpp"
@@ -12,21 +15,71 @@
 namespace shoal::detail {
 namespace {
 
+// The file has a header, the records, each region's table of windows, and then the windows.
 struct alignas(RankRecord) Header {
   std::uint32_t version;
   int ranks;
+  std::atomic<std::uint64_t> file_end;
 };
+static_assert(most_ranks <= std::uint64_t{1} << (64 - Region::offset_bits));
 
 std::size_t head_bytes(int ranks) { return sizeof(Header) + ranks * sizeof(RankRecord); }
+
+std::uint64_t table_start(int ranks, int rank) {
+  return head_bytes(ranks) + rank * Region::table_bytes;
+}
+
+struct flock byte_of(int rank) {
+  struct flock lock {};
+  lock.l_type = F_WRLCK;
+  lock.l_whence = SEEK_SET;
+  lock.l_start = rank;
+  lock.l_len = 1;
+  return lock;
+}
+
+// A question that the kernel does not answer proves no death.
+bool is_unlocked(int file, int rank) {
+  struct flock lock = byte_of(rank);
+  return fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+}
+
+// A test searches all the ranks' locks, so the peers share one test of a rank in each period.
+bool is_time_to_test(RankRecord& record) {
+  using std::chrono::steady_clock;
+  constexpr std::uint64_t period = steady_clock::duration(std::chrono::milliseconds(5)).count();
+  const std::uint64_t now = steady_clock::now().time_since_epoch().count();
+  std::uint64_t last = record.lock_tested_at;
+  // Unsigned, so that a time from a namespace whose clock is ahead puts nothing off.
+  return now - last >= period && record.lock_tested_at.compare_exchange_strong(last, now);
+}
+
+bool lock_robust_mutex(pthread_mutex_t& mutex) {
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  const bool made = pthread_mutex_init(&mutex, &attributes) == 0;
+  pthread_mutexattr_destroy(&attributes);
+  return made && pthread_mutex_lock(&mutex) == 0;
+}
+
+// The C library may make a robust mutex though the kernel will never mark it.
+bool has_robust_list() {
+  void* head = nullptr;
+  std::size_t bytes = 0;
+  return syscall(SYS_get_robust_list, 0, &head, &bytes) == 0 && head != nullptr;
+}
 
 }  // namespace
 
 Descriptor Segment::make_file(int ranks) {
-  Descriptor file = make_memory_file(file_name, (ranks + 1) * Region::bytes);
-  Region(file.get(), 0).commit(0, head_bytes(ranks));
+  Descriptor file = make_memory_file(file_name, 0);
+  commit_file(file.get(), 0, head_bytes(ranks));
   Header header{};
   header.version = wire_version;
   header.ranks = ranks;
+  header.file_end = table_start(ranks, ranks);
   if (pwrite(file.get(), &header, sizeof header, 0) != sizeof header) {
     fail_system("write to shared memory");
   }
@@ -55,54 +108,92 @@ Segment::Segment(Descriptor file) : file_(std::move(file)) {
   head_ = Mapping(file_.get(), 0, head_bytes(header.ranks));
   records_ = reinterpret_cast<RankRecord*>(head_.data() + sizeof header);
   for (int rank = 0; rank < header.ranks; ++rank) {
-    regions_.push_back(std::make_unique<Region>(file_.get(), (rank + 1) * Region::bytes));
+    regions_.push_back(std::make_unique<Region>(file_.get(), table_start(header.ranks, rank)));
   }
 }
 
+std::atomic<std::uint64_t>& Segment::file_end() const {
+  return reinterpret_cast<Header*>(head_.data())->file_end;
+}
+
+Segment::PeerHeap::PeerHeap(Descriptor heap_file)
+    : file(std::move(heap_file)), region(file.get(), Heap::table_start) {}
+
 void Segment::open_heaps(std::vector<Descriptor> files) {
-  std::call_once(heaps_opened_, [&] {
-    heap_files_ = std::move(files);
-    for (const Descriptor& file : heap_files_)
-      heaps_by_inode_.try_emplace(file.inode(), file.get(), 0);
-    for (int rank = 0; rank < ranks(); ++rank) {
-      heaps_.push_back(is_here(rank) ? &heaps_by_inode_.at(record(rank).heap_inode) : nullptr);
-    }
-  });
+  const std::lock_guard lock(mutex_);
+  if (!heaps_.empty()) return;
+  for (Descriptor& file : files) {
+    const std::uint64_t inode = file.inode();
+    heaps_by_inode_.try_emplace(inode, std::move(file));
+  }
+  std::vector<PeerHeap*> heaps(ranks());
+  for (int rank = 0; rank < ranks(); ++rank) {
+    if (is_here(rank)) heaps[rank] = &heaps_by_inode_.at(record(rank).heap_inode);
+  }
+  for (PeerHeap* heap : heaps) {
+    if (heap != nullptr) ++heap->ranks;
+  }
+  heaps_ = std::move(heaps);
+}
+
+void Segment::release_heap(int reader, int owner) {
+  const std::lock_guard lock(mutex_);
+  PeerHeap& heap = *heaps_[owner];
+  if (++heap.releases < heap.ranks * heaps_[reader]->ranks) return;
+  heap.region.detach();
+  heap.file = {};
 }
 
 Life Segment::life_of(int rank) const {
   RankRecord& record = records_[rank];
   if (record.life != Life::alive) return record.life;
-  const int result = pthread_mutex_trylock(&record.lifeline);
-  if (result == EOWNERDEAD) {
+  const int result = record.has_mutex ? pthread_mutex_trylock(&record.lifeline) : EBUSY;
+  if (result == EOWNERDEAD ||
+      (record.has_file_lock && is_time_to_test(record) && is_unlocked(file_.get(), rank))) {
     Life alive = Life::alive;
     record.life.compare_exchange_strong(alive, record.exiting ? Life::left : Life::died);
-    pthread_mutex_consistent(&record.lifeline);
   }
+  if (result == EOWNERDEAD) pthread_mutex_consistent(&record.lifeline);
   if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(&record.lifeline);
   return record.life;
 }
 
-Lifeline::Lifeline(RankRecord& record)
-    : record_(record), exit_hook_([&record] { record.exiting = true; }) {
-  record.heap_inode = Heap::of_this_process().file().inode();
-  pthread_mutexattr_t attributes;
-  pthread_mutexattr_init(&attributes);
-  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-  errno = pthread_mutex_init(&record.lifeline, &attributes);
-  pthread_mutexattr_destroy(&attributes);
-  if (errno != 0) fail_system("create the mutex by which peers notice this rank's death");
-  pthread_mutex_lock(&record.lifeline);
-  record.process = process_id();
-  record.pid = getpid();
-  record.cores = Cores::of_this_thread();
-  record.life = Life::alive;
+// The lock belongs to an open file, and lasts while any process has that. All ranks share `file_`,
+// so this process opens the file anew, and keeps that from its children.
+bool Segment::lock_for(int rank) {
+  const std::lock_guard guard(mutex_);
+  if (!lock_file_) {
+    const std::string path = fmt::format("/proc/self/fd/{}", file_.get());
+    lock_file_.emplace([&] {
+      Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+      if (!file && errno == EMFILE) fail_system("open the job's shared memory");
+      return file;
+    });
+  }
+  struct flock lock = byte_of(rank);
+  return fcntl(lock_file_->get(), F_OFD_SETLK, &lock) == 0 && !is_unlocked(file_.get(), rank);
+}
+
+Lifeline::Lifeline(Segment& segment, int rank)
+    : record_(segment.record(rank)), exit_hook_([this] { record_.exiting = true; }) {
+  record_.heap_inode = Heap::of_this_process().file().inode();
+  record_.process = process_id();
+  record_.pid = getpid();
+  record_.cores = Cores::of_this_thread();
+  record_.has_file_lock = segment.lock_for(rank);
+  record_.has_mutex =
+      (record_.has_file_lock || has_robust_list()) && lock_robust_mutex(record_.lifeline);
+  if (!record_.has_file_lock && !record_.has_mutex) {
+    fail(ErrorCode::system,
+         "init: peers could not notice this rank's death. That takes set_robust_list, or /proc and "
+         "file locks (F_OFD_SETLK), and this system offers neither.");
+  }
+  record_.life = Life::alive;
 }
 
 Lifeline::~Lifeline() {
   record_.life = Life::left;
-  pthread_mutex_unlock(&record_.lifeline);
+  if (record_.has_mutex) pthread_mutex_unlock(&record_.lifeline);
 }
 
 }  // namespace shoal::detail

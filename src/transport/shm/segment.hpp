@@ -1,4 +1,4 @@
-// The memory of a job: one sparse file, with a record and a region for each rank. Whatever a rank
+// The memory of a job: one file, with a record and a growing region for each rank. Whatever a rank
 // has written there stays readable after it has gone.
 #pragma once
 
@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "base/cores.hpp"
@@ -30,9 +31,11 @@ struct RankRecord {
   std::uint64_t process;
   std::uint64_t heap_inode;
   int pid;
-  // Held by a thread of the rank. The kernel marks it when that thread dies, which holds for
-  // zombies, with forked children alive, and across PID namespaces.
+  // Which of the kernel's two signs of life the rank could set up: see `Lifeline`.
+  bool has_file_lock;
+  bool has_mutex;
   alignas(128) pthread_mutex_t lifeline;
+  std::atomic<std::uint64_t> lock_tested_at;  // By any peer, in ticks of the steady clock.
   std::atomic<Life> life;
   std::atomic<bool> exiting;
   Cores cores;
@@ -61,30 +64,52 @@ class Segment {
   bool is_here(int rank) const { return records_[rank].life != Life::absent; }
   Region& region(int rank) const { return *regions_[rank]; }
   std::byte* at(Address address) const {
-    return regions_[address >> Region::offset_bits]->at(address % Region::bytes);
+    return regions_[address >> Region::offset_bits]->at(address % address_of(1, 0));
   }
-  // Asks the kernel's mark, so it is too slow for the call path.
+  // Where the file has room for the next window of any region.
+  std::atomic<std::uint64_t>& file_end() const;
+  // Asks the kernel, so it is too slow for the call path.
   Life life_of(int rank) const;
+  // Locks the rank's byte of the file until this view is destroyed or its process ends. False if
+  // this system cannot.
+  bool lock_for(int rank);
 
   // Each process's heap file, once all records are filled in and before any call is made.
   void open_heaps(std::vector<Descriptor> files);
-  Region& heap(int rank) const { return *heaps_[rank]; }
+  Region& heap(int rank) const { return heaps_[rank]->region; }
+  // Says that `reader`, a rank of this process, will never again read the heap of `owner`, a rank
+  // that has gone. Once that holds for all such pairs, this process lets go of the heap.
+  void release_heap(int reader, int owner);
 
  private:
+  struct PeerHeap {
+    explicit PeerHeap(Descriptor heap_file);
+
+    Descriptor file;
+    Region region;
+    std::size_t ranks = 0;
+    std::size_t releases = 0;
+  };
+
   Descriptor file_;
   Mapping head_;
   RankRecord* records_;
   std::vector<std::unique_ptr<Region>> regions_;
-  std::once_flag heaps_opened_;
-  std::vector<Descriptor> heap_files_;
-  std::map<std::uint64_t, Region> heaps_by_inode_;
-  std::vector<Region*> heaps_;
+  std::mutex mutex_;
+  std::optional<UninheritedDescriptor> lock_file_;
+  std::map<std::uint64_t, PeerHeap> heaps_by_inode_;
+  std::vector<PeerHeap*> heaps_;
 };
 
 // While it lives, its thread stands for a rank. Create and destroy it on that thread.
+//
+// The rank holds a lock on the job's file, which the kernel drops when the process ends. That works
+// in sandboxes too, but comes only after the process's memory has been freed, which can take
+// seconds. So the thread also holds a robust mutex, which the kernel marks at once where it has
+// set_robust_list. Both work for zombies, with forked children alive, and across PID namespaces.
 class Lifeline {
  public:
-  explicit Lifeline(RankRecord& record);
+  Lifeline(Segment& segment, int rank);
   Lifeline(const Lifeline&) = delete;
   Lifeline& operator=(const Lifeline&) = delete;
   ~Lifeline();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <new>
+#include <optional>
 
 #include "base/hash.hpp"
 
@@ -9,6 +10,8 @@ namespace shoal::detail {
 namespace {
 
 constexpr std::size_t kept_bytes = std::size_t{1} << 20;
+// Groups that a peer never creates stay in the queue, and must not make a sweep ever longer.
+constexpr std::size_t max_retries = 4096;
 
 Post::Member& member_in(Post& post, int world_rank, int likely_place) {
   const auto members = post.members();
@@ -22,7 +25,7 @@ Post::Member& member_in(Post& post, int world_rank, int likely_place) {
 Station::Station(std::shared_ptr<Segment> segment, int rank)
     : segment_(std::move(segment)),
       rank_(rank),
-      arena_(segment_->region(rank), kept_bytes),
+      arena_(segment_->region(rank), segment_->file_end(), Region::Inheritance::shared, kept_bytes),
       absence_(segment_->ranks()) {}
 
 Holdings Station::open(std::uint64_t id, std::span<const int> members, int rank,
@@ -31,6 +34,7 @@ Holdings Station::open(std::uint64_t id, std::span<const int> members, int rank,
   Holdings holdings;
   holdings.blocks.reserve(members.size() + 1);
   const std::lock_guard lock(mutex_);
+  has_opened_ = true;
   const Arena::Block block = arena_.allocate(Post::bytes_for(members.size()));
   holdings.blocks.push_back(block);
   Post& post = *(holdings.post = new (region.at(block.offset)) Post);
@@ -44,7 +48,14 @@ Holdings Station::open(std::uint64_t id, std::span<const int> members, int rank,
     order.add(members[i]);
   }
   post.order = order.value();
-  holdings.entry = &segment_->record(rank_).directory.insert(region, arena_, id, block.offset);
+  try {
+    holdings.entry = &segment_->record(rank_).directory.insert(region, arena_, id, block.offset);
+  } catch (...) {
+    arena_.free(block);
+    throw;
+  }
+  // Pairs with `withdraw_messages`: a peer sees our post, or we see that its ports have gone.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   return holdings;
 }
 
@@ -69,17 +80,52 @@ void Station::retire(Holdings holdings) {
 }
 
 void Station::sweep() {
-  std::unique_lock lock(mutex_);
-  if (retired_.empty()) return;
+  const std::lock_guard lock(mutex_);
+  // Until the first group is opened, the job is still starting.
+  if (!has_opened_) return;
+  note_absences();
+  for (std::size_t turn = retired_.size(), vain = 0; turn > 0 && vain < max_retries; --turn) {
+    const std::size_t before = retired_.size();
+    retry_oldest();
+    if (retired_.size() == before) ++vain;
+  }
+}
+
+void Station::note_absences() {
+  std::optional<std::vector<bool>> in_use;
   for (int rank = 0; rank < segment_->ranks(); ++rank) {
+    Absence& absence = absence_[rank];
     // The other threads of a dying process may run, and write, a moment longer than its lifeline.
-    if (absence_[rank] != Absence::none) {
-      absence_[rank] = Absence::long_ago;
-    } else if (segment_->life_of(rank) > Life::alive) {
-      absence_[rank] = Absence::recent;
+    if (absence == Absence::none) {
+      if (segment_->life_of(rank) > Life::alive) absence = Absence::recent;
+    } else if (absence == Absence::recent) {
+      absence = Absence::long_ago;
+    } else if (absence == Absence::long_ago) {
+      if (!in_use) in_use = members_of_working_groups();
+      if ((*in_use)[rank]) continue;
+      // Its buffers may be most of the machine's memory, and last while any peer has their file.
+      segment_->release_heap(rank_, rank);
+      absence = Absence::heap_released;
     }
   }
-  for (std::size_t turn = retired_.size(); turn > 0; --turn) retry_oldest();
+}
+
+// By rank in the job.
+std::vector<bool> Station::members_of_working_groups() const {
+  std::vector<bool> is_member(segment_->ranks());
+  Region& region = segment_->region(rank_);
+  for (const std::uint64_t offset : segment_->record(rank_).directory.offsets(region)) {
+    const Post& post = *reinterpret_cast<const Post*>(region.at(offset));
+    if (post.retired || post.failed()) continue;
+    for (const Post::Member& member : post.members()) is_member[member.world_rank] = true;
+  }
+  return is_member;
+}
+
+// Whether the rank is a peer that can still read our memory.
+bool Station::is_awaited(int world_rank) const {
+  return world_rank != rank_ && absence_[world_rank] < Absence::long_ago &&
+         segment_->is_here(world_rank);
 }
 
 void Station::retry_oldest() {
@@ -90,21 +136,50 @@ void Station::retry_oldest() {
 
 void Station::try_to_free(Holdings holdings) {
   Post& post = *holdings.post;
-  bool needed = false;
+  bool is_read = false;
+  bool has_latecomer = false;
   for (Post::Member& member : post.members()) {
-    if (member.world_rank == rank_ || absence_[member.world_rank] == Absence::long_ago) continue;
-    if (!segment_->is_here(member.world_rank)) continue;
+    if (!is_awaited(member.world_rank)) continue;
     if (!member.released) {
       if (Post* theirs = find(member.world_rank, post.id)) {
         member_in(*theirs, rank_, post.rank).detached.store(true, std::memory_order_release);
         member.released = true;
       }
     }
-    needed |= !member.released || !member.detached.load(std::memory_order_acquire);
+    has_latecomer |= !member.released;
+    is_read |= member.released && !member.detached.load(std::memory_order_acquire);
   }
-  if (needed) return retired_.push_back(std::move(holdings));
-  holdings.entry->id.store(0, std::memory_order_relaxed);
-  for (const Arena::Block& block : holdings.blocks) arena_.free(block);
+  if (!is_read && !has_latecomer) {
+    holdings.entry->id.store(0, std::memory_order_relaxed);
+    for (const Arena::Block& block : holdings.blocks) arena_.free(block);
+    return;
+  }
+  if (!is_read && holdings.blocks.size() > 1 && withdraw_messages(post)) {
+    for (const Arena::Block& block : std::span(holdings.blocks).subspan(1)) arena_.free(block);
+    holdings.blocks.resize(1);
+  }
+  retired_.push_back(std::move(holdings));
+}
+
+// Whether the members that have yet to create the group will read nothing but its post. What a
+// finished call sent them must stay, but a first collective that failed has delivered nothing.
+bool Station::withdraw_messages(Post& post) const {
+  const int first_kept_lane = post.failed() && post.history.finished() == 0 ? transfer_lane : 0;
+  const auto is_late = [&](const Post::Member& member) {
+    return is_awaited(member.world_rank) && !member.released;
+  };
+  for (const Post::Member& member : post.members()) {
+    const auto ports = std::span(member.ports).subspan(first_kept_lane);
+    if (is_late(member) && std::ranges::any_of(ports, [](Address port) { return port != 0; }))
+      return false;
+  }
+  for (Post::Member& member : post.members()) {
+    if (is_late(member)) std::fill(member.ports.begin(), member.ports.end(), 0);
+  }
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  return std::ranges::none_of(post.members(), [&](const Post::Member& member) {
+    return is_late(member) && find(member.world_rank, post.id) != nullptr;
+  });
 }
 
 }  // namespace shoal::detail

@@ -18,7 +18,7 @@ namespace shoal::detail {
 struct Holdings {
   Post* post = nullptr;
   Directory::Entry* entry = nullptr;
-  std::vector<Arena::Block> blocks;
+  std::vector<Arena::Block> blocks;  // The first holds the post.
 };
 
 // The keeper of one rank's region. Any thread may use it.
@@ -36,19 +36,25 @@ class Station {
   Post* find(int world_rank, std::uint64_t id) const;
 
   // Never waits. Peers may still read the memory, so it is freed when all have retired or gone.
+  // For a member that has yet to create the group, only what it could need is kept.
   void retire(Holdings holdings);
   // Frees what has become free since. Call it a few times a second.
   void sweep();
 
  private:
-  enum class Absence : std::uint8_t { none, recent, long_ago };
+  enum class Absence : std::uint8_t { none, recent, long_ago, heap_released };
+  void note_absences();
+  std::vector<bool> members_of_working_groups() const;
+  bool is_awaited(int world_rank) const;
   void try_to_free(Holdings holdings);
+  bool withdraw_messages(Post& post) const;
   void retry_oldest();
 
   std::shared_ptr<Segment> segment_;
   int rank_;
   std::mutex mutex_;
   Arena arena_;
+  bool has_opened_ = false;
   std::deque<Holdings> retired_;
   std::vector<Absence> absence_;
 };
