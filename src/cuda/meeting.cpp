@@ -67,7 +67,7 @@ Meeting::Meeting(Site& site, const Call& call, Stream stream, SharedEvent start)
   if (is_uneven(call.collective)) keep_parts(call_, parts_);
   request_ = {
       transfers ? Label{shape.signature.marked(static_cast<std::uint32_t>(call.tag)), 0, call.peer}
-                : Label{shape.signature},
+                : Label{shape.signature.marked(static_cast<std::uint32_t>(call.tag))},
       buffers_of(site.device, call, shape),
       call.fusion != nullptr ? std::optional(*call.fusion) : std::nullopt,
       lay_out(call, shape, site.rank, transfers ? 1 : site.size), stream};

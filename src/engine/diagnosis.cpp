@@ -142,8 +142,9 @@ Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Sign
   std::string cause;
   if (theirs.mark() != ours.mark()) {
     cause = fmt::format(
-        "{} and {} differed in an earlier call, or listed the members in different orders. Every "
-        "rank must make the same calls.",
+        "{} and {} differed in an earlier call, or listed the members in different orders, or "
+        "gave this call different tags, as when one rank alone reads a DistTensor. Every rank must "
+        "make the same calls.",
         name_of(peer), name_of(rank));
   } else if (their_call != our_call) {
     cause = fmt::format("{} {}, but {} {}. Every rank must make the same call.", name_of(peer),

@@ -60,7 +60,9 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
 
 inline void Group::begin(const Call& call, const Shape& shape) {
   const Plan& plan = planner_.plan_for(shape.signature, shape.bytes);
-  const Signature signature = shape.signature.marked(mark_, plan.algorithm);
+  // Ranks must agree on a collective's tag too, which tells apart calls of one type and count.
+  const std::uint32_t mark = mark_ + static_cast<std::uint32_t>(call.tag);
+  const Signature signature = shape.signature.marked(mark, plan.algorithm);
   mark_ = signature.next_mark();
   mailbox_.post().history.start(++started_, signature);
   operation_.start(call, shape, plan, signature);

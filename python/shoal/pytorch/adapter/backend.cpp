@@ -177,6 +177,9 @@ WorkPointer Backend::run(const Order& order, Plan plan) {
     Carrier carrier{communicator()};
     const std::optional<Streams> streams = prepare(order, request, carrier);
     plan(request);
+    if (const int tag = collective_tag; tag != 0 && !is_transfer) {
+      for (Call& call : request.calls) call.tag = tag;
+    }
     carrier.host.set_thread_limit(at::get_num_threads());
     work->number(is_transfer ? collectives_.load() : ++collectives_);
 

@@ -34,6 +34,9 @@ class Backend final : public c10d::Backend {
   Backend(const Communicator& communicator, StorePointer store, Milliseconds timeout,
           const Chip* chip);
 
+  // Of the collectives that this thread starts. They match only those with the same tag.
+  static inline thread_local int collective_tag = 0;
+
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "shoal"; }
   c10::intrusive_ptr<Options> getBackendOptions() override;

@@ -15,6 +15,7 @@ PYBIND11_MODULE(shoal_adapter, module) {
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "ProcessGroupShoal")
       .def_static("start", &Backend::start, WithoutGil())
       .def_static("derive", &Backend::derive, WithoutGil())
+      .def_static("set_collective_tag", [](int tag) { Backend::collective_tag = tag; })
       .def("fuse", &Backend::fuse, WithoutGil())
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def(
