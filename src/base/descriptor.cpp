@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cerrno>
 
 #include "base/fail.hpp"
@@ -91,7 +92,7 @@ bool replace_pages(std::byte* start, std::size_t bytes, int protection) {
 }
 
 Mapping::Mapping(std::size_t bytes, int protection) : bytes_(round_up(bytes, system_page_bytes())) {
-  const std::size_t slack = bytes >= huge_page_bytes ? huge_page_bytes : 0;
+  const std::size_t slack = std::min(std::bit_floor(bytes_), huge_page_bytes);
   void* const start = mmap(nullptr, bytes_ + slack, protection, anonymous_flags, -1, 0);
   if (start == MAP_FAILED) fail_system(fmt::format("map {} bytes of memory", bytes));
   const std::size_t before = slack == 0 ? 0 : -reinterpret_cast<std::uintptr_t>(start) % slack;

@@ -46,7 +46,7 @@ constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {
 // Puts private zeros with that protection in the place of whatever is mapped there.
 bool replace_pages(std::byte* start, std::size_t bytes, int protection);
 
-// A writable mapping. A large one is aligned for huge pages.
+// A writable mapping. It is aligned to the largest power of two that it holds, up to a huge page.
 class Mapping {
  public:
   Mapping() = default;

@@ -1,11 +1,11 @@
 // Jobs run under limits on file size, addresses and memory, and a limit that is met is named.
 #include <sys/mount.h>
 #include <sys/resource.h>
+#include <sys/time.h>
 
 #include <algorithm>
-#include <cstring>
+#include <csignal>
 #include <filesystem>
-#include <fstream>
 
 #include "failures/cgroup.hpp"
 #include "shoal/status.hpp"
@@ -82,7 +82,6 @@ TEST(FileSizeLimit, IsNamedAtTheStartAndInACall) {
 
 TEST(AddressLimit, APeerTakesLittle) {
   Job(12, [](auto& self) {
-    set_limit(RLIMIT_STACK, 8 * mib);
     set_limit(RLIMIT_AS, mapped_bytes() + 60 * mib);
     const Communicator world = self.join();
     run_case(world, {.collective = Collective::all_to_all, .count = 500});
@@ -224,6 +223,29 @@ TEST(Allocator, RandomBlocksNeverOverlapAndTakeAddressesInProportion) {
       peak = std::max(peak, used += block.size_bytes());
     }
     EXPECT_LT(mapped_bytes() - before, 3 * peak + 8 * mib);
+  });
+}
+
+// The CUDA layer finds the start of a block by rounding down an address within it.
+TEST(Allocator, APowerOfTwoIsAlignedToItsSize) {
+  isolated([] {
+    for (std::uint64_t turn = 0; turn < 200; ++turn) {
+      allocate(mix(turn) % (40 * kib));
+      const std::size_t bytes = 4 * kib << turn % 5;
+      EXPECT_EQ(reinterpret_cast<std::uintptr_t>(allocate(bytes)) % bytes, 0);
+    }
+  });
+}
+
+TEST(Allocator, AHandlerMayExitInTheMiddleOfAnAllocation) {
+  isolated([] {
+    static const Vector<char> buffer(100);
+    static const auto world = init_all(1);
+    std::signal(SIGPROF, [](int) { std::exit(0); });
+    // Processor time, nearly all of which goes on taking and freeing the memory.
+    const itimerval soon{{}, {0, 10'000}};
+    checked(setitimer(ITIMER_PROF, &soon, nullptr), "setitimer");
+    for (;;) deallocate(allocate(256 * mib));
   });
 }
 

@@ -11,6 +11,7 @@ namespace {
 constexpr std::size_t smallest_bytes = 64;
 constexpr std::size_t page_bytes = 4096;
 constexpr std::size_t first_window_bytes = std::size_t{128} << 10;
+constexpr std::size_t max_alignment = std::size_t{64} << 10;
 
 }  // namespace
 
@@ -34,6 +35,17 @@ void Arena::FreeList::add(Block range) {
 void Arena::FreeList::remove(Block range) {
   by_size.erase({range.bytes, range.offset});
   by_offset.erase(range.offset);
+}
+
+std::optional<Arena::Block> Arena::FreeList::find(std::size_t bytes, std::size_t alignment) const {
+  // The best fit, or else the smallest range that has room wherever it starts.
+  for (const std::size_t wanted : {bytes, bytes + alignment - page_bytes}) {
+    const auto found = by_size.lower_bound({wanted, 0});
+    if (found == by_size.end()) break;
+    const auto [room, offset] = *found;
+    if (round_up(offset, alignment) + bytes <= offset + room) return Block{offset, room};
+  }
+  return std::nullopt;
 }
 
 std::vector<Arena::Block>& Arena::kept_like(std::size_t bytes) {
@@ -73,10 +85,15 @@ Arena::Block Arena::allocate_small(std::size_t bytes) {
 
 Arena::Block Arena::allocate_pages(std::size_t bytes) {
   FreeList& list = free_list_for(bytes);
-  if (list.by_size.lower_bound({bytes, 0}) == list.by_size.end()) grow(list, bytes);
-  const auto [room, offset] = *list.by_size.lower_bound({bytes, 0});
-  list.remove({offset, room});
-  if (room > bytes) list.add({offset + bytes, room - bytes});
+  const std::size_t alignment =
+      std::has_single_bit(bytes) && bytes <= max_alignment ? bytes : page_bytes;
+  const std::optional<Block> found = list.find(bytes, alignment);
+  const Block range = found ? *found : grow(list, bytes);
+  const std::uint64_t offset = round_up(range.offset, alignment);
+  const std::uint64_t range_end = range.offset + range.bytes;
+  list.remove(range);
+  if (offset > range.offset) list.add({range.offset, offset - range.offset});
+  if (offset + bytes < range_end) list.add({offset + bytes, range_end - offset - bytes});
   try {
     region_.commit(offset, bytes);
   } catch (...) {
@@ -88,12 +105,14 @@ Arena::Block Arena::allocate_pages(std::size_t bytes) {
 
 // A region has few windows, so they grow geometrically: more slowly where they are large, and their
 // unused part could matter to a limit.
-void Arena::grow(FreeList& list, std::size_t bytes) {
+Arena::Block Arena::grow(FreeList& list, std::size_t bytes) {
   const std::size_t growth = bytes >= huge_page_bytes ? list.window_bytes / 2 : list.window_bytes;
   const int window = region_.add_window(
       file_end_, bytes, std::max({bytes, growth, first_window_bytes}), inheritance_);
-  list.window_bytes += region_.mapping(window).size();
-  list.add({Region::start_of(window), region_.mapping(window).size()});
+  const Block range{Region::start_of(window), region_.mapping(window).size()};
+  list.window_bytes += range.bytes;
+  list.add(range);
+  return range;
 }
 
 void Arena::release(Block block) {

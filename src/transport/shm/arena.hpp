@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
@@ -31,7 +32,7 @@ class Arena {
         inheritance_(inheritance),
         room_to_keep_(kept_bytes) {}
 
-  // The contents are arbitrary.
+  // The contents are arbitrary. A power of two up to 64 KiB is aligned to its size in any process.
   Block allocate(std::size_t bytes);
   void free(Block block);
 
@@ -40,6 +41,7 @@ class Arena {
   struct FreeList {
     void add(Block range);
     void remove(Block range);
+    std::optional<Block> find(std::size_t bytes, std::size_t alignment) const;
 
     std::set<std::pair<std::size_t, std::uint64_t>> by_size;
     std::map<std::uint64_t, std::size_t> by_offset;
@@ -51,7 +53,7 @@ class Arena {
   FreeList& free_list_for(std::size_t bytes) { return free_lists_[bytes >= huge_page_bytes]; }
   Block allocate_small(std::size_t bytes);
   Block allocate_pages(std::size_t bytes);
-  void grow(FreeList& list, std::size_t bytes);
+  Block grow(FreeList& list, std::size_t bytes);
   void release(Block block);
 
   Region& region_;

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <mutex>
 #include <optional>
+#include <thread>
 
 #include "base/fail.hpp"
 #include "base/process.hpp"
@@ -25,10 +26,27 @@ struct Heaps {
   std::mutex mutex;  // For all of them. It is held across a fork.
   std::atomic<Heap*> own{nullptr};
   Heap* inherited = nullptr;
-  int snapshot_caches = 0;
+  std::atomic<int> snapshot_caches{0};
   std::optional<std::chrono::steady_clock::time_point> snapshot_expiry;
 };
 constinit Heaps heaps;
+
+// A signal handler that calls exit() runs destructors on top of whatever it has interrupted.
+thread_local bool is_in_heap = false;
+
+class HeapLock {
+ public:
+  HeapLock() {
+    is_in_heap = true;
+    heaps.mutex.lock();
+  }
+  HeapLock(const HeapLock&) = delete;
+  HeapLock& operator=(const HeapLock&) = delete;
+  ~HeapLock() {
+    heaps.mutex.unlock();
+    is_in_heap = false;
+  }
+};
 
 bool has_address_limit() {
   rlimit limit{};
@@ -56,13 +74,13 @@ Heap& Heap::of_this_process() {
     errno = fork_handlers_error;
     fail_system("prepare for forks");
   }
-  const std::lock_guard lock(heaps.mutex);
+  const HeapLock lock;
   if (heaps.own == nullptr) heaps.own = new Heap;
   return *heaps.own;
 }
 
 void* Heap::allocate(std::size_t bytes) {
-  std::unique_lock lock(heaps.mutex);
+  std::optional<HeapLock> lock(std::in_place);
   // The kept copy must not be what makes a limit refuse this.
   if (bytes >= huge_page_bytes) snapshot_.release();
   const Arena::Block block = arena_.allocate(bytes);
@@ -73,14 +91,14 @@ void* Heap::allocate(std::size_t bytes) {
     arena_.free(block);
     throw;
   }
-  lock.unlock();
+  lock.reset();
   if (block.bytes >= huge_page_bytes) madvise(memory, block.bytes, collapse_into_huge_pages);
   return memory;
 }
 
 void Heap::deallocate(void* memory) {
-  if (memory == nullptr) return;
-  const std::lock_guard lock(heaps.mutex);
+  if (memory == nullptr || is_in_heap) return;
+  const HeapLock lock;
   if (Heap* heap = heaps.own) {
     if (const auto entry = heap->live_.extract(memory)) return heap->arena_.free(entry.mapped());
   }
@@ -130,14 +148,17 @@ void Heap::after_fork_in_child() {
   heaps.mutex.unlock();
 }
 
-Heap::SnapshotCache::SnapshotCache() {
-  const std::lock_guard lock(heaps.mutex);
-  ++heaps.snapshot_caches;
-}
+Heap::SnapshotCache::SnapshotCache() { ++heaps.snapshot_caches; }
 
 Heap::SnapshotCache::~SnapshotCache() {
-  const std::lock_guard lock(heaps.mutex);
-  if (--heaps.snapshot_caches == 0 && heaps.own != nullptr) heaps.own.load()->snapshot_.release();
+  // The holder of the lock may be waiting for this thread, if it is exiting from a signal handler.
+  for (int tries = --heaps.snapshot_caches == 0 ? 100 : 0; tries > 0; --tries) {
+    if (const std::unique_lock lock{heaps.mutex, std::try_to_lock}) {
+      if (Heap* heap = heaps.own) heap->snapshot_.release();
+      return;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 void Heap::SnapshotCache::sweep() {

@@ -168,11 +168,15 @@ bool Station::withdraw_messages(Post& post) const {
   const auto is_late = [&](const Post::Member& member) {
     return is_awaited(member.world_rank) && !member.released;
   };
+  const auto is_open = [](Address port) { return port != 0; };
+  bool has_channels = false;
   for (const Post::Member& member : post.members()) {
+    has_channels |= std::ranges::any_of(member.ports, is_open);
     const auto ports = std::span(member.ports).subspan(first_kept_lane);
-    if (is_late(member) && std::ranges::any_of(ports, [](Address port) { return port != 0; }))
-      return false;
+    if (is_late(member) && std::ranges::any_of(ports, is_open)) return false;
   }
+  // With no channels, the addresses of its memory went to the members through another group.
+  if (!has_channels) return false;
   for (Post::Member& member : post.members()) {
     if (is_late(member)) std::fill(member.ports.begin(), member.ports.end(), 0);
   }
