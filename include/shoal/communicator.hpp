@@ -61,12 +61,14 @@ class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
 /// One rank's place in a group: a cheap handle, whose copies share the group. Its calls block.
 /// Any thread may use it, as long as the collectives start in the same order on every rank.
 ///
-/// A bad argument throws before anything is sent, and changes nothing. Any other error fails the
+/// A bad argument throws before anything is sent, and changes nothing. A send or receive that is
+/// cancelled, or whose peer goes while nobody waits for it, fails alone. Any other error fails the
 /// communicator for good: its later calls throw the same error, and its peers' calls fail too.
 ///
 /// Destroying the last copy never waits for a peer's call. What the rank has sent still arrives:
-/// the last communicator of a job waits, up to 10 s, for that to reach other hosts. Unfinished
-/// asynchronous calls are aborted, unless a `Handle` or a stream still holds the communicator.
+/// the last communicator of a job waits, up to 10 s, for that to reach other hosts. Unless a
+/// `Handle` or a stream still holds the communicator, unmatched sends and receives are cancelled,
+/// and other unfinished calls are aborted.
 class SHOAL_API Communicator : public Calls<Communicator> {
  public:
   explicit Communicator(std::shared_ptr<detail::Membership> membership)
@@ -89,10 +91,18 @@ class SHOAL_API Communicator : public Calls<Communicator> {
   /// A blocking collective: ranks with one colour form a group, ordered by key and then by rank.
   /// A negative colour joins none.
   std::optional<Communicator> split(int colour, int key = 0, const Options& options = {}) const;
-  /// Aborts this communicator and returns one of the ranks that have neither died nor left the
-  /// job, in the same order. Blocks until all of those have called. If another dies meanwhile it
-  /// throws, and may be called again.
+  /// Aborts this communicator and returns one of the ranks that have not died, left the job or
+  /// destroyed this communicator, in the same order. Blocks until all of those have called, and
+  /// meanwhile fails their calls that wait for this rank in other groups. If another dies
+  /// meanwhile it throws, and may be called again.
   Communicator shrink() const;
+  /// Likewise, but of all ranks except `excluded`, which do not call, whether or not they live.
+  /// This communicator may have failed, and is not aborted.
+  Communicator shrink(const std::vector<int>& excluded, const Options& options = {}) const;
+  /// Cancels this rank's unmatched sends and receives, and blocks until its other calls have ended,
+  /// well or not. If a member would have to make those calls, but waits for this rank in another
+  /// group, both fail at once.
+  void finalize() const;
 
   // The rest never wait for a peer.
 
@@ -103,6 +113,9 @@ class SHOAL_API Communicator : public Calls<Communicator> {
   void set_thread_limit(int threads) const;
   /// Fails the communicator without the peers' help. On return, no call uses its buffers any more.
   void abort() const;
+  /// As `abort`, for a rank that gives up at a signal. Until it makes another call, the peers that
+  /// wait for it in any group fail too, within seconds, unless they were interrupted as well.
+  void interrupt() const;
   /// The error that failed the communicator, or null.
   std::exception_ptr error() const;
 

@@ -27,6 +27,10 @@ class SHOAL_API Handle {
   void wait() const;
   /// As `wait`, but returns false after `limit`, and the call goes on.
   bool wait_for(std::chrono::duration<double> limit) const;
+  /// Ends the sends and receives that have not been matched, with `ErrorCode::cancelled`, and says
+  /// whether there were any. Never waits, and the communicator works on. No collective can be
+  /// cancelled.
+  bool cancel() const;
   /// Runs `callback` once the call has ended, with its error or null: at once if it already has,
   /// otherwise on whichever thread sees it end. It may start asynchronous calls, but may not
   /// block: a blocking call or wait throws there.

@@ -44,6 +44,16 @@ void Communicator::abort() const {
   membership_->group->abort();
 }
 
+void Communicator::interrupt() const {
+  membership_->check_process();
+  membership_->group->interrupt();
+}
+
+void Communicator::finalize() const {
+  membership_->check_process();
+  membership_->group->finalize();
+}
+
 std::exception_ptr Communicator::error() const {
   membership_->check_process();
   return membership_->group->error();
@@ -76,12 +86,20 @@ bool Handle::wait_for(std::chrono::duration<double> limit) const {
   if (!task_) return true;
   membership_->check_process();
   if (limit.count() > 0 && !task_->done()) detail::check_may_block();
-  if (!task_->done() &&
-      !membership_->context.progress.wait(*task_, detail::deadline_after(limit))) {
+  if (!task_->done() && !membership_->context.progress.wait(*membership_->group, *task_,
+                                                            detail::deadline_after(limit))) {
     return false;
   }
   task_->throw_if_failed();
   return true;
+}
+
+bool Handle::cancel() const {
+  if (!task_) return false;
+  membership_->check_process();
+  // A callback of the cancelled call may destroy this handle.
+  const Handle self = *this;
+  return self.membership_->group->cancel(*self.task_);
 }
 
 void Handle::then(const std::function<void(std::exception_ptr)>& callback) const {

@@ -2,6 +2,7 @@
 
 #include "base/fail.hpp"
 #include "base/hash.hpp"
+#include "engine/thread_state.hpp"
 
 namespace shoal::detail {
 
@@ -23,11 +24,14 @@ Membership::Membership(std::shared_ptr<Helper> helper, std::uint64_t id,
       children(id),
       remnants(std::make_shared<GroupIds>(~id)),
       group(std::make_shared<Group>(this->helper->context(), id, this->world_ranks, rank,
-                                    this->name, settings)) {}
+                                    this->name, settings)) {
+  context.teardown.add(id, group);
+}
 
 Membership::~Membership() {
-  if (context.fork.forked()) {
-    // The shared memory is still the parent's, and the helper thread was not copied.
+  // In a forked child the shared memory is still the parent's, and the helper thread was not
+  // copied. Otherwise the process is exiting, under a thread that is still in a call.
+  if (context.fork.forked() || InLibrary::is_exiting() || group->has_blocked_caller()) {
     struct Abandoned {
       std::shared_ptr<Helper> helper;
       std::shared_ptr<Group> group;

@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "base/fail.hpp"
+#include "base/interrupt.hpp"
 #include "comm/membership.hpp"
 #include "engine/callbacks.hpp"
 
@@ -54,6 +55,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
 
   // Drives what holds the queue up, rather than leave that to a helper. Throws the point's error.
   bool wait(std::uint64_t point, Seconds limit) {
+    const InLibrary in_library;
     Lock lock(mutex_);
     if (ended_ < point && limit.count() > 0) {
       check_may_block();
@@ -118,6 +120,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
 
    private:
     static inline thread_local Followers* active_ = nullptr;
+    InLibrary in_library_;
     bool outermost_;
     std::list<Follower> due_;
   };
@@ -151,12 +154,13 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
   }
 
   bool drive_until(std::uint64_t point, Clock::time_point deadline, Lock& lock) {
-    for (;;) {
+    for (const Clock::time_point began = Clock::now();;) {
       const std::uint64_t ended = ended_;
       Item blocker = current_;
       const bool had_blocker = blocker.task || blocker.other;
       lock.unlock();
       const bool drove = drive(std::move(blocker), deadline);
+      if (!drove && deadline > began && Clock::now() - began > recheck) check_interrupt();
       lock.lock();
       if (ended_ >= point) return true;
       const Clock::time_point now = Clock::now();
@@ -195,7 +199,8 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
     if (marker) deadline = std::min(deadline, Clock::now() + recheck);
     if (!item.task || item.task->done()) return false;
     item.membership->check_process();
-    item.membership->context.progress.wait(*item.task, deadline);
+    item.membership->context.progress.wait(*item.membership->group, *item.task, deadline,
+                                           /*resumes=*/true);
     return true;
   }
 

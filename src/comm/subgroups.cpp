@@ -4,11 +4,9 @@
 #include <tuple>
 
 #include "base/fail.hpp"
-#include "base/hash.hpp"
 #include "base/names.hpp"
 #include "comm/membership.hpp"
 #include "comm/subgroups.hpp"
-#include "comm/survivors.hpp"
 #include "engine/callbacks.hpp"
 
 namespace shoal {
@@ -20,51 +18,8 @@ std::vector<int> sorted(std::vector<int> ranks) {
   return ranks;
 }
 
-Hash hash_of(const std::vector<int>& ranks) {
-  Hash hash;
-  for (const int rank : ranks) hash.add(rank);
-  return hash.add(ranks.size());
-}
-
-std::shared_ptr<Membership> make_child(const Membership& parent, std::uint64_t id,
-                                       std::vector<int> world_ranks, std::string name,
-                                       const Settings& settings) {
-  const bool logs = settings.logs(LogLevel::info);
-  const Clock::time_point start = logs ? Clock::now() : Clock::time_point();
-  const auto own =
-      std::find(world_ranks.begin(), world_ranks.end(), parent.world_ranks[parent.rank]);
-  const int rank = static_cast<int>(own - world_ranks.begin());
-  auto child = std::make_shared<Membership>(parent.helper, id, std::move(world_ranks), rank,
-                                            std::move(name), settings);
-  if (logs) {
-    settings.log(
-        LogLevel::info,
-        fmt::format("\"{}\": rank {} of {}, derived from \"{}\" in {:.1f} us", child->name, rank,
-                    child->size(), parent.name, Seconds(Clock::now() - start).count() * 1e6));
-  }
-  return child;
-}
-
 void throw_if_failed(const Communicator& communicator) {
   if (const std::exception_ptr error = communicator.error()) std::rethrow_exception(error);
-}
-
-// `kind` keeps the groups of different calls apart, since those may come in any order.
-Communicator derive_by(Membership& parent, std::string_view kind, const std::vector<int>& ranks,
-                       const Options& options) {
-  const std::vector<int> members = checked_members(ranks, parent.rank, parent.size());
-  const Settings settings = parent.settings.with(options);
-  std::vector<int> world_ranks(ranks.size());
-  std::transform(ranks.begin(), ranks.end(), world_ranks.begin(),
-                 [&](int rank) { return parent.world_ranks[rank]; });
-  // Of the sorted list, so that members who list each other in different orders still meet, and
-  // are told.
-  const std::uint64_t key =
-      hash_of(sorted(world_ranks)).add(kind).add(options.id).add(options.name).value();
-  std::string name =
-      options.name.empty() ? parent.name + "{" + ranges_of(members) + "}" : options.name;
-  return Communicator(make_child(parent, parent.children.next(key), std::move(world_ranks),
-                                 std::move(name), settings));
 }
 
 }  // namespace
@@ -88,8 +43,47 @@ std::vector<int> checked_members(const std::vector<int>& ranks, int own_rank, in
   return members;
 }
 
-Communicator derive(Membership& parent, const std::vector<int>& ranks, const Options& options) {
-  return derive_by(parent, "subgroup", ranks, options);
+Hash hash_of(const std::vector<int>& ranks) {
+  Hash hash;
+  for (const int rank : ranks) hash.add(rank);
+  return hash.add(ranks.size());
+}
+
+std::shared_ptr<Membership> make_child(const Membership& parent, std::uint64_t id,
+                                       std::vector<int> world_ranks, std::string name,
+                                       const Settings& settings) {
+  const InLibrary in_library;
+  const bool logs = settings.logs(LogLevel::info);
+  const Clock::time_point start = logs ? Clock::now() : Clock::time_point();
+  const auto own =
+      std::find(world_ranks.begin(), world_ranks.end(), parent.world_ranks[parent.rank]);
+  const int rank = static_cast<int>(own - world_ranks.begin());
+  auto child = std::make_shared<Membership>(parent.helper, id, std::move(world_ranks), rank,
+                                            std::move(name), settings);
+  if (logs) {
+    settings.log(
+        LogLevel::info,
+        fmt::format("\"{}\": rank {} of {}, derived from \"{}\" in {:.1f} us", child->name, rank,
+                    child->size(), parent.name, Seconds(Clock::now() - start).count() * 1e6));
+  }
+  return child;
+}
+
+Communicator derive(Membership& parent, const std::vector<int>& ranks, const Options& options,
+                    std::string_view kind) {
+  const std::vector<int> members = checked_members(ranks, parent.rank, parent.size());
+  const Settings settings = parent.settings.with(options);
+  std::vector<int> world_ranks(ranks.size());
+  std::transform(ranks.begin(), ranks.end(), world_ranks.begin(),
+                 [&](int rank) { return parent.world_ranks[rank]; });
+  // Of the sorted list, so that members who list each other in different orders still meet, and
+  // are told.
+  const std::uint64_t key =
+      hash_of(sorted(world_ranks)).add(kind).add(options.id).add(options.name).value();
+  std::string name =
+      options.name.empty() ? parent.name + "{" + ranges_of(members) + "}" : options.name;
+  return Communicator(make_child(parent, parent.children.next(key), std::move(world_ranks),
+                                 std::move(name), settings));
 }
 
 }  // namespace detail
@@ -112,22 +106,7 @@ std::optional<Communicator> Communicator::split(int colour, int key, const Optio
   std::sort(ranks.begin(), ranks.end(), [&](int a, int b) {
     return std::tie(all[2 * a + 1], a) < std::tie(all[2 * b + 1], b);
   });
-  return detail::derive_by(*membership_, "split", ranks, options);
-}
-
-// Survivors that see the same deaths make the same group, and meet in its barrier. One that has
-// missed a death waits for the dead rank there, fails, and on trying again finds the others.
-Communicator Communicator::shrink() const {
-  detail::Membership& old = *membership_;
-  detail::check_may_block();
-  abort();
-  std::vector<int> survivors = detail::survivors_of(old);
-  const std::uint64_t id = old.remnants->next(detail::hash_of(survivors).value());
-  const auto child = detail::make_child(old, id, std::move(survivors), old.name, old.settings);
-  child->remnants = old.remnants;
-  Communicator shrunk(child);
-  shrunk.barrier();
-  return shrunk;
+  return detail::derive(*membership_, ranks, options, "split");
 }
 
 }  // namespace shoal

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "base/hash.hpp"
 #include "comm/membership.hpp"
 
 namespace shoal::detail {
@@ -9,7 +10,15 @@ namespace shoal::detail {
 // The ranks in ascending order, or an error if they make no group with `own_rank` in it.
 std::vector<int> checked_members(const std::vector<int>& ranks, int own_rank, int parent_size);
 
-// As `Communicator::subgroup`, but also from a parent that has failed.
-Communicator derive(Membership& parent, const std::vector<int>& ranks, const Options& options);
+// As `Communicator::subgroup`, but also from a parent that has failed. `kind` keeps the groups of
+// different calls apart, since those may come in any order.
+Communicator derive(Membership& parent, const std::vector<int>& ranks, const Options& options,
+                    std::string_view kind = "subgroup");
+
+Hash hash_of(const std::vector<int>& ranks);
+// The group with this id, of which the parent's own rank must be a member.
+std::shared_ptr<Membership> make_child(const Membership& parent, std::uint64_t id,
+                                       std::vector<int> world_ranks, std::string name,
+                                       const Settings& settings);
 
 }  // namespace shoal::detail

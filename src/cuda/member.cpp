@@ -44,7 +44,7 @@ std::shared_ptr<Member> Member::open(const Communicator& host, const std::shared
     if (held->fork_.forked()) {
       // The child has neither the threads nor the device.
       held->abandoned_ = held;
-    } else if (in_callback) {
+    } else if (this_thread_state.in_callback) {
       // Closing blocks, perhaps for the very steps from which the callback was run.
       try {
         std::thread(&Member::close, held).detach();

@@ -18,7 +18,7 @@ void refuse_to_block() {
 
 std::exception_ptr run_callback(const std::function<void()>& function) {
   const NoCancellation no_cancellation;
-  const bool was_in_callback = std::exchange(in_callback, true);
+  const bool was_in_callback = std::exchange(this_thread_state.in_callback, true);
   std::exception_ptr thrown;
   try {
     function();
@@ -30,7 +30,7 @@ std::exception_ptr run_callback(const std::function<void()>& function) {
       for (;;) pause();
     }
   }
-  in_callback = was_in_callback;
+  this_thread_state.in_callback = was_in_callback;
   return thrown;
 }
 

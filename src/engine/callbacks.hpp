@@ -5,13 +5,13 @@
 #include <exception>
 #include <functional>
 
+#include "engine/thread_state.hpp"
+
 namespace shoal::detail {
 
-inline thread_local bool in_callback = false;
-
 [[noreturn]] void refuse_to_block();
-inline void check_may_block() {
-  if (in_callback) refuse_to_block();
+inline void check_may_block(const ThreadState& thread = this_thread_state) {
+  if (thread.in_callback) refuse_to_block();
 }
 
 // Returns what the function throws. If it ends the thread, as Python does to one that takes its

@@ -11,7 +11,8 @@ Context::Context(std::shared_ptr<Segment> segment, int rank, int threads)
     : out_of_memory(ErrorCode::system, fmt::format("rank {} of the job ran out of memory.", rank)),
       kernels(best_kernels()),
       station(std::move(segment), rank),
-      progress(station.segment().record(rank).doorbell),
+      teardown(station.segment().record(rank).teardown),
+      progress(station.segment().record(rank).doorbell, teardown),
       crew(kernels, threads) {
   station.segment().record(rank).threads = threads;
 }

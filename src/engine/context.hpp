@@ -45,6 +45,7 @@ class Context {
   const Error out_of_memory;  // For when there is none left to say more.
   const Kernels& kernels;
   Station station;
+  TeardownState teardown;
   Progress progress;
   Crew crew;
 

@@ -44,6 +44,11 @@ bool Diagnosis::has_closed(int rank) const {
   return life_of(rank) == Life::left || (post != nullptr && post->retired);
 }
 
+bool Diagnosis::has_gone(int rank) const {
+  const Post* post = mailbox_.post_of(rank);
+  return has_closed(rank) || life_of(rank) == Life::died || (post != nullptr && post->failed());
+}
+
 // Of a rank that has gone. A receive from any source outlasts those who leave, up to the last.
 bool Diagnosis::is_needed(int rank) const {
   if (!transfer_) {

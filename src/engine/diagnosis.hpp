@@ -39,6 +39,8 @@ class Diagnosis {
   // As `all_reduce #12 on "world": <cause>`.
   Error error(ErrorCode code, const std::string& cause) const;
   std::string name_of(int rank) const;
+  // Whether that rank will take no further message of this group.
+  bool has_gone(int rank) const;
 
  private:
   bool in_collective() const { return !transfer_ && history_.in_call(); }

@@ -32,34 +32,61 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // For `Progress`. True if something moved, or may have: then it is not safe to sleep.
   bool try_advance(Allowance allowance);
-  // Fails the group if its calls have stalled for good, or for too long.
+  // Fails the calls that have stalled for good, or a collective that has stalled for too long.
   void inspect(Clock::time_point now);
+  // Fails the group if `task`, for which this thread has `waited` so long, can be awaited no
+  // longer.
+  void inspect_wait(Clock::time_point now, const Task& task, Clock::duration waited);
+  // Runs the program's interrupt check. If that throws, does `interrupt` and throws the same.
+  void check_interrupt();
 
   void set_timeout(Seconds timeout);
   // `reason` follows "rank 3 aborted the communicator".
   void abort(std::string_view reason = ".");
   std::exception_ptr error();
-  // Aborts what is unfinished, and gives up the group's memory. Only `Progress` may call after it.
+  // These three are as in `Communicator` and `Handle`.
+  void interrupt();
+  void finalize();
+  bool cancel(Task& task);
+  // Aborts the group, and shows its members that this rank wants to shrink it.
+  void begin_shrink();
+  enum class Attendance : std::uint8_t { awaited, shrinks, gone, has_destroyed };
+  // After that: which members have done the same. Asks those in other hosts that are still awaited.
+  std::vector<Attendance> poll_attendance();
+  // Cancels or aborts what is unfinished, and gives up the group's memory. Only `Progress` may call
+  // after it.
   void close();
+
+  std::uint64_t id() const { return id_; }
+  bool has_blocked_caller() const { return blocked_callers_ != 0; }
 
   std::size_t place_in_progress = 0;  // While `Progress` lists it, and only under that lock.
 
  private:
   class Turn;
+  struct BlockedCaller {
+    explicit BlockedCaller(Group& group) : count(group.blocked_callers_) { ++count; }
+    ~BlockedCaller() { --count; }
+    std::atomic<int>& count;
+  };
   enum class Arrival : bool { fresh, started };
 
   bool has_transfers() const { return transfers_ && transfers_->busy(); }
+  bool has_calls() const {
+    return !collectives_.empty() || (transfers_ && transfers_->has_requests());
+  }
   bool busy() const { return !collectives_.empty() || has_transfers(); }
   std::uint64_t steps() const {
-    return operation_.steps_taken() + started_ + (transfers_ ? transfers_->steps_taken() : 0);
+    return operation_.steps_taken() + started_ +
+           (transfers_ ? transfers_->steps_with(any_source) : 0);
   }
   Diagnosis diagnosis();
   void begin(const Call& call, const Shape& shape);
   void queue(const Call& call, const Shape& shape, Arrival arrival,
              const std::exception_ptr& thrown = {});
-  void complete(std::span<Request> requests, Arrival arrival,
-                const std::exception_ptr& thrown = {});
+  void complete(Task& task, Arrival arrival, const std::exception_ptr& thrown = {});
   void submit(std::span<Request> requests, Allowance allowance, Endings& endings);
+  void submit_transfer(Request& request, Endings& endings);
   void advance(Allowance allowance, Endings& endings);
   void advance_collectives(Patience& patience, Endings& endings);
   // These do not throw even without memory, since unfinished calls point into callers' stacks.
@@ -68,9 +95,17 @@ class Group : public std::enable_shared_from_this<Group> {
   void fail(const Error& error, Endings& endings);
   void abort(std::string_view reason, Endings& endings);
 
+  void raise(const Watch::Alarm& alarm, Endings& endings);
+  bool fail_open_transfers(const Watch::Alarm& alarm, Endings& endings);
+  std::vector<Transfers::Pending> awaited_transfers(const Task& task) const;
+  void judge(const Watch::Obstacle& obstacle);
+  std::optional<std::string> name_if_behind(const Teardown& notice);
+  void cancel_transfers(Endings& endings);
+  std::exception_ptr cancellation(const char* reason);
   void warn_of_unseen_mismatch();
 
   std::shared_ptr<Context> context_;
+  std::uint64_t id_;
   Planner& planner_;
 
   Token token_;
@@ -82,6 +117,9 @@ class Group : public std::enable_shared_from_this<Group> {
   bool listed_ = false;        // With `Progress`.
   std::unique_ptr<Transfers> transfers_;
   std::exception_ptr error_;
+  bool is_closed_ = false;
+  RequestList finalizers_;  // These stand for no call, and end when the group has none left.
+  std::atomic<int> blocked_callers_{0};
   Watch watch_;
 };
 

@@ -16,6 +16,8 @@ constexpr auto inspection_period = 25ms;
 constexpr auto nap = 1ms;
 // A sleeper takes some 50 us to wake, which this makes small beside any wait that pays it.
 constexpr auto longest_yielding = 5ms;
+// Waits that follow each other so closely are one, which its caller has cut into slices.
+constexpr auto longest_gap = 100ms;
 // The helper shares a core with its rank's computation.
 constexpr auto helper_yielding = 50us;
 
@@ -63,6 +65,7 @@ bool Progress::sweep(Allowance allowance) {
 void Progress::inspect_if_due(Clock::time_point now) {
   Clock::time_point due = next_inspection_.load(std::memory_order_relaxed);
   if (now < due || !next_inspection_.compare_exchange_strong(due, now + inspection_period)) return;
+  teardown_.count_inspection();
   // Backwards: a group that fails hands its place to the last, which has then been inspected.
   for (std::size_t index = group_count_; index-- > 0;) {
     if (const auto group = group_at(index)) group->inspect(now);
@@ -70,12 +73,13 @@ void Progress::inspect_if_due(Clock::time_point now) {
 }
 
 void Progress::poll() {
+  const InLibrary in_library;
   sweep({0, 0, passes_in_a_turn, false});
   inspect_if_due(Clock::now());
 }
 
-template <class Done>
-bool Progress::drive(Done done, Clock::time_point deadline, bool is_helper) {
+template <class Done, class Tick>
+bool Progress::drive(Done done, Tick tick, Clock::time_point deadline, bool is_helper) {
   const Crowding crowding = crowding_;
   const Clock::duration yielding = crowding == Crowding::rationed ? 0us
                                    : is_helper                    ? helper_yielding
@@ -88,11 +92,13 @@ bool Progress::drive(Done done, Clock::time_point deadline, bool is_helper) {
     if (done()) break;
     const Clock::time_point now = Clock::now();
     inspect_if_due(now);
+    tick(now);
     if (now >= deadline) return done();
     if (busy) {
       last_move = now;
       sleepy = false;
     } else if (sleepy) {
+      if (done()) break;
       if (exchange_ != nullptr) exchange_->before_sleep();
       doorbell_.sleep(ticket, std::min<Clock::duration>(inspection_period, deadline - now));
     } else {
@@ -103,11 +109,17 @@ bool Progress::drive(Done done, Clock::time_point deadline, bool is_helper) {
 }
 
 struct Progress::Waiter {
-  explicit Waiter(Progress& progress) : progress(progress) { ++progress.waiters_; }
+  explicit Waiter(Progress& progress, Task* task = nullptr) : progress(progress), task(task) {
+    ++progress.waiters_;
+    if (task != nullptr) ++task->waiters_;
+  }
   ~Waiter() {
+    if (task != nullptr) --task->waiters_;
     if (--progress.waiters_ == 0 && progress.group_count_ != 0) progress.leave_to_helper();
   }
+  InLibrary in_library;
   Progress& progress;
+  Task* task;
 };
 
 void Progress::wait_briefly(Group& group) {
@@ -116,15 +128,30 @@ void Progress::wait_briefly(Group& group) {
   group.try_advance({first_allowance_.polls, 0, passes_in_a_turn});
 }
 
-bool Progress::wait(const Task& task, Clock::time_point deadline) {
+bool Progress::wait(Group& group, Task& task, Clock::time_point deadline, bool resumes) {
   if (task.done()) return true;
   // Whoever only asks computes no tile, and so must not keep the helper away.
   if (deadline != Clock::time_point::max() && deadline <= Clock::now()) {
     poll();
     return task.done();
   }
-  const Waiter waiter(*this);
-  return drive([&] { return task.done(); }, deadline, false);
+  const Waiter waiter(*this, &task);
+  std::optional<Clock::time_point> began;
+  const auto tick = [&](Clock::time_point now) {
+    if (!began)
+      began =
+          resumes && now - task.wait_ended_.load() < longest_gap ? task.wait_began_.load() : now;
+    // For each thread, since only one of those that wait may be able to handle a signal.
+    thread_local Clock::time_point next_inspection;
+    if (now < std::max(next_inspection, *began + inspection_period)) return;
+    next_inspection = now + inspection_period;
+    group.inspect_wait(now, task, now - *began);
+    if (!task.done()) group.check_interrupt();
+  };
+  if (drive([&] { return task.done(); }, tick, deadline, false)) return true;
+  task.wait_began_ = *began;
+  task.wait_ended_ = Clock::now();
+  return false;
 }
 
 // Whoever rings a sleeper pays for a system call. So once woken, the helper naps where nobody
@@ -135,7 +162,8 @@ void Progress::help(Clock::duration limit) {
   const std::uint32_t nap_ticket = nap_bell_.arm();
   if (!hurried_.exchange(false) && !stopping_) nap_bell_.sleep(nap_ticket, nap);
   if (needs_helper()) {
-    hurried_ = !drive([&] { return !needs_helper(); }, Clock::now() + limit, true);
+    hurried_ = !drive([&] { return !needs_helper(); }, [](Clock::time_point /*now*/) {},
+                      Clock::now() + limit, true);
   }
   if (!needs_helper() && !stopping_) helper_bell_.sleep(ticket, limit);
 }

@@ -13,6 +13,7 @@
 #include "base/settings.hpp"
 #include "engine/patience.hpp"
 #include "engine/task.hpp"
+#include "engine/teardown.hpp"
 
 namespace shoal::detail {
 
@@ -22,7 +23,7 @@ class Group;
 class Progress {
  public:
   // Peers ring the doorbell.
-  explicit Progress(Doorbell& doorbell) : doorbell_(doorbell) {
+  Progress(Doorbell& doorbell, TeardownState& teardown) : doorbell_(doorbell), teardown_(teardown) {
     // So that a call does not allocate just because it is the first to stall.
     groups_.reserve(64);
   }
@@ -48,8 +49,10 @@ class Progress {
   void poll();
   // Spins for the group as a blocking call would, with no clock, unless others need driving too.
   void wait_briefly(Group& group);
-  // Whether the task ended before the deadline.
-  bool wait(const Task& task, Clock::time_point deadline = Clock::time_point::max());
+  // Whether the task, which is `group`'s, ended before the deadline. A wait that `resumes` counts
+  // toward the timeout together with one that has just ended. Throws what the interrupt check does.
+  bool wait(Group& group, Task& task, Clock::time_point deadline = Clock::time_point::max(),
+            bool resumes = false);
 
   // The helper's work for up to about `limit`, most of it asleep.
   void help(Clock::duration limit);
@@ -65,14 +68,15 @@ class Progress {
 
   struct Waiter;
 
-  template <class Done>
-  bool drive(Done done, Clock::time_point deadline, bool is_helper);
+  template <class Done, class Tick>
+  bool drive(Done done, Tick tick, Clock::time_point deadline, bool is_helper);
   bool sweep(Allowance allowance);
   void inspect_if_due(Clock::time_point now);
   std::shared_ptr<Group> group_at(std::size_t index);
   bool needs_helper() const { return group_count_ != 0 && waiters_ == 0 && !stopping_; }
 
   Doorbell& doorbell_;
+  TeardownState& teardown_;
   std::atomic<Crowding> crowding_{Crowding::rationed};
   Exchange* exchange_ = nullptr;
   Allowance first_allowance_{};

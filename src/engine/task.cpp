@@ -19,29 +19,31 @@ void keep_parts(Call& call, std::vector<std::size_t>& storage) {
 }
 
 void AsyncTask::reset(std::span<const Call> calls, int rank, int size) {
-  unfinished_ = calls.size();
-  done_.store(calls.empty(), std::memory_order_relaxed);
   is_async_ = true;
+  has_callback_.store(false, std::memory_order_relaxed);
+  wait_ended_.store({}, std::memory_order_relaxed);
   error_ = nullptr;
   next_ended_ = nullptr;
   calls_.assign(calls.begin(), calls.end());
   parts_.clear();
   fusions_.clear();
-  requests_.clear();
-  requests_.reserve(calls_.size());
+  own_requests_.clear();
+  own_requests_.reserve(calls_.size());
   for (Call& call : calls_) {
-    requests_.push_back({&call, shape_of(call, rank, size), this});
+    own_requests_.push_back({&call, shape_of(call, rank, size)});
     if (is_uneven(call.collective)) keep_parts(call, parts_);
     if (call.fusion == nullptr) continue;
     fusions_.reserve(calls_.size());
     call.fusion = &fusions_.emplace_back(*call.fusion);
   }
+  own(own_requests_);
 }
 
 bool AsyncTask::call_at_end(const Callback& callback) {
   const std::lock_guard lock(mutex_);
   // Whoever ends the task takes the mutex afterwards, and so finds what is added here.
   if (done()) return false;
+  has_callback_.store(true, std::memory_order_relaxed);
   if (first_callback_) {
     callbacks_.push_back(callback);
   } else {

@@ -10,56 +10,25 @@
 #include <span>
 #include <vector>
 
-#include "engine/shape.hpp"
+#include "base/settings.hpp"
+#include "engine/request.hpp"
 
 namespace shoal::detail {
-
-class Task;
 
 // Copies the arrays of an uneven call into `storage`, and points the call at them.
 void keep_parts(Call& call, std::vector<std::size_t>& storage);
 
-// One call. Its group's token guards it from submission to its end.
-struct Request {
-  const Call* call;
-  Shape shape;
-  Task* task;
-  Request* next = nullptr;
-};
-
-// First in, first out, through `Request::next`, so that queueing allocates nothing.
-class RequestList {
- public:
-  RequestList() = default;
-  RequestList(const RequestList&) = delete;
-  RequestList& operator=(const RequestList&) = delete;
-
-  bool empty() const { return first_ == nullptr; }
-  Request* front() const { return first_; }
-  void push(Request& request) {
-    request.next = nullptr;
-    *end_ = &request;
-    end_ = &request.next;
-  }
-  // To walk the list while removing: start at `head`, and go on at `&(*link)->next`.
-  Request** head() { return &first_; }
-  Request& remove(Request** link) {
-    Request& request = **link;
-    *link = request.next;
-    if (end_ == &request.next) end_ = link;
-    return request;
-  }
-  Request& pop() { return remove(head()); }
-
- private:
-  Request* first_ = nullptr;
-  Request** end_ = &first_;
-};
-
 // What a caller waits for: one request, or a batch. A blocking call's is on its stack.
 class Task {
  public:
-  explicit Task(std::size_t requests) : unfinished_(requests), done_(requests == 0) {}
+  Task() = default;
+  // Makes these its requests. They must outlive it.
+  explicit Task(std::span<Request> requests) { own(requests); }
+
+  std::span<Request> requests() const { return requests_; }
+  bool has_waiter() const { return !is_async_ || waiters_ != 0; }
+  // Whether the program may be waiting for it, also through a callback.
+  bool is_awaited() const { return has_waiter() || has_callback_; }
 
   bool done() const { return done_.load(std::memory_order_acquire); }
   // Once done.
@@ -71,10 +40,24 @@ class Task {
  private:
   friend class AsyncTask;
   friend class Endings;
+  friend class Progress;
 
-  std::size_t unfinished_;
-  std::atomic<bool> done_;
+  void own(std::span<Request> requests) {
+    for (Request& request : requests) request.task = this;
+    requests_ = requests;
+    unfinished_ = requests.size();
+    done_.store(requests.empty(), std::memory_order_relaxed);
+  }
+
+  std::span<Request> requests_;
+  std::size_t unfinished_ = 0;
+  std::atomic<bool> done_{true};
   bool is_async_ = false;
+  std::atomic<bool> has_callback_{false};
+  std::atomic<int> waiters_{0};
+  // Of the last wait that reached its deadline.
+  std::atomic<Clock::time_point> wait_began_{};
+  std::atomic<Clock::time_point> wait_ended_{};
   std::exception_ptr error_;
 };
 
@@ -84,11 +67,10 @@ class AsyncTask : public Task {
   using Callback = std::function<void(std::exception_ptr)>;
 
   // Throws if any call is invalid.
-  AsyncTask(std::span<const Call> calls, int rank, int size) : Task(0) { reset(calls, rank, size); }
+  AsyncTask(std::span<const Call> calls, int rank, int size) { reset(calls, rank, size); }
   // Makes a new task in the memory of one that has ended, and that nobody else holds.
   void reset(std::span<const Call> calls, int rank, int size);
 
-  std::span<Request> requests() { return requests_; }
   static void keep_until_ended(const std::shared_ptr<AsyncTask>& task) { task->self_ = task; }
   // False if the task has ended already: then the callback is not run.
   bool call_at_end(const Callback& callback);
@@ -100,7 +82,7 @@ class AsyncTask : public Task {
   std::vector<Call> calls_;
   std::vector<std::size_t> parts_;
   std::vector<Fusion> fusions_;
-  std::vector<Request> requests_;
+  std::vector<Request> own_requests_;
   std::mutex mutex_;
   Callback first_callback_;  // Apart, since most tasks have no other.
   std::vector<Callback> callbacks_;

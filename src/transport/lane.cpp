@@ -50,7 +50,7 @@ Exchange::Channel& Lane::remote(int peer) {
 const Cell* Lane::peek_unconnected(int peer) {
   // Transfers look at every peer, so they poll the network once for all.
   if (mailbox_.is_remote(peer))
-    return mailbox_.exchange()->peek(remote(peer), number_ != transfer_lane);
+    return mailbox_.exchange()->peek(remote(peer), number_ < transfer_lane);
   return connect(peer) ? peek(peer) : nullptr;
 }
 
@@ -84,7 +84,10 @@ Lane::Berth Lane::find_berth(std::span<const int> peers, const Message& message)
       return {nobody, Protocol::shuttled, address, mailbox_.segment().at(address)};
     }
   }
-  return stage(peers, message.bytes);
+  const Berth berth = stage(peers, message.bytes, class_of(message.bytes));
+  // A send is promised room for as many pieces as there are cells, which the small ring lacks.
+  const bool overflows = berth.obstacle != nobody && number_ == transfer_lane;
+  return overflows ? stage(peers, message.bytes, 1) : berth;
 }
 
 Lane::Berth Lane::loan_of(const Message& message) const {
@@ -118,13 +121,13 @@ Address Lane::shuttle(int peer, std::size_t bytes) {
   return mailbox_.allocate(bytes <= small_bytes ? small_bytes : chunk_bytes_);
 }
 
-Lane::Berth Lane::stage(std::span<const int> peers, std::size_t bytes) {
+Lane::Berth Lane::stage(std::span<const int> peers, std::size_t bytes, int size_class) {
   const bool shared = number_ != transfer_lane;
-  Staging& ring = rings_[shared ? 0 : peers.front()][class_of(bytes)];
+  Staging& ring = rings_[shared ? 0 : peers.front()][size_class];
   if (!ring.is_open()) {
     // Twice a round: a rank must never wait for room that its own round has taken.
     const std::size_t readers = shared ? std::bit_ceil(links_.size()) : 1;
-    const std::size_t round = bytes <= small_bytes ? readers * small_bytes : round_bytes_;
+    const std::size_t round = size_class == 0 ? readers * small_bytes : round_bytes_;
     const std::size_t size = std::max(2 * std::bit_ceil(round), smallest_ring);
     ring.open(mailbox_.allocate(size), size, readers * (Port::cell_count + 1));
   }

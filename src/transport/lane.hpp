@@ -141,7 +141,7 @@ class Lane {
   void prepare(std::span<const int> peers, std::size_t bytes);
   Berth loan_of(const Message& message) const;
   Address shuttle(int peer, std::size_t bytes);
-  Berth stage(std::span<const int> peers, std::size_t bytes);
+  Berth stage(std::span<const int> peers, std::size_t bytes, int size_class);
   const std::byte* locate(int peer, const Cell& cell) const;
   void take_payload(int peer, std::size_t bytes);
 

@@ -32,12 +32,22 @@ std::string Mailbox::cause_of_death(int rank) const {
 
 void Mailbox::gather_news() {
   for (int rank = 0; exchange_ != nullptr && rank < size(); ++rank) {
-    const auto report =
-        is_remote(rank) ? exchange_->take_report(post().id, world_rank(rank)) : nullptr;
+    if (!is_remote(rank)) continue;
+    if (const auto notice = exchange_->take_teardown(post().id, world_rank(rank))) {
+      remote_teardowns_.erase(rank);
+      if (notice->kind != Teardown::Kind::none) remote_teardowns_.emplace(rank, *notice);
+    }
+    const auto report = exchange_->take_report(post().id, world_rank(rank));
     if (!report) continue;
     update(copies_[rank], *report);
     peers_[rank].post = &copies_[rank];
   }
+}
+
+Teardown Mailbox::teardown_of(int rank) const {
+  if (!is_remote(rank)) return segment().record(world_rank(rank)).teardown.load();
+  const auto found = remote_teardowns_.find(rank);
+  return found != remote_teardowns_.end() ? found->second : Teardown{};
 }
 
 void Mailbox::fail(const Error& error) {

@@ -49,6 +49,8 @@ class Mailbox {
     if (is_remote(rank)) exchange_->probe(post().id, world_rank(rank));
   }
   void gather_news();
+  // A remote rank's is as of `gather_news`.
+  Teardown teardown_of(int rank) const;
   Address allocate(std::size_t bytes) { return station_.allocate(holdings_, bytes); }
 
   // Notes that a rank has something new to see. One fence in `wake_peers` then serves for all.
@@ -93,6 +95,7 @@ class Mailbox {
   std::size_t alerted_count_ = 0;
   Holdings holdings_;
   std::map<int, Post> copies_;
+  std::map<int, Teardown> remote_teardowns_;
 };
 
 }  // namespace shoal::detail

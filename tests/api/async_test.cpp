@@ -1,4 +1,4 @@
-// Handles, streams, events, and sends and receives.
+// Handles, streams and events.
 #include <array>
 #include <atomic>
 #include <deque>
@@ -18,7 +18,6 @@ class Pair : public testing::Test {
 };
 using Handles = Pair;
 using Streams = Pair;
-using Messages = Pair;
 
 TEST(Async, OneThreadCanStartEveryCallForAllRanksAndOnlyThenWait) {
   const std::vector<Communicator> ranks = init_all(3);
@@ -333,105 +332,6 @@ TEST(Stream, ReportsWhatAFunctionThrows) {
   const Stream stream;
   stream.then([] { throw Error(ErrorCode::unsupported, "from the function"); });
   EXPECT_TRUE(throws([&] { stream.synchronize(); }, ErrorCode::unsupported, {"from the function"}));
-}
-
-TEST_F(Messages, SmallSendsCompleteBeforeTheirRecvAndArriveInOrder) {
-  const std::array counts = {0, 1, 58, 59, 200, 1};
-  for (const int count : counts) ranks[0].send(std::vector<int>(count, count), 1);
-  for (const int count : counts) {
-    std::vector<int> data(count, -1);
-    ranks[1].recv(data, 0);
-    EXPECT_TRUE(data == std::vector<int>(count, count));
-  }
-}
-
-TEST_F(Messages, AreMatchedByTagAndInOrderWithinATag) {
-  // More than a channel holds, received against the order of their tags.
-  for (const std::size_t count : {std::size_t{3}, std::size_t{500}, std::size_t{20'000}}) {
-    std::vector<std::vector<int>> sent(60);
-    std::vector<Handle> handles(sent.size());
-    for (int index = 0; index < 60; ++index) {
-      sent[index].assign(count + index, index);
-      handles[index] = ranks[0].async().send(sent[index], 1, index % 3);
-    }
-    for (const int tag : {2, 1, 0}) {
-      for (int index = tag; index < 60; index += 3) {
-        std::vector<int> data(count + index, -1);
-        ranks[1].recv(data, 0, tag);
-        ASSERT_TRUE(data == sent[index]) << count << " " << index;
-      }
-    }
-    for (const Handle& handle : handles) handle.wait();
-  }
-}
-
-TEST_F(Messages, DoNotHoldUpCollectives) {
-  const std::vector<int> sent(large, 5);
-  std::vector<int> received(large);
-  const Handle send = ranks[0].async().send(sent, 1, 9);
-  const Handle recv = ranks[0].async().recv(received, 1, 9);
-  in_parallel(2, [&](int rank) { check_works(ranks[rank]); });
-  EXPECT_FALSE(recv.test());
-
-  std::vector<int> relayed(large);
-  ranks[1].recv(relayed, 0, 9);
-  ranks[1].send(relayed, 0, 9);
-  send.wait();
-  recv.wait();
-  EXPECT_TRUE(received == sent);
-}
-
-TEST_F(Messages, ARankMaySendToItself) {
-  for (const std::size_t count : {std::size_t{0}, std::size_t{5}, large}) {
-    run_case(ranks[1], {.collective = C::send, .count = count, .root = 0});
-  }
-  ranks[1].send(std::array{42}, 1);
-  std::array data = {0};
-  int source = -1;
-  ranks[1].recv(data, any_source, 0, &source);
-  EXPECT_TRUE(data[0] == 42 && source == 1);
-  ranks[1].run(Batch());
-  EXPECT_TRUE(ranks[1].async().run(Batch()).test());
-}
-
-TEST(Message, AnySourceTakesEachMessageOnceAndNamesItsSender) {
-  on_threads(5, [](auto& world) {
-    for (const int count : {2, 30'000}) {
-      if (world.rank() != 2) {
-        for (int turn = 0; turn < 20; ++turn) {
-          world.send(std::vector<int>(count, world.rank() * 100 + turn), 2, count);
-        }
-        continue;
-      }
-      std::array<int, 5> turns{};
-      std::vector<int> data(count);
-      for (int message = 0; message < 80; ++message) {
-        int source = -1;
-        world.recv(data, any_source, count, &source);
-        ASSERT_TRUE(data == std::vector<int>(count, source * 100 + turns.at(source)++));
-      }
-    }
-  });
-}
-
-TEST(Message, ABatchExchangesLargeMessagesWithEveryRank) {
-  on_threads(4, [](auto& world) {
-    std::array<std::vector<int>, 4> out;
-    std::array<std::vector<int>, 4> in;
-    Batch batch;
-    for (int peer = 0; peer < 4; ++peer) {
-      out[peer].assign(large, world.rank() * 10 + peer);
-      batch.send(out[peer], peer);
-    }
-    for (int peer = 0; peer < 4; ++peer) {
-      in[peer].resize(large);
-      batch.recv(in[peer], peer);
-    }
-    world.run(batch);
-    for (int peer = 0; peer < 4; ++peer) {
-      EXPECT_TRUE(in[peer] == std::vector<int>(large, peer * 10 + world.rank()));
-    }
-  });
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ endfunction()
 
 # These also run under the sanitizers.
 set(quick_calls Async.ACallback* Messages.* Message.ABatch* Collectives.IntegersAre*)
-set(quick_faults Mismatch.OfTheRoot* Abort.Ends* Leaving.* Shrink.Drops*)
+set(quick_faults Mismatch.OfTheRoot* Abort.Ends* Leaving.* Shrink.Drops* Teardown.*)
 # These take seconds each.
 set(slow_calls *ForOneToNineRanks *ForManyRanks *WithEveryForcedAlgorithm)
 set(slow_faults RandomCalls.* Timeout.Comes* Timeout.Counts*)
@@ -28,7 +28,7 @@ set(slow_faults RandomCalls.* Timeout.Comes* Timeout.Counts*)
 set(by_rounding Subgroup.InheritsTheAlgorithm*)
 # A rank shares out only the calls within its host.
 set(in_one_host Crew.*)
-set(processes Death.SurvivorsNameTheKilledRankAndShrink Death.Reaches* Shrink.CanBe* Exit.*
+set(processes Death.SurvivorsNameTheKilledRankAndShrink Death.Reaches* Shrink.CanBe* Shrink.OfAGrid* Exit.*
               Mismatch.* Machine.AForked* Machine.ARealLimit*)
 
 foreach(transport tcp ucx)

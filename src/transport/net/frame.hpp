@@ -65,7 +65,8 @@ struct Report {
   std::int32_t waits_for;
   std::uint8_t retired;
   std::uint8_t failure_code;  // 0 for none.
-  std::array<char, 1026> failure_text;
+  std::uint8_t shrinks;
+  std::array<char, 1025> failure_text;
 };
 
 }  // namespace shoal::detail

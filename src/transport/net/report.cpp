@@ -18,6 +18,7 @@ Report report_of(const Post& post) {
   Report report{};
   // The end first: the counts that follow are then final.
   report.retired = post.retired ? 1 : 0;
+  report.shrinks = post.shrinks ? 1 : 0;
   if (post.failed()) {
     report.failure_code = static_cast<std::uint8_t>(post.failure_code);
     std::strncpy(report.failure_text.data(), post.failure_text.data(), post.failure_text.size());
@@ -34,6 +35,9 @@ Report report_of(const Post& post) {
 }
 
 void update(Post& copy, const Report& report) {
+  // These may follow a failure.
+  if (report.shrinks != 0) copy.shrinks = true;
+  if (report.retired != 0) copy.retired = true;
   if (copy.failed() || report.started < copy.history.started()) return;
   copy.order = report.order;
   for (std::uint64_t left = std::min(report.started, History::depth); left > 0; --left) {
@@ -43,7 +47,6 @@ void update(Post& copy, const Report& report) {
   copy.history.finish(std::max(report.finished, copy.history.finished()));
   copy.waits_for = report.waits_for;
   copy.waits_in = report.started;
-  if (report.retired != 0) copy.retired = true;
   if (report.failure_code == 0) return;
   copy.failure_code = static_cast<ErrorCode>(report.failure_code);
   std::copy_n(report.failure_text.begin(), copy.failure_text.size() - 1, copy.failure_text.begin());

@@ -97,6 +97,7 @@ struct Post {
   int size;
   int rank;
   std::atomic<bool> retired{false};  // The rank has destroyed its communicator.
+  std::atomic<bool> shrinks{false};  // It has called `shrink`, if at all before it retired.
   std::atomic<bool> has_failed{false};
   ErrorCode failure_code;
   std::array<char, 96> name;

@@ -2,6 +2,8 @@
 // it in any group read the notice, and so need not wait out their timeout.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
 
@@ -10,16 +12,27 @@ namespace shoal::detail {
 struct Teardown {
   enum class Kind : std::uint32_t {
     none,
-    shrinking,    // It is blocked until the members of `group` shrink too.
+    // It is blocked until the members of `group` shrink too. `count` is the new group's id, or 0
+    // while that is unknown.
+    shrinking,
     finalizing,   // It is blocked until they have made its collective number `count`.
-    interrupted,  // Its wait in `group` was interrupted. `count` tells that from earlier times.
+    interrupted,  // For the `count`th time. It has made no call since.
   };
+  static constexpr unsigned words = 16;
+
+  // For a rank of the job that a shrink leaves out. In a job of over 1,024 ranks this exempts
+  // others too, who then learn of the shrink only from their peers' errors.
+  void exempt(unsigned rank) { exempted.at(rank / 64 % words) |= std::uint64_t{1} << rank % 64; }
+  bool is_exempt(unsigned rank) const {
+    return (exempted.at(rank / 64 % words) >> rank % 64 & 1) != 0;
+  }
 
   std::uint64_t group = 0;
   std::uint64_t count = 0;
   Kind kind = Kind::none;
   // Grows while the rank drives its calls. Two steps show that it has tried to move each of them.
   std::uint32_t inspections = 0;
+  std::array<std::uint64_t, words> exempted{};
 };
 
 // In shared memory, where it starts as zeros. Its rank writes it from one thread at a time.
@@ -30,12 +43,14 @@ class SharedTeardown {
     group_ = notice.group;
     count_ = notice.count;
     kind_ = notice.kind;
+    std::copy(notice.exempted.begin(), notice.exempted.end(), exempted_.begin());
     ++version_;
   }
   // No notice if the rank is writing one, since it may have died in the middle.
   Teardown load() const {
     const std::uint32_t version = version_;
-    const Teardown notice{group_, count_, kind_, inspections_};
+    Teardown notice{group_, count_, kind_, inspections_};
+    std::copy(exempted_.begin(), exempted_.end(), notice.exempted.begin());
     return version % 2 == 0 && version == version_ ? notice : Teardown{};
   }
   // Any thread may call it.
@@ -47,6 +62,7 @@ class SharedTeardown {
   std::atomic<Teardown::Kind> kind_;
   std::atomic<std::uint32_t> inspections_;
   std::atomic<std::uint32_t> version_;
+  std::array<std::atomic<std::uint64_t>, Teardown::words> exempted_;
 };
 
 }  // namespace shoal::detail

@@ -1,0 +1,67 @@
+// A rank's part in teardown: it tells the job while it shrinks, finalizes or has been interrupted,
+// and judges what such a notice from a peer means for its own calls.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <unordered_map>
+
+#include "transport/shm/teardown.hpp"
+
+namespace shoal::detail {
+
+class Group;
+
+// Any thread may use it.
+class TeardownState {
+ public:
+  explicit TeardownState(SharedTeardown& shared) : shared_(shared) {}
+
+  // Shows a notice to the job for as long as it lives.
+  class Notice {
+   public:
+    Notice(TeardownState& state, const Teardown& notice);
+    Notice(const Notice&) = delete;
+    Notice& operator=(const Notice&) = delete;
+    ~Notice();
+
+   private:
+    TeardownState& state_;
+    Teardown::Kind kind_;
+    std::uint64_t number_;
+  };
+
+  // Shows that the rank was interrupted, until its next call.
+  void note_interrupt();
+  void note_call() {
+    if (is_interrupted_.load(std::memory_order_relaxed)) [[unlikely]]
+      withdraw_interrupt();
+  }
+  void count_inspection() { shared_.count_inspection(); }
+
+  // The rank's open groups, by id. `find` gives null for any other.
+  void add(std::uint64_t id, std::weak_ptr<Group> group);
+  void remove(std::uint64_t id);
+  std::shared_ptr<Group> find(std::uint64_t id);
+
+  // Whether this rank does, or has done, what a peer does that shrinks or was interrupted.
+  bool has_followed(const Teardown& notice);
+
+ private:
+  std::uint64_t show(const Teardown& notice);
+  void withdraw_interrupt();
+
+  SharedTeardown& shared_;
+  std::atomic<bool> is_interrupted_{false};
+  std::mutex mutex_;
+  std::uint64_t notices_ = 0;  // Only the latest is shown.
+  std::uint64_t interrupts_ = 0;
+  int open_shrinks_ = 0;
+  std::set<std::uint64_t> shrunk_groups_;  // Those that it has made or tried to make.
+  std::unordered_map<std::uint64_t, std::weak_ptr<Group>> groups_;
+};
+
+}  // namespace shoal::detail

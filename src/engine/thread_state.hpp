@@ -1,0 +1,43 @@
+// What the engine knows about the calling thread.
+#pragma once
+
+#include <atomic>
+
+namespace shoal::detail {
+
+struct ThreadState {
+  int depth = 0;  // Of `InLibrary`.
+  bool in_callback = false;
+  bool watches_exit = false;
+};
+inline constinit thread_local ThreadState this_thread_state;
+
+// Marks a stretch in which the thread may hold the engine's locks.
+class InLibrary {
+ public:
+  InLibrary() : thread_(this_thread_state) {
+    if (!thread_.watches_exit) [[unlikely]]
+      watch_exit();
+    ++thread_.depth;
+    // A signal handler may run at any instruction.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+  }
+  InLibrary(const InLibrary&) = delete;
+  InLibrary& operator=(const InLibrary&) = delete;
+  ~InLibrary() {
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    --thread_.depth;
+  }
+  const ThreadState& thread() const { return thread_; }
+
+  // Whether a signal handler or a callback has called `exit` inside such a stretch. Destructors
+  // must then take no lock, since the one that the thread held will never be released.
+  static bool is_exiting();
+
+ private:
+  static void watch_exit();
+
+  ThreadState& thread_;
+};
+
+}  // namespace shoal::detail
