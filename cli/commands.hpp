@@ -46,6 +46,7 @@ struct ExplainOptions {
   int hosts = 0;  // 0 for one, or those of the rank table.
   std::size_t bytes = 0;
   std::string type = "float32";
+  std::string op = "sum";
   int root = 0;
   int rank = 0;  // Whose steps to list.
   std::string rank_table;

@@ -111,6 +111,7 @@ CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
              "Share the ranks out among this many hosts, in equal blocks (1)");
   add_size(command, "--bytes,-b", options.bytes, "The larger of a rank's two buffers, as 64K");
   add_text(command, "-d,--datatype", "TYPE", options.type, "The element type (float32)");
+  add_text(command, "-o,--op", "OP", options.op, "The operator, if there is one (sum)");
   add_number(command, "--root", options.root, 0, most_ranks - 1, "The root, if there is one (0)");
   add_number(command, "--rank", options.rank, 0, most_ranks - 1, "Whose steps to list (0)");
   add_text(command, "--rank-table", "FILE", options.rank_table, "Where the ranks are (one host)");

@@ -31,21 +31,18 @@ struct Problem {
   int ranks;
 };
 
-// Integers and bool, extended to 64 bits by their sign.
+// Integers and bool, extended by their sign to 128 bits, which hold the sum behind any average.
 struct Integers : Problem {
-  using Value = std::uint64_t;
+  using Value = unsigned __int128;
 
   bool is_signed() const { return type <= DataType::int64; }
 
   Value wrap(Value value) const {
-    const int spare = type == DataType::boolean ? 63 : 64 - 8 * static_cast<int>(size_of(type));
-    return is_signed() ? static_cast<std::int64_t>(value << spare) >> spare
-                       : value << spare >> spare;
+    const int spare = type == DataType::boolean ? 127 : 128 - 8 * static_cast<int>(size_of(type));
+    return is_signed() ? static_cast<__int128>(value << spare) >> spare : value << spare >> spare;
   }
 
-  bool less(Value a, Value b) const {
-    return is_signed() ? static_cast<std::int64_t>(a) < static_cast<std::int64_t>(b) : a < b;
-  }
+  static bool less(Value a, Value b) { return static_cast<__int128>(a) < static_cast<__int128>(b); }
 
   Value input(int rank, std::size_t position) const {
     const Value bits = noise(rank, position);
@@ -63,6 +60,7 @@ struct Integers : Problem {
       case Reduce::bit_and: return a & b;
       case Reduce::bit_or: return a | b;
       case Reduce::bit_xor: return a ^ b;
+      case Reduce::avg: return a + b;
       default: return wrap(a + b);
     }
   }
@@ -71,7 +69,7 @@ struct Integers : Problem {
     return less(sum, 0) ? ~(~sum / ranks) : sum / ranks;  // Toward minus infinity.
   }
 
-  static std::uint64_t encode(Value value) { return value; }
+  static std::uint64_t encode(Value value) { return static_cast<std::uint64_t>(value); }
 };
 
 struct Floats : Problem {

@@ -51,7 +51,8 @@ int explain(const ExplainOptions& options) {
                             .type = parse_data_type(options.type),
                             .root = options.root,
                             .rank = options.rank,
-                            .algorithm = options.algorithm},
+                            .algorithm = options.algorithm,
+                            .op = parse_reduce(options.op)},
                 .explanation = {}};
   if (options.rank_table.empty()) {
     share_out_ranks(options, answer.request);

@@ -120,6 +120,7 @@ void print_explanation_as_json(const Answer& answer) {
                      {"bytes", request.bytes},
                      {"priced_bytes", explanation.priced_bytes},
                      {"type", to_string(request.type)},
+                     {"op", answer.reduces() ? Json(to_string(request.op)) : Json()},
                      {"root", answer.has_root() ? Json(request.root) : Json()},
                      {"rank", request.rank},
                      {"forced", text_or_null(explanation.forced)},

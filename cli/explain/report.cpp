@@ -16,11 +16,18 @@ bool Answer::has_root() const {
          collective == Collective::gather || collective == Collective::scatter;
 }
 
+bool Answer::reduces() const {
+  const Collective collective = request.collective;
+  return collective == Collective::all_reduce || collective == Collective::reduce ||
+         collective == Collective::reduce_scatter || collective == Collective::reduce_scatter_v;
+}
+
 std::string Answer::call() const {
   std::string text(to_string(request.collective));
   if (has_data()) {
-    text += fmt::format(" of {} ({})", format_size(static_cast<double>(request.bytes)),
-                        to_string(request.type));
+    std::string elements(to_string(request.type));
+    if (reduces() && request.op != Reduce::sum) elements.append(", ").append(to_string(request.op));
+    text += fmt::format(" of {} ({})", format_size(static_cast<double>(request.bytes)), elements);
   }
   text += " on " + counted(request.ranks, "rank");
   if (spans_hosts()) text += fmt::format(" in {} hosts", explanation.hosts);

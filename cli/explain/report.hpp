@@ -11,6 +11,7 @@ namespace shoal::cli {
 
 struct Answer {
   bool has_root() const;
+  bool reduces() const;
   // A barrier's schedule has slices and reductions like any other, but of nothing.
   bool has_data() const { return request.collective != Collective::barrier; }
   // As "all_reduce of 1 MiB (float32) on 8 ranks".

@@ -23,6 +23,7 @@ struct ExplainRequest {
   std::string algorithm{};  ///< Forces an algorithm where it applies, in place of SHOAL_ALGORITHM.
   /// Each rank's host, as any number that is not negative. Empty for one host.
   std::vector<int> hosts{};
+  Reduce op = Reduce::sum;  ///< With the type, it decides how wide partial results are.
 };
 
 /// An algorithm cuts the data into slices, and is run in passes, each over a chunk of every slice.

@@ -29,9 +29,9 @@ enum class DataType : std::uint8_t {
 };
 inline constexpr int data_type_count = 13;
 
-/// Integers wrap, and their `avg` is the wrapped sum divided toward minus infinity. NaN propagates
-/// through every operator, and -0 is less than +0. On bool, `sum` is or and `prod` is and.
-/// Floats have no bitwise operators, and bool has no `avg`.
+/// Sums and products of integers wrap. The sum behind an `avg` never overflows, and for integers is
+/// divided toward minus infinity. NaN propagates through every operator, and -0 is less than +0. On
+/// bool, `sum` is or and `prod` is and. Floats have no bitwise operators, and bool has no `avg`.
 enum class Reduce : std::uint8_t { sum, prod, min, max, avg, bit_and, bit_or, bit_xor };
 inline constexpr int reduce_count = 8;
 

@@ -136,9 +136,9 @@ class Hierarchy {
     if (leads()) {
       std::vector<End> sources = neighbours();
       sources.insert(sources.begin() + index_, input);
-      steps_.reduce(share_of(index_), std::move(sources), scratch, /*completes=*/false);
+      steps_.reduce(share_of(index_), std::move(sources), accumulator, /*completes=*/false);
     }
-    return scratch;
+    return accumulator;
   }
 
   void spread_from_leaders() {
@@ -166,6 +166,10 @@ class Hierarchy {
     for (int round = 0; round < inner_.rounds; ++round) {
       steps_.next_round();
       for (; leads() && step != inner_.steps.end() && step->round == round; ++step) {
+        // The input of a host with several ranks is a partial result already.
+        for (End& end : step->sources) {
+          end.partial |= step->sources.size() > 1 && end.is_peer() && hosts_.size(end.peer) > 1;
+        }
         std::for_each(step->sources.begin(), step->sources.end(), translate);
         std::for_each(step->destinations.begin(), step->destinations.end(), translate);
         const End from = step->sources.front();

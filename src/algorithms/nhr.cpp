@@ -22,14 +22,15 @@ int longest_distance(Seat seat) {
 
 void reduce_scatter_rounds(ScheduleBuilder& steps, Seat seat) {
   for (int distance = 1; distance < seat.size; distance *= 2) {
-    const End held = distance == 1 ? input : scratch;
+    const End held = distance == 1 ? input : accumulator;
     const bool last = distance == longest_distance(seat);
     steps.next_round();
     steps.copy(crossing(seat, seat.ahead(distance), distance), held, peer(seat.ahead(distance)));
-    steps.reduce(crossing(seat, seat.rank, distance), {held, peer(seat.behind(distance))},
-                 last ? output : scratch, last);
+    steps.reduce(crossing(seat, seat.rank, distance),
+                 {held, peer(seat.behind(distance), held.partial)}, last ? output : accumulator,
+                 last);
     // With an odd count, one slice neither leaves nor gains anything in the first round.
-    if (distance == 1 && seat.size % 2 == 1) steps.copy({seat.behind(1)}, input, scratch);
+    if (distance == 1 && seat.size % 2 == 1) steps.copy({seat.behind(1)}, input, accumulator);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/collective.hpp"
 #include "base/settings.hpp"
 #include "schedule/schedule.hpp"
 
@@ -23,6 +24,7 @@ struct Algorithm {
   bool needs_hosts() const { return family == Family::hierarchical || build_second != nullptr; }
   // Whether every reduction is one step over all ranks, in rank order.
   bool keeps_rank_order() const { return family == Family::mesh; }
+  bool has_partials() const { return reduces(collective) && !keeps_rank_order(); }
 };
 
 // Mesh comes first, and those that need hosts last. None for send and recv. A call's signature

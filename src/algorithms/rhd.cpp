@@ -11,6 +11,7 @@ namespace {
 struct Fold {
   Fold(Seat seat, int slices)
       : rank(seat.rank),
+        size(seat.size),
         core(static_cast<int>(std::bit_floor(static_cast<unsigned>(seat.size)))),
         slices(slices),
         needed(core < seat.size),
@@ -24,7 +25,7 @@ struct Fold {
     return {first, (slices - first + modulus - 1) / modulus, modulus};
   }
 
-  int rank, core, slices;
+  int rank, size, core, slices;
   bool needed, extra, has_extra;
   End twin;
 };
@@ -33,18 +34,20 @@ struct Fold {
 void halve(ScheduleBuilder& steps, const Fold& fold, End result) {
   if (fold.needed) steps.next_round();
   if (fold.extra) steps.copy(fold.all(), input, fold.twin);
-  if (fold.has_extra) steps.reduce(fold.all(), {input, fold.twin}, scratch, /*completes=*/false);
+  if (fold.has_extra)
+    steps.reduce(fold.all(), {input, fold.twin}, accumulator, /*completes=*/false);
 
-  End held = fold.has_extra ? scratch : input;
+  End held = fold.has_extra ? accumulator : input;
   for (int distance = 1; distance < fold.core; distance *= 2) {
     steps.next_round();
     if (fold.extra) continue;
     const int partner = fold.rank ^ distance;
     const bool last = 2 * distance == fold.core;
+    const bool partial = distance > 1 || partner + fold.core < fold.size;
     steps.copy(fold.congruent(partner, 2 * distance), held, peer(partner));
-    steps.reduce(fold.congruent(fold.rank, 2 * distance), {held, peer(partner)},
-                 last ? result : scratch, last);
-    held = scratch;
+    steps.reduce(fold.congruent(fold.rank, 2 * distance), {held, peer(partner, partial)},
+                 last ? result : accumulator, last);
+    held = accumulator;
   }
 }
 
@@ -121,8 +124,10 @@ Schedule rhd_reduce(Seat seat) {
       steps.copy({}, held, peer(seat.behind(distance)));
     } else if (depth % (2 * distance) == 0 && depth + distance < seat.size) {
       const bool last = 2 * distance >= seat.size;
-      steps.reduce({}, {held, peer(seat.ahead(distance))}, last ? output : scratch, last);
-      held = scratch;
+      const bool partial = distance > 1 && depth + distance + 1 < seat.size;
+      steps.reduce({}, {held, peer(seat.ahead(distance), partial)}, last ? output : accumulator,
+                   last);
+      held = accumulator;
     }
   }
   return steps.finish();

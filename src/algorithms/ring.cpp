@@ -9,9 +9,9 @@ void reduce_scatter_round_the_ring(ScheduleBuilder& steps, Seat seat) {
   for (int round = 1; round < seat.size; ++round) {
     const bool last = round == seat.size - 1;
     steps.next_round();
-    steps.copy({seat.behind(round)}, round == 1 ? input : scratch, peer(seat.ahead(1)));
-    steps.reduce({seat.behind(round + 1)}, {peer(seat.behind(1)), input}, last ? output : scratch,
-                 last);
+    steps.copy({seat.behind(round)}, round == 1 ? input : accumulator, peer(seat.ahead(1)));
+    steps.reduce({seat.behind(round + 1)}, {peer(seat.behind(1), /*partial=*/round > 1), input},
+                 last ? output : accumulator, last);
   }
 }
 
@@ -63,10 +63,11 @@ Schedule ring_reduce(Seat seat) {
   ScheduleBuilder steps(1);
   for (int sender = 1; sender < seat.size; ++sender) {
     steps.next_round();
-    if (seat.depth() == sender) steps.copy({}, sender == 1 ? input : scratch, peer(seat.ahead(1)));
+    if (seat.depth() == sender)
+      steps.copy({}, sender == 1 ? input : accumulator, peer(seat.ahead(1)));
     if (seat.depth() == (sender + 1) % seat.size) {
-      steps.reduce({}, {peer(seat.behind(1)), input}, seat.is_root() ? output : scratch,
-                   seat.is_root());
+      steps.reduce({}, {peer(seat.behind(1), /*partial=*/sender > 1), input},
+                   seat.is_root() ? output : accumulator, seat.is_root());
     }
   }
   return steps.finish();

@@ -10,6 +10,8 @@
 
 #include "base/cgroup.hpp"
 
+#include "base/float_mode.hpp"
+
 namespace shoal::detail {
 namespace {
 
@@ -84,7 +86,10 @@ int share_of(const Cores& own, std::span<const Cores> all) {
 double ranks_per_core(std::span<const Cores> all) {
   decltype(Cores::allowed) usable;
   for (const Cores& each : all) usable |= each.allowed;
-  return std::max(1.0, static_cast<double>(all.size()) / static_cast<double>(usable.count()));
+  // The choice of algorithm rests on it, so all ranks must round alike.
+  return in_default_float_mode([&] {
+    return std::max(1.0, static_cast<double>(all.size()) / static_cast<double>(usable.count()));
+  });
 }
 
 }  // namespace shoal::detail

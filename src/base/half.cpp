@@ -1,4 +1,5 @@
 // Scalar conversions of the 16-bit floats, for users' set-up code. Reductions use src/kernels.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -6,21 +7,32 @@
 #include "shoal/types.hpp"
 
 namespace shoal {
+namespace {
 
+constexpr std::uint32_t float_infinity = 0x7f800000;
+
+// Drops the last bits, rounding to nearest even.
+std::uint16_t round_off(std::uint32_t value, int bits) {
+  return (value + (1U << (bits - 1)) - 1 + ((value >> bits) & 1)) >> bits;
+}
+
+}  // namespace
+
+// In integers, so that the thread's floating-point mode does not matter.
 Float16::Float16(float value) {
   const auto sign =
       static_cast<std::uint16_t>((std::bit_cast<std::uint32_t>(value) >> 16) & 0x8000);
-  const float magnitude = std::fabs(value);
-  const auto raw = std::bit_cast<std::uint32_t>(magnitude);
-  if (std::isnan(value)) {
+  const std::uint32_t raw = std::bit_cast<std::uint32_t>(value) & 0x7fffffff;
+  if (raw > float_infinity) {
     bits = 0x7e00;
-  } else if (magnitude >= 65520.0F) {
+  } else if (raw >= std::bit_cast<std::uint32_t>(65520.0F)) {
     bits = sign | 0x7c00;
-  } else if (magnitude < 0x1p-14F) {
-    bits = sign | static_cast<std::uint16_t>(std::nearbyint(magnitude * 0x1p24F));
+  } else if (raw < std::bit_cast<std::uint32_t>(0x1p-14F)) {
+    // A subnormal counts in units of 2^-24.
+    const int dropped = std::min(126 - static_cast<int>(raw >> 23), 25);
+    bits = sign | round_off((raw & 0x7fffff) | 0x800000, dropped);
   } else {
-    const std::uint32_t rounded = raw + 0xfff + ((raw >> 13) & 1);
-    bits = sign | static_cast<std::uint16_t>((rounded >> 13) - ((127 - 15) << 10));
+    bits = sign | round_off(raw - ((127 - 15) << 23), 13);
   }
 }
 
@@ -38,7 +50,7 @@ Float16::operator float() const {
 
 BFloat16::BFloat16(float value) {
   const auto raw = std::bit_cast<std::uint32_t>(value);
-  bits = std::isnan(value) ? 0x7fc0 : (raw + 0x7fff + ((raw >> 16) & 1)) >> 16;
+  bits = (raw & 0x7fffffff) > float_infinity ? 0x7fc0 : round_off(raw, 16);
 }
 
 BFloat16::operator float() const { return std::bit_cast<float>(std::uint32_t{bits} << 16); }

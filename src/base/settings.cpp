@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "base/fail.hpp"
+#include "base/float_mode.hpp"
 #include "base/names.hpp"
 #include "base/process.hpp"
 
@@ -140,7 +141,8 @@ Settings Settings::from_environment() {
   settings.timeout = seconds_in("SHOAL_TIMEOUT", settings.timeout);
   settings.keep_alive = seconds_in("SHOAL_KEEPALIVE", settings.keep_alive);
   settings.reproducible = choice("SHOAL_REPRODUCIBLE", switch_names) == 1;
-  settings.costs = costs_in("SHOAL_COSTS");
+  // The choice of algorithm rests on the costs and rates, so all ranks must round them alike.
+  settings.costs = in_default_float_mode([] { return costs_in("SHOAL_COSTS"); });
   settings.threads = threads_in("SHOAL_THREADS");
   settings.log_level = static_cast<LogLevel>(choice("SHOAL_LOG", level_names));
   settings.transport = static_cast<Transport>(choice("SHOAL_TRANSPORT", transport_names));
@@ -148,7 +150,9 @@ Settings Settings::from_environment() {
   const std::string rates = environment("SHOAL_BANDWIDTH").value_or("");
   settings.measure_rates = rates == "measure";
   if (!settings.measure_rates) {
-    for (const std::string& each : split_list(rates)) settings.rates.push_back(parse_rate(each));
+    for (const std::string& each : split_list(rates)) {
+      settings.rates.push_back(in_default_float_mode([&] { return parse_rate(each); }));
+    }
   }
   return settings;
 }

@@ -8,6 +8,16 @@
 namespace shoal::detail {
 namespace {
 
+void note_partials(const Step& step, Plan::Move& move) {
+  const auto is_partial = [](End end) { return end.partial; };
+  if (move.sends) {
+    move.sends_partial = step.sources.front().partial;
+  } else if (step.destinations.front().partial ||
+             std::any_of(step.sources.begin(), step.sources.end(), is_partial)) {
+    for (const End& end : step.sources) move.partial_sources.push_back(end.partial ? 1 : 0);
+  }
+}
+
 Plan::Move lower(const Step& step) {
   Plan::Move move{};
   move.sends = step.sends();
@@ -48,7 +58,7 @@ Schedule split_remote_sends(const Schedule& schedule, Seat seat) {
 
 bool may_answer(const Plan::Move& write, const Plan::Move& send) {
   return !write.sends && send.exchange && write.peers == send.peers && write.slices.count == 1 &&
-         send.slices.count == 1;
+         send.slices.count == 1 && write.partial_sources.empty() && !send.sends_partial;
 }
 
 // Pairs the last move of a pass that deals with a peer with the first.
@@ -69,8 +79,12 @@ void find_answers_in_next_pass(std::vector<Plan::Move>& moves) {
 
 }  // namespace
 
-Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
-    : algorithm(algorithm), slices(whole.slices), chunk(chunk), spans_hosts(!seat.hosts.empty()) {
+Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk, int partial_width)
+    : algorithm(algorithm),
+      slices(whole.slices),
+      width(std::max(partial_width, 1)),
+      chunk(chunk / width),
+      spans_hosts(!seat.hosts.empty()) {
   const Schedule schedule = split_remote_sends(whole, seat);
   moves.resize(schedule.steps.size());
   const std::array lendable{lendable_steps(schedule, false), lendable_steps(schedule, true)};
@@ -81,12 +95,13 @@ Plan::Plan(const Schedule& whole, Seat seat, int algorithm, std::size_t chunk)
   for (std::size_t index = moves.size(); index-- > 0;) {
     const Step& step = schedule.steps[index];
     Move& move = moves[index] = lower(step);
+    if (partial_width != 0) note_partials(step, move);
     move.remote = spans_hosts && move.sends && seat.hosts[move.peers[0]] != seat.hosts[seat.rank];
     move.lendable = {lendable[0][index], lendable[1][index]};
     move.exchange =
         move.sends && move.peers.size() == 1 && heard.contains({step.round, move.peers[0]});
     move.final = move.place == Place::output;
-    has_single_slices &= step.slices.count == 1;
+    is_plain &= step.slices.count == 1 && !move.sends_partial && move.partial_sources.empty();
     uses_scratch |= move.place == Place::scratch;
     if (move.reduces && move.place == Place::output && index + 1 < moves.size()) {
       Move& next = moves[index + 1];
@@ -117,29 +132,36 @@ Planner::Planner(const Topology& topology, int rank, Preference preference, int 
     const auto collective = static_cast<Collective>(index);
     Table& table = tables_.at(index);
     table.roots = has_root(collective) ? topology.ranks : 1;
-    table.plans = decltype(table.plans)(algorithms_for(collective).size() * table.roots);
+    const std::size_t rows =
+        algorithms_for(collective).size() * (reduces(collective) ? width_count : 1);
+    table.plans = decltype(table.plans)(rows * table.roots);
   }
 }
 
 const Plan& Planner::make_plan(Signature signature, std::size_t bytes) {
   const Collective collective = signature.collective();
   const bool floats = is_float(signature.type());
-  const std::size_t best =
-      best_of(Selector(collective, topology_).candidates(size_class(bytes), floats, preference_));
+  const int wanted = partial_width(signature.type(), signature.op());
+  const std::size_t best = best_of(
+      Selector(collective, topology_, wanted).candidates(size_class(bytes), floats, preference_));
+  const auto algorithms = algorithms_for(collective);
+  const Algorithm& algorithm = algorithms[best];
+  const int width = algorithm.has_partials() ? wanted : 0;
+  const std::size_t row = std::bit_width(static_cast<unsigned>(width)) * algorithms.size() + best;
 
   const std::lock_guard lock(mutex_);
   Table& table = tables_.at(static_cast<int>(collective));
-  table.choices.at(floats ? 1 : 0).at(size_class(bytes)) = static_cast<std::uint8_t>(best + 1);
-  auto& slot = table.plans.at(best * table.roots + signature.root());
+  table.choices.at(kind_of(signature)).at(size_class(bytes)) = static_cast<std::uint8_t>(row + 1);
+  auto& slot = table.plans.at(row * table.roots + signature.root());
   if (slot == nullptr) {
     const Seat seat{rank_, topology_.ranks, signature.root(), topology_.hosts};
-    const Algorithm& algorithm = algorithms_for(collective)[best];
     const std::size_t chunk = chunk_bytes(collective, topology_);
-    Plan& plan = plans_.emplace_back(algorithm.build(seat), seat, static_cast<int>(best), chunk);
+    Plan& plan =
+        plans_.emplace_back(algorithm.build(seat), seat, static_cast<int>(best), chunk, width);
     plan.spread = spread_;
     if (algorithm.build_second != nullptr) {
       plan.second =
-          std::make_unique<Plan>(algorithm.build_second(seat), seat, plan.algorithm, chunk);
+          std::make_unique<Plan>(algorithm.build_second(seat), seat, plan.algorithm, chunk, width);
       plan.share = first_lane_share(topology_);
     }
     slot = &plan;

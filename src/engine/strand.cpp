@@ -18,7 +18,7 @@ Strand::Strand(Mailbox& mailbox, const Kernels& kernels, int number, std::size_t
       refilled_(size_) {}
 
 void Strand::lay_out_scratch() {
-  scratch_stride_ = whole_lines(std::min(buffers_.longest_slice(), chunk_));
+  scratch_stride_ = whole_lines(std::min(buffers_.longest_slice(), chunk_) * plan_->width);
   const std::size_t needed =
       std::bit_ceil(scratch_stride_ * plan_->slices * (has_window_ ? 2 : 1)) + line_bytes;
   if (scratch_.size() < needed) scratch_ = std::vector<std::byte>(needed);
@@ -52,14 +52,15 @@ bool Strand::has_input() {
   return all;
 }
 
-// With each slice of the move whose chunk in this pass is not empty, and that chunk's length.
+// With each slice of the move whose chunk in this pass is not empty, and that chunk's length: as a
+// send carries it, and for a write as elements.
 template <bool plain, class Visit>
 [[gnu::always_inline]] inline void Strand::for_each_chunk(const Move& move, Visit visit) const {
   for (int i = 0; i < (plain ? 1 : move.slices.count); ++i) {
     const int slice = plain ? move.slices.first : move.slices.at(i, plan_->slices);
     const std::size_t length =
         rest_of(std::min(buffers_.bytes_of<plain>(move.place, slice), limit_), position_, chunk_);
-    if (length != 0) visit(slice, length);
+    if (length != 0) visit(slice, !plain && move.sends_partial ? length * plan_->width : length);
   }
 }
 
@@ -136,14 +137,23 @@ template <bool plain>
   }
 }
 
+inline std::size_t Strand::source_bytes(const Move& move, int position,
+                                        std::size_t element_bytes) const {
+  const bool partial = !move.partial_sources.empty() && move.partial_sources[position] != 0;
+  return partial ? element_bytes * plan_->width : element_bytes;
+}
+
 template <bool plain>
 [[gnu::always_inline]] inline int Strand::write(const Move& move, std::size_t bytes,
                                                 Patience& patience) {
+  const auto sent = [&](int position) {
+    return plain ? bytes : source_bytes(move, position, bytes);
+  };
   bool borrows = false;
   const int* position = move.peer_positions.data();
   for (const int peer : move.peers) {
     const Cell* cell = nullptr;
-    while ((cell = lane_.peek(peer, bytes)) == nullptr) {
+    while ((cell = lane_.peek(peer, sent(*position))) == nullptr) {
       if (!patience.wait()) return peer;
     }
     const Signature expected = signature_of<plain>(move);
@@ -160,7 +170,8 @@ template <bool plain>
   } else if (bytes != 0) {
     combine<plain>(move, refill);
   }
-  for (const int peer : move.peers) lane_.take(peer, bytes);
+  position = move.peer_positions.data();
+  for (const int peer : move.peers) lane_.take(peer, sent(*position++));
   return nobody;
 }
 
@@ -193,8 +204,27 @@ void Strand::deliver(const Move& move, int slice, const std::byte* from, std::si
                   from == to || has_window_ ? nullptr : to, refill});
 }
 
+void Strand::combine_partials(const Move& move) {
+  const PartialKernel kernel =
+      kernels_
+          .reduce_partials[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())];
+  for_each_chunk<false>(move, [&](int slice, std::size_t length) {
+    std::byte* const to = chunk<false>(move.place, slice);
+    for (const Plan::Operand& local : move.locals) {
+      sources_[local.position] = chunk<false>(local.place, slice);
+    }
+    kernel({sources_.data(), move.partial_sources.data(), move.source_count, to, length, size_,
+            move.completes});
+    if (delivers_ && move.place == Place::output) deliver(move, slice, to, length, {});
+    for (const int position : move.peer_positions) {
+      sources_[position] += source_bytes(move, position, length);
+    }
+  });
+}
+
 template <bool plain>
 [[gnu::always_inline]] inline void Strand::combine(const Move& move, Refill refill) {
+  if (!plain && !move.partial_sources.empty()) return combine_partials(move);
   const bool delivers = !plain && delivers_ && move.place == Place::output;
   // In place, the lines have just been read, and a streamed store would only throw them out.
   const bool is_final = move.final || (refill.to != nullptr && plan_->moves[move.answer].relays);
@@ -210,8 +240,7 @@ template <bool plain>
           const ReduceKernel kernel =
               kernels_
                   .reduce[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())];
-          const Reduction job{
-              sources, move.source_count, to, length, move.completes ? size_ : 1, stores, refill};
+          const Reduction job{sources, move.source_count, to, length, size_, stores, refill};
           !plain&& crew_ != nullptr ? crew_->run(kernel, job) : kernel(job);
           if (delivers) deliver(move, slice, to, length, {});
         } else if (delivers) {

@@ -60,7 +60,7 @@ class Strand {
   // Whether the call has completed. Throws `Disagreement` or `Broken` rather than use wrong data.
   bool advance(Patience& patience) {
     const bool plain =
-        plan_->has_single_slices && !buffers_.is_uneven() && hook_ == nullptr && crew_ == nullptr;
+        plan_->is_plain && !buffers_.is_uneven() && hook_ == nullptr && crew_ == nullptr;
     return plain ? advance<true>(patience) : advance<false>(patience);
   }
 
@@ -72,8 +72,8 @@ class Strand {
  private:
   using Move = Plan::Move;
 
-  // In a `plain` call the parts are even, each move has one slice and nothing is fused or shared,
-  // so the loops fall away.
+  // In a `plain` call the parts are even, the plan is plain and nothing is fused or shared, so the
+  // loops fall away.
   template <bool plain>
   bool advance(Patience& patience);
   template <bool plain, class Visit>
@@ -93,6 +93,8 @@ class Strand {
   Refill plan_refill(const Move& move, std::size_t bytes);
   template <bool plain>
   void combine(const Move& move, Refill refill);
+  void combine_partials(const Move& move);
+  std::size_t source_bytes(const Move& move, int position, std::size_t element_bytes) const;
   void deliver(const Move& move, int slice, const std::byte* from, std::size_t length,
                Refill refill);
   template <bool plain>

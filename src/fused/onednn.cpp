@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <vector>
 
 #include "base/fail.hpp"
+#include "base/float_mode.hpp"
 #include "shoal/fused.hpp"
 
 namespace shoal {
@@ -42,6 +44,8 @@ OneDnn::OneDnn(std::string_view call) {
   for (void* const scope : {RTLD_DEFAULT, library}) {
     if (bind(get_threads_, scope, "omp_get_max_threads") &&
         bind(set_threads_, scope, "omp_set_num_threads")) {
+      bind(thread_number_, scope, "omp_get_thread_num");
+      bind(run_on_team_, scope, "GOMP_parallel");
       break;
     }
   }
@@ -49,7 +53,7 @@ OneDnn::OneDnn(std::string_view call) {
 
 int OneDnn::thread_limit() const {
   // After a fork, GNU OpenMP waits for ever for threads that were not copied.
-  return set_threads_ == nullptr || getpid() != loading_process ? 1 : get_threads_();
+  return run_on_team_ == nullptr || getpid() != loading_process ? 1 : get_threads_();
 }
 
 const OneDnn& OneDnn::get(std::string_view call) {
@@ -57,14 +61,39 @@ const OneDnn& OneDnn::get(std::string_view call) {
   return library;
 }
 
+int OneDnn::sgemm(const Job& job) const {
+  const auto size = [](std::size_t count) { return static_cast<Size>(count); };
+  const DefaultFloatMode mode;
+  return sgemm_('N', job.right_is_transposed ? 'T' : 'N', size(job.rows), size(job.columns),
+                size(job.inner), 1, job.left.data, size(job.left.stride), job.right.data,
+                size(job.right.stride), job.accumulates ? 1 : 0, job.out.data,
+                size(job.out.stride));
+}
+
+// Runs `action(number)` on the OpenMP threads that would help the calling one.
+template <class Action>
+void OneDnn::on_each_worker(int threads, Action action) const {
+  auto body = [&] {
+    if (const int number = thread_number_(); number != 0) action(number);
+  };
+  run_on_team_([](void* call) { (*static_cast<decltype(body)*>(call))(); }, &body, threads, 0);
+}
+
 void OneDnn::multiply(const Job& job, int threads) const {
   const int before = set_threads_ != nullptr ? get_threads_() : threads;
   if (threads != before) set_threads_(threads);
-  const auto size = [](std::size_t count) { return static_cast<Size>(count); };
-  const int status =
-      sgemm_('N', job.right_is_transposed ? 'T' : 'N', size(job.rows), size(job.columns),
-             size(job.inner), 1, job.left.data, size(job.left.stride), job.right.data,
-             size(job.right.stride), job.accumulates ? 1 : 0, job.out.data, size(job.out.stride));
+  // The workers are the program's too, and each keeps a floating-point mode of its own.
+  std::vector<FloatMode> modes(threads > 1 ? threads : 0);
+  if (threads > 1) {
+    on_each_worker(threads, [&](int number) {
+      modes[number] = FloatMode::current();
+      FloatMode().apply();
+    });
+  }
+  const int status = sgemm(job);
+  if (!std::all_of(modes.begin(), modes.end(), [](FloatMode mode) { return mode.is_default(); })) {
+    on_each_worker(threads, [&](int number) { modes[number].apply(); });
+  }
   if (threads != before) set_threads_(before);
   if (status != 0) {
     fail(ErrorCode::system, "oneDNN's matrix product returned {}{}.", status,

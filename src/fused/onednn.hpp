@@ -32,10 +32,15 @@ class OneDnn {
 
   // The calling thread's OpenMP setting.
   int thread_limit() const;
+  // In the default floating-point mode, on every thread.
   void multiply(const Job& job, int threads) const;
 
  private:
   explicit OneDnn(std::string_view call);
+
+  int sgemm(const Job& job) const;
+  template <class Action>
+  void on_each_worker(int threads, Action action) const;
 
   using Size = std::int64_t;
   int (*sgemm_)(char, char, Size, Size, Size, float, const float*, Size, const float*, Size, float,
@@ -43,6 +48,9 @@ class OneDnn {
   // Null in a build without OpenMP.
   int (*get_threads_)() = nullptr;
   void (*set_threads_)(int) = nullptr;
+  int (*thread_number_)() = nullptr;
+  // What a compiler calls for `#pragma omp parallel`. LLVM's and Intel's OpenMP have it too.
+  void (*run_on_team_)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
 };
 
 }  // namespace shoal::detail

@@ -28,7 +28,7 @@ HWY_INLINE V splat(V /*like*/, hn::TFromV<V> value) {
   return hn::Set(hn::DFromV<V>(), value);
 }
 
-// A vector of 16-bit floats, widened. Which elements go in which part is up to the format.
+// Two vectors. For widened 16-bit floats, which elements go in which is up to the format.
 template <class V>
 struct Pair {
   V first;

@@ -5,6 +5,8 @@
 #include <type_traits>
 
 #include "base/fail.hpp"
+#include "base/float_mode.hpp"
+#include "base/partials.hpp"
 #include "kernels/targets.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -15,11 +17,19 @@
 #include <hwy/highway.h>
 
 #include "kernels/loops-inl.hpp"
+#include "kernels/partials-inl.hpp"
 #include "kernels/rows-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::detail::HWY_NAMESPACE {
 namespace {
+
+// `kernel`, whatever the calling thread's floating-point mode.
+template <auto kernel, class... Arguments>
+void in_default_mode(Arguments... arguments) {
+  const DefaultFloatMode mode;
+  kernel(arguments...);
+}
 
 // Types share a kernel wherever their bits would be the same.
 template <class T, Reduce op>
@@ -39,9 +49,16 @@ constexpr void add(Kernels& table, DataType type, Reduce op, ReduceKernel kernel
   table.reduce[static_cast<int>(type)][static_cast<int>(op)] = kernel;
 }
 
+template <class Form, DataType type, Reduce op>
+constexpr void add_partials(Kernels& table) {
+  static_assert(sizeof(typename Form::Wide) == partial_width(type, op) * size_of(type));
+  table.reduce_partials[static_cast<int>(type)][static_cast<int>(op)] = reduce_partials<Form>;
+}
+
 template <class T, Reduce... ops>
 constexpr void add_integer_operators(Kernels& table) {
   (add(table, data_type_of<T>(), ops, integer_kernel<T, ops>()), ...);
+  add_partials<WideIntegerAverage<T>, data_type_of<T>(), Reduce::avg>(table);
 }
 
 template <class... Ts>
@@ -51,15 +68,24 @@ constexpr void add_integers(Kernels& table) {
    ...);
 }
 
-template <class Format>
-constexpr void add_float(Kernels& table, DataType type) {
-  add(table, type, Reduce::sum, reduce<FloatArithmetic<Format, Reduce::sum>>);
-  add(table, type, Reduce::prod, reduce<FloatArithmetic<Format, Reduce::prod>>);
-  add(table, type, Reduce::avg, reduce<FloatArithmetic<Format, Reduce::avg>>);
+template <class Format, DataType type, Reduce op>
+constexpr void add_arithmetic(Kernels& table) {
+  using Op =
+      std::conditional_t<op == Reduce::avg, FloatAverage<Format>, FloatArithmetic<Format, op>>;
+  add(table, type, op, in_default_mode<reduce<Op>, const Reduction&>);
+  if constexpr (partial_width(type, op) != 0) add_partials<WideFloat<Format, op>, type, op>(table);
+}
+
+template <class Format, DataType type>
+constexpr void add_float(Kernels& table) {
+  add_arithmetic<Format, type, Reduce::sum>(table);
+  add_arithmetic<Format, type, Reduce::prod>(table);
+  add_arithmetic<Format, type, Reduce::avg>(table);
   add(table, type, Reduce::min, reduce<FloatExtreme<Format, Reduce::min>>);
   add(table, type, Reduce::max, reduce<FloatExtreme<Format, Reduce::max>>);
   if constexpr (std::is_same_v<typename Format::Real, float>) {
-    table.rows[static_cast<int>(type)] = {widen_row<Format>, narrow_row<Format>};
+    table.rows[static_cast<int>(type)] = {in_default_mode<widen_row<Format>>,
+                                          in_default_mode<narrow_row<Format>>};
   }
 }
 
@@ -79,14 +105,14 @@ constexpr Kernels make_kernels() {
   Kernels table{};
   add_integers<std::int8_t, std::int16_t, std::int32_t, std::int64_t>(table);
   add_integers<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t>(table);
-  add_float<Float16Format>(table, DataType::float16);
-  add_float<BFloat16Format>(table, DataType::bfloat16);
-  add_float<Float32Format>(table, DataType::float32);
-  add_float<Float64Format>(table, DataType::float64);
+  add_float<Float16Format, DataType::float16>(table);
+  add_float<BFloat16Format, DataType::bfloat16>(table);
+  add_float<Float32Format, DataType::float32>(table);
+  add_float<Float64Format, DataType::float64>(table);
   add_bool(table);
   table.copy = copy;
   table.copy_and_refill = integer_kernel<std::uint8_t, Reduce::bit_or>();
-  table.rms_norm = rms_norm_row;
+  table.rms_norm = in_default_mode<rms_norm_row>;
   table.finish_streaming = finish_streaming;
   return table;
 }

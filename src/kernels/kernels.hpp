@@ -1,7 +1,9 @@
-// The loops that touch user data. Pointers need no alignment, not even their element's.
+// The loops that touch user data. Pointers need no alignment, not even their element's. No result
+// depends on the calling thread's floating-point mode, which is left as it was.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "shoal/types.hpp"
 
@@ -31,7 +33,7 @@ struct Reduction {
   int source_count;        // At least 1.
   std::byte* destination;  // May be one of the sources, but overlaps none in any other way.
   std::size_t bytes;
-  // For `Reduce::avg`, what the sum is divided by: the number of ranks in a final step, else 1.
+  // For `Reduce::avg`, what the sum is divided by.
   int divisor;
   Stores stores;
   Refill refill{};
@@ -39,10 +41,23 @@ struct Reduction {
 };
 
 // Combines the sources from first to last; 16-bit floats in float32, rounded once to nearest even.
+// The sum behind an average does not overflow.
 // Every NaN comes out as the type's positive quiet NaN with no payload, and every bool as 0 or 1.
 // The bits depend on neither the instruction set, the length, the alignment nor `stores`.
 using ReduceKernel = void (*)(const Reduction&);
 using CopyKernel = void (*)(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores);
+
+// One step of a reduction that takes several, for a type and operator with a `partial_width`.
+struct PartialReduction {
+  const std::byte* const* sources;
+  const std::uint8_t* is_partial;  // By source; the others hold elements. Null for none.
+  int source_count;
+  std::byte* destination;  // May start where a source does that is no narrower.
+  std::size_t bytes;       // Of the elements.
+  int ranks;               // Of the whole reduction.
+  bool completes;          // It writes elements, and otherwise a partial result.
+};
+using PartialKernel = void (*)(const PartialReduction&);
 
 // Between float32 and a type that is no wider. The `float` pointers are aligned to their elements.
 struct RowKernels {
@@ -54,6 +69,8 @@ struct RowKernels {
 struct Kernels {
   // Null where `can_reduce` is false.
   ReduceKernel reduce[data_type_count][reduce_count];
+  // Null also where `partial_width` is 0.
+  PartialKernel reduce_partials[data_type_count][reduce_count];
   CopyKernel copy;
   ReduceKernel copy_and_refill;  // From the one source.
   RowKernels rows[data_type_count];

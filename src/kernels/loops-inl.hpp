@@ -12,7 +12,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 #include "kernels/kernels.hpp"
 #include "kernels/operators-inl.hpp"
@@ -181,32 +180,6 @@ template <class Op>
 void reduce(const Reduction& job) {
   if (job.bytes < block_bytes) return reduce_short<Op>(job, 0, job.bytes);
   reduce_long<Op>(job);
-}
-
-// No processor divides vectors of integers, so this sums and then divides in a second pass.
-template <class T>
-void average_integers(const Reduction& job) {
-  using Sum = IntegerOperator<std::make_unsigned_t<T>, Reduce::sum>;
-  if (job.divisor == 1) return reduce<Sum>(job);
-  Reduction sum = job;
-  sum.stores = Stores::cached;
-  sum.refill = {};
-  reduce<Sum>(sum);
-
-  // A float with bits to spare gives the exact quotient, and lets the compiler vectorise.
-  using Exact = std::conditional_t<sizeof(T) <= 2, float,
-                                   std::conditional_t<sizeof(T) == 4, double, std::uint64_t>>;
-  const auto divisor = static_cast<Exact>(sum.divisor);
-  std::byte* const data = sum.destination;
-  const std::size_t count = sum.bytes / sizeof(T);
-  for (std::size_t i = 0; i < count; ++i) {
-    const T total = read<T>(data + i * sizeof(T));
-    // For negative x, floor(x / d) is ~(~x / d).
-    const T flip = std::is_signed_v<T> ? total >> (8 * sizeof(T) - 1) : 0;
-    const auto quotient = static_cast<T>(static_cast<Exact>(total ^ flip) / divisor);
-    write<T>(quotient ^ flip, data + i * sizeof(T));
-  }
-  if (job.refill.to != nullptr) std::memcpy(job.refill.to, job.refill.from, job.bytes);
 }
 
 HWY_NOINLINE inline void copy_streamed(const std::byte* from, std::byte* to, std::size_t bytes) {

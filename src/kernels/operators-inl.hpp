@@ -10,6 +10,7 @@
 #include <hwy/highway.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/floats-inl.hpp"
 #include "shoal/types.hpp"
@@ -62,7 +63,7 @@ struct BoolOperator : IntegerOperator<std::uint8_t, op> {
   }
 };
 
-// Sum, product and average.
+// Sum and product.
 template <class Format, Reduce op>
 struct FloatArithmetic {
   static constexpr std::size_t element_bytes = sizeof(typename Format::Bits);
@@ -78,13 +79,44 @@ struct FloatArithmetic {
   }
 
   template <class V>
-  static HWY_INLINE auto close(V v, int divisor) {
-    if constexpr (op == Reduce::avg) {
-      // Only a power of two has an exact reciprocal, which gives the same bits ten times sooner.
-      const auto real = static_cast<typename Format::Real>(divisor);
-      v = (divisor & (divisor - 1)) == 0 ? v * splat(v, 1 / real) : v / splat(v, real);
-    }
+  static HWY_INLINE auto close(V v, int /*divisor*/) {
     return Format::narrow(v);
+  }
+};
+
+// The sum of 65,536 values that are scaled by `scale` cannot overflow. That is exact for bfloat16,
+// and needless for float16. Wider floats would lose their smallest values, so they keep both sums.
+template <class Format>
+struct FloatAverage : FloatArithmetic<Format, Reduce::sum> {
+  using Real = typename Format::Real;
+  static constexpr Real scale = std::is_same_v<Format, Float16Format> ? 1 : 0x1p-16;
+  static constexpr bool keeps_both = sizeof(typename Format::Bits) == sizeof(Real);
+
+  template <class V>
+  static HWY_INLINE auto open(V bytes) {
+    using Wide = decltype(Format::widen(bytes));
+    const Wide v = Format::widen(bytes);
+    if constexpr (keeps_both) {
+      return Pair<Wide>{v, v * splat(v, scale)};
+    } else {
+      return scale == 1 ? v : v * splat(v, scale);
+    }
+  }
+
+  template <class V>
+  static HWY_INLINE auto close(V v, int divisor) {
+    const auto real = static_cast<Real>(divisor);
+    // Only a power of two has an exact reciprocal, which gives the same bits ten times sooner.
+    const bool multiplies = (divisor & (divisor - 1)) == 0;
+    if constexpr (keeps_both) {
+      const auto finite = hn::IsFinite(v.first);
+      const auto sum = hn::IfThenElse(finite, v.first, v.second);
+      const auto mean = multiplies ? sum * splat(sum, 1 / real) : sum / splat(sum, real);
+      return Format::narrow(hn::IfThenElse(finite, mean, mean * splat(mean, 1 / scale)));
+    } else {
+      return Format::narrow(multiplies ? v * splat(v, 1 / (real * scale))
+                                       : v / splat(v, real * scale));
+    }
   }
 };
 

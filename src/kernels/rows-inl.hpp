@@ -74,12 +74,12 @@ struct Narrow {
 };
 
 template <class Format>
-void widen_row(const std::byte* from, float* to, std::size_t count) {
+HWY_NOINLINE void widen_row(const std::byte* from, float* to, std::size_t count) {
   convert_row<sizeof(typename Format::Bits), sizeof(float)>(from, to, count, Widen<Format>());
 }
 
 template <class Format>
-void narrow_row(const float* from, std::byte* to, std::size_t count) {
+HWY_NOINLINE void narrow_row(const float* from, std::byte* to, std::size_t count) {
   convert_row<sizeof(float), sizeof(typename Format::Bits)>(from, to, count, Narrow<Format>());
 }
 
@@ -106,7 +106,8 @@ inline float sum_of_squares(const float* row, std::size_t count) {
   return sums[0];
 }
 
-inline void rms_norm_row(float* row, const float* weight, std::size_t count, float epsilon) {
+HWY_NOINLINE inline void rms_norm_row(float* row, const float* weight, std::size_t count,
+                                      float epsilon) {
   const float scale =
       1 / std::sqrt(sum_of_squares(row, count) / static_cast<float>(count) + epsilon);
   const auto scales = hn::Set(Floats(), scale);

@@ -36,6 +36,9 @@ enum class Place : std::uint8_t { input, output, scratch, peer };
 struct End {
   Place place;
   int peer = -1;
+  // What is read or written there is a partial result, which may be wider than an element. A send
+  // has the form of its source.
+  bool partial = false;
 
   bool is_peer() const { return place == Place::peer; }
 };
@@ -43,7 +46,9 @@ struct End {
 inline constexpr End input{Place::input};
 inline constexpr End output{Place::output};
 inline constexpr End scratch{Place::scratch};
-constexpr End peer(int rank) { return {Place::peer, rank}; }
+// The scratch, while it holds a partial result.
+inline constexpr End accumulator{Place::scratch, -1, true};
+constexpr End peer(int rank, bool partial = false) { return {Place::peer, rank, partial}; }
 
 // Either a send, from one local buffer to some peers, or a write to one local buffer, of one source
 // or of the reduction of several, in order. All its slices travel as one message.

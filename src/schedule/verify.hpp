@@ -27,6 +27,7 @@ enum class Fault : std::uint8_t {
   repeated_addend,     // A rank's contribution enters a reduction twice.
   wrong_result,        // An output is unwritten, lacks a contribution or is another rank's.
   wrong_completion,    // An average would not divide the full sum exactly once.
+  wrong_form,          // Takes a partial result for elements, or the reverse.
   rank_order,          // Not one reduction over all ranks in order, though that was claimed.
   unequal_bits,        // Two ranks reduce the same slice by different trees.
   unsafe_in_place,     // Right only while the input and the output are apart.
@@ -45,6 +46,7 @@ struct Claim {
   int root = 0;
   bool keeps_rank_order = false;
   std::vector<bool> (*lendable)(const Schedule&, bool in_place) = lendable_steps;
+  bool marks_partials = false;  // As `End::partial`.
 };
 
 // The first violation, if any, given one schedule for each rank. The proof holds for any number of

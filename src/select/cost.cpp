@@ -10,22 +10,23 @@
 
 namespace shoal::detail {
 
-Load load_of(const Schedule& schedule, const Fabric& fabric) {
+Load load_of(const Schedule& schedule, const Fabric& fabric, int width) {
   Load load;
   int last_active = -1;
   int last_wait = -1;
   for (const Step& step : schedule.steps) {
-    const double slices = step.slices.count;
-    const int sources = static_cast<int>(step.sources.size());
-    int peers = static_cast<int>(step.destinations.size());
+    int peers = 0;
     if (step.sends()) {
-      load.sent += slices * (fabric.multicast ? 1 : peers);
+      peers = static_cast<int>(step.destinations.size());
+      load.sent += volume_at(step, step.sources.front(), width) * (fabric.multicast ? 1 : peers);
     } else {
-      peers = static_cast<int>(std::count_if(step.sources.begin(), step.sources.end(),
-                                             [](End end) { return end.is_peer(); }));
-      load.received += slices * peers;
-      load.local += slices * (sources - peers + 1);
-      load.reduced += slices * (sources - 1);
+      for (const End& from : step.sources) {
+        peers += from.is_peer() ? 1 : 0;
+        (from.is_peer() ? load.received : load.local) += volume_at(step, from, width);
+      }
+      const double written = volume_at(step, step.destinations.front(), width);
+      load.local += written;
+      load.reduced += written * static_cast<double>(step.sources.size() - 1);
       if (peers > 0 && std::exchange(last_wait, step.round) != step.round) ++load.waits;
     }
     load.messages += peers;
@@ -39,13 +40,14 @@ std::set<int> telling_ranks(int ranks) {
   return {0, 1 % ranks, core / 2, core - 1, ranks - 1};
 }
 
-Profile profile_of(const Algorithm& algorithm, const Topology& topology) {
+Profile profile_of(const Algorithm& algorithm, const Topology& topology, int width) {
   Profile profile;
+  profile.width = algorithm.has_partials() ? width : 1;
   if (topology.spans_hosts()) {
     for (const auto build : {algorithm.build, algorithm.build_second}) {
       if (build == nullptr) continue;
       const Network& network = topology.networks.at(profile.lanes.size());
-      profile.lanes.push_back(lane_profile_of(build, topology, network));
+      profile.lanes.push_back(lane_profile_of(build, topology, network, width));
       profile.slices = profile.lanes.back().slices;
       profile.rounds = std::max(profile.rounds, profile.lanes.back().rounds);
     }
@@ -56,7 +58,7 @@ Profile profile_of(const Algorithm& algorithm, const Topology& topology) {
     const Schedule schedule = algorithm.build({rank, ranks});
     profile.slices = schedule.slices;
     profile.rounds = schedule.rounds;
-    profile.loads.push_back(load_of(schedule, topology.fabric));
+    profile.loads.push_back(load_of(schedule, topology.fabric, width));
   }
   return profile;
 }
@@ -66,7 +68,8 @@ Cost cost_of(Collective collective, const Profile& profile, const Topology& topo
   if (topology.spans_hosts()) return cost_between_hosts(collective, profile, topology, bytes);
   const Fabric& fabric = topology.fabric;
   const double slice = static_cast<double>(bytes) / profile.slices;
-  const double chunk = std::min(slice, static_cast<double>(chunk_bytes(collective, topology)));
+  const double chunk =
+      std::min(slice, static_cast<double>(chunk_bytes(collective, topology)) / profile.width);
   const double passes = bytes == 0 ? 1 : std::ceil(slice / chunk);
   // Where data flows only one way, a sender runs a channel's length ahead of its readers.
   constexpr double passes_ahead = 15;

@@ -23,7 +23,13 @@ struct Load {
   double entered_host = 0;
 };
 
-Load load_of(const Schedule& schedule, const Fabric& fabric);
+// In all these, `width` is the size of a partial result as a multiple of an element's.
+Load load_of(const Schedule& schedule, const Fabric& fabric, int width = 1);
+
+// The slices that a step reads or writes at one of its ends.
+inline double volume_at(const Step& step, End end, int width) {
+  return step.slices.count * (end.partial ? width : 1);
+}
 
 // The seconds for something in a pass, which depend on the bytes in its chunks.
 struct ChunkTime {
@@ -55,9 +61,10 @@ struct Profile {
   int rounds = 0;
   std::vector<Load> loads;
   std::vector<LaneProfile> lanes{};  // In their place, between hosts.
+  int width = 1;  // Chunks are as many times shorter, so that the partial results fit.
 };
 
-Profile profile_of(const Algorithm& algorithm, const Topology& topology);
+Profile profile_of(const Algorithm& algorithm, const Topology& topology, int width = 1);
 
 // Predicted seconds for the rank that takes longest, and what they consist of.
 struct Cost {

@@ -5,6 +5,8 @@
 #include <map>
 
 #include "base/fail.hpp"
+#include "base/float_mode.hpp"
+#include "base/partials.hpp"
 #include "select/picture.hpp"
 #include "select/selector.hpp"
 
@@ -21,6 +23,13 @@ void check(const ExplainRequest& request) {
   if (static_cast<int>(request.collective) >= collective_count ||
       static_cast<int>(request.type) >= data_type_count) {
     fail(ErrorCode::invalid_argument, "the collective or the data type is not a valid value.");
+  }
+  if (reduces(request.collective) && static_cast<int>(request.op) >= reduce_count) {
+    fail(ErrorCode::invalid_argument, "{} is not a valid operator.", static_cast<int>(request.op));
+  }
+  if (reduces(request.collective) && !can_reduce(request.type, request.op)) {
+    fail(ErrorCode::invalid_argument, "{} is not defined for {}.", to_string(request.op),
+         to_string(request.type));
   }
   if (request.ranks < 1 || request.ranks > most_ranks) {
     fail(ErrorCode::invalid_argument, "the number of ranks must be from 1 to {}, not {}.",
@@ -127,12 +136,13 @@ std::string why_ignored(Family forced, const std::vector<Candidate>& candidates)
 Explanation explain(const ExplainRequest& request) {
   using namespace detail;
   check(request);
+  const DefaultFloatMode mode;
   const Settings settings = Settings::from_environment().with({.algorithm = request.algorithm});
   const int size = size_class(request.collective == Collective::barrier ? 0 : request.bytes);
   Explanation explanation;
   const Topology topology = lay_out(request, settings, explanation);
   const std::vector<Candidate> candidates =
-      Selector(request.collective, topology)
+      Selector(request.collective, topology, partial_width(request.type, request.op))
           .candidates(size, is_float(request.type), Preference::of(settings));
 
   explanation.priced_bytes = class_bytes(size);

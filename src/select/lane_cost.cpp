@@ -69,8 +69,8 @@ struct Work {
 
 class Survey {
  public:
-  Survey(Schedule (*build)(Seat), const Topology& topology, const Network& network)
-      : build_(build), topology_(topology), network_(network) {}
+  Survey(Schedule (*build)(Seat), const Topology& topology, const Network& network, int width)
+      : build_(build), topology_(topology), network_(network), width_(width) {}
 
   void add_host(std::span<const int> ranks) {
     traffic_.clear();
@@ -150,40 +150,46 @@ class Survey {
 
   void add_step(Sample sample, const Step& step, Work& work, Load& load) {
     const Fabric& fabric = topology_.fabric;
-    const double slices = step.slices.count;
     int near = 0;
     int far = 0;
+    double near_slices = 0;
+    double far_slices = 0;
+    double own_slices = 0;
     for (const End& end : step.sends() ? step.destinations : step.sources) {
-      if (!end.is_peer()) continue;
-      const int host = topology_.hosts[end.peer];
-      if (host == topology_.hosts[sample.rank]) {
+      const double slices = volume_at(step, step.sends() ? step.sources.front() : end, width_);
+      if (!end.is_peer()) {
+        own_slices += slices;
+      } else if (const int host = topology_.hosts[end.peer]; host == topology_.hosts[sample.rank]) {
         ++near;
+        near_slices += slices;
       } else {
         ++far;
+        far_slices += slices;
         (step.sends() ? sends_to_ : hears_from_).insert(host);
       }
     }
     load.messages += near + far;
     if (near > 0) work.latency = std::max(work.latency, fabric.round);
     if (far > 0) work.latency = std::max(work.latency, network_.round);
-    work.sockets += far * ChunkTime{network_.message, slices * network_.byte_handled};
-    const ChunkTime wire = sample.weight * far * network_.byte *
-                           ChunkTime{wire_bytes_per_message, slices * wire_bytes_per_byte};
+    work.sockets += {far * network_.message, far_slices * network_.byte_handled};
+    const ChunkTime wire =
+        sample.weight * network_.byte *
+        ChunkTime{far * wire_bytes_per_message, far_slices * wire_bytes_per_byte};
     if (step.sends()) {
-      const int copies = fabric.multicast ? std::min(near, 1) : near;
+      const double copied = fabric.multicast ? near_slices / std::max(near, 1) : near_slices;
       traffic_[step.round].out += wire;
-      work.inside += {near * fabric.message, slices * copies * fabric.byte_sent};
-      load.sent += slices * (copies + far);
-      load.left_host += slices * far;
+      work.inside += {near * fabric.message, copied * fabric.byte_sent};
+      load.sent += copied + far_slices;
+      load.left_host += far_slices;
     } else {
-      const int sources = static_cast<int>(step.sources.size());
-      const double local = slices * (sources - near - far + 1);
-      const double reduced = slices * (sources - 1);
+      const double written = volume_at(step, step.destinations.front(), width_);
+      const double local = own_slices + written;
+      const double reduced = written * static_cast<double>(step.sources.size() - 1);
       traffic_[step.round].in += wire;
       work.inside += {near * fabric.message,
-                      slices * near * fabric.byte_received + (local + reduced) * fabric.byte_local};
-      load.received += slices * (near + far);
-      load.entered_host += slices * far;
+                      near_slices * fabric.byte_received + (local + reduced) * fabric.byte_local};
+      load.received += near_slices + far_slices;
+      load.entered_host += far_slices;
       load.local += local;
       load.reduced += reduced;
     }
@@ -192,6 +198,7 @@ class Survey {
   Schedule (*build_)(Seat);
   const Topology& topology_;
   const Network& network_;
+  int width_;
   LaneProfile lane_;
   std::vector<Work> rounds_;
   std::vector<Traffic> traffic_;              // Of the current host, by round.
@@ -220,9 +227,9 @@ LaneTime time_of(const LaneProfile& lane, double slice, double largest_chunk) {
 }  // namespace
 
 LaneProfile lane_profile_of(Schedule (*build)(Seat), const Topology& topology,
-                            const Network& network) {
+                            const Network& network, int width) {
   const Hosts hosts(topology.hosts);
-  Survey survey(build, topology, network);
+  Survey survey(build, topology, network, width);
   for (const int host : sampled_hosts(hosts, topology)) survey.add_host(hosts.ranks(host));
   return survey.finish();
 }
@@ -230,7 +237,7 @@ LaneProfile lane_profile_of(Schedule (*build)(Seat), const Topology& topology,
 Cost cost_between_hosts(Collective collective, const Profile& profile, const Topology& topology,
                         std::size_t bytes) {
   const double slice = static_cast<double>(bytes) / profile.slices;
-  const auto chunk = static_cast<double>(chunk_bytes(collective, topology));
+  const double chunk = static_cast<double>(chunk_bytes(collective, topology)) / profile.width;
   double share = profile.lanes.size() == 1 ? 1 : first_lane_share(topology);
   Cost cost;
   LaneTime all;

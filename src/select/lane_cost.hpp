@@ -7,7 +7,7 @@
 namespace shoal::detail {
 
 LaneProfile lane_profile_of(Schedule (*build)(Seat), const Topology& topology,
-                            const Network& network);
+                            const Network& network, int width);
 
 Cost cost_between_hosts(Collective collective, const Profile& profile, const Topology& topology,
                         std::size_t bytes);

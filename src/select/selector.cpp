@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "base/float_mode.hpp"
+
 namespace shoal::detail {
 namespace {
 
@@ -48,12 +50,13 @@ bool is_forced(const Algorithm& algorithm, const Topology& topology, const Prefe
 
 }  // namespace
 
-Selector::Selector(Collective collective, const Topology& topology)
+Selector::Selector(Collective collective, const Topology& topology, int width)
     : collective_(collective), topology_(topology) {
   for (const Algorithm& algorithm : algorithms_for(collective)) {
     if (!algorithm.serves(topology.ranks)) continue;
     const bool applies = why_it_cannot_run(algorithm, topology).empty();
-    profiles_.push_back(applies ? profile_of(algorithm, topology) : Profile{});
+    profiles_.push_back(in_default_float_mode(
+        [&] { return applies ? profile_of(algorithm, topology, std::max(width, 1)) : Profile{}; }));
   }
 }
 
@@ -89,8 +92,9 @@ std::vector<Candidate> Selector::candidates(int size_class, bool floats,
     } else {
       excluded = why_only_if_forced(algorithm, topology_, bytes);
     }
-    candidates.push_back({&algorithm, profile.rounds, profile.slices,
-                          cost_of(collective_, profile, topology_, bytes), excluded});
+    const Cost cost =
+        in_default_float_mode([&] { return cost_of(collective_, profile, topology_, bytes); });
+    candidates.push_back({&algorithm, profile.rounds, profile.slices, cost, excluded});
   }
   return candidates;
 }
@@ -100,8 +104,10 @@ std::size_t best_of(const std::vector<Candidate>& candidates) {
   const auto key = [](const Candidate& each) {
     return std::pair(!each.excluded.empty(), std::floor(each.cost.total() * 1e9));
   };
-  const auto best = std::min_element(candidates.begin(), candidates.end(),
-                                     [&](const auto& a, const auto& b) { return key(a) < key(b); });
+  const auto best = in_default_float_mode([&] {
+    return std::min_element(candidates.begin(), candidates.end(),
+                            [&](const auto& a, const auto& b) { return key(a) < key(b); });
+  });
   return static_cast<std::size_t>(best - candidates.begin());
 }
 

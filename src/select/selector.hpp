@@ -40,10 +40,11 @@ struct Candidate {
   bool applies = true;        // If not, it has no schedule here, and so no cost.
 };
 
-// Chooses among the algorithms of one collective.
+// Chooses among the algorithms of one collective, alike in any floating-point mode.
 class Selector {
  public:
-  Selector(Collective collective, const Topology& topology);
+  // `width` is the `partial_width` of the call's type and operator.
+  Selector(Collective collective, const Topology& topology, int width = 0);
 
   // In the order of `algorithms_for`. `floats` says whether the elements are floating-point.
   std::vector<Candidate> candidates(int size_class, bool floats,

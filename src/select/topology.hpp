@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <cstddef>
 #include <vector>
 
@@ -23,9 +22,7 @@ struct Fabric {
 
 // The same between hosts.
 struct Network {
-  static Network tcp(double bytes_per_second = 1.25e9) {
-    return {25e-6, 4e-6, 0.25e-9, 1 / bytes_per_second, 0.02};
-  }
+  static Network tcp(double bytes_per_second = 1.25e9);
 
   double round;
   double message;
@@ -38,18 +35,7 @@ struct Network {
 
 // All that a choice of algorithm may depend on. It is the same on every rank.
 struct Topology {
-  static Topology one_host(int ranks, double ranks_per_core = 1, CostFactors costs = {}) {
-    // Ranks that share a core hear from each other only after each has had a turn.
-    const double turns = ranks_per_core > 1 ? 1.5e-6 : 0.12e-6;
-    return {ranks,
-            ranks_per_core,
-            {.round = costs.waiting * turns,
-             .message = costs.moving * 0.015e-6,
-             .byte_sent = costs.moving / 40e9,
-             .byte_received = costs.moving / 25e9,
-             .byte_local = costs.computing / 100e9,
-             .multicast = true}};
-  }
+  static Topology one_host(int ranks, double ranks_per_core = 1, CostFactors costs = {});
 
   int ranks;
   double ranks_per_core;
@@ -77,33 +63,16 @@ constexpr std::size_t chunk_bytes(Collective collective, int ranks) {
 
 // Between hosts a message costs a system call, so chunks are larger, unless the link is so slow
 // that they would take long to fill a pipeline.
-inline std::size_t chunk_bytes(Collective collective, const Topology& topology) {
-  if (!topology.spans_hosts()) {
-    // Ranks that take turns on a core gain nothing from an early start, and much from long turns.
-    return chunk_bytes(topology.ranks_per_core > 1 ? Collective::all_reduce : collective,
-                       topology.ranks);
-  }
-  const auto in_a_moment =
-      static_cast<std::size_t>(std::min(400e-6 / topology.networks[0].byte, 1e9));
-  const std::size_t wanted = std::clamp<std::size_t>(in_a_moment, 32 << 10, 256 << 10);
-  return std::bit_floor(
-      std::min(wanted, 4 * largest_round / static_cast<std::size_t>(topology.ranks)));
-}
+std::size_t chunk_bytes(Collective collective, const Topology& topology);
 
 // Between hosts, this many passes of each lane are under way at once. So a link stays busy while a
 // rank waits or reduces, and the stages of a hierarchy overlap.
 inline constexpr int passes_in_flight = 4;
 
 // The part of each slice that the first of two lanes carries.
-inline double first_lane_share(const Topology& topology) {
-  return topology.networks[1].byte / (topology.networks[0].byte + topology.networks[1].byte);
-}
+double first_lane_share(const Topology& topology);
 
 // Where the lanes meet in a slice of this length. It is on a cache line, so between two elements.
-inline std::size_t first_lane_bytes(double share, std::size_t slice_bytes) {
-  const auto lines =
-      static_cast<std::size_t>(std::round(share * static_cast<double>(slice_bytes) / 64));
-  return std::min(lines * 64, slice_bytes);
-}
+std::size_t first_lane_bytes(double share, std::size_t slice_bytes);
 
 }  // namespace shoal::detail

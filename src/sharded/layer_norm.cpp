@@ -4,6 +4,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "base/float_mode.hpp"
 #include "layout/text.hpp"
 #include "sharded/buffers.hpp"
 #include "sharded/loops.hpp"
@@ -159,8 +160,9 @@ void summarise_layer_norm(const OperatorPlan& plan, int rank, Input in,
   const Rows rows = trailing_rows(plan, rank);
   rows.expect_input(in);
   rows.expect_summaries(summary, 1);
-  (rows.type == DataType::float64 ? summarise_rows<double> : summarise_rows<float>)(rows, in,
-                                                                                    summary.data());
+  const auto summarise =
+      rows.type == DataType::float64 ? summarise_rows<double> : summarise_rows<float>;
+  detail::in_default_float_mode([&] { summarise(rows, in, summary.data()); });
 }
 
 void finish_layer_norm(const OperatorPlan& plan, int rank, std::span<const std::byte> gathered,
@@ -173,11 +175,13 @@ void finish_layer_norm(const OperatorPlan& plan, int rank, std::span<const std::
   if (!statistics.empty()) {
     expect_buffer("the buffer of statistics", statistics, 2 * rows.count(), DataType::float64);
   }
-  const std::vector<Normalisation> by =
-      combine(rows, shard_lengths(rows, plan.inputs[0].to), gathered.data(), eps);
-  (rows.type == DataType::float64 ? normalise_rows<double>
-                                  : normalise_rows<float>)(rows, by, in, weight, bias, out);
-  if (!statistics.empty()) std::memcpy(statistics.data(), by.data(), statistics.size_bytes());
+  detail::in_default_float_mode([&] {
+    const std::vector<Normalisation> by =
+        combine(rows, shard_lengths(rows, plan.inputs[0].to), gathered.data(), eps);
+    (rows.type == DataType::float64 ? normalise_rows<double>
+                                    : normalise_rows<float>)(rows, by, in, weight, bias, out);
+    if (!statistics.empty()) std::memcpy(statistics.data(), by.data(), statistics.size_bytes());
+  });
 }
 
 }  // namespace shoal

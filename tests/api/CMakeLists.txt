@@ -1,6 +1,6 @@
 shoal_test(api SANITIZED
-           SOURCES arguments_test.cpp async_test.cpp collectives_test.cpp groups_test.cpp
-                   messages_test.cpp threads_test.cpp
+           SOURCES arguments_test.cpp arithmetic_test.cpp async_test.cpp collectives_test.cpp
+                   groups_test.cpp messages_test.cpp threads_test.cpp
            USES test_support)
 
 shoal_test(api_processes SOURCES processes_test.cpp start_test.cpp USES test_support test_programs)

@@ -141,7 +141,7 @@ TEST(Collectives, IntegersAreExactAndWrap) {
     EXPECT_EQ(reduced<std::int8_t>(world, Reduce::prod, {16, 9, 1}), -112);
     EXPECT_EQ(reduced<std::int32_t>(world, Reduce::avg, {-1, 0, 0}), -1);
     EXPECT_EQ(reduced<std::int32_t>(world, Reduce::avg, {2, 2, 1}), 1);
-    EXPECT_EQ(reduced<std::uint8_t>(world, Reduce::avg, {200, 100, 1}), 15);
+    EXPECT_EQ(reduced<std::uint8_t>(world, Reduce::avg, {200, 100, 1}), 100);
     EXPECT_TRUE(reduced<bool>(world, Reduce::sum, {true, false, true}));
     EXPECT_FALSE(reduced<bool>(world, Reduce::prod, {true, false, true}));
   });

@@ -9,6 +9,7 @@
 #include <sstream>
 #include <tuple>
 
+#include "base/partials.hpp"
 #include "schedule/verify.hpp"
 #include "select/selector.hpp"
 #include "support/machine.hpp"
@@ -71,6 +72,19 @@ std::string forcing(const detail::Algorithm& algorithm) {
          std::string(to_string(algorithm.family));
 }
 
+TEST(Explain, PricesPartialResultsAtTheirWidth) {
+  // Of a ring's 6 slices, 2 are partial results.
+  for (const auto& [elements, slices] : {std::pair("-d int8", 6),
+                                         {"-d int8 -o avg", 12},
+                                         {"-d float16", 8},
+                                         {"-d float16 -o max", 6},
+                                         {"-d float32 -o avg", 6}}) {
+    const Json answer = json(std::string("all_reduce --ranks 4 --bytes 4K ") + elements);
+    ASSERT_EQ(answer["candidates"][3]["algorithm"], "ring");
+    EXPECT_EQ(answer["candidates"][3]["bytes_sent"], slices * 1024) << elements;
+  }
+}
+
 TEST(Explain, ShowsTheSelectorsCandidatesAndChoice) {
   for (const auto& [collective, ranks, bytes, type] : {std::tuple("all_reduce", 8, 12, "float32"),
                                                        {"all_reduce", 8, 3'000'000, "bfloat16"},
@@ -80,7 +94,8 @@ TEST(Explain, ShowsTheSelectorsCandidatesAndChoice) {
     const Json answer = json(std::string(collective) + " --ranks " + to_string(ranks) +
                              " --bytes " + to_string(bytes) + " -d " + type);
     auto candidates =
-        detail::Selector(parse_collective(collective), detail::Topology::one_host(ranks))
+        detail::Selector(parse_collective(collective), detail::Topology::one_host(ranks),
+                         detail::partial_width(parse_data_type(type), Reduce::sum))
             .candidates(detail::size_class(bytes), is_float(parse_data_type(type)), {});
     std::erase_if(candidates, [](const auto& each) { return !each.applies; });
     EXPECT_EQ(answer["choice"], candidates[best_of(candidates)].algorithm->name());

@@ -1,1 +1,2 @@
-shoal_test(fused SANITIZED SOURCES cases.cpp failures_test.cpp results_test.cpp USES test_support)
+shoal_test(fused SANITIZED SOURCES cases.cpp failures_test.cpp float_mode_test.cpp results_test.cpp
+           USES test_support ${CMAKE_DL_LIBS})

@@ -6,8 +6,10 @@
 #include <set>
 #include <vector>
 
+#include "base/partials.hpp"
 #include "kernels/instruction_sets.hpp"
 #include "kernels/reference.hpp"
+#include "support/float_modes.hpp"
 
 namespace shoal::test {
 namespace {
@@ -102,6 +104,7 @@ struct Placement {
   Stores stores = Stores::cached;
   int overwritten_source = -1;
   bool echoes = false;  // Whether a refill takes the result too.
+  Mode mode = Mode::standard;
 };
 
 class Kernels : public InstructionSetTest {
@@ -126,8 +129,12 @@ class Kernels : public InstructionSetTest {
             : buffers.emplace_back(Elements(count, 77), size_of(type), placement.offset);
     Buffer echo(Elements(count, 77), size_of(type), 5);
     const detail::Refill refill{output.data(), placement.echoes ? echo.data() : nullptr};
-    kernel(type, op)({sources.data(), static_cast<int>(sources.size()), output.data(),
-                      count * size_of(type), divisor, placement.stores, refill});
+    {
+      const InMode in_mode(placement.mode);
+      kernel(type, op)({sources.data(), static_cast<int>(sources.size()), output.data(),
+                        count * size_of(type), divisor, placement.stores, refill});
+      if (!in_mode.is_intact()) return testing::AssertionFailure() << "the mode has changed";
+    }
     kernels().finish_streaming();
 
     const auto failure = [&] {
@@ -229,6 +236,58 @@ TEST_P(Kernels, AverageExactlyForAnyDivisor) {
   }
 }
 
+TEST_P(Kernels, AverageTheExtremesOfTheMostRanks) {
+  for (const Operation operation : valid_operations()) {
+    if (operation.op != Reduce::avg) continue;
+    for (const int ranks : {65535, 65536}) {
+      ASSERT_TRUE(
+          matches_reference(operation, std::vector(ranks, edge_values(operation.type)), ranks));
+    }
+  }
+}
+
+TEST_P(Kernels, GiveTheSameBitsInAnyFloatMode) {
+  for (const Operation operation : valid_operations()) {
+    std::vector<Elements> inputs = random_inputs(operation.type, 3, 300);
+    for (const std::uint64_t edge : edge_values(operation.type)) {
+      for (Elements& input : inputs) input.push_back(edge);
+    }
+    for (const Mode mode : every_mode) {
+      ASSERT_TRUE(matches_reference(operation, inputs, 3, {.mode = mode})) << int(mode);
+    }
+  }
+}
+
+// Each step takes one more source, in place, so the order is that of the reference.
+TEST_P(Kernels, GiveTheBitsOfOneStepThroughPartialResults) {
+  for (const auto [type, op] : valid_operations()) {
+    const auto step = kernels().reduce_partials[static_cast<int>(type)][static_cast<int>(op)];
+    const int width = detail::partial_width(type, op);
+    ASSERT_EQ(step != nullptr, width != 0);
+    for (int ranks = 2; step != nullptr && ranks < 2 + std::ssize(every_mode); ++ranks) {
+      const std::size_t count = 1 + random_() % 1200;
+      std::vector<Elements> inputs = random_inputs(type, ranks, count);
+      Buffer total(Elements(count * width), size_of(type), random_() % 64);
+      for (int rank = 0; rank < ranks; ++rank) {
+        Buffer own(inputs[rank], size_of(type), random_() % 64);
+        const std::byte* sources[] = {own.data(), total.data()};
+        const std::uint8_t is_partial[] = {0, 1};
+        const InMode in_mode(every_mode.at(ranks - 2));
+        step({sources, is_partial, rank == 0 ? 1 : 2, total.data(), count * size_of(type), ranks,
+              rank == ranks - 1});
+        ASSERT_TRUE(in_mode.is_intact());
+      }
+      for (std::size_t i = 0; i < count; ++i) {
+        Elements column;
+        for (const Elements& input : inputs) column.push_back(input[i]);
+        ASSERT_EQ(total.element(i), reference(type, op, column, ranks))
+            << to_string(type) << " " << to_string(op) << " of " << testing::PrintToString(column);
+      }
+      ASSERT_TRUE(total.markers_intact());
+    }
+  }
+}
+
 // Worked by hand, so that the kernels and the reference cannot share a misreading.
 TEST_P(Kernels, GiveTheDocumentedResults) {
   const auto result = [&](DataType type, Reduce op, const Elements& elements) {
@@ -244,7 +303,12 @@ TEST_P(Kernels, GiveTheDocumentedResults) {
   };
   using enum DataType;
   EXPECT_EQ(result(int8, Reduce::avg, {0xfd, 0}), 0xfe);  // -3 / 2 is -2.
-  EXPECT_EQ(result(uint8, Reduce::avg, {200, 100}), 22);  // The sum wraps first.
+  EXPECT_EQ(result(uint8, Reduce::avg, {200, 100}), 150);
+  EXPECT_EQ(result(int8, Reduce::avg, {100, 100}), 100);
+  EXPECT_EQ(result(uint64, Reduce::avg, {~0ULL, ~0ULL, ~3ULL}), ~1ULL);
+  EXPECT_EQ(result(bfloat16, Reduce::avg, {0x7f7f, 0x7f7f}), 0x7f7f);
+  EXPECT_EQ(result(float32, Reduce::avg, {0x7f7fffff, 0x7f7fffff}), 0x7f7fffff);
+  EXPECT_EQ(result(float32, Reduce::avg, {1, 1, 1}), 1);
   EXPECT_EQ(result(int64, Reduce::avg, {1ULL << 60, 2}), (1ULL << 59) + 1);
   EXPECT_EQ(result(uint64, Reduce::max, {1ULL << 63, 1}), 1ULL << 63);
   EXPECT_EQ(result(float32, Reduce::min, {0, 0x80000000}), 0x80000000);
@@ -348,7 +412,9 @@ void check_scalar_conversions() {
     if (std::isinf(gap)) gap = value - table.value(bits - 1);
     const float tie = value + gap / 2;
     for (const float x : {value, tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * tie)}) {
-      ASSERT_EQ(Half(x).bits, table.nearest(x)) << x;
+      const std::uint16_t nearest = table.nearest(x);
+      const InMode in_mode(every_mode.at(bits % every_mode.size()));
+      ASSERT_EQ(Half(x).bits, nearest) << bits;
     }
   }
 }

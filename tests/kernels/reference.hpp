@@ -71,7 +71,14 @@ Real reduce_reals(Reduce op, const Elements& elements, int divisor, Decode decod
       total = next;
     }
   }
-  if (op == Reduce::avg) total /= static_cast<Real>(divisor);
+  if (op == Reduce::avg && std::isfinite(total)) {
+    total /= static_cast<Real>(divisor);
+  } else if (op == Reduce::avg) {
+    // The sum behind an average must not overflow, so it is taken again in larger units.
+    total = 0;
+    for (const std::uint64_t bits : elements) total += std::ldexp(decode(bits), -20);
+    total = std::ldexp(total / static_cast<Real>(divisor), 20);
+  }
   return std::isnan(total) ? std::numeric_limits<Real>::quiet_NaN() : total;
 }
 
@@ -85,8 +92,8 @@ inline std::uint64_t reduce_integers(DataType type, Reduce op, const Elements& e
   for (std::size_t i = 1; i < elements.size(); ++i) {
     const std::uint64_t next = elements[i];
     switch (op) {
-      case Reduce::sum:
-      case Reduce::avg: total += next; break;
+      case Reduce::sum: total += next; break;
+      case Reduce::avg: break;
       case Reduce::prod: total *= next; break;
       case Reduce::min: total = value(next) < value(total) ? next : total; break;
       case Reduce::max: total = value(next) > value(total) ? next : total; break;
@@ -97,7 +104,8 @@ inline std::uint64_t reduce_integers(DataType type, Reduce op, const Elements& e
     total &= modulus - 1;
   }
   if (op != Reduce::avg) return total;
-  const __int128 sum = value(total);
+  __int128 sum = 0;
+  for (const std::uint64_t bits : elements) sum += value(bits);
   return (sum / divisor - (sum % divisor < 0 ? 1 : 0)) & (modulus - 1);
 }
 

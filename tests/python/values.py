@@ -63,8 +63,11 @@ def reduced(tensors, op=ReduceOp.SUM):
         )
     arrays = [(each.double() if dtype in FLOATS else each).numpy() for each in tensors]
     result = functools.reduce(UFUNCS[op], arrays)
-    if op == ReduceOp.AVG:
-        result = result / len(arrays) if dtype in FLOATS else result // len(arrays)
+    if op == ReduceOp.AVG and dtype in FLOATS:
+        result = result / len(arrays)
+    elif op == ReduceOp.AVG:
+        exact = sum(each.astype(object) for each in arrays) // len(arrays)
+        result = np.array(exact, dtype=result.dtype)
     return torch.tensor(result).to(dtype)
 
 

@@ -32,7 +32,8 @@ Schedules schedules_of(const Algorithm& algorithm, int ranks, int root) {
 }
 
 Claim claim_of(const Algorithm& algorithm, int root) {
-  return {algorithm.collective, root, algorithm.keeps_rank_order()};
+  return {algorithm.collective, root, algorithm.keeps_rank_order(), lendable_steps,
+          /*marks_partials=*/true};
 }
 
 std::string label(const Algorithm& algorithm, int ranks, int root) {

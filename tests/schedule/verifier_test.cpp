@@ -174,6 +174,19 @@ TEST(VerifierRejects, ReductionsInAnotherOrder) {
   expect_fault({C::all_reduce}, unequal, Fault::unequal_bits, "rank 2's output");
 }
 
+TEST(VerifierRejects, APartialResultThatIsTakenForElements) {
+  const Claim claim{.collective = C::reduce, .marks_partials = true};
+  const Schedules chain = registered(C::reduce, "ring", 3);
+  expect_proved(claim, chain);
+  Schedules unmarked = chain;
+  unmarked[0].steps[0].sources[0].partial = false;
+  expect_fault(claim, unmarked, Fault::wrong_form, "reads a partial result from the peer");
+  Schedules narrowed = chain;
+  narrowed[2].steps[0].destinations[0] = narrowed[2].steps[1].sources[0] = scratch;
+  narrowed[0].steps[0].sources[0].partial = false;
+  expect_fault(claim, narrowed, Fault::wrong_form, "narrows a partial result");
+}
+
 TEST(VerifierRejects, WhatIsRightOnlyOutOfPlace) {
   Schedules late_send = one_shot(2);
   std::swap(late_send[1].steps[0], late_send[1].steps[1]);

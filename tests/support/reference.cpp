@@ -71,7 +71,14 @@ std::uint64_t reduce_floats(DataType type, Reduce op, const std::vector<std::uin
       result = round(op == Reduce::prod ? result * next : result + next);
     }
   }
-  if (op == Reduce::avg) result = round(result / static_cast<double>(elements.size()));
+  if (op != Reduce::avg) return encode(type, result);
+  // The sum behind an average must not overflow, so then it is taken in larger units.
+  const double unit = std::isfinite(result) ? 1 : 0x1p20;
+  if (unit != 1) {
+    result = 0;
+    for (const std::uint64_t each : elements) result = round(result + decode(type, each) / unit);
+  }
+  result = round(result / static_cast<double>(elements.size())) * unit;
   return encode(type, result);
 }
 
@@ -87,8 +94,8 @@ std::uint64_t reduce_integers(DataType type, Reduce op,
   for (std::size_t rank = 1; rank < elements.size(); ++rank) {
     const std::uint64_t next = elements[rank];
     switch (op) {
-      case Reduce::sum:
-      case Reduce::avg: result += next; break;
+      case Reduce::sum: result += next; break;
+      case Reduce::avg: break;
       case Reduce::prod: result *= next; break;
       case Reduce::min: result = number(next) < number(result) ? next : result; break;
       case Reduce::max: result = number(next) > number(result) ? next : result; break;
@@ -98,21 +105,33 @@ std::uint64_t reduce_integers(DataType type, Reduce op,
     }
   }
   if (op == Reduce::avg) {
-    const __int128 sum = number(result);
+    __int128 sum = 0;
+    for (const std::uint64_t each : elements) sum += number(each);
     const __int128 ranks = elements.size();
     result = static_cast<std::uint64_t>(sum / ranks - (sum % ranks < 0 ? 1 : 0));
   }
   return result << spare >> spare;
 }
 
-double make_float(Reduce op, Floats floats, int rank, std::size_t position) {
+// Float32 reduces these without rounding, for up to 36 ranks, but 16 bits do not. Some are so large
+// that their sum overflows the type.
+double make_exact_float(DataType type, Reduce op, int rank, std::size_t position) {
   const std::uint64_t random = mix(rank, position);
   const double sign = (random & 1) != 0 ? -1 : 1;
-  if (floats == Floats::exact) {
-    // Up to 36 ranks' sums fit in bfloat16's digits, and any product in float16's exponent.
-    if (op != Reduce::prod) return static_cast<double>(random % 15) - 7;
-    return (rank + position) % 40 < 12 ? std::ldexp(sign, static_cast<int>(random % 3) - 1) : sign;
+  if (op == Reduce::prod) {
+    if ((rank + position) % 40 >= 12) return sign;
+    return std::ldexp(sign * (rank < 12 ? 1.5 : 1), static_cast<int>(random % 3) - 1);
   }
+  const double digits = sign * static_cast<double>(1 + (random >> 8) % 255);
+  if (position % 4 != 0) return digits;
+  if (type == DataType::float16) return digits * 256;
+  return op == Reduce::avg ? std::ldexp(digits, type == DataType::float64 ? 1016 : 120) : digits;
+}
+
+double make_float(DataType type, Reduce op, Floats floats, int rank, std::size_t position) {
+  if (floats == Floats::exact) return make_exact_float(type, op, rank, position);
+  const std::uint64_t random = mix(rank, position);
+  const double sign = (random & 1) != 0 ? -1 : 1;
   if (position % 41 == 0) return sign * 0.0;
   if (position % 13 == 0 && random % 3 == 0) {
     constexpr double specials[] = {nan, infinity, 1e-7, 1e-39, 6e4, 3e38};
@@ -159,7 +178,7 @@ Sequences::Sequences(DataType type, Reduce op, int ranks, Floats floats)
   std::vector<std::uint64_t> elements(ranks);
   for (std::size_t position = 0; position < period; ++position) {
     for (int rank = 0; rank < ranks; ++rank) {
-      elements[rank] = is_float(type) ? encode(type, make_float(op, floats, rank, position))
+      elements[rank] = is_float(type) ? encode(type, make_float(type, op, floats, rank, position))
                                       : make_integer(type, op, ranks, mix(rank, position));
       std::memcpy(&periods_[rank + 1][position * width_], &elements[rank], width_);
     }

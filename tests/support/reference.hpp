@@ -12,7 +12,7 @@ namespace shoal::test {
 enum class Floats : bool {
   // Values whose rounding shows the order of a reduction, with NaN, infinities and both zeros.
   any,
-  // Values that reduce without rounding, for algorithms that may take any order.
+  // Values that are rounded only at the end, for algorithms that may take any order.
   exact,
 };
 

@@ -10,7 +10,7 @@ template <class Format>
 __device__ __forceinline__ Pack add(Pack a, Pack b) {
   Total<Format> total(a);
   total.add(Reduce::sum, b);
-  return total.close(Reduce::sum, 2);
+  return total.close();
 }
 
 // A part is read once, and added for every rank.

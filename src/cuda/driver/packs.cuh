@@ -110,12 +110,15 @@ struct Integer {
     if constexpr (op == Reduce::bit_xor) return a ^ b;
   }
 
-  static __device__ __noinline__ Value divide(Value sum, int divisor) {
-    // NOLINTNEXTLINE(bugprone-signed-char-misuse): it is a number
-    const Value wrapped = static_cast<Bits>(sum);
+  // Wide enough for the sum of `most_members`.
+  using Sum = std::conditional_t<sizeof(T) <= 2, std::int32_t,
+                                 std::conditional_t<sizeof(T) == 4, std::int64_t, __int128>>;
+
+  static __device__ Sum term(Value value) { return value; }
+  static __device__ __noinline__ Value divide(Sum sum, int divisor) {
     // For negative x, floor(x / d) is ~(~x / d).
-    const Value flip = std::is_signed_v<T> ? wrapped >> (8 * sizeof(Value) - 1) : 0;
-    return ((wrapped ^ flip) / static_cast<Value>(divisor)) ^ flip;
+    const Sum flip = sum >> (8 * sizeof(Sum) - 1);
+    return static_cast<Value>(((sum ^ flip) / divisor) ^ flip);
   }
 
   static __device__ Bits close(Value value) { return static_cast<Bits>(value); }
@@ -144,7 +147,23 @@ struct Arithmetic {
     }
   }
 
-  static __device__ Real divide(Real sum, int divisor) { return sum / static_cast<Real>(divisor); }
+  // The second serves where the first overflows.
+  struct Sum {
+    __device__ void operator+=(Sum other) {
+      plain += other.plain;
+      scaled += other.scaled;
+    }
+
+    Real plain;
+    Real scaled;
+  };
+  static constexpr Real scale = 0x1p-16;
+
+  static __device__ Sum term(Real value) { return {value, value * scale}; }
+  static __device__ Real divide(Sum sum, int divisor) {
+    const bool finite = isfinite(sum.plain);
+    return (finite ? sum.plain : sum.scaled) / (static_cast<Real>(divisor) * (finite ? 1 : scale));
+  }
 };
 
 // `Stored` converts to and from `Real`, rounding to nearest even.
@@ -169,7 +188,7 @@ struct Lanes {
   typename Format::Bits bits[count];
 };
 
-// The running reduction of one pack.
+// The running reduction of one pack, by any operator but `avg`.
 template <class Format>
 class Total {
  public:
@@ -180,7 +199,7 @@ class Total {
   }
 
   __device__ void add(Reduce op, Pack pack) {
-    if (op == Reduce::sum || op == Reduce::avg) return add<Reduce::sum>(pack);
+    if (op == Reduce::sum) return add<Reduce::sum>(pack);
     if (op == Reduce::prod) return add<Reduce::prod>(pack);
     if (op == Reduce::min) return add<Reduce::min>(pack);
     if (op == Reduce::max) return add<Reduce::max>(pack);
@@ -191,11 +210,7 @@ class Total {
     }
   }
 
-  __device__ Pack close(Reduce op, int ranks) {
-    if (op == Reduce::avg) {
-#pragma unroll
-      for (int i = 0; i < count; ++i) values_[i] = Format::divide(values_[i], ranks);
-    }
+  __device__ Pack close() const {
     Lanes<Format> lanes;
 #pragma unroll
     for (int i = 0; i < count; ++i) lanes.bits[i] = Format::close(values_[i]);
@@ -217,10 +232,38 @@ class Total {
   typename Format::Value values_[count];
 };
 
-// Of `count` packs, of which `source(i)` gives the buffers.
-template <class Format, class Access, class Source>
-__device__ __forceinline__ Pack reduce(Reduce op, int count, Access access, Source source) {
-  Total<Format> total(access.load(source(0)));
+// The running average of one pack, whose sum must not overflow.
+template <class Format>
+class Average {
+ public:
+  __device__ explicit Average(Pack first) {
+    const auto lanes = cast_bits<Lanes<Format>>(first);
+#pragma unroll
+    for (int i = 0; i < count; ++i) sums_[i] = Format::term(Format::open(lanes.bits[i]));
+  }
+
+  __device__ void add(Pack pack) {
+    const auto lanes = cast_bits<Lanes<Format>>(pack);
+#pragma unroll
+    for (int i = 0; i < count; ++i) sums_[i] += Format::term(Format::open(lanes.bits[i]));
+  }
+
+  __device__ Pack close(int ranks) const {
+    Lanes<Format> lanes;
+#pragma unroll
+    for (int i = 0; i < count; ++i) lanes.bits[i] = Format::close(Format::divide(sums_[i], ranks));
+    return cast_bits<Pack>(lanes);
+  }
+
+ private:
+  static constexpr int count = Lanes<Format>::count;
+
+  typename Format::Sum sums_[count];
+};
+
+// Gives `add` the packs of all sources but the first, in order.
+template <class Access, class Source, class Add>
+__device__ __forceinline__ void add_rest(int count, Access access, Source source, Add add) {
 #pragma unroll 1
   for (int next = 1; next < count; next += Access::batch) {
     Pack packs[Access::batch];
@@ -230,10 +273,23 @@ __device__ __forceinline__ Pack reduce(Reduce op, int count, Access access, Sour
     }
 #pragma unroll
     for (int i = 0; i < Access::batch; ++i) {
-      if (next + i < count) total.add(op, packs[i]);
+      if (next + i < count) add(packs[i]);
     }
   }
-  return total.close(op, count);
+}
+
+// Of `count` packs, of which `source(i)` gives the buffers.
+template <class Format, class Access, class Source>
+__device__ __forceinline__ Pack reduce(Reduce op, int count, Access access, Source source) {
+  const Pack first = access.load(source(0));
+  if (op == Reduce::avg) {
+    Average<Format> average(first);
+    add_rest(count, access, source, [&](Pack pack) { average.add(pack); });
+    return average.close(count);
+  }
+  Total<Format> total(first);
+  add_rest(count, access, source, [&](Pack pack) { total.add(op, pack); });
+  return total.close();
 }
 
 }  // namespace shoal::detail::gpu::device_code

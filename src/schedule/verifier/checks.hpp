@@ -71,6 +71,7 @@ std::vector<Event> find_order(const Job& job);
 
 void check_barrier(const Job& job, const Partners& partners, std::span<const Event> order);
 void check_values(const Job& job, const Partners& partners, std::span<const Event> order);
+void check_partials(const Job& job, const Partners& partners);
 void check_in_place(const Job& job);
 void check_loans(const Job& job, const Partners& partners, std::span<const Event> order);
 

@@ -56,6 +56,7 @@ std::optional<Violation> verify(const Claim& claim, std::span<const Schedule> sc
       check_barrier(job, partners, order);
     } else {
       check_values(job, partners, order);
+      if (claim.marks_partials) check_partials(job, partners);
       check_in_place(job);
       check_loans(job, partners, order);
     }

@@ -19,6 +19,7 @@
 
 namespace shoal::detail::gpu::device_code {
 
+using std::isfinite;
 using std::isnan;
 using std::signbit;
 

@@ -1,0 +1,19 @@
+// The form in which a reduction of several steps keeps and sends its partial results.
+#pragma once
+
+#include "shoal/types.hpp"
+
+namespace shoal::detail {
+
+// The size of a partial result as a multiple of an element's, or 0 where it is simply an element.
+//
+// 16-bit floats are kept in float32, so that they are rounded once. The sum behind an average must
+// not overflow: integers are kept in a type that holds the sum of 65,536 ranks, and floats are
+// scaled down by a power of two.
+constexpr int partial_width(DataType type, Reduce op) {
+  if (is_float(type) && size_of(type) == 2) return op == Reduce::min || op == Reduce::max ? 0 : 2;
+  if (op != Reduce::avg) return 0;
+  return is_float(type) ? 1 : size_of(type) == 1 ? 4 : 2;
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,54 @@
+// Ranks must agree on these to the bit, so they are computed in the default floating-point mode.
+#include "select/topology.hpp"
+
+#include <cmath>
+
+#include "base/float_mode.hpp"
+
+namespace shoal::detail {
+
+Network Network::tcp(double bytes_per_second) {
+  return {25e-6, 4e-6, 0.25e-9, in_default_float_mode([&] { return 1 / bytes_per_second; }), 0.02};
+}
+
+Topology Topology::one_host(int ranks, double ranks_per_core, CostFactors costs) {
+  // Ranks that share a core hear from each other only after each has had a turn.
+  const double turns = ranks_per_core > 1 ? 1.5e-6 : 0.12e-6;
+  const Fabric fabric = in_default_float_mode([&] {
+    return Fabric{.round = costs.waiting * turns,
+                  .message = costs.moving * 0.015e-6,
+                  .byte_sent = costs.moving / 40e9,
+                  .byte_received = costs.moving / 25e9,
+                  .byte_local = costs.computing / 100e9,
+                  .multicast = true};
+  });
+  return {ranks, ranks_per_core, fabric};
+}
+
+std::size_t chunk_bytes(Collective collective, const Topology& topology) {
+  if (!topology.spans_hosts()) {
+    // Ranks that take turns on a core gain nothing from an early start, and much from long turns.
+    return chunk_bytes(topology.ranks_per_core > 1 ? Collective::all_reduce : collective,
+                       topology.ranks);
+  }
+  const std::size_t in_a_moment = in_default_float_mode(
+      [&] { return static_cast<std::size_t>(std::min(400e-6 / topology.networks[0].byte, 1e9)); });
+  const std::size_t wanted = std::clamp<std::size_t>(in_a_moment, 32 << 10, 256 << 10);
+  return std::bit_floor(
+      std::min(wanted, 4 * largest_round / static_cast<std::size_t>(topology.ranks)));
+}
+
+double first_lane_share(const Topology& topology) {
+  const std::vector<Network>& networks = topology.networks;
+  return in_default_float_mode(
+      [&] { return networks[1].byte / (networks[0].byte + networks[1].byte); });
+}
+
+std::size_t first_lane_bytes(double share, std::size_t slice_bytes) {
+  const std::size_t lines = in_default_float_mode([&] {
+    return static_cast<std::size_t>(std::round(share * static_cast<double>(slice_bytes) / 64));
+  });
+  return std::min(lines * 64, slice_bytes);
+}
+
+}  // namespace shoal::detail
