@@ -33,7 +33,8 @@ class SHOAL_API Handle {
   bool cancel() const;
   /// Runs `callback` once the call has ended, with its error or null: at once if it already has,
   /// otherwise on whichever thread sees it end. It may start asynchronous calls, but may not
-  /// block: a blocking call or wait throws there.
+  /// block: a blocking call or wait throws there. If this call is a collective, those that the
+  /// callback starts on the same communicator come in the order that they would have if it ran now.
   void then(const std::function<void(std::exception_ptr)>& callback) const;
 
  private:

@@ -46,6 +46,7 @@ class SHOAL_API Event {
 class StreamCalls;
 
 /// Starts each item when the one before it has completed. Adding an item never waits for a peer.
+/// A communicator's collectives run in the order in which they were made, on streams or not.
 /// After an error the stream skips what follows, and reports that error from then on.
 /// Skipping a call aborts its communicator, since the peers still expect that call.
 /// Copies share the stream, any thread may use them, and its work goes on when the last is gone.

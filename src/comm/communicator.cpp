@@ -4,10 +4,28 @@
 #include "base/fail.hpp"
 #include "comm/membership.hpp"
 #include "engine/callbacks.hpp"
+#include "engine/reservation.hpp"
 
 namespace shoal {
 
 using detail::AsyncTask;
+
+namespace {
+
+// The collectives that `callback` starts in `group` will come before all that are made from now on.
+AsyncTask::Callback in_order(const AsyncTask::Callback& callback,
+                             const std::shared_ptr<detail::Group>& group) {
+  using detail::Reservation;
+  const auto place = std::make_shared<std::unique_ptr<Reservation>>();
+  *place = std::make_unique<Reservation>(group);
+  return [callback, place](const std::exception_ptr& error) {
+    const std::unique_ptr<Reservation> reservation = std::move(*place);
+    const Reservation::Use use(reservation.get());
+    callback(error);
+  };
+}
+
+}  // namespace
 
 int Communicator::rank() const { return membership_->rank; }
 int Communicator::size() const { return membership_->size(); }
@@ -105,11 +123,14 @@ bool Handle::cancel() const {
 void Handle::then(const std::function<void(std::exception_ptr)>& callback) const {
   // The callback may destroy this handle.
   const Handle self = *this;
-  if (task_) {
-    membership_->check_process();
-    if (self.task_->call_at_end(callback)) return self.membership_->context.progress.hurry_helper();
-  }
-  detail::run_completion(callback, task_ ? task_->error() : nullptr);
+  if (!task_) return detail::run_completion(callback, nullptr);
+  membership_->check_process();
+  const detail::InLibrary in_library;
+  if (task_->done()) return detail::run_completion(callback, task_->error());
+  // A transfer may stay open for ever, so nothing waits for its callback.
+  const auto ordered = task_->is_collective() ? in_order(callback, membership_->group) : callback;
+  if (self.task_->call_at_end(ordered)) return self.membership_->context.progress.hurry_helper();
+  detail::run_completion(ordered, self.task_->error());
 }
 
 }  // namespace shoal

@@ -140,7 +140,11 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
       added_.store(end() + 1, std::memory_order_relaxed);
       return work(std::move(item), lock);
     }
-    items_.push_back(std::move(item));
+    const Item& queued = items_.emplace_back(std::move(item));
+    // Otherwise a later call could overtake it on one rank and not on another.
+    if (queued.task && queued.task->is_collective()) {
+      queued.membership->group->hold(queued.task->requests().front());
+    }
     added_.store(end() + 1, std::memory_order_relaxed);
   }
 

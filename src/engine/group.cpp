@@ -4,6 +4,7 @@
 #include <memory_resource>
 
 #include "engine/callbacks.hpp"
+#include "engine/reservation.hpp"
 #include "engine/turn.hpp"
 
 namespace shoal::detail {
@@ -37,7 +38,8 @@ void Group::run(const Call& call) {
   const InLibrary in_library;
   check_may_block(in_library.thread());
   token_.take();
-  if (listed_ || error_ || is_transfer(call.collective)) return queue(call, shape, Arrival::fresh);
+  if (listed_ || !collectives_.empty() || error_ || is_transfer(call.collective))
+    return queue(call, shape, Arrival::fresh);
   Patience patience(context_->progress.first_allowance(), mailbox_, token_,
                     context_->progress.courtesy());
   bool completed = false;
@@ -98,14 +100,35 @@ void Group::run(std::span<const Call> batch) {
 }
 
 void Group::start(const std::shared_ptr<AsyncTask>& task) {
-  if (task->done()) return;
-  {
-    Turn turn(*this);
-    turn.submitted = true;
-    AsyncTask::keep_until_ended(task);
-    submit(task->requests(), no_waiting, turn.endings);
+  if (task->requests().empty()) return;
+  Turn turn(*this);
+  turn.submitted = turn.leaves_to_helper = true;
+  AsyncTask::keep_until_ended(task);
+  submit(task->requests(), no_waiting, turn.endings);
+}
+
+void Group::hold(Request& request) {
+  const InLibrary in_library;
+  token_.take();
+  if (!error_) {
+    request.is_held = true;
+    collectives_.push(request, Reservation::place_in(*this));
+    if (request.call == nullptr) ++placeholders_;
   }
-  if (!task->done()) context_->progress.leave_to_helper();
+  token_.release();
+}
+
+// It starts nothing itself, or each callback of a long queue would run inside the one before.
+void Group::release(Request& placeholder) {
+  Turn turn(*this);
+  if (!placeholder.is_held) return;
+  remove_placeholder(placeholder);
+  turn.submitted = turn.leaves_to_helper = true;
+}
+
+void Group::remove_placeholder(Request& placeholder) {
+  collectives_.remove(placeholder).is_held = false;
+  --placeholders_;
 }
 
 inline void Group::submit(std::span<Request> requests, Allowance allowance, Endings& endings) {
@@ -114,8 +137,8 @@ inline void Group::submit(std::span<Request> requests, Allowance allowance, Endi
       endings.fail(request, error_);
     } else if (is_transfer(request.call->collective)) {
       submit_transfer(request, endings);
-    } else {
-      collectives_.push(request);
+    } else if (!std::exchange(request.is_held, false)) {
+      collectives_.push(request, collectives_.empty() ? nullptr : Reservation::place_in(*this));
     }
   }
   advance(allowance, endings);
@@ -148,7 +171,7 @@ bool Group::try_advance(Allowance allowance) {
 
 inline void Group::advance(Allowance allowance, Endings& endings) {
   // Waiting for one kind of call would hold up the other.
-  if (!collectives_.empty() && has_transfers()) allowance.polls = allowance.yields = 0;
+  if (current_collective() != nullptr && has_transfers()) allowance.polls = allowance.yields = 0;
   Patience patience(allowance, mailbox_, token_, context_->progress.courtesy());
   try {
     advance_collectives(patience, endings);
@@ -166,12 +189,12 @@ inline void Group::advance(Allowance allowance, Endings& endings) {
 }
 
 inline void Group::advance_collectives(Patience& patience, Endings& endings) {
-  while (const Request* request = collectives_.front()) {
+  while (const Request* request = current_collective()) {
     if (!mailbox_.post().history.in_call()) begin(*request->call, request->shape);
     if (!operation_.advance(patience)) return;
     mailbox_.post().history.finish(started_);
     endings.end(collectives_.pop());
-    if (collectives_.empty()) return;
+    if (current_collective() == nullptr) return;
     // Somebody may be waiting for the call that has just ended.
     patience.stop_waiting();
     if (!patience.allows_another_pass()) return;

@@ -29,6 +29,10 @@ class Group : public std::enable_shared_from_this<Group> {
   void run(std::span<const Call> batch);
   // Never waits for a peer.
   void start(const std::shared_ptr<AsyncTask>& task);
+  // Gives a collective that will `start` later its place in the order now, or a placeholder one
+  // until `release`. Those behind it wait. It runs no callback.
+  void hold(Request& request);
+  void release(Request& placeholder);
 
   // For `Progress`. True if something moved, or may have: then it is not safe to sleep.
   bool try_advance(Allowance allowance);
@@ -72,10 +76,15 @@ class Group : public std::enable_shared_from_this<Group> {
   enum class Arrival : bool { fresh, started };
 
   bool has_transfers() const { return transfers_ && transfers_->busy(); }
-  bool has_calls() const {
-    return !collectives_.empty() || (transfers_ && transfers_->has_requests());
+  bool has_requests() const { return transfers_ && transfers_->has_requests(); }
+  std::size_t unfinished_collectives() const { return collectives_.size() - placeholders_; }
+  // The collective that is under way or may start, or null.
+  Request* current_collective() const {
+    Request* first = collectives_.front();
+    return first != nullptr && !first->is_held ? first : nullptr;
   }
-  bool busy() const { return !collectives_.empty() || has_transfers(); }
+  // Whether there is anything to move.
+  bool busy() const { return current_collective() != nullptr || has_transfers(); }
   std::uint64_t steps() const {
     return operation_.steps_taken() + started_ +
            (transfers_ ? transfers_->steps_with(any_source) : 0);
@@ -86,6 +95,7 @@ class Group : public std::enable_shared_from_this<Group> {
              const std::exception_ptr& thrown = {});
   void complete(Task& task, Arrival arrival, const std::exception_ptr& thrown = {});
   void submit(std::span<Request> requests, Allowance allowance, Endings& endings);
+  void remove_placeholder(Request& placeholder);
   void submit_transfer(Request& request, Endings& endings);
   void advance(Allowance allowance, Endings& endings);
   void advance_collectives(Patience& patience, Endings& endings);
@@ -112,9 +122,10 @@ class Group : public std::enable_shared_from_this<Group> {
   Mailbox mailbox_;
   Operation operation_;
   RequestList collectives_;
-  std::uint64_t started_ = 0;  // As in the history, which is gone after `close`.
-  std::uint32_t mark_;         // For the next collective.
-  bool listed_ = false;        // With `Progress`.
+  std::size_t placeholders_ = 0;  // Among them.
+  std::uint64_t started_ = 0;     // As in the history, which is gone after `close`.
+  std::uint32_t mark_;            // For the next collective.
+  bool listed_ = false;           // With `Progress`.
   std::unique_ptr<Transfers> transfers_;
   std::exception_ptr error_;
   bool is_closed_ = false;

@@ -20,7 +20,7 @@ void Group::inspect(Clock::time_point now) {
     try {
       if (const auto alarm = watch_.inspect(now, transfers_.get())) raise(*alarm, turn.endings);
       // A thread that waits looks for itself. But a future's waiter is outside the library.
-      if (!collectives_.empty() && collectives_.front()->task->is_awaited()) {
+      if (const Request* current = current_collective(); current && current->task->is_awaited()) {
         watch_.find_obstacles(now, obstacles);
       }
     } catch (...) {
@@ -39,7 +39,14 @@ void Group::inspect_wait(Clock::time_point now, const Task& task, Clock::duratio
       const Call* call = task.requests().front().call;
       // For those that were started after `finalize` began.
       if (call == nullptr) cancel_transfers(turn.endings);
-      if (call == nullptr || !is_transfer(call->collective)) watch_.find_obstacles(now, obstacles);
+      if (call == nullptr || !is_transfer(call->collective)) {
+        watch_.find_obstacles(now, obstacles);
+        const bool is_held_up = !collectives_.empty() && current_collective() == nullptr;
+        if (const auto timeout =
+                is_held_up ? watch_.find_timeout_in_queue(now, waited) : std::nullopt) {
+          fail(*timeout, turn.endings);
+        }
+      }
       for (const Transfers::Pending& transfer : awaited_transfers(task)) {
         if (error_) break;
         watch_.find_obstacles(now, *transfers_, transfer.peer, obstacles);
@@ -93,7 +100,7 @@ void Group::set_timeout(Seconds timeout) {
 }
 
 Diagnosis Group::diagnosis() {
-  if (!collectives_.empty() || !transfers_) return Diagnosis(mailbox_);
+  if (current_collective() != nullptr || !transfers_) return Diagnosis(mailbox_);
   return Diagnosis(mailbox_, transfers_->first_pending());
 }
 
@@ -134,7 +141,14 @@ void Group::fail(const Error& error, Endings& endings) {
   // First, since callers may free their buffers as soon as their calls have ended.
   mailbox_.fail(error);
   if (is_loss_of_peer(error)) tell_launcher_of_lost_peer();
-  while (!collectives_.empty()) endings.fail(collectives_.pop(), error_);
+  while (Request* request = collectives_.front()) {
+    if (request->call == nullptr) {
+      remove_placeholder(*request);
+    } else if (!std::exchange(collectives_.pop().is_held, false)) {
+      // One that is held fails when it starts.
+      endings.fail(*request, error_);
+    }
+  }
   if (transfers_) std::exchange(transfers_, nullptr)->fail(endings, error_);
 }
 

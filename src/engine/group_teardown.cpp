@@ -32,7 +32,7 @@ bool Group::cancel(Task& task) {
   bool any = false;
   for (Request& request : task.requests()) any |= transfers_->cancel(request, error, turn.endings);
   advance(no_waiting, turn.endings);
-  if (busy()) context_->progress.leave_to_helper();
+  turn.leaves_to_helper = true;
   return any;
 }
 
@@ -56,8 +56,8 @@ void Group::finalize() {
   {
     Turn turn(*this);
     cancel_transfers(turn.endings);
-    if (!collectives_.empty()) {
-      const std::uint64_t last = mailbox_.post().history.finished() + collectives_.size();
+    if (unfinished_collectives() != 0) {
+      const std::uint64_t last = mailbox_.post().history.finished() + unfinished_collectives();
       notice.emplace(context_->teardown, Teardown{id_, last, Teardown::Kind::finalizing});
     }
     finalizers_.push(request);
@@ -99,7 +99,7 @@ std::optional<std::string> Group::name_if_behind(const Teardown& notice) {
   const bool is_behind =
       notice.kind == Teardown::Kind::shrinking
           ? !notice.is_exempt(mailbox_.world_rank(mailbox_.rank()))
-          : !error_ && mailbox_.post().history.finished() + collectives_.size() < notice.count;
+          : !error_ && mailbox_.post().history.finished() + unfinished_collectives() < notice.count;
   return is_behind ? std::optional<std::string>(mailbox_.post().name.data()) : std::nullopt;
 }
 
@@ -168,7 +168,8 @@ void Group::close() {
   } catch (const std::bad_alloc&) {
     // They are aborted instead.
   }
-  if (has_calls()) abort(", by destroying it and all its handles.", turn.endings);
+  if (unfinished_collectives() != 0 || has_requests())
+    abort(", by destroying it and all its handles.", turn.endings);
   if (!error_) warn_of_unseen_mismatch();
   transfers_.reset();
   is_closed_ = true;

@@ -26,10 +26,11 @@ struct Request {
     Request* next = nullptr;
   };
 
-  const Call* call;
+  const Call* call;  // Null in a placeholder.
   Shape shape{};
   Task* task = nullptr;
   Links in_queue{};
+  bool is_held = false;  // It has its place among the collectives, but may not start yet.
 
   // The rest is for sends and receives.
   Links in_open{};
@@ -54,10 +55,12 @@ class LinkedRequests {
   Request* front() const { return first_; }
   static Request* after(const Request& request) { return (request.*links).next; }
 
-  void push(Request& request) {
-    request.*links = {last_, nullptr};
-    (last_ != nullptr ? (last_->*links).next : first_) = &request;
-    last_ = &request;
+  // Just before `next`, or else last.
+  void push(Request& request, Request* next = nullptr) {
+    Request*& link = next != nullptr ? (next->*links).previous : last_;
+    request.*links = {link, next};
+    (link != nullptr ? (link->*links).next : first_) = &request;
+    link = &request;
     ++size_;
   }
   Request& remove(Request& request) {

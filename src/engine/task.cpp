@@ -4,6 +4,7 @@
 
 #include "base/collective.hpp"
 #include "engine/callbacks.hpp"
+#include "engine/reservation.hpp"
 
 namespace shoal::detail {
 
@@ -67,6 +68,8 @@ void Endings::keep(AsyncTask& task) {
 }
 
 void Endings::run_all() {
+  // These callbacks have nothing to do with one that this thread may be in.
+  const Reservation::Use none(nullptr);
   while (first_ != nullptr) {
     const std::shared_ptr<AsyncTask> task = std::move(first_->self_);
     first_ = task->next_ended_;

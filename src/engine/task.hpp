@@ -26,6 +26,9 @@ class Task {
   explicit Task(std::span<Request> requests) { own(requests); }
 
   std::span<Request> requests() const { return requests_; }
+  bool is_collective() const {
+    return !requests_.empty() && !is_transfer(requests_.front().call->collective);
+  }
   bool has_waiter() const { return !is_async_ || waiters_ != 0; }
   // Whether the program may be waiting for it, also through a callback.
   bool is_awaited() const { return has_waiter() || has_callback_; }

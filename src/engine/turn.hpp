@@ -14,9 +14,9 @@ class Group::Turn {
   struct Taken {};
   explicit Turn(Group& group) : group_(group) {
     group.token_.take();
-    was_listed_ = group.listed_;
+    note_state();
   }
-  Turn(Group& group, Taken /*already*/) : group_(group), was_listed_(group.listed_) {}
+  Turn(Group& group, Taken /*already*/) : group_(group) { note_state(); }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
 
@@ -24,24 +24,33 @@ class Group::Turn {
     Progress& progress = group_.context_->progress;
     group_.mailbox_.wake_peers();
     if (!was_listed_ && group_.busy()) group_.enlist(endings);
-    while (!group_.finalizers_.empty() && !group_.has_calls())
+    while (!group_.finalizers_.empty() && group_.collectives_.empty() && !group_.has_requests()) {
       endings.end(group_.finalizers_.pop());
+    }
     const bool listed = group_.listed_ = group_.busy();
     if (was_listed_ && !listed) progress.remove(group_);
     group_.token_.release();
     // A call that began and ended in this turn concerns no other thread.
-    if (was_listed_ ? endings.any() || submitted : listed) progress.wake_drivers();
+    if (was_listed_ || was_held_up_ ? endings.any() || submitted : listed) progress.wake_drivers();
+    if (listed && leaves_to_helper) progress.leave_to_helper();
     // Last, since a callback may destroy the group.
     endings.run_callbacks();
   }
 
   Endings endings;
   bool submitted = false;
+  bool leaves_to_helper = false;  // This thread is not going to wait for what is unfinished.
 
  private:
+  void note_state() {
+    was_listed_ = group_.listed_;
+    was_held_up_ = group_.collectives_.size() > 1 || !group_.finalizers_.empty();
+  }
+
   const InLibrary in_library_;
   Group& group_;
-  bool was_listed_;
+  bool was_listed_ = false;
+  bool was_held_up_ = false;  // A thread may be waiting behind a request that is held.
 };
 
 }  // namespace shoal::detail

@@ -1,5 +1,7 @@
 #include "engine/watch.hpp"
 
+#include <fmt/core.h>
+
 #include "engine/diagnosis.hpp"
 
 namespace shoal::detail {
@@ -70,6 +72,17 @@ std::optional<Watch::Alarm> Watch::find_timeout(Clock::time_point now, Transfers
   if (!stall) return std::nullopt;
   const auto timeout = check_timeout(transfer, transfer.peer, std::min(*stall, waited));
   return timeout ? std::optional(Alarm{*timeout, position}) : std::nullopt;
+}
+
+std::optional<Error> Watch::find_timeout_in_queue(Clock::time_point now, Clock::duration waited) {
+  const auto stall = stall_.length(collective_position().steps, now);
+  if (!stall || std::min(*stall, waited) <= timeout_) return std::nullopt;
+  const Diagnosis diagnosis(mailbox_);
+  return diagnosis.error(
+      ErrorCode::timeout,
+      fmt::format("{} timed out after {:g} s, behind an earlier collective that its stream has not "
+                  "reached. A communicator's collectives run in the order in which they were made.",
+                  diagnosis.name_of(mailbox_.rank()), timeout_.count()));
 }
 
 std::optional<Error> Watch::check_timeout(std::optional<Transfers::Pending> transfer, int awaited,

@@ -43,6 +43,8 @@ class Watch {
   // A transfer may stay open for ever. It times out only once a thread has `waited` for so long.
   std::optional<Alarm> find_timeout(Clock::time_point now, Transfers& transfers,
                                     Transfers::Pending transfer, Clock::duration waited);
+  // Likewise for a collective that waits behind one which a stream has yet to reach.
+  std::optional<Error> find_timeout_in_queue(Clock::time_point now, Clock::duration waited);
   // Both append what holds up the collective, or the transfers with that peer.
   void find_obstacles(Clock::time_point now, std::vector<Obstacle>& found);
   void find_obstacles(Clock::time_point now, const Transfers& transfers, int peer,

@@ -2,6 +2,7 @@
 #include <array>
 #include <atomic>
 #include <deque>
+#include <numeric>
 
 #include "support/ranks.hpp"
 
@@ -111,6 +112,61 @@ TEST(Async, ACallbackMayStartFurtherCalls) {
     await([&] { return ended.load(); });
     trial.check();
   });
+}
+
+// All the calls look alike, so any other order would pair the wrong ones without an error.
+TEST(Async, CallsFromCallbacksAndStreamsKeepTheOrderOfTheProgram) {
+  constexpr int calls = 600;
+  on_threads(3, [&](auto& world) {
+    std::vector<int> data(calls);
+    std::iota(data.begin(), data.end(), 0);
+    const auto reduce = [&](const auto& runner, int index) {
+      return runner.all_reduce(std::span(&data[index], 1), std::span(&data[index], 1));
+    };
+    const std::array<Stream, 2> streams;
+    for (int at = 0; at < calls; at += 6) {
+      if (mix(at, world.rank()) % 8 == 0) sleep_for(500us);
+      reduce(world.async(), at).then([&, at](const std::exception_ptr& /*error*/) {
+        reduce(world.async(), at + 1).then([&, at](const std::exception_ptr& /*error*/) {
+          reduce(world.async(), at + 2);
+        });
+        reduce(world.async(), at + 3);
+      });
+      reduce(streams.at(at / 6 % 2).on(world), at + 4);
+      mix(at, world.rank(), 1) % 4 == 0 ? reduce(world, at + 5)
+                                        : void(reduce(world.async(), at + 5));
+    }
+    world.barrier();
+    for (int at = 0; at < calls; ++at) ASSERT_EQ(data[at], 3 * at);
+  });
+}
+
+TEST_F(Handles, ALongQueueOfCallbacksDoesNotOverflowTheStack) {
+  const Communicator alone = ranks[0].subgroup({0});
+  const Event gate = Event::pending();
+  const Stream stream;
+  stream.wait(gate);
+  stream.on(alone).barrier();
+  std::atomic<int> ran = 0;
+  const int count = sanitized ? 2000 : 50'000;
+  for (int each = 0; each < count; ++each) {
+    alone.async().barrier().then([&](const std::exception_ptr& /*error*/) { ++ran; });
+  }
+  EXPECT_EQ(ran, 0);
+  gate.resolve({});
+  alone.finalize();
+  EXPECT_EQ(ran, count);
+}
+
+TEST_F(Streams, ACallBehindOneThatIsNeverReachedTimesOut) {
+  ranks[0].set_timeout(200ms);
+  const Event gate = Event::pending();
+  const Stream stream;
+  stream.wait(gate);
+  stream.on(ranks[0]).barrier();
+  EXPECT_TRUE(throws([&] { ranks[0].barrier(); }, ErrorCode::timeout, {"stream has not reached"}));
+  gate.resolve({});
+  EXPECT_TRUE(throws([&] { stream.synchronize(); }, ErrorCode::timeout));
 }
 
 TEST_F(Handles, RefuseABlockingCallInACallbackWheneverItRuns) {

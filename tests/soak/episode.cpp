@@ -1,6 +1,7 @@
 #include "soak/episode.hpp"
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <future>
 #include <thread>
@@ -106,6 +107,8 @@ class Caller {
     try {
       const std::uint64_t streamed = own_.next() & own_.next();
       const std::size_t most_in_flight = own_.pick({0, 2, 8, 64});
+      const bool listens = dice.one_in(3) && teams_.front().group;
+      if (listens) open_receives(first_tag + 50);
       for (int steps = 4 + dice.below(40); steps > 0; --steps) {
         const std::size_t team = dice.next() % teams_.size();
         const Dice step_dice(dice.next());
@@ -115,6 +118,7 @@ class Caller {
         while (in_flight_.size() > most_in_flight) finish_oldest();
       }
       while (!in_flight_.empty()) finish_oldest();
+      if (listens) close_receives(first_tag + 50);
     } catch (...) {
       give_up();
       throw;
@@ -123,8 +127,12 @@ class Caller {
 
  private:
   struct InFlight {
-    InFlight(const Case& what, const Communicator& group) : trial(what, group) {}
+    InFlight(const Case& what, const Communicator& group)
+        : what(what), trial(what, group), is_collective(what.collective != Collective::send) {}
+    Case what;
     Trial trial;
+    bool is_collective;
+    std::future<Handle> started_by_callback;
     Handle handle;
     Event event;
   };
@@ -132,13 +140,12 @@ class Caller {
   void step(const Team& team, bool streamed, Dice dice, int tag) {
     const Communicator& group = *team.group;
     if (dice.one_in(8)) {
-      // Or this call would overtake those that the stream has yet to start.
-      if (streamed) stream_.synchronize();
       dice.one_in(3) ? check_receives_from_any(group, dice, tag) : check_fused_call(group, dice);
       ++checked_;
       return;
     }
     InFlight& call = in_flight_.emplace_back(draw_case(team, dice), group);
+    if (dice.one_in(6) && call.is_collective) return start_with_callback(call, team, dice);
     if (streamed) {
       call.trial.start(stream_.on(group));
       call.event = stream_.record();
@@ -147,6 +154,41 @@ class Caller {
     } else {
       call.trial.start(group);
     }
+  }
+
+  // The second call is like the first but for its values, so only their order tells them apart.
+  void start_with_callback(InFlight& first, const Team& team, Dice dice) {
+    const Communicator& group = *team.group;
+    Case what = first.what;
+    what.seed = dice.next();
+    InFlight& second = in_flight_.emplace_back(what, group);
+    const auto started = std::make_shared<std::promise<Handle>>();
+    second.started_by_callback = started->get_future();
+    first.handle = first.trial.start(group.async());
+    first.handle.then([&second, started, group](const std::exception_ptr& /*error*/) {
+      started->set_value(second.trial.start(group.async()));
+    });
+    what.seed = dice.next();
+    InFlight& third = in_flight_.emplace_back(what, group);
+    third.handle = third.trial.start(group.async());
+  }
+
+  // Receives that stay open during all the steps. One is answered at the end, and one never.
+  void open_receives(int tag) {
+    const Communicator& group = *teams_.front().group;
+    const int before = (group.rank() + group.size() - 1) % group.size();
+    stop_receive_ = group.async().recv(stop_, before, tag);
+    unused_receive_ = group.async().recv(unused_, any_source, tag + 1);
+  }
+
+  void close_receives(int tag) {
+    const Communicator& group = *teams_.front().group;
+    group.send(std::array{tag}, (group.rank() + 1) % group.size(), tag);
+    stop_receive_.wait();
+    // It has ended already only if every peer has gone.
+    unused_receive_.cancel();
+    if (stop_[0] != tag || unused_[0] != 0) throw std::runtime_error("an open receive went wrong");
+    ++checked_;
   }
 
   Case draw_case(const Team& team, Dice dice) const {
@@ -163,7 +205,8 @@ class Caller {
   }
 
   void finish_oldest() {
-    const InFlight& call = in_flight_.front();
+    InFlight& call = in_flight_.front();
+    if (call.started_by_callback.valid()) call.handle = call.started_by_callback.get();
     if (own_.one_in(4)) {
       while (!call.handle.test() || !call.event.test()) sleep_for(20us);
     } else if (own_.one_in(3)) {
@@ -190,7 +233,11 @@ class Caller {
     } catch (const Error&) {
       // Its calls have just been aborted.
     }
-    for (const InFlight& call : in_flight_) call.trial.check_guards();
+    for (const InFlight& call : in_flight_) {
+      // The callback uses the trial.
+      if (call.started_by_callback.valid()) call.started_by_callback.wait();
+      call.trial.check_guards();
+    }
   }
 
   std::vector<Team> teams_;
@@ -199,6 +246,10 @@ class Caller {
   std::atomic<std::uint64_t>& checked_;
   Stream stream_;
   std::deque<InFlight> in_flight_;
+  std::array<int, 1> stop_{};
+  std::array<int, 1> unused_{};
+  Handle stop_receive_;
+  Handle unused_receive_;
 };
 
 }  // namespace
