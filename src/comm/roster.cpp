@@ -119,7 +119,7 @@ void Roster::place(Context& context) {
   }
   placement.exchange =
       std::make_unique<Exchange>(std::move(carrier_), rank_, cards_[0].key, std::move(addresses),
-                                 std::move(remote), context.station.segment().record(rank_));
+                                 std::move(remote), context.station.segment().record(rank_), settings_);
   context.place(std::move(placement));
 }
 

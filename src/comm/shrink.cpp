@@ -43,13 +43,14 @@ std::vector<int> await_members(const Membership& old) {
   }
 }
 
-// Meets the members of a group that has been shrunk from the one that `notice` names.
-void meet_in(const Communicator& shrunk, Teardown notice) {
+// Meets the members of a group that has been shrunk from `old`.
+void meet_in(const Communicator& shrunk, const Membership& old, Teardown notice) {
   const Membership& child = *Membership::of(shrunk);
   notice.count = child.group->id();
   const TeardownState::Notice shown(child.context.teardown, notice);
   try {
     shrunk.barrier();
+    check_quorum(old, shrunk);
   } catch (const Error&) {
     // A member that got through will shrink this group, and must not take us for gone.
     child.group->begin_shrink();
@@ -79,7 +80,7 @@ Communicator Communicator::shrink() const {
   const auto child = detail::make_child(old, id, std::move(survivors), old.name, old.settings);
   child->remnants = old.remnants;
   Communicator shrunk(child);
-  detail::meet_in(shrunk, notice);
+  detail::meet_in(shrunk, old, notice);
   return shrunk;
 }
 
@@ -107,7 +108,7 @@ Communicator Communicator::shrink(const std::vector<int>& excluded, const Option
   Options named = options;
   if (named.name.empty()) named.name = name();
   Communicator shrunk = detail::derive(*membership_, kept, named, "shrink");
-  detail::meet_in(shrunk, notice);
+  detail::meet_in(shrunk, *membership_, notice);
   return shrunk;
 }
 

@@ -11,4 +11,8 @@ namespace shoal::detail {
 // answer.
 std::vector<int> survivors_of(const Membership& group);
 
+// A collective on `shrunk`, the survivors of `group`. It throws on all of them alike if the members
+// that they cannot reach could be going on as well.
+void check_quorum(const Membership& group, const Communicator& shrunk);
+
 }  // namespace shoal::detail

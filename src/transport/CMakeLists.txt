@@ -8,7 +8,8 @@ else()
 endif()
 
 shoal_layer(
-  SOURCES signature.cpp net/carrier.cpp net/connection.cpp net/exchange.cpp net/frame.cpp
+  SOURCES signature.cpp net/carrier.cpp net/connection.cpp net/departure.cpp net/exchange.cpp
+          net/frame.cpp net/handshake.cpp net/line.cpp net/liveness.cpp net/retired_groups.cpp
           net/parcel.cpp net/report.cpp net/switchboard.cpp net/tcp.cpp net/watcher.cpp
           shm/arena.cpp shm/directory.cpp shm/heap.cpp lane.cpp mailbox.cpp
           shm/region.cpp shm/segment.cpp shm/snapshot.cpp shm/station.cpp ${ucx}

@@ -124,8 +124,8 @@ Holdings warmed_up(const Communicator& world) {
   run_case(world.subgroup({0, 1, 2, 3}), {});
   world.async().barrier().wait();
   Holdings holdings;
-  // Connections are made on first need, and both ends of a pair may dial.
-  if (over_network()) holdings.descriptors += 3;
+  // Connections are made on first need, and a busy pair adds two for small messages.
+  if (over_network()) holdings.descriptors += 3 * 4;
   return holdings;
 }
 

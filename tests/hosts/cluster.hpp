@@ -80,6 +80,12 @@ class Cluster {
   // The bridge's end of a host's link.
   static std::string port(int host, int network = 0) { return text("h", host, "n", network); }
 
+  // Drops all packets on their way to a host, where no sender can see that, until `restore`.
+  static void drop_towards(int host) {
+    configure("tc", "qdisc add dev " + port(host) + " root pfifo limit 0");
+  }
+  static void restore(int host) { configure("tc", "qdisc del dev " + port(host) + " root"); }
+
   // For `nsenter --net`, while the cluster lasts.
   std::string path_of(int host) const { return text("/proc/", owner_, "/fd/", hosts_.at(host)); }
 

@@ -215,7 +215,10 @@ void check_cut(bool busy) {
       EXPECT_LT(cut.seconds_since_last_arrival(), 2 + 2);
       failed.arrive();
       failed.wait(3);
-      if (self.rank == 2) return;
+      if (self.rank == 2) {
+        EXPECT_TRUE(throws([&] { world.shrink(); }, ErrorCode::system, {"majority", "1 of 3"}));
+        return;
+      }
       const Communicator survivors = world.shrink();
       EXPECT_EQ(survivors.world_ranks(), std::vector({0, 1}));
       check_briefly(survivors);
@@ -295,8 +298,12 @@ void send_strays(const std::string& host, int port) {
   // Well-formed frames from somebody without the job's key.
   const std::string farewell = bytes_of(Frame{.kind = Kind::farewell});
   dial(farewell);
-  dial(bytes_of(Frame{.kind = Kind::greeting, .bytes = sizeof(detail::Greeting)}) +
-       bytes_of(detail::Greeting{{1, 2}, 1, 1, 0, 0}) + farewell);
+  for (const int rank : {0, 1}) {
+    auto hello = detail::Handshake::dial({1, 2}, 1 - rank, rank, 0);
+    dial(take_output(hello) + std::string(sizeof(detail::Mac), 'x') + farewell);
+    auto leaving = detail::Handshake::farewell({1, 2}, 1 - rank, rank);
+    dial(take_output(leaving));
+  }
 }
 
 TEST(Strays, AtTheMeetingPortAreIgnored) {

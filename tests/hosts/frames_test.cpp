@@ -29,7 +29,7 @@ class Tape : public detail::Wire {
   }
   std::size_t write(std::span<const iovec> /*pieces*/) override { return 0; }
   void watch_room(bool /*wanted*/) override {}
-  bool has_delivered() override { return true; }
+  std::uint64_t unacknowledged() override { return 0; }
   void check_pulse(detail::Clock::time_point /*now*/) override {}
 
   std::string_view rest;
@@ -57,8 +57,8 @@ struct Recorder final : detail::Connection::Listener {
 
 // The rules of the format, stated apart from the decoder.
 bool is_legal(const Frame& frame) {
-  if (frame.kind > Kind::farewell || frame.lane > 9 || frame.unused != 0) return false;
-  if (frame.kind == Kind::greeting) return frame.bytes == sizeof(detail::Greeting);
+  if (frame.kind > Kind::farewell || frame.lane > 9) return false;
+  if (frame.sequence != 0 && frame.kind != Kind::data) return false;
   if (frame.kind == Kind::teardown) return frame.bytes == sizeof(detail::Teardown);
   if (frame.kind == Kind::report && frame.bytes == sizeof(detail::Report)) return true;
   if (frame.kind != Kind::data) return frame.bytes == 0;
@@ -70,10 +70,10 @@ bool is_legal(const Frame& frame) {
 std::string random_stream(std::mt19937_64& random) {
   std::string stream;
   for (std::size_t frames = 1 + random() % 8; frames > 0; --frames) {
-    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 8),
+    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 10),
                 .lane = static_cast<std::uint8_t>(random() % 9),
                 .group = random()};
-    if (frame.kind == Kind::greeting) frame.bytes = sizeof(detail::Greeting);
+    if (frame.kind == Kind::data) frame.sequence = random();
     if (frame.kind == Kind::teardown) frame.bytes = sizeof(detail::Teardown);
     if (frame.kind == Kind::report) frame.bytes = random() % 2 * sizeof(detail::Report);
     if (frame.kind == Kind::data) frame.bytes = random() % (std::size_t{1} << random() % 16);
@@ -105,7 +105,8 @@ TEST(Frames, ArriveWholeUpToTheFirstIllegalHeaderHoweverTheStreamIsCut) {
     }
     refused += legal ? 0 : 1;
 
-    detail::Connection connection(std::make_unique<Tape>(stream, seed));
+    detail::Connection connection;
+    connection.attach(std::make_unique<Tape>(stream, seed));
     const auto& tape = static_cast<const Tape&>(*connection.wire());
     Recorder recorder;
     while (connection.is_open() && !tape.rest.empty()) connection.receive(recorder);

@@ -15,7 +15,9 @@ using detail::Clock;
 using detail::Descriptor;
 using detail::Endpoint;
 using detail::Exchange;
+using detail::Handshake;
 using detail::Life;
+using detail::Line;
 using detail::Switchboard;
 
 constexpr detail::Key job_key = {11, 12};
@@ -23,8 +25,8 @@ constexpr std::uint64_t some_group = 7;
 
 // Takes in data, or fails to.
 struct Sink final : Switchboard::Client {
-  std::byte* begin(Switchboard::Line& /*line*/, const Frame& /*frame*/) override { return nullptr; }
-  void end(Switchboard::Line& /*line*/, const Frame& /*frame*/) override {
+  std::byte* begin(Line& /*line*/, const Frame& /*frame*/) override { return nullptr; }
+  void end(Line& /*line*/, const Frame& /*frame*/) override {
     if (++frames == fails_at) throw std::bad_alloc();
   }
 
@@ -48,12 +50,38 @@ class Lines : public testing::Test {
   static void say(const Descriptor& socket, const std::string& bytes) {
     checked(send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), "send");
   }
-  static std::string greeting(std::uint32_t from, std::uint32_t path) {
-    return bytes_of(Frame{.kind = Kind::greeting, .bytes = sizeof(detail::Greeting)}) +
-           bytes_of(detail::Greeting{job_key, detail::wire_version, from, 0, path});
+  // Plays one end of a handshake until it awaits no more. `serve` runs rank 0, if no thread does.
+  static void shake(Handshake& end, const Descriptor& socket, const std::function<void()>& serve) {
+    await([&] {
+      if (!end.output().empty()) say(socket, take_output(end));
+      serve();
+      const auto room = end.input();
+      end.received(std::max<ssize_t>(recv(socket.get(), room.data(), room.size(), 0), 0));
+      return end.state() != Handshake::State::waiting;
+    });
   }
-  static std::string message(std::uint8_t lane) {
-    return bytes_of(Frame{.kind = Kind::data, .lane = lane, .group = some_group});
+  static void greet(const Descriptor& socket, int from, int path, Switchboard* board) {
+    Handshake end = Handshake::dial(job_key, from, 0, path);
+    shake(end, socket, [&] { return board != nullptr && board->pump_all(); });
+    ASSERT_EQ(end.verdict(), detail::Reply::Status::admitted);
+  }
+  Descriptor join(int path, Switchboard* board = nullptr) const {
+    Descriptor socket = call();
+    greet(socket, 1, path, board);
+    return socket;
+  }
+  static std::string message(std::uint8_t lane, std::uint16_t sequence = 0) {
+    return bytes_of(Frame{.kind = Kind::data,
+                          .lane = lane,
+                          .sequence = sequence,
+                          .group = some_group,
+                          .signature = {sequence, 0}});
+  }
+  Switchboard make_board(int ranks = 2) {
+    return {std::move(carrier_), 0, job_key, addresses(ranks), 30s, sink_};
+  }
+  Exchange make_exchange() {
+    return {std::move(carrier_), 0, job_key, addresses(2), {1}, record_, {}};
   }
   static void pump_until(Switchboard& board, const std::function<bool()>& condition) {
     await([&] {
@@ -70,45 +98,59 @@ class Lines : public testing::Test {
 };
 
 TEST_F(Lines, AReportWaitsForEachPathsMessagesWhateverTheOtherPathsBring) {
-  Exchange exchange(std::move(carrier_), 0, job_key, addresses(2), {1}, record_);
-  const std::array paths = {call(), call()};
+  Exchange exchange = make_exchange();
+  const std::array paths = {join(0), join(1)};
   detail::Report report{};
   report.messages_sent = {0, 1};
-  say(paths[0],
-      greeting(1, 0) +
-          bytes_of(Frame{.kind = Kind::report, .bytes = sizeof report, .group = some_group}) +
-          bytes_of(report) + message(0));
+  say(paths[0], bytes_of(Frame{.kind = Kind::report, .bytes = sizeof report, .group = some_group}) +
+                    bytes_of(report) + message(0));
   await([&] { return exchange.peek(exchange.channel(some_group, 1, 0), true) != nullptr; });
   EXPECT_FALSE(exchange.take_report(some_group, 1));
-  say(paths[1], greeting(1, 1) + message(1));
+  say(paths[1], message(1));
   EXPECT_TRUE(eventually([&] { return exchange.take_report(some_group, 1) != nullptr; }, 10s));
 }
 
-TEST_F(Lines, APeersLastWordsAreReadBeforeItIsBlamed) {
-  Switchboard board(std::move(carrier_), 0, job_key, addresses(2), sink_);
-  const Descriptor first = call();
-  const Descriptor second = call();
-  say(first, greeting(1, 0) + message(0));
-  say(second, greeting(1, 1) + message(1));
-  pump_until(board, [&] { return sink_.frames == 2; });
+TEST_F(Lines, MessagesAreTakenInOrderThoughLinesOvertakeEachOther) {
+  Exchange exchange = make_exchange();
+  const Descriptor simplex = join(0);
+  const Descriptor half_duplex = join(detail::most_paths + 1);
+  Exchange::Channel& channel = exchange.channel(some_group, 1, 0);
+  say(simplex, message(0, 1) + message(0, 2) + message(1));
+  await([&] { return exchange.peek(exchange.channel(some_group, 1, 1), true) != nullptr; });
+  EXPECT_EQ(exchange.peek(channel, true), nullptr);
+  say(half_duplex, message(0, 0));
+  say(simplex, message(0, 3));
+  for (std::uint64_t sequence = 0; sequence < 4; ++sequence) {
+    await([&] { return exchange.peek(channel, true) != nullptr; });
+    EXPECT_EQ(exchange.peek(channel, false)->signature.count, sequence);
+    exchange.take(channel);
+  }
+}
+
+TEST_F(Lines, APeerLivesUntilAllItsLinesHaveBeenReadToTheirEnds) {
+  Switchboard board = make_board();
+  const Descriptor first = join(0, &board);
+  const Descriptor second = join(1, &board);
+  say(first, message(0));
   shutdown(first.get(), SHUT_WR);
   pump_until(board, [&] { return board.any_line(1) == nullptr; });
-  // The rank then does not run for a long time.
-  say(second, bytes_of(Frame{.kind = Kind::farewell}));
+  EXPECT_EQ(board.life_of(1, Clock::now() + 10s), Life::alive);
+  say(second, message(1) + bytes_of(Frame{.kind = Kind::farewell}));
+  shutdown(second.get(), SHUT_WR);
   Life life = Life::alive;
   await([&] { return (life = board.life_of(1, Clock::now() + 10s)) != Life::alive; });
   EXPECT_EQ(life, Life::left);
+  EXPECT_EQ(sink_.frames, 2);
 }
 
 TEST_F(Lines, NoMessageIsDeliveredTwiceAfterMemoryRanOut) {
-  Switchboard board(std::move(carrier_), 0, job_key, addresses(2), sink_);
-  const Descriptor peer = call();
-  say(peer, greeting(1, 0) + message(0));
+  Switchboard board = make_board();
+  const Descriptor peer = join(0, &board);
+  say(peer, message(0));
   pump_until(board, [&] { return sink_.frames == 1; });
   sink_.fails_at = 3;
   say(peer, message(0) + message(0));
   EXPECT_THROW(pump_until(board, [] { return false; }), std::bad_alloc);
-  say(peer, message(0));
   board.pump_all();
   EXPECT_EQ(sink_.frames, 3);
   EXPECT_EQ(board.life_of(1, Clock::now() + 10s), Life::died);
@@ -116,31 +158,69 @@ TEST_F(Lines, NoMessageIsDeliveredTwiceAfterMemoryRanOut) {
 
 TEST_F(Lines, AllPeersMayCallAtOnceAndBeSlowToGreet) {
   constexpr int peers = 200;
-  Switchboard board(std::move(carrier_), 0, job_key, addresses(1 + peers), sink_);
+  Switchboard board = make_board(1 + peers);
   std::vector<Descriptor> sockets;
   for (int peer = 0; peer < peers; ++peer) {
     sockets.push_back(call());
     board.pump_all();
   }
-  for (int peer = 0; peer < peers; ++peer) say(sockets[peer], greeting(1 + peer, 0) + message(0));
+  for (int peer = 0; peer < peers; ++peer) {
+    greet(sockets[peer], 1 + peer, 0, &board);
+    say(sockets[peer], message(0));
+  }
   pump_until(board, [&] { return sink_.frames == peers; });
 }
 
 TEST_F(Lines, AProbeThatFoundNoFreeDescriptorCanBeMadeAgain) {
   isolated([&] {
-    Exchange exchange(std::move(carrier_), 0, job_key, addresses(2), {}, record_);
+    Exchange exchange = make_exchange();
     set_limit(RLIMIT_NOFILE, 3);
     EXPECT_TRUE(throws([&] { exchange.probe(some_group, 1); }, ErrorCode::system, {"open files"}));
     set_limit(RLIMIT_NOFILE, 256);
     exchange.probe(some_group, 1);
     Descriptor socket;
     await([&] { return static_cast<bool>(socket = detail::accept_from(peers_door_)); });
-    std::string heard(greeting(0, 0).size() + sizeof(Frame), '\0');
+    Handshake end = Handshake::accept(job_key, 1, 2);
+    shake(end, socket, [] {});
+    ASSERT_EQ(end.state(), Handshake::State::proven);
+    end.decide(detail::Reply::Status::admitted);
+    say(socket, take_output(end));
+    std::string heard(sizeof(Frame), '\0');
     await([&] {
       return recv(socket.get(), heard.data(), heard.size(), MSG_PEEK) == std::ssize(heard);
     });
-    EXPECT_TRUE(heard.ends_with(bytes_of(Frame{.kind = Kind::probe, .group = some_group})));
+    EXPECT_EQ(heard, bytes_of(Frame{.kind = Kind::probe, .group = some_group}));
   });
+}
+
+TEST_F(Lines, AListenerWithoutTheKeyGetsNoFrame) {
+  Switchboard board = make_board();
+  board.any_line(1)->send({.kind = Kind::probe, .group = some_group});
+  std::vector<Descriptor> callers;
+  // It plays along, and makes up its MAC.
+  pump_until(board, [&] {
+    if (Descriptor caller = detail::accept_from(peers_door_)) {
+      using Status = detail::Reply::Status;
+      say(caller, bytes_of(detail::Reply{detail::wire_version, Status::challenge, {}}) +
+                      bytes_of(detail::Reply{detail::wire_version, Status::admitted, {}}));
+      callers.push_back(std::move(caller));
+    }
+    return board.has_ended(1);
+  });
+  EXPECT_TRUE(contains(board.cause_of_death(1), {"authenticated"}));
+  for (const Descriptor& caller : callers) {
+    std::string heard(1000, '\0');
+    EXPECT_EQ(recv(caller.get(), heard.data(), heard.size(), 0),
+              sizeof(detail::Hello) + sizeof(detail::Mac));
+  }
+}
+
+TEST_F(Lines, ASurveyOfAPeerThatDoesNotAnswerCanBeInterrupted) {
+  Exchange exchange = make_exchange();
+  set_interrupt_check([] { throw std::domain_error("interrupted"); });
+  EXPECT_THROW(exchange.survey(std::array{1}, Clock::now() + 10s), std::domain_error);
+  set_interrupt_check(nullptr);
+  peers_door_ = {};
 }
 
 // As a signal handler would that interrupts it, under the exchange's lock.
@@ -150,7 +230,7 @@ struct ExitingCarrier final : detail::Carrier {
   }
   std::uint16_t listen(const Endpoint& /*address*/, double /*rate*/) override { return 0; }
   void set_rate(int /*network*/, double /*rate*/) override {}
-  void poll(std::vector<detail::Wire*>& /*ready*/) override {}
+  bool poll(std::vector<detail::Wire*>& /*ready*/) override { return false; }
   std::unique_ptr<detail::Wire> accept() override { return nullptr; }
   int arm() override { return -1; }
 };
@@ -158,7 +238,8 @@ struct ExitingCarrier final : detail::Carrier {
 TEST_F(Lines, AnExitFromInsideACallDoesNotHang) {
   isolated([&] {
     alarm(20);
-    Exchange exchange(std::make_unique<ExitingCarrier>(), 0, job_key, addresses(2), {1}, record_);
+    carrier_ = std::make_unique<ExitingCarrier>();
+    Exchange exchange = make_exchange();
     exchange.probe(some_group, 1);
     ADD_FAILURE() << "the carrier was not asked to dial";
   });

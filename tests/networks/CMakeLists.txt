@@ -42,7 +42,8 @@ over(tcp failures_processes groups "Machine.FiveThousand*;Shrink.SurvivorsAgree*
 
 # TCP meets all of these in tests/hosts.
 set(hosts Hosts.*UnequalAndInterleaved* Hosts.LargeSends* RemoteDeath.* RemoteExit.* RemoteMismatch.*
-          RemoteAbort.* Link.CutDuring* Link.ThatLoses* Strays.*)
+          RemoteAbort.* Link.CutDuring* Link.ThatLoses* Strays.* Delivery.* Partition.OfTwo*
+          Partition.ThatHeals* Quorum.*)
 over(ucx hosts hosts "${hosts}")
 
 shoal_test(ucx SOURCES ucx_test.cpp USES shoal ${CMAKE_DL_LIBS})

@@ -15,19 +15,35 @@ namespace shoal::detail {
 
 class Wire {
  public:
-  // `broken` means that the peer lives, but the carrier cannot reach it.
-  enum class State : std::uint8_t { open, closed, refused, silent, broken };
+  enum class State : std::uint8_t {
+    open,
+    closed,  // In order, by the other end.
+    reset,
+    refused,  // By the other host's TCP, as when nothing listens.
+    blocked,  // By a firewall or a route.
+    silent,
+    broken,    // The peer lives, but the carrier cannot reach it.
+    invalid,   // This end could not take in what came.
+    reported,  // No wire's own: a third rank has lost the peer.
+  };
 
   virtual ~Wire() = default;
-  // The caller has written its greeting, or the callee has read it and found the key.
-  virtual void greeted() {}
+  // The handshake is over. From now on, only frames are written and read.
+  virtual void authenticated() {}
   // Both return the bytes moved, which may be none, also while the wire is still connecting.
   virtual std::size_t write(std::span<const iovec> pieces) = 0;
   virtual std::size_t read(std::span<const iovec> pieces) = 0;
   // Whether `Carrier::poll` should also report that `write` would take more.
   virtual void watch_room(bool wanted) = 0;
-  // Whether all that was written has reached the other host, and so would outlive this process.
-  virtual bool has_delivered() = 0;
+  // How many of the last bytes written would be lost if this process ended now, given that the peer
+  // sends nothing.
+  virtual std::uint64_t at_risk() { return 0; }
+  // How many have yet to reach the other host.
+  virtual std::uint64_t unacknowledged() = 0;
+  // Makes the destructor reset the connection instead of closing it in order.
+  virtual void reset_on_close() {}
+  // The other end is probably gone, though its reset may have been lost, so ask it soon.
+  virtual void expect_end() {}
   // Called a few times a second, to notice a link that has gone silent.
   virtual void check_pulse(Clock::time_point now) = 0;
 
@@ -44,8 +60,10 @@ class Carrier {
   virtual std::uint16_t listen(const Endpoint& address, double bytes_per_second) = 0;
   virtual void set_rate(int network, double bytes_per_second) = 0;
   virtual std::unique_ptr<Wire> dial(int network, const Endpoint& peer) = 0;
-  // Appends the wires that need a `read` or have room.
-  virtual void poll(std::vector<Wire*>& ready) = 0;
+  // Whether an answer on the same connection saves the network an acknowledgement.
+  virtual bool gains_by_half_duplex() const { return false; }
+  // Appends the wires that need a `read` or have room. True if any has less at risk than before.
+  virtual bool poll(std::vector<Wire*>& ready) = 0;
   // The next caller that `poll` has noticed, or null. Throws if no descriptor is free for it.
   virtual std::unique_ptr<Wire> accept() = 0;
   // A descriptor that becomes readable when `poll` has news, or -1 if it already has.

@@ -5,10 +5,26 @@
 
 namespace shoal::detail {
 
+void Connection::attach(std::unique_ptr<Wire> wire) {
+  wire_ = std::move(wire);
+  wire_->owner = this;
+}
+
+void Connection::start() {
+  started_ = true;
+  wire_->authenticated();
+  wire_->watch_room(has_backlog());
+}
+
+void Connection::reset() {
+  if (wire_) wire_->reset_on_close();
+  wire_.reset();
+}
+
 void Connection::send(const Frame& frame, std::span<iovec> pieces) {
-  if (!is_open()) return;
+  if (started_ && !is_open()) return;
   pieces[0] = {const_cast<Frame*>(&frame), sizeof frame};
-  std::size_t written = has_backlog() ? 0 : wire_->write(pieces);
+  std::size_t written = has_backlog() || !started_ ? 0 : wire_->write(pieces);
   flushed_ += written;
   for (const iovec& piece : pieces) {
     const std::size_t skipped = std::min(written, piece.iov_len);
@@ -17,7 +33,7 @@ void Connection::send(const Frame& frame, std::span<iovec> pieces) {
     if (skipped < piece.iov_len)
       backlog_.insert(backlog_.end(), bytes + skipped, bytes + piece.iov_len);
   }
-  if (has_backlog()) wire_->watch_room(true);
+  if (has_backlog() && started_) wire_->watch_room(true);
 }
 
 void Connection::send(const Frame& frame, const void* payload) {

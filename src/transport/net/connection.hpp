@@ -25,13 +25,23 @@ class Connection {
     ~Listener() = default;
   };
 
-  explicit Connection(std::unique_ptr<Wire> wire) : wire_(std::move(wire)) { wire_->owner = this; }
+  Connection() = default;
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
 
-  // Null after `release`.
+  // Until `start`, frames are only queued, and another wire may take this one's place.
+  void attach(std::unique_ptr<Wire> wire);
+  void start();
+  // Null after `release` or `reset`.
   Wire* wire() const { return wire_.get(); }
   void release() { wire_.reset(); }
+  void reset();
   bool is_open() const { return wire_ && wire_->state == Wire::State::open; }
-  void close() const { wire_->state = Wire::State::closed; }
+  bool is_started() const { return started_; }
+  bool is_ready() const { return started_ && is_open(); }
+  void close() const {
+    if (wire_) wire_->state = Wire::State::invalid;
+  }
 
   // Never refuses: what the wire does not take at once is copied. `pieces[0]` is for the header.
   void send(const Frame& frame, std::span<iovec> pieces);
@@ -40,6 +50,10 @@ class Connection {
   // Counts of bytes: given to `send`, and taken by the wire.
   std::uint64_t queued() const { return flushed_ + backlog_.size() - backlog_start_; }
   std::uint64_t flushed() const { return flushed_; }
+  // Whether so many of the bytes given to `send` no longer need this process.
+  bool has_handed_over(std::uint64_t bytes) const {
+    return flushed_ >= bytes && (!wire_ || flushed_ - wire_->at_risk() >= bytes);
+  }
 
   // Both return whether anything moved.
   bool flush();
@@ -49,6 +63,7 @@ class Connection {
   void parse(Listener& listener);
 
   std::unique_ptr<Wire> wire_;
+  bool started_ = false;
   std::vector<std::byte> backlog_;
   std::size_t backlog_start_ = 0;
   std::uint64_t flushed_ = 0;

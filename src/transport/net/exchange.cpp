@@ -1,11 +1,12 @@
 #include "transport/net/exchange.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
+#include <climits>
 #include <thread>
 
 #include "base/collective.hpp"
+#include "base/interrupt.hpp"
+#include "transport/net/departure.hpp"
 #include "transport/net/report.hpp"
 
 namespace shoal::detail {
@@ -19,31 +20,22 @@ using Kind = Frame::Kind;
 constexpr std::uint64_t window = std::uint64_t{1} << 20;
 constexpr std::uint64_t credit_for(std::size_t bytes) { return std::max<std::size_t>(bytes, 4096); }
 
-// How many retired groups can still tell a late peer how they ended.
-constexpr std::size_t most_remembered = 1024;
+// A larger message takes so many packets that TCP acknowledges it at once on any line.
+constexpr std::size_t largest_half_duplex = std::size_t{64} << 10;
 
-// Among many peers, news goes only to those that are connected. The others learn by asking.
-template <class Send>
-void tell(Switchboard& switchboard, std::span<const int> peers, Send send) {
-  constexpr std::size_t most_dialled = 64;
-  for (const int peer : peers) {
-    if (peers.size() > most_dialled && !switchboard.is_connected(peer)) continue;
-    try {
-      if (Switchboard::Line* line = switchboard.any_line(peer)) send(*line);
-    } catch (const Error&) {
-      // No descriptor was free to dial it. Those who are connected need none.
-    }
-  }
-}
+// No group has this id, but a live peer still answers a probe of it.
+constexpr std::uint64_t no_group = 0;
 
 }  // namespace
 
 Exchange::Exchange(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
-                   std::vector<int> remote, RankRecord& record)
+                   std::vector<int> remote, RankRecord& record, const Settings& settings)
     : doorbell_(record.doorbell),
       teardown_(record.teardown),
       remote_(std::move(remote)),
-      switchboard_(std::move(carrier), rank, key, std::move(addresses), *this) {
+      timeout_(settings.timeout),
+      switchboard_(std::move(carrier), rank, key, std::move(addresses), settings.keep_alive,
+                   *this) {
   watcher_.emplace([this] { return serve(); });
   exit_hook_.emplace([this] { leave(); });
 }
@@ -54,7 +46,6 @@ Exchange::~Exchange() {
   leave();
 }
 
-// Closing a socket with unread input discards its unsent output, so that must be out first.
 void Exchange::leave() try {
   const NoCancellation no_cancellation;
   std::unique_lock lock(mutex_, std::defer_lock);
@@ -63,15 +54,7 @@ void Exchange::leave() try {
        std::this_thread::yield()) {
     if (Clock::now() > limit) return;
   }
-  tell(switchboard_, remote_, [](Line& line) { line.send({.kind = Kind::farewell}); });
-  const Clock::time_point start = Clock::now();
-  for (Clock::duration spent{}; spent < 10s && !switchboard_.has_delivered(spent > 1s);
-       spent = Clock::now() - start) {
-    try {
-      if (switchboard_.pump_all()) continue;
-    } catch (const Error&) {
-      // A caller that cannot be accepted must not cost the others their data.
-    }
+  for (Departure departure(switchboard_, remote_, timeout_); departure.advance();) {
     lock.unlock();
     std::this_thread::sleep_for(200us);
     lock.lock();
@@ -91,8 +74,8 @@ int Exchange::serve() {
 void Exchange::pump(Line* likely) {
   const NoCancellation no_cancellation;
   watcher_->note_poll();
-  const bool moved =
-      likely != nullptr && ++polls_ % 8 != 0 ? switchboard_.pump(*likely) : switchboard_.pump_all();
+  const bool only_likely = likely != nullptr && likely->is_ready() && ++polls_ % 8 != 0;
+  const bool moved = only_likely ? switchboard_.pump(*likely) : switchboard_.pump_all();
   if (moved) doorbell_.fence_and_ring();
 }
 
@@ -106,20 +89,23 @@ void Exchange::open(const Post& post) {
   parties_[post.id].post = &post;
 }
 
+bool Exchange::is_remote(int rank) const {
+  return std::binary_search(remote_.begin(), remote_.end(), rank);
+}
+
 void Exchange::retire(const Post& post) {
+  const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex_);
-  Party& party = parties_[post.id];
-  party.post = nullptr;
-  party.last_report = std::make_unique<Report>(report_of(post));
-  party.name = post.name.data();
-  for (auto& [peer, contact] : party.contacts) {
-    contact.channels.clear();
-    contact.report.reset();
+  const auto party = parties_.extract(post.id);
+  std::vector<int> members;
+  for (const Post::Member& member : post.members()) {
+    if (is_remote(member.world_rank)) members.push_back(member.world_rank);
   }
-  retired_.push_back(post.id);
-  if (retired_.size() <= most_remembered) return;
-  parties_.erase(retired_.front());
-  retired_.pop_front();
+  std::vector<RetiredGroups::Sent> sent;
+  for (const auto& [peer, contact] : party.mapped().contacts) {
+    if (contact.messages_sent != MessageCounts{}) sent.push_back({peer, contact.messages_sent});
+  }
+  retired_.add(post, std::move(members), std::move(sent));
 }
 
 Exchange::Channel& Exchange::find_channel(std::uint64_t group, int peer, int lane) {
@@ -142,49 +128,93 @@ bool Exchange::send(Channel& channel, int path, Signature signature, std::span<i
   const std::lock_guard lock(mutex_);
   const auto has_room = [&] {
     if (channel.out == nullptr) channel.out = switchboard_.route(channel.peer, path);
-    return channel.out != nullptr && channel.out->is_open() && !channel.out->has_backlog() &&
-           channel.sent - channel.delivered < window;
+    if (channel.half_duplex != nullptr && !channel.half_duplex->has_backlog())
+      channel.half_duplex = nullptr;
+    return channel.out != nullptr && channel.out->is_ready() && !channel.out->has_backlog() &&
+           channel.half_duplex == nullptr && channel.sent - channel.delivered < window;
   };
   if (!has_room()) {
-    pump(channel.out);
+    pump(channel.out != nullptr && channel.out->has_backlog() ? channel.out : nullptr);
     if (!has_room()) return false;
   }
   std::size_t bytes = 0;
   for (const iovec& piece : pieces.subspan(1)) bytes += piece.iov_len;
-  channel.out->send({Kind::data, channel.lane, 0, static_cast<std::uint32_t>(bytes), channel.group,
-                     channel.acknowledged = channel.taken, signature},
-                    pieces);
-  channel.queued_until = channel.out->queued();
+  Line* const half_duplex = channel.out->path == 0 && bytes <= largest_half_duplex
+                                ? switchboard_.take_turn(channel.peer)
+                                : nullptr;
+  Line& line = half_duplex != nullptr ? *half_duplex : *channel.out;
+  line.send({Kind::data, channel.lane, channel.next_sent++, static_cast<std::uint32_t>(bytes),
+             channel.group, channel.acknowledged = channel.taken, signature},
+            pieces);
+  if (half_duplex == nullptr) {
+    channel.queued_until = line.queued();
+  } else {
+    line.promised = line.queued();
+    if (line.has_backlog()) channel.half_duplex = &line;
+  }
   channel.sent += credit_for(bytes);
-  ++channel.contact->messages_sent.at(path);
+  ++channel.contact->messages_sent.at(line.path);
   return true;
 }
 
 bool Exchange::has_flushed(Channel& channel) {
+  const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex_);
+  if (channel.out == nullptr) return true;
+  Line& out = *channel.out;
   const auto done = [&] {
-    return channel.out == nullptr || channel.out->flushed() >= channel.queued_until;
+    return (channel.half_duplex == nullptr || !channel.half_duplex->has_backlog()) &&
+           out.has_handed_over(channel.queued_until);
   };
-  if (!done()) pump(channel.out);
-  return done();
+  if (!done()) {
+    pump(out.has_backlog() ? &out : nullptr);
+    if (!done()) return false;
+  }
+  out.promised = std::max(out.promised, channel.queued_until);
+  return true;
+}
+
+// A small message comes on the simplex line if its sender did not have a turn yet.
+Line* Exchange::likely_line(Channel& channel) {
+  if (channel.first) return nullptr;
+  if (channel.in != nullptr && channel.in->path != 0 && !channel.in->is_half_duplex())
+    return channel.in;
+  return switchboard_.likely_line(channel.peer,
+                                  channel.last_was_small != (++channel.empty_polls % 4 == 2));
 }
 
 const Cell* Exchange::peek(Channel& channel, bool polls) {
   const std::lock_guard lock(mutex_);
-  if (!channel.first && polls) pump(channel.in != nullptr ? channel.in : channel.out);
-  return channel.first ? &channel.first->cell : nullptr;
+  if (!channel.has_next() && polls) pump(likely_line(channel));
+  return channel.has_next() ? &channel.first->cell : nullptr;
 }
 
 void Exchange::take(Channel& channel) {
   const std::lock_guard lock(mutex_);
   std::unique_ptr<Parcel> parcel = std::move(channel.first);
   channel.first = std::move(parcel->next);
+  ++channel.next_taken;
+  channel.empty_polls = 0;
   channel.taken += credit_for(parcel->bytes);
   pool_.give_back(std::move(parcel));
   if (channel.taken - channel.acknowledged < window / 2) return;
   const NoCancellation no_cancellation;
-  channel.in->send(
+  Line* line = switchboard_.ready_line(channel.peer, network_of(channel.in->path) * most_stripes);
+  if (line == nullptr) line = switchboard_.any_line(channel.peer);
+  if (line == nullptr) return;
+  line->send(
       {Kind::credit, channel.lane, 0, 0, channel.group, channel.acknowledged = channel.taken});
+}
+
+void Exchange::Channel::insert(std::unique_ptr<Parcel> parcel) {
+  const auto precedes = [&](const Parcel& other) {
+    return static_cast<std::int16_t>(parcel->sequence - other.sequence) < 0;
+  };
+  std::unique_ptr<Parcel>* link = first && !precedes(*last) ? &last->next : &first;
+  while (*link && !precedes(**link)) link = &(*link)->next;
+  if (!*link) last = parcel.get();
+  parcel->next = std::move(*link);
+  *link = std::move(parcel);
 }
 
 std::byte* Exchange::begin(Line& line, const Frame& frame) {
@@ -195,17 +225,19 @@ std::byte* Exchange::begin(Line& line, const Frame& frame) {
     return reinterpret_cast<std::byte*>(line.report.get());
   }
   line.parcel = pool_.take(frame.bytes, frame.signature);
+  line.parcel->sequence = frame.sequence;
   return line.parcel->payload();
 }
 
 void Exchange::end(Line& line, const Frame& frame) {
-  if (frame.kind == Kind::probe) {
-    const Teardown notice = teardown_.load();
-    line.send({.kind = Kind::teardown, .bytes = sizeof notice, .group = frame.group}, &notice);
-    return send_report(line, frame.group);
-  }
-  Party& party = parties_[frame.group];
-  if (party.last_report) return warn_if_mismatched(party, line.peer, frame);
+  if (frame.kind == Kind::probe) return answer_probe(line.peer, frame.group);
+  if (frame.kind == Kind::lost) return take_in_loss(line, frame.group);
+  auto found = parties_.find(frame.group);
+  if (found == parties_.end() && retired_.contains(frame.group))
+    return retired_.take_in(line.peer, frame);
+  if (frame.kind == Kind::retired || frame.kind == Kind::retired_too) return;
+  if (found == parties_.end()) found = parties_.try_emplace(frame.group).first;
+  Party& party = found->second;
   if (frame.kind == Kind::teardown) {
     party.contacts[line.peer].teardown = line.teardown;
     return;
@@ -223,42 +255,42 @@ void Exchange::end(Line& line, const Frame& frame) {
   Channel& channel = find_channel(frame.group, line.peer, frame.lane);
   channel.delivered = std::clamp(frame.taken, channel.delivered, channel.sent);
   if (frame.kind != Kind::data) return;
-  if (channel.received - channel.taken >= window) return line.close();
+  // The message that used up the credit may have overtaken this one.
+  if (channel.received - channel.taken >= window + Frame::largest_data) return line.close();
   channel.received += credit_for(frame.bytes);
   ++channel.contact->messages_arrived.at(line.path);
   channel.in = &line;
-  Parcel* const parcel = line.parcel.get();
-  (channel.first ? channel.last->next : channel.first) = std::move(line.parcel);
-  channel.last = parcel;
+  channel.last_was_small = frame.bytes <= largest_half_duplex;
+  channel.insert(std::move(line.parcel));
 }
 
-// Ranks that had nothing to wait for may all destroy a group while their messages still cross. A
-// call that has succeeded took every message that it expected.
-void Exchange::warn_if_mismatched(Party& party, int peer, const Frame& frame) {
-  const Report& own = *party.last_report;
-  const Signature theirs = frame.signature;
-  if (frame.kind != Kind::data || is_transfer(theirs.collective()) || own.failure_code != 0) return;
-  for (std::uint64_t age = 0; age < std::min(own.started, Report::depth); ++age) {
-    const std::uint64_t number = own.started - age;
-    const Signature ours = own.calls.at(number % Report::depth);
-    if (ours == History::forgotten || ours.mark() != theirs.mark()) continue;
-    if (std::exchange(party.warned, true)) return;
-    warn(fmt::format(
-        "{} #{} on \"{}\": rank {} of the job called {} with {}, but this rank passed {}. Every "
-        "rank must make the same call.",
-        to_string(ours.collective()), number, party.name, peer, to_string(theirs.collective()),
-        theirs.arguments(), ours.arguments()));
-  }
+// Two ranks that cannot reach each other must not both stay in the job. The first to say so stays,
+// unless the other shares this rank's memory.
+void Exchange::take_in_loss(Line& line, std::uint64_t rank) {
+  const int lost = static_cast<int>(std::min<std::uint64_t>(rank, INT_MAX));
+  switchboard_.give_up(is_remote(lost) ? lost : line.peer, Wire::State::reported);
+}
+
+void Exchange::answer_probe(int peer, std::uint64_t group) {
+  Line* const line = switchboard_.any_line(peer);
+  if (line == nullptr) return;
+  if (group == no_group) switchboard_.tell_of_losses(peer);
+  const Teardown notice = teardown_.load();
+  line->send({.kind = Kind::teardown, .bytes = sizeof notice, .group = group}, &notice);
+  send_report(*line, group);
 }
 
 void Exchange::send_report(Line& line, std::uint64_t group) {
-  const auto party = parties_.find(group);
-  if (party == parties_.end() || (party->second.post == nullptr && !party->second.last_report)) {
+  Report report{};
+  if (const auto party = parties_.find(group);
+      party != parties_.end() && party->second.post != nullptr) {
+    report = report_of(*party->second.post);
+    report.messages_sent = party->second.contacts[line.peer].messages_sent;
+  } else if (retired_.contains(group)) {
+    report = retired_.report_for(group, line.peer);
+  } else {
     return line.send({.kind = Kind::report, .group = group});
   }
-  Party& known = party->second;
-  Report report = known.post != nullptr ? report_of(*known.post) : *known.last_report;
-  report.messages_sent = known.contacts[line.peer].messages_sent;
   line.send({.kind = Kind::report, .bytes = sizeof report, .group = group}, &report);
 }
 
@@ -266,7 +298,7 @@ void Exchange::probe(std::uint64_t group, int peer) {
   const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex_);
   Contact& contact = parties_[group].contacts[peer];
-  if (contact.probed) return;
+  if (contact.probed) return switchboard_.check_descriptors(peer, Clock::now() - contact.probed_at);
   contact.probed_at = Clock::now();
   if (Line* line = switchboard_.any_line(peer)) line->send({.kind = Kind::probe, .group = group});
   contact.probed = true;
@@ -275,7 +307,14 @@ void Exchange::probe(std::uint64_t group, int peer) {
 void Exchange::announce(const Post& post, std::span<const int> peers) try {
   const NoCancellation no_cancellation;
   const std::lock_guard lock(mutex_);
-  tell(switchboard_, peers, [&](Line& line) { send_report(line, post.id); });
+  for (const int peer : peers) {
+    if (peers.size() > most_dialled_for_news && !switchboard_.is_connected(peer)) continue;
+    try {
+      if (Line* line = switchboard_.any_line(peer)) send_report(*line, post.id);
+    } catch (const Error&) {
+      // No descriptor was free to dial it. Those who are connected need none.
+    }
+  }
 } catch (const std::exception&) {
   // Those who wait for us will ask.
 }
@@ -309,7 +348,7 @@ bool Exchange::was_absent_after(std::uint64_t group, int peer, int gone) {
 std::optional<Signature> Exchange::unread(std::uint64_t group, int peer) {
   const std::lock_guard lock(mutex_);
   for (const auto& [lane, channel] : parties_[group].contacts[peer].channels) {
-    if (channel.first && !is_transfer(channel.first->cell.signature.collective()))
+    if (channel.has_next() && !is_transfer(channel.first->cell.signature.collective()))
       return channel.first->cell.signature;
   }
   return std::nullopt;
@@ -320,7 +359,7 @@ Life Exchange::life_of(int peer) {
   const std::lock_guard lock(mutex_);
   const Clock::time_point now = Clock::now();
   if (now >= next_pulse_) {
-    next_pulse_ = now + 250ms;
+    next_pulse_ = now + pulse_period;
     switchboard_.check_pulses(now);
   }
   return switchboard_.life_of(peer, now);
@@ -331,19 +370,28 @@ std::string Exchange::cause_of_death(int peer) {
   return switchboard_.cause_of_death(peer);
 }
 
+Evidence Exchange::evidence_of(int peer) {
+  const std::lock_guard lock(mutex_);
+  return switchboard_.evidence_of(peer);
+}
+
 void Exchange::survey(std::span<const int> peers, Clock::time_point deadline) {
-  // No group has this id, but a live peer still answers.
-  constexpr std::uint64_t no_group = 0;
   for (const int peer : peers) probe(no_group, peer);
-  const auto is_silent = [&](int peer) {
+  const auto is_undecided = [&](int peer) {
     if (life_of(peer) != Life::alive) return false;
     const std::lock_guard lock(mutex_);
-    return parties_[no_group].contacts[peer].probed;
+    const Contact& contact = parties_[no_group].contacts[peer];
+    if (contact.probed) switchboard_.check_descriptors(peer, Clock::now() - contact.probed_at);
+    return contact.probed || switchboard_.has_ended(peer);
   };
-  while (std::any_of(peers.begin(), peers.end(), is_silent) && Clock::now() < deadline) {
+  while (std::any_of(peers.begin(), peers.end(), is_undecided) && Clock::now() < deadline) {
+    check_interrupt();
     poll();
     std::this_thread::sleep_for(1ms);
   }
+  const NoCancellation no_cancellation;
+  const std::lock_guard lock(mutex_);
+  for (const int peer : peers) switchboard_.tell_of_losses(peer);
 }
 
 void Exchange::set_rate(int network, double bytes_per_second) {

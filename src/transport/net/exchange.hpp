@@ -2,7 +2,6 @@
 // takes in whatever they cover, so a stalled group never blocks a connection.
 #pragma once
 
-#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -11,6 +10,7 @@
 #include <unordered_map>
 
 #include "base/process.hpp"
+#include "transport/net/retired_groups.hpp"
 #include "transport/net/switchboard.hpp"
 #include "transport/net/watcher.hpp"
 #include "transport/shm/post.hpp"
@@ -29,23 +29,32 @@ class Exchange final : private Switchboard::Client {
     int peer = 0;
     std::uint8_t lane = 0;
     Contact* contact = nullptr;
-    Switchboard::Line* out = nullptr;
-    Switchboard::Line* in = nullptr;
+    Line* out = nullptr;
     std::uint64_t queued_until = 0;  // On `out`.
+    Line* half_duplex = nullptr;     // While a message is in its backlog.
+    // Guesses at where the next message comes.
+    Line* in = nullptr;
+    bool last_was_small = true;
+    unsigned empty_polls = 0;
+    std::uint16_t next_sent = 0;
+    std::uint16_t next_taken = 0;
     // In the units of credit.
     std::uint64_t sent = 0;
     std::uint64_t delivered = 0;
     std::uint64_t received = 0;
     std::uint64_t taken = 0;
     std::uint64_t acknowledged = 0;
-    std::unique_ptr<Parcel> first;
+    std::unique_ptr<Parcel> first;  // In order of sequence, with gaps where one is late.
     Parcel* last = nullptr;
+
+    bool has_next() const { return first && first->sequence == next_taken; }
+    void insert(std::unique_ptr<Parcel> parcel);
   };
   // One peer in one group.
   struct Contact {
     std::map<int, Channel> channels;
-    std::array<std::uint64_t, most_paths> messages_sent{};
-    std::array<std::uint64_t, most_paths> messages_arrived{};
+    MessageCounts messages_sent{};
+    MessageCounts messages_arrived{};
     std::unique_ptr<Report> report;
     std::optional<Teardown> teardown;
     bool probed = false;  // And not yet answered.
@@ -53,10 +62,10 @@ class Exchange final : private Switchboard::Client {
     Clock::time_point absent_at;  // At this time or later, it had not created the group.
   };
 
-  // `remote` are the ranks that only the network reaches. The doorbell in `record`, which is this
-  // rank's, rings when anything moves.
+  // `remote` are the ranks that only the network reaches, in order. The doorbell in `record`, which
+  // is this rank's, rings when anything moves.
   Exchange(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
-           std::vector<int> remote, RankRecord& record);
+           std::vector<int> remote, RankRecord& record, const Settings& settings);
   // Waits until what was sent has reached the other hosts, as does the exit of the process.
   ~Exchange();
 
@@ -67,7 +76,7 @@ class Exchange final : private Switchboard::Client {
 
   // False if there is no room. `pieces[0]` is for the header. The buffers are free on return.
   bool send(Channel& channel, int path, Signature signature, std::span<iovec> pieces);
-  // Whether all that was sent has left this process.
+  // Whether all that was sent will arrive even if this process ends now.
   bool has_flushed(Channel& channel);
   // The next message, which stays valid until `take`. If there is none, `polls` looks for one.
   const Cell* peek(Channel& channel, bool polls);
@@ -90,26 +99,26 @@ class Exchange final : private Switchboard::Client {
 
   Life life_of(int peer);
   std::string cause_of_death(int peer);
-  // Waits until each peer has answered or is known to be gone, or for the deadline.
+  Evidence evidence_of(int peer);
+  // Waits until each peer has answered or is known to be gone, or for the deadline. Those who
+  // answer learn whom this rank has given up, and do the same, so that all come to one view.
   void survey(std::span<const int> peers, Clock::time_point deadline);
   void set_rate(int network, double bytes_per_second);
 
  private:
-  using Line = Switchboard::Line;
   struct Party {
     const Post* post = nullptr;
     std::unordered_map<int, Contact> contacts;
-    // Once retired.
-    std::unique_ptr<Report> last_report;
-    std::string name;
-    bool warned = false;
   };
 
   std::byte* begin(Line& line, const Frame& frame) override;
   void end(Line& line, const Frame& frame) override;
   Channel& find_channel(std::uint64_t group, int peer, int lane);
-  static void warn_if_mismatched(Party& party, int peer, const Frame& frame);
+  bool is_remote(int rank) const;
+  void answer_probe(int peer, std::uint64_t group);
+  void take_in_loss(Line& line, std::uint64_t rank);
   void send_report(Line& line, std::uint64_t group);
+  Line* likely_line(Channel& channel);
   void pump(Line* likely);
   int serve();
   void leave();
@@ -118,10 +127,11 @@ class Exchange final : private Switchboard::Client {
   Doorbell& doorbell_;
   const SharedTeardown& teardown_;
   std::vector<int> remote_;
+  Seconds timeout_;
   ParcelPool pool_;
   Switchboard switchboard_;
   std::unordered_map<std::uint64_t, Party> parties_;
-  std::deque<std::uint64_t> retired_;
+  RetiredGroups retired_{switchboard_};
   unsigned polls_ = 0;
   Clock::time_point next_pulse_;
   std::optional<Watcher> watcher_;

@@ -14,13 +14,15 @@ bool is_valid(Signature signature) {
 
 bool is_valid(const Frame& frame) {
   using Kind = Frame::Kind;
-  if (frame.lane >= most_lanes || frame.unused != 0) return false;
+  if (frame.lane >= most_lanes || (frame.sequence != 0 && frame.kind != Kind::data)) return false;
   switch (frame.kind) {
-    case Kind::greeting: return frame.bytes == sizeof(Greeting);
     case Kind::data: return frame.bytes <= Frame::largest_data && is_valid(frame.signature);
     case Kind::report: return frame.bytes == 0 || frame.bytes == sizeof(Report);
     case Kind::teardown: return frame.bytes == sizeof(Teardown);
-    case Kind::adopted:
+    case Kind::connected:
+    case Kind::retired:
+    case Kind::retired_too:
+    case Kind::lost:
     case Kind::credit:
     case Kind::probe:
     case Kind::farewell: return frame.bytes == 0;

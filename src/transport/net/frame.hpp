@@ -1,4 +1,4 @@
-// What travels between hosts. Both ends are little-endian, which the greeting's version proves.
+// What travels between hosts. Both ends are little-endian, which the handshake's version proves.
 #pragma once
 
 #include <array>
@@ -18,17 +18,24 @@ using Key = std::array<std::uint64_t, 2>;
 inline constexpr int most_networks = 2;
 inline constexpr int most_stripes = 2;
 inline constexpr int most_paths = most_networks * most_stripes;
+// Then come the half-duplex lines of the lower and the higher rank, which stand in for path 0.
+inline constexpr int all_paths = most_paths + 2;
+constexpr int network_of(int path) { return path < most_paths ? path / most_stripes : 0; }
+
+using MessageCounts = std::array<std::uint64_t, all_paths>;
 
 struct Frame {
   enum class Kind : std::uint8_t {
-    greeting,  // First on every connection. A `Greeting` follows.
-    adopted,   // The lower rank will use this connection, so the higher one may too.
-    data,      // A message of `lane` in `group`.
-    credit,    // Only `taken`.
-    probe,     // Asks for a report on `group`.
-    teardown,  // A `Teardown` follows. It comes before the report, in each answer to a probe.
-    report,    // A `Report` follows, or nothing if the rank has not created the group.
-    farewell,  // The rank is leaving, so the end of its connections is no death.
+    connected,    // First on a simplex line that has nothing else to carry.
+    data,         // A message of `lane` in `group`.
+    credit,       // Only `taken`.
+    probe,        // Asks for a report on `group`.
+    teardown,     // A `Teardown` follows. It comes before the report, in each answer to a probe.
+    report,       // A `Report` follows, or nothing if the rank has not created the group.
+    retired,      // The rank has destroyed `group`, and would like to forget it.
+    retired_too,  // The answer of a rank that has destroyed it as well.
+    lost,         // The rank has given up on the rank in `group`.
+    farewell,     // The rank is leaving, so the end of its connections is no death.
   };
   static constexpr std::size_t largest_data = std::size_t{4} << 20;
 
@@ -37,19 +44,11 @@ struct Frame {
 
   Kind kind;
   std::uint8_t lane = 0;
-  std::uint16_t unused = 0;
-  std::uint32_t bytes = 0;  // That follow.
+  std::uint16_t sequence = 0;  // Of a message in its channel, since lines overtake each other.
+  std::uint32_t bytes = 0;     // That follow.
   std::uint64_t group = 0;
   std::uint64_t taken = 0;  // The sender has finished with this much of the receiver's data.
   Signature signature{};
-};
-
-struct Greeting {
-  Key key;
-  std::uint32_t version;
-  std::uint32_t from;
-  std::uint32_t to;
-  std::uint32_t path;
 };
 
 // A copy of what matters in a post.
@@ -57,7 +56,7 @@ struct Report {
   static constexpr std::size_t depth = 32;
 
   // To the receiver, on each path. It believes the rest once all have arrived.
-  std::array<std::uint64_t, most_paths> messages_sent;
+  MessageCounts messages_sent;
   std::uint64_t order;
   std::uint64_t started;
   std::uint64_t finished;

@@ -19,6 +19,7 @@ struct Parcel {
   Cell cell;
   std::vector<Line> large;  // A power of two, or empty if the payload is in the cell.
   std::size_t bytes = 0;
+  std::uint16_t sequence = 0;
   std::unique_ptr<Parcel> next;
 };
 

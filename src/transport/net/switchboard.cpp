@@ -1,193 +1,325 @@
 #include "transport/net/switchboard.hpp"
 
-#include <fmt/core.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 
-#include "base/wire.hpp"
+#include "base/fail.hpp"
 
 namespace shoal::detail {
 namespace {
 
-using Kind = Frame::Kind;
-
-// Beyond these and all that our peers could make, the oldest connection that has not shown the key
+// Beyond these and all that our peers could make, the oldest connection that has not proved itself
 // is dropped.
 constexpr std::size_t most_strangers = 64;
-// After one connection has ended, the others may still hold the peer's last words.
-constexpr std::chrono::milliseconds grace(50);
+constexpr int most_accepts_at_once = 64;
+// A peer drops a handshake when strangers crowd it, and so does a process that is just ending.
+constexpr int most_failed_handshakes = 8;
+// A lack of descriptors may pass, so it is an error only after about a second.
+constexpr std::chrono::milliseconds redial_period(200);
+constexpr int most_turned_away = 4;
+// Ranks add half-duplex lines once this many messages have gone each way.
+constexpr std::uint64_t messages_before_half_duplex = 8;
+
+Descriptor any_descriptor() { return Descriptor(eventfd(0, EFD_CLOEXEC)); }
 
 }  // namespace
 
 Switchboard::Switchboard(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
-                         Client& client)
+                         Seconds keep_alive, Client& client)
     : carrier_(std::move(carrier)),
       rank_(rank),
       key_(key),
       addresses_(std::move(addresses)),
+      keep_alive_(keep_alive),
       client_(client),
-      peers_(addresses_.size()) {}
+      peers_(addresses_.size()),
+      reserve_(any_descriptor()) {}
 
-// Both ends may dial at once. The lower rank's choice holds, so that data and acknowledgements
-// share packets; the higher one waits to learn it.
-void Switchboard::dial(int peer, int path) {
-  Peer& known = peers_[peer];
-  if (known.ending != Wire::State::open || known.dialled.at(path)) return;
-  const int network = path / most_stripes;
-  Line& line = lines_.emplace_back(carrier_->dial(network, addresses_[peer].at(network)));
-  known.dialled.at(path) = true;
-  line.peer = peer;
-  line.path = path;
-  if (known.first == nullptr) known.first = &line;
-  if (rank_ < peer) known.routes.at(path) = &line;
-  const Greeting greeting{key_, wire_version, static_cast<std::uint32_t>(rank_),
-                          static_cast<std::uint32_t>(peer), static_cast<std::uint32_t>(path)};
-  line.send({.kind = Kind::greeting, .bytes = sizeof greeting}, &greeting);
-  line.wire()->greeted();
-  pump(line);
+std::unique_ptr<Wire> Switchboard::dial_wire(int peer, int path) {
+  const int network = network_of(path);
+  return carrier_->dial(network, addresses_[peer].at(network));
 }
 
-Switchboard::Line* Switchboard::route(int peer, int path) {
-  Line*& line = peers_[peer].routes.at(path);
-  if (line == nullptr) dial(peer, path);
+void Switchboard::dial_farewell(Line& line, int peer) {
+  line.attach(dial_wire(peer, 0));
+  line.handshake = Handshake::farewell(key_, rank_, peer);
+}
+
+// What follows may dial again or give the peer up, so it is left to `pump_all`.
+void Switchboard::connect(Line& line) {
+  line.handshake = Handshake::dial(key_, rank_, line.peer, line.path);
+  line.attach(dial_wire(line.peer, line.path));
+  line.wire()->watch_room(true);
+}
+
+Line& Switchboard::dial(int peer, int path) {
+  std::list<Line> made(1);
+  Line& line = made.front();
+  line.peer = peer;
+  line.path = path;
+  line.dialled = true;
+  connect(line);
+  peers_[peer].lines.push_back(&line);
+  lines_.splice(lines_.end(), made);
   return line;
 }
 
-Switchboard::Line* Switchboard::any_line(int peer) {
-  if (!is_connected(peer)) dial(peer, 0);
-  return peers_[peer].ending == Wire::State::open ? peers_[peer].first : nullptr;
+Line* Switchboard::route(int peer, int path) {
+  if (has_ended(peer)) return nullptr;
+  Line*& line = peers_[peer].out.at(path);
+  if (line == nullptr) line = &dial(peer, path);
+  return line;
 }
 
-void Switchboard::admit(Line& line) {
-  const Greeting& greeting = line.greeting;
-  // In constant time.
-  const bool has_key = ((greeting.key[0] ^ key_[0]) | (greeting.key[1] ^ key_[1])) == 0;
-  if (!has_key || greeting.version != wire_version ||
-      greeting.to != static_cast<std::uint32_t>(rank_) || greeting.from >= peers_.size() ||
-      greeting.path >= most_paths) {
-    return line.close();
+Line* Switchboard::ready_line(int peer, int path) const {
+  Line* const line = peers_[peer].out.at(path);
+  return line != nullptr && line->is_ready() ? line : nullptr;
+}
+
+// A new descriptor is the lowest that is free.
+bool Switchboard::has_descriptors_to_spare() const {
+  rlimit limit{};
+  const Descriptor lowest = any_descriptor();
+  return lowest && getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
+         static_cast<rlim_t>(lowest.get()) < limit.rlim_cur / 4;
+}
+
+Line* Switchboard::take_turn(int peer) {
+  Peer& known = peers_[peer];
+  if (!known.own_turns.empty()) {
+    Line* const line = known.own_turns.front();
+    known.peer_turns.push_back(line);
+    known.own_turns.erase(known.own_turns.begin());
+    return line;
   }
-  line.peer = static_cast<int>(greeting.from);
-  line.path = static_cast<int>(greeting.path);
+  if (std::min(++known.missed_turns, known.messages_in) < messages_before_half_duplex ||
+      std::exchange(known.tried_half_duplex, true)) {
+    return nullptr;
+  }
+  try {
+    if (carrier_->gains_by_half_duplex() && has_descriptors_to_spare())
+      route(peer, most_paths + (rank_ < peer ? 0 : 1));
+  } catch (const Error&) {
+    // The simplex line will do.
+  }
+  return nullptr;
+}
+
+Line* Switchboard::likely_line(int peer, bool is_small) const {
+  const Peer& known = peers_[peer];
+  return is_small && !known.peer_turns.empty() ? known.peer_turns.front() : known.in;
+}
+
+// Only what happens during a wait counts, since an earlier lack may have passed.
+void Switchboard::check_descriptors(int peer, Clock::duration waited) const {
+  if (has_ended(peer) || waited < most_turned_away * redial_period) return;
+  const Peer& known = peers_[peer];
+  const auto is_kept_out = [](const Line* line) { return line->turned_away > most_turned_away; };
+  const bool theirs = std::any_of(known.lines.begin(), known.lines.end(), is_kept_out);
+  const bool ours =
+      turned_away_ > most_turned_away && known.in == nullptr && ready_line(peer, 0) != nullptr;
+  if (!theirs && !ours) return;
+  fail(ErrorCode::system,
+       "rank {} of the job cannot accept a connection from rank {}: it has too many open files. "
+       "Raise its limit with `ulimit -n`.",
+       theirs ? peer : rank_, theirs ? rank_ : peer);
+}
+
+void Switchboard::redial_if_due() {
+  const Clock::time_point now = Clock::now();
+  if (now < next_redial_) return;
+  next_redial_ = now + redial_period;
+  for (; !to_redial_.empty(); to_redial_.pop_back()) {
+    if (!has_ended(to_redial_.back()->peer)) connect(*to_redial_.back());
+  }
+}
+
+void Switchboard::on_dialler_handshake(Line& line) {
+  const bool decided = line.handshake->state() == Handshake::State::decided;
+  if (line.is_open() && line.handshake->state() == Handshake::State::waiting) return;
+  const Reply::Status verdict = line.handshake->verdict();
+  const Wire::State state = line.wire()->state;
+  Peer& peer = peers_[line.peer];
+  if (decided && verdict == Reply::Status::admitted && &line != peer.check) {
+    line.handshake.reset();
+    line.turned_away = 0;
+    line.start();
+    if (line.is_half_duplex()) return peer.own_turns.push_back(&line);
+    if (!line.has_backlog()) line.send({.kind = Frame::Kind::connected});
+    return;
+  }
+  line.release();
+  if (line.is_half_duplex()) return;
+  if (decided) {
+    // After a reset, any answer means that the peer lives and that frames may have been lost.
+    if (verdict != Reply::Status::no_descriptor || &line == peer.check)
+      return give_up(line.peer, Wire::State::reset, line.path);
+    ++line.turned_away;
+    return to_redial_.push_back(&line);
+  }
+  if (state == Wire::State::refused)
+    return note_ending(line.peer, Evidence::refusal, state, line.path);
+  if (state == Wire::State::silent || state == Wire::State::blocked)
+    return give_up(line.peer, state, line.path);
+  if (has_ended(line.peer) && &line != peer.check) return;
+  if (++line.failed_handshakes == most_failed_handshakes)
+    return give_up(line.peer, Wire::State::invalid, line.path);
+  to_redial_.push_back(&line);
+  connect(line);
+  to_redial_.pop_back();
+}
+
+Reply::Status Switchboard::judge(const Hello& hello) {
+  const int peer = static_cast<int>(hello.from);
+  if (has_ended(peer)) return Reply::Status::rejected;
+  if (hello.path >= most_paths)
+    return has_descriptors_to_spare() ? Reply::Status::admitted : Reply::Status::no_descriptor;
+  try {
+    // For our answers. Its end is also the peer's proof that this process has ended.
+    any_line(peer);
+  } catch (const Error&) {
+    ++turned_away_;
+    return Reply::Status::no_descriptor;
+  }
+  turned_away_ = 0;
+  return Reply::Status::admitted;
+}
+
+void Switchboard::on_acceptor_handshake(Line& line) {
+  Handshake& handshake = *line.handshake;
+  if (line.is_open() && handshake.state() == Handshake::State::waiting) return;
+  const Hello hello = handshake.hello();
+  if (handshake.state() == Handshake::State::farewell) peers_[hello.from].leaving = true;
+  if (handshake.state() == Handshake::State::proven) {
+    handshake.decide(judge(hello));
+    line.advance_handshake();
+  }
+  if (handshake.verdict() != Reply::Status::admitted || !handshake.output().empty())
+    return line.release();
+  line.handshake.reset();
+  line.peer = static_cast<int>(hello.from);
+  line.path = hello.path;
   const auto is_it = [&](const Line& each) { return &each == &line; };
   lines_.splice(lines_.end(), strangers_,
                 std::find_if(strangers_.begin(), strangers_.end(), is_it));
-  line.wire()->greeted();
   Peer& peer = peers_[line.peer];
-  peer.heard = true;
-  if (peer.first == nullptr) peer.first = &line;
-  Line*& route = peer.routes.at(line.path);
-  if (route != nullptr) return;
-  route = &line;
-  line.send({.kind = Kind::adopted});
+  peer.lines.push_back(&line);
+  if (line.path == 0) peer.in = &line;
+  if (line.is_half_duplex()) peer.peer_turns.push_back(&line);
+  line.start();
 }
 
 std::byte* Switchboard::begin(Connection& connection, const Frame& frame) {
   Line& line = static_cast<Line&>(connection);
-  // Nothing is set aside for a stranger but room for its greeting.
-  if ((frame.kind == Kind::greeting) != (line.peer < 0)) {
-    line.close();
-    return nullptr;
-  }
-  return line.peer < 0 ? reinterpret_cast<std::byte*>(&line.greeting) : client_.begin(line, frame);
+  line.heard = true;
+  const auto& turns = peers_[line.peer].peer_turns;
+  const bool may_come =
+      line.is_half_duplex()
+          ? frame.kind == Frame::Kind::data && std::count(turns.begin(), turns.end(), &line) != 0
+          : !line.dialled;
+  if (may_come) return client_.begin(line, frame);
+  line.close();
+  return nullptr;
 }
 
 void Switchboard::end(Connection& connection, const Frame& frame) {
   Line& line = static_cast<Line&>(connection);
-  if (frame.kind == Kind::greeting) return admit(line);
   Peer& peer = peers_[line.peer];
-  peer.heard = true;
-  if (frame.kind == Kind::adopted) {
-    if (peer.routes.at(line.path) == nullptr) peer.routes.at(line.path) = &line;
-  } else if (frame.kind == Kind::farewell) {
+  if (frame.kind == Frame::Kind::connected) return;
+  if (frame.kind == Frame::Kind::farewell) {
     peer.leaving = true;
-  } else {
-    client_.end(line, frame);
+    return;
   }
-}
-
-void Switchboard::note_end(Line& line) {
-  if (line.peer >= 0 && peers_[line.peer].ending == Wire::State::open) {
-    Peer& peer = peers_[line.peer];
-    peer.ending = line.wire()->state;
-    peer.ended_path = line.path;
-    peer.ended_at = Clock::now();
+  if (frame.kind == Frame::Kind::data) ++peer.messages_in;
+  if (line.is_half_duplex()) {
+    std::erase(peer.peer_turns, &line);
+    peer.own_turns.push_back(&line);
   }
-  line.release();
+  client_.end(line, frame);
 }
 
 bool Switchboard::pump(Line& line) {
   if (line.wire() == nullptr) return false;
-  const bool flushed = line.flush();
-  bool received = true;
+  bool moved = false;
+  if (line.handshake) [[unlikely]] {
+    moved = line.advance_handshake();
+    line.dialled ? on_dialler_handshake(line) : on_acceptor_handshake(line);
+    if (!line.is_started()) return moved;
+  }
+  if (line.flush()) return true;
   try {
-    received = line.receive(*this);
+    if (line.receive(*this)) moved = peers_[line.peer].has_new_input = true;
   } catch (...) {
     // Where it stopped in the stream is lost, and going on could deliver a message twice.
     line.close();
     note_end(line);
     throw;
   }
-  if (!line.is_open()) note_end(line);
-  return flushed || received;
+  if (line.is_open()) return moved;
+  note_end(line);
+  return true;
+}
+
+void Switchboard::turn_away_caller() {
+  reserve_ = {};
+  if (const std::unique_ptr<Wire> caller = carrier_->accept()) {
+    ++turned_away_;
+    Reply reply = Handshake::no_descriptor();
+    const iovec piece{&reply, sizeof reply};
+    caller->write({&piece, 1});
+  }
+  reserve_ = any_descriptor();
+}
+
+bool Switchboard::accept_callers() {
+  bool any = false;
+  for (int turn = 0; turn < most_accepts_at_once; ++turn) {
+    std::unique_ptr<Wire> wire;
+    try {
+      wire = carrier_->accept();
+    } catch (const Error&) {
+      if (!reserve_) throw;
+      turn_away_caller();
+    }
+    if (!wire) break;
+    any = true;
+    if (!reserve_) reserve_ = any_descriptor();
+    Line& line = strangers_.emplace_back();
+    line.handshake = Handshake::accept(key_, rank_, static_cast<int>(peers_.size()));
+    line.attach(std::move(wire));
+    pump(line);
+  }
+  return any;
 }
 
 bool Switchboard::pump_all() {
+  ready_wires_.clear();
+  bool moved = carrier_->poll(ready_wires_);
+  // Serving one line may close the wires of others.
   ready_.clear();
-  carrier_->poll(ready_);
-  bool moved = false;
-  for (Wire* wire : ready_)
-    moved |= pump(static_cast<Line&>(*static_cast<Connection*>(wire->owner)));
+  for (const Wire* wire : ready_wires_)
+    ready_.push_back(static_cast<Line*>(static_cast<Connection*>(wire->owner)));
+  for (Line* line : ready_) moved |= line->is_served && pump(*line);
   // Last, so that a rank with no descriptor to spare still answers those who are connected.
-  while (auto wire = carrier_->accept()) moved |= pump(strangers_.emplace_back(std::move(wire)));
+  moved |= accept_callers();
   strangers_.remove_if([](const Line& each) { return !each.is_open(); });
-  while (strangers_.size() > most_strangers + peers_.size() * most_paths) strangers_.pop_front();
+  while (strangers_.size() > most_strangers + peers_.size() * all_paths) strangers_.pop_front();
+  if (!to_redial_.empty()) redial_if_due();
   return moved;
 }
 
-void Switchboard::check_pulses(Clock::time_point now) {
-  for (Line& line : lines_) {
-    if (!line.is_open()) continue;
-    line.wire()->check_pulse(now);
-    if (!line.is_open()) note_end(line);
+Switchboard::Undelivered Switchboard::undelivered() {
+  Undelivered bytes;
+  for (const Line& line : lines_) {
+    if (!line.is_open() || has_ended(line.peer)) continue;
+    const std::uint64_t unacknowledged = line.is_started() ? line.wire()->unacknowledged() : 0;
+    const std::uint64_t delivered = line.flushed() - std::min(line.flushed(), unacknowledged);
+    bytes.promised += line.promised - std::min(line.promised, delivered);
+    bytes.all += line.queued() - delivered;
   }
-}
-
-bool Switchboard::has_delivered(bool known_peers_only) {
-  return std::all_of(lines_.begin(), lines_.end(), [&](const Line& line) {
-    const Peer& peer = peers_[line.peer];
-    return !line.is_open() || peer.ending != Wire::State::open ||
-           (known_peers_only && !peer.heard) ||
-           (!line.has_backlog() && line.wire()->has_delivered());
-  });
-}
-
-Life Switchboard::life_of(int peer, Clock::time_point now) {
-  const Peer& known = peers_[peer];
-  if (known.ending == Wire::State::open || now < known.ended_at + grace) return Life::alive;
-  // We may not have run during the grace.
-  bool unread = false;
-  for (Line& line : lines_) unread |= line.peer == peer && pump(line);
-  if (unread && known.ending != Wire::State::silent) return Life::alive;
-  return known.leaving ? Life::left : Life::died;
-}
-
-std::string Switchboard::cause_of_death(int peer) const {
-  const Peer& known = peers_[peer];
-  const std::string address = addresses_[peer].at(known.ended_path / most_stripes).text();
-  if (known.ending == Wire::State::silent) {
-    return fmt::format("{} does not answer, so its host or the link to it is down", address);
-  }
-  if (known.ending == Wire::State::refused) {
-    return fmt::format("{} refuses connections, so its process is gone or a firewall is in the way",
-                       address);
-  }
-  if (known.ending == Wire::State::broken) {
-    return fmt::format(
-        "{} answers, but UCX cannot reach it. Check that link, UCX_TLS and UCX_NET_DEVICES",
-        address);
-  }
-  return fmt::format("its process at {} was killed, crashed or skipped its exit handlers", address);
+  return bytes;
 }
 
 }  // namespace shoal::detail

@@ -2,6 +2,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/ioctl.h>
 
 #include <algorithm>
@@ -35,20 +36,31 @@ void watch(int epoll, int operation, Source& source, std::uint32_t events) {
   if (epoll_ctl(epoll, operation, source.socket.get(), &event) != 0) fail_system("watch a socket");
 }
 
-Wire::State state_after(int error) {
-  if (error == ECONNREFUSED) return Wire::State::refused;
-  const bool silent =
-      error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH || error == EAFNOSUPPORT;
-  return silent ? Wire::State::silent : Wire::State::closed;
+// A firewall's ICMP message gives the same error as a closed port, but leaves a record.
+bool has_icmp_error(int socket) {
+  msghdr message{};
+  return recvmsg(socket, &message, MSG_ERRQUEUE | MSG_DONTWAIT) >= 0;
+}
+
+Wire::State state_after(int error, int socket) {
+  switch (error) {
+    case 0: return Wire::State::closed;
+    case ECONNRESET:
+    case ECONNABORTED:
+    case EPIPE: return Wire::State::reset;
+    case ECONNREFUSED: return has_icmp_error(socket) ? Wire::State::blocked : Wire::State::refused;
+    case EACCES:
+    case EPERM: return Wire::State::blocked;
+    default: return Wire::State::silent;
+  }
 }
 
 class TcpWire final : public Wire {
  public:
-  // With no socket, the wire has failed for `error`.
+  // If `error` is set, the wire has failed, and `socket` is any descriptor that is readable.
   TcpWire(Descriptor socket, int error, int epoll, Seconds keep_alive, double rate)
       : source_(std::move(socket)), error_(error), epoll_(epoll), keep_alive_(keep_alive) {
     source_.wire = this;
-    if (number() < 0) return;
     const int period = static_cast<int>(std::clamp(keep_alive.count() / 4, 1.0, 3600.0));
     set(number(), SOL_SOCKET, SO_KEEPALIVE, 1);
     set(number(), IPPROTO_TCP, TCP_KEEPIDLE, period);
@@ -78,19 +90,29 @@ class TcpWire final : public Wire {
                               : recvmsg(number(), &message, 0);
     if (bytes > 0) return bytes;
     if (error_ != 0 || bytes == 0 || (errno != EAGAIN && errno != EINTR)) {
-      state = state_after(error_ != 0 ? error_ : bytes == 0 ? 0 : errno);
+      state = state_after(error_ != 0 ? error_ : bytes == 0 ? 0 : errno, number());
     }
     return 0;
   }
 
   void watch_room(bool wanted) override {
-    if (number() < 0 || std::exchange(watches_room_, wanted) == wanted) return;
+    if (std::exchange(watches_room_, wanted) == wanted) return;
     watch(epoll_, EPOLL_CTL_MOD, source_, wanted ? EPOLLIN | EPOLLOUT : EPOLLIN);
   }
 
-  bool has_delivered() override {
-    int unacknowledged = 0;
-    return error_ != 0 || ioctl(number(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
+  std::uint64_t unacknowledged() override {
+    int bytes = 0;
+    return error_ != 0 || ioctl(number(), SIOCOUTQ, &bytes) != 0 ? 0 : bytes;
+  }
+
+  void reset_on_close() override {
+    const linger at_once{1, 0};
+    setsockopt(number(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+  }
+
+  void expect_end() override {
+    set(number(), IPPROTO_TCP, TCP_KEEPINTVL, 1);
+    set(number(), IPPROTO_TCP, TCP_KEEPIDLE, 1);
   }
 
   // Not TCP_USER_TIMEOUT, which would also end a connection to a rank that is merely stopped.
@@ -148,10 +170,16 @@ class TcpCarrier final : public Carrier {
   std::unique_ptr<Wire> dial(int network, const Endpoint& peer) override {
     Descriptor socket = start_connecting(peer, networks_.at(network).address);
     const int error = socket ? 0 : errno;
+    // So that `poll` reports this failure like one that comes later.
+    if (!socket) socket = Descriptor(eventfd(1, EFD_CLOEXEC));
+    if (!socket) fail_system("create a socket");
     return make_wire(std::move(socket), error, network);
   }
 
-  void poll(std::vector<Wire*>& ready) override {
+  bool gains_by_half_duplex() const override { return true; }
+
+  bool poll(std::vector<Wire*>& ready) override {
+    for (Source& listener : listeners_) listener.has_caller = false;
     std::array<epoll_event, 64> events;
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
     for (int i = 0; i < count; ++i) {
@@ -162,14 +190,16 @@ class TcpCarrier final : public Carrier {
         source.has_caller = true;
       }
     }
+    return false;
   }
 
   std::unique_ptr<Wire> accept() override {
     for (Source& listener : listeners_) {
-      if (!std::exchange(listener.has_caller, false)) continue;
+      if (!listener.has_caller) continue;
       if (Descriptor socket = accept_from(listener.socket.descriptor())) {
         return make_wire(std::move(socket), 0, listener.network);
       }
+      listener.has_caller = false;
     }
     return nullptr;
   }

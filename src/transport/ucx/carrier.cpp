@@ -1,6 +1,6 @@
-// The carrier over UCX. Each wire begins as a TCP connection, which brings the greeting and then
-// both workers' addresses. It stays open as a lifeline, since UCX alone may never notice a cut
-// link, or a death while a forked child holds its sockets.
+// The carrier over UCX. Each wire begins as a TCP connection, which brings the handshake and then
+// the address of the acceptor's worker. It stays open as a lifeline, since UCX alone may never
+// notice a cut link, or a death while a forked child holds its sockets.
 #include "transport/net/carrier.hpp"
 
 #include <sys/epoll.h>
@@ -37,22 +37,17 @@ class UcxWire final : public Wire {
     if (flow_ != nullptr) worker_.abandon(*flow_);
   }
 
-  // The callee offers first, so that nothing follows the greeting until it has been judged.
-  void greeted() override {
+  // Frames go only from the dialer, so only the acceptor says where to send.
+  void authenticated() override {
     flow_ = &worker_.open_flow();
     if (!dials_) offer();
     tend();
   }
 
   std::size_t write(std::span<const iovec> pieces) override {
-    if (flow_ != nullptr) {
-      worker_.disarm();
-      return flow_->write(pieces);
-    }
-    const std::size_t before = unsent_.size();
-    for (const iovec& piece : pieces)
-      unsent_.append(static_cast<char*>(piece.iov_base), piece.iov_len);
-    return unsent_.size() - before;
+    if (flow_ == nullptr) return lifeline_->write(pieces);
+    worker_.disarm();
+    return flow_->write(pieces);
   }
 
   std::size_t read(std::span<const iovec> pieces) override {
@@ -66,12 +61,23 @@ class UcxWire final : public Wire {
     return flow_->read(pieces);
   }
 
-  void watch_room(bool wanted) override { watches_room_ = wanted; }
-
-  bool has_delivered() override {
-    worker_.disarm();
-    return flow_ == nullptr || flow_->has_delivered();
+  void watch_room(bool wanted) override {
+    if (flow_ == nullptr) lifeline_->watch_room(wanted);
+    watches_room_ = wanted;
   }
+
+  // UCX's own sockets and queues end with the process.
+  std::uint64_t at_risk() override {
+    worker_.disarm();
+    const std::uint64_t bytes = flow_->unacknowledged();
+    awaits_flush_ = flow_->is_flushing();
+    return bytes;
+  }
+  std::uint64_t unacknowledged() override {
+    return flow_ == nullptr ? lifeline_->unacknowledged() : at_risk();
+  }
+  void reset_on_close() override { lifeline_->reset_on_close(); }
+  void expect_end() override { lifeline_->expect_end(); }
 
   void check_pulse(Clock::time_point now) override {
     if (lifeline_->state != State::open) return;
@@ -83,18 +89,22 @@ class UcxWire final : public Wire {
     if (now - *failed_at_ > std::chrono::milliseconds(200)) state = State::broken;
   }
 
-  bool is_greeted() const { return flow_ != nullptr; }
+  bool is_authenticated() const { return flow_ != nullptr; }
   bool has_news() const {
     return flow_ != nullptr && (flow_->has_input() || lifeline_->state != State::open ||
                                 (watches_room_ && flow_->has_room()));
   }
+  // True once for each flush, whose end a sleeping call may await.
+  bool has_just_flushed() {
+    return awaits_flush_ && !flow_->is_flushing() && std::exchange(awaits_flush_, false);
+  }
 
-  // Moves the offers along, and notices the lifeline's end.
+  // Moves the offer along, and notices the lifeline's end.
   void tend() {
     std::array<char, 4096> buffer;
     const iovec room{buffer.data(), buffer.size()};
     const std::size_t bytes = lifeline_->read({&room, 1});
-    if (!connected_) {
+    if (dials_ && !connected_) {
       heard_.append(buffer.data(), bytes);
       take_offer();
     }
@@ -116,25 +126,25 @@ class UcxWire final : public Wire {
     UcxOffer theirs{};
     if (heard_.copy(reinterpret_cast<char*>(&theirs), sizeof theirs) < sizeof theirs) return;
     if (theirs.version != wire_version || theirs.address_bytes > UcxOffer::longest_address) {
-      lifeline_->state = State::closed;
+      lifeline_->state = State::invalid;
       return;
     }
     if (heard_.size() < sizeof theirs + theirs.address_bytes) return;
     connected_ = true;
     worker_.connect(*flow_, &heard_[sizeof theirs], theirs.flow);
     heard_ = {};
-    if (dials_) offer();
   }
 
   std::unique_ptr<Wire> lifeline_;
   bool dials_;
   UcxWorker& worker_;
   std::vector<UcxWire*>& all_;
-  UcxFlow* flow_ = nullptr;  // From the greeting on.
+  UcxFlow* flow_ = nullptr;  // From the end of the handshake on.
   std::string unsent_;
   std::string heard_;
   bool connected_ = false;
   bool watches_room_ = false;
+  bool awaits_flush_ = false;
   std::optional<Clock::time_point> failed_at_;
 };
 
@@ -159,17 +169,20 @@ class UcxCarrier final : public Carrier {
     return std::make_unique<UcxWire>(tcp_->dial(network, peer), true, worker_, wires_);
   }
 
-  void poll(std::vector<Wire*>& ready) override {
+  bool poll(std::vector<Wire*>& ready) override {
     std::vector<Wire*> lifelines;
     tcp_->poll(lifelines);
     for (const Wire* lifeline : lifelines) {
       auto* const wire = static_cast<UcxWire*>(lifeline->owner);
-      wire->is_greeted() ? wire->tend() : ready.push_back(wire);
+      wire->is_authenticated() ? wire->tend() : ready.push_back(wire);
     }
     worker_.progress();
+    bool flushed = false;
     for (UcxWire* wire : wires_) {
       if (wire->has_news()) ready.push_back(wire);
+      flushed |= wire->has_just_flushed();
     }
+    return flushed;
   }
 
   std::unique_ptr<Wire> accept() override {

@@ -129,24 +129,26 @@ std::size_t UcxFlow::write(std::span<const iovec> pieces) {
     static_cast<UcxFlow*>(self)->finish(request, status);
   };
   const ucp_request_param_t param = ucx_request(this, sent, 0);
-  written_since_flush_ = true;
+  written_ += outbox_.size();
   sending_ =
       is_pending(ucp_.tag_send_nbx(endpoint_, outbox_.data(), outbox_.size(), peer_id_, &param));
   return outbox_.size();
 }
 
-bool UcxFlow::has_delivered() {
-  if (endpoint_ == nullptr || failed_) return true;
-  if (sending_) return false;
-  if (!flushing_ && std::exchange(written_since_flush_, false)) {
+std::uint64_t UcxFlow::unacknowledged() {
+  if (closed_) return 0;
+  if (!flushing_ && !failed_) acknowledged_ = flushing_until_;
+  if (!flushing_ && !failed_ && acknowledged_ != written_) {
     const auto flushed = [](void* request, ucs_status_t status, void* self) {
       static_cast<UcxFlow*>(self)->flushing_ = false;
       static_cast<UcxFlow*>(self)->finish(request, status);
     };
     const ucp_request_param_t param = ucx_request(this, flushed, 0);
+    flushing_until_ = written_;
     flushing_ = is_pending(ucp_.ep_flush_nbx(endpoint_, &param));
+    if (!flushing_ && !failed_) acknowledged_ = written_;
   }
-  return !flushing_;
+  return written_ - acknowledged_;
 }
 
 void UcxFlow::close() {

@@ -29,13 +29,15 @@ class UcxFlow {
 
   std::size_t write(std::span<const iovec> pieces);
   std::size_t read(std::span<const iovec> pieces);
-  bool has_delivered();
+  // How many of the bytes written the peer has yet to confirm. It asks the peer to.
+  std::uint64_t unacknowledged();
   // Drops what is unsent. From then on, writes vanish.
   void close();
 
   bool has_failed() const { return failed_ && !closed_; }
   bool has_input() const { return !inbox_.empty() && inbox_.front().whole; }
   bool has_room() const { return closed_ || (endpoint_ != nullptr && !failed_ && !sending_); }
+  bool is_flushing() const { return flushing_; }
   bool has_requests() const { return requests_ != 0; }
   // Never, if the peer died in the middle of a message.
   bool is_idle() const;
@@ -61,7 +63,9 @@ class UcxFlow {
   bool closed_ = false;
   bool sending_ = false;
   bool flushing_ = false;
-  bool written_since_flush_ = false;
+  std::uint64_t written_ = 0;
+  std::uint64_t flushing_until_ = 0;
+  std::uint64_t acknowledged_ = 0;
   std::vector<std::byte> outbox_;
   std::deque<Message> inbox_;
   std::size_t taken_ = 0;  // Of the first.
