@@ -17,7 +17,7 @@ struct RunOptions {
   bool pin = true;
   bool keep_going = false;
   bool dry_run = false;
-  double grace_seconds = 3;
+  std::optional<double> grace_seconds;
   std::vector<std::string> command;
 };
 int run(const RunOptions& options);

@@ -60,14 +60,17 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
   command.add_flag_callback(
       "--no-pin", [&options] { options.pin = false; }, "Let every rank use every core");
   command.add_flag("--keep-going", options.keep_going, "Let the others run on when a rank fails");
-  command.add_option("--grace", options.grace_seconds, "Time between SIGTERM and SIGKILL (3)")
+  command
+      .add_option("--grace", options.grace_seconds,
+                  "Time for ranks to end before SIGKILL (3 after a failure, 30 after SIGTERM)")
       ->type_name("SECONDS");
   command.add_flag("--dry-run", options.dry_run, "Print each rank's CPUs, and start nothing");
   command.add_option("PROGRAM", "The program, followed by its own arguments");
   command.footer(
       "Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT\n"
       "and SHOAL_TOKEN. Only rank 0 reads standard input. The exit status is that of the first\n"
-      "rank to fail, or 128 plus the signal that ended it.\n\n"
+      "rank to fail, or 128 plus the signal that ended it. Signals are passed on to the ranks.\n"
+      "After Ctrl-C they may take their time, until a second Ctrl-C.\n\n"
       "Example: shoal run -n 4 --label ./train --epochs 3");
   return &command;
 }

@@ -23,16 +23,19 @@ Cpus cpus_in(hwloc_const_cpuset_t set) {
   return cpus;
 }
 
+// None where hwloc cannot read the topology, as in some sandboxes.
 std::vector<Node> usable_nodes() {
   hwloc_topology_t machine = nullptr;
-  checked(hwloc_topology_init(&machine), "start hwloc");
+  if (hwloc_topology_init(&machine) != 0) return {};
   const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(machine,
                                                                           hwloc_topology_destroy);
-  checked(hwloc_topology_load(machine), "find this machine's cores");
+  if (hwloc_topology_load(machine) != 0) return {};
   const std::unique_ptr<hwloc_bitmap_s, void (*)(hwloc_bitmap_t)> allowed(hwloc_bitmap_alloc(),
                                                                           hwloc_bitmap_free);
-  checked(hwloc_get_cpubind(machine, allowed.get(), HWLOC_CPUBIND_THREAD), "read the CPU affinity");
-  checked(hwloc_topology_restrict(machine, allowed.get(), 0), "apply the CPU affinity");
+  if (hwloc_get_cpubind(machine, allowed.get(), HWLOC_CPUBIND_THREAD) != 0 ||
+      hwloc_topology_restrict(machine, allowed.get(), 0) != 0) {
+    return {};
+  }
 
   std::vector<Node> nodes;
   const int depth = hwloc_get_type_or_below_depth(machine, HWLOC_OBJ_CORE);
@@ -86,12 +89,18 @@ std::vector<std::size_t> ranks_on(const std::vector<Node>& nodes, std::size_t ra
 
 }  // namespace
 
-int usable_cores() { return static_cast<int>(cores_of(usable_nodes()).size()); }
+int usable_cores() {
+  const std::size_t cores = cores_of(usable_nodes()).size();
+  if (cores != 0) return static_cast<int>(cores);
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+}
 
 std::vector<Cpus> place_ranks(int ranks) {
   const auto count = static_cast<std::size_t>(ranks);
   const std::vector<Node> nodes = usable_nodes();
   const std::vector<Cpus> cores = cores_of(nodes);
+  if (cores.empty()) return std::vector<Cpus>(count);
   std::vector<Cpus> shares;
   if (count >= cores.size()) {
     deal(cores, count, shares);
@@ -107,6 +116,7 @@ std::vector<Cpus> place_ranks(int ranks) {
 }
 
 void pin_to(const Cpus& cpus) {
+  if (cpus.empty()) return;
   std::vector<cpu_set_t> mask(cpus.back() / CPU_SETSIZE + 1);
   const std::size_t bytes = mask.size() * sizeof(cpu_set_t);
   for (const int cpu : cpus) CPU_SET_S(cpu, bytes, mask.data());

@@ -12,10 +12,11 @@ using Cpus = std::vector<int>;
 int usable_cores();
 
 // Shares out the usable cores, whole and in order, so that neighbouring ranks are close. No rank
-// holds a part of two NUMA nodes. With more ranks than cores, each rank gets one core.
+// holds a part of two NUMA nodes. With more ranks than cores, each rank gets one core. The
+// shares are empty if the cores are unknown.
 std::vector<Cpus> place_ranks(int ranks);
 
-// Binds the calling thread, or warns that it cannot.
+// Binds the calling thread, or warns that it cannot. An empty share binds nothing.
 void pin_to(const Cpus& cpus);
 
 }  // namespace shoal::cli

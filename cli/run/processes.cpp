@@ -3,9 +3,11 @@
 #include <dirent.h>
 
 #include <cstdlib>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "run/descriptor.hpp"
@@ -55,6 +57,17 @@ std::vector<pid_t> descendants() {
     found.insert(found.end(), more.begin(), more.end());
   }
   return found;
+}
+
+bool ignores(pid_t pid, int signal) {
+  if (!proc_is_ours()) return false;
+  std::ifstream status(fmt::format("/proc/{}/status", pid));
+  for (std::string line; std::getline(status, line);) {
+    constexpr std::string_view field = "SigIgn:";
+    if (line.starts_with(field))
+      return (std::strtoull(&line[field.size()], nullptr, 16) >> (signal - 1) & 1) != 0;
+  }
+  return false;
 }
 
 bool is_ending(pid_t pid) {

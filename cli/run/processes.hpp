@@ -11,6 +11,8 @@ namespace shoal::cli {
 // The caller's children, their children and so on.
 std::vector<pid_t> descendants();
 
+bool ignores(pid_t pid, int signal);
+
 // Whether the kernel has begun to end the process. Its peers can notice that long before its
 // parent is told, which waits for its memory to be freed or its core to be dumped.
 bool is_ending(pid_t pid);

@@ -8,23 +8,12 @@
 #include "run/descriptor.hpp"
 #include "run/failures.hpp"
 #include "run/placement.hpp"
+#include "run/signals.hpp"
 #include "run/supervisor.hpp"
 #include "words.hpp"
 
 namespace shoal::cli {
 namespace {
-
-sigset_t handled_signals() {
-  sigset_t set;
-  sigemptyset(&set);
-  for (const int signal : {SIGINT, SIGTERM, SIGQUIT, SIGCHLD, SIGPIPE, kill_job_signal()}) {
-    sigaddset(&set, signal);
-  }
-  struct sigaction on_hangup {};
-  sigaction(SIGHUP, nullptr, &on_hangup);
-  if (on_hangup.sa_handler != SIG_IGN) sigaddset(&set, SIGHUP);  // As it is under nohup.
-  return set;
-}
 
 // Otherwise a closed standard stream's number would go to one of the launcher's own descriptors.
 void open_standard_streams() {
@@ -37,11 +26,10 @@ int wait_for(pid_t supervisor, const sigset_t& handled) {
   int interrupt = 0;
   int status = 0;
   while (waitpid(supervisor, &status, WNOHANG) == 0) {
-    const int signal = sigwaitinfo(&handled, nullptr);
-    if (signal < 0 || signal == SIGCHLD || signal == SIGPIPE) continue;
-    // A second Ctrl-C skips the grace period.
-    kill(supervisor, signal == SIGINT && interrupt != 0 ? kill_job_signal() : signal);
-    if (interrupt == 0) interrupt = signal;
+    siginfo_t info{};
+    if (sigwaitinfo(&handled, &info) < 0) continue;
+    relay(supervisor, info);
+    if (interrupt == 0 && stops_job(info.si_signo)) interrupt = info.si_signo;
   }
   if (WIFEXITED(status)) return WEXITSTATUS(status);
   if (interrupt != 0) return 128 + interrupt;
@@ -53,15 +41,16 @@ int wait_for(pid_t supervisor, const sigset_t& handled) {
 }  // namespace
 
 int run(const RunOptions& options) {
-  if (!(options.grace_seconds >= 0) || std::isinf(options.grace_seconds)) {
-    refuse("--grace: {} is not a time to wait. Give seconds, as 0 or 2.5.", options.grace_seconds);
+  if (const double grace = options.grace_seconds.value_or(0); !(grace >= 0) || std::isinf(grace)) {
+    refuse("--grace: {} is not a time to wait. Give seconds, as 0 or 2.5.", grace);
   }
   Launch launch{options, {}, handled_signals(), {}};
   if (options.pin) launch.cpus = place_ranks(options.ranks);
   if (options.dry_run) {
     for (int rank = 0; rank < options.ranks; ++rank) {
+      const bool pinned = options.pin && !launch.cpus[rank].empty();
       fmt::print("rank {}: {}\n", rank,
-                 options.pin ? "CPUs " + as_runs(launch.cpus[rank]) : "not pinned");
+                 pinned ? "CPUs " + as_runs(launch.cpus[rank]) : "not pinned");
     }
     return 0;
   }
@@ -76,6 +65,7 @@ int run(const RunOptions& options) {
 
   die_with(launcher, kill_job_signal());
   try {
+    rename_supervisor();
     _exit(supervise(launch));
   } catch (const std::exception& error) {
     _exit(report(error));

@@ -18,6 +18,7 @@
 #include "run/failures.hpp"
 #include "run/labeller.hpp"
 #include "run/processes.hpp"
+#include "run/signals.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -25,6 +26,11 @@ namespace {
 // After a failure the other ranks get this long to print their own errors, one of which may be the
 // cause.
 constexpr double settle_seconds = 0.5;
+// Unless --grace says otherwise. A rank may answer a signal by saving its work, which takes longer.
+constexpr double failure_grace_seconds = 3;
+constexpr double signal_grace_seconds = 30;
+// Only a child's end wakes the supervisor, so it looks for that of other descendants.
+constexpr double descendant_poll_seconds = 0.1;
 // SIGKILL is repeated for processes that were being forked, but not for ever: some cannot be
 // killed.
 constexpr double kill_interval_seconds = 0.05;
@@ -59,12 +65,15 @@ class Supervisor {
   template <class Condition>
   bool wait_until(Condition done, double seconds = INFINITY);
   void read_signals();
+  void pass_on(SignalMatcher::Request request);
   void reap(pid_t pid);
   void reap_unwatched();
   void record_failure(const Rank& rank, pid_t pid, int wait_status);
 
+  double grace(double usual) const { return options_.grace_seconds.value_or(usual); }
+  void let_ranks_save();
   void stop_job();
-  void signal_job(int signal) const;
+  void signal_job(int signal, bool skip_own_group = false) const;
 
   const Launch& launch_;
   const RunOptions& options_;
@@ -77,8 +86,11 @@ class Supervisor {
   std::map<pid_t, Rank> running_;
   bool childless_ = false;
   std::vector<Failure> failures_;
-  int interrupt_ = 0;
-  int ctrl_cs_ = 0;
+  SignalMatcher matcher_;
+  int interrupt_ = 0;    // The first signal that asked the job to end.
+  int stop_signal_ = 0;  // The last such signal that the ranks have been given.
+  double saving_until_ = 0;
+  double kill_at_ = INFINITY;
   bool hurry_ = false;
   bool stopping_ = false;
   std::size_t stopped_ranks_ = 0;
@@ -114,19 +126,24 @@ void Supervisor::run() {
   const auto over = [&] { return running_.empty() || interrupt_ != 0; };
   wait_until([&] { return over() || (!failures_.empty() && !options_.keep_going); });
   // The peer that they lost may still be on its way out.
-  wait_until([&] { return over() || !first_of(failures_).bystander; }, options_.grace_seconds);
-  wait_until(over, settle_seconds);
+  wait_until([&] { return over() || !first_of(failures_).bystander; },
+             grace(failure_grace_seconds));
+  // A rank that exits once it has saved must not cut the others' saving short.
+  wait_until(over, std::max(settle_seconds, saving_until_ - now()));
+  if (interrupt_ != 0) let_ranks_save();
   if (interrupt_ != 0 || !failures_.empty()) stop_job();
 }
 
 int Supervisor::finish() {
   // A stalled reader can block what follows, which must not make the launcher unstoppable.
   if (interrupt_ != 0) {
+    sigset_t timer;
+    sigemptyset(&timer);
+    sigaddset(&timer, SIGALRM);
+    pthread_sigmask(SIG_UNBLOCK, &timer, nullptr);
     alarm(last_output_seconds);
   } else {
-    sigset_t deadly = launch_.handled;
-    sigdelset(&deadly, SIGPIPE);
-    pthread_sigmask(SIG_UNBLOCK, &deadly, nullptr);
+    unblock_stop_signals(launch_.handled);
   }
   labeller_.reset();
 
@@ -200,7 +217,8 @@ bool Supervisor::wait_until(Condition done, double seconds) {
     if (left <= 0) return false;
     // epoll lists ranks in the order in which they ended, which neither wait nor SIGCHLD does.
     epoll_event event{};
-    const int timeout = static_cast<int>(std::ceil(std::min(left, 3600.0) * 1000));
+    const double pause = std::clamp(std::min(left, matcher_.next_time() - now()), 0.0, 3600.0);
+    const int timeout = static_cast<int>(std::ceil(pause * 1000));
     const bool ready = epoll_wait(events_.get(), &event, 1, timeout) == 1;
     // Signals come first: a rank that Ctrl-C reached directly has not failed.
     read_signals();
@@ -212,13 +230,40 @@ bool Supervisor::wait_until(Condition done, double seconds) {
 
 void Supervisor::read_signals() {
   for (signalfd_siginfo info{}; read(signals_.get(), &info, sizeof info) > 0;) {
-    const auto signal = static_cast<int>(info.ssi_signo);
+    auto signal = static_cast<int>(info.ssi_signo);
     if (signal == SIGCHLD || signal == SIGPIPE) continue;
+    if (signal == kill_job_signal()) {
+      hurry_ = true;
+    } else if (signal = matcher_.add(info, now()); !stops_job(signal)) {
+      saving_until_ = now() + grace(signal_grace_seconds);
+      continue;
+    }
     if (interrupt_ == 0) interrupt_ = signal;
-    // The launcher counts Ctrl-Cs too, but two merge if it has not run in between.
-    const bool typed_again = signal == SIGINT && info.ssi_code == SI_KERNEL && ++ctrl_cs_ > 1;
-    if (signal == kill_job_signal() || typed_again) hurry_ = true;
   }
+  for (const SignalMatcher::Request request : matcher_.take(now())) pass_on(request);
+}
+
+void Supervisor::pass_on(SignalMatcher::Request request) {
+  if (!stops_job(request.signal)) {
+    // Not to their children, most of which such a signal would kill.
+    for (const auto& [pid, rank] : running_) {
+      if (!request.reached_group || getpgid(pid) != getpgrp()) kill(pid, request.signal);
+    }
+    return;
+  }
+  if (request.signal == SIGINT && (stop_signal_ != 0 || stopping_)) {
+    hurry_ = true;
+    return;
+  }
+  // A script's background jobs begin with SIGINT and SIGQUIT ignored, and most leave it so.
+  const auto is_deaf = [&](const auto& entry) { return ignores(entry.first, request.signal); };
+  if (ignores(getpid(), request.signal) && std::all_of(running_.begin(), running_.end(), is_deaf))
+    request = {SIGTERM, false};
+  stop_signal_ = request.signal;
+  signal_job(request.signal, request.reached_group);
+  signal_job(SIGCONT);  // A stopped process would never see the signal.
+  const double usual = request.signal == SIGINT ? INFINITY : signal_grace_seconds;
+  kill_at_ = std::min(kill_at_, now() + grace(usual));
 }
 
 void Supervisor::reap(pid_t pid) {
@@ -255,14 +300,31 @@ void Supervisor::record_failure(const Rank& rank, pid_t pid, int wait_status) {
   }
 }
 
+// A rank that is a script may be gone at once, while the program that it ran is saving.
+void Supervisor::let_ranks_save() {
+  wait_until([&] { return stop_signal_ != 0 || hurry_; });
+  const auto are_ending = [&] {
+    if (!running_.empty()) return true;
+    kill_at_ = std::min(kill_at_, now() + grace(signal_grace_seconds));
+    const std::vector<pid_t> rest = descendants();
+    return !childless_ && std::any_of(rest.begin(), rest.end(),
+                                      [&](pid_t pid) { return !ignores(pid, stop_signal_); });
+  };
+  while (!hurry_ && are_ending()) {
+    wait_until([&] { return hurry_ || childless_; },
+               std::min(descendant_poll_seconds, kill_at_ - now()));
+    hurry_ = hurry_ || now() >= kill_at_;
+  }
+}
+
 void Supervisor::stop_job() {
   stopping_ = true;
   stopped_ranks_ = running_.size();
   reap_unwatched();
   if (!hurry_) {
-    signal_job(SIGTERM);
-    signal_job(SIGCONT);  // A stopped process would never see the SIGTERM.
-    wait_until([&] { return childless_ || hurry_; }, options_.grace_seconds);
+    if (stop_signal_ != SIGTERM) signal_job(SIGTERM);
+    signal_job(SIGCONT);
+    wait_until([&] { return childless_ || hurry_; }, grace(failure_grace_seconds));
   }
   for (const double limit = now() + kill_limit_seconds; !childless_ && now() < limit;) {
     signal_job(SIGKILL);
@@ -270,13 +332,16 @@ void Supervisor::stop_job() {
   }
 }
 
-void Supervisor::signal_job(int signal) const {
+void Supervisor::signal_job(int signal, bool skip_own_group) const {
   // Listed first, while the tree holds still. Parents are signalled before their children, so that
   // a script does not go on to its next command.
   const std::vector<pid_t> all = descendants();
-  for (const auto& [pid, rank] : running_) kill(pid, signal);
+  const auto send = [&](pid_t pid) {
+    if (!skip_own_group || getpgid(pid) != getpgrp()) kill(pid, signal);
+  };
+  for (const auto& [pid, rank] : running_) send(pid);
   for (const pid_t pid : all) {
-    if (!running_.contains(pid)) kill(pid, signal);
+    if (!running_.contains(pid)) send(pid);
   }
 }
 

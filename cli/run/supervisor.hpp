@@ -14,9 +14,6 @@
 
 namespace shoal::cli {
 
-// Asks the supervisor to kill the job with no grace period.
-inline int kill_job_signal() { return SIGRTMIN; }
-
 struct Launch {
   const RunOptions& options;
   std::vector<Cpus> cpus;  // For each rank; empty if they are not pinned.

@@ -37,14 +37,21 @@ SHOAL_API Communicator init_from_rank_table(const std::filesystem::path& file, i
 class SHOAL_API Store {
  public:
   virtual ~Store() = default;
+  /// Replaces any earlier value.
   virtual void set(const std::string& key, const std::string& value) = 0;
   /// Blocks until the key has been set, or throws.
   virtual std::string get(const std::string& key) = 0;
+  /// False if `get` would block. A store that answers this lets a rank that waits for rank 0 obey
+  /// the start's timeout, and be interrupted. Otherwise that is up to `get`.
+  virtual bool is_set(const std::string& /*key*/) { return true; }
+  /// The name or address of the store's server, if it has one. The job then uses that network.
+  virtual std::string server_host() { return {}; }
 };
 /// Jobs that share a store at the same time need different names or ids.
 SHOAL_API Communicator init(Store& store, int rank, int size, const Options& options = {});
 
-/// A framework's all-gather: fills `all` with every rank's `own`, in rank order.
+/// A framework's all-gather: fills `all` with every rank's `own`, in rank order. It is called
+/// once, or twice if the job spans hosts.
 using AllGather = std::function<void(std::span<const std::byte> own, std::span<std::byte> all)>;
 SHOAL_API Communicator init(const AllGather& all_gather, int rank, int size,
                             const Options& options = {});

@@ -137,6 +137,27 @@ Descriptor listen_at(const Endpoint& endpoint) {
   return socket;
 }
 
+Descriptor reserve_port(const Endpoint& endpoint) {
+  Descriptor socket = make_socket(endpoint);
+  return socket && at(bind, socket, endpoint) ? std::move(socket) : Descriptor();
+}
+
+bool start_listening(const Descriptor& reserved) {
+  // Not before, or another socket with this option could be bound to the same port.
+  set(reserved, SOL_SOCKET, SO_REUSEADDR, 1);
+  return listen(reserved.get(), SOMAXCONN) == 0;
+}
+
+bool is_local_address(const Endpoint& endpoint) {
+  return static_cast<bool>(reserve_port(endpoint.with_port(0)));
+}
+
+std::optional<Endpoint> source_address_for(const Endpoint& destination) {
+  const Descriptor probe(socket(destination.is_v4() ? AF_INET : AF_INET6, SOCK_DGRAM | flags, 0));
+  if (!probe || !at(connect, probe, destination.with_port(1))) return std::nullopt;
+  return Endpoint::local_end(probe).with_port(0);
+}
+
 Descriptor start_connecting(const Endpoint& to, const Endpoint& from) {
   Descriptor socket = make_socket(to);
   if (!socket) return {};

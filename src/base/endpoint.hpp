@@ -39,6 +39,13 @@ struct Endpoint {
 
 // Port 0 takes a free one. Any address means those of both families.
 Descriptor listen_at(const Endpoint& endpoint);
+// Holds a port, and refuses connections until `start_listening`. None if it cannot be had.
+Descriptor reserve_port(const Endpoint& endpoint);
+bool start_listening(const Descriptor& reserved);
+// Whether a socket can be bound to the address.
+bool is_local_address(const Endpoint& endpoint);
+// Asks the routing table, and sends nothing. Nothing if there is no route.
+std::optional<Endpoint> source_address_for(const Endpoint& destination);
 // The socket becomes writable once connected, and is none if that has already failed (see errno).
 Descriptor start_connecting(const Endpoint& to, const Endpoint& from = {});
 // None if nobody is waiting.

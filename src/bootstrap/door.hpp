@@ -1,17 +1,28 @@
-// Root info cannot know where its ranks will be, so it comes with a TCP listener. That waits in the
-// process which made it, until a rank of that process takes it to the meeting.
+// Root info cannot know where its ranks will be, so it comes with TCP ports. They are reserved in
+// the process which made it, and nothing listens there until a rank of that process joins the job.
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "base/descriptor.hpp"
+#include "base/endpoint.hpp"
 #include "base/settings.hpp"
 #include "shoal/init.hpp"
 
 namespace shoal::detail {
 
+// Sockets that are bound but may not listen yet: one on the network of the first of `hints` that
+// leads to one, or else one at each address that the settings allow. None if the job cannot span
+// hosts.
+std::vector<Descriptor> reserve_door(const Settings& settings,
+                                     const std::vector<std::string>& hints);
+std::vector<Endpoint> addresses_of(const std::vector<Descriptor>& door);
+// Returns those that listen.
+std::vector<Descriptor> open_reserved(std::vector<Descriptor> door);
+
 RootInfo make_token_with_door(const Settings& settings);
 // None if this process did not make the token, or a rank has taken the door already.
-Descriptor take_door(const std::string& secret);
+std::vector<Descriptor> take_door(const std::string& secret);
 
 }  // namespace shoal::detail

@@ -1,14 +1,11 @@
 #include "bootstrap/host.hpp"
 
-#include <sys/socket.h>
-
 #include <algorithm>
-#include <list>
 #include <set>
 
 #include "base/fail.hpp"
 #include "base/names.hpp"
-#include "base/process.hpp"
+#include "bootstrap/acceptor.hpp"
 #include "bootstrap/interfaces.hpp"
 
 namespace shoal::detail {
@@ -17,69 +14,77 @@ namespace {
 using namespace std::chrono_literals;
 using Kind = Packet::Kind;
 
-// Beyond these, the oldest that has said nothing is dropped. A true rank then comes again.
-constexpr std::size_t most_strangers = 32;
 // How long the host of a failed start stays to tell latecomers, who would otherwise wait in vain.
 constexpr auto lingering = 1s;
 constexpr auto knocking_period = 500ms;
+// How long a rank has to come after somebody else has claimed it with the wrong secret.
+constexpr auto time_after_denial = 5s;
+
+std::string ranks_named(const std::vector<int>& ranks) {
+  return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", ranges_of(ranks));
+}
 
 class Host {
  public:
-  Host(const Meeting& meeting, const std::string& token, Socket listener,
+  Host(const Meeting& meeting, const Credentials& credentials, Socket listener,
        Clock::time_point deadline)
       : meeting_(meeting),
-        token_(token),
-        listener_(std::move(listener)),
+        credentials_(credentials),
+        acceptor_(credentials, std::move(listener), meeting.size),
         deadline_(deadline),
         expected_(meeting.size),
         has_come_(meeting.size),
-        is_ready_(meeting.size) {
-    fill_random(std::as_writable_bytes(std::span(nonce_)));
-  }
-
-  // Forked processes may hold copies of the door.
-  ~Host() { close_door(); }
+        is_ready_(meeting.size) {}
 
   std::vector<Descriptor> gather() {
     try {
-      if (meeting_.open_door) door_ = meeting_.open_door();
       job_file_ = meeting_.make_job_file();
       has_come_[meeting_.rank] = true;
       admit(meeting_.rank, meeting_.enter(job_file_.duplicate()));
       serve_until_all_are_ready();
-      const auto outsider = std::find_if(guests_.begin(), guests_.end(),
-                                         [](const Guest& each) { return each.socket.is_remote(); });
-      if (outsider != guests_.end()) {
-        collect_cards(outsider->socket.own_address());
+      if (const std::vector<Endpoint> addresses = addresses_reached(); !addresses.empty()) {
+        const Nonce salt = make_nonce();
+        key_ = derive_job_key(credentials_.secret(true), salt);
+        collect_cards(most_reachable(addresses).with_port(0), salt);
       } else if (meeting_.needs_cards) {
-        collect_cards(Endpoint::loopback());
+        key_ = make_nonce();
+        collect_cards(Endpoint::loopback(), {});
       }
     } catch (const Error& error) {
       turn_everybody_away(error);
       throw;
+    } catch (...) {
+      for (const Guest& guest : guests_)
+        guest.socket.send(interruption_of(meeting_.rank), Clock::now());
+      throw;
     }
     // First, so that a rank which goes on to start another job with this token does not find us.
-    listener_.reset();
-    close_door();
+    acceptor_.close();
     for (const Guest& guest : guests_) start(guest);
-    if (!cards_.empty()) meeting_.read_cards(cards_);
+    if (!cards_.empty()) meeting_.read_cards(cards_, key_);
     return std::move(files_);
   }
 
  private:
+  // The packet that the host needs from every guest, before it goes on.
+  enum class Stage : std::uint8_t { ready, probe, card };
+
   struct Guest {
     Socket socket;
     int rank;
   };
-
-  void close_door() {
-    if (door_) shutdown(door_.get(), SHUT_RDWR);
-    door_ = {};
-  }
+  struct Rival {
+    Socket socket;
+    ClientHandshake handshake;
+  };
 
   void serve_until_all_are_ready() {
     while (ready_count_ < meeting_.size) {
       if (Clock::now() >= deadline_) time_out(fmt::format("{:g}", meeting_.timeout.count()));
+      if (stage_ == Stage::ready) {
+        if (meeting_.open_door) acceptor_.add_listeners(meeting_.open_door());
+        check_denials();
+      }
       look_for_rival();
       serve();
     }
@@ -88,88 +93,105 @@ class Host {
   // If the guests are sent to another address, a second rank 0 may be waiting there. The address
   // may also be translated into ours, and then the nonce shows that the visitor is ourselves.
   void look_for_rival() {
-    if (rival_) {
-      const auto [closed, packet, files] = rival_->receive();
-      if (packet && packet->kind == Kind::refusal) throw Error(packet->code, packet->text);
-      if (closed) rival_.reset();
-    }
+    if (rival_) hear_rival();
     if (Clock::now() < next_knock_) return;
     if (!named_door_ && meeting_.may_be_here) named_door_ = meeting_.find_door();
-    const auto is_ours = [](const Endpoint& each) {
-      return each.is_loopback() || is_own_address(each);
-    };
-    if (!rival_ && named_door_ && std::none_of(named_door_->begin(), named_door_->end(), is_ours)) {
-      rival_ = Socket::dial(*named_door_, /*route_is_optional=*/true, 100ms);
-      const Packet claim{.kind = Kind::rival,
-                         .rank = meeting_.rank,
-                         .size = meeting_.size,
-                         .text = nonce_ + token_};
-      if (rival_) rival_->send(claim, deadline_);
+    if (!rival_ && named_door_ &&
+        std::none_of(named_door_->begin(), named_door_->end(), is_in_this_host)) {
+      if (auto socket = Socket::dial(*named_door_, /*route_is_optional=*/true, 100ms)) {
+        const Packet claim{.kind = Kind::rival, .rank = meeting_.rank, .size = meeting_.size};
+        rival_.emplace(Rival{std::move(*socket), {credentials_, /*remote=*/true, claim}});
+        own_claims_.insert(rival_->handshake.hello().text);
+        rival_->socket.send(rival_->handshake.hello(), deadline_);
+      }
     }
     next_knock_ = deadline_after(knocking_period);
   }
 
-  bool is_of_this_job(const Packet& first) const {
-    if (first.kind == Kind::hello) return first.text == token_;
-    return first.kind == Kind::rival && first.text.size() == nonce_.size() + token_.size() &&
-           first.text.ends_with(token_) && !first.text.starts_with(nonce_);
+  void hear_rival() {
+    auto& [socket, handshake] = *rival_;
+    const auto [closed, packet, files] = socket.receive();
+    if (closed) return rival_.reset();
+    if (!packet) return;
+    if (handshake.state() == HandshakeState::accepted && packet->kind == Kind::refusal)
+      throw Error(packet->code, packet->text);
+    if (const auto reply = handshake.answer(*packet)) socket.send(*reply, deadline_);
   }
 
-  void collect_cards(Endpoint proven) {
-    const std::string text(reinterpret_cast<const char*>(&proven), sizeof proven);
-    for (const Guest& guest : guests_)
-      guest.socket.send({.kind = Kind::card_wanted, .text = text}, deadline_);
+  // The distinct addresses of this host at which remote guests have arrived.
+  std::vector<Endpoint> addresses_reached() const {
+    std::vector<Endpoint> addresses;
+    for (const Guest& guest : guests_) {
+      if (!guest.socket.is_remote()) continue;
+      const Endpoint address = guest.socket.own_address();
+      if (std::find(addresses.begin(), addresses.end(), address) == addresses.end())
+        addresses.push_back(address);
+    }
+    const auto is_loopback = [](const Endpoint& each) { return each.is_loopback(); };
+    if (!std::all_of(addresses.begin(), addresses.end(), is_loopback))
+      std::erase_if(addresses, is_loopback);
+    return addresses;
+  }
+
+  // A guest may have come by a network that the others are not on, so all try each address.
+  Endpoint most_reachable(const std::vector<Endpoint>& addresses) {
+    if (addresses.size() == 1) return addresses.front();
+    stage_ = Stage::probe;
+    votes_.resize(std::min(addresses.size(), Packet::longest_text / sizeof(Endpoint)));
+    std::string text;
+    for (std::size_t i = 0; i < votes_.size(); ++i) text += bytes_in(addresses[i]);
+    for (const Guest& guest : guests_) {
+      if (guest.socket.is_remote()) ask(guest, {.kind = Kind::probe, .text = text});
+    }
+    serve_until_all_are_ready();
+    return addresses[std::max_element(votes_.begin(), votes_.end()) - votes_.begin()];
+  }
+
+  void collect_cards(const Endpoint& proven, const Nonce& salt) {
+    stage_ = Stage::card;
+    for (const Guest& guest : guests_) {
+      const CardRequest request{proven, guest.socket.is_remote() ? salt : key_};
+      ask(guest, {.kind = Kind::card_wanted, .text = std::string(bytes_in(request))});
+    }
     cards_.resize(meeting_.size);
     cards_[meeting_.rank] = meeting_.make_card(proven, true);
-    ready_count_ = 1;
-    for (const Guest& guest : guests_) is_ready_[guest.rank] = false;
     serve_until_all_are_ready();
   }
 
+  void ask(const Guest& guest, const Packet& question) {
+    is_ready_[guest.rank] = false;
+    --ready_count_;
+    guest.socket.send(question, deadline_);
+  }
+
   void serve() {
-    std::vector<pollfd> sockets{listener_->readable(), {door_.get(), POLLIN, 0}};
+    std::vector<pollfd> sockets;
+    acceptor_.watch(sockets);
+    const std::size_t first_guest = sockets.size();
     for (const Guest& guest : guests_) sockets.push_back(guest.socket.readable());
-    for (const Socket& stranger : strangers_) sockets.push_back(stranger.readable());
-    if (rival_) sockets.push_back(rival_->readable());
+    if (rival_) sockets.push_back(rival_->socket.readable());
     wait_for_any(sockets, std::min(deadline_, next_knock_));
-    auto polled = sockets.begin() + 2;
-    for (const Guest& guest : guests_) {
-      if ((polled++)->revents != 0) hear(guest);
+    const std::size_t guests_polled = guests_.size();
+    // All are listed before any is checked, so that all hear of a refusal.
+    std::vector<Packet> hellos;
+    for (auto& [socket, hello] : acceptor_.serve(std::span(sockets).first(first_guest))) {
+      if (hello.kind == Kind::rival && own_claims_.contains(hello.text)) continue;
+      ++arrivals_;
+      expected_ = std::max(expected_, hello.size);
+      if (refusal_) {
+        socket.send(*refusal_, deadline_);
+      } else {
+        guests_.push_back({std::move(socket), hello.rank});
+        hellos.push_back(std::move(hello));
+      }
     }
-    for (auto stranger = strangers_.begin(); stranger != strangers_.end();) {
-      const auto current = stranger++;
-      if ((polled++)->revents != 0) examine(current);
+    for (std::size_t i = 0; i < guests_polled; ++i) {
+      if (sockets[first_guest + i].revents != 0) hear(guests_[i]);
     }
-    if (auto socket = listener_->accept(); socket && socket->peer_is_this_user()) {
-      strangers_.push_back(std::move(*socket));
-    }
-    if (auto socket = (sockets[1].revents & POLLIN) != 0 ? Socket::answer(door_) : std::nullopt) {
-      strangers_.push_back(std::move(*socket));
-    }
-    // A door that an earlier job has shut.
-    if ((sockets[1].revents & POLLHUP) != 0) door_ = {};
-    while (strangers_.size() > most_strangers) strangers_.pop_front();
+    for (std::size_t i = 0; i < hellos.size(); ++i) welcome(guests_[guests_polled + i], hellos[i]);
   }
 
-  void examine(std::list<Socket>::iterator stranger) {
-    auto [closed, hello, files] = stranger->receive();
-    if (!closed && !hello) return;
-    Socket socket = std::move(*stranger);
-    strangers_.erase(stranger);
-    if (closed || !is_of_this_job(*hello)) return;
-    ++arrivals_;
-    if (!door_ && !files.empty()) door_ = std::move(files.front());
-    expected_ = std::max(expected_, hello->size);
-    if (refusal_) return static_cast<void>(socket.send(*refusal_, deadline_));
-    guests_.push_back({std::move(socket), hello->rank});
-    check(*hello);
-    has_come_[hello->rank] = true;
-    guests_.back().socket.send(
-        {.kind = Kind::welcome, .rank = meeting_.rank, .size = meeting_.size}, deadline_,
-        {&job_file_, guests_.back().socket.is_remote() ? 0U : 1U});
-  }
-
-  void check(const Packet& hello) const {
+  void welcome(const Guest& guest, const Packet& hello) {
     if (hello.version != wire_version) {
       fail(ErrorCode::mismatch,
            "init: rank {} speaks protocol {}, but rank {} speaks {}. Every rank needs the same "
@@ -186,6 +208,9 @@ class Host {
            "of its own, and each job a token of its own.",
            hello.rank);
     }
+    has_come_[hello.rank] = true;
+    guest.socket.send({.kind = Kind::welcome, .rank = meeting_.rank, .size = meeting_.size},
+                      deadline_, {&job_file_, guest.socket.is_remote() ? 0U : 1U});
   }
 
   void hear(const Guest& guest) {
@@ -195,13 +220,20 @@ class Host {
            guest.rank);
     if (!packet) return;
     if (packet->kind == Kind::give_up) time_out(packet->text);
+    if (packet->kind == Kind::refusal) throw Error(packet->code, packet->text);
+    if (packet->kind == Kind::listeners) return acceptor_.add_listeners(std::move(files));
     if (is_ready_[guest.rank]) return;
-    if (packet->kind == Kind::ready && cards_.empty() &&
+    const std::string& text = packet->text;
+    if (stage_ == Stage::ready && packet->kind == Kind::ready &&
         files.size() == (guest.socket.is_remote() ? 0 : 1)) {
       admit(guest.rank, files.empty() ? Descriptor() : std::move(files.front()));
-    } else if (packet->kind == Kind::card && !cards_.empty() &&
-               packet->text.size() == cards_[meeting_.rank].size()) {
-      cards_[guest.rank] = packet->text;
+    } else if (stage_ == Stage::probe && packet->kind == Kind::probe &&
+               text.size() == votes_.size()) {
+      for (std::size_t i = 0; i < text.size(); ++i) votes_[i] += text[i] == '1' ? 1 : 0;
+      admit(guest.rank, {});
+    } else if (stage_ == Stage::card && packet->kind == Kind::card &&
+               text.size() == cards_[meeting_.rank].size()) {
+      cards_[guest.rank] = text;
       admit(guest.rank, {});
     }
   }
@@ -229,15 +261,42 @@ class Host {
     guest.socket.send({.kind = Kind::start}, deadline);
   }
 
+  // Empty unless a rank that is still missing was claimed with the wrong secret.
+  std::string denials(std::vector<int>& ranks) const {
+    for (const auto& [rank, time] : acceptor_.denied_ranks()) {
+      if (!has_come_[rank]) ranks.push_back(rank);
+    }
+    if (ranks.empty()) return "";
+    if (!acceptor_.secret_problem().empty()) return acceptor_.secret_problem();
+    return fmt::format("init: {} and rank {} do not have the same secret. {}", ranks_named(ranks),
+                       meeting_.rank, how_to_share_the_secret());
+  }
+
+  // A denied claim is unproven, so it ends the start only if it explains every missing rank.
+  void check_denials() const {
+    int denied = 0;
+    for (const auto& [rank, time] : acceptor_.denied_ranks()) {
+      if (!has_come_[rank] && Clock::now() >= time + time_after_denial) ++denied;
+    }
+    if (denied == 0 || ready_count_ + denied < meeting_.size) return;
+    std::vector<int> ranks;
+    throw Error(ErrorCode::mismatch, denials(ranks));
+  }
+
   [[noreturn]] void time_out(const std::string& seconds) const {
     std::vector<int> missing;
     for (int rank = 0; rank < meeting_.size; ++rank) {
       if (!is_ready_[rank]) missing.push_back(rank);
     }
+    std::vector<int> denied;
+    const std::string cause = denials(denied);
+    const std::string addresses = acceptor_.addresses();
     fail(ErrorCode::timeout,
-         "init: timed out after {} s: {} {} of {} never joined. Every rank needs the same token, "
-         "and a way to this host.",
-         seconds, missing.size() == 1 ? "rank" : "ranks", ranges_of(missing), meeting_.size);
+         "init: timed out after {} s: {} of {} never joined. Every rank needs the same token and "
+         "address, and a way to this host{}.{}",
+         seconds, ranks_named(missing), meeting_.size,
+         addresses.empty() ? "" : ", which listens at " + addresses,
+         cause.empty() ? "" : "\n" + cause);
   }
 
   void turn_everybody_away(const Error& error) {
@@ -256,13 +315,14 @@ class Host {
   }
 
   const Meeting& meeting_;
-  const std::string& token_;
-  std::optional<Socket> listener_;
+  const Credentials& credentials_;
+  Acceptor acceptor_;
   Clock::time_point deadline_;
-  Descriptor door_;
+  Stage stage_ = Stage::ready;
   Descriptor job_file_;
+  Mac key_{};
+  std::vector<int> votes_;
   std::vector<std::string> cards_;
-  std::list<Socket> strangers_;
   std::vector<Guest> guests_;
   int arrivals_ = 1;
   int expected_;
@@ -272,17 +332,24 @@ class Host {
   std::set<std::uint64_t> inodes_;
   std::vector<Descriptor> files_;
   std::optional<Packet> refusal_;
-  std::string nonce_ = std::string(16, '\0');
+  std::set<std::string> own_claims_;
   std::optional<std::vector<Endpoint>> named_door_;
-  std::optional<Socket> rival_;
+  std::optional<Rival> rival_;
   Clock::time_point next_knock_ = deadline_after(knocking_period);
 };
 
 }  // namespace
 
-std::vector<Descriptor> host(const Meeting& meeting, const std::string& token, Socket listener,
-                             Clock::time_point deadline) {
-  return Host(meeting, token, std::move(listener), deadline).gather();
+Packet interruption_of(int rank) {
+  return {.kind = Kind::refusal,
+          .code = ErrorCode::aborted,
+          .text = fmt::format(
+              "init: rank {} was interrupted by an exception while the job was starting.", rank)};
+}
+
+std::vector<Descriptor> host(const Meeting& meeting, const Credentials& credentials,
+                             Socket listener, Clock::time_point deadline) {
+  return Host(meeting, credentials, std::move(listener), deadline).gather();
 }
 
 }  // namespace shoal::detail

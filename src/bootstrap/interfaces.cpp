@@ -115,7 +115,9 @@ std::vector<Endpoint> outside_addresses(const Settings& settings) {
   std::vector<Endpoint> addresses;
   for (const Interface& each :
        settings.interfaces.empty() ? all : matching(settings.interfaces, all)) {
-    if (!each.address.is_loopback()) addresses.push_back(each.address);
+    const bool is_new =
+        std::find(addresses.begin(), addresses.end(), each.address) == addresses.end();
+    if (is_new && !each.address.is_loopback()) addresses.push_back(each.address);
   }
   return addresses;
 }
@@ -125,6 +127,19 @@ bool is_own_address(const Endpoint& endpoint) {
   return std::any_of(all.begin(), all.end(), [&](const Interface& each) {
     return each.address.address == endpoint.address;
   });
+}
+
+bool is_in_this_host(const Endpoint& endpoint) {
+  return endpoint.is_loopback() || is_own_address(endpoint);
+}
+
+std::optional<Endpoint> address_towards(const std::string& host) {
+  if (host.empty()) return std::nullopt;
+  for (const Endpoint& each : Endpoint::resolve(host, 0)) {
+    const auto own = each.is_loopback() ? std::nullopt : source_address_for(each);
+    if (own && !own->is_loopback()) return own;
+  }
+  return std::nullopt;
 }
 
 }  // namespace shoal::detail

@@ -1,6 +1,7 @@
 // Which of this host's addresses a job uses.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,12 @@ std::vector<Interface> choose_interfaces(const Settings& settings, const Endpoin
 
 // Addresses for other hosts to try, when none is proven yet.
 std::vector<Endpoint> outside_addresses(const Settings& settings);
+// Whether an interface has the address.
 bool is_own_address(const Endpoint& endpoint);
+// The same, or any loopback address.
+bool is_in_this_host(const Endpoint& endpoint);
+// This host's outside address on the way to `host`. Nothing if the name is unknown, or only means
+// loopback.
+std::optional<Endpoint> address_towards(const std::string& host);
 
 }  // namespace shoal::detail

@@ -48,7 +48,7 @@ std::optional<Packet> Packet::decode(std::string_view bytes) {
   std::memcpy(&head, bytes.data(), sizeof head);
   bytes.remove_prefix(sizeof head);
   const bool valid = head.magic == magic && head.text_bytes == bytes.size() &&
-                     head.kind <= static_cast<std::uint32_t>(Kind::rival) &&
+                     head.kind <= static_cast<std::uint32_t>(Kind::probe) &&
                      head.code >= static_cast<std::uint32_t>(ErrorCode::invalid_argument) &&
                      head.code <= static_cast<std::uint32_t>(ErrorCode::forked) && head.rank >= 0 &&
                      head.rank < head.size && head.size <= most_ranks;

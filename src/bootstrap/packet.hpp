@@ -11,21 +11,27 @@
 
 namespace shoal::detail {
 
-// The encoding of `hello` and `refusal` never changes, so that any two versions can part cleanly.
+// The encoding of the handshake and of `refusal` never changes, so that two versions part cleanly.
 struct Packet {
   enum class Kind : std::uint32_t {
-    hello,    // From a guest: its rank, the job's size, and the token as text.
-    refusal,  // From the host: a code, and the message as text.
+    hello,    // From a guest: its rank, the job's size, and the text that begins a handshake.
+    refusal,  // From a rank that fails: a code, and the message as text.
     welcome,  // From the host, with the job's file.
     ready,    // From a guest, with its own file.
     files,    // From the host, with some of the guests' files.
     start,    // From the host.
     give_up,  // From a guest whose time is up.
     // Only where the job needs a network, between `ready` and `start`:
-    card_wanted,  // From the host, with the address at which other hosts have reached it.
+    card_wanted,  // From the host, with a `CardRequest`.
     card,         // From a guest.
     cards,        // From the host, with some of all ranks' cards, which have one length.
-    rival,  // From a host to the door that guests are sent to: a random word, then as `hello`.
+    rival,        // From a host to the door that guests are sent to, in place of `hello`.
+    // The rest of a handshake:
+    challenge,
+    proof,
+    denial,
+    listeners,  // From a guest, with TCP listeners for the host to serve.
+    probe,      // From the host, with its addresses. From a guest, '1' for each that it reaches.
   };
   static constexpr std::size_t longest_text = 4000;
   static constexpr std::size_t longest = longest_text + 32;

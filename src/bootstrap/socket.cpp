@@ -11,11 +11,13 @@
 #include <thread>
 
 #include "base/fail.hpp"
+#include "base/interrupt.hpp"
 
 namespace shoal::detail {
 namespace {
 
 constexpr int flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr std::chrono::milliseconds interrupt_check_period{25};
 
 struct alignas(cmsghdr) Control {
   std::array<char, CMSG_SPACE(Socket::most_files * sizeof(int))> bytes;
@@ -34,6 +36,11 @@ bool at_name(Action action, const Descriptor& socket, const std::string& name) {
   const std::size_t length = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
   return action(socket.get(), reinterpret_cast<const sockaddr*>(&address),
                 static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length)) == 0;
+}
+
+bool carries_files(Packet::Kind kind) {
+  return kind == Packet::Kind::welcome || kind == Packet::Kind::ready ||
+         kind == Packet::Kind::files;
 }
 
 }  // namespace
@@ -136,7 +143,7 @@ bool Socket::send(const Packet& packet, Clock::time_point deadline,
     // Descriptors in flight count against a limit, until other ranks have taken theirs.
     if (errno != EAGAIN && errno != EINTR && errno != ETOOMANYREFS) fail_system("send to a rank");
     if (Clock::now() >= deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    sleep_interruptibly(std::chrono::milliseconds(1));
   }
   return true;
 }
@@ -182,7 +189,7 @@ Socket::Arrival Socket::receive() const {
   }
   arrival.packet = Packet::decode({bytes.data(), static_cast<std::size_t>(length)});
   arrival.closed = !arrival.packet;
-  if (arrival.packet && arrival.packet->kind != Packet::Kind::hello &&
+  if (arrival.packet && carries_files(arrival.packet->kind) &&
       (message.msg_flags & MSG_CTRUNC) != 0 && arrival.files.size() < most_files) {
     errno = EMFILE;
     fail_system("receive the other ranks' memory");
@@ -191,9 +198,17 @@ Socket::Arrival Socket::receive() const {
 }
 
 void wait_for_any(std::span<pollfd> sockets, Clock::time_point deadline) {
-  const auto left = std::min<Clock::duration>(deadline - Clock::now(), std::chrono::seconds(1));
+  check_interrupt();
+  const auto left = std::min<Clock::duration>(deadline - Clock::now(), interrupt_check_period);
   const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(left).count();
   poll(sockets.data(), sockets.size(), static_cast<int>(std::max<std::int64_t>(milliseconds, 0)));
+}
+
+void sleep_interruptibly(Clock::duration time) {
+  for (; time.count() > 0; time -= interrupt_check_period) {
+    check_interrupt();
+    std::this_thread::sleep_for(std::min<Clock::duration>(time, interrupt_check_period));
+  }
 }
 
 }  // namespace shoal::detail

@@ -38,7 +38,8 @@ class Socket {
   static std::optional<Socket> answer(const Descriptor& door);
 
   bool is_remote() const { return remote_; }
-  Endpoint own_address() const { return Endpoint::local_end(socket_).with_port(0); }
+  Endpoint own_address() const { return Endpoint::local_end(socket_); }
+  Endpoint peer_address() const { return Endpoint::remote_end(socket_); }
   bool peer_is_this_user() const;
   // False if the peer has gone, or does not read before the deadline.
   bool send(const Packet& packet, Clock::time_point deadline,
@@ -57,7 +58,8 @@ class Socket {
   mutable std::string partial_;
 };
 
-// Returns when one is ready, at the deadline, or earlier.
+// Returns when one is ready, at the deadline, or earlier. Both run the program's interrupt check.
 void wait_for_any(std::span<pollfd> sockets, Clock::time_point deadline);
+void sleep_interruptibly(Clock::duration time);
 
 }  // namespace shoal::detail

@@ -22,8 +22,9 @@ struct Contents {
   std::uint64_t checksum;  // Of all the bytes, with this as 0.
   std::uint64_t host;      // 0 if unknown.
   std::array<char, 32> secret;
-  std::array<Endpoint, 24> door;  // The unused ones have port 0.
-  std::array<char, 16> unused;
+  std::array<Endpoint, max_door_addresses> door;  // The unused ones have port 0.
+  std::uint8_t door_on_request;
+  std::array<char, 15> unused;
 };
 
 std::uint64_t checksum_of(Contents contents) {
@@ -52,11 +53,33 @@ std::uint64_t this_host() {
 }
 
 RootInfo make_token(const std::vector<Endpoint>& door) {
-  Contents contents{token_magic, format_version, 0, this_host(), {}, {}, {}};
-  std::copy_n(door.begin(), std::min(door.size(), contents.door.size()), contents.door.begin());
+  return with_door(make_token_with_door_on_request(), door);
+}
+
+RootInfo make_token_with_door_on_request() {
+  Contents contents{token_magic, format_version, 0, this_host(), {}, {}, 1, {}};
   fill_random(std::as_writable_bytes(std::span(contents.secret)));
   contents.checksum = checksum_of(contents);
   return std::bit_cast<RootInfo>(contents);
+}
+
+RootInfo with_door(const RootInfo& info, const std::vector<Endpoint>& door) {
+  auto contents = std::bit_cast<Contents>(info);
+  std::copy_n(door.begin(), std::min(door.size(), contents.door.size()), contents.door.begin());
+  contents.door_on_request = 0;
+  contents.checksum = checksum_of(contents);
+  return std::bit_cast<RootInfo>(contents);
+}
+
+bool are_from_one_host(const std::vector<RootInfo>& tokens) {
+  const auto host_of = [](const RootInfo& info) { return std::bit_cast<Contents>(info).host; };
+  return std::all_of(tokens.begin(), tokens.end(),
+                     [&](const RootInfo& each) { return host_of(each) == host_of(tokens[0]); });
+}
+
+bool must_request_door(const RootInfo& info) {
+  const auto contents = std::bit_cast<Contents>(info);
+  return is_foreign(contents) && contents.door_on_request != 0;
 }
 
 std::string read_token(const RootInfo& info, std::string_view source) {
@@ -70,7 +93,7 @@ std::string read_token(const RootInfo& info, std::string_view source) {
     fail(ErrorCode::mismatch, "init: {} has format {}, but this version of Shoal reads format {}.",
          source, contents.version, format_version);
   }
-  if (is_foreign(contents) && contents.door[0].port == 0) {
+  if (is_foreign(contents) && contents.door[0].port == 0 && contents.door_on_request == 0) {
     fail(ErrorCode::unsupported,
          "init: {} was made in another host or network namespace, which has no outside address or "
          "has SHOAL_TRANSPORT=shm.",

@@ -1,4 +1,4 @@
-// Every way of starting comes down to a rank, a size and a token.
+// Every way of starting comes down to a rank, a size and the job's credentials.
 #include "shoal/init.hpp"
 
 #include <algorithm>
@@ -10,6 +10,8 @@
 #include "bootstrap/door.hpp"
 #include "bootstrap/interfaces.hpp"
 #include "bootstrap/launcher.hpp"
+#include "bootstrap/master_address.hpp"
+#include "bootstrap/store_rendezvous.hpp"
 #include "bootstrap/token.hpp"
 #include "comm/start.hpp"
 #include "comm/subgroups.hpp"
@@ -30,23 +32,14 @@ void check_seat(int rank, int size) {
   }
 }
 
-// Has the ranks meet at rank 0, whose host is called `host`.
-void meet_at_rank_0(Meeting& meeting, const std::string& host, std::uint16_t port, Spread spread) {
-  meeting.may_host = meeting.rank == 0;
-  meeting.find_door = [=] { return Endpoint::resolve(host, port); };
-  meeting.may_be_here = true;
-  if (!meeting.may_host) return;
-  meeting.open_door = [=] {
-    try {
-      return listen_at(Endpoint().with_port(port));
-    } catch (const Error& error) {
-      if (spread == Spread::several_hosts)
-        fail(error.code(), "init: {}. SHOAL_PORT chooses another port.", error.what());
-      warn(fmt::format("{}. Only ranks of this host can join. SHOAL_PORT chooses another port.",
-                       error.what()));
-      return Descriptor();
-    }
-  };
+// For the ways of starting that need no launcher: the one that started just `size` ranks, if any.
+std::optional<Launch> launch_of_size(std::size_t size) {
+  try {
+    const std::optional<Launch> launch = find_launch();
+    return launch && launch->size == static_cast<int>(size) ? launch : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
 }
 
 Communicator join_by_table(const std::filesystem::path& file, const RankTable& table, int rank,
@@ -62,9 +55,6 @@ Communicator join_by_table(const std::filesystem::path& file, const RankTable& t
   for (const auto& each : table.ranks) contents.add(each.host).add(each.device);
   for (const auto& each : table.hosts)
     contents.add(each.id).add(each.address).add(each.port.value_or(0));
-  std::string token = token_from_environment(
-      fmt::format("table={:x};{}", contents.value(), launch ? launch->identity : ""));
-  Meeting meeting{.rank = rank, .size = size, .token = [&] { return token; }};
   // One machine may play all the servers. Then the table's addresses are not ours, and are left
   // alone.
   const RankTable::Host& first = table.hosts[table.ranks[0].host];
@@ -76,9 +66,14 @@ Communicator join_by_table(const std::filesystem::path& file, const RankTable& t
   const Spread spread = launch ? launch->spread : Spread::unknown;
   const std::string host = is_real && !environment("MASTER_ADDR") ? first.address : meeting_host();
   const bool may_span_hosts = table.hosts.size() > 1 && spread != Spread::one_host;
-  if (may_span_hosts && !host.empty()) {
-    meet_at_rank_0(meeting, host, meeting_port(first.port), spread);
-  }
+  const bool meets_at_rank_0 = may_span_hosts && !host.empty();
+  const bool needs_address = meets_at_rank_0 || (launch && launch->needs_address);
+  const Credentials credentials = credentials_from_environment(
+      fmt::format("table={:x};{}", contents.value(), launch ? launch->identity : ""),
+      needs_address ? canonical_address(host) : "");
+  Meeting meeting{.rank = rank, .size = size, .credentials = [&] { return credentials; }};
+  if (meets_at_rank_0)
+    meet_at_rank_0(meeting, start.settings(), host, meeting_port(first.port), spread);
   try {
     return start.join(meeting);
   } catch (const Error& error) {
@@ -90,35 +85,35 @@ Communicator join_by_table(const std::filesystem::path& file, const RankTable& t
   }
 }
 
+// Nothing listens for other hosts before `listen_at`.
 Communicator join_by_root_info(const Start& start, const RootInfo& info, std::string_view source,
-                               int rank, int size) {
-  std::string token = read_token(info, source);
-  const Descriptor door = take_door(token);
+                               int rank, int size, Clock::time_point listen_at = {}) {
+  const Credentials credentials{.token = read_token(info, source)};
+  std::vector<Descriptor> door = take_door(credentials.token);
+  const auto open_door = [&] {
+    return Clock::now() < listen_at ? std::vector<Descriptor>()
+                                    : open_reserved(std::exchange(door, {}));
+  };
   return start.join({.rank = rank,
                      .size = size,
-                     .token = [&] { return token; },
+                     .credentials = [&] { return credentials; },
                      .may_host = door_of(info).empty(),
                      .find_door = [&] { return door_of(info); },
-                     .open_door = [&] { return door ? door.duplicate() : Descriptor(); }});
+                     .open_door = open_door});
 }
 
 Communicator join_by_store(const Start& start, Store& store, const std::string& key, int rank,
                            int size) {
   check_seat(rank, size);
-  RootInfo info{};
-  if (rank == 0 && size > 1) {
-    info = make_token_with_door(start.settings());
-    store.set(key, {reinterpret_cast<const char*>(info.bytes.data()), info.bytes.size()});
-    return join_by_root_info(start, info, "the token", rank, size);
-  }
-  const auto fetch = [&] {
-    store.get(key).copy(reinterpret_cast<char*>(info.bytes.data()), info.bytes.size());
-    return read_token(info, fmt::format("the store's value for \"{}\"", key));
-  };
-  return start.join(
-      {.rank = rank, .size = size, .token = fetch, .may_host = false, .find_door = [&] {
-         return door_of(info);
-       }});
+  return start.join(meeting_by_store(store, key, start.settings(), rank, size));
+}
+
+// Every rank's `own`, in rank order.
+template <class T>
+std::vector<T> gather_by(const AllGather& all_gather, const T& own, int size) {
+  std::vector<T> all(size);
+  all_gather(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)));
+  return all;
 }
 
 std::string store_key(const Options& options) {
@@ -175,16 +170,18 @@ Communicator init(const Options& options) {
     fail(ErrorCode::invalid_argument,
          "init: the job spans several hosts. Set MASTER_ADDR to rank 0's, on every rank.");
   }
-  std::string token = detail::token_from_environment(launch->identity);
-  if (token.empty() && launch->size > 1) {
+  const int size = launch->size.value_or(1);
+  const detail::Credentials credentials = detail::credentials_from_environment(
+      launch->identity, launch->needs_address && size > 1 ? detail::canonical_address(host) : "");
+  if (credentials.token.empty() && credentials.identity.empty() && size > 1) {
     fail(ErrorCode::invalid_argument,
          "init: nothing tells this job from others. Set SHOAL_TOKEN or MASTER_PORT, the same on "
          "every rank.");
   }
   detail::Meeting meeting{
-      .rank = launch->rank, .size = launch->size.value_or(1), .token = [&] { return token; }};
+      .rank = launch->rank, .size = size, .credentials = [&] { return credentials; }};
   if (launch->spread != detail::Spread::one_host && !host.empty()) {
-    detail::meet_at_rank_0(meeting, host, detail::meeting_port(), launch->spread);
+    detail::meet_at_rank_0(meeting, start.settings(), host, detail::meeting_port(), launch->spread);
   }
   return start.join(meeting);
 }
@@ -200,12 +197,20 @@ RootInfo make_root_info(const Options& options) {
 
 Communicator init(const RootInfo& root, int rank, int size, const Options& options) {
   detail::check_seat(rank, size);
-  return detail::join_by_root_info(Start(options, "root info"), root, "the root info", rank, size);
+  // These are most likely the launcher's ranks, but root info may also join those of two launches.
+  const auto launch = detail::launch_of_size(size);
+  const bool seems_local = launch && launch->spread == detail::Spread::one_host;
+  const Start start(options, "root info");
+  const detail::Seconds delay = std::min(detail::Seconds(10), start.settings().time_to_start() / 2);
+  return detail::join_by_root_info(start, root, "the root info", rank, size,
+                                   detail::deadline_after(seems_local ? delay : delay.zero()));
 }
 
 Communicator init_from_rank_table(const std::filesystem::path& file, int rank,
                                   const Options& options) {
-  return detail::join_by_table(file, read_rank_table(file), rank, std::nullopt, options);
+  const RankTable table = read_rank_table(file);
+  return detail::join_by_table(file, table, rank, detail::launch_of_size(table.ranks.size()),
+                               options);
 }
 
 Communicator init(Store& store, int rank, int size, const Options& options) {
@@ -216,9 +221,12 @@ Communicator init(Store& store, int rank, int size, const Options& options) {
 Communicator init(const AllGather& all_gather, int rank, int size, const Options& options) {
   detail::check_seat(rank, size);
   const Start start(options, "an all-gather");
-  const RootInfo own = rank == 0 ? detail::make_token_with_door(start.settings()) : RootInfo();
-  std::vector<RootInfo> all(size);
-  all_gather(own.bytes, std::as_writable_bytes(std::span(all)));
+  // Every token says where it was made, so a job in one host needs one round, and no listener.
+  std::vector<RootInfo> all = detail::gather_by(all_gather, detail::make_token(), size);
+  if (!detail::are_from_one_host(all)) {
+    const RootInfo own = rank == 0 ? detail::make_token_with_door(start.settings()) : RootInfo();
+    all = detail::gather_by(all_gather, own, size);
+  }
   return detail::join_by_root_info(start, all.front(), "what the all-gather returned", rank, size);
 }
 

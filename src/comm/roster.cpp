@@ -24,14 +24,13 @@ std::string Roster::make_card(const Endpoint& proven, bool with_host) {
          "init: the job spans several hosts, but rank {} has SHOAL_TRANSPORT=shm.", rank_);
   }
   Card card{};
-  fill_random(std::as_writable_bytes(std::span(card.key)));
+  std::uint64_t unique = 0;
+  fill_random(std::as_writable_bytes(std::span(&unique, 1)));
   // Those who met the host at its local socket have mapped its memory. Others will have to prove
   // it.
   const bool alone =
       settings_.transport != Transport::automatic || (!with_host && this_host() == 0);
-  card.locality = alone       ? card.key[0]
-                  : with_host ? 0
-                              : Hash().add(this_host()).add(geteuid()).value();
+  card.locality = alone ? unique : with_host ? 0 : Hash().add(this_host()).add(geteuid()).value();
   card.kernel = this_kernel();
   const Cores cores = Cores::of_this_thread();
   for (std::size_t cpu = 0; cpu < cores.allowed.size(); ++cpu) {
@@ -55,7 +54,8 @@ std::string Roster::make_card(const Endpoint& proven, bool with_host) {
   return {reinterpret_cast<const char*>(&card), sizeof card};
 }
 
-void Roster::read_cards(const std::vector<std::string>& texts) {
+void Roster::read_cards(const std::vector<std::string>& texts, const Mac& job_key) {
+  job_key_ = job_key;
   cards_.resize(texts.size());
   for (std::size_t rank = 0; rank < texts.size(); ++rank) {
     Card& card = cards_[rank];
@@ -76,10 +76,12 @@ int Roster::networks() const {
 Meeting Roster::meeting_of_neighbours() const {
   const std::uint64_t locality = cards_[rank_].locality;
   const auto is_near = [&](const Card& card) { return card.locality == locality; };
-  std::string token = fmt::format("{:x}-{:x}-{:x}", cards_[0].key[0], cards_[0].key[1], locality);
+  const Credentials credentials{
+      .token = std::string(bytes_in(mac_of(bytes_in(job_key_), {"neighbours"}))),
+      .identity = fmt::format("{:x}", locality)};
   return {.rank = static_cast<int>(std::count_if(cards_.begin(), cards_.begin() + rank_, is_near)),
           .size = static_cast<int>(std::count_if(cards_.begin(), cards_.end(), is_near)),
-          .token = [token]() mutable { return token; },
+          .credentials = [credentials] { return credentials; },
           .timeout = settings_.time_to_start()};
 }
 
@@ -117,8 +119,11 @@ void Roster::place(Context& context) {
     }
     placement.networks.push_back(rate > 0 ? Network::tcp(rate) : Network::tcp());
   }
+  Key key{};
+  static_assert(sizeof key <= sizeof(Mac));
+  std::memcpy(&key, mac_of(bytes_in(job_key_), {"connections"}).data(), sizeof key);
   placement.exchange =
-      std::make_unique<Exchange>(std::move(carrier_), rank_, cards_[0].key, std::move(addresses),
+      std::make_unique<Exchange>(std::move(carrier_), rank_, key, std::move(addresses),
                                  std::move(remote), context.station.segment().record(rank_), settings_);
   context.place(std::move(placement));
 }

@@ -17,7 +17,7 @@ class Roster {
 
   // Opens this rank's listeners. The arguments are as in `Meeting`.
   std::string make_card(const Endpoint& proven, bool with_host);
-  void read_cards(const std::vector<std::string>& texts);
+  void read_cards(const std::vector<std::string>& texts, const Mac& job_key);
   bool is_read() const { return !cards_.empty(); }
 
   int networks() const;
@@ -28,7 +28,6 @@ class Roster {
 
  private:
   struct Card {
-    Key key;                 // Rank 0's is the job's.
     std::uint64_t locality;  // Ranks with the same one share memory.
     std::uint64_t kernel;
     std::array<std::uint64_t, 4> cores;  // The affinity, folded.
@@ -47,6 +46,7 @@ class Roster {
   int rank_;
   std::unique_ptr<Carrier> carrier_;
   std::vector<Card> cards_;
+  Mac job_key_{};
 };
 
 }  // namespace shoal::detail

@@ -58,11 +58,12 @@ std::vector<Communicator> Start::all_at_once(int size) const {
   if (forces_network() && size > 1) {
     std::vector<Roster> rosters;
     std::vector<std::string> cards(size);
+    const Mac key = make_nonce();
     for (int rank = 0; rank < size; ++rank) {
       cards[rank] = rosters.emplace_back(settings_, rank).make_card(Endpoint::loopback(), true);
     }
     for (int rank = 0; rank < size; ++rank) {
-      rosters[rank].read_cards(cards);
+      rosters[rank].read_cards(cards, key);
       helpers[rank] = enter_alone(rank, size, settings_.threads);
       rosters[rank].place(*helpers[rank]->context());
     }
@@ -88,7 +89,9 @@ Communicator Start::join(Meeting meeting) const {
   meeting.make_card = [&](const Endpoint& proven, bool with_host) {
     return roster.make_card(proven, with_host);
   };
-  meeting.read_cards = [&](const std::vector<std::string>& cards) { roster.read_cards(cards); };
+  meeting.read_cards = [&](const std::vector<std::string>& cards, const Mac& key) {
+    roster.read_cards(cards, key);
+  };
   std::shared_ptr<Helper> helper = enter_by(meeting, rank, size, settings_.threads);
   if (!roster.is_read()) {
     if (forces_network())

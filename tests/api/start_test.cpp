@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <filesystem>
 
+#include "shoal/interrupt.hpp"
 #include "support/ranks.hpp"
 
 namespace shoal::test {
@@ -84,6 +86,67 @@ TEST(Start, FromAStoreThatAnEarlierJobOfTheseRanksUsed) {
     if (rank == 0) sleep_for(50ms);
     return init(store, rank, 3, {.timeout = 5s});
   });
+}
+
+// Its `get` would wait for a minute.
+struct AnsweringStore : Folder {
+  void set(const std::string& key, const std::string& value) override {
+    Folder::set(key, value);
+    write_file(path(std::to_string(std::hash<std::string>()(key))), "");
+  }
+  bool is_set(const std::string& key) override {
+    return std::filesystem::exists(path(std::to_string(std::hash<std::string>()(key))));
+  }
+};
+
+TEST(Start, NamesRankZeroAtTheTimeoutIfItsKeyIsNotInTheStore) {
+  AnsweringStore store;
+  setenv("SHOAL_TIMEOUT", "0.2", 1);
+  EXPECT_TRUE(throws([&] { init(store, 1, 2); }, ErrorCode::timeout, {"0.2 s", "rank 0"}));
+}
+
+struct CtrlC {
+  int rank;
+};
+
+// The exception comes once the start has waited for about half a second.
+void expect_interruption(int rank, const std::function<void()>& start) {
+  static int own_rank;
+  static std::chrono::steady_clock::time_point time;
+  own_rank = rank;
+  time = std::chrono::steady_clock::now() + 500ms;
+  set_interrupt_check([] {
+    if (std::chrono::steady_clock::now() >= time) throw CtrlC{own_rank};
+  });
+  try {
+    start();
+    ADD_FAILURE() << "the start succeeded";
+  } catch (const CtrlC& thrown) {
+    EXPECT_EQ(thrown.rank, rank);
+  }
+  set_interrupt_check(nullptr);
+}
+
+TEST(Start, CanBeInterruptedWhileItWaitsForRankZero) {
+  AnsweringStore store;
+  expect_interruption(1, [&] { init(store, 1, 2); });
+  // The key of a job that has gone.
+  expect_interruption(0, [&] { init(store, 0, 2); });
+  expect_interruption(1, [&] { init(store, 1, 2); });
+}
+
+TEST(Start, TellsThePeersOfARankThatIsInterrupted) {
+  for (const int victim : {0, 1}) {
+    AnsweringStore store;
+    const Meeting began;
+    Job(3, [&](auto& self) {
+      began.arrive();
+      began.wait(3);
+      const auto start = [&] { init(store, self.rank, 4); };
+      if (self.rank == victim) return expect_interruption(victim, start);
+      EXPECT_TRUE(throws(start, ErrorCode::aborted, {rank_name(victim) + " was interrupted"}));
+    }).finish();
+  }
 }
 
 TEST(Start, FromACallersAllGather) {

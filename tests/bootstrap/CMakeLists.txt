@@ -1,4 +1,5 @@
-shoal_test(bootstrap SANITIZED SOURCES bootstrap_test.cpp fuzz_target.cpp USES shoal_bootstrap)
+shoal_test(bootstrap SANITIZED SOURCES bootstrap_test.cpp fuzz_target.cpp user_secret_test.cpp
+           USES shoal_bootstrap)
 
 # For longer runs than the seeded test, configure with CXX=clang++ and
 # -DSHOAL_SANITIZE=address,undefined,fuzzer-no-link, and give this program an empty folder.

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
+#include <vector>
 
 #include "base/hash.hpp"
+#include "bootstrap/handshake.hpp"
 #include "bootstrap/packet.hpp"
 #include "bootstrap/token.hpp"
 
@@ -30,7 +32,7 @@ void check_packet(std::string_view bytes) {
   }
   const auto field = [&](int index) { return word_at<std::uint32_t>(bytes, 8 + 4 * index); };
   const std::uint32_t kind = field(1), rank = field(2), size = field(3), code = field(4);
-  const bool valid = kind <= 10 && rank < size && size <= 65536 && code >= 1 && code <= 9 &&
+  const bool valid = kind <= 15 && rank < size && size <= 65536 && code >= 1 && code <= 9 &&
                      field(5) == bytes.size() - 32;
   require(packet.has_value() == valid, "a packet decodes just when all its fields are in range");
   if (!packet) return;
@@ -42,6 +44,7 @@ void check_packet(std::string_view bytes) {
 }
 
 constexpr std::size_t version_at = 8, checksum_at = 16, host_at = 24, secret_at = 32;
+constexpr std::size_t first_port_at = 80, on_request_at = 496;
 
 void expect_reading(const std::string& token, std::optional<ErrorCode> refusal) {
   try {
@@ -75,10 +78,73 @@ void check_token(std::string_view flips) {
     refusal = ErrorCode::invalid_argument;
   } else if (word_at<std::uint64_t>(token, version_at) != 1) {
     refusal = ErrorCode::mismatch;
-  } else if (here != 0 && there != 0 && here != there) {
+  } else if (here != 0 && there != 0 && here != there &&
+             word_at<std::uint16_t>(token, first_port_at) == 0 && token[on_request_at] == 0) {
     refusal = ErrorCode::unsupported;
   }
   expect_reading(token, refusal);
+}
+
+// As a TCP socket cuts its stream into packets. Stops at the first that is not valid.
+std::vector<Packet> packets_in(std::string_view stream) {
+  std::vector<Packet> packets;
+  while (stream.size() >= Packet::head_bytes) {
+    const std::size_t length = Packet::length_of(stream);
+    require(length <= Packet::longest, "a length is bounded before it is used");
+    const auto packet = Packet::decode(stream.substr(0, length));
+    if (!packet) break;
+    packets.push_back(*packet);
+    stream.remove_prefix(length);
+  }
+  return packets;
+}
+
+const Credentials fuzzed_job{.token = "a token that no input holds", .identity = "job"};
+const Packet fuzzed_claim{.kind = Packet::Kind::hello, .rank = 1, .size = 2};
+
+// To either side, both as its first packets and after a true hello.
+void check_strangers_packets(std::string_view stream) {
+  ClientHandshake client(fuzzed_job, true, fuzzed_claim);
+  ServerHandshake fresh(fuzzed_job, true);
+  ServerHandshake greeted(fuzzed_job, true);
+  require(greeted.answer(client.hello()).has_value(), "a true hello is challenged");
+  for (const Packet& packet : packets_in(stream)) {
+    client.answer(packet);
+    for (ServerHandshake* server : {&fresh, &greeted}) {
+      const auto reply = server->answer(packet);
+      require(!reply || reply->kind != Packet::Kind::proof, "a stranger is given no proof");
+      require(server->state() != HandshakeState::accepted, "a stranger is no client");
+    }
+    require(client.state() != HandshakeState::accepted, "a stranger is no server");
+  }
+}
+
+// The first byte chooses one of a true handshake's four packets, and the rest flip its bits.
+void check_altered_handshake(std::string_view input) {
+  if (input.empty()) return;
+  const int target = static_cast<std::uint8_t>(input[0]) % 4;
+  const std::string_view flips = input.substr(1);
+  ClientHandshake client(fuzzed_job, true, fuzzed_claim);
+  ServerHandshake server(fuzzed_job, true);
+  bool altered = false;
+  std::optional<Packet> packet = client.hello();
+  for (int step = 0; step < 4 && packet; ++step) {
+    if (step == target) {
+      const Packet sent = *packet;
+      std::string bytes = sent.encode();
+      for (std::size_t at = 0; at < std::min(flips.size(), bytes.size()); ++at)
+        bytes[at] = static_cast<char>(bytes[at] ^ flips[at]);
+      packet = Packet::decode(bytes);
+      // Of a proof, only the kind and the text are ever read.
+      altered = !packet || (step < 2 ? bytes != sent.encode()
+                                     : packet->kind != sent.kind || packet->text != sent.text);
+    }
+    if (packet) packet = step % 2 == 0 ? server.answer(*packet) : client.answer(*packet);
+  }
+  require((client.state() == HandshakeState::accepted) == !altered,
+          "a client accepts just the handshake that nobody has altered");
+  require((server.state() == HandshakeState::accepted) == (!altered || target == 3),
+          "a server accepts just the handshake that nobody has altered");
 }
 
 }  // namespace
@@ -88,5 +154,7 @@ int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
   shoal::detail::check_packet(bytes);
   shoal::detail::check_token(bytes);
+  shoal::detail::check_strangers_packets(bytes);
+  shoal::detail::check_altered_handshake(bytes);
   return 0;
 }

@@ -71,7 +71,7 @@ class CommandTest(unittest.TestCase):
         self.addCleanup(folder.cleanup)
         return Path(folder.name)
 
-    def start(self, *arguments: object) -> subprocess.Popen[str]:
+    def start(self, *arguments: object, **options: Any) -> subprocess.Popen[str]:
         job = subprocess.Popen(
             [SHOAL, *map(str, arguments)],
             env=environment(),
@@ -79,6 +79,7 @@ class CommandTest(unittest.TestCase):
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            **options,
         )
         self.addCleanup(job.__exit__, None, None, None)
         self.addCleanup(job.kill)

@@ -123,6 +123,15 @@ class Pinning(CommandTest):
         last = {max(os.sched_getaffinity(0))}
         self.assertEqual(self.cpus(3, last), [last] * 3)
 
+    def test_ranks_run_unpinned_where_the_topology_is_unknown(self) -> None:
+        blind = environment(HWLOC_COMPONENTS="stop")
+        show = ["grep", "Cpus_allowed:", "/proc/self/status"]
+        alone = subprocess.check_output(show, text=True)
+        self.assertEqual(self.succeed("run", "-n", 2, *show, env=blind), 2 * alone)
+        self.assertIn("not pinned", self.succeed("run", "-n", 2, "--dry-run", env=blind))
+        for how in ([], ["--threads"]):
+            self.succeed("bench", "-b", 8, "-e", 8, *how, env=blind)
+
     def test_shares_follow_cores_and_numa_nodes(self) -> None:
         two_nodes = "package:2 [numa] core:4 pu:2"
         self.assertEqual(self.plan(two_nodes, 1), ["0-15"])
@@ -218,14 +227,6 @@ class Stopping(CommandTest):
         job = self.family(2, "trap '' TERM; ", "--grace", "0.1")
         job.send_signal(signal.SIGINT)
         self.assert_ends(job, 128 + signal.SIGINT, "on SIGINT")
-
-    def test_a_second_ctrl_c_skips_the_grace_period(self) -> None:
-        text = "trap '' INT; trap 'echo not yet' TERM; echo up; while :; do sleep 0.1; done"
-        terminal = Terminal(*script(1, text, "--grace", "600"))
-        for awaited in ("up", "not yet"):
-            terminal.read_until(lambda screen, awaited=awaited: awaited in screen)
-            terminal.type("\x03")
-        self.assertEqual(terminal.wait(), 128 + signal.SIGINT)
 
     def test_ctrl_c_blames_no_rank(self) -> None:
         terminal = Terminal(*script(3, self.FAMILY))

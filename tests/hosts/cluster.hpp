@@ -62,7 +62,10 @@ class Cluster {
 
   // Runs `body` in a process of its own, which stays with the bridges.
   static void with(Shape shape, const std::function<void(const Cluster&)>& body) {
+    // For the user's secret, which a job that spans hosts makes.
+    const Folder home;
     isolated([&] {
+      setenv("HOME", home.path("").c_str(), 1);
       const char* path = std::getenv("PATH");
       setenv("PATH", text(path != nullptr ? path : "/usr/bin", ":/usr/sbin:/sbin").c_str(), 1);
       if (on_path("ip") && on_path("tc") && leave_the_machines_network())

@@ -148,6 +148,12 @@ TEST(Addresses, AHostsOwnNameMayResolveToLoopbackOrNotAtAll) {
                           " node", 1 - host, "\n"));
         setenv("MASTER_ADDR", "node0", 1);
         check_briefly(init());
+        // Either of the two ranks in the first host may have been given its address instead.
+        for (const int other : {0, 2}) {
+          if (!resolves) break;
+          setenv("MASTER_ADDR", self.rank == other ? cluster.address(0).c_str() : "node0", 1);
+          check_briefly(init());
+        }
       });
       job.finish();
       for (int rank = 0; rank < 4 && !testing::Test::IsSkipped(); ++rank) {

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <chrono>
+#include <exception>
 #include <string>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "shoal/init.hpp"
 
@@ -18,6 +21,22 @@ class TorchStore final : public Store {
   std::string get(const std::string& key) override {
     store_->wait({key}, timeout_);
     return store_->get_to_str(key);
+  }
+  bool is_set(const std::string& key) override {
+    try {
+      return store_->check({key});
+    } catch (const std::exception&) {
+      // A store written in Python may lack `check`. Any other fault will show in `get`.
+      return true;
+    }
+  }
+  std::string server_host() override {
+    c10::intrusive_ptr<c10d::Store> store = store_;
+    while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
+      store = prefixed->getUnderlyingStore();
+    }
+    const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
+    return tcp != nullptr ? tcp->getHost() : "";
   }
 
  private:

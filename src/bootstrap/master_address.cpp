@@ -1,0 +1,133 @@
+#include "bootstrap/master_address.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <memory>
+
+#include "base/fail.hpp"
+#include "bootstrap/interfaces.hpp"
+#include "bootstrap/token.hpp"
+
+namespace shoal::detail {
+namespace {
+
+// With a loopback address, a launcher's several "hosts" are most likely one. But rank 0's host
+// alone may spell its address so, and then the others need a listener outside.
+constexpr std::chrono::seconds loopback_only_time{5};
+
+// Without repeats. Connecting to the wildcard address reaches loopback.
+std::vector<Endpoint> resolve_master(const std::string& host, std::uint16_t port) {
+  std::vector<Endpoint> found;
+  for (Endpoint each : Endpoint::resolve(host, port)) {
+    if (each.is_any() || each.host() == "0.0.0.0") each = Endpoint::loopback().with_port(port);
+    if (std::find(found.begin(), found.end(), each) == found.end()) found.push_back(each);
+  }
+  return found;
+}
+
+std::vector<Endpoint> find_master(const Settings& settings, const std::string& host,
+                                  std::uint16_t port) {
+  std::vector<Endpoint> addresses = resolve_master(host, port);
+  const bool is_own_name =
+      !addresses.empty() && !is_spelt_as_loopback(host) &&
+      std::all_of(addresses.begin(), addresses.end(), std::mem_fn(&Endpoint::is_loopback));
+  // A host's own name may resolve to 127.0.1.1, while rank 0 was given its true address.
+  if (is_own_name) {
+    for (const Endpoint& each : outside_addresses(settings)) {
+      if (addresses.size() < max_door_addresses) addresses.push_back(each.with_port(port));
+    }
+  }
+  return addresses;
+}
+
+// Listens at the named address if that is an outside one of this host. Otherwise the name does not
+// say where the others will arrive: it may be translated, or mean another address in their hosts.
+class MasterListeners {
+ public:
+  MasterListeners(const Settings& settings, std::string host, std::uint16_t port, Spread spread)
+      : settings_(settings), host_(std::move(host)), port_(port), spread_(spread) {}
+
+  std::vector<Descriptor> open() {
+    std::vector<Descriptor> listeners;
+    if (!std::exchange(has_begun_, true)) open_named(listeners);
+    if (Clock::now() >= guess_at_) {
+      guess_at_ = Clock::time_point::max();
+      open_guessed(listeners);
+    }
+    return listeners;
+  }
+
+ private:
+  void open_named(std::vector<Descriptor>& listeners) {
+    const bool loopback_only = outside_addresses(settings_).empty();
+    bool is_known = loopback_only;
+    for (const Endpoint& each : resolve_master(host_, port_)) {
+      if (!each.is_loopback() && (loopback_only || !is_local_address(each))) continue;
+      is_known = is_known || (!each.is_loopback() && is_own_address(each));
+      // A name may also resolve to ::1 where IPv6 is off.
+      if (is_local_address(each)) add(listeners, each, spread_ == Spread::several_hosts);
+    }
+    if (is_known) return;
+    guess_at_ = is_spelt_as_loopback(host_) ? deadline_after(loopback_only_time) : Clock::now();
+  }
+
+  void open_guessed(std::vector<Descriptor>& listeners) const {
+    std::vector<Endpoint> addresses = outside_addresses(settings_);
+    addresses.resize(std::min(addresses.size(), max_guessed_addresses));
+    const bool is_needed = spread_ == Spread::several_hosts && !is_spelt_as_loopback(host_);
+    for (const Endpoint& each : addresses) {
+      if (is_local_address(each)) add(listeners, each.with_port(port_), is_needed);
+    }
+  }
+
+  static void add(std::vector<Descriptor>& listeners, const Endpoint& address, bool is_needed) {
+    try {
+      listeners.push_back(listen_at(address));
+    } catch (const Error& error) {
+      if (is_needed) fail(error.code(), "init: {}. SHOAL_PORT chooses another port.", error.what());
+      warn(
+          fmt::format("{}. Ranks of other hosts cannot join there. SHOAL_PORT chooses another "
+                      "port.",
+                      error.what()));
+    }
+  }
+
+  static constexpr std::size_t max_guessed_addresses = 64;
+
+  const Settings& settings_;
+  std::string host_;
+  std::uint16_t port_;
+  Spread spread_;
+  bool has_begun_ = false;
+  Clock::time_point guess_at_ = Clock::time_point::max();
+};
+
+}  // namespace
+
+std::string canonical_address(const std::string& host) {
+  if (host.empty()) return host;
+  std::vector<Endpoint> addresses = resolve_master(host, 0);
+  if (addresses.empty()) {
+    std::string name = host.substr(0, 255);
+    for (char& each : name) each = static_cast<char>(std::tolower(static_cast<std::uint8_t>(each)));
+    return name;
+  }
+  // A resolver may list them in any order.
+  const Endpoint least = *std::min_element(
+      addresses.begin(), addresses.end(), [](const Endpoint& a, const Endpoint& b) {
+        return std::pair(!a.is_v4(), a.address) < std::pair(!b.is_v4(), b.address);
+      });
+  return (least.is_loopback() && !least.is_v4() ? Endpoint::loopback() : least).host();
+}
+
+void meet_at_rank_0(Meeting& meeting, const Settings& settings, const std::string& host,
+                    std::uint16_t port, Spread spread) {
+  meeting.may_host = meeting.rank == 0;
+  meeting.find_door = [&settings, host, port] { return find_master(settings, host, port); };
+  meeting.may_be_here = true;
+  if (!meeting.may_host) return;
+  meeting.open_door = [listeners = std::make_shared<MasterListeners>(
+                           settings, host, port, spread)] { return listeners->open(); };
+}
+
+}  // namespace shoal::detail
