@@ -61,8 +61,8 @@ class Link {
   virtual void run(const Call& call, Queue* queue) = 0;
   virtual void run(const Batch& batch, Queue* queue) = 0;
   virtual std::exception_ptr error() const = 0;
-  // Aborts the calls that have not ended after `grace`.
-  virtual void close(Seconds grace) = 0;
+  // Blocks until its calls have ended, which their own timeouts ensure. Aborts them at `limit`.
+  virtual void close(Seconds limit) = 0;
 };
 
 class Backend {

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <set>
@@ -246,16 +247,31 @@ std::shared_ptr<AclStream> Comm::checked_stream(aclrtStream handle) const {
 void Comm::submit(const Call& call, Extent buffers, aclrtStream stream, Output computed) const {
   const std::shared_ptr<AclStream> found = checked_stream(stream);
   if (!found) return link->run(call, nullptr);
-  found->add(buffers, [&](Queue& queue) {
-    link->run(call, &queue);
-    if (is_float(computed.type) && found->device->saturates) queue.saturate(computed);
-  });
+  found->add(
+      buffers,
+      [&](Queue& queue) {
+        link->run(call, &queue);
+        if (is_float(computed.type) && found->device->saturates) queue.saturate(computed);
+      },
+      link.get());
 }
 
 void Comm::submit(const Batch& batch, Extent buffers, aclrtStream stream) const {
   const std::shared_ptr<AclStream> found = checked_stream(stream);
   if (!found) return link->run(batch, nullptr);
-  found->add(buffers, [&](Queue& queue) { link->run(batch, &queue); });
+  found->add(
+      buffers, [&](Queue& queue) { link->run(batch, &queue); }, link.get());
+}
+
+// A program that has stopped waiting for a call is cleaning up, and must not be made to wait again.
+void Comm::close() const {
+  constexpr Seconds grace_after_timeout{2};
+  const std::vector<std::shared_ptr<AclStream>> streams = AclStream::all();
+  const bool has_given_up = std::any_of(streams.begin(), streams.end(), [&](const auto& each) {
+    return each->has_given_up_on(*link);
+  });
+  link->close(has_given_up ? grace_after_timeout : Seconds::max());
+  release_freed_memory();
 }
 
 }  // namespace shoal::ascend
@@ -328,7 +344,7 @@ HcclResult HcclCreateSubCommConfig(HcclComm* comm, uint32_t rankNum, uint32_t* r
 }
 
 HcclResult HcclCommDestroy(HcclComm comm) {
-  return hccl_call(__func__, [&] { Handles<Comm>::remove(comm)->link->close(grace); });
+  return hccl_call(__func__, [&] { Handles<Comm>::remove(comm)->close(); });
 }
 
 HcclResult HcclGetRankSize(HcclComm comm, uint32_t* rankSize) {

@@ -25,6 +25,8 @@ struct Comm {
   // `computed` is what the call writes by arithmetic, if anything.
   void submit(const Call& call, Extent buffers, aclrtStream stream, Output computed = {}) const;
   void submit(const Batch& batch, Extent buffers, aclrtStream stream) const;
+  // Blocks until its calls have ended.
+  void close() const;
 
   const Communicator group;
   const int rank;

@@ -154,16 +154,20 @@ class CpuLink : public Link {
   void run(const Batch& batch, Queue* queue) override { run(batch, batch.calls(), queue); }
   std::exception_ptr error() const override { return group_.error(); }
 
-  void close(Seconds grace) override {
-    const auto deadline = Clock::now() + grace;
+  void close(Seconds limit) override {
+    const Clock::time_point start = Clock::now();
+    const auto left = [&] { return limit - (Clock::now() - start); };
     std::unique_lock lock(mutex_);
     const std::vector<Latest> all = latest_;
     lock.unlock();
-    const auto ends = [&](const Latest& each) {
-      return each.end.wait_for(deadline - Clock::now());
-    };
+    const auto ends = [&](const Latest& each) { return wait_in_turns(each.end, left()); };
     try {
-      if (blocked_ == 0 && std::all_of(all.begin(), all.end(), ends)) return;
+      while (blocked_ != 0 && left().count() > 0) std::this_thread::sleep_for(Seconds(0.001));
+      // The sends and receives come first, since `finalize` would cancel those whose peers are
+      // late.
+      const bool only_collectives = blocked_ == 0 && std::all_of(all.begin() + 1, all.end(), ends);
+      if (only_collectives && limit == Seconds::max()) return finalize(all.front().end);
+      if (only_collectives && ends(all.front())) return;
     } catch (const Error&) {
       // The calls after it must not go on either.
     }
@@ -179,6 +183,15 @@ class CpuLink : public Link {
   Latest& latest_like(const Call& call) {
     if (call.collective == Collective::send) return latest_[1 + 2 * call.peer];
     return latest_[call.collective == Collective::recv ? 2 + 2 * call.peer : 0];
+  }
+
+  // Unlike a wait, this fails if the call needs a peer that waits for this rank in another group.
+  // It returns at once while the call's stream has yet to start it.
+  void finalize(const shoal::Event& last_collective) const {
+    while (!wait_in_turns(last_collective, Seconds(0.025))) {
+      expire_event_waits();
+      group_.finalize();
+    }
   }
 
   template <class Work>

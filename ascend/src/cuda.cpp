@@ -9,6 +9,9 @@
 namespace shoal::ascend {
 namespace {
 
+// `cudaStreamPerThread`. Using the null stream would break a graph that another thread captures.
+cuda::Stream thread_stream() { return reinterpret_cast<cuda::Stream>(2); }
+
 class CudaGate : public Gate {
  public:
   const Mark& mark() const override { return *mark_; }
@@ -58,13 +61,13 @@ class CudaLink : public Link {
   }
   std::exception_ptr error() const override { return communicator_->error(); }
 
-  void close(Seconds grace) override {
-    const auto deadline = Clock::now() + grace;
+  void close(Seconds limit) override {
+    const Clock::time_point start = Clock::now();
     std::unique_lock lock(mutex_);
     const auto all = latest_;
     lock.unlock();
     const auto ends = [&](const auto& each) {
-      return each.second->wait_for(deadline - Clock::now());
+      return wait_in_turns(*each.second, limit - (Clock::now() - start));
     };
     try {
       if (std::all_of(all.begin(), all.end(), ends)) return;
@@ -124,8 +127,8 @@ class CudaLink : public Link {
   void run_here(const CudaQueue::Item& item) const {
     try {
       for (const auto& earlier : item.after) wait_in_turns(*earlier, Seconds::max());
-      item.work(nullptr);
-      communicator_->synchronize(nullptr);
+      item.work(thread_stream());
+      communicator_->synchronize(thread_stream());
     } catch (const std::exception&) {
       // A bad argument changes nothing for later calls.
       item.end->reach(communicator_->error());
@@ -150,7 +153,7 @@ class HostLink : public Link {
   void run(const Call& call, Queue* queue) override { link_->run(call, none(queue)); }
   void run(const Batch& batch, Queue* queue) override { link_->run(batch, none(queue)); }
   std::exception_ptr error() const override { return link_->error(); }
-  void close(Seconds grace) override { link_->close(grace); }
+  void close(Seconds limit) override { link_->close(limit); }
 
  private:
   static Queue* none(Queue* queue) {
@@ -193,14 +196,14 @@ class CudaBackend : public Backend, public GpuMemory {
     const cuda::Device* owner = owner_of(to);
     if (owner == nullptr) owner = owner_of(from);
     if (owner == nullptr) return cpu_backend().copy(to, from, bytes);
-    owner->copy(nullptr, from, to, bytes);
-    owner->synchronize(nullptr);
+    owner->copy(thread_stream(), from, to, bytes);
+    owner->synchronize(thread_stream());
   }
   void fill(void* to, int value, std::size_t bytes) override {
     const cuda::Device* owner = owner_of(to);
     if (owner == nullptr) return cpu_backend().fill(to, value, bytes);
-    owner->fill(nullptr, to, static_cast<std::byte>(value), bytes);
-    owner->synchronize(nullptr);
+    owner->fill(thread_stream(), to, static_cast<std::byte>(value), bytes);
+    owner->synchronize(thread_stream());
   }
   bool can_saturate() const override { return false; }
 

@@ -1,5 +1,6 @@
 #include "device.hpp"
 
+#include <algorithm>
 #include <map>
 
 #include "handles.hpp"
@@ -87,12 +88,14 @@ class Devices {
     const bool is_last = --uses_.at(device->id).contexts == 0;
     if (is_last) uses_.erase(device->id);
     lock.unlock();
-    const auto deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(grace);
-    for (const auto& stream : AclStream::all()) {
-      if (stream->device == device && (is_last || stream->context == handle)) {
-        stream->close(deadline);
-      }
-    }
+    std::vector<std::shared_ptr<AclStream>> ending = AclStream::all();
+    std::erase_if(ending, [&](const auto& stream) {
+      return stream->device != device || (!is_last && stream->context != handle);
+    });
+    // First those whose work is aborted, since the others may be waiting for it.
+    std::partition(ending.begin(), ending.end(),
+                   [](const auto& each) { return each->has_timed_out(); });
+    for (const auto& stream : ending) stream->close();
     release_freed_memory();
   }
 
@@ -150,6 +153,8 @@ aclError aclInit(const char* /*configPath*/) {
 aclError aclFinalize() {
   return acl_call(__func__, [] {
     initialized = false;
+    // The program may exit next, which would lose the work.
+    for (const auto& stream : AclStream::all()) stream->finish();
     release_freed_memory();
   });
 }

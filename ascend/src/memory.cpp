@@ -56,11 +56,13 @@ class Allocations {
     }
     std::unique_lock lock(freed_mutex_);
     freed_.push_back(std::move(freed));
+    has_freed_ = true;
     lock.unlock();
     release();
   }
 
   void release() {
+    if (!has_freed_.load(std::memory_order_relaxed)) return;
     const std::lock_guard lock(freed_mutex_);
     freed_.remove_if([](Freed& each) {
       std::erase_if(each.uses, [](const auto& end) { return has_ended(*end); });
@@ -68,6 +70,7 @@ class Allocations {
       each.block.backend->deallocate(reinterpret_cast<void*>(each.block.begin), each.block.device);
       return true;
     });
+    has_freed_ = !freed_.empty();
   }
 
   // Each thread remembers a few, so that repeated calls share no lock.
@@ -116,6 +119,7 @@ class Allocations {
   std::map<std::uintptr_t, Block> blocks_;
   std::mutex freed_mutex_;
   std::list<Freed> freed_;
+  std::atomic<bool> has_freed_{false};
 };
 
 Extent checked_destination(void* to, std::size_t room, std::size_t bytes,

@@ -3,6 +3,7 @@
 #include "device.hpp"
 #include "event.hpp"
 #include "handles.hpp"
+#include "memory.hpp"
 
 namespace shoal::ascend {
 namespace {
@@ -63,7 +64,10 @@ void AclStream::prepare_to_add(Extent buffers) {
   }
   // The program has given up only on work that is still there.
   if (timed_out_ && has_ended(*queue_)) timed_out_ = false;
-  if (synchronized_.load(std::memory_order_acquire) == additions_++) in_use_ = {};
+  if (synchronized_.load(std::memory_order_acquire) == additions_++) {
+    in_use_ = {};
+    links_.clear();
+  }
   in_use_ |= buffers;
   last_user_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   const int before = std::exchange(last_device_used, device->id);
@@ -103,7 +107,7 @@ bool AclStream::wait(Queue& queue, Seconds limit) {
     uses_several_devices = !others.empty();
     const Clock::time_point start = Clock::now();
     while (!others.empty() && Clock::now() - start < std::min(limit, longest_polling)) {
-      std::erase_if(others, [](const auto& each) { return each->ends_within(Seconds(0)); });
+      std::erase_if(others, [](const auto& each) { return each->is_idle(); });
       if (queue.wait_for(Seconds(0))) return true;
     }
     limit -= Clock::now() - start;
@@ -111,7 +115,7 @@ bool AclStream::wait(Queue& queue, Seconds limit) {
   return wait_in_turns(queue, limit);
 }
 
-bool AclStream::ends_within(Seconds limit) { return has_ended(*queue(), limit); }
+bool AclStream::is_idle() { return has_ended(*queue()); }
 
 std::shared_ptr<const Mark> AclStream::end_of_use(Extent memory) {
   const std::lock_guard lock(mutex_);
@@ -119,16 +123,28 @@ std::shared_ptr<const Mark> AclStream::end_of_use(Extent memory) {
   return queue_->record(false);
 }
 
-void AclStream::destroy() {
-  if (timed_out_) return close(Clock::now());
-  closed_ = true;
-  ends_within(grace);
-  forget_finished();
+bool AclStream::has_given_up_on(const Link& link) {
+  if (!timed_out_ || is_idle()) return false;
+  const std::lock_guard lock(mutex_);
+  return std::find(links_.begin(), links_.end(), &link) != links_.end();
 }
 
-void AclStream::close(Clock::time_point deadline) {
+void AclStream::finish() {
+  if (timed_out_) return;
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<const Mark> end = queue_->record(false);
+  lock.unlock();
+  try {
+    wait_in_turns(*end, Seconds::max());
+  } catch (const Error&) {
+    // It is the synchronisation and the communicator that report it.
+  }
+}
+
+void AclStream::close() {
   closed_ = true;
-  if (!ends_within(timed_out_ ? Seconds(0) : deadline - Clock::now())) queue()->abort();
+  finish();
+  if (!is_idle()) queue()->abort();
   forget_finished();
 }
 
@@ -163,11 +179,17 @@ aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t /*priority*/,
 }
 
 aclError aclrtDestroyStream(aclrtStream stream) {
-  return acl_call(__func__, [&] { Handles<AclStream>::remove(stream)->destroy(); });
+  return acl_call(__func__, [&] {
+    Handles<AclStream>::remove(stream)->close();
+    release_freed_memory();
+  });
 }
 
 aclError aclrtSynchronizeStream(aclrtStream stream) {
-  return acl_call(__func__, [&] { AclStream::get(stream)->synchronize(); });
+  return acl_call(__func__, [&] {
+    AclStream::get(stream)->synchronize();
+    release_freed_memory();
+  });
 }
 
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout) {
@@ -182,6 +204,7 @@ aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout) 
              "`shoal status` shows who waits for whom.",
              timeout);
     }
+    release_freed_memory();
   });
 }
 

@@ -13,9 +13,6 @@
 
 namespace shoal::ascend {
 
-// How long a destruction waits for unfinished work.
-inline constexpr Seconds grace{2};
-
 struct Device {
   Device(int id, Backend& backend) : id(id), backend(backend) {}
 
@@ -58,11 +55,14 @@ class AclStream {
 
   AclStream(std::shared_ptr<Device> device, const void* context);
 
-  // `action` takes the queue, and adds work that uses `buffers`.
+  // `action` takes the queue, and adds work that uses `buffers`, and `link` if it is a call.
   template <class Action>
-  void add(Extent buffers, const Action& action) {
+  void add(Extent buffers, const Action& action, const Link* link = nullptr) {
     const std::lock_guard lock(mutex_);
     prepare_to_add(buffers);
+    if (link != nullptr && std::find(links_.begin(), links_.end(), link) == links_.end()) {
+      links_.push_back(link);
+    }
     action(*queue_);
   }
   // False at the limit. Throws the error of its work.
@@ -75,12 +75,17 @@ class AclStream {
   bool is_recovering() const { return has_reported_ && !stops_on_failure_; }
 
   // Whether it has been destroyed or closed, and no work is left.
-  bool is_gone() { return closed_ && ends_within(Seconds(0)); }
+  bool is_gone() { return closed_ && is_idle(); }
 
-  // These refuse further work, and abort at once what a program has given up waiting for. The
-  // first lets other work go on, and the second aborts it too at the deadline.
-  void destroy();
-  void close(Clock::time_point deadline);
+  // Of its last synchronisation. The program has then given up on its work.
+  bool has_timed_out() const { return timed_out_; }
+  // Whether it has, and there is still work, which may be `link`'s.
+  bool has_given_up_on(const Link& link);
+
+  // Blocks until the present work has ended, well or not, unless the program has given up on it.
+  void finish();
+  // Refuses further work, finishes, and aborts the rest.
+  void close();
 
   const std::shared_ptr<Device> device;
   const void* const context;
@@ -89,12 +94,14 @@ class AclStream {
   void prepare_to_add(Extent buffers);
   std::shared_ptr<Queue> queue();
   bool wait(Queue& queue, Seconds limit);
-  bool ends_within(Seconds limit);
+  bool is_idle();
   static void forget_finished();
 
   std::mutex mutex_;
   std::shared_ptr<Queue> queue_;
+  // Of the work since the last synchronisation.
   Extent in_use_;
+  std::vector<const Link*> links_;
   std::uint64_t additions_ = 0;
   std::atomic<std::uint64_t> synchronized_{0};  // That many additions are known to have ended.
   std::atomic<std::thread::id> last_user_;
@@ -106,9 +113,9 @@ class AclStream {
 
 // Whether its work has ended, well or not.
 template <class Waitable>
-bool has_ended(Waitable& waitable, Seconds limit = Seconds(0)) {
+bool has_ended(Waitable& waitable) {
   try {
-    return waitable.wait_for(limit);
+    return waitable.wait_for(Seconds(0));
   } catch (const Error&) {
     return true;
   }

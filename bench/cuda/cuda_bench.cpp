@@ -36,10 +36,15 @@ void check(cudaError_t result) {
 
 using Memory = std::shared_ptr<char>;
 
-// From a stream's pool if there is one, which IPC cannot share.
+// Other processes use Shoal's memory in place. That of a stream's pool they get through copies.
 Memory allocate(std::size_t bytes, cudaStream_t pool = nullptr) {
+  if (pool == nullptr) {
+    const shoal::cuda::Device device(0);
+    return {static_cast<char*>(device.allocate(bytes)),
+            [device](char* memory) { device.deallocate(memory); }};
+  }
   void* memory = nullptr;
-  check(pool != nullptr ? cudaMallocAsync(&memory, bytes, pool) : cudaMalloc(&memory, bytes));
+  check(cudaMallocAsync(&memory, bytes, pool));
   return {static_cast<char*>(memory), cudaFree};
 }
 

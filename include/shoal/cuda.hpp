@@ -6,6 +6,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -17,6 +18,7 @@ struct CUstream_st;
 
 namespace shoal::detail::gpu {
 class Device;
+class IpcMemory;
 class Member;
 struct Task;
 }  // namespace shoal::detail::gpu
@@ -35,6 +37,8 @@ class SHOAL_API Device {
  public:
   /// Throws an error that says what is missing: the kernels, the driver or this GPU.
   explicit Device(int number);
+  /// On another implementation of the device.
+  explicit Device(const std::shared_ptr<detail::gpu::Device>& device);
 
   struct Capacity {
     std::size_t free;
@@ -42,9 +46,10 @@ class SHOAL_API Device {
   };
   /// In bytes.
   Capacity capacity() const;
-  /// Null for no bytes.
+  /// Null for no bytes. Other processes use this memory in place, and any other through copies.
   void* allocate(std::size_t bytes) const;
-  /// Waits for the device, as `cudaFree` does.
+  /// As `cudaFree`, once other processes have closed it. If that takes them over a second, this
+  /// returns, and the memory is freed later.
   void deallocate(void* memory) const noexcept;
   /// A stream that does not wait for the default one.
   Stream make_stream() const;
@@ -59,6 +64,20 @@ class SHOAL_API Device {
  private:
   friend class detail::gpu::Device;
   std::shared_ptr<detail::gpu::Device> device_;
+  std::shared_ptr<detail::gpu::IpcMemory> memory_;
+};
+
+/// While it lives, this thread's CUDA calls that allocate, free or wait do not break a graph that
+/// another thread is capturing. Shoal's own calls need none. It does nothing without a driver.
+class SHOAL_API RelaxedCaptureMode {
+ public:
+  RelaxedCaptureMode();
+  RelaxedCaptureMode(const RelaxedCaptureMode&) = delete;
+  RelaxedCaptureMode& operator=(const RelaxedCaptureMode&) = delete;
+  ~RelaxedCaptureMode();
+
+ private:
+  std::optional<int> before_;
 };
 
 struct Options {
@@ -74,7 +93,7 @@ class SHOAL_API Work {
   /// A call that has already completed.
   Work() = default;
 
-  /// Whether the call has completed. Never waits.
+  /// Whether the call has completed. Never waits, and throws only once the GPU is done with it.
   bool test() const;
   /// Blocks until the call is enqueued, and makes what is later added to `stream` follow it.
   void wait(Stream stream) const;
@@ -84,7 +103,8 @@ class SHOAL_API Work {
   void synchronize() const;
   /// Runs `callback` once the call is enqueued or has failed, with its error or null: at once if it
   /// already is, otherwise on whichever thread sees it happen. `wait` then returns at once.
-  /// The callback may start asynchronous calls, but may not block.
+  /// The callback may start asynchronous calls, but may not block. What it throws becomes a
+  /// warning.
   void then(const std::function<void(std::exception_ptr)>& callback) const;
 
  private:
@@ -130,11 +150,12 @@ class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
 /// thread may use it, as long as the collectives start in the same order on every rank.
 ///
 /// Buffers are memory of this rank's device, and belong to a call until the GPU has completed it.
-/// A bad argument throws before anything is sent, and changes nothing. Any other error fails the
+/// A bad argument throws before anything is sent, and changes nothing. A send or receive that is
+/// cancelled, or whose peer goes while nobody waits for it, fails alone. Any other error fails the
 /// communicator for good, on all ranks. Streams then run on, but outputs are undefined.
 ///
-/// Destroying the last copy aborts the calls that are not yet enqueued and have no `Work` left, and
-/// waits for the device as `cudaFree` does.
+/// Destroying the last copy and all `Work` cancels the unmatched sends and receives, aborts other
+/// calls that are not yet enqueued, and waits for the GPU to complete the rest.
 class SHOAL_API Communicator {
  public:
   /// The ranks, name and timeout are those of `host`, but the order of calls and the failures are

@@ -3,9 +3,9 @@ set(SHOAL_CUDA_ARCHITECTURES 80 90 CACHE STRING
     "GPUs that get machine code. The driver compiles for any other from 7.5 on, at first use")
 
 shoal_layer(
-  SOURCES board.cpp communicator.cpp loan.cpp lowering.cpp meeting.cpp member.cpp pools.cpp
-          sharing.cpp site.cpp
-  USES shoal_algorithms shoal_comm)
+  SOURCES board.cpp capture.cpp communicator.cpp event_queue.cpp loan.cpp lowering.cpp meeting.cpp
+          member.cpp polling.cpp pools.cpp sharing.cpp site.cpp
+  USES shoal_algorithms shoal_comm ${CMAKE_DL_LIBS})
 
 # The driver does not run under the sanitizers, so their builds are spared the kernels.
 if(SHOAL_CUDA STREQUAL AUTO AND NOT SHOAL_SANITIZE)
@@ -36,8 +36,7 @@ add_custom_command(
   COMMENT "Compiling the CUDA kernels"
   VERBATIM)
 
-target_sources(shoal_cuda PRIVATE driver/api.cpp driver/device.cpp ${image})
+target_sources(shoal_cuda PRIVATE driver/api.cpp driver/device.cpp driver/flags.cpp ${image})
 set_source_files_properties(driver/device.cpp PROPERTIES
                             OBJECT_DEPENDS ${image} COMPILE_DEFINITIONS SHOAL_KERNEL_IMAGE="${image}")
 target_include_directories(shoal_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-target_link_libraries(shoal_cuda PUBLIC ${CMAKE_DL_LIBS})

@@ -18,16 +18,21 @@ bool has_reached(const std::atomic<std::uint32_t>& flag, std::uint32_t turn) {
   return static_cast<std::int32_t>(flag - turn) >= 0;
 }
 
+// How long a kernel that had started when it was cancelled may take: at least this, and else the
+// timeout. The driver ends that of a process that has gone.
+constexpr Seconds least_wait_for_kernel(10);
+constexpr Seconds wait_for_dead_kernel(0.25);
+
 }  // namespace
 
 std::size_t Board::sheet_bytes() {
-  // About as many slots as the driver lets a stream hold calls.
   static const std::size_t bytes = std::max<std::size_t>(sysconf(_SC_PAGESIZE), 16 << 10);
   return bytes;
 }
 
 Board::Board(Membership& carrier, bool is_private)
-    : name_(carrier.name),
+    : helper_(carrier.helper),
+      name_(carrier.name),
       world_ranks_(carrier.world_ranks),
       timeout_(carrier.settings.timeout),
       mailbox_(carrier.context.station, nullptr, 0,
@@ -47,8 +52,7 @@ bool Board::is_gone(int rank) {
 
 bool Board::is_gone_locked(int rank) {
   const Post* post = mailbox_.post_of(rank);
-  return mailbox_.segment().life_of(mailbox_.world_rank(rank)) != Life::alive ||
-         (post != nullptr && post->retired);
+  return !is_alive(rank) || (post != nullptr && post->retired);
 }
 
 std::uint64_t Board::start(Signature signature) {
@@ -81,6 +85,7 @@ Ticket Board::take_slot() {
     }
     ticket = {sheet, 0};
   }
+  slot(ticket).cancelled = ticket.turn;
   slot(ticket).claim = Claim::offered;
   return {ticket.slot, ticket.turn + 1};
 }
@@ -90,10 +95,43 @@ void Board::give_back(Ticket ticket) {
   idle_.push_back(ticket);
 }
 
-void Board::watch(std::atomic<std::uint32_t>& flag, std::uint32_t turn, int rank,
+Address Board::take_word() {
+  const std::lock_guard lock(mutex_);
+  if (idle_words_.empty()) {
+    constexpr std::size_t bytes = 4096;
+    const Address block = mailbox_.allocate(bytes);
+    for (Address at = block; at < block + bytes; at += sizeof(std::uint64_t)) {
+      new (mailbox_.segment().at(at)) std::atomic<std::uint64_t>(0);
+      idle_words_.push_back(at);
+    }
+  }
+  const Address address = idle_words_.back();
+  idle_words_.pop_back();
+  return address;
+}
+
+void Board::give_back_word(Address address) {
+  const std::lock_guard lock(mutex_);
+  idle_words_.push_back(address);
+}
+
+bool Board::cancel(Ticket kernel) const {
+  // The slot may have gone on to a later kernel.
+  std::uint32_t before = kernel.turn - 1;
+  slot(kernel).cancelled.compare_exchange_strong(before, kernel.turn);
+  return !has_reached(slot(kernel).ready, kernel.turn);
+}
+
+bool Board::has_ended(Ticket kernel) const {
+  const Slot& state = slot(kernel);
+  return (state.cancelled == kernel.turn && !has_reached(state.ready, kernel.turn)) ||
+         has_reached(state.done, kernel.turn);
+}
+
+void Board::watch(std::atomic<std::uint32_t>& flag, std::uint32_t turn, int rank, Ticket kernel,
                   const Label& label) {
   const std::lock_guard lock(mutex_);
-  watched_.push_back({&flag, turn, rank, label});
+  watched_.push_back({&flag, turn, rank, kernel, label});
 }
 
 bool Board::inspect() {
@@ -107,13 +145,23 @@ bool Board::inspect() {
       watched_, [](const Watched& each) { return has_reached(*each.flag, each.turn); });
   if (raised != 0 || watched_.empty()) last_progress_ = Clock::now();
   const bool late = Clock::now() - last_progress_ > timeout();
-  return std::erase_if(watched_, [&](const Watched& each) {
-           if (!gone[each.rank] && !late) return false;
-           // First, so that whoever sees a stream go on can also see why.
-           if (!error_) publish(explain_missing(each));
-           *each.flag = each.turn;
-           return true;
-         }) != 0;
+  bool gave_up = false;
+  for (Watched& each : watched_) {
+    if (gone[each.rank] || (late && !each.release_by)) {
+      gave_up = true;
+      // First, so that whoever sees a stream go on can also see why.
+      if (!error_) publish(explain_missing(each));
+      cancel(each.kernel);
+      const Seconds limit =
+          gone[each.rank] ? wait_for_dead_kernel : std::max(timeout(), least_wait_for_kernel);
+      each.release_by =
+          std::min(each.release_by.value_or(Clock::time_point::max()), deadline_after(limit));
+    }
+    if (each.release_by && (has_ended(each.kernel) || Clock::now() > *each.release_by)) {
+      *each.flag = each.turn;
+    }
+  }
+  return gave_up;
 }
 
 Error Board::explain_missing(const Watched& wait) {
@@ -193,12 +241,6 @@ std::string Board::name_of(int rank) const {
 void Board::give_up() {
   const std::lock_guard lock(mutex_);
   mailbox_.post().retired = true;
-}
-
-void Board::close() {
-  const std::lock_guard lock(mutex_);
-  watched_.clear();
-  mailbox_.close();
 }
 
 }  // namespace shoal::detail::gpu

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <deque>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -28,10 +29,16 @@ struct Ticket {
 
 // Between processes, streams raise the two flags to the loan's turn, and wait for that. They are in
 // host memory so that the host can raise them for a rank that never will.
-struct alignas(16) Slot {
-  std::atomic<std::uint32_t> ready{0};  // The lender's stream has reached the call.
+//
+// The executor has a slot for its kernel too, with which any rank can stop a kernel that is still
+// queued. The stream raises `ready` and then reads `cancelled`, and the rank writes `cancelled` and
+// then reads `ready`. So either the kernel does nothing, or the rank knows to wait for it.
+struct alignas(32) Slot {
+  std::atomic<std::uint32_t> ready{0};  // The owner's stream has reached the call.
   std::atomic<std::uint32_t> done{0};   // The executor's kernel has ended.
+  std::atomic<std::uint32_t> cancelled{0};
   std::atomic<Claim> claim{Claim::withdrawn};
+  Ticket kernel{};  // In a lender's slot. The executor writes it before it claims the offer.
 };
 
 // A call, for messages. A collective has a number, and a transfer has a peer.
@@ -49,13 +56,17 @@ class Board {
 
   // A private board shows no peers. It only numbers the rank's calls, and keeps its error.
   Board(Membership& carrier, bool is_private);
+  Board(const Board&) = delete;
+  Board& operator=(const Board&) = delete;
+  ~Board() { mailbox_.close(); }
 
   bool shares_process(int rank) const { return processes_[rank] == processes_[mailbox_.rank()]; }
-  std::uint64_t process_of(int rank) const { return processes_[rank]; }
   bool within_process() const { return mailbox_.within_process(); }
   Seconds timeout() const { return timeout_; }
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
+  // Whether it has left the group, or else the job.
   bool is_gone(int rank);
+  bool is_alive(int rank) const { return mailbox_.life_of(rank) == Life::alive; }
 
   // Returns the collective's number.
   std::uint64_t start(Signature signature);
@@ -68,9 +79,23 @@ class Board {
     return *reinterpret_cast<Slot*>(mailbox_.segment().at(ticket.slot));
   }
 
-  // Notes that one of our streams waits for `rank` to raise a flag.
-  void watch(std::atomic<std::uint32_t>& flag, std::uint32_t turn, int rank, const Label& label);
-  // Raises the flags that their ranks have left or are too late for. True if it did, and failed.
+  // A word of shared memory, which peers may use for as long as they or this board exist.
+  Address take_word();
+  void give_back_word(Address address);
+  std::atomic<std::uint64_t>& word(Address address) const {
+    return *reinterpret_cast<std::atomic<std::uint64_t>*>(mailbox_.segment().at(address));
+  }
+
+  // Keeps a queued kernel from doing anything. False if it is too late for that.
+  bool cancel(Ticket kernel) const;
+  // Whether the kernel will not touch any buffer from now on.
+  bool has_ended(Ticket kernel) const;
+
+  // Notes that one of our streams waits for `rank` to raise a flag, before or after `kernel`.
+  void watch(std::atomic<std::uint32_t>& flag, std::uint32_t turn, int rank, Ticket kernel,
+             const Label& label);
+  // Raises the flags that their ranks have left or are too late for, once their kernels are
+  // cancelled or have ended. True if it gave up on any, and so failed.
   bool inspect();
 
   // Publishes the rank's first error, and returns that.
@@ -84,20 +109,22 @@ class Board {
 
   // Says that none of our streams will raise a flag any more.
   void give_up();
-  void close();
 
  private:
   struct Watched {
     std::atomic<std::uint32_t>* flag;
     std::uint32_t turn;
     int rank;
+    Ticket kernel;
     Label label;
+    std::optional<Clock::time_point> release_by{};  // Once we have given up on it.
   };
   bool is_gone_locked(int rank);
   std::optional<Error> find_failure();
   Error explain_missing(const Watched& wait);
   void publish(const Error& error);
 
+  const std::shared_ptr<Helper> helper_;  // Keeps the shared memory after the group has gone.
   const std::string name_;
   const std::vector<int> world_ranks_;
   std::atomic<Seconds> timeout_;
@@ -106,6 +133,7 @@ class Board {
   Mailbox mailbox_;
   std::exception_ptr error_;
   std::deque<Ticket> idle_;
+  std::vector<Address> idle_words_;
   std::vector<Watched> watched_;
   Clock::time_point last_progress_ = Clock::now();
 };

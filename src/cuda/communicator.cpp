@@ -6,18 +6,20 @@
 namespace shoal::cuda {
 
 using detail::gpu::Member;
-using detail::gpu::Residence;
 
-Device::Device(int number) : device_(detail::gpu::open_device(number)) {}
+Device::Device(int number) : Device(detail::gpu::open_device(number)) {}
+
+Device::Device(const std::shared_ptr<detail::gpu::Device>& device)
+    : device_(device), memory_(detail::gpu::IpcMemory::of(device)) {}
 
 Device::Capacity Device::capacity() const { return device_->capacity(); }
 
 void* Device::allocate(std::size_t bytes) const {
-  return bytes == 0 ? nullptr : device_->allocate(bytes, Residence::device);
+  return bytes == 0 ? nullptr : memory_->allocate(bytes);
 }
 
 void Device::deallocate(void* memory) const noexcept {
-  if (memory != nullptr) device_->free(static_cast<std::byte*>(memory), Residence::device);
+  if (memory != nullptr) memory_->free(static_cast<std::byte*>(memory));
 }
 
 Stream Device::make_stream() const { return device_->make_stream(); }
@@ -32,7 +34,12 @@ void Device::fill(Stream stream, void* to, std::byte value, std::size_t bytes) c
   if (bytes != 0) device_->fill(stream, static_cast<std::byte*>(to), value, bytes);
 }
 
-void Device::synchronize(Stream stream) const { device_->synchronize(stream); }
+void Device::synchronize(Stream stream) const {
+  const detail::gpu::SharedEvent end(device_->make_event(),
+                                     [&](auto* event) { device_->destroy(event); });
+  device_->record(stream, end.get());
+  detail::gpu::poll_interruptibly([&] { return device_->has_passed(end.get()); });
+}
 
 Communicator::Communicator(const shoal::Communicator& host, int device, const Options& options)
     : Communicator(host, detail::gpu::open_device(device), options) {}
@@ -47,7 +54,7 @@ int Communicator::size() const { return member_->site().size; }
 
 void Communicator::synchronize(Stream stream) const {
   detail::check_may_block();
-  member_->checked([&] { member_->site().device.synchronize(stream); });
+  member_->synchronize(stream);
 }
 
 void Communicator::set_timeout(std::chrono::duration<double> timeout) const {
@@ -74,13 +81,7 @@ Work AsyncCalls::start(std::span<const Call> calls) const {
 }
 
 bool Work::test() const {
-  if (!task_) return true;
-  if (!member_->has_ended(*task_)) return false;
-  bool passed = true;
-  member_->checked([&] {
-    if (task_->end) passed = member_->site().device.has_passed(task_->end.get());
-  });
-  return passed;
+  return !task_ || (member_->has_ended(*task_) && member_->has_passed(task_->end.get()));
 }
 
 void Work::wait(Stream stream) const {
@@ -97,13 +98,11 @@ void Work::synchronize() const {
   if (!task_) return;
   detail::check_may_block();
   member_->wait(*task_);
-  member_->checked([&] {
-    if (task_->end) member_->site().device.synchronize(task_->end.get());
-  });
+  member_->synchronize(task_->end.get());
 }
 
 void Work::then(const std::function<void(std::exception_ptr)>& callback) const {
-  if (!task_) return callback(nullptr);
+  if (!task_) return detail::run_completion(callback, nullptr);
   // The callback may destroy this object.
   const Work self = *this;
   self.member_->call_at_end(*self.task_, callback);

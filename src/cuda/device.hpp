@@ -10,6 +10,7 @@
 
 #include "cuda/table.hpp"
 #include "shoal/cuda.hpp"
+#include "shoal/error.hpp"
 
 struct CUevent_st;
 
@@ -36,7 +37,8 @@ struct Flag {
   std::uint32_t value;
 };
 
-// Any thread may use it. A failure throws `Error`, except in what gives a resource back.
+// Any thread may use it, also while another captures a graph. A failure throws `Error`, except in
+// what gives a resource back.
 class Device {
  public:
   // For the tests, which reach the library only through its exported symbols.
@@ -59,7 +61,11 @@ class Device {
   virtual std::optional<IpcHandle> share(std::byte* base) = 0;
   virtual std::byte* open(const IpcHandle& handle) = 0;
   virtual void close(std::byte* base) noexcept = 0;
-  // Returns the device's address for whole pages of the host. Calls for the same pages nest.
+  // Whether streams can raise and wait for flags in shared memory. Only then may `pin` and `signal`
+  // be called.
+  virtual bool supports_flags() = 0;
+  // Returns the device's address for whole pages of the host, or null where the system does not
+  // allow it. Calls for the same pages nest.
   virtual std::byte* pin(std::byte* pages, std::size_t bytes) = 0;
   virtual void unpin(std::byte* pages) noexcept = 0;
 
@@ -73,18 +79,27 @@ class Device {
   // These add to a stream, and return.
   virtual void record(Stream stream, Event event) = 0;
   virtual void wait(Stream stream, Event event) = 0;
-  virtual void raise(Stream stream, std::span<const Flag> flags) = 0;
-  virtual void wait(Stream stream, std::span<const Flag> flags) = 0;
+  // Waits for the first flags, and then raises the others.
+  virtual void signal(Stream stream, std::span<const Flag> awaited,
+                      std::span<const Flag> raised) = 0;
   virtual void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) = 0;
   virtual void fill(Stream stream, std::byte* to, std::byte value, std::size_t bytes) = 0;
   virtual void launch(Stream stream, const Table& table) = 0;
   virtual void launch(Stream stream, const FusedTable& table) = 0;
 
-  // These block. The last waits for all streams.
+  // These block. Nothing waits for the whole device, which would break any graph capture on it.
   virtual void synchronize(Stream stream) = 0;
   virtual void synchronize(Event event) = 0;
-  virtual void drain() noexcept = 0;
 };
+
+// Whether the event has passed, or a fault has ended the work before it.
+inline bool is_over(Device& device, Event event) {
+  try {
+    return device.has_passed(event);
+  } catch (const Error&) {
+    return true;
+  }
+}
 
 // The one object for this GPU in this process. Throws an error that says what is missing.
 std::shared_ptr<Device> open_device(int number);

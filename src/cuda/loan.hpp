@@ -10,6 +10,8 @@
 // A signal is an event within a process, and a flag between processes. No stream is ever made to
 // wait for a signal that is not already in another stream. So nothing spins, the driver may order
 // streams as it likes, and only a rank that has gone can leave one stuck.
+//
+// Another process is lent only memory that `IpcMemory` owns. Other buffers are staged in such.
 #pragma once
 
 #include <array>
@@ -55,7 +57,6 @@ struct Offer {
   Events* events;
   Buffers buffers;
   float epsilon;
-  Freed freed;
 };
 
 class Loan {
@@ -65,12 +66,15 @@ class Loan {
   Loan& operator=(const Loan&) = delete;
 
   const Offer& offer() const { return offer_; }
+  // Whether no executor has claimed it yet.
+  bool is_offered() const { return site_.board.slot(offer_.ticket).claim == Claim::offered; }
   // Ends the loan, whatever has happened, so call it before destruction. If a kernel uses the
   // buffers, the stream follows it.
   void settle();
 
  private:
-  void share(Buffer& buffer, std::shared_ptr<std::byte>& stage);
+  bool export_buffers();
+  bool stage(int role);
   Claim take_back();
 
   Site& site_;
@@ -79,6 +83,7 @@ class Loan {
   Offer offer_{};
   Events events_;
   Stages stages_;
+  bool raises_ready_ = false;
 };
 
 // A lender has failed, and taken its offer back.

@@ -73,11 +73,18 @@ Meeting::Meeting(Site& site, const Call& call, Stream stream, SharedEvent start)
       lay_out(call, shape, site.rank, transfers ? 1 : site.size), stream};
 }
 
-std::optional<Handle> Meeting::step(const std::exception_ptr& outcome) {
+std::optional<Awaited> Meeting::step(const std::exception_ptr& outcome) {
   try {
     try {
       if (outcome) std::rethrow_exception(outcome);
     } catch (const Error& symptom) {
+      // A send or receive fails alone if it is cancelled, or its peer goes while nobody waits.
+      if (!is_collective() && !site_.carrier.error() && !site_.answers.error()) {
+        settle_loan();
+        on_host_ = {};
+        error_ = outcome;
+        return std::nullopt;
+      }
       throw Fault{site_.spans_hosts ? symptom : site_.board.explain(request_.label, symptom)};
     }
     return (this->*next_)();
@@ -87,16 +94,21 @@ std::optional<Handle> Meeting::step(const std::exception_ptr& outcome) {
   }
 }
 
+bool Meeting::may_be_unmatched() const {
+  return site_.spans_hosts || next_ == &Meeting::serve_sender ||
+         (loan_ != nullptr && loan_->is_offered());
+}
+
 Meeting::Wait Meeting::then(Handle handle, Step next) {
   next_ = next;
-  return handle;
+  return Awaited{std::move(handle)};
 }
 
 Meeting::Wait Meeting::begin() {
   if ((error_ = site_.error())) return std::nullopt;
   if (is_collective()) request_.label.number = site_.board.start(request_.label.signature);
   if (start_) site_.device.wait(request_.stream, start_.get());
-  if (site_.spans_hosts) return run_on_host();
+  if (site_.spans_hosts) return download();
   if (is_collective()) return gather_offers();
   return call_.collective == Collective::send ? send_offer() : receive_offer();
 }
@@ -176,17 +188,28 @@ Meeting::Wait Meeting::serve_sender() {
 
 Meeting::Wait Meeting::follow_answer() {
   settle_loan();
-  return answer_ == Answer::launched ? finish() : run_on_host();
+  return answer_ == Answer::launched ? finish() : download();
 }
 
-Meeting::Wait Meeting::run_on_host() {
+Meeting::Wait Meeting::download() {
   for (int each = 0; each < role::count; ++each) {
     on_host_[each] =
         site_.pools->stage(request_.stream, request_.buffers[each].bytes, Residence::pinned_host);
   }
   copy_inputs(site_.device, request_, on_host_);
-  site_.device.synchronize(request_.stream);
+  copied_ = site_.pools->record(request_.stream);
+  next_ = &Meeting::run_on_host;
+  return Awaited{{}, copied_};
+}
 
+Meeting::Wait Meeting::run_on_host() {
+  if (const std::exception_ptr error = site_.error()) {
+    on_host_ = {};
+    error_ = error;
+    return std::nullopt;
+  }
+  // The event has passed, unless a fault has ended the work, which this then reports.
+  site_.device.synchronize(copied_.get());
   Call call = call_;
   call.in.data = on_host_[role::in].get();
   call.out.data = on_host_[role::out].get();

@@ -14,6 +14,12 @@
 
 namespace shoal::detail::gpu {
 
+// What must end before a meeting's next step: a call of the engine, or else the copies to the host.
+struct Awaited {
+  Handle handle;
+  SharedEvent copied{};
+};
+
 // For one thread at a time.
 class Meeting {
  public:
@@ -23,13 +29,15 @@ class Meeting {
   Meeting& operator=(const Meeting&) = delete;
 
   bool is_collective() const { return request_.label.peer == nobody; }
+  // Of a transfer: whether what it awaits may be the coming of its other end.
+  bool may_be_unmatched() const;
   // Returns what must end before the next step, which is given its error. Returns nothing once the
   // call is enqueued, or has failed.
-  std::optional<Handle> step(const std::exception_ptr& outcome);
+  std::optional<Awaited> step(const std::exception_ptr& outcome);
   const std::exception_ptr& error() const { return error_; }
 
  private:
-  using Wait = std::optional<Handle>;
+  using Wait = std::optional<Awaited>;
   using Step = Wait (Meeting::*)();
   enum class Answer : std::uint8_t { launched, through_host };
 
@@ -42,6 +50,7 @@ class Meeting {
   Wait receive_offer();
   Wait serve_sender();
   Wait follow_answer();
+  Wait download();
   Wait run_on_host();
   Wait upload();
   Wait finish();
@@ -66,6 +75,7 @@ class Meeting {
   int answer_tag_ = 0;
   Answer answer_ = Answer::launched;
   Stages on_host_;
+  SharedEvent copied_;
 };
 
 }  // namespace shoal::detail::gpu

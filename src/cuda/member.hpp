@@ -11,9 +11,9 @@
 #include <mutex>
 #include <optional>
 #include <span>
-#include <thread>
 #include <vector>
 
+#include "cuda/event_queue.hpp"
 #include "cuda/meeting.hpp"
 
 namespace shoal::detail::gpu {
@@ -54,8 +54,10 @@ class Member : public std::enable_shared_from_this<Member> {
   void join(const Task& task, Stream stream);
   void call_at_end(Task& task, const Callback& callback);
 
-  // Runs a wait for the device, and then throws the communicator's error, if any.
-  void checked(const std::function<void()>& wait);
+  // Once the event has passed, these throw the communicator's error, if any. Null has passed.
+  bool has_passed(Event event);
+  void synchronize(Event event);
+  void synchronize(Stream stream);
   void abort(const char* how);
 
  private:
@@ -65,34 +67,43 @@ class Member : public std::enable_shared_from_this<Member> {
 
     Meeting meeting;
     std::shared_ptr<Task> task;
-    Handle awaited;  // Under the mutex.
+    // Under the mutex.
+    Handle awaited;
+    bool is_cancellable = false;
   };
   using Entries = std::list<Entry>;
   using Endings = std::vector<std::shared_ptr<Task>>;
 
-  std::shared_ptr<Task> submit(std::span<const Call> calls, Stream stream,
-                               const SharedEvent& start);
+  // All the calls are checked before any starts.
+  Entries prepare(const std::shared_ptr<Task>& task, std::span<const Call> calls, Stream stream,
+                  const SharedEvent& start);
+  void submit(Entries added, bool may_block);
   void advance(Entries::iterator entry, std::exception_ptr outcome, bool may_block);
+  // These two throw only what the check for interrupts throws.
+  void drive(const Awaited& awaited);
+  bool drive(const Task& task, Clock::time_point deadline);
+  bool has_ended(const Awaited& awaited, std::exception_ptr& outcome);
+  void resume_after(const Awaited& awaited, Entries::iterator entry);
   // Returns the collective that is next to start, if it falls to the caller.
   std::optional<Entries::iterator> end(Entries::iterator entry, Endings& ended);
-  bool wait_until(const std::function<bool()>& condition, const Task* task,
-                  Clock::time_point deadline);
+  Handle awaited_by(const Task* task) const;
+  void interrupt();
+  void await_failed(const Task* task);
   void refuse_capture(Stream stream);
   [[noreturn]] void fail_on_device(const Error& error);
-  void watch();
+  void cancel_transfers();
   void close();
 
   Site site_;
   const ForkCheck fork_;
   std::shared_ptr<Member> abandoned_;  // Itself, if it cannot be closed and so must never die.
   Stream side_stream_ = nullptr;
-  std::thread watchdog_;
+  EventQueue copies_;
+  PollingThread watchdog_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::condition_variable closing_;
   std::uint64_t changes_ = 0;
-  bool closed_ = false;
   Entries collectives_;  // The first is under way.
   Entries transfers_;
 };

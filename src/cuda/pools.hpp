@@ -1,15 +1,17 @@
+// Events and staging memory, which are kept for later calls.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <utility>
+#include <set>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "cuda/device.hpp"
 #include "cuda/sharing.hpp"
-#include "cuda/weak_cache.hpp"
 
 namespace shoal::detail::gpu {
 
@@ -25,8 +27,9 @@ class Pools : public std::enable_shared_from_this<Pools> {
   ~Pools();
 
   Device& device() const { return *device_; }
-  Exports& exports() { return exports_; }
-  std::shared_ptr<Imports> imports(std::uint64_t process, const Uuid& gpu);
+  IpcMemory& ipc() const { return *ipc_; }
+  // Says once for each cause that calls are far slower than they might be.
+  void warn_of_host_path(std::string_view cause);
 
   // Marks the present end of the stream. The event is reused once nobody holds it.
   SharedEvent record(Stream stream);
@@ -40,16 +43,24 @@ class Pools : public std::enable_shared_from_this<Pools> {
     std::size_t bytes;
     Residence residence;
     Event last_use;
+    Stream last_stream = nullptr;
+    Clock::time_point expiry = Clock::time_point::max();  // While it is idle.
   };
-  Block take_block(std::size_t bytes, Residence residence);
-  void release(const std::vector<Block>& blocks) noexcept;
+  Block take_block(Stream stream, std::size_t bytes, Residence residence);
+  Block make_block(std::size_t bytes, Residence residence);
+  // Frees the idle blocks that no stream uses, and that expire by then.
+  void trim(Clock::time_point time);
+  void release(const Block& block) noexcept;
 
-  std::shared_ptr<Device> device_;
-  Exports exports_;
-  WeakCache<std::pair<std::uint64_t, Uuid>, Imports> imports_;
+  const std::shared_ptr<Device> device_;
+  const std::shared_ptr<IpcMemory> ipc_;
+  std::mutex trimming_mutex_;  // Taken before the other.
   std::mutex mutex_;
   std::vector<Event> idle_events_;
   std::vector<Block> idle_blocks_;
+  std::set<std::string, std::less<>> warnings_;
+  // Freeing may wait for the whole device, which no call should.
+  PollingThread trimmer_;
 };
 
 }  // namespace shoal::detail::gpu

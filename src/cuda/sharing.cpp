@@ -1,85 +1,209 @@
 #include "cuda/sharing.hpp"
 
 #include <algorithm>
+#include <utility>
+#include <vector>
 
-#include "base/process.hpp"
+#include "cuda/weak_cache.hpp"
 
 namespace shoal::detail::gpu {
 namespace {
 
-// The driver tells nobody of a free, so each shared allocation is looked up this often.
-constexpr std::chrono::milliseconds search_period(100);
+// An export's state is these two bits under the allocation's id, so that an importer cannot open
+// an allocation whose word has passed to another.
+constexpr std::uint64_t open_bit = 1;     // The importer's.
+constexpr std::uint64_t revoked_bit = 2;  // The owner's.
+constexpr std::uint64_t closed_state(const Allocation& allocation) { return allocation.id << 2; }
 
-bool overlap(const Allocation& a, const Allocation& b) {
-  return std::max(a.base, b.base) < std::min(a.base + a.bytes, b.base + b.bytes);
-}
+constexpr Seconds revocation_period(0.025);
+// How long a caller waits for importers, before it leaves the rest to the thread.
+constexpr Seconds longest_wait_for_importers(1);
 
 }  // namespace
 
-Exports::Exports(Device& device) : device_(device) {
-  fill_random(std::as_writable_bytes(std::span(&freed_.origin, 1)));
+std::shared_ptr<IpcMemory> IpcMemory::of(const std::shared_ptr<Device>& device) {
+  // Never destroyed, since communicators may outlive static objects.
+  static auto& all = *new WeakCache<const Device*, IpcMemory>;
+  return all.get(device.get(), [&] { return std::make_shared<IpcMemory>(device); });
 }
 
-std::optional<IpcHandle> Exports::share(const Allocation& allocation) {
-  const std::lock_guard lock(mutex_);
-  if (const auto known = shared_.find(allocation.id); known != shared_.end()) {
-    return known->second.handle;
+IpcMemory::IpcMemory(std::shared_ptr<Device> device)
+    : device_(std::move(device)), thread_("shoal-ipc", [this] { return poll(); }) {}
+
+std::byte* IpcMemory::allocate(std::size_t bytes) {
+  std::byte* memory = nullptr;
+  try {
+    memory = device_->allocate(bytes, Residence::device);
+  } catch (const Error&) {
+    poll_for(longest_wait_for_importers, [&] { return free_closed(); });
+    memory = device_->allocate(bytes, Residence::device);
   }
-  // A new allocation often takes the place of an old one.
-  find_freed();
-  const std::optional<IpcHandle> handle = device_.share(allocation.base);
-  if (handle) shared_[allocation.id] = {allocation.base, *handle};
-  return handle;
-}
-
-Freed Exports::freed() {
+  const std::uint64_t id = device_->find(memory).value_or(Allocation{}).id;
   const std::lock_guard lock(mutex_);
-  if (Clock::now() >= next_search_) find_freed();
-  return freed_;
+  owned_[memory] = {id};
+  return memory;
 }
 
-void Exports::find_freed() {
-  std::erase_if(shared_, [&](const auto& entry) {
-    const std::optional<Allocation> present = device_.find(entry.second.base);
-    if (present && present->id == entry.first) return false;
-    freed_.ids[freed_.count++ % freed_.ids.size()] = entry.first;
+void IpcMemory::free(std::byte* memory) noexcept {
+  std::unique_lock lock(mutex_);
+  owned_.erase(memory);
+  while (auto node = exports_.extract(memory)) {
+    node.mapped().board->word(node.mapped().state) |= revoked_bit;
+    revoked_.insert(std::move(node));
+  }
+  if (!revoked_.contains(memory)) {
+    lock.unlock();
+    return device_->free(memory, Residence::device);
+  }
+  to_free_.insert(memory);
+  lock.unlock();
+  await_importers([&] { return !to_free_.contains(memory); });
+}
+
+bool IpcMemory::owns(const Allocation& allocation) {
+  const std::lock_guard lock(mutex_);
+  const auto found = owned_.find(allocation.base);
+  return found != owned_.end() && found->second.id == allocation.id;
+}
+
+bool IpcMemory::export_to(const SharedBoard& board, int importer, Buffer& buffer) {
+  const std::lock_guard lock(mutex_);
+  const auto found = owned_.find(buffer.allocation.base);
+  if (found == owned_.end()) return false;
+  std::optional<IpcHandle>& handle = found->second.handle;
+  if (!handle) handle = device_->share(found->first);
+  if (!handle) return false;
+  const auto [first, end] = exports_.equal_range(found->first);
+  auto known = std::find_if(first, end, [&](const auto& each) {
+    return each.second.board == board && each.second.importer == importer;
+  });
+  if (known == end) {
+    known = exports_.emplace(found->first, Export{board, importer, board->take_word()});
+    board->word(known->second.state) = closed_state(buffer.allocation);
+  }
+  buffer.handle = *handle;
+  buffer.export_state = known->second.state;
+  return true;
+}
+
+std::byte* IpcMemory::import_from(const SharedBoard& board, int owner, const Buffer& buffer,
+                                  Ticket kernel) {
+  const std::tuple key(board.get(), owner, buffer.allocation.id);
+  const std::lock_guard lock(mutex_);
+  auto found = imports_.find(key);
+  if (found == imports_.end()) {
+    thread_.wake();
+    std::atomic<std::uint64_t>& state = board->word(buffer.export_state);
+    std::uint64_t closed = closed_state(buffer.allocation);
+    if (!state.compare_exchange_strong(closed, closed | open_bit)) return nullptr;
+    std::byte* base = nullptr;
+    try {
+      base = device_->open(buffer.handle);
+    } catch (const Error&) {
+      state &= ~open_bit;
+      throw;
+    }
+    if (base == nullptr) {
+      state &= ~open_bit;
+      return nullptr;
+    }
+    found = imports_.emplace(key, Import{board, owner, buffer.export_state, base}).first;
+  }
+  std::deque<Ticket>& kernels = found->second.kernels;
+  while (!kernels.empty() && board->has_ended(kernels.front())) kernels.pop_front();
+  kernels.push_back(kernel);
+  return found->second.base + (buffer.data - buffer.allocation.base);
+}
+
+void IpcMemory::leave(const Board& board) noexcept {
+  if (board.within_process()) return;
+  close_imports(&board);
+  const auto is_its = [&](const auto& each) { return each.second.board.get() == &board; };
+  std::unique_lock lock(mutex_);
+  for (auto next = exports_.begin(); next != exports_.end();) {
+    const auto each = next++;
+    if (!is_its(*each)) continue;
+    board.word(each->second.state) |= revoked_bit;
+    revoked_.insert(exports_.extract(each));
+  }
+  lock.unlock();
+  await_importers([&] { return std::none_of(revoked_.begin(), revoked_.end(), is_its); });
+}
+
+// `have_closed` runs under the mutex.
+void IpcMemory::await_importers(const std::function<bool()>& have_closed) noexcept {
+  const bool is_done = poll_for(longest_wait_for_importers, [&] {
+    free_closed();
+    const std::scoped_lock lock(freeing_mutex_, mutex_);
+    return have_closed();
+  });
+  if (is_done) return;
+  try {
+    const std::lock_guard lock(mutex_);
+    self_ = shared_from_this();
+    thread_.wake();
+  } catch (const Error& error) {
+    warn("GPU memory that another process has open is freed late: ", error.what());
+  }
+}
+
+bool IpcMemory::free_closed() {
+  // They may hold the last references to their boards, so they go after the locks.
+  std::multimap<std::byte*, Export> closed;
+  std::vector<std::byte*> unused;
+  const std::lock_guard freeing(freeing_mutex_);
+  std::unique_lock lock(mutex_);
+  for (auto next = revoked_.begin(); next != revoked_.end();) {
+    const auto each = next++;
+    const auto& [board, importer, state] = each->second;
+    if ((board->word(state) & open_bit) != 0 && board->is_alive(importer)) continue;
+    board->give_back_word(state);
+    closed.insert(revoked_.extract(each));
+  }
+  std::erase_if(to_free_, [&](std::byte* memory) {
+    if (revoked_.contains(memory)) return false;
+    unused.push_back(memory);
     return true;
   });
-  next_search_ = Clock::now() + search_period;
+  const bool is_done = revoked_.empty();
+  lock.unlock();
+  for (std::byte* memory : unused) device_->free(memory, Residence::device);
+  return is_done;
 }
 
-void Imports::forget(const Freed& freed) {
-  const std::lock_guard lock(mutex_);
-  const bool same_origin = freed.origin == seen_.origin;
-  // Offers on different communicators may overtake each other.
-  if (same_origin && freed.count <= seen_.count) return;
-  if (!same_origin || freed.count - seen_.count > freed.ids.size()) {
-    opened_.clear();
-  } else {
-    for (std::uint64_t number = seen_.count; number < freed.count; ++number) {
-      opened_.erase(freed.ids[number % freed.ids.size()]);
+bool IpcMemory::close_imports(const Board* leaving) {
+  std::vector<Import> unused;
+  const std::lock_guard closing(closing_mutex_);
+  std::unique_lock lock(mutex_);
+  std::erase_if(imports_, [&](const auto& entry) {
+    const Import& each = entry.second;
+    Board& board = *each.board;
+    if (&board != leaving) {
+      if ((board.word(each.state) & revoked_bit) == 0 && board.is_alive(each.owner)) return false;
+      const auto has_ended = [&](Ticket kernel) { return board.has_ended(kernel); };
+      if (!std::all_of(each.kernels.begin(), each.kernels.end(), has_ended)) return false;
     }
+    unused.push_back(each);
+    return true;
+  });
+  lock.unlock();
+  for (const Import& each : unused) {
+    device_->close(each.base);
+    each.board->word(each.state) &= ~open_bit;
   }
-  seen_ = freed;
+  return !unused.empty();
 }
 
-std::shared_ptr<std::byte> Imports::open(const Buffer& buffer) {
-  const Allocation& wanted = buffer.allocation;
+std::optional<Seconds> IpcMemory::poll() {
+  if (close_imports(nullptr)) last_close_ = Clock::now();
+  free_closed();
+  // It may be the last reference, so it goes after the lock.
+  std::shared_ptr<IpcMemory> self;
   const std::lock_guard lock(mutex_);
-  auto found = opened_.find(wanted.id);
-  if (found == opened_.end()) {
-    // The driver refuses an allocation while an older one at its address is open.
-    std::erase_if(opened_, [&](const auto& old) { return overlap(old.second.theirs, wanted); });
-    std::byte* base = device_.open(buffer.handle);
-    if (base == nullptr) return nullptr;
-    const auto close = [&device = device_](std::byte* memory) {
-      device.drain();
-      device.close(memory);
-    };
-    found = opened_.emplace(wanted.id, Opened{wanted, {base, close}}).first;
-  }
-  const std::shared_ptr<std::byte>& base = found->second.base;
-  return {base, base.get() + (buffer.data - wanted.base)};
+  if (revoked_.empty()) self = std::move(self_);
+  if (revoked_.empty() && imports_.empty()) return std::nullopt;
+  // Programs free many buffers in a row, and wait for us each time.
+  return std::clamp<Seconds>((Clock::now() - last_close_) / 4, Seconds(1e-4), revocation_period);
 }
 
 }  // namespace shoal::detail::gpu

@@ -29,6 +29,14 @@ Communicator private_group(const Communicator& host, std::string_view purpose, b
                                   .algorithm = spans_hosts ? "" : "mesh"});
 }
 
+std::size_t offset_in_sheet(const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) % Board::sheet_bytes();
+}
+
+std::byte* sheet_of(void* address) {
+  return static_cast<std::byte*>(address) - offset_in_sheet(address);
+}
+
 }  // namespace
 
 Site::Site(const Communicator& host, const std::shared_ptr<Device>& gpu,
@@ -42,8 +50,8 @@ Site::Site(const Communicator& host, const std::shared_ptr<Device>& gpu,
       pools(Pools::of(gpu)),
       device(*gpu),
       uuid(gpu->uuid()),
-      board(*Membership::of(carrier), spans_hosts),
-      imports_(size) {}
+      shared_board(std::make_shared<Board>(*Membership::of(carrier), spans_hosts)),
+      board(*shared_board) {}
 
 std::span<const Flow> Site::flows(Signature signature) {
   const std::lock_guard lock(mutex_);
@@ -52,21 +60,31 @@ std::span<const Flow> Site::flows(Signature signature) {
   return flows;
 }
 
-Imports& Site::imports(int peer, const Uuid& gpu) {
+bool Site::pin(Ticket ticket) {
+  std::byte* sheet = sheet_of(&board.slot(ticket));
   const std::lock_guard lock(mutex_);
-  if (!imports_[peer]) imports_[peer] = pools->imports(board.process_of(peer), gpu);
-  return *imports_[peer];
+  if (sheets_.contains(sheet)) return true;
+  std::byte* pinned = device.supports_flags() ? device.pin(sheet, Board::sheet_bytes()) : nullptr;
+  if (pinned == nullptr) {
+    pools->warn_of_host_path(
+        "CUDA streams cannot signal to other processes here, for want of cuMemHostRegister or "
+        "stream memory operations");
+    return false;
+  }
+  sheets_[sheet] = {pinned};
+  return true;
 }
 
 Flag Site::flag(std::atomic<std::uint32_t>& word, std::uint32_t turn) {
-  const std::size_t offset = reinterpret_cast<std::uintptr_t>(&word) % Board::sheet_bytes();
-  std::byte* sheet = reinterpret_cast<std::byte*>(&word) - offset;
   const std::lock_guard lock(mutex_);
-  auto pinned = pinned_sheets_.find(sheet);
-  if (pinned == pinned_sheets_.end()) {
-    pinned = pinned_sheets_.emplace(sheet, device.pin(sheet, Board::sheet_bytes())).first;
-  }
-  return {pinned->second + offset, turn};
+  return {sheets_.at(sheet_of(&word)).pinned + offset_in_sheet(&word), turn};
+}
+
+std::byte* Site::device_copy(std::atomic<std::uint32_t>& word) {
+  const std::lock_guard lock(mutex_);
+  std::byte*& copy = sheets_.at(sheet_of(&word)).device_copy;
+  if (copy == nullptr) copy = device.allocate(Board::sheet_bytes(), Residence::device);
+  return copy + offset_in_sheet(&word);
 }
 
 std::exception_ptr Site::fail(const Error& error) {
@@ -88,10 +106,35 @@ std::exception_ptr Site::error() {
   return error;
 }
 
+void Site::note_calls(Stream stream) noexcept {
+  try {
+    SharedEvent end = pools->record(stream);
+    const std::lock_guard lock(mutex_);
+    if (!last_calls_.insert_or_assign(stream, std::move(end)).second) return;
+    // A program may make a stream for each call.
+    std::erase_if(last_calls_, [&](const auto& each) {
+      return each.first != stream && is_over(device, each.second.get());
+    });
+  } catch (const Error&) {
+    // A fault has ended all work on the device.
+  }
+}
+
+void Site::await_streams() noexcept {
+  try {
+    for (const auto& [stream, end] : std::exchange(last_calls_, {})) device.synchronize(end.get());
+  } catch (const Error&) {
+    // A fault has ended all work on the device.
+  }
+}
+
 void Site::close() {
-  for (const auto& [sheet, address] : pinned_sheets_) device.unpin(sheet);
-  imports_.clear();
-  board.close();
+  board.give_up();
+  pools->ipc().leave(board);
+  for (const auto& [address, sheet] : sheets_) {
+    device.unpin(address);
+    if (sheet.device_copy != nullptr) device.free(sheet.device_copy, Residence::device);
+  }
 }
 
 }  // namespace shoal::detail::gpu

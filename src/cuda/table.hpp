@@ -28,6 +28,12 @@ struct Job {
   bool aligned;  // All its pointers, to a pack.
 };
 
+// A kernel does nothing if `word`, in device memory, holds `value` when it starts.
+struct Cancellation {
+  const std::uint32_t* word = nullptr;
+  std::uint32_t value = 0;
+};
+
 // Either all its jobs reduce, or none does.
 struct Table {
   static constexpr int most_jobs = 64;
@@ -39,6 +45,7 @@ struct Table {
   int pointer_count;
   Job jobs[most_jobs];
   std::byte* pointers[most_pointers];
+  Cancellation cancellation{};
 };
 
 // The buffers of a call. Only a fused one has more than `in` and `out`, named as in `Fusion`.
@@ -61,6 +68,7 @@ struct FusedTable {
   std::uint64_t rows;  // In an all-gather, each rank's part is one.
   std::uint64_t row_bytes;
   Rank ranks[most_members];
+  Cancellation cancellation{};
 };
 static_assert(sizeof(FusedTable) <= 4096, "the most that every GPU takes as arguments");
 

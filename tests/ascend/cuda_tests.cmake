@@ -1,7 +1,8 @@
 # Runs the tests again with SHOAL_DEVICE=cuda, on the stand-in driver and on a GPU.
 # These need what only the CPU has: host buffers in calls, saturation, algorithms, matrix products.
 set(cpu_only *BadArgumentsAreRefused* *AStreamThatTimedOutGoesOn* *WorkInFlightOutlives*
-             *OneBufferMayHold* *CallsOnSeveralStreams* *Saturate *ChooseTheAlgorithm* *MatrixProducts*)
+             *OneBufferMayHold* *CallsOnSeveralStreams* *Saturate *ChooseTheAlgorithm* *MatrixProducts*
+             *WaitsOnAnotherCommunicator*)
 list(JOIN cpu_only : cpu_only)
 
 # Jobs fork, which a process that has started the driver cannot.

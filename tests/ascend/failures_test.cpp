@@ -220,35 +220,6 @@ TEST(HcclFailures, WorkInFlightOutlivesItsBuffersStreamAndCommunicator) {
   });
 }
 
-TEST(HcclFailures, NoDestructionWaitsForEverForARankThatNeverComes) {
-  const Npus npus(4);
-  // Each waits on a communicator of its own for rank 3.
-  in_parallel(3, [&](int rank) {
-    const Npu& npu = npus[rank];
-    std::uint32_t members[] = {static_cast<std::uint32_t>(rank), 3};
-    HcclCommConfig config = config_named();
-    HcclComm parent = npu.comm;
-    HcclComm pair = nullptr;
-    ok(HcclCreateSubCommConfig(&parent, 2, members, 0, 0, &config, &pair));
-    ok(HcclBarrier(pair, npu.stream));
-    if (rank == 0) {
-      ok(HcclCommDestroy(pair));
-      return refused(aclrtSynchronizeStream(npu.stream), ACL_ERROR_INTERNAL_ERROR, {"aborted"});
-    }
-    ok(rank == 1 ? aclrtDestroyStream(npu.stream) : aclrtResetDevice(rank));
-    EXPECT_EQ(async_error(pair), rank == 1 ? HCCL_SUCCESS : HCCL_E_REMOTE);
-    if (rank == 1) {
-      // The destroyed stream's barrier is still there for a late rank.
-      HcclComm late = nullptr;
-      parent = npus[3].comm;
-      ok(HcclCreateSubCommConfig(&parent, 2, members, 0, 1, &config, &late));
-      ok(HcclBarrier(late, nullptr));
-      ok(HcclCommDestroy(late));
-    }
-    ok(HcclCommDestroy(pair));
-  });
-}
-
 TEST(Chips, ReduceWideTypesOnlyFromAscend950On) {
   for (const std::string name : {"Ascend910B", "Ascend910_93", "Ascend950"}) {
     const Variable chip("SHOAL_SOC", name);

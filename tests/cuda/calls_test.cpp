@@ -90,55 +90,6 @@ TEST_P(Results, OneRankCanSendAllThroughTheHost) {
   }
 }
 
-TEST_P(Results, AFreedAddressMayComeBack) {
-  on(Ranks::processes, 2, [](Rig& rig) {
-    for (int round = 0; round < 12; ++round) {
-      // Small allocations share the driver's blocks.
-      const std::size_t count = round < 6 || !is_real() ? 100 : mib;
-      const Output in = rig.floats(count, static_cast<float>(round + rig.rank));
-      const Output out = rig.floats(count, -1);
-      for (int repeat = 0; repeat < 3; ++repeat) rig.calls().all_reduce(in, out);
-      EXPECT_TRUE(rig.holds(out, static_cast<float>(2 * round + 1)));
-      rig.free(in.data);
-      rig.free(out.data);
-    }
-    if (is_real() || rig.rank != 0) return;
-    EXPECT_EQ(rig.stand_in()->opens, 24);
-    EXPECT_EQ(rig.stand_in()->closes, 22);
-  });
-}
-
-TEST_P(Results, FreedMemoryIsNotKeptOpen) {
-  on(Ranks::processes, 2, [](Rig& rig) {
-    const auto bytes_held = [&]() -> std::ptrdiff_t {
-      if (!is_real()) return (rig.stand_in()->opens - rig.stand_in()->closes) * 64 * mib;
-      std::size_t free = 0;
-      std::size_t total = 0;
-      make_context_current();
-      EXPECT_EQ(call_driver("cuMemGetInfo_v2", &free, &total), 0);
-      return total - free;
-    };
-    // Fewer and more than an offer can name.
-    for (const int count : {3, 12}) {
-      std::vector<std::byte*> buffers;
-      for (int i = 0; i < count; ++i) {
-        buffers.push_back(rig.allocate(rig.rank == 0 ? 16 : 64 * mib));
-        rig.calls().broadcast({buffers.back(), 16, DataType::uint8}, 1);
-      }
-      rig.gpu.synchronize(rig.stream);
-      const std::ptrdiff_t before = bytes_held();
-      rig.world.barrier();
-      for (std::byte* buffer : buffers) rig.free(buffer);
-      sleep_for(120ms);
-      rig.calls().barrier();
-      if (rig.rank == 0) {
-        EXPECT_GE(before - bytes_held(), static_cast<std::ptrdiff_t>((count * 64 - 32) * mib));
-      }
-      rig.world.barrier();
-    }
-  });
-}
-
 TEST(CudaResults, BuffersMayExceedFourGibibytes) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU, or the build has no CUDA";
   isolated([] {

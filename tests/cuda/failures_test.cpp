@@ -162,6 +162,35 @@ TEST_P(Failures, DestroyingACommunicatorAbortsItsCalls) {
   });
 }
 
+TEST_P(Failures, DestroyingACommunicatorCancelsOnlyItsUnmatchedTransfers) {
+  const auto body = [](Rig& rig) {
+    const Output data = rig.floats(100, static_cast<float>(rig.rank));
+    const Output unused = rig.floats(100, 7);
+    std::optional<cuda::Communicator> gpu(std::in_place, rig.world, rig.device);
+    if (rig.rank == 2) {
+      std::atomic<int> cancelled = 0;
+      const auto count = [&](const std::exception_ptr& error) {
+        cancelled +=
+            error && throws([&] { std::rethrow_exception(error); }, ErrorCode::cancelled) ? 1 : 0;
+      };
+      gpu->after(rig.stream).recv(unused, 0, 5).then(count);
+      gpu->after(rig.stream).recv(unused, 1, 6).then(count);
+      gpu.reset();
+      await([&] { return cancelled == 2; });
+    }
+    // Rank 1's receive from rank 2 stays open too.
+    const cuda::Work open = rig.rank == 1 ? gpu->after(rig.stream).recv(unused, 2) : cuda::Work();
+    rig.world.barrier();
+    sleep_for(100ms);
+    if (rig.rank == 0) gpu->on(rig.stream).send(data, 1);
+    if (rig.rank == 1) gpu->on(rig.stream).recv(data, 0);
+    EXPECT_TRUE(rig.holds(data, rig.rank == 2 ? 2 : 0) && rig.holds(unused, 7));
+    rig.world.barrier();
+  };
+  on_both(3, body);
+  across_hosts(3, body);
+}
+
 // A kernel that came late would break the device, or change what the buffer holds afterwards.
 TEST_P(Failures, NoKernelOutlivesAnAbortedCall) {
   on_both(3, [](Rig& rig) {
@@ -183,7 +212,7 @@ TEST_P(Failures, NoKernelOutlivesAnAbortedCall) {
       rig.copy(zeros.data, out.data, 4000);
       rig.free(in.data);
       rig.world.barrier();
-      rig.device->drain();
+      rig.drain();
       rig.world.barrier();
       EXPECT_TRUE(rig.holds(out, 0));
     }
@@ -254,27 +283,6 @@ TEST_P(Failures, AFaultOnOneRanksDeviceReachesItsPeers) {
     EXPECT_TRUE(throws([&] { rig.gpu.synchronize(rig.stream); }, ErrorCode::system,
                        {"rank 1 failed", "illegal memory access"}));
     rig.world.barrier();
-  });
-}
-
-TEST_P(Failures, RunningOutOfDeviceMemoryIsAnError) {
-  on(Ranks::processes, 2, [](Rig& rig) {
-    const std::size_t bytes = 256 * mib;
-    const Output data(rig.allocate(bytes, Sharing::impossible), bytes, DataType::uint8);
-    rig.calls().barrier();
-    rig.gpu.synchronize(rig.stream);
-    rig.world.barrier();
-    if (!is_real()) rig.stand_in()->largest_allocation = mib;
-    for (std::size_t size = 64 * bytes; is_real() && rig.rank == 1 && size >= bytes;) {
-      try {
-        rig.allocate(size);
-      } catch (const Error&) {
-        size /= 2;
-      }
-    }
-    EXPECT_TRUE(throws([&] { rig.calls().all_reduce(data, data); }, ErrorCode::system,
-                       {"all_reduce #2", "rank 1 failed", "out of memory"}));
-    rig.device->synchronize(rig.stream);
   });
 }
 

@@ -24,7 +24,7 @@ class Twins {
       store(normal(random), &host_[start_ + i * size_of(type)]);
     }
     const bool is_pooled = mix(seed, rig.rank, 2) % 4 == 0;
-    device_ = rig.allocate(host_.size(), is_pooled ? Sharing::impossible : Sharing::possible);
+    device_ = rig.allocate(host_.size(), is_pooled ? Allocator::pool : Allocator::shoal);
     rig.copy(host_.data(), device_, host_.size());
   }
 

@@ -26,8 +26,12 @@ TEST_P(Hosts, CallsFollowTheStreamAndTransfersMatchByTagAndSource) {
     gate.close();
     rig.device->copy(rig.stream, static_cast<std::byte*>(fresh.data),
                      static_cast<std::byte*>(a.data), 2000);
-    const std::jthread opener([&] { sleep_for(20ms), gate.open(); });
-    rig.gpu.after(rig.stream).all_reduce(a, a).wait(rig.stream);
+    const cuda::Work work = rig.gpu.after(rig.stream).all_reduce(a, a);
+    // Neither this thread nor the engine waits for the stream.
+    rig.world.async().barrier().wait();
+    EXPECT_FALSE(work.wait_for(rig.stream, 20ms));
+    gate.open();
+    work.wait(rig.stream);
     EXPECT_TRUE(rig.holds(a, 3));
 
     int source = -1;
@@ -55,7 +59,7 @@ TEST_P(Hosts, ErrorsReachEveryRank) {
     if (!is_real()) {
       const cuda::Communicator starved(rig.world, rig.device);
       const Output large = rig.floats(mib, 1);
-      if (rig.rank == 1) rig.stand_in()->largest_allocation = mib;
+      if (rig.rank == 1) rig.stand_in()->largest_pinned_allocation = mib;
       EXPECT_TRUE(throws([&] { starved.on(rig.stream).all_reduce(large, large); }, std::nullopt,
                          {"rank 1 failed", "out of memory"}));
     }

@@ -72,6 +72,10 @@ void* driver_function(const char* name) {
   return function;
 }
 
+bool is_stand_in_driver() {
+  return dlsym(dlopen("libcuda.so.1", RTLD_NOW), "stand_in_undefined_frees") != nullptr;
+}
+
 void make_context_current() {
   void* context = nullptr;
   EXPECT_EQ(call_driver("cuDevicePrimaryCtxRetain", &context, 0), 0);
@@ -83,36 +87,51 @@ Rig::Rig(const Communicator& world, std::shared_ptr<Device> device, const cuda::
       rank(world.rank()),
       size(world.size()),
       device(std::move(device)),
+      memory(this->device),
       gpu(world, this->device, options),
       stream(this->device->make_stream()) {}
 
 Rig::~Rig() {
-  device->drain();
-  for (std::byte* memory : allocations_) device->free(memory, Residence::device);
+  drain();
+  while (!allocations_.empty()) free(allocations_.begin()->first);
   device->destroy(stream);
+  // A process that was killed keeps its mappings for a moment.
+  if (stand_in() != nullptr && !gpu.error()) {
+    EXPECT_EQ(stand_in()->undefined_frees, 0);
+  }
 }
 
-std::byte* Rig::allocate(std::size_t bytes, Sharing sharing) {
-  std::byte* memory = nullptr;
-  if (sharing == Sharing::possible) {
-    memory = device->allocate(bytes, Residence::device);
+void Rig::drain() const {
+  if (stand_in() != nullptr) return stand_in()->drain();
+  make_context_current();
+  call_driver("cuCtxSynchronize");
+}
+
+std::byte* Rig::allocate(std::size_t bytes, Allocator allocator) {
+  std::byte* made = nullptr;
+  if (allocator == Allocator::shoal) {
+    made = static_cast<std::byte*>(memory.allocate(bytes));
+  } else if (allocator == Allocator::driver) {
+    made = device->allocate(bytes, Residence::device);
   } else if (stand_in() != nullptr) {
-    memory = stand_in()->allocate_unshareable(bytes);
-  } else if (call_driver("cuMemAllocAsync", &memory, bytes, stream) != 0) {
+    made = stand_in()->allocate_unshareable(bytes);
+  } else if (call_driver("cuMemAllocAsync", &made, bytes, stream) != 0) {
     throw std::runtime_error("cuMemAllocAsync failed");
   }
-  return allocations_.emplace_back(memory);
+  allocations_[made] = allocator;
+  return made;
 }
 
-Output Rig::floats(std::size_t count, float value, Sharing sharing) {
-  std::byte* memory = allocate(count * sizeof(float), sharing);
-  copy(std::vector<float>(count, value).data(), memory, count * sizeof(float));
-  return {memory, count, DataType::float32};
+Output Rig::floats(std::size_t count, float value, Allocator allocator) {
+  std::byte* data = allocate(count * sizeof(float), allocator);
+  copy(std::vector<float>(count, value).data(), data, count * sizeof(float));
+  return {data, count, DataType::float32};
 }
 
-void Rig::free(void* memory) {
-  std::erase(allocations_, memory);
-  device->free(static_cast<std::byte*>(memory), Residence::device);
+void Rig::free(void* buffer) {
+  const auto freed = allocations_.extract(static_cast<std::byte*>(buffer));
+  freed.mapped() == Allocator::shoal ? memory.deallocate(buffer)
+                                     : device->free(freed.key(), Residence::device);
 }
 
 void Rig::copy(const void* from, void* to, std::size_t bytes) const {
@@ -133,7 +152,8 @@ testing::AssertionResult Rig::holds(Output floats, float value) const {
 
 void Rig::run(const Case& what) {
   if (arenas_[0] == nullptr) {
-    arenas_ = {allocate(arena_bytes), allocate(arena_bytes, Sharing::impossible)};
+    arenas_ = {allocate(arena_bytes), allocate(arena_bytes, Allocator::pool),
+               allocate(arena_bytes, Allocator::driver)};
   }
   const Trial trial(what, world);
   std::vector<Call> calls;
@@ -141,7 +161,8 @@ void Rig::run(const Case& what) {
   std::vector<Mirror> mirrors = buffers_of(calls);
   for (std::size_t i = 0; i < mirrors.size(); ++i) {
     Mirror& mirror = mirrors[i];
-    mirror.copy = arenas_[mix(what.seed, rank, i + 500) % 8 == 0 ? 1 : 0] + i * arena_bytes / 2 +
+    const std::uint64_t arena = mix(what.seed, rank, i + 500) % 8;
+    mirror.copy = arenas_[arena < arenas_.size() ? arena : 0] + i * arena_bytes / 2 +
                   reinterpret_cast<std::uintptr_t>(mirror.begin) % 64;
     device->copy(stream, mirror.begin, mirror.copy, mirror.end - mirror.begin);
   }
@@ -193,13 +214,13 @@ Gate::Gate(const Rig& rig)
 
 Gate::~Gate() {
   open();
-  rig_.device->drain();
+  rig_.drain();
   rig_.device->unpin(static_cast<std::byte*>(page_.get()));
 }
 
 void Gate::close() {
   const detail::gpu::Flag flag{address_, ++turn_};
-  rig_.device->wait(rig_.stream, {&flag, 1});
+  rig_.device->signal(rig_.stream, {&flag, 1}, {});
 }
 
 void OnDevice::SetUp() {

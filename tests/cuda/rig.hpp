@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -17,7 +18,8 @@ using detail::gpu::Device;
 
 enum class Hardware : bool { host, gpu };
 enum class Ranks : bool { threads, processes };
-enum class Sharing : bool { possible, impossible };
+// Memory from `cuda::Device`, from the driver as by `cudaMalloc`, and from a pool.
+enum class Allocator : std::uint8_t { shoal, driver, pool };
 
 // Asks in a child, since a process that has started the driver cannot fork ranks.
 bool has_gpu();
@@ -30,6 +32,8 @@ int call_driver(const char* name, Arguments... arguments) {
 }
 
 void make_context_current();
+// Whether the driver is the stand-in.
+bool is_stand_in_driver();
 
 // One rank, with a stream.
 class Rig {
@@ -44,9 +48,11 @@ class Rig {
   cuda::StreamCalls calls() const { return gpu.on(stream); }
 
   // These last until `free`, or as long as the rig.
-  std::byte* allocate(std::size_t bytes, Sharing sharing = Sharing::possible);
-  Output floats(std::size_t count, float value, Sharing sharing = Sharing::possible);
+  std::byte* allocate(std::size_t bytes, Allocator allocator = Allocator::shoal);
+  Output floats(std::size_t count, float value, Allocator allocator = Allocator::shoal);
   void free(void* memory);
+  // Waits for all streams.
+  void drain() const;
   // Both wait for the stream.
   void copy(const void* from, void* to, std::size_t bytes) const;
   testing::AssertionResult holds(Output floats, float value) const;
@@ -61,12 +67,13 @@ class Rig {
   const int rank;
   const int size;
   const std::shared_ptr<Device> device;
+  const cuda::Device memory;
   const cuda::Communicator gpu;
   cuda::Stream stream;
 
  private:
-  std::vector<std::byte*> allocations_;
-  std::array<std::byte*, 2> arenas_{};
+  std::map<std::byte*, Allocator> allocations_;
+  std::array<std::byte*, 3> arenas_{};
 };
 
 // Holds back a stream from `close` until `open`. Making and destroying it may wait for the device.

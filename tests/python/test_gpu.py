@@ -3,9 +3,11 @@
 The same bodies run on a real GPU, if there is one, and on a stand-in.
 """
 
+import ctypes
 import itertools
 import os
 import signal
+import threading
 from datetime import timedelta
 
 import pytest
@@ -274,6 +276,28 @@ def test_a_mismatch_a_timeout_and_a_killed_rank_are_named(gpu, run):
         assert data.cpu().tolist() == [2] * 100
 
     run(body, 2, killed=[1])
+
+
+def test_a_call_that_ends_during_a_graph_capture_does_not_break_it(gpu, run):
+    def body():
+        driver, global_mode = ctypes.CDLL("libcuda.so.1"), 0
+        stream, graph, has_ended = ctypes.c_void_p(), ctypes.c_void_p(), threading.Event()
+        data = torch.ones(100).to(gpu.device)
+        if dist.get_rank() == 0:
+            future = dist.all_reduce(data, async_op=True).get_future()
+            future.add_done_callback(lambda _: has_ended.set())
+            assert driver.cuStreamCreateWithPriority(ctypes.byref(stream), 1, 0) == 0
+            assert driver.cuStreamBeginCapture_v2(stream, global_mode) == 0
+            meet("capturing")
+            assert has_ended.wait(60)
+            assert driver.cuStreamEndCapture(stream, ctypes.byref(graph)) == 0
+            future.wait()
+        else:
+            meet("capturing")
+            dist.all_reduce(data)
+        assert data.cpu().tolist() == [2] * 100
+
+    run(body, 2)
 
 
 def check_training(gpu):

@@ -1,4 +1,4 @@
-// A GPU's primary context, which is the one that the CUDA runtime and PyTorch use.
+// `Device` on the CUDA driver.
 #include "cuda/device.hpp"
 
 #include <bit>
@@ -8,7 +8,8 @@
 
 #include "base/fail.hpp"
 #include "base/settings.hpp"
-#include "cuda/driver/api.hpp"
+#include "cuda/driver/context.hpp"
+#include "cuda/driver/flags.hpp"
 #include "cuda/weak_cache.hpp"
 
 asm(".pushsection .rodata\n"
@@ -22,43 +23,26 @@ extern "C" [[gnu::visibility("hidden")]] const char shoal_cuda_kernels[];
 namespace shoal::detail::gpu {
 namespace {
 
-CUdeviceptr on_device(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
-std::byte* on_host(CUdeviceptr pointer) { return reinterpret_cast<std::byte*>(pointer); }
-
-// Pinning is for all of a process's contexts at once, and the driver does not count.
-struct Pins {
-  std::mutex mutex;
-  std::map<std::byte*, int> counts;
-};
-Pins& pins() {
-  static auto& pins = *new Pins;
-  return pins;
-}
-
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int number) : number_(number) {
-    cu_.check(cu_.cuDeviceGet(&device_, number), "find the GPU");
-    uuid_ = uuid_of(device_);
-    cu_.check(cu_.cuDevicePrimaryCtxRetain(&context_, device_),
-              fmt::format("create a context on GPU {}", number));
-  }
+  explicit CudaDevice(int number) : number_(number), context_(number) {}
   CudaDevice(const CudaDevice&) = delete;
   CudaDevice& operator=(const CudaDevice&) = delete;
 
   ~CudaDevice() override {
-    if (module_ != nullptr) call(cu_.cuModuleUnload, module_);
+    if (module_ != nullptr) context_.call(cu_.cuModuleUnload, module_);
     for (const auto& [uuid, peer] : peers_) {
-      if (peer) cu_.cuDevicePrimaryCtxRelease(*peer);
+      if (peer) cu_.relaxed(cu_.cuDevicePrimaryCtxRelease, *peer);
     }
-    cu_.cuDevicePrimaryCtxRelease(device_);
   }
 
   // All at once: loading a kernel may wait for the whole device, which no call should.
   void load_kernels() {
-    cu_.check(call(cu_.cuModuleLoadData, &module_, shoal_cuda_kernels), "load Shoal's kernels");
+    cu_.check(context_.call(cu_.cuModuleLoadData, &module_, shoal_cuda_kernels),
+              "load Shoal's kernels");
     const auto load = [&](CUfunction& kernel, const std::string& name) {
-      cu_.check(call(cu_.cuModuleGetFunction, &kernel, module_, name.c_str()), "load " + name);
+      cu_.check(context_.call(cu_.cuModuleGetFunction, &kernel, module_, name.c_str()),
+                "load " + name);
     };
     load(move_, "shoal_move");
     for (int type = 0; type < data_type_count; ++type) {
@@ -79,14 +63,7 @@ class CudaDevice final : public Device {
     return peers_[other].has_value();
   }
 
-  // After a fault every call returns it, and this one has no other reason to fail.
-  bool is_broken() noexcept override {
-    Event event = nullptr;
-    CUresult result = call(cu_.cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
-    if (result == CUDA_SUCCESS) result = call(cu_.cuEventQuery, event);
-    if (event != nullptr) destroy(event);
-    return result != CUDA_SUCCESS && result != CUDA_ERROR_OUT_OF_MEMORY;
-  }
+  bool is_broken() noexcept override { return context_.is_broken(); }
 
   std::optional<Allocation> find(const void* address) override {
     std::array names{
@@ -99,8 +76,8 @@ class CudaDevice final : public Device {
     Allocation found{};
     std::array<void*, names.size()> values{&type,        &number,   &found.base,
                                            &found.bytes, &found.id, &shareable};
-    cu_.check(call(cu_.cuPointerGetAttributes, names.size(), names.data(), values.data(),
-                   on_device(address)),
+    cu_.check(context_.call(cu_.cuPointerGetAttributes, names.size(), names.data(), values.data(),
+                            on_device(address)),
               "look up a buffer");
     if (type != CU_MEMORYTYPE_DEVICE || number != number_) return std::nullopt;
     found.shareable = shareable != 0;
@@ -109,34 +86,36 @@ class CudaDevice final : public Device {
 
   cuda::Device::Capacity capacity() override {
     cuda::Device::Capacity found{};
-    cu_.check(call(cu_.cuMemGetInfo, &found.free, &found.total), "ask about the GPU's memory");
+    cu_.check(context_.call(cu_.cuMemGetInfo, &found.free, &found.total),
+              "ask about the GPU's memory");
     return found;
   }
 
   std::byte* allocate(std::size_t bytes, Residence residence) override {
     if (residence == Residence::pinned_host) {
       void* memory = nullptr;
-      cu_.check(call(cu_.cuMemHostAlloc, &memory, bytes, 0),
+      cu_.check(context_.call(cu_.cuMemHostAlloc, &memory, bytes, 0),
                 fmt::format("allocate {} bytes of pinned host memory", bytes));
       return static_cast<std::byte*>(memory);
     }
     CUdeviceptr memory = 0;
-    cu_.check(call(cu_.cuMemAlloc, &memory, bytes),
+    cu_.check(context_.call(cu_.cuMemAlloc, &memory, bytes),
               fmt::format("allocate {} bytes of the memory of GPU {}", bytes, number_));
     return on_host(memory);
   }
 
   void free(std::byte* memory, Residence residence) noexcept override {
     if (residence == Residence::pinned_host) {
-      call(cu_.cuMemFreeHost, memory);
+      context_.call(cu_.cuMemFreeHost, memory);
     } else {
-      call(cu_.cuMemFree, on_device(memory));
+      context_.call(cu_.cuMemFree, on_device(memory));
     }
   }
 
   std::optional<IpcHandle> share(std::byte* base) override {
     CUipcMemHandle handle{};
-    if (!allowed(call(cu_.cuIpcGetMemHandle, &handle, on_device(base)), "share device memory")) {
+    if (!allowed(context_.call(cu_.cuIpcGetMemHandle, &handle, on_device(base)),
+                 "share device memory")) {
       return std::nullopt;
     }
     return std::bit_cast<IpcHandle>(handle);
@@ -145,100 +124,74 @@ class CudaDevice final : public Device {
   std::byte* open(const IpcHandle& handle) override {
     CUdeviceptr base = 0;
     const CUresult result =
-        call(cu_.cuIpcOpenMemHandle, &base, std::bit_cast<CUipcMemHandle>(handle),
-             CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+        context_.call(cu_.cuIpcOpenMemHandle, &base, std::bit_cast<CUipcMemHandle>(handle),
+                      CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     return allowed(result, "open another rank's device memory") ? on_host(base) : nullptr;
   }
 
-  void close(std::byte* base) noexcept override { call(cu_.cuIpcCloseMemHandle, on_device(base)); }
-
-  std::byte* pin(std::byte* pages, std::size_t bytes) override {
-    const std::lock_guard lock(pins().mutex);
-    if (!pins().counts.contains(pages)) {
-      cu_.check(call(cu_.cuMemHostRegister, pages, bytes,
-                     CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
-                "pin shared memory");
-    }
-    ++pins().counts[pages];
-    CUdeviceptr address = 0;
-    cu_.check(call(cu_.cuMemHostGetDevicePointer, &address, pages, 0), "map shared memory");
-    return on_host(address);
+  void close(std::byte* base) noexcept override {
+    context_.call(cu_.cuIpcCloseMemHandle, on_device(base));
   }
 
-  void unpin(std::byte* pages) noexcept override {
-    const std::lock_guard lock(pins().mutex);
-    if (--pins().counts[pages] != 0) return;
-    pins().counts.erase(pages);
-    call(cu_.cuMemHostUnregister, pages);
-  }
+  bool supports_flags() override { return flags_.are_supported(); }
+  std::byte* pin(std::byte* pages, std::size_t bytes) override { return flags_.pin(pages, bytes); }
+  void unpin(std::byte* pages) noexcept override { flags_.unpin(pages); }
 
   // Peers wait for its kernels, so they go before the rank's own.
   Stream make_stream() override {
     int lowest = 0;
     int highest = 0;
-    cu_.check(call(cu_.cuCtxGetStreamPriorityRange, &lowest, &highest), "create a stream");
+    cu_.check(context_.call(cu_.cuCtxGetStreamPriorityRange, &lowest, &highest), "create a stream");
     Stream stream = nullptr;
-    cu_.check(call(cu_.cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, highest),
-              "create a stream");
+    cu_.check(
+        context_.call(cu_.cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, highest),
+        "create a stream");
     return stream;
   }
 
-  void destroy(Stream stream) noexcept override { call(cu_.cuStreamDestroy, stream); }
+  void destroy(Stream stream) noexcept override { context_.call(cu_.cuStreamDestroy, stream); }
 
   bool is_capturing(Stream stream) override {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    cu_.check(call(cu_.cuStreamIsCapturing, stream, &status), "use the stream");
+    cu_.check(context_.call(cu_.cuStreamIsCapturing, stream, &status), "use the stream");
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
   Event make_event() override {
     Event event = nullptr;
-    cu_.check(call(cu_.cuEventCreate, &event, CU_EVENT_DISABLE_TIMING), "create an event");
+    cu_.check(context_.call(cu_.cuEventCreate, &event, CU_EVENT_DISABLE_TIMING), "create an event");
     return event;
   }
 
-  void destroy(Event event) noexcept override { call(cu_.cuEventDestroy, event); }
+  void destroy(Event event) noexcept override { context_.call(cu_.cuEventDestroy, event); }
 
   bool has_passed(Event event) override {
-    const CUresult result = call(cu_.cuEventQuery, event);
+    const CUresult result = context_.call(cu_.cuEventQuery, event);
     if (result != CUDA_ERROR_NOT_READY) cu_.check(result, "ask the GPU");
     return result == CUDA_SUCCESS;
   }
 
   void record(Stream stream, Event event) override {
-    cu_.check(call(cu_.cuEventRecord, event, stream), "record an event");
+    cu_.check(context_.call(cu_.cuEventRecord, event, stream), "record an event");
   }
 
   void wait(Stream stream, Event event) override {
-    cu_.check(call(cu_.cuStreamWaitEvent, stream, event, 0), "make a stream wait");
+    cu_.check(context_.call(cu_.cuStreamWaitEvent, stream, event, 0), "make a stream wait");
   }
 
-  void raise(Stream stream, std::span<const Flag> flags) override {
-    operate(stream, flags, [](CUstreamBatchMemOpParams& step, Flag flag) {
-      step.writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
-      step.writeValue.address = on_device(flag.address);
-      step.writeValue.value = flag.value;
-    });
-  }
-
-  void wait(Stream stream, std::span<const Flag> flags) override {
-    operate(stream, flags, [](CUstreamBatchMemOpParams& step, Flag flag) {
-      step.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
-      step.waitValue.address = on_device(flag.address);
-      step.waitValue.value = flag.value;
-      step.waitValue.flags = CU_STREAM_WAIT_VALUE_GEQ;
-    });
+  void signal(Stream stream, std::span<const Flag> awaited, std::span<const Flag> raised) override {
+    cu_.check(flags_.signal(stream, awaited, raised), "signal between processes");
   }
 
   void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) override {
-    cu_.check(call(cu_.cuMemcpyAsync, on_device(to), on_device(from), bytes, stream),
+    cu_.check(context_.call(cu_.cuMemcpyAsync, on_device(to), on_device(from), bytes, stream),
               "copy to or from the GPU");
   }
 
   void fill(Stream stream, std::byte* to, std::byte value, std::size_t bytes) override {
-    cu_.check(
-        call(cu_.cuMemsetD8Async, on_device(to), static_cast<unsigned char>(value), bytes, stream),
-        "fill device memory");
+    cu_.check(context_.call(cu_.cuMemsetD8Async, on_device(to), static_cast<unsigned char>(value),
+                            bytes, stream),
+              "fill device memory");
   }
 
   void launch(Stream stream, const Table& table) override {
@@ -253,42 +206,19 @@ class CudaDevice final : public Device {
   }
 
   void synchronize(Stream stream) override {
-    cu_.check(call(cu_.cuStreamSynchronize, stream), "wait for the GPU");
+    cu_.check(context_.call(cu_.cuStreamSynchronize, stream), "wait for the GPU");
   }
 
   void synchronize(Event event) override {
-    cu_.check(call(cu_.cuEventSynchronize, event), "wait for the GPU");
+    cu_.check(context_.call(cu_.cuEventSynchronize, event), "wait for the GPU");
   }
-
-  void drain() noexcept override { call(cu_.cuCtxSynchronize); }
 
  private:
-  // In our context, leaving the thread's own as it was.
-  template <class... Parameters>
-  CUresult call(CUresult (*function)(Parameters...),
-                std::type_identity_t<Parameters>... arguments) const {
-    CUcontext before = nullptr;
-    cu_.cuCtxGetCurrent(&before);
-    if (before == context_) return function(arguments...);
-    if (const CUresult result = cu_.cuCtxSetCurrent(context_)) return result;
-    const CUresult result = function(arguments...);
-    cu_.cuCtxSetCurrent(before);
-    return result;
-  }
-
   void launch(Stream stream, CUfunction kernel, Grid grid, const void* table) {
     void* argument = const_cast<void*>(table);
-    cu_.check(call(cu_.cuLaunchKernel, kernel, grid.columns, grid.rows, 1, block_threads, 1, 1, 0,
-                   stream, &argument, nullptr),
+    cu_.check(context_.call(cu_.cuLaunchKernel, kernel, grid.columns, grid.rows, 1, block_threads,
+                            1, 1, 0, stream, &argument, nullptr),
               "launch a kernel");
-  }
-
-  template <class Fill>
-  void operate(Stream stream, std::span<const Flag> flags, Fill fill) {
-    std::array<CUstreamBatchMemOpParams, most_members> steps;
-    for (std::size_t i = 0; i < flags.size(); ++i) fill(steps.at(i) = {}, flags[i]);
-    cu_.check(call(cu_.cuStreamBatchMemOp, stream, flags.size(), steps.data(), 0),
-              "signal between processes");
   }
 
   // The way through the host is slow enough for its reason to be worth telling, once.
@@ -318,21 +248,23 @@ class CudaDevice final : public Device {
       cu_.check(cu_.cuDeviceGet(&peer, number), "find a GPU");
       if (uuid_of(peer) != other) continue;
       int possible = 0;
-      cu_.check(cu_.cuDeviceCanAccessPeer(&possible, device_, peer), "ask about peer access");
+      cu_.check(cu_.cuDeviceCanAccessPeer(&possible, context_.device(), peer),
+                "ask about peer access");
       CUcontext theirs = nullptr;
-      if (possible == 0 || cu_.cuDevicePrimaryCtxRetain(&theirs, peer) != CUDA_SUCCESS) break;
-      const CUresult result = call(cu_.cuCtxEnablePeerAccess, theirs, 0);
+      if (possible == 0 || cu_.relaxed(cu_.cuDevicePrimaryCtxRetain, &theirs, peer) != CUDA_SUCCESS)
+        break;
+      const CUresult result = context_.call(cu_.cuCtxEnablePeerAccess, theirs, 0);
       if (result == CUDA_SUCCESS || result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) return peer;
-      cu_.cuDevicePrimaryCtxRelease(peer);
+      cu_.relaxed(cu_.cuDevicePrimaryCtxRelease, peer);
     }
     return std::nullopt;
   }
 
   const Driver& cu_ = Driver::get();
   int number_;
-  CUdevice device_ = 0;
-  Uuid uuid_{};
-  CUcontext context_ = nullptr;
+  PrimaryContext context_;
+  StreamFlags flags_{context_};
+  Uuid uuid_ = uuid_of(context_.device());
   CUmodule module_ = nullptr;
   CUfunction move_ = nullptr;
   std::array<CUfunction, data_type_count> reduce_{};

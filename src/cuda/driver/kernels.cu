@@ -67,10 +67,15 @@ __device__ void work(const Table& table) {
   F(normalize_float32, FusedTable, normalize<Single>)
 // clang-format on
 
+// No kernel writes the word while this one runs, so all its threads decide alike.
+__device__ __forceinline__ bool is_cancelled(Cancellation cancellation) {
+  return cancellation.word != nullptr && *cancellation.word == cancellation.value;
+}
+
 #define SHOAL_DEFINE_KERNEL(name, Argument, body)                           \
   extern "C" __global__ __launch_bounds__(block_threads) void shoal_##name( \
       const __grid_constant__ Argument table) {                             \
-    body(table);                                                            \
+    if (!is_cancelled(table.cancellation)) body(table);                     \
   }
 SHOAL_KERNELS(SHOAL_DEFINE_KERNEL)
 

@@ -1,11 +1,17 @@
 // A libcuda.so.1 with one `HostDevice`. With it, whole programs take their CUDA paths unchanged on
 // a machine that has no GPU. It follows CUDA's manual, and so cannot show where a real one differs.
+// STAND_IN_LACKS names a feature that it then has not, as in `lacks`.
 #pragma GCC visibility push(default)
 #include <cuda.h>
 #pragma GCC visibility pop
 
+#include <atomic>
 #include <bit>
+#include <cstdlib>
 #include <cstring>
+#include <string_view>
+#include <thread>
+#include <utility>
 
 #include "cuda/stand_in/addresses.hpp"
 #include "cuda/stand_in/host_device.hpp"
@@ -28,6 +34,21 @@ Context& context() {
 HostDevice& gpu() { return *context().device; }
 
 thread_local CUcontext current = nullptr;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+// One at a time. It records nothing, and only notes whether it was broken.
+struct Capture {
+  std::atomic<CUstream> stream{nullptr};
+  std::atomic<CUstreamCaptureMode> mode{};
+  std::atomic<std::thread::id> thread;
+  std::atomic<bool> is_broken{false};
+} capture;
+
+// "host_register", "shared_memory_register" (which no attribute shows) or "memory_operations".
+bool lacks(std::string_view feature) {
+  const char* value = std::getenv("STAND_IN_LACKS");
+  return value != nullptr && value == feature;
+}
 
 struct Function {
   Kernel kernel;
@@ -58,8 +79,25 @@ CUresult in_context(Action action) {
   }
 }
 
+CUresult break_capture() {
+  capture.is_broken = true;
+  return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
+// For what the manual calls "potentially unsafe" during a capture.
+template <class Action>
+CUresult unless_capturing(Action action) {
+  const bool is_exempt = capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
+                         capture.mode == CU_STREAM_CAPTURE_MODE_RELAXED;
+  const bool is_concerned = capture.thread == std::this_thread::get_id() ||
+                            (capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+                             capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
+  return capture.stream != nullptr && is_concerned && !is_exempt ? break_capture()
+                                                                 : in_context(action);
+}
+
 CUresult release(std::byte* memory) {
-  return in_context([&] {
+  return unless_capturing([&] {
     gpu().drain();
     gpu().free(memory, Residence::device);
   });
@@ -85,6 +123,12 @@ CUresult cuDeviceGet(CUdevice* device, int number) { return *device = 0, success
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice) {
   return *uuid = std::bit_cast<CUuuid>(gpu().uuid()), CUDA_SUCCESS;
 }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  *value = attribute == CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING ||
+           attribute == CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY ||
+           (attribute == CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED && !lacks("host_register"));
+  return CUDA_SUCCESS;
+}
 CUresult cuDeviceCanAccessPeer(int* can, CUdevice, CUdevice) { return *can = 0, CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* primary, CUdevice) {
   return *primary = reinterpret_cast<CUcontext>(&context()), CUDA_SUCCESS;
@@ -96,8 +140,24 @@ CUresult cuCtxEnablePeerAccess(CUcontext, unsigned) { return CUDA_ERROR_PEER_ACC
 CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
   return in_context([&] { *lowest = *highest = 0; });
 }
+// It includes the stream that is being captured, so no mode allows it.
 CUresult cuCtxSynchronize() {
-  return in_context([] { gpu().drain(); });
+  return capture.stream != nullptr ? break_capture() : in_context([] { gpu().drain(); });
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return std::swap(*mode, capture_mode), CUDA_SUCCESS;
+}
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  capture.is_broken = false;
+  capture.mode = mode;
+  capture.thread = std::this_thread::get_id();
+  return success_if(capture.stream.exchange(stream) == nullptr);
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  *graph = nullptr;
+  if (capture.stream.exchange(nullptr) != stream) return CUDA_ERROR_ILLEGAL_STATE;
+  return success_if(!capture.is_broken, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
@@ -126,10 +186,12 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned columns, unsigned rows, unsi
       for (FusedTable::Rank& rank : table.ranks) {
         for (std::byte*& buffer : rank.buffers) buffer = behind(buffer);
       }
+      table.cancellation.word = behind(table.cancellation.word);
       return gpu().run(real(stream), function.kernel, {columns, rows}, table);
     }
     Table table = *static_cast<Table*>(arguments[0]);
     for (std::byte*& pointer : table.pointers) pointer = behind(pointer);
+    table.cancellation.word = behind(table.cancellation.word);
     gpu().run(real(stream), function.kernel, {columns, rows}, table);
   });
 }
@@ -165,21 +227,23 @@ CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
 }
 CUresult cuMemAlloc(CUdeviceptr* memory, std::size_t bytes) {
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
-  return in_context([&] { *memory = shown(gpu().allocate(bytes, Residence::device)); });
+  return unless_capturing([&] { *memory = shown(gpu().allocate(bytes, Residence::device)); });
 }
 CUresult cuMemAllocAsync(CUdeviceptr* memory, std::size_t bytes, CUstream) {
   return *memory = shown(gpu().allocate_unshareable(bytes)), CUDA_SUCCESS;
 }
 CUresult cuMemHostAlloc(void** memory, std::size_t bytes, unsigned) {
-  return in_context([&] { *memory = gpu().allocate(bytes, Residence::pinned_host); });
+  return unless_capturing([&] { *memory = gpu().allocate(bytes, Residence::pinned_host); });
 }
 CUresult cuMemFree(CUdeviceptr memory) { return release(real(memory)); }
 CUresult cuMemFreeHost(void* memory) { return release(static_cast<std::byte*>(memory)); }
-CUresult cuMemHostRegister(void*, std::size_t, unsigned) {
-  return in_context([] {});
+CUresult cuMemHostRegister(void* pages, std::size_t bytes, unsigned) {
+  if (lacks("host_register")) return CUDA_ERROR_NOT_SUPPORTED;
+  if (lacks("shared_memory_register") && bytes > 4096) return CUDA_ERROR_INVALID_VALUE;
+  return unless_capturing([&] { gpu().pin(static_cast<std::byte*>(pages), bytes); });
 }
-CUresult cuMemHostUnregister(void*) {
-  return in_context([] {});
+CUresult cuMemHostUnregister(void* pages) {
+  return unless_capturing([&] { gpu().unpin(static_cast<std::byte*>(pages)); });
 }
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* memory, unsigned) {
   return in_context([&] { *address = shown(static_cast<std::byte*>(memory)); });
@@ -199,12 +263,12 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr base) {
 CUresult cuIpcOpenMemHandle(CUdeviceptr* base, CUipcMemHandle handle, unsigned) {
   std::byte* opened = nullptr;
   const CUresult result =
-      in_context([&] { opened = gpu().open(std::bit_cast<IpcHandle>(handle)); });
+      unless_capturing([&] { opened = gpu().open(std::bit_cast<IpcHandle>(handle)); });
   *base = shown(opened);
   return result != CUDA_SUCCESS ? result : success_if(opened != nullptr);
 }
 CUresult cuIpcCloseMemHandle(CUdeviceptr base) {
-  return in_context([&] { gpu().close(real(base)); });
+  return unless_capturing([&] { gpu().close(real(base)); });
 }
 
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned, int) {
@@ -214,25 +278,27 @@ CUresult cuStreamDestroy(CUstream stream) {
   return in_context([&] { gpu().destroy(stream); });
 }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  *status = capture.stream == real(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                           : CU_STREAM_CAPTURE_STATUS_NONE;
   return in_context([&] { gpu().is_capturing(real(stream)); });
 }
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   return in_context([&] { gpu().wait(real(stream), event); });
 }
 CUresult cuStreamSynchronize(CUstream stream) {
-  return in_context([&] { gpu().synchronize(real(stream)); });
+  return unless_capturing([&] { gpu().synchronize(real(stream)); });
 }
 CUresult cuStreamBatchMemOp(CUstream stream, unsigned count, CUstreamBatchMemOpParams* steps,
                             unsigned) {
+  if (lacks("memory_operations")) return CUDA_ERROR_NOT_SUPPORTED;
   return in_context([&] {
     for (const CUstreamBatchMemOpParams& step : std::span(steps, count)) {
       if (step.operation == CU_STREAM_MEM_OP_WRITE_VALUE_32) {
         const Flag flag{real(step.writeValue.address), step.writeValue.value};
-        gpu().raise(real(stream), {&flag, 1});
+        gpu().signal(real(stream), {}, {&flag, 1});
       } else {
         const Flag flag{real(step.waitValue.address), step.waitValue.value};
-        gpu().wait(real(stream), {&flag, 1});
+        gpu().signal(real(stream), {&flag, 1}, {});
       }
     }
   });
@@ -248,11 +314,16 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return in_context([&] { gpu().record(real(stream), event); });
 }
 CUresult cuEventSynchronize(CUevent event) {
-  return in_context([&] { gpu().synchronize(event); });
+  return unless_capturing([&] { gpu().synchronize(event); });
 }
 CUresult cuEventQuery(CUevent event) {
   bool has_passed = false;
-  const CUresult result = in_context([&] { has_passed = gpu().has_passed(event); });
+  const CUresult result = unless_capturing([&] { has_passed = gpu().has_passed(event); });
   return result != CUDA_SUCCESS ? result : success_if(has_passed, CUDA_ERROR_NOT_READY);
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+// What CUDA cannot be asked.
+extern "C" [[gnu::visibility("default")]] int stand_in_undefined_frees() {
+  return static_cast<int>(gpu().undefined_frees);
+}

@@ -1,6 +1,7 @@
 #include "cuda/stand_in/host_device.hpp"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -156,6 +157,12 @@ class Implementation final : public HostDevice {
     return allocate(bytes, traits_.number, false);
   }
   void free(std::byte* memory, Residence /*residence*/) noexcept override {
+    const Block block = address_space.find(memory).value_or(Block{});
+    if (flock(block.file, LOCK_EX | LOCK_NB) != 0) {
+      ++undefined_frees;
+    } else if (block.gpu >= 0) {
+      bytes_in_use -= block.allocation.bytes;
+    }
     address_space.unmap(memory);
   }
 
@@ -174,6 +181,8 @@ class Implementation final : public HostDevice {
         "/proc/" + std::to_string(shared.process) + "/fd/" + std::to_string(shared.file);
     const int file = traits_.has_ipc ? ::open(path.c_str(), O_RDWR) : -1;
     if (file < 0) return nullptr;
+    // The lock lasts as long as the mapping.
+    flock(file, LOCK_SH);
     std::byte* base = address_space.map(file, shared.bytes, shared.gpu, true, false);
     ::close(file);
     ++opens;
@@ -183,8 +192,17 @@ class Implementation final : public HostDevice {
     address_space.unmap(base);
     ++closes;
   }
-  std::byte* pin(std::byte* pages, std::size_t /*bytes*/) override { return pages; }
-  void unpin(std::byte* /*pages*/) noexcept override {}
+  bool supports_flags() override { return traits_.has_flags; }
+  std::byte* pin(std::byte* pages, std::size_t bytes) override {
+    if (!traits_.has_flags) throw Error(ErrorCode::unsupported, "it cannot pin.");
+    const std::lock_guard lock(mutex_);
+    pinned_.emplace(pages, bytes);
+    return pages;
+  }
+  void unpin(std::byte* pages) noexcept override {
+    const std::lock_guard lock(mutex_);
+    pinned_.erase(pinned_.find(pages));
+  }
 
   Stream make_stream() override {
     const std::lock_guard lock(mutex_);
@@ -206,15 +224,17 @@ class Implementation final : public HostDevice {
   void wait(Stream stream, Event event) override {
     add(stream, [point = *event] { point.await(); });
   }
-  void raise(Stream stream, std::span<const Flag> flags) override {
-    for (const Flag flag : flags) add(stream, [flag] { word_of(flag) = flag.value; });
-  }
-  void wait(Stream stream, std::span<const Flag> flags) override {
-    for (const Flag flag : flags) {
+  void signal(Stream stream, std::span<const Flag> awaited, std::span<const Flag> raised) override {
+    for (const Flag flag : awaited) {
       add(stream, [this, flag] {
-        while (!broken_ && static_cast<std::int32_t>(word_of(flag) - flag.value) < 0) {
+        while (may_use(flag) && static_cast<std::int32_t>(word_of(flag) - flag.value) < 0) {
           std::this_thread::sleep_for(std::chrono::microseconds(20));
         }
+      });
+    }
+    for (const Flag flag : raised) {
+      add(stream, [this, flag] {
+        if (may_use(flag)) word_of(flag) = flag.value;
       });
     }
   }
@@ -241,9 +261,12 @@ class Implementation final : public HostDevice {
     });
   }
   void run(Stream stream, Kernel kernel, Grid grid, const Table& table) override {
+    if (is_pinned(table.pointers[0])) return copy_from_host(stream, kernel, grid, table);
+    if (before_launch) before_launch();
     ++launches;
     add(stream, [=, this] {
-      for (const Job& job : std::span(table.jobs, table.job_count)) {
+      const int jobs = starts(table.cancellation) ? table.job_count : 0;
+      for (const Job& job : std::span(table.jobs, jobs)) {
         for (int i = 0; i < job.sources + job.destinations; ++i)
           touch(table.pointers[job.first + i], job.bytes, job.aligned);
       }
@@ -251,9 +274,11 @@ class Implementation final : public HostDevice {
     });
   }
   void run(Stream stream, Kernel kernel, Grid grid, const FusedTable& table) override {
+    if (before_launch) before_launch();
     ++launches;
     add(stream, [=, this] {
-      for (int i = 0; i < table.rank_count * role::count; ++i) {
+      const int ranks = starts(table.cancellation) ? table.rank_count : 0;
+      for (int i = 0; i < ranks * role::count; ++i) {
         const int each = i % role::count;
         const std::byte* data = table.ranks[i / role::count].buffers[each];
         const bool is_row = each == (table.normalizes ? role::per_column : role::in);
@@ -281,10 +306,46 @@ class Implementation final : public HostDevice {
   }
 
   std::byte* allocate(std::size_t bytes, int gpu, bool shareable) {
-    if (bytes > largest_allocation) throw Error(ErrorCode::system, "out of memory.");
+    if (bytes > (gpu >= 0 ? largest_allocation : largest_pinned_allocation)) {
+      throw Error(ErrorCode::system, "out of memory.");
+    }
+    if (gpu >= 0) bytes_in_use += bytes;
     const int file = memfd_create("device-memory", MFD_CLOEXEC);
     if (file < 0 || ftruncate(file, static_cast<off_t>(bytes)) != 0) throw std::bad_alloc();
     return address_space.map(file, bytes, gpu, shareable, true);
+  }
+
+  bool is_pinned(std::byte* address) {
+    const std::lock_guard lock(mutex_);
+    const auto next = pinned_.upper_bound(address);
+    return next != pinned_.begin() && address < std::prev(next)->first + std::prev(next)->second;
+  }
+
+  bool may_use(Flag flag) {
+    if (!is_pinned(flag.address)) broken_ = true;
+    return !broken_;
+  }
+
+  // The host may write the word meanwhile, so the kernel gets an atomic reading of it.
+  void copy_from_host(Stream stream, Kernel kernel, Grid grid, Table table) {
+    add(stream, [=, this]() mutable {
+      const Flag source{table.pointers[0], 0};
+      std::uint32_t value = 0;
+      if (table.jobs[0].bytes != sizeof value ||
+          !may_touch(table.pointers[1], sizeof value, false)) {
+        broken_ = true;
+      }
+      if (!may_use(source)) return;
+      value = word_of(source);
+      table.pointers[0] = reinterpret_cast<std::byte*>(&value);
+      run_kernel(kernel, grid, &table, false);
+    });
+  }
+
+  // Whether a kernel may use its buffers. It is run either way, and must see that for itself.
+  bool starts(Cancellation cancellation) {
+    if (before_kernel) before_kernel();
+    return cancellation.word == nullptr || *cancellation.word != cancellation.value;
   }
 
   bool may_touch(const std::byte* data, std::size_t bytes, bool as_aligned) {
@@ -305,6 +366,7 @@ class Implementation final : public HostDevice {
   std::atomic<bool> broken_{false};
   std::mutex mutex_;
   std::set<int> reached_;
+  std::multimap<std::byte*, std::size_t> pinned_;
   std::vector<std::unique_ptr<CUstream_st>> streams_;
 };
 

@@ -51,7 +51,7 @@ using namespace detail::gpu::device_code;
 Kernel find_kernel(std::string_view name) {
 #define SHOAL_MATCH(kernel, Argument, body) \
   if (name == "shoal_" #kernel)             \
-    return [](const void* table) { body(*static_cast<const Argument*>(table)); };
+    return [](const void* table) { shoal_##kernel(*static_cast<const Argument*>(table)); };
   SHOAL_KERNELS(SHOAL_MATCH)
   return nullptr;
 }

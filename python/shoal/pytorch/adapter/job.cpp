@@ -154,6 +154,9 @@ void Job::abort() {
 }
 
 void Job::settle(const std::exception_ptr& failure) {
+  // This may be Shoal's thread, and delivering results waits for a stream.
+  std::optional<cuda::RelaxedCaptureMode> relaxed;
+  if (stream_) relaxed.emplace();
   std::unique_lock lock(mutex_);
   if (is_settled_) return;
   const auto remainder = std::exchange(remainder_, std::nullopt);
