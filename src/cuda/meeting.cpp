@@ -62,7 +62,8 @@ Meeting::Meeting(Site& site, const Call& call, Stream stream, SharedEvent start)
                  "make the product and the {} apart.",
                  to_string(call.collective));
   }
-  const Shape shape = shape_of(call, site.rank, site.size);
+  Shape shape = shape_of(call, site.rank, site.size);
+  if (is_uneven(call.collective)) shape.signature = shape.signature.with_type(call.in.type);
   const bool transfers = is_transfer(call.collective);
   if (is_uneven(call.collective)) keep_parts(call_, parts_);
   request_ = {

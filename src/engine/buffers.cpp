@@ -4,7 +4,8 @@ namespace shoal::detail {
 
 void Buffers::lay_out_uneven(const Call& call, const Shape& shape) {
   extents_.resize(2 * static_cast<std::size_t>(size_));
-  const std::size_t element = size_of(shape.signature.type());
+  type_ = call.in.type;
+  const std::size_t element = size_of(type_);
   const auto fill = [&](Extent* extents, bool has_all_parts, Parts parts, std::size_t bytes) {
     extents[rank_] = {0, bytes};
     std::size_t end = 0;

@@ -39,6 +39,8 @@ class Buffers {
   }
 
   bool is_uneven() const { return uneven_; }
+  // Only of an uneven call.
+  DataType type() const { return type_; }
   std::size_t longest_slice() const { return longest_; }
 
   // `even` promises that the call is, and saves asking.
@@ -75,6 +77,7 @@ class Buffers {
   std::size_t bytes_ = 0;                // Of all slices.
   std::size_t longest_ = 0;
   bool uneven_ = false;
+  DataType type_ = DataType::uint8;
   std::vector<Extent> extents_;
 };
 

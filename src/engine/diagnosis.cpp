@@ -142,6 +142,10 @@ Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Sign
   const std::string head =
       fmt::format("{} on \"{}\": ", collective_title(ours, number), mailbox_.post().name.data());
   const int rank = mailbox_.rank();
+  // An empty part of an uneven all-to-all has no type, so only its count can differ.
+  const bool only_counts_differ = ours.collective() == Collective::all_to_all_v &&
+                                  theirs.collective() == ours.collective() &&
+                                  (theirs.count == 0 || ours.count == 0);
   const std::string their_call = what_was_passed(theirs, ours);
   const std::string our_call = what_was_passed(ours, theirs);
   std::string cause;
@@ -151,14 +155,15 @@ Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Sign
         "gave this call different tags, as when one rank alone reads a DistTensor. Every rank must "
         "make the same calls.",
         name_of(peer), name_of(rank));
-  } else if (their_call != our_call) {
+  } else if (their_call != our_call && !only_counts_differ) {
     cause = fmt::format("{} {}, but {} {}. Every rank must make the same call.", name_of(peer),
                         their_call, name_of(rank), our_call);
   } else if (theirs.count != ours.count) {
     cause = fmt::format(
         "{0} sends {1} x {2} to {3}, which expects {4} x {2}. The two ends of each "
         "part must give the same count.",
-        name_of(peer), theirs.count, to_string(ours.type()), name_of(rank), ours.count);
+        name_of(peer), theirs.count, to_string((ours.count != 0 ? ours : theirs).type()),
+        name_of(rank), ours.count);
   } else {
     const auto algorithms = algorithms_for(ours.collective());
     cause = fmt::format(

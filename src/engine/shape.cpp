@@ -234,6 +234,8 @@ template <Collective collective>
   const auto out = reinterpret_cast<std::uintptr_t>(shape.out);
   shape.in_place = std::max(in, out) < std::min(in + shape.in_bytes, out + shape.out_bytes);
   if (shape.in_place) check_in_place(call, rule, shape, own);
+  // A rank with nothing to exchange may give any type, so only its parts' messages carry one.
+  if constexpr (collective == C::all_to_all_v) type = DataType::uint8;
   shape.signature = Signature::of(collective, type, reduces(collective) ? call.op : Reduce::sum,
                                   has_root(collective) ? call.peer : 0, count);
   return shape;

@@ -87,8 +87,9 @@ template <bool plain>
 template <bool plain>
 [[gnu::always_inline]] inline Signature Strand::signature_of(const Move& move) const {
   if (plain || !buffers_.is_uneven()) return signature_;
-  return {buffers_.bytes_of(move.place, move.slices.first) / size_of(signature_.type()),
-          signature_.rest};
+  const std::size_t bytes = buffers_.bytes_of(move.place, move.slices.first);
+  const Signature part{bytes / size_of(buffers_.type()), signature_.rest};
+  return bytes == 0 ? part : part.with_type(buffers_.type());
 }
 
 // A result that is relayed in a copy can be streamed to the output. And between cache domains, a

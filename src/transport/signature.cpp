@@ -25,6 +25,7 @@ std::string Signature::fusion() const {
 std::string Signature::arguments() const {
   const Collective kind = collective();
   if (kind == Collective::barrier) return "";
+  if (kind == Collective::all_to_all_v && count == 0) return "uneven parts";
   std::string notes;
   const auto note = [&](std::string_view text) {
     notes.append(notes.empty() ? "" : ", ").append(text);

@@ -24,6 +24,9 @@ struct Signature {
   constexpr Signature fused(Fusion::Kind kind, std::uint64_t row_length) const {
     return {count, rest | field(kind) << 16 | row_length % row_modulus << 18};
   }
+  constexpr Signature with_type(DataType type) const {
+    return {count, (rest & ~std::uint64_t{0xf0}) | field(type) << 4};
+  }
   // `mark` is a transfer's tag, or for a collective the `next_mark` of the one before it.
   constexpr Signature marked(std::uint32_t mark, int algorithm = 0) const {
     return {count, rest | field(algorithm) << 11 | field(mark) << 32};

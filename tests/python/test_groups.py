@@ -119,3 +119,32 @@ def test_groups_work_inside_pytorchs_debugging_wrapper(capfd):
 
     run_job(body, 4)
     assert "full start" not in capfd.readouterr().err
+
+
+def groups_after_different_histories(**options):
+    for ranks in ([0, 1], [0, 1], [1, 2], [0, 2], [0, 1, 2], [1, 2]):
+        if dist.get_rank() in ranks:
+            group = dist.new_group(ranks, use_local_synchronization=True, **options)
+            assert members_of(group) == ranks
+    assert members_of(dist.new_group(**options)) == [0, 1, 2]
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize("world", ["shoal", "gloo"])
+def test_a_group_forms_whatever_groups_its_members_have_made(world):
+    run_job(lambda: groups_after_different_histories(backend="shoal"), 3, world)
+
+
+@on_ranks(3)
+def test_a_split_and_a_shrunk_group_obey_the_timeout_setting():
+    os.environ["SHOAL_TIMEOUT"] = "77"
+    name, default = f"named by rank {dist.get_rank()}", dist.default_pg_timeout
+    groups = [dist.group.WORLD.split_group([0, 1, 2], timeout=default, group_name=name)]
+    assert members_of(groups[0]) == [0, 1, 2]
+    if dist.get_rank() != 2:
+        options = dist.group.WORLD._get_backend(CPU).options
+        options._timeout = default
+        groups.append(dist.shrink_group([2], dist.new_group(), pg_options=options))
+    else:
+        dist.new_group()
+    assert {group._get_backend(CPU).options._timeout.total_seconds() for group in groups} == {77}

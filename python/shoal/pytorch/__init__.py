@@ -1,10 +1,11 @@
 """The backend "shoal" of `torch.distributed`. PyTorch imports this when a job asks for it."""
 
 import atexit
-import contextlib
 import functools
 import os
-from datetime import timedelta
+import weakref
+from collections import Counter
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -12,8 +13,12 @@ import torch
 import torch.distributed as dist
 
 from shoal.pytorch import _build as build
+from shoal.pytorch import _futures
 
 __all__ = ["register"]
+
+# For each default group, how many groups this rank has joined with each set of ranks.
+_groups_made: weakref.WeakKeyDictionary[Any, Counter[frozenset[int]]] = weakref.WeakKeyDictionary()
 
 
 def register() -> None:
@@ -24,10 +29,28 @@ def register() -> None:
         dist.Backend.register_backend("shoal", _create, extended_api=True, devices=devices)
 
 
+class _AfterExitHandlers:
+    """An exit handler that acts after all others, which may still make calls or await callbacks.
+
+    Python releases the handlers when it has run them all, and only then begins to finalise.
+    """
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action, self._is_exiting = action, False
+
+    def __call__(self) -> None:
+        self._is_exiting = True
+
+    def __del__(self) -> None:
+        if self._is_exiting:
+            self._action()
+
+
 @functools.cache
 def _adapter() -> ModuleType:
     module = build.load()
-    atexit.register(module.close_completers)
+    _futures.install(module)
+    atexit.register(_AfterExitHandlers(module.prepare_for_exit))
     atexit.register(_finish_gpu_calls)
     return module
 
@@ -36,16 +59,6 @@ def _finish_gpu_calls() -> None:
     """Other ranks' streams may still need this process's memory, or a kernel that it launched."""
     if os.environ.get("SHOAL_DEVICE") == "cuda" and torch.cuda.is_initialized():
         torch.cuda.synchronize()
-
-
-def _timeout(given: timedelta) -> timedelta:
-    """PyTorch always gives a timeout, so its default stands for none."""
-    if given == dist.default_pg_timeout:
-        # The library refuses a bad value, with a message that says what is valid.
-        with contextlib.suppress(KeyError, ValueError, OverflowError):
-            seconds = float(os.environ["SHOAL_TIMEOUT"])
-            return timedelta(seconds=min(max(seconds, 0.001), 1e9))
-    return given
 
 
 def _backend_of(group: Any) -> Any:
@@ -61,9 +74,13 @@ def _backend_of(group: Any) -> Any:
 
 def _create(group: Any, _options: object) -> Any:
     backends = _adapter().ProcessGroupShoal
-    timeout = _timeout(group.timeout)
-    if ranks := group.global_ranks_in_group:
-        name = f"group {group.group_id}"
-        world = _backend_of(dist.group.WORLD)
-        return backends.derive(world, group.store, ranks, ranks[group.group_rank], name, timeout)
-    return backends.start(group.store, group.group_rank, group.group_size, "world", timeout)
+    if not (ranks := group.global_ranks_in_group):
+        return backends.start(
+            group.store, group.group_rank, group.group_size, "world", group.timeout
+        )
+    # The group's own name and store can differ between its members.
+    world, store = dist.group.WORLD, dist.distributed_c10d._get_default_store()
+    made = _groups_made.setdefault(world, Counter())
+    made[frozenset(ranks)] += 1
+    own_rank, number = ranks[group.group_rank], made[frozenset(ranks)]
+    return backends.derive(_backend_of(world), store, ranks, own_rank, number, group.timeout)

@@ -1,10 +1,10 @@
-// A process group's life, and how its requests run.
+// A process group's life.
 #include "backend.hpp"
 
-#include <ATen/Parallel.h>
-
 #include <algorithm>
-#include <cstring>
+#include <cmath>
+#include <cstdlib>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "shoal/init.hpp"
 #include "store.hpp"
@@ -13,12 +13,37 @@ namespace shoal::pytorch {
 namespace {
 
 constexpr int shrink_aborts = 1;  // torch.distributed's SHRINK_ABORT.
+constexpr Milliseconds shrink_grace(3000);
 
-void run_blocking(const Call& call, const Carrier& carrier, const std::optional<Streams>& streams) {
-  if (!carrier.gpu) return carrier.host.run(call);
-  // Not in the caller's stream itself, where it could overtake the group's asynchronous calls.
-  cuda::Stream stream = native(streams->caller);
-  carrier.gpu->after(stream).run(call).wait(stream);
+std::atomic<sequencer::GroupId> groups_made = 0;
+
+// PyTorch always gives a timeout, so its default stands for none.
+Milliseconds with_setting(Milliseconds given) {
+  const char* const text = std::getenv("SHOAL_TIMEOUT");
+  if (given != kBackendDefaultTimeout || text == nullptr) return given;
+  char* end = nullptr;
+  const double seconds = std::strtod(text, &end);
+  // The library refuses a bad value, with a message that says what is valid.
+  if (*end != '\0' || !(seconds > 0)) return given;
+  return Milliseconds(std::llround(1000 * std::clamp(seconds, 0.001, 1e9)));
+}
+
+// Such as "group 2 of ranks 0-3,6". PyTorch's own names count all the groups that a process has
+// made, so they differ between ranks once some have made a group that the others did not see.
+std::string group_name(const char* kind, int number, std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  std::string name = c10::str(kind, " ", number, " of ranks ");
+  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    name += c10::str(first == 0 ? "" : ",", ranks[first]);
+    if (last != first) name += c10::str("-", ranks[last]);
+  }
+  return name;
+}
+
+// Where a new group, and later its own groups, may meet if they must start afresh.
+StorePointer store_within(const StorePointer& store, const std::string& name) {
+  return c10::make_intrusive<c10d::PrefixStore>(name, store);
 }
 
 }  // namespace
@@ -26,6 +51,7 @@ void run_blocking(const Call& call, const Carrier& carrier, const std::optional<
 Backend::Backend(const Communicator& communicator, StorePointer store, Milliseconds timeout,
                  const Chip* chip)
     : c10d::Backend(communicator.rank(), communicator.size()),
+      id_(++groups_made),
       store_(std::move(store)),
       chip_(chip),
       timeout_(timeout),
@@ -33,6 +59,7 @@ Backend::Backend(const Communicator& communicator, StorePointer store, Milliseco
 
 Backend::Pointer Backend::start(const StorePointer& store, int rank, int size,
                                 const std::string& name, Milliseconds timeout) {
+  timeout = with_setting(timeout);
   return translating([&]() -> Pointer {
     const Chip* chip = Chip::from_environment();
     TorchStore keys(store, timeout);
@@ -42,8 +69,16 @@ Backend::Pointer Backend::start(const StorePointer& store, int rank, int size,
 }
 
 Backend::Pointer Backend::derive(Backend* parent, const StorePointer& store,
-                                 const std::vector<int>& ranks, int own_rank,
-                                 const std::string& name, Milliseconds timeout) {
+                                 const std::vector<int>& ranks, int own_rank, int number,
+                                 Milliseconds timeout) {
+  const std::string name = group_name("group", number, ranks);
+  return subgroup(parent, store_within(parent != nullptr ? parent->store_ : store, name), ranks,
+                  own_rank, name, with_setting(timeout));
+}
+
+Backend::Pointer Backend::subgroup(Backend* parent, const StorePointer& store,
+                                   const std::vector<int>& ranks, int own_rank,
+                                   const std::string& name, Milliseconds timeout) {
   return translating([&]() -> Pointer {
     const Chip* chip = Chip::from_environment();
     const auto source = parent != nullptr ? parent->communicator_if_any() : std::nullopt;
@@ -54,25 +89,35 @@ Backend::Pointer Backend::derive(Backend* parent, const StorePointer& store,
   });
 }
 
-Backend::Pointer Backend::split(const StorePointer& store, const std::vector<int>& ranks,
+Backend::Pointer Backend::split(const StorePointer& /*store*/, const std::vector<int>& ranks,
                                 const c10::intrusive_ptr<Options>& options) {
   if (std::find(ranks.begin(), ranks.end(), rank_) == ranks.end()) return {};
-  return derive(this, store, ranks, rank_, "group " + options->group_name, options->timeout);
+  std::vector<int> members = ranks;
+  std::ranges::sort(members);
+  std::unique_lock lock(mutex_);
+  const std::string name = group_name("split", ++splits_[members], members);
+  lock.unlock();
+  return subgroup(this, store_within(store_, name), ranks, rank_, name,
+                  with_setting(options->timeout));
 }
 
-// Not Communicator::shrink, since PyTorch may also leave out ranks that live, and those do not
-// call.
 Backend::Pointer Backend::shrink(const Sizes& excluded, int flags,
                                  const c10::intrusive_ptr<Options>& options) {
-  std::vector<int> kept;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (std::find(excluded.begin(), excluded.end(), rank) == excluded.end()) kept.push_back(rank);
-  }
-  const std::string name = translating([&] { return communicator().name(); }) + ", shrunk";
-  Pointer shrunk =
-      derive(this, store_, kept, rank_, name, options ? options->timeout : timeout_.load());
-  if ((flags & shrink_aborts) != 0) abort();
-  return shrunk;
+  return translating([&]() -> Pointer {
+    const Milliseconds timeout = options ? with_setting(options->timeout) : timeout_.load();
+    const Communicator parent = communicator();
+    const Communicator shrunk =
+        parent.shrink(std::vector<int>(excluded.begin(), excluded.end()),
+                      {.name = parent.name() + ", shrunk", .timeout = timeout});
+    // PyTorch destroys this group next, which must not wait for a call that awaits an excluded
+    // rank.
+    const Clock::time_point deadline = deadline_in(shrink_grace);
+    const auto ends = [&](const auto& job) { return job->wait_until(deadline); };
+    if ((flags & shrink_aborts) != 0 || !std::ranges::all_of(collective_jobs_->unsettled(), ends))
+      abort();
+    const std::string place = group_name("shrunk", 1, shrunk.world_ranks());
+    return c10::make_intrusive<Backend>(shrunk, store_within(store_, place), timeout, chip_);
+  });
 }
 
 c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
@@ -106,7 +151,8 @@ std::optional<Carrier> Backend::carrier_if_any() {
 }
 
 Communicator Backend::communicator() {
-  if (auto present = communicator_if_any()) return *std::move(present);
+  const std::lock_guard lock(mutex_);
+  if (!refuses_calls_) return *communicator_;
   fail(ErrorCode::invalid_argument, "the process group has been destroyed.");
 }
 
@@ -129,102 +175,35 @@ void Backend::abort() {
   if (const auto present = carrier_if_any()) translating([&] { present->abort(); });
 }
 
-// Peers count on the collectives that have begun. A receive may never be matched.
+// Peers count on the collectives that have begun, and on those that earlier callbacks will make. A
+// receive may never be matched.
 void Backend::shutdown() {
-  for (const auto& job : unsettled(/*transfers=*/false)) job->wait();
-  for (const auto& job : unsettled(/*transfers=*/true)) translating([&] { job->abort(); });
-  accelerator_.close();
-  std::unique_lock lock(mutex_);
-  const auto last = std::exchange(communicator_, std::nullopt);
-  lock.unlock();
-}
-
-Jobs Backend::unsettled(bool transfers) {
-  Jobs jobs;
-  std::unique_lock lock(mutex_);
-  for (const auto& known : transfers ? transfer_jobs_ : collective_jobs_) {
-    if (auto job = known.lock()) jobs.push_back(std::move(job));
+  const std::optional<Carrier> carrier = carrier_if_any();
+  if (!carrier) return;
+  try {
+    if (!sequencer::is_idle()) {
+      const sequencer::Turn turn("destroy_process_group", id_, *carrier, timeout_,
+                                 /*is_last=*/true);
+      // The callbacks may await a peer that has yet to hear that this rank is leaving.
+      while (!turn.wait_until(deadline_in(Milliseconds(25)))) {
+        if (!collective_jobs_->unsettled().empty()) carrier->host.finalize();
+      }
+    }
+  } catch (const Error&) {
+    // The group has failed, which is for its calls to report.
   }
-  lock.unlock();
-  std::erase_if(jobs, [](const auto& job) { return job->is_settled(); });
-  return jobs;
-}
-
-void Backend::startCoalescing() {
-  const std::lock_guard lock(mutex_);
-  coalescing_.emplace();
-}
-
-WorkPointer Backend::endCoalescing() {
   std::unique_lock lock(mutex_);
-  Jobs jobs = std::exchange(coalescing_, std::nullopt).value_or(Jobs());
+  refuses_calls_ = true;
   lock.unlock();
-  auto work = c10::make_intrusive<Work>(c10d::OpType::COALESCED, "shoal:coalesced",
-                                        at::TensorList(), Tensors());
-  if (const auto end_profile = work->take_end_of_profile()) end_profile();
-  work->follow(Job::joining(std::move(jobs)));
-  return work;
-}
-
-WorkPointer Backend::run(const Order& order, Plan plan) {
-  return translating([&]() -> WorkPointer {
-    const bool is_transfer = c10d::isP2POp(order.type);
-    auto work =
-        c10::make_intrusive<Work>(order.type, order.title, order.inputs, order.results.vec());
-    Request request(order.title + std::strlen("shoal:"));
-    request.remainder.end_profile = work->take_end_of_profile();
-    const bool is_profiled = request.remainder.end_profile != nullptr;
-    Carrier carrier{communicator()};
-    const std::optional<Streams> streams = prepare(order, request, carrier);
-    plan(request);
-    if (const int tag = collective_tag; tag != 0 && !is_transfer) {
-      for (Call& call : request.calls) call.tag = tag;
-    }
-    carrier.host.set_thread_limit(at::get_num_threads());
-    work->number(is_transfer ? collectives_.load() : ++collectives_);
-
-    std::optional<Hurry> hurry;
-    if (const Milliseconds usual = timeout_; order.timeout.count() > 0 && order.timeout < usual) {
-      hurry = {order.timeout, usual};
-    }
-    if ((!order.is_async && !hurry) || request.must_block) {
-      const Extension extension(*this, carrier, order.timeout);
-      for (const Call& call : request.calls) run_blocking(call, carrier, streams);
-      for (const auto& job : request.earlier) job->wait();
-      request.remainder.finish();
-      if (streams) work->follow(streams->caller);
-      if (is_profiled) request.remainder.end_profile();
-      return work;
-    }
-    const auto job =
-        std::make_shared<Job>(std::move(request.remainder), std::move(request.earlier));
-    job->start(carrier, streams, request.calls, hurry);
-    remember(job, is_transfer);
-    work->follow(job);
-    // Or its event would last until somebody waited.
-    if (is_profiled) job->watch();
-    return work;
+  translating([&] {
+    carrier->host.finalize();
+    for (const auto& job : collective_jobs_->unsettled()) job->wait();
+    // Only those on a GPU can still be open.
+    for (const auto& job : transfer_jobs_->unsettled()) job->abort();
   });
-}
-
-std::optional<Streams> Backend::prepare(const Order& order, Request& request, Carrier& carrier) {
-  const at::TensorList tensors = order.inputs.empty() ? order.results : order.inputs;
-  if (tensors.empty() || tensors.front().is_cpu()) return std::nullopt;
-  const c10::Device device = tensors.front().device();
-  const Streams streams = accelerator_.prepare(request.name, device, carrier, timeout_);
-  request.buffers().expect(device, carrier.gpu.has_value());
-  return streams;
-}
-
-void Backend::remember(const std::shared_ptr<Job>& job, bool is_transfer) {
-  const std::lock_guard lock(mutex_);
-  auto& known = is_transfer ? transfer_jobs_ : collective_jobs_;
-  if (known.size() == known.capacity()) {
-    std::erase_if(known, [](const auto& each) { return each.expired(); });
-    known.reserve(2 * known.size());
-  }
-  known.push_back(job);
-  if (coalescing_) coalescing_->push_back(job);
+  accelerator_.close();
+  lock.lock();
+  communicator_.reset();
 }
 
 }  // namespace shoal::pytorch

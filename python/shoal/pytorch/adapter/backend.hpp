@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include "errors.hpp"
+#include "pending_jobs.hpp"
 #include "request.hpp"
 #include "shoal/communicator.hpp"
 #include "work.hpp"
@@ -27,10 +29,11 @@ class Backend final : public c10d::Backend {
 
   static Pointer start(const StorePointer& store, int rank, int size, const std::string& name,
                        Milliseconds timeout);
-  // The group of `ranks` of `parent`, among which the caller is `own_rank`. Without a sound parent
-  // it starts afresh.
+  // The group of `ranks` of `parent`, among which the caller is `own_rank`, and which is group
+  // `number` of those with these ranks. Without a sound parent it starts afresh, through the
+  // parent's store or else `store`.
   static Pointer derive(Backend* parent, const StorePointer& store, const std::vector<int>& ranks,
-                        int own_rank, const std::string& name, Milliseconds timeout);
+                        int own_rank, int number, Milliseconds timeout);
   Backend(const Communicator& communicator, StorePointer store, Milliseconds timeout,
           const Chip* chip);
 
@@ -160,7 +163,16 @@ class Backend final : public c10d::Backend {
   WorkPointer run(const Order& order, Plan plan);
   // Nothing if the tensors are on the CPU.
   std::optional<Streams> prepare(const Order& order, Request& request, Carrier& carrier);
-  void remember(const std::shared_ptr<Job>& job, bool is_transfer);
+  // Blocks until the calls and callbacks that precede a collective are out of its way.
+  std::unique_ptr<sequencer::Turn> await_turn(const char* call, Milliseconds timeout);
+  std::shared_ptr<Job> start_job(Request&& request, const Carrier& carrier,
+                                 const std::optional<Streams>& streams, std::optional<Hurry> hurry,
+                                 bool may_queue);
+  std::shared_ptr<Job> start_on_thread(Request&& request, const Carrier& carrier,
+                                       const std::optional<Streams>& streams,
+                                       std::optional<Hurry> hurry);
+  static Pointer subgroup(Backend* parent, const StorePointer& store, const std::vector<int>& ranks,
+                          int own_rank, const std::string& name, Milliseconds timeout);
   WorkPointer transfer(c10d::OpType type, const char* title, Tensors& tensors, int peer, int tag);
 
   void plan_all_reduce(Request& request, at::TensorList tensors, const c10d::ReduceOp& op) const;
@@ -174,19 +186,21 @@ class Backend final : public c10d::Backend {
   std::optional<Communicator> communicator_if_any();
   // With all that the group has used.
   std::optional<Carrier> carrier_if_any();
-  // The jobs of one kind that have not settled.
-  Jobs unsettled(bool transfers);
 
+  const sequencer::GroupId id_;
   const StorePointer store_;
   const Chip* const chip_;
   Accelerator accelerator_;
   std::atomic<Milliseconds> timeout_;
   std::atomic<std::uint64_t> collectives_ = 0;
+  // Shared with the calls that have queued, which may outlive this.
+  const std::shared_ptr<PendingJobs> collective_jobs_ = std::make_shared<PendingJobs>();
+  const std::shared_ptr<PendingJobs> transfer_jobs_ = std::make_shared<PendingJobs>();
 
   std::mutex mutex_;
   std::optional<Communicator> communicator_;
-  std::vector<std::weak_ptr<Job>> collective_jobs_;
-  std::vector<std::weak_ptr<Job>> transfer_jobs_;
+  bool refuses_calls_ = false;
+  std::map<std::vector<int>, int> splits_;  // How many there have been of each set of ranks.
   std::optional<Jobs> coalescing_;
 };
 

@@ -45,6 +45,23 @@ const at::Tensor& only(const char* call, at::TensorList tensors) {
   return tensors.front();
 }
 
+at::ScalarType type_of(at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.numel() != 0) return tensor.scalar_type();
+  }
+  return tensors.front().scalar_type();
+}
+
+template <class Copy>
+void Buffers::copy_input(const Copy& copy) {
+  copy(*this);
+  if (is_repackable_) input_copies_.emplace_back(copy);
+}
+
+void Buffers::repack() const {
+  for (const auto& copy : input_copies_) copy(*this);
+}
+
 void Buffers::check(const at::Tensor& tensor, at::ScalarType scalar, bool is_written) const {
   if (tensor.device() != device_) {
     refuse(call_, "the tensors must be on one device, but are on ", device_, " and ",
@@ -53,7 +70,7 @@ void Buffers::check(const at::Tensor& tensor, at::ScalarType scalar, bool is_wri
   if (tensor.layout() != at::kStrided || tensor.is_nested()) {
     refuse(call_, "a tensor is not dense. Only all_reduce takes a sparse one");
   }
-  if (tensor.scalar_type() != scalar) {
+  if (tensor.scalar_type() != scalar && tensor.numel() != 0) {
     refuse(call_, "a list has both ", name_of(scalar), " and ", name_of(tensor.scalar_type()));
   }
   if (tensor.numel() != 0 && tensor.storage().nbytes() == 0) {
@@ -66,7 +83,7 @@ void Buffers::check(const at::Tensor& tensor, at::ScalarType scalar, bool is_wri
 }
 
 Output Buffers::place(at::TensorList tensors, bool is_read, bool is_written) {
-  const at::ScalarType scalar = tensors.front().scalar_type();
+  const at::ScalarType scalar = type_of(tensors);
   std::size_t bytes = 0;
   for (const at::Tensor& tensor : tensors) {
     check(tensor, scalar, is_written);
@@ -81,7 +98,7 @@ Output Buffers::place(at::TensorList tensors, bool is_read, bool is_written) {
   std::byte* at = start;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() == 0) continue;
-    if (is_read) pack(tensor, at);
+    if (is_read) copy_input([tensor, at](const Buffers& self) { self.pack(tensor, at); });
     if (is_written) deliveries_.emplace_back(tensor, at);
     at += tensor.nbytes();
   }
@@ -124,10 +141,15 @@ void Buffers::unpack(const std::byte* from, const at::Tensor& tensor) const {
 
 Input Buffers::scaled(Input in, at::ScalarType scalar, std::optional<double> factor) {
   if (!factor || in.count == 0) return in;
-  const Unobserved unobserved;
   const auto count = static_cast<std::int64_t>(in.count);
-  held_.push_back(at::mul(view(in.data, count, c10::toRealValueType(scalar)), *factor));
-  return {held_.back().const_data_ptr(), in.count, in.type};
+  const at::ScalarType real = c10::toRealValueType(scalar);
+  std::byte* const product = allocate(in.count * size_of(in.type));
+  copy_input([=](const Buffers& self) {
+    const Unobserved unobserved;
+    at::Tensor to = self.view(product, count, real);
+    at::mul_out(to, self.view(in.data, count, real), *factor);
+  });
+  return {product, in.count, in.type};
 }
 
 Input Buffers::apart(Input in, Output out, std::optional<std::ptrdiff_t> in_place) {
@@ -137,9 +159,11 @@ Input Buffers::apart(Input in, Output out, std::optional<std::ptrdiff_t> in_plac
       reinterpret_cast<std::intptr_t>(in.data) - reinterpret_cast<std::intptr_t>(out.data);
   const bool overlaps = -bytes < later && later < static_cast<std::ptrdiff_t>(out.count) * size;
   if (!overlaps || bytes == 0 || (in_place && later == *in_place * size)) return in;
-  const Unobserved unobserved;
   std::byte* const copy = allocate(bytes);
-  view(copy, bytes, at::kByte).copy_(view(in.data, bytes, at::kByte));
+  copy_input([=](const Buffers& self) {
+    const Unobserved unobserved;
+    self.view(copy, bytes, at::kByte).copy_(self.view(in.data, bytes, at::kByte));
+  });
   return {copy, in.count, in.type};
 }
 

@@ -4,6 +4,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 
+#include <functional>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -33,7 +34,7 @@ class Buffers {
     if (is_direct) workplace_ = device;
   }
 
-  // Each takes at least one tensor. All tensors of a list have one type.
+  // Each takes at least one tensor. All tensors of a list that have elements have one type.
   Input read(at::TensorList tensors) { return place(tensors, true, false); }
   Output write(at::TensorList tensors) { return place(tensors, false, true); }
   Output update(at::TensorList tensors) { return place(tensors, true, true); }
@@ -43,6 +44,10 @@ class Buffers {
   // `in`, or a copy if it overlaps `out` in another way than by starting `in_place` elements later.
   Input apart(Input in, Output out, std::optional<std::ptrdiff_t> in_place);
 
+  // Before the tensors are given, if the call may queue behind a callback that writes to them.
+  void allow_repacking() { is_repackable_ = device_.is_cpu(); }
+  // Makes the copies of the inputs again.
+  void repack() const;
   // Copies results to the tensors that Shoal could not write directly.
   void deliver() const;
   // Keeps PyTorch from reusing any of the memory before `stream` has done what it holds when the
@@ -51,6 +56,8 @@ class Buffers {
 
  private:
   Output place(at::TensorList tensors, bool is_read, bool is_written);
+  template <class Copy>
+  void copy_input(const Copy& copy);
   void check(const at::Tensor& tensor, at::ScalarType scalar, bool is_written) const;
   std::byte* allocate(std::size_t bytes);
   // Memory of the workplace, as a tensor that does not own it.
@@ -63,8 +70,12 @@ class Buffers {
   c10::Device workplace_ = c10::kCPU;  // Of the memory that Shoal sees.
   c10::SmallVector<at::Tensor, 2> held_;
   std::vector<std::pair<at::Tensor, std::byte*>> deliveries_;
+  bool is_repackable_ = false;
+  std::vector<std::function<void(const Buffers&)>> input_copies_;
 };
 
+// That of the first tensor with elements, or else of the first. There is at least one.
+at::ScalarType type_of(at::TensorList tensors);
 // The tensor of a list that once held one for each of a process's devices.
 const at::Tensor& only(const char* call, at::TensorList tensors);
 

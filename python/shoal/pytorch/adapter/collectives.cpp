@@ -37,11 +37,13 @@ bool is_even(at::TensorList tensors) {
 }
 
 bool is_worth_packing(at::TensorList tensors) {
+  if (tensors.size() < 2) return false;
+  const at::ScalarType scalar = type_of(tensors);
   const auto is_alike = [&](const at::Tensor& each) {
-    return each.layout() == at::kStrided && each.scalar_type() == tensors[0].scalar_type();
+    return each.layout() == at::kStrided && (each.scalar_type() == scalar || each.numel() == 0);
   };
-  return tensors.size() > 1 && std::all_of(tensors.begin(), tensors.end(), is_alike) &&
-         elements_in(tensors) * tensors[0].itemsize() < largest_packed * tensors.size();
+  return std::all_of(tensors.begin(), tensors.end(), is_alike) &&
+         elements_in(tensors) * c10::elementSize(scalar) < largest_packed * tensors.size();
 }
 
 at::TensorList one_for_each_rank(const char* call, at::TensorList tensors, std::size_t ranks) {
@@ -56,14 +58,14 @@ at::TensorList list_in(const TensorLists& lists) {
   return lists.size() == 1 ? at::TensorList(lists.front()) : at::TensorList();
 }
 
-void check_same_type(const char* call, const at::Tensor& one, const at::Tensor& other) {
-  if (one.scalar_type() == other.scalar_type()) return;
-  refuse(call, "the tensors must have one type, but are ", name_of(one.scalar_type()), " and ",
-         name_of(other.scalar_type()));
+void check_same_type(const char* call, at::TensorList one, at::TensorList other) {
+  if (type_of(one) == type_of(other) || elements_in(one) == 0 || elements_in(other) == 0) return;
+  refuse(call, "the tensors must have one type, but are ", name_of(type_of(one)), " and ",
+         name_of(type_of(other)));
 }
 
 void check_even_parts(const char* call, at::TensorList whole, at::TensorList part, int ranks) {
-  check_same_type(call, whole.front(), part.front());
+  check_same_type(call, whole, part);
   if (elements_in(whole) == elements_in(part) * ranks) return;
   refuse(call, "a part has ", elements_in(part), " elements and there are ", ranks,
          " ranks, but the whole has ", elements_in(whole));
@@ -108,9 +110,10 @@ int root_of(const char* call, std::int64_t root, int ranks) {
 
 void Backend::plan_all_reduce(Request& request, at::TensorList tensors,
                               const c10d::ReduceOp& op) const {
-  const at::ScalarType scalar = tensors.front().scalar_type();
+  const at::ScalarType scalar = type_of(tensors);
   const Reduction reduction(request.name, op, scalar, chip_);
   const Output data = request.buffers().update(tensors);
+  if (reduction.op == Reduce::avg || reduction.factor) request.overwrites(tensors);
   request.all_reduce(request.buffers().scaled(data, scalar, reduction.factor), data, reduction.op);
 }
 
@@ -119,7 +122,7 @@ WorkPointer Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& o
       OpType::ALLREDUCE, "shoal:all_reduce", tensors, tensors, options, [&](Request& request) {
         const at::Tensor& tensor = only(request.name, tensors);
         if (!tensor.is_sparse()) return plan_all_reduce(request, tensor, options.reduceOp);
-        all_reduce_sparse(request, communicator(), tensor,
+        all_reduce_sparse(request, tensor,
                           Reduction(request.name, options.reduceOp, tensor.scalar_type(), chip_));
       });
 }
@@ -127,6 +130,7 @@ WorkPointer Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& o
 WorkPointer Backend::allreduce_coalesced(Tensors& tensors,
                                          const c10d::AllreduceCoalescedOptions& options) {
   const auto plan = [&](Request& request) {
+    request.overwrites(tensors);
     if (is_worth_packing(tensors)) return plan_all_reduce(request, tensors, options.reduceOp);
     for (const at::Tensor& tensor : tensors) plan_all_reduce(request, tensor, options.reduceOp);
   };
@@ -140,6 +144,8 @@ WorkPointer Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options
     const Reduction reduction(request.name, options.reduceOp, tensor.scalar_type(), chip_);
     Buffers& buffers = request.buffers();
     const Output out = rank_ == root ? buffers.update(tensor) : Output();
+    if (rank_ == root && (reduction.op == Reduce::avg || reduction.factor))
+      request.overwrites(tensor);
     const Input in = rank_ == root ? Input(out) : buffers.read(tensor);
     request.reduce(buffers.scaled(in, tensor.scalar_type(), reduction.factor), out, root,
                    reduction.op);
@@ -148,10 +154,11 @@ WorkPointer Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options
 
 void Backend::plan_reduce_scatter(Request& request, const at::Tensor& part, at::TensorList whole,
                                   const c10d::ReduceOp& op) const {
-  check_same_type(request.name, whole.front(), part);
-  const Reduction reduction(request.name, op, part.scalar_type(), chip_);
+  check_same_type(request.name, whole, part);
+  const Reduction reduction(request.name, op, type_of(whole), chip_);
+  request.overwrites(part);
   Buffers& buffers = request.buffers();
-  const Input in = buffers.scaled(buffers.read(whole), part.scalar_type(), reduction.factor);
+  const Input in = buffers.scaled(buffers.read(whole), type_of(whole), reduction.factor);
   const Output out = buffers.write(part);
   if (is_even(whole)) {
     check_even_parts(request.name, whole, part, size_);
@@ -208,6 +215,7 @@ void Backend::plan_all_gather(Request& request, at::TensorList whole, at::Tensor
   Buffers& buffers = request.buffers();
   const Input in = buffers.read(part);
   const Output out = buffers.write(whole);
+  request.overwrites(whole);
   request.all_gather(buffers.apart(in, out, in.count * rank_), out);
 }
 
@@ -217,7 +225,8 @@ WorkPointer Backend::allgather(TensorLists& outputs, Tensors& inputs,
     const at::Tensor& part = only(request.name, inputs);
     const at::TensorList whole = one_for_each_rank(request.name, list_in(outputs), size_);
     if (is_even(whole)) return plan_all_gather(request, whole, part);
-    check_same_type(request.name, whole.front(), part);
+    check_same_type(request.name, whole, part);
+    request.overwrites(whole);
     Buffers& buffers = request.buffers();
     const Counts counts = counts_of(whole);
     const Output out = buffers.write(whole);
@@ -269,6 +278,7 @@ void Backend::plan_gather(Request& request, at::TensorList whole, const at::Tens
   check_same_size(request.name, whole);
   check_even_parts(request.name, whole, part, size_);
   const Output out = buffers.write(whole);
+  request.overwrites(whole);
   request.gather(buffers.apart(in, out, in.count * rank_), out, root);
 }
 
@@ -305,6 +315,7 @@ WorkPointer Backend::scatter(Tensors& outputs, TensorLists& inputs,
   });
 }
 
+// Every form is the uneven call: a rank whose own parts are even cannot know that the others' are.
 WorkPointer Backend::all_to_all_single(at::Tensor& output, at::Tensor& input, Sizes& output_rows,
                                        Sizes& input_rows, const c10d::AllToAllOptions& options) {
   const auto plan = [&](Request& request) {
@@ -314,7 +325,12 @@ WorkPointer Backend::all_to_all_single(at::Tensor& output, at::Tensor& input, Si
     const Output out = buffers.write(output);
     if (input_rows.empty() && output_rows.empty() && input.dim() > 0 &&
         input.size(0) % size_ == 0) {
-      return request.all_to_all(buffers.apart(in, out, 0), out);
+      if (in.count != out.count) {
+        refuse(request.name, "the input has ", input.numel(), " elements, but the output has ",
+               output.numel());
+      }
+      const Parts even = request.keep(Counts(size_, in.count / size_));
+      return request.all_to_all_v(buffers.apart(in, out, 0), even, out, even);
     }
     const Parts in_parts = request.keep(counts_of_rows(request.name, input, input_rows, size_));
     const Parts out_parts = request.keep(counts_of_rows(request.name, output, output_rows, size_));
@@ -323,14 +339,14 @@ WorkPointer Backend::all_to_all_single(at::Tensor& output, at::Tensor& input, Si
   return run(OpType::ALLTOALL_BASE, "shoal:all_to_all", input, output, options, plan);
 }
 
-// Always the uneven call: a rank whose own lists are even cannot know that the others' are.
 WorkPointer Backend::alltoall(Tensors& outputs, Tensors& inputs,
                               const c10d::AllToAllOptions& options) {
   return run(OpType::ALLTOALL, "shoal:all_to_all", inputs, outputs, options, [&](Request& request) {
     Buffers& buffers = request.buffers();
     const Input in = buffers.read(one_for_each_rank(request.name, inputs, size_));
     const Output out = buffers.write(one_for_each_rank(request.name, outputs, size_));
-    check_same_type(request.name, inputs.front(), outputs.front());
+    check_same_type(request.name, inputs, outputs);
+    request.overwrites(outputs);
     request.all_to_all_v(buffers.apart(in, out, std::nullopt), request.keep(counts_of(inputs)), out,
                          request.keep(counts_of(outputs)));
   });
@@ -339,7 +355,7 @@ WorkPointer Backend::alltoall(Tensors& outputs, Tensors& inputs,
 // As with Gloo, the results of all earlier collectives are there afterwards.
 WorkPointer Backend::barrier(const c10d::BarrierOptions& options) {
   return run(OpType::BARRIER, "shoal:barrier", {}, {}, options, [&](Request& request) {
-    request.earlier = unsettled(/*transfers=*/false);
+    request.follows_earlier = true;
     request.barrier();
     const auto gpu = accelerator_.gpu();
     const auto streams = accelerator_.streams_in_use();

@@ -2,14 +2,23 @@
 
 #include <pthread.h>
 
+#include <chrono>
 #include <condition_variable>
+#include <cstdint>
 #include <cstdio>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 namespace shoal::pytorch::completers {
 namespace {
+
+// Beyond these, a thread joins in only while no task ends. Most then just wait for the GIL.
+constexpr int eager_threads = 4;
+constexpr std::chrono::milliseconds stall_period(20);
+
+thread_local bool is_completer = false;
 
 struct Pool {
   void serve();
@@ -22,6 +31,8 @@ struct Pool {
   std::deque<std::function<void()>> tasks;
   int spare_threads = 0;
   int running = 0;
+  std::uint64_t finished = 0;
+  std::optional<std::chrono::steady_clock::time_point> closing_since;
   bool is_closed = false;
 };
 
@@ -46,9 +57,18 @@ void Pool::summon() {
 
 void Pool::serve() {
   pthread_setname_np(pthread_self(), "shoal-futures");
+  is_completer = true;
   std::unique_lock lock(mutex);
-  for (;;) {
+  for (bool was_working = false;;) {
+    if (tasks.empty()) was_working = false;
     has_tasks.wait(lock, [&] { return !tasks.empty() && !is_closed; });
+    if (running >= eager_threads && !was_working) {
+      const std::uint64_t before = finished;
+      lock.unlock();
+      std::this_thread::sleep_for(stall_period);
+      lock.lock();
+      if (finished != before || tasks.empty() || is_closed) continue;
+    }
     std::function<void()> task = std::move(tasks.front());
     tasks.pop_front();
     --spare_threads;
@@ -58,8 +78,10 @@ void Pool::serve() {
     run(task);
     task = nullptr;
     lock.lock();
+    ++finished;
+    was_working = true;
     if (--running == 0) is_idle.notify_all();
-    if (spare_threads >= 2) return;
+    if (spare_threads >= 2 && tasks.empty()) return;
     ++spare_threads;
   }
 }
@@ -85,8 +107,17 @@ void post(std::function<void()> task) {
 void close() {
   Pool& all = pool();
   std::unique_lock lock(all.mutex);
+  all.closing_since = std::chrono::steady_clock::now();
   all.is_idle.wait(lock, [&] { return all.running == 0; });
   all.is_closed = true;
+}
+
+bool is_delaying_exit() {
+  if (!is_completer) return false;
+  Pool& all = pool();
+  const std::lock_guard lock(all.mutex);
+  return all.closing_since &&
+         std::chrono::steady_clock::now() - *all.closing_since > std::chrono::seconds(1);
 }
 
 bool are_closed() {

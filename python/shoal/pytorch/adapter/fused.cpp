@@ -20,6 +20,8 @@ void Backend::fuse(const std::string& name, const at::Tensor& in, const at::Tens
     const Input row = per_column ? buffers.read(*per_column) : Input();
     const Output result = buffers.write(out);
     const Output extra = intermediate ? buffers.write(*intermediate) : Output();
+    request.overwrites(out);
+    if (intermediate) request.overwrites(*intermediate);
     if (name == "all_gather_add") return request.all_gather_add(first, second, result, extra);
     if (name == "all_reduce_add_rms_norm") {
       return request.all_reduce_add_rms_norm(first, second, row, epsilon, result, extra);

@@ -24,9 +24,25 @@ Clock::time_point deadline_in(std::chrono::milliseconds limit) {
   return limit > std::chrono::years(100) ? Clock::time_point::max() : Clock::now() + limit;
 }
 
+std::function<void()> after_calls(std::size_t count, std::function<void()> callback) {
+  struct Countdown {
+    std::function<void()> callback;
+    std::atomic<std::size_t> left;
+  };
+  const auto countdown = std::make_shared<Countdown>();
+  countdown->callback = std::move(callback);
+  countdown->left = count;
+  return [countdown] {
+    if (--countdown->left == 0) std::exchange(countdown->callback, nullptr)();
+  };
+}
+
 void Remainder::finish() const {
   buffers.deliver();
   if (last_step) last_step();
+  for (const at::Tensor& tensor : overwritten) {
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  }
 }
 
 bool Job::Pending::ends_by(Clock::time_point deadline, std::exception_ptr& failure) const {
@@ -35,32 +51,50 @@ bool Job::Pending::ends_by(Clock::time_point deadline, std::exception_ptr& failu
     const Clock::duration limit = polls ? Clock::duration() : deadline - Clock::now();
     if (work) return work->wait_for(follower, limit);
     return polls ? handle.test() : handle.wait_for(limit);
-  } catch (...) {
+  } catch (const Error&) {
     if (!failure) failure = std::current_exception();
     return true;
   }
 }
 
-void Job::start(const Carrier& carrier, const std::optional<Streams>& streams,
-                std::span<const Call> calls, std::optional<Hurry> hurry) {
+Job::Job(Remainder remainder, sequencer::Sequence sequence, const Carrier& carrier,
+         const std::optional<Streams>& streams, std::optional<Hurry> hurry)
+    : sequence_(sequence),
+      streams_(streams),
+      flight_{carrier, {}},
+      remainder_(std::move(remainder)) {
   if (hurry) {
     hurry_ = *hurry;
     expiry_ = deadline_in(hurry->own);
   }
-  flight_.carrier = carrier;
   if (streams) {
     stream_ = streams->aside;
     // The job lets go of its tensors while that stream may still use them. That holds through the
     // host too, where the copy to a strided tensor ends with a kernel that nobody waits for.
     remainder_->buffers.record(streams->aside);
   }
+}
+
+Job::Job(Jobs parts)
+    : is_joining_(true), parts_(std::move(parts)), remainder_(Remainder("coalesced calls")) {
+  for (const auto& part : parts_) {
+    const std::optional<Carrier> carrier = part->carrier();
+    if (carrier && (!flight_.carrier || carrier->gpu)) flight_.carrier = carrier;
+    if (part->stream_) stream_ = part->stream_;
+  }
+}
+
+// Nothing settles the job before it has started, so only `carrier` reads its flight meanwhile.
+void Job::start(std::span<const Call> calls, Jobs earlier) {
+  const Carrier& carrier = *flight_.carrier;
+  parts_ = std::move(earlier);
   try {
     for (Call call : calls) {
       if (call.collective == Collective::recv) call.source = &source_;
       flight_.calls.push_back(carrier.gpu
                                   ? Pending{{},
-                                            carrier.gpu->after(native(streams->caller)).run(call),
-                                            native(streams->aside)}
+                                            carrier.gpu->after(native(streams_->caller)).run(call),
+                                            native(streams_->aside)}
                                   : Pending{carrier.host.async().run(call)});
     }
   } catch (...) {
@@ -72,16 +106,30 @@ void Job::start(const Carrier& carrier, const std::optional<Streams>& streams,
   }
 }
 
-std::shared_ptr<Job> Job::joining(Jobs parts) {
-  auto job = std::make_shared<Job>(Remainder("coalesced calls"), std::move(parts));
-  Flight& all = job->flight_;
-  for (const auto& part : job->parts_) {
-    const Flight flight = part->flight();
-    if (flight.carrier && (!all.carrier || flight.carrier->gpu)) all.carrier = flight.carrier;
-    all.calls.append(flight.calls.begin(), flight.calls.end());
-    if (part->stream_) job->stream_ = part->stream_;
+void Job::enqueue(std::chrono::milliseconds timeout) {
+  queued_ = std::make_unique<Queued>();
+  queued_->timeout = timeout;
+}
+
+void Job::start_queued(std::span<const Call> calls, Jobs earlier, std::exception_ptr error,
+                       bool repacks) {
+  try {
+    if (!error && repacks) remainder_->buffers.repack();
+    if (!error) start(calls, std::move(earlier));
+  } catch (const std::exception&) {
+    error = std::current_exception();
   }
-  return job;
+  std::unique_lock lock(mutex_);
+  queued_->error = error;
+  const auto callbacks = std::exchange(queued_->callbacks, {});
+  queued_->has_started.set();
+  lock.unlock();
+  for (const auto& callback : callbacks) when_ended(callback);
+}
+
+std::optional<Carrier> Job::carrier() {
+  const std::lock_guard lock(mutex_);
+  return flight_.carrier;
 }
 
 Job::Flight Job::flight() {
@@ -89,18 +137,41 @@ Job::Flight Job::flight() {
   return flight_;
 }
 
+bool Job::starts_by(Clock::time_point deadline) {
+  Event& started = queued_->has_started;
+  const std::optional<Carrier> own = started.is_set() ? std::nullopt : carrier();
+  if (!own) return true;
+  const auto waits = [&](Clock::time_point limit) {
+    return interrupting(*own, [&] { return started.wait_until(std::min(deadline, limit)); });
+  };
+  const auto expiry = sequence_.is_transfer() ? deadline_in(queued_->timeout) : expiry_;
+  if (waits(expiry)) return true;
+  if (Clock::now() < expiry) return false;
+  if (sequence_.is_transfer()) {
+    fail(ErrorCode::timeout, "the wait for a send or receive: it timed out after ",
+         std::chrono::duration<double>(queued_->timeout).count(),
+         " s behind an earlier future's callback, which has not returned. The call goes on.");
+  }
+  become_overdue();
+  return waits(deadline);
+}
+
 bool Job::wait_until(Clock::time_point deadline) {
   if (is_settled_) return true;
+  if (queued_ && !translating([&] { return starts_by(deadline); })) return false;
   const Flight flying = flight();
-  std::exception_ptr failure;
+  std::exception_ptr failure = queued_ ? queued_->error : nullptr;
   for (const Pending& call : flying.calls) {
-    if (call.ends_by(std::min(deadline, expiry_), failure)) continue;
+    const auto ends_by = [&](Clock::time_point limit) {
+      return interrupting(*flying.carrier, [&] { return call.ends_by(limit, failure); });
+    };
+    if (ends_by(std::min(deadline, expiry_))) continue;
     if (Clock::now() < expiry_) return false;
     become_overdue();
-    if (!call.ends_by(deadline, failure)) return false;
+    if (!ends_by(deadline)) return false;
   }
   for (const auto& part : parts_) {
-    part->wait();
+    if (!part->wait_until(deadline)) return false;
     if (!failure) failure = part->error();
   }
   settle(failure);
@@ -114,24 +185,26 @@ void Job::become_overdue() {
   flight_.carrier->set_timeout(hurry_.own);
 }
 
+void Job::when_ended(const std::function<void()>& callback) {
+  std::unique_lock lock(mutex_);
+  if (queued_ && !queued_->has_started.is_set()) return queued_->callbacks.push_back(callback);
+  const Flight flying = flight_;
+  lock.unlock();
+  const Jobs parts = is_joining_ ? parts_ : Jobs();
+  const auto count_down = after_calls(flying.calls.size() + parts.size() + 1, callback);
+  const auto on_end = [count_down](const std::exception_ptr& /*error*/) { count_down(); };
+  for (const Pending& call : flying.calls) {
+    call.work ? call.work->then(on_end) : call.handle.then(on_end);
+  }
+  for (const auto& part : parts) part->when_ended(count_down);
+  count_down();
+}
+
 void Job::watch() {
   if (is_settled_ || is_watched_.exchange(true)) return;
-  const Flight flying = flight();
-  // Emptied by the last callback, so that Shoal's thread is never the one to destroy the job.
-  struct Watch {
-    std::shared_ptr<Job> job;
-    std::atomic<std::size_t> left;
-  };
-  const auto watch = std::make_shared<Watch>();
-  watch->job = shared_from_this();
-  watch->left = flying.calls.size() + 1;
-  const auto count_down = [watch](const std::exception_ptr& /*error*/) {
-    if (--watch->left == 0) completers::post([job = std::move(watch->job)] { job->wait(); });
-  };
-  for (const Pending& call : flying.calls) {
-    call.work ? call.work->then(count_down) : call.handle.then(count_down);
-  }
-  count_down(nullptr);
+  // Emptied by the callback, so that Shoal's thread is never the one to destroy the job.
+  const auto holder = std::make_shared<std::shared_ptr<Job>>(shared_from_this());
+  when_ended([holder] { completers::post([job = std::move(*holder)] { job->wait(); }); });
 }
 
 void Job::promise(c10::intrusive_ptr<Future> future, std::vector<at::Tensor> results) {
@@ -149,7 +222,7 @@ void Job::promise(c10::intrusive_ptr<Future> future, std::vector<at::Tensor> res
 
 void Job::abort() {
   if (wait_until(Clock::time_point::min())) return;
-  if (const auto carrier = flight().carrier) carrier->abort();
+  if (const auto own = carrier()) own->abort();
   wait();
 }
 

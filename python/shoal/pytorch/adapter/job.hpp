@@ -12,10 +12,11 @@
 
 #include "accelerator.hpp"
 #include "buffers.hpp"
+#include "interrupts.hpp"
+#include "sequencer.hpp"
 
 namespace shoal::pytorch {
 
-using Clock = std::chrono::steady_clock;
 using Future = c10::ivalue::Future;
 class Job;
 using Jobs = std::vector<std::shared_ptr<Job>>;
@@ -26,6 +27,7 @@ struct Remainder {
   void finish() const;
 
   Buffers buffers;
+  c10::SmallVector<at::Tensor, 1> overwritten;  // Autograd is told of these.
   std::function<void()> last_step;
   std::function<void()> end_profile;  // Also after a failure.
 };
@@ -42,18 +44,25 @@ struct Hurry {
 // A call on device memory has ended once it is in the GPU's hands, as with NCCL.
 class Job : public std::enable_shared_from_this<Job> {
  public:
-  // It settles after `parts`, whose calls must end no later than its own.
-  Job(Remainder remainder, Jobs parts)
-      : parts_(std::move(parts)), remainder_(std::move(remainder)) {}
+  Job(Remainder remainder, sequencer::Sequence sequence, const Carrier& carrier,
+      const std::optional<Streams>& streams, std::optional<Hurry> hurry);
+  // One job that ends with the last of `parts`, and needs no start.
+  explicit Job(Jobs parts);
 
-  void start(const Carrier& carrier, const std::optional<Streams>& streams,
-             std::span<const Call> calls, std::optional<Hurry> hurry);
-  // One job that ends with the last of `parts`.
-  static std::shared_ptr<Job> joining(Jobs parts);
+  // It settles after `earlier`, whose calls must end no later than its own.
+  void start(std::span<const Call> calls, Jobs earlier);
+  // Before other threads see the job: its start will come later. A wait for a transfer's start
+  // lasts at most `timeout`.
+  void enqueue(std::chrono::milliseconds timeout);
+  // That start, or else its `error`. Never throws. If it `repacks`, the inputs are read again.
+  void start_queued(std::span<const Call> calls, Jobs earlier, std::exception_ptr error,
+                    bool repacks);
 
   // Whether the job has settled by `deadline`, well or not.
   bool wait_until(Clock::time_point deadline);
   void wait() { wait_until(Clock::time_point::max()); }
+  // Runs `callback` once its calls have ended, perhaps on Shoal's thread. It may not block.
+  void when_ended(const std::function<void()>& callback);
   // Makes sure that it settles even if nobody waits.
   void watch();
   // Completes `future` with `results` when it settles. At most once.
@@ -61,6 +70,11 @@ class Job : public std::enable_shared_from_this<Job> {
   // Fails the communicator, unless the job has settled.
   void abort();
 
+  const sequencer::Sequence& sequence() const { return sequence_; }
+  // Nothing once it has settled.
+  std::optional<Carrier> carrier();
+  bool is_joining() const { return is_joining_; }
+  const Jobs& parts() const { return parts_; }
   bool is_settled() const { return is_settled_; }
   std::exception_ptr error() const { return is_settled_ ? error_ : nullptr; }
   int source() const { return source_; }
@@ -83,11 +97,22 @@ class Job : public std::enable_shared_from_this<Job> {
     std::optional<Carrier> carrier;
     c10::SmallVector<Pending, 1> calls;
   };
+  struct Queued {
+    std::chrono::milliseconds timeout;
+    Event has_started;
+    std::exception_ptr error;
+    std::vector<std::function<void()>> callbacks;  // Under the job's lock, until it has started.
+  };
   Flight flight();
+  bool starts_by(Clock::time_point deadline);
   void become_overdue();
   void settle(const std::exception_ptr& failure);
 
-  const Jobs parts_;
+  const sequencer::Sequence sequence_{};
+  const bool is_joining_ = false;
+  Jobs parts_;
+  std::unique_ptr<Queued> queued_;
+  std::optional<Streams> streams_;
   std::optional<c10::Stream> stream_;
   Hurry hurry_{};
   Clock::time_point expiry_ = Clock::time_point::max();
@@ -109,6 +134,8 @@ class Job : public std::enable_shared_from_this<Job> {
 // Whoever uses the future then follows `stream`, if the results are on a device.
 void complete(Future& future, std::vector<at::Tensor> results, const std::exception_ptr& error,
               const std::optional<c10::Stream>& stream);
+// A function that runs `callback` when any threads have called it `count` times.
+std::function<void()> after_calls(std::size_t count, std::function<void()> callback);
 // Now plus `limit`, or never if that is out of the clock's reach.
 Clock::time_point deadline_in(std::chrono::milliseconds limit);
 

@@ -5,10 +5,13 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.hpp"
-#include "completers.hpp"
+#include "futures.hpp"
+#include "interrupts.hpp"
+#include "shoal/interrupt.hpp"
 
 PYBIND11_MODULE(shoal_adapter, module) {
   namespace py = pybind11;
+  namespace futures = shoal::pytorch::futures;
   using shoal::pytorch::Backend;
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
@@ -24,5 +27,23 @@ PYBIND11_MODULE(shoal_adapter, module) {
       // PyTorch calls this on the ranks outside a new group, which Shoal does not involve.
       .def("perform_nocolor_split",
            [](const Backend& /*backend*/, const py::object& /*device*/) {});
-  module.def("close_completers", &shoal::pytorch::completers::close, WithoutGil());
+
+  shoal::set_interrupt_check(&shoal::pytorch::check_interrupts);
+  module.def("prepare_for_exit", &shoal::pytorch::prepare_for_exit, WithoutGil());
+
+  module.def("attach", &futures::attach);
+  module.def("wait", [](const py::handle& future) {
+    const futures::Pointer awaited = futures::from_python(future);
+    const py::gil_scoped_release release;
+    futures::wait(awaited);
+  });
+  module.def("track_joined", [](const py::handle& future, const py::list& parts) {
+    std::vector<futures::Pointer> all;
+    for (const py::handle& part : parts) all.push_back(futures::from_python(part));
+    futures::track_joined(futures::from_python(future), all);
+  });
+  module.def("wait_after_backward", [](const py::handle& future) {
+    futures::wait_after_backward(futures::from_python(future));
+  });
+  module.def("set_in_hook", &futures::set_in_hook);
 }

@@ -45,15 +45,7 @@ at::Tensor gather_rows(Request& request, const at::Tensor& own,
   return all;
 }
 
-}  // namespace
-
-void all_reduce_sparse(Request& request, const Communicator& communicator, const at::Tensor& tensor,
-                       const Reduction& reduction) {
-  if (reduction.op != Reduce::sum || reduction.factor) {
-    refuse(request.name, "a sparse tensor can only be summed");
-  }
-  // The result is new memory, which PyTorch's allocator must know as that of the caller's stream.
-  request.must_block = !tensor.is_cpu();
+void plan_gathers(Request& request, const Communicator& communicator, const at::Tensor& tensor) {
   const Unobserved unobserved;
   const at::Tensor own = tensor.coalesce();
   const std::vector<std::int64_t> entries = exchange_entries(request.name, communicator, own);
@@ -65,6 +57,18 @@ void all_reduce_sparse(Request& request, const Communicator& communicator, const
     tensor.copy_(at::_sparse_coo_tensor_unsafe(indices.t(), values, tensor.sizes(),
                                                tensor.options(), /*is_coalesced=*/false)
                      .coalesce());
+  };
+}
+
+}  // namespace
+
+void all_reduce_sparse(Request& request, const at::Tensor& tensor, const Reduction& reduction) {
+  if (reduction.op != Reduce::sum || reduction.factor) {
+    refuse(request.name, "a sparse tensor can only be summed");
+  }
+  request.overwrites(tensor);
+  request.first_step = [tensor](Request& planned, const Communicator& communicator) {
+    plan_gathers(planned, communicator, tensor);
   };
 }
 

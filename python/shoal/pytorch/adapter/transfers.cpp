@@ -62,8 +62,10 @@ WorkPointer Backend::transfer(c10d::OpType type, const char* title, Tensors& ten
   return run({type, title, tensors, tensors}, [&](Request& request) {
     const at::Tensor& tensor = only(request.name, tensors);
     if (tag < 0) refuse(request.name, "the tag is ", tag, ", but may not be negative");
+    if (type != c10d::OpType::RECVANYSOURCE && peer < 0) {
+      refuse(request.name, "there is no rank ", peer);
+    }
     if (type == c10d::OpType::SEND) return request.send(request.buffers().read(tensor), peer, tag);
-    if (type == c10d::OpType::RECV && peer < 0) refuse(request.name, "there is no rank ", peer);
     request.recv(request.buffers().write(tensor), peer, tag);
   });
 }
@@ -83,6 +85,7 @@ WorkPointer Backend::recvAnysource(Tensors& tensors, int tag) {
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_all_ranks) {
   translating([&] {
     const Carrier carrier{communicator(), accelerator_.gpu()};
+    if (!sequencer::is_idle()) await_turn("monitored_barrier", options.timeout);
     const Milliseconds limit = options.timeout.count() >= 0 ? options.timeout : timeout_.load();
     // Rank 0's verdict must come before the group's own timeout.
     const Extension extension(*this, carrier, limit + timeout_.load());

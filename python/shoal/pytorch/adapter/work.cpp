@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include "errors.hpp"
+#include "futures.hpp"
 
 namespace shoal::pytorch {
 
@@ -99,6 +100,7 @@ c10::intrusive_ptr<Future> Work::getFuture() {
   lock.unlock();
   if (job_) {
     job_->promise(future_, results_);
+    futures::track(future_, job_);
   } else {
     complete(*future_, results_, nullptr, stream_);
   }

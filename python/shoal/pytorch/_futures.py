@@ -1,0 +1,90 @@
+"""Routes the methods of PyTorch's futures through the adapter.
+
+The adapter must know when a callback is attached, since that is where the callback's calls belong
+in the order of calls, and it makes waits end on Ctrl-C. Other futures behave as before.
+"""
+
+import _thread
+import functools
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def install(adapter: ModuleType) -> None:
+    core: Any = torch._C
+    for name in ("then", "add_done_callback"):
+        setattr(core.Future, name, _attaching(adapter, getattr(core.Future, name)))
+    core.Future.wait = _waiting(adapter, core.Future.wait)
+    core._collect_all = _collecting(adapter, core._collect_all)
+    vars(dist)["_register_comm_hook"] = _hooking(adapter, vars(dist)["_register_comm_hook"])
+
+
+def _code_of(callback: Any) -> int:
+    while isinstance(callback, functools.partial):
+        callback = callback.func
+    return hash(getattr(callback, "__code__", type(callback)))
+
+
+def _attaching(adapter: ModuleType, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def attach(future: Any, callback: Any) -> Any:
+        if not callable(callback):
+            return method(future, callback)
+
+        def call(_trigger: Any) -> Any:
+            # It has completed, and this only makes the current streams follow it.
+            adapter.wait(future)
+            try:
+                return callback(future)
+            except KeyboardInterrupt:
+                # PyTorch keeps what a callback raises in a future, as a RuntimeError.
+                if threading.current_thread() is threading.main_thread():
+                    _thread.interrupt_main()
+                raise
+
+        return adapter.attach(method, future, call, _code_of(callback))
+
+    return attach
+
+
+def _waiting(adapter: ModuleType, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wait(future: Any) -> Any:
+        if not future.done():
+            adapter.wait(future)
+        return method(future)
+
+    return wait
+
+
+def _collecting(adapter: ModuleType, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def collect_all(futures: Any) -> Any:
+        joined = function(futures)
+        adapter.track_joined(joined, list(futures))
+        return joined
+
+    return collect_all
+
+
+def _hooking(adapter: ModuleType, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def register(reducer: Any, state: Any, comm_hook: Any) -> Any:
+        def hook(state: Any, bucket: Any) -> Any:
+            adapter.set_in_hook(True)
+            try:
+                future = comm_hook(state, bucket)
+            finally:
+                adapter.set_in_hook(False)
+            if isinstance(future, torch._C.Future):
+                adapter.wait_after_backward(future)
+            return future
+
+        return function(reducer, state, hook)
+
+    return register
