@@ -44,7 +44,7 @@ def shard(weights: Weights, heads: int, mesh: shoal.Mesh) -> Weights:
 def summed(x: Tensor) -> Tensor:
     """Partial sums become whole on every rank."""
     if isinstance(x, shoal.DistTensor):
-        return x.redistribute(x.layout.mesh.layout(None, None))
+        return x.redistribute(x.sharding.mesh.layout(None, None))
     return x
 
 

@@ -11,6 +11,11 @@ from typing import Any
 def on_import() -> None:
     """From 2.14 on, PyTorch loads a backend's entry point when a job names it. This does the same
     for earlier versions, in which registering any backend changes how "cpu:gloo" is set up."""
+    if hasattr(sys.modules.get("shoal"), "_HOMES"):
+        # Shoal was imported first, when it could not yet do this.
+        from shoal._loading import allow_loading
+
+        allow_loading()
     c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
     if not hasattr(c10d, "BackendConfig") or hasattr(c10d.Backend, "_ensure_backend_registered"):
         return

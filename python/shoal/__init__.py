@@ -4,6 +4,7 @@ Only `DistTensor`, `distribute` and `fused` need PyTorch. `torch.distributed` fi
 "shoal" by itself.
 """
 
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,9 @@ _HOMES = {
     **dict.fromkeys(("Plan", "infer", "policy", "register_rule"), "shoal._plans"),
     **dict.fromkeys(("DistTensor", "distribute"), "shoal._tensor"),
 }
+
+if "torch.serialization" in sys.modules:
+    import_module("shoal._loading").allow_loading()
 
 
 def __getattr__(name: str) -> Any:

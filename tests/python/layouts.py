@@ -20,6 +20,14 @@ def mesh_of(shape, ranks=()):
     return shoal.Mesh(shape, ("a", "b", "c")[: len(shape)], ranks)
 
 
+def line():
+    return mesh_of((dist.get_world_size(),))
+
+
+def numbers(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
 def quarters(random, *shape, low=-12):
     """Their sums are exact, and they often tie."""
     values = [random.randint(low, 12) / 4 for _ in range(math.prod(shape))]
@@ -110,7 +118,7 @@ def check(random, case, layouts, policy="auto", gradients=True, **tolerance):
     for index in learning:
         wholes[index].requires_grad_()
         tensors[index].requires_grad_()
-    described = [(each.shape, each.layout, each.dtype) for each in tensors]
+    described = [(each.shape, each.sharding, each.dtype) for each in tensors]
     try:
         plan = case.op and shoal.infer(case.op, described, policy=policy, **case.arguments)
         with shoal.policy(policy), counting() as received:
@@ -127,10 +135,10 @@ def check(random, case, layouts, policy="auto", gradients=True, **tolerance):
     expected = tree_leaves((case.reference or case.call)(*wholes))
     found = [each.full() for each in results]
     assert_close(found, expected, equal_nan=True, **tolerance)
-    assert all(x.local.shape == x.layout.local_shape(x.shape, dist.get_rank()) for x in results)
+    assert all(x.local.shape == x.sharding.local_shape(x.shape, dist.get_rank()) for x in results)
     assert policy != "strict" or not received
     if plan:
-        assert tuple(each.layout for each in results) == plan.outputs
+        assert tuple(each.sharding for each in results) == plan.outputs
         assert sum(received) == plan._core.bytes_received_by(dist.get_rank())
         most = torch.tensor(sum(received))
         dist.all_reduce(most, dist.ReduceOp.MAX)

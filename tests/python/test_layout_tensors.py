@@ -11,7 +11,7 @@ import pytest
 import shoal
 import torch
 import torch.distributed as dist
-from layouts import counting, mesh_of
+from layouts import counting, line, mesh_of, numbers
 from ranks import EXAMPLES, on_ranks
 from shoal import DistTensor, LayoutError, distribute
 from torch import nn
@@ -24,14 +24,6 @@ from torch.utils.checkpoint import checkpoint
 
 sys.path.append(str(EXAMPLES))
 import sharded_gpt2
-
-
-def numbers(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def line():
-    return mesh_of((dist.get_world_size(),))
 
 
 @on_ranks(4, backend="gloo")
@@ -79,7 +71,7 @@ def test_operators_in_every_form():
             assert_close(apply(y, x).full(), apply(y, whole))
         if name not in ("matmul", "lt", "eq"):
             changed, apply = x.clone(), getattr(operator, f"i{name}")
-            assert apply(changed, other) is changed and changed.layout == x.layout
+            assert apply(changed, other) is changed and changed.sharding == x.sharding
             assert_close(changed.full(), apply(whole.clone(), other))
             assert_close(apply(whole.clone(), x), apply(whole.clone(), whole))
     for call in (
@@ -185,7 +177,7 @@ def test_an_operator_without_a_rule_is_gathered_or_refused():
     for each in (x, whole):
         each[each < 0] = 9
         assert each.index_fill_(0, torch.tensor([4]), 1) is each
-    assert torch.equal(x.full(), whole) and x.layout == line().layout("a", None)
+    assert torch.equal(x.full(), whole) and x.sharding == line().layout("a", None)
     with pytest.raises(LayoutError, match="copy and not a view"):
         x.diagonal().zero_()
 
@@ -200,11 +192,11 @@ def test_bad_calls_are_refused_on_every_rank():
     elsewhere = distribute(numbers(4, 4), mesh_of((2,), (1, 0)).layout("a", None))
     for cause, refused in [
         ("has 2 ranks", lambda: distribute(numbers(4), mesh_of((3,)).layout("a"))),
-        ("dimension", lambda: distribute(numbers(4), x.layout)),
-        ("distributed already", lambda: distribute(x, x.layout)),
-        ("must hold", lambda: DistTensor(numbers(3, 4), x.layout, (4, 4))),
+        ("dimension", lambda: distribute(numbers(4), x.sharding)),
+        ("distributed already", lambda: distribute(x, x.sharding)),
+        ("must hold", lambda: DistTensor(numbers(3, 4), x.sharding, (4, 4))),
         ("mesh", lambda: x + elsewhere),
-        ("cannot move", lambda: x.redistribute(elsewhere.layout)),
+        ("cannot move", lambda: x.redistribute(elsewhere.sharding)),
         ("cannot be written", lambda: x.add_(numbers(2, 4, 4))),
         ("shape of a DistTensor in place", lambda: x.unsqueeze_(0)),
         ("lose the gradient", lambda: Apply.apply(torch.neg, nn.Parameter(x))),
@@ -347,7 +339,7 @@ def test_dtensors_convert_without_a_copy():
             assert (theirs.placements, theirs.device_mesh) == (placements, grid)
             assert_close(theirs.full_tensor(), whole)
         back = DistTensor.from_dtensor(theirs)
-        assert (back.layout, back.local.data_ptr()) == (ours.layout, ours.local.data_ptr())
+        assert (back.sharding, back.local.data_ptr()) == (ours.sharding, ours.local.data_ptr())
         (back.square().sum().full() + theirs.full_tensor().square().sum()).backward()
         assert_close(leaf.grad, 4 * whole)
 
@@ -399,7 +391,7 @@ def test_the_gpt2_example_equals_its_unsharded_self():
 
     with counting() as received:
         logits = model.logits(prompt, {})
-    assert logits.layout == mesh.layout("tp")
+    assert logits.sharding == mesh.layout("tp")
     assert_close(logits.full(), alone.logits(prompt, {}))
     # One all-reduce after the embedding and two in each layer, and nothing else.
     assert len(received) == 5

@@ -8,36 +8,80 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from shoal._layouts import LayoutError
-from shoal._tensor.calls import first_spec
+from shoal._tensor.calls import first_spec, written
 from shoal._tensor.dispatch import HANDLERS, Function, handles
-from shoal._tensor.routes import route
+from shoal._tensor.routes import as_replica, from_replica, route
 from shoal._tensor.spec import Spec
-from shoal._tensor.tensor import DistTensor, local_of, parts_of, wrap
+from shoal._tensor.storing import staged
+from shoal._tensor.tensor import (
+    NO_FORWARD_MODE,
+    DistTensor,
+    local_of,
+    parts_of,
+    read,
+    stand_in,
+    wrap,
+)
 
 
 @handles(
-    """size dim ndim ndimension numel nelement nbytes stride storage_offset is_contiguous __len__
-    is_same_size __dir__ _has_compatible_shallow_copy_type _base _is_view"""
+    """size dim ndim ndimension numel nelement nbytes __len__ is_same_size
+    __dir__ _has_compatible_shallow_copy_type _base _is_view"""
 )
 def _of_the_whole(func: Function, *args: Any, **kwargs: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
 
 
+@handles("stride is_contiguous dim_order", Tensor)
+def _of_the_strides(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any) -> Any:
+    return func(tensor._spec.meta, *args, **kwargs)
+
+
+@handles("storage_offset", Tensor)
+def _storage_offset(func: Function, tensor: DistTensor) -> int:
+    if tensor._spec.replicated and not tensor._origin:
+        return int(func(tensor._local))
+    if tensor._spec.is_slice:
+        raise LayoutError("a slice of a sharded DistTensor has no storage_offset. Ask its `.local`")
+    return 0
+
+
+@handles("is_set_to", Tensor)
+def _is_set_to(func: Function, tensor: Tensor, other: Tensor) -> bool:
+    (ours, spec), (theirs, their_spec) = (
+        parts_of(each, first_spec([tensor, other])) for each in (tensor, other)
+    )
+    alike = spec.shape == their_spec.shape and spec.has_strides_of(their_spec.meta)
+    return bool(alike and spec.layout == their_spec.layout and func(ours, theirs))
+
+
 @handles(
     """device get_device is_cpu is_cuda is_xpu is_mps is_meta is_sparse is_sparse_csr is_quantized
-    is_mkldnn is_nested is_floating_point is_complex is_signed is_conj is_neg is_inference
-    is_pinned is_shared element_size itemsize result_type requires_grad is_leaf grad_fn output_nr
-    retain_grad retains_grad _version data_ptr untyped_storage record_stream"""
+    is_mkldnn is_nested is_floating_point is_complex is_signed is_conj is_neg is_inference layout
+    is_pinned is_shared requires_grad is_leaf grad_fn output_nr retain_grad retains_grad _version
+    record_stream __dlpack_device__"""
 )
 def _of_the_local(func: Function, *args: Any, **kwargs: Any) -> Any:
     return func(*(x._local if isinstance(x, DistTensor) else x for x in args), **kwargs)
 
 
+@handles("element_size itemsize result_type")
+def _of_the_type(func: Function, *args: Any, **kwargs: Any) -> Any:
+    return func(*map(stand_in, args), **{name: stand_in(x) for name, x in kwargs.items()})
+
+
 @handles("new_empty new_zeros new_ones new_full new_tensor")
 def _new_plain(func: Function, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if func is Tensor.new_empty and (blank := staged(like, kwargs.get("device"))) is not None:
+        return blank
     args, kwargs = tree_map_only(DistTensor, DistTensor.full, (args, kwargs))
-    return func(like._local if isinstance(like, DistTensor) else like, *args, **kwargs)
+    return func(stand_in(like), *args, **kwargs)
+
+
+@handles("_make_dual", torch)
+def _make_dual(func: Function, *args: Any, **kwargs: Any) -> None:
+    raise LayoutError(NO_FORWARD_MODE)
 
 
 @handles("requires_grad_ detach_ share_memory_")
@@ -49,7 +93,12 @@ def _on_the_local(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any)
 @handles("item tolist numpy __array__ __bool__ __int__ __float__ __complex__ __index__ is_nonzero")
 def _as_python(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any) -> Any:
     """These ask for the whole value as plainly as `full` does."""
-    return func(route(tensor._spec, tensor._spec.whole).run(local_of(tensor)), *args, **kwargs)
+    whole = read(tensor)
+    found = func(whole, *args, **kwargs)
+    if hasattr(found, "setflags") and (whole is not tensor._local or tensor._origin):
+        # torch's array shares the tensor's memory. A write to this one would be lost.
+        found.setflags(write=found.flags.owndata)
+    return found
 
 
 def _local_part(value: Tensor, spec: Spec) -> Tensor:
@@ -57,20 +106,24 @@ def _local_part(value: Tensor, spec: Spec) -> Tensor:
     local, source = parts_of(value, spec)
     if source.shape != spec.shape:
         raise LayoutError(f"a tensor of {tuple(spec.shape)} is needed, not {tuple(source.shape)}")
-    return route(source, source.laid_out(spec.layout)).run(local)
+    return route(source, source.laid_out(spec.layout).with_width(spec.wide)).run(local)
 
 
-def _as_gradient(local: Tensor | None, of: DistTensor) -> DistTensor | None:
-    return None if local is None else wrap(local, of._spec.settled)
+def _as_gradient(local: Tensor | None, of: Spec) -> DistTensor | None:
+    return None if local is None else wrap(as_replica(local, of), of.settled)
+
+
+def _local_gradient(value: Tensor, of: Spec) -> Tensor:
+    return from_replica(_local_part(value, of.settled), of)
 
 
 @handles("grad _grad", Tensor)
 def _get_gradient(func: Function, tensor: DistTensor) -> DistTensor | None:
-    return _as_gradient(tensor._local.grad, tensor)
+    return _as_gradient(tensor._local.grad, tensor._spec)
 
 
 def _set_gradient(func: Function, tensor: Tensor, value: Tensor | None = None) -> None:
-    tensor._local.grad = None if value is None else _local_part(value, tensor._spec.settled)
+    tensor._local.grad = None if value is None else _local_gradient(value, tensor._spec)
 
 
 @handles("data", Tensor)
@@ -81,7 +134,17 @@ def _get_data(func: Function, tensor: DistTensor) -> DistTensor:
 
 
 def _set_data(func: Function, tensor: DistTensor, value: Tensor) -> None:
-    tensor._local.data = _local_part(value, tensor._spec)
+    if not isinstance(tensor, DistTensor):
+        raise LayoutError("a plain tensor's .data cannot be a DistTensor. Make a new Parameter")
+    given, source = parts_of(value, tensor._spec)
+    spec = tensor._spec.compact.with_width(source.wide)
+    local = _local_part(value, spec)
+    # Copies that stand for views of the old memory must not take the new for it.
+    written(wrap(tensor._local, tensor._spec))
+    tensor._local.data = local
+    shares = local is given
+    tensor._spec = source if shares else spec
+    tensor._origin = getattr(value, "_origin", None) if shares else None
     # C++ reads the wrapper's own type and device, as when optimisers group their parameters.
     with torch._C.DisableTorchFunctionSubclass():
         func(tensor, wrap(tensor._local, tensor._spec))
@@ -93,12 +156,12 @@ HANDLERS[Tensor.requires_grad.__set__] = _of_the_local
 
 
 @handles("register_hook")
-def _register_hook(func: Function, tensor: DistTensor, hook: Callable[[Tensor], Any]) -> Any:
-    spec = tensor._spec.settled
+def _register_hook(func: Function, tensor: DistTensor, hook: Callable[[Any], Any]) -> Any:
+    spec = tensor._spec
 
     def on_local(gradient: Tensor) -> Tensor | None:
-        changed = hook(wrap(gradient, spec))
-        return None if changed is None else _local_part(changed, spec)
+        changed = hook(_as_gradient(gradient, spec))
+        return None if changed is None else _local_gradient(changed, spec)
 
     return tensor._local.register_hook(on_local)
 
@@ -123,7 +186,7 @@ def _seeds(outputs: Any, gradients: Any) -> list[Tensor | None]:
                 raise RuntimeError("grad can be implicitly created only for scalar outputs")
             gradient = torch.ones_like(output._local)
         elif isinstance(output, DistTensor):
-            gradient = _local_part(gradient, output._spec.settled)
+            gradient = _local_gradient(gradient, output._spec)
         elif isinstance(gradient, DistTensor):
             gradient = _local_part(gradient, first_spec([gradient]).whole)
         seeds.append(gradient)
@@ -148,6 +211,6 @@ def _grad(
 ) -> Any:
     found = func(_locals(outputs), _locals(inputs), _seeds(outputs, grad_outputs), **options)
     return tuple(
-        _as_gradient(gradient, of) if isinstance(of, DistTensor) else gradient
+        _as_gradient(gradient, of._spec) if isinstance(of, DistTensor) else gradient
         for gradient, of in zip(found, inputs, strict=True)
     )

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from shoal._layouts import LayoutError, adopt, tensor_spec
 from shoal._plans import current_policy, on_new_rule, plan_call
-from shoal._tensor import wire
+from shoal._tensor import partials, strides, wire
+from shoal._tensor.origin import Origin, note_write
 from shoal._tensor.routes import Route, route
 from shoal._tensor.spec import CACHED, Spec, spec_of, type_name
-from shoal._tensor.tensor import DistTensor, Origin, local_of, parts_of, wrap
+from shoal._tensor.tags import OWN, derived, tag_of
+from shoal._tensor.tensor import DistTensor, local_of, parts_of, wrap
 
 # An operator may widen these, and partial sums that wrap or saturate do not survive that.
 _NARROW = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
-# The results of these are row-major, whatever their operands are.
-_PRODUCTS = {"matmul", "linear", "addmm", "embedding"}
 
 
 class Merge:
@@ -26,16 +26,13 @@ class Merge:
 
     def __init__(self, spec: Spec, dims: list[int], axes: list[int], count: int, size: int) -> None:
         self.spec, self.dims, self.count, self.summary_bytes = spec, dims, count, size
-        self.needed = bool(axes)
+        self.axes, self.needed, self.tag = axes, bool(axes), 0
         self.shards = spec.group(axes)
         self.ranks = tuple(sorted(self.shards))
         self.position = self.shards.index(spec.rank)
         self._order = [self.ranks.index(rank) for rank in self.shards]
-
-    @functools.cached_property
-    def lengths(self) -> list[int]:
-        """Of each shard of a row."""
-        return [self.spec.row_length(self.dims, rank) for rank in self.shards]
+        # Of each shard of a row.
+        self.lengths = [spec.row_length(dims, rank) for rank in self.shards]
 
     @property
     def length(self) -> int:
@@ -43,9 +40,15 @@ class Merge:
 
     def exchange(self, summary: Tensor) -> Tensor:
         """Every shard's summary, stacked in order."""
-        flat = wire.all_gather(summary.contiguous().view(-1), self.ranks)
+        wire.refuse_batches(summary)
+        wire.connect(self.spec, summary.device)
+        flat = wire.all_gather(summary.contiguous().view(-1), self.ranks, self.tag)
         stacked = flat.resize_(len(self.ranks), *summary.shape)
         return stacked if self.shards == self.ranks else stacked[self._order]
+
+    def gather_as_is(self, summary: Tensor) -> Tensor:
+        """The same, differentiably, where the shards go on to compute different things."""
+        return _Gather.apply(summary, self, True)
 
     def gather(self, *fields: Tensor, varying: bool) -> tuple[Tensor, ...]:
         """The same for each of some fields, in float64, and differentiably. `varying` says that the
@@ -61,14 +64,32 @@ class _Gather(torch.autograd.Function):  # type: ignore[misc]
         return merge.exchange(summary)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[misc]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        merge = ctx.merge
-        if not ctx.varying:
-            return gradient[merge.position], None, None
-        by_rank = gradient[[merge.shards.index(rank) for rank in merge.ranks]]
-        own = wire.reduce_scatter(by_rank.contiguous().view(-1), "sum", merge.ranks)
-        return own.view(gradient.shape[1:]), None, None
+        return _Scatter.apply(gradient, ctx.merge, ctx.varying), None, None
+
+
+class _Scatter(torch.autograd.Function):  # type: ignore[misc]
+    """The transpose of `_Gather`."""
+
+    @staticmethod
+    def forward(ctx: Any, stacked: Tensor, merge: Merge, varying: bool) -> Tensor:
+        wire.refuse_batches(stacked)
+        ctx.merge, ctx.varying = merge, varying
+        if not varying:
+            return stacked[merge.position].clone()
+        by_rank = stacked[[merge.shards.index(rank) for rank in merge.ranks]]
+        own = wire.reduce_scatter(by_rank.contiguous().view(-1), "sum", merge.ranks, merge.tag)
+        return own.resize_(stacked.shape[1:])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Gather.apply(gradient, ctx.merge, ctx.varying), None, None
+
+
+def _tagged(original: Any, tag: int) -> Any:
+    twin = object.__new__(type(original))
+    twin.__dict__ = original.__dict__ | {"tag": tag}
+    return twin
 
 
 class Call:
@@ -90,8 +111,12 @@ class Call:
         )
         self.masked_dimension, self.divisor = facts["masked_dimension"], facts["divisor"]
         self.ranges = self.core.ranges(self.rank)
-        if self._strides(rule, dict(arguments), sources):
-            self.outputs = [spec.strided for spec in self.outputs]
+        self.rule, self.tag = rule, tag_of(rule, [spec.tag for spec in sources])
+        self.inputs, outputs = partials.widen(rule, operands, self.inputs, self.outputs)
+        named = dict(arguments)
+        strided = [strides.of_output(rule, named, sources, each, self.ranges) for each in outputs]
+        self.must_copy = None in strided
+        self.outputs = [found or spec for found, spec in zip(strided, outputs, strict=True)]
         self.output = self.outputs[0] if self.outputs else sources[0]
         self.merges = [Merge(self.inputs[0], *merge) for merge in self.core.merges(self.rank)]
         self.merge = self.merges[0] if self.merges and self.merges[0].needed else None
@@ -101,30 +126,36 @@ class Call:
             for axis in spec.sharded_axes + spec.partial_axes
         ]
         self.routes = [Route(*ends, varying) for ends in zip(sources, self.inputs, strict=True)]
-        self.direct = all(way.direct for way in self.routes)
+        self._factors = partials.factors_of(rule, self.inputs)
+        self.direct = all(way.direct for way in self.routes) and not self._factors
+        self.communicates = any(x.communicates for x in self.routes) or any(
+            each.needed for each in self.merges
+        )
         self.keeps_narrow_partial = any(
             dtype in _NARROW and source.partial_axes and target.partial_axes
             for (source, dtype), target in zip(operands, self.inputs, strict=True)
         )
 
-    def _strides(self, rule: str, arguments: dict[str, Any], sources: list[Spec]) -> bool:
-        """Whether the whole results might not be row-major. All ranks answer alike."""
-        if not all(spec.row_major for spec in sources):
-            return rule not in _PRODUCTS
-        shape = sources[0].shape
-        if rule == "permute":
-            return list(arguments["dims"]) != list(range(len(shape)))
-        if rule in ("select", "unbind"):
-            return bool(arguments["dim"] % len(shape))
-        if rule == "expand":
-            return bool(self.outputs[0].shape != shape)
-        return any(dim or step > 1 for dim, _, _, step in self.ranges)
+    def on(self, tensors: Sequence[Tensor]) -> "Call":
+        """The same plan, whose collectives match only those for the same tensors."""
+        tag = hash((self.tag, *[x._lineage[OWN] for x in tensors if type(x) is DistTensor]))
+        call: Call = _tagged(self, tag)
+        call.merges = [_tagged(merge, tag) for merge in self.merges]
+        call.merge = self.merge and call.merges[0]
+        return call
 
     def bring(self, parts: list[Tensor]) -> list[Tensor]:
         """The local operands as the plan wants them."""
         if self.direct:
             return parts
-        return [way.run(local) for way, local in zip(self.routes, parts, strict=True)]
+        parts = [way.run(local, self.tag) for way, local in zip(self.routes, parts, strict=True)]
+        if self._factors:
+            summed, factor = self._factors
+            spec = self.inputs[summed]
+            parts[summed] = partials.fit_for(
+                self.rule, parts[summed], spec, parts[factor], self.tag
+            )
+        return parts
 
 
 _call = functools.lru_cache(CACHED)(Call)
@@ -149,7 +180,8 @@ def plan(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> tuple[Call, 
         # A tensor hashes by identity, so its plan would outlive its value.
         if isinstance(value, Tensor):
             arguments[name] = operator.index(value)
-    return _call(rule, current_policy.get(), tuple(arguments.items()), *operands), parts
+    call = _call(rule, current_policy.get(), tuple(arguments.items()), *operands)
+    return call.on(tensors) if call.communicates else call, parts
 
 
 def prepare(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> tuple[Call, list[Tensor]]:
@@ -180,15 +212,36 @@ def prepare_arithmetic(
 def as_view(op: str, local: Tensor, spec: Spec, base: DistTensor, copied: bool) -> DistTensor:
     """Wraps what torch promises to be a view of `base`."""
     view = wrap(local, spec)
-    if base._origin or copied:
-        view._origin = base._origin or Origin(op, base._local)
+    if copied or base._origin:
+        view._origin = Origin(op, base) if copied else base._origin
+    return view
+
+
+def as_reshaped(op: str, copy: Tensor, spec: Spec, base: DistTensor, way: Route) -> DistTensor:
+    """Wraps a copy of all of `base`, which came by `way`, where torch gives a view. Each write to
+    it is then repeated in `base`."""
+    back, tag = route(way.target, way.source), base._lineage[OWN]
+    view = wrap(copy, spec)
+    view._origin = Origin(
+        op, base, lambda: back.run(copy.reshape(way.target.local_shape), tag), not way.copies
+    )
     return view
 
 
 def writable(tensor: Tensor, beside: Spec) -> tuple[Tensor, Spec]:
+    """Comes before each write, and `written` after it."""
     if type(tensor) is DistTensor and tensor._origin:
-        tensor._origin.refuse_write()
+        tensor._origin.check_write()
     return parts_of(tensor, beside)
+
+
+def written(tensor: Tensor) -> Tensor:
+    if type(tensor) is DistTensor:
+        tensor._lineage = derived(tensor, 0, counted=False)
+        note_write(tensor._local)
+        if tensor._origin:
+            tensor._origin.write_back(tensor._local)
+    return tensor
 
 
 def way_into(op: str, source: Spec, target: Spec) -> Route:
@@ -198,7 +251,7 @@ def way_into(op: str, source: Spec, target: Spec) -> Route:
             f"{op} gives a tensor of {tuple(source.shape)}, "
             f"which cannot be written into one of {tuple(target.shape)}"
         )
-    way = route(source, source.laid_out(target.layout))
+    way = route(source, source.laid_out(target.layout).with_width(target.wide))
     if way.communicates and (policy := current_policy.get()) != "auto":
         raise LayoutError(
             f"{op} gives the layout [{source.layout}], but must write into [{target.layout}], and "
@@ -209,8 +262,8 @@ def way_into(op: str, source: Spec, target: Spec) -> Route:
 
 def overwrite(op: str, tensor: Tensor, value: DistTensor) -> Tensor:
     local, spec = writable(tensor, value._spec)
-    local.copy_(way_into(op, value._spec, spec).run(local_of(value)))
-    return tensor
+    local.copy_(way_into(op, value._spec, spec).run(local_of(value), value._lineage[OWN]))
+    return written(tensor)
 
 
 def needs_gradient(*parts: Tensor | None) -> bool:

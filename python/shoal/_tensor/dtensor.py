@@ -3,14 +3,16 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from shoal._layouts import LayoutError, Mesh
 from shoal._tensor import wire
+from shoal._tensor.routes import from_replica, route
 from shoal._tensor.spec import Spec
-from shoal._tensor.tensor import DistTensor
+from shoal._tensor.tensor import DistTensor, wrap
 
 _OPS = {"sum": "sum", "product": "prod", "min": "min", "max": "max"}
 
@@ -51,7 +53,10 @@ def convert_from(tensor: Any) -> DistTensor:
 
 def _device_mesh(spec: Spec, device_type: str) -> DeviceMesh:
     mesh = spec.mesh
-    groups = [wire.group_of(spec.group([axis])) for axis in range(len(mesh.shape))]
+    groups = [
+        dist.group.WORLD if len(ranks) == dist.get_world_size() else wire.group_of(ranks)
+        for ranks in (spec.group([axis]) for axis in range(len(mesh.shape)))
+    ]
     if len(groups) == 1:
         return DeviceMesh.from_group(groups[0], device_type, mesh_dim_names=mesh.names)
     ranks = torch.tensor(mesh.ranks, dtype=torch.int).view(mesh.shape)
@@ -69,25 +74,31 @@ def convert_to(tensor: DistTensor, grid: Any) -> Any:
         raise LayoutError(f"{grid} does not have the ranks of {mesh!r}")
     chunks = mesh.layout(
         *([mesh.names[axis] for axis in sorted(axes)] for axes in spec.axes),
-        partial=tensor.layout.partial,
+        partial=tensor.sharding.partial,
         op=spec.partial_op,
     )
     placed = {axis: Shard(dim) for dim, axes in enumerate(spec.axes) for axis in axes}
     op = next(theirs for theirs, ours in _OPS.items() if ours == spec.partial_op)
     placed |= dict.fromkeys(spec.partial_axes, Partial(op))
     placements = [placed.get(axis, Replicate()) for axis in range(ranks.ndim)]
-    return _ToDTensor.apply(tensor.redistribute(chunks).local, grid, placements, spec.shape)
+    # A DTensor could hold the parts of a float16 sum only in float16.
+    if spec.wide:
+        settled = spec.settled.with_width(False)
+        return convert_to(wrap(route(spec, settled).run(tensor.local), settled), grid)
+    chunked = tensor.redistribute(chunks)
+    return _ToDTensor.apply(chunked.local, grid, placements, chunked._spec)
 
 
 class _ToDTensor(torch.autograd.Function):  # type: ignore[misc]
     """What `from_local` does with the gradient of a partial tensor depends on PyTorch's version."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, grid: Any, placements: list[Any], shape: Any) -> Any:
-        ctx.placements = _settled(placements)
+    def forward(ctx: Any, local: Tensor, grid: Any, placements: list[Any], spec: Spec) -> Any:
+        ctx.placements, ctx.spec, shape = _settled(placements), spec, spec.shape
         stride = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(local.detach(), grid, placements, shape=shape, stride=stride)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor, None, None, None]:
-        return gradient.redistribute(placements=ctx.placements).to_local(), None, None, None
+        local = gradient.redistribute(placements=ctx.placements).to_local()
+        return from_replica(local, ctx.spec), None, None, None

@@ -52,6 +52,17 @@ def _normal(wide: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
     return (wide - rough).sub_((mean - rough).to(wide.dtype)).mul_(scale.to(wide.dtype))
 
 
+def _differentiable_normal(
+    merge: Merge, wide: Tensor, mean: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The normalised rows, and their scales. `mean` is only a constant to measure from."""
+    deviations = wide - mean.to(wide.dtype)
+    sums = (each.sum(merge.dims, True) for each in (deviations, deviations.square()))
+    rest, squares = (each.sum(0) / merge.length for each in merge.gather(*sums, varying=True))
+    scale = (squares - rest.square() + eps).rsqrt()
+    return (deviations - rest.to(wide.dtype)) * scale.to(wide.dtype), scale
+
+
 def _native_layer_norm(call: Call, eps: float, *parts: Tensor | None) -> tuple[Tensor, ...]:
     """The result, and what `_moments` gives."""
     merge = call.merges[0]
@@ -74,7 +85,7 @@ class _LayerNorm(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, call: Call, eps: float, *parts: Any) -> Tensor:
-        (local, weight, bias), ctx.merge = parts, call.merges[0]
+        (local, weight, bias), ctx.merge, ctx.eps = parts, call.merges[0], eps
         if all(each is None or suits_kernels(each) for each in parts):
             out, mean, scale = _native_layer_norm(call, eps, *parts)
         else:
@@ -84,10 +95,14 @@ class _LayerNorm(torch.autograd.Function):  # type: ignore[misc]
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[misc]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (local, weight, mean, scale), merge = ctx.saved_tensors, ctx.merge
-        gradient, normal = widened(gradient), _normal(widened(local), mean, scale)
+        gradient, wide = widened(gradient), widened(local)
+        if torch.is_grad_enabled():
+            # This gradient may be differentiated, and the saved moments would count as constants.
+            normal, scale = _differentiable_normal(merge, wide, mean, ctx.eps)
+        else:
+            normal = _normal(wide, mean, scale)
         row_shape = local.shape[merge.dims[0] :]
         _, _, for_input, for_weight, for_bias = ctx.needs_input_grad
         found = [
@@ -98,8 +113,9 @@ class _LayerNorm(torch.autograd.Function):  # type: ignore[misc]
         if for_input:
             slope = _affine(gradient, weight)
             sums = torch.stack([x.sum(merge.dims, True) for x in (slope, slope * normal)])
-            shift, stretch = merge.exchange(sums).sum(0) / merge.length
-            found[0] = (slope - shift).sub_(normal * stretch).mul_(scale.to(slope.dtype))
+            shift, stretch = merge.gather_as_is(sums).sum(0) / merge.length
+            centred, scale = (slope - shift).sub_(normal * stretch), scale.to(slope.dtype)
+            found[0] = centred * scale if torch.is_grad_enabled() else centred.mul_(scale)
         return None, None, *found
 
 

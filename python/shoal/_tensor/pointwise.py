@@ -1,14 +1,18 @@
 """Operators that work element by element, in place too, and casts."""
 
 import functools
+import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from shoal._tensor.calls import (
+    as_reshaped,
     as_view,
     first_spec,
     needs_gradient,
@@ -18,9 +22,14 @@ from shoal._tensor.calls import (
     settle,
     way_into,
     writable,
+    written,
 )
-from shoal._tensor.dispatch import Function, agreed_randomness, handles
-from shoal._tensor.tensor import DistTensor, local_of, wrap
+from shoal._tensor.dispatch import Function, handles
+from shoal._tensor.gathering import agreed_randomness
+from shoal._tensor.routes import route
+from shoal._tensor.spec import Spec
+from shoal._tensor.tags import derived, function_tag
+from shoal._tensor.tensor import DistTensor, local_of, stand_in, wrap
 
 # Each also stands for its form in place.
 _NOT_LINEAR = """
@@ -66,8 +75,15 @@ def _call_on(func: Function, parts: list[Tensor], args: Sequence[Any], kwargs: A
 
 
 def _rule_for(rule: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    """Partial sums pass only through finite factors: with mixed signs, they would sum to NaN."""
+    if rule == "pointwise":
+        return rule
     if kwargs and isinstance(kwargs.get("alpha"), Tensor):
         return "pointwise"
+    for each in (*args, *kwargs.values()) if kwargs else args:
+        is_number = not isinstance(each, Tensor) and isinstance(each, numbers.Complex)
+        if is_number and (each == 0 if rule == "div" else abs(each) == math.inf):
+            return "pointwise"
     if rule != "div":
         return rule
     numerator = args[0] if args else kwargs["input"]
@@ -96,13 +112,13 @@ def _in_place(rule: str, func: Function, /, *args: Any, **kwargs: Any) -> Tensor
         call, parts = plan("pointwise", tensors)
     back = way_into(func.__name__, call.output, spec)
     parts = call.bring(parts)
-    if not call.routes[0].steps and call.output.layout == spec.layout:
-        _call_on(func, [local, *parts[1:]], args, kwargs)
+    if parts[0] is local and call.output.layout == spec.layout:
+        _call_on(func, parts, args, kwargs)
     else:
         if not call.routes[0].steps or needs_gradient(*parts):
             parts[0] = parts[0].clone()
-        local.copy_(back.run(_call_on(func, parts, args, kwargs)))
-    return tensors[0]
+        local.copy_(back.run(_call_on(func, parts, args, kwargs), call.tag))
+    return written(tensors[0])
 
 
 def _register(rule: str, names: Sequence[str], in_place: Sequence[str]) -> None:
@@ -128,12 +144,15 @@ _register("div", ["__div__", "__truediv__"], ["__idiv__", "__itruediv__"])
 def _operator(rule: str, name: str) -> Function:
     """The commonest operators skip `__torch_function__`, which costs more than a small add."""
     func = getattr(Tensor, name)
+    tag = function_tag(func)
 
     @functools.wraps(func)
     def apply(left: DistTensor, right: Any) -> Any:
-        if isinstance(right, Tensor):
-            call, parts = prepare_arithmetic(rule, (left, right))
-            return wrap(func(*parts), call.output)
+        if type(right) is DistTensor and not (left._spec.partial_axes or right._spec.partial_axes):
+            call, parts = plan(rule, (left, right))
+            result = wrap(func(*call.bring(parts)), call.output)
+            result._lineage = derived(left, tag, True)
+            return result
         return func(left, right)
 
     return apply
@@ -157,9 +176,16 @@ def _where(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     return elementwise("pointwise", func, *args, **kwargs)
 
 
+def _of_a_copy(spec: Spec, memory_format: Any) -> Spec:
+    if memory_format in (None, torch.preserve_format):
+        return spec.dense
+    return spec.like(spec.meta.clone(memory_format=memory_format))
+
+
 @handles("clone")
-def _clone(func: Function, input: DistTensor, **kwargs: Any) -> DistTensor:
-    return wrap(func(local_of(input), **kwargs), input._spec)
+def _clone(func: Function, input: DistTensor, memory_format: Any = None) -> DistTensor:
+    local = func(local_of(input), memory_format=memory_format)
+    return wrap(local, _of_a_copy(input._spec, memory_format))
 
 
 @handles("detach")
@@ -171,16 +197,22 @@ def _detach(func: Function, input: DistTensor) -> DistTensor:
 def _contiguous(
     func: Function, input: DistTensor, memory_format: Any = torch.contiguous_format
 ) -> DistTensor:
-    spec = input._spec
-    if spec.row_major or not spec.sharded_axes or memory_format != torch.contiguous_format:
-        return _same_values(func, input, memory_format=memory_format)
-    return wrap(local_of(input).clone(memory_format=memory_format), spec.compact)
+    spec, local = input._spec, local_of(input)
+    if not spec.meta.is_contiguous(memory_format=memory_format):
+        return _clone(torch.clone, input, memory_format)
+    if local.is_contiguous(memory_format=memory_format):
+        return input
+    copy = local.contiguous(memory_format=memory_format)
+    twin = as_reshaped("contiguous", copy, spec, input, route(spec, spec))
+    # Other ranks may have returned `input` itself.
+    twin._lineage = input._lineage
+    return twin
 
 
 @handles("positive resolve_conj resolve_neg pin_memory")
 def _same_values(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> DistTensor:
     local = func(local_of(input), *args, **kwargs)
-    return input if local is input._local else wrap(local, input._spec)
+    return input if local is input._local else wrap(local, input._spec.dense)
 
 
 @handles(
@@ -189,24 +221,37 @@ def _same_values(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -
     Tensor,
 )
 def _cast(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    args = tuple(each._local if isinstance(each, DistTensor) else each for each in args)
-    kwargs = {name: x._local if isinstance(x, DistTensor) else x for name, x in kwargs.items()}
+    args = tuple(stand_in(each) for each in args)
+    kwargs = {name: stand_in(each) for name, each in kwargs.items()}
     if not isinstance(input, DistTensor):
         return func(input, *args, **kwargs)
-    local = func(local_of(input), *args, **kwargs)
-    if local is input._local:
+    spec, form = input._spec, kwargs.get("memory_format")
+    if form not in (None, torch.preserve_format):
+        kwargs.pop("memory_format")
+        return _contiguous(func, _cast(func, input, *args, **kwargs), form)
+    source = stand_in(input) if spec.wide else local_of(input)
+    local = func(source, *args, **kwargs)
+    if local is source:
         return input
     if not isinstance(local, Tensor):
         return local
-    if local.dtype == input.dtype or not input._spec.partial_axes:
-        return wrap(local, input._spec)
+    if spec.wide and local.dtype == input.dtype:
+        return wrap(local_of(input).to(local.device, copy=True), spec.dense)
+    if local.dtype == input.dtype or not (spec.partial_axes or spec.wide):
+        return wrap(local, spec.dense)
     call, (local,) = prepare("to", [input])
     return wrap(func(local, *args, **kwargs), call.output)
 
 
 @handles("empty_like zeros_like ones_like full_like")
 def _like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> DistTensor:
-    return wrap(func(local_of(input), *args, **kwargs), input._spec.settled)
+    local, spec = local_of(input), input._spec.settled.with_width(False)
+    if input._spec.wide:
+        kwargs["dtype"] = kwargs.get("dtype") or input.dtype
+    args, kwargs = (
+        tree_map_only(DistTensor, DistTensor.full, (args, kwargs)) if args else (args, kwargs)
+    )
+    return wrap(func(local, *args, **kwargs), _of_a_copy(spec, kwargs.get("memory_format")))
 
 
 @handles("rand_like randn_like randint_like")
@@ -234,5 +279,5 @@ def _dropout(
         return input
     settled = settle(input)
     with agreed_randomness(input.device, settled._spec):
-        result = wrap(func(local_of(settled), p), settled._spec)
+        result = wrap(func(local_of(settled), p), settled._spec.dense)
     return input.copy_(result) if inplace else result

@@ -1,5 +1,6 @@
 """Matrix products, embeddings and attention."""
 
+import cmath
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -10,19 +11,44 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shoal._tensor.calls import Call, padded, prepare, prepare_arithmetic
-from shoal._tensor.dispatch import Function, agreed_randomness, handles
+from shoal._tensor.dispatch import Function, handles
+from shoal._tensor.gathering import agreed_randomness
 from shoal._tensor.spec import check_indices, local_indices
 from shoal._tensor.tensor import DistTensor, wrap
 
 
+def _product(rule: str, func: Function, tensors: list[Tensor], **scales: Any) -> DistTensor:
+    call, parts = prepare_arithmetic(rule, tensors)
+    if call.output.partial_axes and _casts_to_half(func, parts):
+        # As for operands of float16, the parts of the sum must not overflow.
+        parts = [
+            (part if spec.partial_axes else part.half()).float()
+            for part, spec in zip(parts, call.inputs, strict=True)
+        ]
+        with torch.autocast(parts[0].device.type, enabled=False):
+            return wrap(func(*parts, **scales), call.output.with_width(True))
+    return wrap(func(*parts, **scales), call.output)
+
+
+def _casts_to_half(func: Function, parts: list[Tensor]) -> bool:
+    device = parts[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return False
+    if torch.get_autocast_dtype(device) != torch.float16:
+        return False
+    return bool(func(*(each.new_zeros([1] * each.ndim) for each in parts)).dtype == torch.float16)
+
+
 @handles("matmul __matmul__ mm bmm mv dot")
-def _matmul(func: Function, input: Tensor, *args: Tensor, **kwargs: Tensor) -> DistTensor:
-    call, parts = prepare_arithmetic("matmul", [input, *args, *kwargs.values()])
-    return wrap(func(*parts), call.output)
+def _matmul(func: Function, input: Tensor, *args: Tensor, **kwargs: Tensor) -> Any:
+    operands = [input, *args, *kwargs.values()]
+    if not all(isinstance(each, Tensor) for each in operands):
+        return NotImplemented
+    return _product("matmul", func, operands)
 
 
 @handles("__rmatmul__")
-def _reflected_matmul(func: Function, input: Tensor, other: Tensor) -> DistTensor:
+def _reflected_matmul(func: Function, input: Tensor, other: Tensor) -> Any:
     return _matmul(torch.matmul, other, input)
 
 
@@ -30,14 +56,14 @@ def _reflected_matmul(func: Function, input: Tensor, other: Tensor) -> DistTenso
 def _linear(
     func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> DistTensor:
-    call, parts = prepare_arithmetic("linear", [x for x in (input, weight, bias) if x is not None])
-    return wrap(func(*parts), call.output)
+    return _product("linear", func, [x for x in (input, weight, bias) if x is not None])
 
 
 @handles("addmm")
-def _addmm(func: Function, input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> DistTensor:
-    call, parts = prepare_arithmetic("addmm", [input, mat1, mat2])
-    return wrap(func(*parts, **scales), call.output)
+def _addmm(func: Function, input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Any:
+    if not all(isinstance(x, int | float | complex) and cmath.isfinite(x) for x in scales.values()):
+        return NotImplemented
+    return _product("addmm", func, [input, mat1, mat2], **scales)
 
 
 @handles("embedding", functional)

@@ -19,8 +19,8 @@ from shoal._tensor.calls import (
 from shoal._tensor.dispatch import Function, handles
 from shoal._tensor.pointwise import elementwise
 from shoal._tensor.reductions import extremum
-from shoal._tensor.routes import identity
-from shoal._tensor.spec import local_indices
+from shoal._tensor.routes import Route, identity
+from shoal._tensor.spec import Spec, local_indices
 from shoal._tensor.tensor import DistTensor, wrap
 
 _NO_INDEX = torch.iinfo(torch.int64).max
@@ -92,25 +92,31 @@ class _Chosen(torch.autograd.Function):  # type: ignore[misc]
     """The gradient of a value goes to the shard that holds it, with no communication."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, values: Tensor, own: Tensor, dim: int) -> Tensor:
+    def forward(
+        ctx: Any, local: Tensor, values: Tensor, own: Tensor, merge: Merge, spec: Spec
+    ) -> Tensor:
         ctx.save_for_backward(own)
-        ctx.dim, ctx.shape = dim, local.shape
+        ctx.merge, ctx.shape, ctx.spec = merge, local.shape, spec
         return values.clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[misc]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (own,), dim = ctx.saved_tensors, ctx.dim
+        (own,), (dim,), spec = ctx.saved_tensors, ctx.merge.dims, ctx.spec
+        if needs_gradient(gradient):
+            # Each shard uses other elements of it, so the way back from here sums over them.
+            way = Route(spec, spec, ctx.merge.axes)
+            gradient = way.run(gradient.reshape(spec.local_shape), ctx.merge.tag).view(own.shape)
         found = padded(gradient.new_zeros(ctx.shape), [dim], 0)
         found.scatter_add_(dim, own.clamp(min=0), gradient.masked_fill(own < 0, 0))
-        return found.narrow(dim, 0, ctx.shape[dim]), None, None, None
+        return found.narrow(dim, 0, ctx.shape[dim]), None, None, None, None
 
 
-def _differentiable(merge: Merge, local: Tensor, values: Tensor, indices: Tensor) -> Tensor:
+def _differentiable(call: Call, local: Tensor, values: Tensor, indices: Tensor) -> Tensor:
     if not needs_gradient(local):
         return values
-    (dim,) = merge.dims
-    return _Chosen.apply(local, values, local_indices(merge.spec, dim, indices), dim)
+    merge = call.merges[0]
+    own = local_indices(merge.spec, merge.dims[0], indices)
+    return _Chosen.apply(local, values, own, merge, call.output)
 
 
 def _pair(name: str, call: Call, values: Tensor, indices: Tensor) -> Any:
@@ -135,7 +141,7 @@ def _topk(
             values, indices = _native_topk(call, merge, local, largest)
         else:
             values, indices = _merged_topk(merge, local.detach(), k, largest)
-        return _pair("topk", call, _differentiable(merge, local, values, indices), indices)
+        return _pair("topk", call, _differentiable(call, local, values, indices), indices)
     if not local.shape:
         return _pair("topk", call, *func(local, k))
     indices = _stable_topk(local.detach().movedim(dim, -1), k, largest).movedim(-1, dim)
@@ -176,7 +182,7 @@ def _extreme(
     if not (merge := call.merge):
         return _pair(op, call, *func(local, dim, keepdim))
     values, indices = (each.unsqueeze(merge.dims[0]) for each in _merged_extreme(op, merge, local))
-    values, shape = _differentiable(merge, local, values, indices), call.output.local_shape
+    values, shape = _differentiable(call, local, values, indices), call.output.local_shape
     return _pair(op, call, values.reshape(shape), indices.reshape(shape))
 
 

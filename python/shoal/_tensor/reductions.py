@@ -1,7 +1,7 @@
 """Reductions that leave partial values, and running sums."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from shoal._plans import policy
 from shoal._tensor.calls import needs_gradient, padded, prepare_arithmetic
 from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.routes import identity
+from shoal._tensor.routes import as_replica, from_replica, identity
 from shoal._tensor.shapes import sizes_of
 from shoal._tensor.spec import Spec
 from shoal._tensor.tensor import DistTensor, distribute, local_of, wrap
@@ -35,7 +35,7 @@ def _sum(
     dim, input = sizes_of(dim), input if dtype is None else input.to(dtype)
     call, (local,) = prepare_arithmetic(func.__name__, [input], dim=dim, keepdim=keepdim)
     if call.divisor is None or not (local.is_floating_point() or local.is_complex()):
-        return wrap(func(local, dim, keepdim, dtype=dtype), call.output)
+        return wrap(func(local, dim, keepdim, dtype=dtype and local.dtype), call.output)
     return wrap((widened(local).sum(dim, keepdim) / call.divisor).to(local.dtype), call.output)
 
 
@@ -69,12 +69,13 @@ class _Reduction(torch.autograd.Function):  # type: ignore[misc]
         return reduce(local)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[misc]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        input = wrap(ctx.saved_tensors[0].detach(), ctx.source)
+        source, target = ctx.source.with_width(False), ctx.target.with_width(False)
+        input, gradient = wrap(ctx.saved_tensors[0], source), as_replica(gradient, target)
         with policy("auto"):
-            found = ctx.slope(input, wrap(gradient, ctx.target.settled))
-        return local_of(found.redistribute(ctx.source.settled.layout)), None, None, None, None
+            found = ctx.slope(input, wrap(gradient, target.settled))
+        local = local_of(found.redistribute(source.settled.layout))
+        return from_replica(local, source), None, None, None, None
 
 
 def _kept(gradient: Tensor, input: Tensor, dims: Sequence[int]) -> Tensor:
@@ -104,6 +105,7 @@ def extremum(func: Function, input: DistTensor, dim: Any = (), keepdim: bool = F
 
     def slope(x: Tensor, gradient: Tensor) -> Tensor:
         """Equal extremes share the gradient."""
+        x = x.detach()
         hits = ((x == func(x, dim, True)) | x.isnan()).to(gradient.dtype)
         return hits * (_kept(gradient, x, dims_of(dim, x)) / hits.sum(dim, True))
 
@@ -115,13 +117,16 @@ def _prod(
     func: Function, input: DistTensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> DistTensor:
     along = () if dim is None else (dim, keepdim)
-    reduce: Callable[[Tensor], Tensor] = lambda local: local.prod(*along, dtype=dtype)  # noqa: E731
+
+    def reduce(local: Tensor) -> Tensor:
+        return local.prod(*along, dtype=dtype and local.dtype)
 
     def slope(x: DistTensor, gradient: DistTensor) -> Tensor:
         """Zeros make this delicate, so torch differentiates the whole."""
-        whole, seed = x.full().requires_grad_(), gradient.full()
+        whole, seed, again = x.full(), gradient.full(), torch.is_grad_enabled()
         with torch.enable_grad():
-            (found,) = torch.autograd.grad(reduce(whole), whole, seed)
+            result = reduce(whole.requires_grad_())
+            (found,) = torch.autograd.grad(result, whole, seed, create_graph=again)
         return distribute(found, x._spec.settled.layout)
 
     return _partial(
@@ -136,7 +141,7 @@ def _cumsum(func: Function, input: DistTensor, dim: int, dtype: Any = None) -> A
         return NotImplemented
     call, (local,) = prepare_arithmetic("cumsum", [input], dim=dim)
     if not (merge := call.merge):
-        return wrap(func(local, dim, dtype=dtype), call.output)
+        return wrap(func(local, dim, dtype=dtype and local.dtype), call.output)
     if local.is_floating_point():
         (totals,) = merge.gather(local.sum(dim, True, dtype=torch.float64), varying=True)
         sums, dtype = widened(local).cumsum(dim), local.dtype

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal._tensor.calls import Call, as_view, prepare, prepare_arithmetic
+from shoal._tensor.calls import Call, as_reshaped, as_view, prepare, prepare_arithmetic
 from shoal._tensor.dispatch import Function, handles
 from shoal._tensor.tensor import DistTensor, wrap
 
@@ -27,25 +27,20 @@ def _variadic(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
 
 
 def _view(op: str, call: Call, local: Tensor, base: DistTensor, output: int = 0) -> DistTensor:
-    return as_view(op, local, call.outputs[output], base, bool(call.routes[0].steps))
-
-
-def _viewed(rule: str, input: DistTensor, **arguments: Any) -> DistTensor:
-    call, (local,) = prepare(rule, [input], **arguments)
-    try:
-        return _view(rule, call, local.view(call.output.local_shape), input)
-    except RuntimeError:
-        return as_view(rule, local.reshape(call.output.local_shape), call.output, input, True)
+    return as_view(op, local, call.outputs[output], base, call.routes[0].copies)
 
 
 def _reshaped(rule: str, input: DistTensor, **arguments: Any) -> DistTensor:
-    """torch does not promise that these are views."""
+    """A view wherever the whole tensor's strides allow one."""
     call, (local,) = prepare(rule, [input], **arguments)
-    spec = call.output
-    if spec.sharded_axes and not spec.row_major and not call.routes[0].steps:
-        copy = local.clone(memory_format=torch.contiguous_format)
-        return wrap(copy.view(spec.local_shape), spec.compact)
-    return as_view(rule, local.reshape(spec.local_shape), spec, input, False)
+    spec, way = call.output, call.routes[0]
+    if call.must_copy and rule in ("reshape", "flatten"):
+        copy = local if way.copies else local.clone(memory_format=torch.contiguous_format)
+        return wrap(copy.reshape(spec.local_shape), spec)
+    shaped = local.reshape(spec.local_shape)
+    if not way.copies and torch._C._is_alias_of(shaped, local):
+        return as_view(rule, shaped, spec, input, False)
+    return as_reshaped(rule, shaped, spec, input, way)
 
 
 @handles("reshape")
@@ -57,7 +52,7 @@ def _reshape(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> Di
 def _view_shape(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
         return NotImplemented
-    return _viewed("view", input, shape=_variadic(args, kwargs))
+    return _reshaped("view", input, shape=_variadic(args, kwargs))
 
 
 @handles("view_as reshape_as expand_as")
@@ -65,7 +60,12 @@ def _shaped_as(func: Function, input: Tensor, other: Tensor) -> Tensor:
     return getattr(input, func.__name__.removesuffix("_as"))(other.shape)
 
 
-@handles("flatten ravel")
+@handles("ravel")
+def _ravel(func: Function, input: DistTensor) -> Tensor:
+    return input.contiguous().flatten()
+
+
+@handles("flatten")
 def _flatten(
     func: Function, input: DistTensor, start_dim: int = 0, end_dim: int = -1
 ) -> DistTensor:
@@ -74,17 +74,17 @@ def _flatten(
 
 @handles("unflatten")
 def _unflatten(func: Function, input: DistTensor, dim: int, sizes: Sequence[int]) -> DistTensor:
-    return _viewed("unflatten", input, dim=dim, sizes=sizes_of(sizes))
+    return _reshaped("unflatten", input, dim=dim, sizes=sizes_of(sizes))
 
 
 @handles("squeeze")
 def _squeeze(func: Function, input: DistTensor, *dims: Any, dim: Any = None) -> DistTensor:
-    return _viewed("squeeze", input, dim=_variadic(dims, {}) if dims else sizes_of(dim))
+    return _reshaped("squeeze", input, dim=_variadic(dims, {}) if dims else sizes_of(dim))
 
 
 @handles("unsqueeze")
 def _unsqueeze(func: Function, input: DistTensor, dim: int) -> DistTensor:
-    return _viewed("unsqueeze", input, dim=dim)
+    return _reshaped("unsqueeze", input, dim=dim)
 
 
 @handles("expand broadcast_to")

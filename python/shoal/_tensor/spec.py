@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shoal import _core
 from shoal._layouts import Layout, LayoutError, Mesh, adopt, tensor_spec
+from shoal._tensor.tags import tag_of
 
 CACHED = 4096
 _TYPE_OF_SIZE = {1: "uint8", 2: "float16", 4: "float32", 8: "float64", 16: "float64"}
@@ -23,12 +24,23 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 class Spec:
-    """`spec_of` shares these, so that caches can hash them by identity."""
+    """`spec_of` shares these, so that caches can hash them by identity.
+
+    `strides` are those that torch would give the whole tensor, or None for row-major ones.
+    `is_slice` says that it may not start where its storage does. `wide` says that the tensor is of
+    float16, but the local one of float32.
+    """
 
     def __init__(
-        self, shape: Sequence[int], layout: Layout, rank: int, row_major: bool = True
+        self,
+        shape: Sequence[int],
+        layout: Layout,
+        rank: int,
+        strides: tuple[int, ...] | None = None,
+        is_slice: bool = False,
+        wide: bool = False,
     ) -> None:
-        self.row_major = row_major
+        self.strides, self.is_slice, self.wide = strides, is_slice, wide
         self.core = tensor_spec(shape, layout)
         self.shape, self.layout, self.mesh, self.rank = torch.Size(shape), layout, layout.mesh, rank
         if rank not in self.mesh.ranks:
@@ -50,16 +62,51 @@ class Spec:
             raise LayoutError(f"a tensor on {self.mesh!r} cannot move to {layout.mesh!r}")
         return spec_of(self.shape, layout, self.rank)
 
+    def with_strides(self, strides: Sequence[int], is_slice: bool = False) -> "Spec":
+        given = None if _is_row_major(self.shape, strides) else tuple(strides)
+        return _variant(self.compact, given, is_slice, self.wide)
+
+    def like(self, whole: Tensor, is_slice: bool = False) -> "Spec":
+        return self.with_strides(whole.stride(), is_slice)
+
+    def with_width(self, wide: bool) -> "Spec":
+        if wide == self.wide:
+            return self
+        return _variant(self.compact, self.strides, self.is_slice, wide)
+
+    def has_strides_of(self, whole: Tensor) -> bool:
+        return all(
+            length < 2 or ours == theirs
+            for length, ours, theirs in zip(
+                self.shape, self.meta.stride(), whole.stride(), strict=True
+            )
+        )
+
+    def __deepcopy__(self, memo: object) -> "Spec":
+        return self
+
+    @functools.cached_property
+    def meta(self) -> Tensor:
+        """The whole tensor's shape and strides, with no memory."""
+        with torch.inference_mode(False):
+            if self.strides is None:
+                return torch.empty(self.shape, device="meta")
+            return torch.empty_strided(self.shape, self.strides, device="meta")
+
+    @functools.cached_property
+    def tag(self) -> int:
+        return tag_of(tuple(self.shape), str(self.layout), str(self.mesh))
+
+    @functools.cached_property
+    def dense(self) -> "Spec":
+        """Of a copy, which keeps the dimensions' order in memory but not the gaps."""
+        return self.like(self.meta.clone())
+
     @functools.cached_property
     def settled(self) -> "Spec":
         """With nothing partial, as a gradient lies."""
-        return self.partial_over(()) if self.partial_axes else self
-
-    @functools.cached_property
-    def strided(self) -> "Spec":
-        """Of a whole that torch might not hold row-major. A short shard of it can still be so, and
-        must not share memory where the other shards are copied."""
-        return Spec(self.shape, self.layout, self.rank, row_major=False)
+        spec = self.partial_over(()) if self.partial_axes else self
+        return spec.like(self.dense.meta).with_width(self.wide)
 
     @functools.cached_property
     def compact(self) -> "Spec":
@@ -99,6 +146,22 @@ class Spec:
 @functools.lru_cache(CACHED)
 def spec_of(shape: tuple[int, ...], layout: Layout, rank: int) -> Spec:
     return Spec(shape, layout, rank)
+
+
+def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    expected = 1
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if length > 1 and stride != expected:
+            return 0 in shape
+        expected *= length
+    return True
+
+
+@functools.lru_cache(CACHED)
+def _variant(spec: Spec, strides: tuple[int, ...] | None, is_slice: bool, wide: bool) -> Spec:
+    if strides is None and not is_slice and not wide:
+        return spec
+    return Spec(spec.shape, spec.layout, spec.rank, strides, is_slice, wide)
 
 
 @functools.lru_cache(CACHED)

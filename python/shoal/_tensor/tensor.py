@@ -1,39 +1,19 @@
 """The class, and the explicit ways in and out of it."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from shoal._layouts import Layout, LayoutError, checked, integers
 from shoal._tensor import wire
+from shoal._tensor.origin import Origin
 from shoal._tensor.routes import route
 from shoal._tensor.spec import Spec, replicated, spec_of
-
-
-class Origin:
-    """What a view would share memory with, had it not taken a redistribution to make."""
-
-    def __init__(self, op: str, base: Tensor) -> None:
-        self.op, self._base, self._version = op, base, self._version_of(base)
-
-    @staticmethod
-    def _version_of(base: Tensor) -> int:
-        return 0 if base.is_inference() else int(base._version)
-
-    def check_read(self) -> None:
-        if self._version_of(self._base) != self._version:
-            raise LayoutError(
-                f"this result of {self.op} is a copy and not a view, and its source has since "
-                f"changed in place. Call {self.op} again, or clone its result first"
-            )
-
-    def refuse_write(self) -> None:
-        raise LayoutError(
-            f"this result of {self.op} is a copy and not a view, so a change in place would not "
-            "reach its source. Clone it first, or redistribute the source"
-        )
+from shoal._tensor.tags import OWN, UNKNOWN, Lineage, derived, tag_of
 
 
 class DistTensor(Tensor):  # type: ignore[misc]
@@ -46,7 +26,11 @@ class DistTensor(Tensor):  # type: ignore[misc]
     _local: Tensor
     _spec: Spec
     _origin: Origin | None = None
+    _lineage: Lineage = UNKNOWN
+    _to_save: Any = None
+    _to_export: Any = None
     __torch_function__: Any
+    __reduce_ex__: Any
 
     def __new__(cls, local: Tensor, layout: Layout, shape: Sequence[int]) -> "DistTensor":
         rank = wire.own_rank(checked(layout).mesh)
@@ -56,18 +40,19 @@ class DistTensor(Tensor):  # type: ignore[misc]
                 f"rank {rank} must hold {spec.local_shape} of a tensor of {tuple(spec.shape)} "
                 f"with the layout [{layout}], not {tuple(local.shape)}"
             )
-        return wrap(local, spec)
+        return _numbered(wrap(local, spec.like(local) if spec.replicated else spec))
 
     def __init__(self, local: Tensor, layout: Layout, shape: Sequence[int]) -> None:
         pass
 
     @property
     def local(self) -> Tensor:
-        """This rank's part, which is differentiable. It is no copy."""
+        """This rank's part, which is differentiable. It is no copy. The parts of a float16 sum or
+        product are of float32."""
         return local_of(self)
 
     @property
-    def layout(self) -> Layout:
+    def sharding(self) -> Layout:
         return self._spec.layout
 
     @property
@@ -76,19 +61,22 @@ class DistTensor(Tensor):  # type: ignore[misc]
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._local.dtype
+        return torch.float16 if self._spec.wide else self._local.dtype
 
     def full(self) -> Tensor:
         """The whole tensor, as a new plain one on every rank. Its gradient must be the same on all
         of them."""
-        return _copy_along(local_of(self), self._spec, self._spec.whole)
+        return _copy_along(local_of(self), self._spec, self._spec.whole, self._lineage[OWN])
 
     def redistribute(self, layout: Layout) -> "DistTensor":
         """The same values in another layout on the same mesh, whatever the policy."""
-        if checked(layout) == self.layout:
+        if checked(layout) == self._spec.layout:
             return self
         target = self._spec.laid_out(layout)
-        return wrap(_copy_along(local_of(self), self._spec, target), target)
+        target = target.with_width(self._spec.wide and bool(target.partial_axes))
+        moved = wrap(_copy_along(local_of(self), self._spec, target, self._lineage[OWN]), target)
+        moved._lineage = derived(self, target.tag, counted=False)
+        return moved
 
     @staticmethod
     def from_dtensor(tensor: Any) -> "DistTensor":
@@ -106,10 +94,10 @@ class DistTensor(Tensor):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         """Shows only this rank's part, so that one rank can print alone."""
-        return f"DistTensor({tuple(self.shape)}, [{self.layout}], local={self._local!r})"
+        return f"DistTensor({tuple(self.shape)}, [{self.sharding}], local={self._local!r})"
 
     def _repr_svg_(self) -> str:
-        return self.layout.svg(self.shape)
+        return self.sharding.svg(self.shape)
 
     @property
     def __cuda_array_interface__(self) -> None:
@@ -120,14 +108,15 @@ class DistTensor(Tensor):  # type: ignore[misc]
             return format(self.item(), form)
         return object.__format__(self, form)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "DistTensor":
-        twin = wrap(self._local.__deepcopy__(memo), self._spec)
-        twin.__dict__ = self.__dict__ | twin.__dict__ | {"_origin": None}
+    def __copy__(self) -> "DistTensor":
+        twin = wrap(self._local.detach().requires_grad_(self._local.requires_grad), self._spec)
+        twin.__dict__ = self.__dict__ | twin.__dict__
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        parts = self._local, self.layout, tuple(self.shape), self._spec.rank
-        return _unpickle, (_PICKLE_VERSION, *parts, hasattr(self, "_is_param"))
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DistTensor":
+        twin = memo[id(self)] = wrap(copy.deepcopy(local_of(self), memo), self._spec)
+        twin.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return twin
 
     @classmethod
     def __torch_dispatch__(
@@ -136,39 +125,40 @@ class DistTensor(Tensor):  # type: ignore[misc]
         if func is torch.ops.aten.detach.default:
             return wrap(args[0]._local.detach(), args[0]._spec)
         raise LayoutError(
-            f"{func} reached a DistTensor from C++, where no rule applies. "
-            "Pass `.local` or `.full()`"
+            f"{func} reached a DistTensor from C++, as under the transforms of torch.func, where "
+            "no rule applies. Pass `.local` or `.full()`"
         )
 
 
-_PICKLE_VERSION = 1
+_READ = tag_of("read")
 _make_wrapper = Tensor._make_wrapper_subclass
 _outside_function = torch._C._is_fwd_grad_enabled
 _in_graph = torch._C._any_requires_grad
+_transformed = torch._C._are_functorch_transforms_active
 _storage_of = torch._C._storage_id
 _forbid_access = torch._C._set_storage_data_ptr_access_error_msg
+NO_FORWARD_MODE = (
+    "forward-mode differentiation (forward_ad, jvp) does not work on a DistTensor. Use "
+    "torch.autograd.functional.jvp, or apply it to `.full()`"
+)
 _NO_MEMORY = "a DistTensor cannot be another tensor's .data. Make a Parameter of it, or use .local"
 
 
-def _unpickle(version: int, *parts: Any) -> DistTensor:
+def _unpickle(version: int, *parts: Any) -> Tensor:
     """Saved files name this function and its module, so it must stay here."""
-    if version != _PICKLE_VERSION:
-        raise LayoutError(f"this DistTensor was saved in format {version}, by a newer Shoal")
-    local, layout, shape, rank, is_parameter = parts
-    tensor = DistTensor(local, layout, shape)
-    if tensor._spec.intervals != spec_of(shape, layout, rank).intervals or (
-        layout.partial and rank != tensor._spec.rank
-    ):
-        raise LayoutError(f"rank {tensor._spec.rank} cannot load the part that rank {rank} saved")
-    if is_parameter:
-        tensor._is_param = True
-    return tensor
+    from shoal._tensor import storing
+
+    return storing.load(version, *parts)
 
 
 def wrap(local: Tensor, spec: Spec) -> DistTensor:
-    tensor: DistTensor = _make_wrapper(
-        DistTensor, spec.shape, dtype=local.dtype, device=local.device
-    )
+    dtype = local.dtype
+    if spec.wide:
+        # Autocast or a complex factor may have given another type.
+        dtype, spec = (
+            (torch.float16, spec) if dtype == torch.float32 else (dtype, spec.with_width(False))
+        )
+    tensor: DistTensor = _make_wrapper(DistTensor, spec.shape, dtype=dtype, device=local.device)
     # `plain.data = tensor` asks nobody, and its next use would read a null pointer.
     _forbid_access(_storage_of(tensor), _NO_MEMORY)
     tensor._local = local
@@ -176,28 +166,65 @@ def wrap(local: Tensor, spec: Spec) -> DistTensor:
     return tensor
 
 
+def _numbered(tensor: DistTensor) -> DistTensor:
+    tensor._lineage = {OWN: wire.new_number(tensor._spec)}
+    return tensor
+
+
+def _refuse_transforms(local: Tensor) -> None:
+    """Collectives would drop a tangent or a batch dimension."""
+    if _transformed():
+        raise LayoutError(
+            "the transforms of torch.func (grad, vmap, jvp and the others) do not work on a "
+            "DistTensor. Use torch.autograd, or apply them to `.full()`"
+        )
+    if forward_ad.unpack_dual(local).tangent is not None:
+        raise LayoutError(NO_FORWARD_MODE)
+
+
 def local_of(tensor: DistTensor) -> Tensor:
     """For every use of a tensor's values."""
     local = tensor._local
     if tensor._origin:
         tensor._origin.check_read()
+    if forward_ad._current_level >= 0 or _transformed():
+        _refuse_transforms(local)
     # Only inference mode and a Function's forward turn forward-mode differentiation off.
     # Only a Function's result has a graph on the wrapper itself, where no backward pass looks.
     if _in_graph(tensor) or (
         local.requires_grad and not _outside_function() and not torch.is_inference_mode_enabled()
     ):
         raise LayoutError(
-            "a torch.autograd.Function would lose the gradient of a DistTensor. Apply it to "
-            "`.local` or `.full()`; for checkpoints, pass use_reentrant=False"
+            "a torch.autograd.Function, as in a module's full backward hook, would lose the "
+            "gradient of a DistTensor. Apply it to `.local` or `.full()`, or hook the tensor; for "
+            "checkpoints, pass use_reentrant=False"
         )
     return local
+
+
+def stand_in(value: Any) -> Any:
+    """A plain tensor of a DistTensor's type and device. Other values stay as they are."""
+    if not isinstance(value, DistTensor):
+        return value
+    local = value._local
+    return local.new_empty([0] * local.ndim, dtype=value.dtype) if value._spec.wide else local
+
+
+def read(tensor: DistTensor) -> Tensor:
+    """The whole, for a call that does not look like a collective, and that one rank may well make
+    alone. It may be the local tensor itself."""
+    local, spec, tag = local_of(tensor), tensor._spec, tensor._lineage[OWN]
+    if not spec.replicated:
+        wire.check_in(spec, local.device, hash((tag, spec.tag, _READ)))
+    return route(spec, spec.whole).run(local, tag)
 
 
 def parts_of(tensor: Tensor, beside: Spec) -> tuple[Tensor, Spec]:
     """A plain tensor counts as replicated."""
     if type(tensor) is DistTensor:
         return local_of(tensor), tensor._spec
-    return _plain(tensor), replicated(tensor.shape, beside.mesh, beside.rank)
+    spec = replicated(_plain(tensor).shape, beside.mesh, beside.rank)
+    return tensor, spec if tensor.is_contiguous() else spec.like(tensor)
 
 
 def _plain(tensor: object) -> Tensor:
@@ -207,12 +234,14 @@ def _plain(tensor: object) -> Tensor:
         raise LayoutError("convert a DTensor first, with `DistTensor.from_dtensor`")
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
         raise LayoutError(f"a dense torch.Tensor is needed, not {type(tensor).__name__}")
+    if forward_ad._current_level >= 0 or _transformed():
+        _refuse_transforms(tensor)
     return tensor
 
 
-def _copy_along(local: Tensor, source: Spec, target: Spec) -> Tensor:
+def _copy_along(local: Tensor, source: Spec, target: Spec, tag: int = 0) -> Tensor:
     way = route(source, target)
-    return way.run(local) if way.steps else local.clone()
+    return way.run(local, tag) if way.copies else local.clone(memory_format=torch.contiguous_format)
 
 
 def distribute(tensor: Tensor, layout: Layout) -> DistTensor:
@@ -221,4 +250,4 @@ def distribute(tensor: Tensor, layout: Layout) -> DistTensor:
     It is differentiable: every rank gets the whole gradient.
     """
     spec = spec_of(_plain(tensor).shape, checked(layout), wire.own_rank(layout.mesh))
-    return wrap(_copy_along(tensor, spec.whole, spec), spec)
+    return _numbered(wrap(_copy_along(tensor, spec.whole, spec), spec))

@@ -1,11 +1,19 @@
 """Collectives among some ranks, through torch.distributed and so on any backend.
 
 `ranks` is always ascending, and includes the caller. Buffers are flat and dense.
+
+A program does not see these calls, so they must never pair up with its own. On Shoal's backend they
+share its groups but carry a `tag`, which makes any wrong pairing a mismatch error on every rank.
+Other backends have no tags, so there they run on groups of their own.
 """
 
 import contextlib
 import hashlib
+import itertools
+import time
 import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +22,8 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from shoal._layouts import LayoutError, Mesh
+from shoal._tensor.spec import Spec
+from shoal._tensor.tags import tag_of
 
 Ranks = tuple[int, ...]
 
@@ -27,8 +37,54 @@ REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor
 _CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.float32, 8: torch.float64}
 _COMMON = {*_CARRIERS.values(), torch.bfloat16, torch.int32, torch.int64, torch.complex128}
 
-# PyTorch owns the groups, and destroys them with the default one.
-_groups: weakref.WeakValueDictionary[Ranks, Any] = weakref.WeakValueDictionary()
+_FAILED = tag_of("failed")
+_purpose = ContextVar("shoal.groups", default="")
+
+
+class _Job:
+    """What lasts as long as the default group does."""
+
+    def __init__(self, world: Any) -> None:
+        self.world = weakref.ref(world)
+        # PyTorch owns the groups, and destroys them with the default one.
+        self.groups: weakref.WeakValueDictionary[tuple[Ranks, str], Any]
+        self.groups = weakref.WeakValueDictionary()
+        self.connected: set[tuple[Mesh, str]] = set()
+        self.made: dict[tuple[Mesh, int], int] = {}
+        backends = [world._get_backend(device) for device in world._device_types]
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
+        backends = [getattr(each, "wrapped_pg", each) for each in backends]
+        setters = [getattr(each, "set_collective_tag", None) for each in backends]
+        self.set_tag: Callable[[int], None] | None = setters[0] if all(setters or [0]) else None
+
+
+_jobs: list[_Job] = []
+
+
+def _job() -> _Job:
+    world = c10d._get_default_group()
+    if not _jobs or _jobs[0].world() is not world:
+        _jobs[:] = [_Job(world)]
+    return _jobs[0]
+
+
+def new_number(spec: Spec) -> int:
+    """For a tensor that is made from no DistTensor. It counts those of its shape and layout."""
+    if not dist.is_initialized():
+        return 0
+    made, key = _job().made, (spec.mesh, spec.tag % 1024)
+    made[key] = made.get(key, 0) + 1
+    return hash((spec.tag, made[key]))
+
+
+@contextlib.contextmanager
+def separate_groups(purpose: str) -> Iterator[None]:
+    """For calls that have no fixed order among the others."""
+    token = _purpose.set(f"{_purpose.get()}{purpose} ")
+    try:
+        yield
+    finally:
+        _purpose.reset(token)
 
 
 def own_rank(mesh: Mesh) -> int:
@@ -45,35 +101,138 @@ def own_rank(mesh: Mesh) -> int:
 
 
 def group_of(ranks: Ranks) -> Any:
-    world = c10d._get_default_group()
-    if len(ranks) == world.size():
+    job, purpose = _job(), _purpose.get()
+    world: Any = job.world()
+    if job.set_tag and not purpose and len(ranks) == world.size():
         return world
-    group = _groups.get(ranks)
+    group = job.groups.get((ranks, purpose))
     if group is None or group not in c10d._world.pg_map:
         try:
-            group = _groups[ranks] = _new_group(world, ranks)
+            group = job.groups[ranks, purpose] = _new_group(world, ranks, purpose)
         except (AttributeError, TypeError) as error:
             raise RuntimeError(
                 f"Shoal cannot make a group of the ranks {ranks}, since PyTorch "
                 f"{torch.__version__} has changed the private function that does it. Upgrade "
-                "Shoal, or use a mesh with one axis over all ranks"
+                "Shoal, or use its backend and a mesh with one axis over all ranks"
             ) from error
     return group
 
 
-def _new_group(world: Any, ranks: Ranks) -> Any:
+def _new_group(world: Any, ranks: Ranks, purpose: str) -> Any:
     """Only the members take part. `new_group` cannot do this: it names a group by how many each
     rank has made, so ranks with different pasts would wait for each other in vain."""
     backend, store = c10d._world.pg_map[world]
     timeout = c10d._get_default_timeout(backend)
     with contextlib.suppress(AttributeError, IndexError):
         timeout = world._get_backend(world._device_types[0]).options._timeout
-    name = f"shoal-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
+    name = f"shoal-{hashlib.sha256(repr((ranks, purpose)).encode()).hexdigest()[:16]}"
     group, _ = c10d._new_process_group_helper(
         len(ranks), ranks.index(world.rank()), list(ranks), backend, store, name, timeout=timeout
     )
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def _tagged(tag: int, call: Callable[..., Any], *arguments: Any) -> Any:
+    """`group_of` must have given the group."""
+    if not (set_tag := _jobs[0].set_tag):
+        return call(*arguments)
+    set_tag(tag % 0x7FFFFFFF + 1)
+    try:
+        return call(*arguments)
+    except dist.DistError as error:
+        raise type(error)(
+            f"{error}\nA DistTensor made this call. All ranks of its mesh must make the same calls "
+            "on the same tensors, which goes for item(), bool(), formatting and torch.save too."
+        ) from None
+    finally:
+        set_tag(0)
+
+
+def _groups_of(spec: Spec) -> list[Ranks]:
+    """Every group of the mesh in which a peer could wait for this rank."""
+    axes = range(len(spec.mesh.shape))
+    subsets = (each for count in axes for each in itertools.combinations(axes, count + 1))
+    groups = dict.fromkeys(tuple(sorted(spec.group(each))) for each in subsets)
+    return [ranks for ranks in groups if len(ranks) > 1]
+
+
+def _signal(ranks: Ranks, device: torch.device, tag: int) -> Any:
+    """Starts a collective that matches only the same signal."""
+    where = "cpu" if device.type == "meta" else device
+    return _tagged(tag, group_of(ranks).allreduce, [torch.zeros(1, device=where)])
+
+
+def connect(spec: Spec, device: torch.device) -> None:
+    """Comes before each collective. Making a group waits for its members, and no mismatch can end
+    that wait. So all ranks first agree, in the whole mesh's group, to make all the others."""
+    if len(spec.mesh.shape) == 1 or len(spec.mesh.ranks) == 1:
+        return
+    job, key = _job(), (spec.mesh, _purpose.get())
+    if job.set_tag and key not in job.connected:
+        tag = tag_of("connect", str(spec.mesh))
+        _tagged(tag, _signal(tuple(sorted(spec.mesh.ranks)), device, tag).wait)
+        for ranks in _groups_of(spec):
+            group_of(ranks)
+        job.connected.add(key)
+
+
+def check_in(spec: Spec, device: torch.device, tag: int, always: bool = False) -> None:
+    """Raises unless all ranks of the mesh make this call, with this tag. A tagged collective of all
+    ranks checks that itself, so where one follows, this sends nothing unless `always` is set."""
+    if len(spec.mesh.ranks) == 1 or device.type == "meta":
+        return
+    if not _job().set_tag:
+        with separate_groups("check"):
+            group = group_of(ranks := tuple(sorted(spec.mesh.ranks)))
+        tags = torch.tensor([tag >> 1, -(tag >> 1)], device=device)
+        group.allreduce([tags], _options(dist.ReduceOp.MAX)).wait()
+        if tags.sum():
+            raise dist.DistBackendError(
+                f"a mismatch among the ranks {ranks}: they read or save different DistTensors. "
+                "All must make the same calls on the same tensors."
+            )
+    elif always or len(spec.mesh.shape) > 1:
+        connect(spec, device)
+        # A peer may be waiting in any of the groups, and only that one would fail.
+        works, pause = [_signal(ranks, device, tag) for ranks in _groups_of(spec)], 0.0
+        while len(works) > 1:
+            if done := next((each for each in works if each.is_completed()), None):
+                works.remove(done)
+                _tagged(tag, done.wait)
+            else:
+                time.sleep(pause)
+                pause = min(pause + 1e-6, 1e-3)
+        _tagged(tag, works[0].wait)
+
+
+def _options(op: Any) -> Any:
+    options = dist.AllreduceOptions()
+    options.reduceOp = op
+    return options
+
+
+def report_failure(spec: Spec, device: torch.device) -> None:
+    """For an error that the other ranks may not have met. This does not wait. If all ranks met it,
+    their reports match and the job can go on. Otherwise the peers' next collective fails."""
+    if not dist.is_initialized() or device.type == "meta":
+        return
+    job = _job()
+    for ranks in _groups_of(spec):
+        # Making a group would wait for the peers, and a group that has failed needs no report.
+        if (ranks, "") in job.groups or (job.set_tag and len(ranks) == dist.get_world_size()):
+            with contextlib.suppress(RuntimeError):
+                if job.set_tag:
+                    _signal(ranks, device, _FAILED)
+                else:
+                    dist.barrier(group_of(ranks), async_op=True)
+
+
+def refuse_batches(data: Tensor) -> None:
+    if torch._C._functorch.is_legacy_batchedtensor(data):
+        raise LayoutError(
+            "batched gradients (is_grads_batched, vectorize=True) cannot pass through a DistTensor"
+        )
 
 
 def _carried(data: Tensor) -> Tensor:
@@ -100,35 +259,40 @@ def _from_keys(keys: Tensor) -> Tensor:
     return _flipped(keys).view(_CARRIERS[keys.itemsize])
 
 
-def all_reduce(data: Tensor, op: str, ranks: Ranks) -> None:
+def all_reduce(data: Tensor, op: str, ranks: Ranks, tag: int) -> None:
     if len(ranks) == 1:
         return
     if _drops_nan(data, op):
-        all_reduce(keys := _as_keys(data, op), op, ranks)
+        all_reduce(keys := _as_keys(data, op), op, ranks, tag)
         data.copy_(_from_keys(keys))
     else:
-        dist.all_reduce(data, getattr(dist.ReduceOp, _OPS[op]), group_of(ranks))
+        _tagged(tag, dist.all_reduce, data, getattr(dist.ReduceOp, _OPS[op]), group_of(ranks))
 
 
-def all_gather(part: Tensor, ranks: Ranks) -> Tensor:
+def all_gather(part: Tensor, ranks: Ranks, tag: int) -> Tensor:
     whole = part.new_empty(len(ranks) * len(part))
     if len(ranks) == 1:
         return whole.copy_(part)
-    getattr(dist, ALL_GATHER)(_carried(whole), _carried(part), group_of(ranks))
+    _tagged(tag, getattr(dist, ALL_GATHER), _carried(whole), _carried(part), group_of(ranks))
     return whole
 
 
-def reduce_scatter(whole: Tensor, op: str, ranks: Ranks) -> Tensor:
+def reduce_scatter(whole: Tensor, op: str, ranks: Ranks, tag: int) -> Tensor:
     if len(ranks) == 1:
         return whole.clone()
     if _drops_nan(whole, op):
-        return _from_keys(reduce_scatter(_as_keys(whole, op), op, ranks)).to(whole.dtype)
+        return _from_keys(reduce_scatter(_as_keys(whole, op), op, ranks, tag)).to(whole.dtype)
     part = whole.new_empty(len(whole) // len(ranks))
-    getattr(dist, REDUCE_SCATTER)(part, whole, getattr(dist.ReduceOp, _OPS[op]), group_of(ranks))
+    reduce = getattr(dist.ReduceOp, _OPS[op])
+    _tagged(tag, getattr(dist, REDUCE_SCATTER), part, whole, reduce, group_of(ranks))
     return part
 
 
-def all_to_all(data: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
+def all_to_all(
+    data: Tensor, sent: list[int], received: list[int], ranks: Ranks, tag: int
+) -> Tensor:
     out = data.new_empty(sum(received))
-    dist.all_to_all_single(_carried(out), _carried(data), received, sent, group_of(ranks))
+    _tagged(
+        tag, dist.all_to_all_single, _carried(out), _carried(data), received, sent, group_of(ranks)
+    )
     return out

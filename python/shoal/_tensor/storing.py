@@ -1,0 +1,233 @@
+"""A DistTensor in files: pickles, torch.distributed.checkpoint and safetensors."""
+
+import contextlib
+import itertools
+import math
+import sys
+import threading
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal._layouts import Layout, LayoutError
+from shoal._tensor import wire
+from shoal._tensor.calls import writable, written
+from shoal._tensor.dispatch import Function, handles
+from shoal._tensor.origin import Watch
+from shoal._tensor.routes import identity, route
+from shoal._tensor.spec import Spec, spec_of
+from shoal._tensor.tags import tag_of
+from shoal._tensor.tensor import DistTensor, _unpickle, local_of, read, wrap
+
+_PART, _ALL_PARTS = 1, 2  # The versions of a pickle.
+# These take a null address to mean that a tensor wraps others, which they then copy.
+_STAGERS = "torch.distributed._state_dict_utils", "torch.distributed.checkpoint."
+# These only read, and take a tensor to be one array at its address.
+_EXPORTERS = "safetensors.", "huggingface_hub.serialization."
+
+
+def _boxes(spec: Spec) -> dict[torch.Size, tuple[slice, ...]]:
+    """Where each box that a rank holds starts in the whole, and where it lies in the local."""
+    if not math.prod(spec.shape):
+        return {}
+    sides = []
+    for intervals in spec.intervals:
+        ends = itertools.accumulate(stop - start for start, stop in intervals)
+        sides.append(
+            [
+                (start, slice(end - (stop - start), end))
+                for (start, stop), end in zip(intervals, ends, strict=True)
+                if stop > start
+            ]
+        )
+    return {
+        torch.Size(start for start, _ in box): tuple(where for _, where in box)
+        for box in itertools.product(*sides)
+    }
+
+
+def _holds_the_values(spec: Spec) -> bool:
+    """When whole values become partial, one rank keeps them and the others hold the identity."""
+    return spec.group(spec.partial_axes)[0] == spec.rank
+
+
+def _pickle(tensor: DistTensor, protocol: int) -> tuple[Any, ...]:
+    """Every rank's part, as a tensor of its own. Loading then copies nothing, which torch's old
+    format needs, since it fills the tensors only after it has unpickled them."""
+    spec, local = tensor._spec, local_of(tensor)
+    with torch.no_grad():
+        whole = read(tensor)
+    found = {} if spec.partial_axes or spec.wide else {repr(spec.intervals): local}
+    parts = []
+    for rank in spec.mesh.ranks:
+        theirs = spec_of(spec.shape, spec.settled.layout, rank)
+        if (key := repr(theirs.intervals)) not in found:
+            part = route(theirs.whole, theirs).run(whole.detach())
+            found[key] = part.requires_grad_(local.requires_grad)
+        parts.append(found[key])
+    is_parameter = hasattr(tensor, "_is_param")
+    return _unpickle, (_ALL_PARTS, parts, spec.layout, tuple(spec.shape), is_parameter)
+
+
+def _pickle_for_a_child(tensor: DistTensor) -> tuple[Any, ...]:
+    """multiprocessing shares this rank's memory, as with the process that writes a checkpoint."""
+    spec, is_parameter = tensor._spec, hasattr(tensor, "_is_param")
+    parts = local_of(tensor), spec.layout, tuple(spec.shape), spec.rank, is_parameter, spec.wide
+    return _unpickle, (_PART, *parts)
+
+
+def load(version: int, *parts: Any) -> Tensor:
+    if version not in (_PART, _ALL_PARTS):
+        raise LayoutError(f"this DistTensor was saved in format {version}, by a newer Shoal")
+    return _from_one_part(*parts) if version == _PART else _from_all_parts(*parts)
+
+
+def _checked(local: Tensor, spec: Spec, is_parameter: bool) -> DistTensor:
+    if local.shape != spec.local_shape:
+        raise LayoutError(f"a saved part has {tuple(local.shape)}, and not {spec.local_shape}")
+    tensor = wrap(local, spec)
+    if is_parameter:
+        tensor._is_param = True
+    return tensor
+
+
+def _from_one_part(
+    local: Tensor, layout: Layout, shape: Any, rank: int, is_parameter: bool, wide: bool = False
+) -> DistTensor:
+    spec = spec_of(tuple(shape), layout, wire.own_rank(layout.mesh))
+    if spec.intervals != spec_of(spec.shape, layout, rank).intervals or (
+        layout.partial and rank != spec.rank
+    ):
+        raise LayoutError(f"rank {spec.rank} cannot load the part that rank {rank} saved")
+    return _checked(local, spec.with_width(wide), is_parameter)
+
+
+def _from_all_parts(parts: list[Tensor], layout: Layout, shape: Any, is_parameter: bool) -> Tensor:
+    ranks = layout.mesh.ranks
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if rank in ranks and max(ranks) < size:
+        spec, local = spec_of(tuple(shape), layout, rank), parts[ranks.index(rank)]
+        if not _holds_the_values(spec):
+            nothing = identity(spec.partial_op, local.dtype)
+            local = torch.full_like(local, nothing, requires_grad=local.requires_grad)
+        return _checked(local, spec, is_parameter)
+    if hasattr(parts[0].untyped_storage(), "_torch_load_uninitialized"):
+        raise LayoutError(f"a file in torch's old format loads only on {layout.mesh!r}")
+    whole = parts[0].new_empty(shape)
+    for rank, part in zip(ranks, parts, strict=True):
+        for starts, where in _boxes(spec_of(tuple(shape), layout, rank)).items():
+            box = part.detach()[where]
+            whole[tuple(slice(s, s + n) for s, n in zip(starts, box.shape, strict=True))] = box
+    learns = parts[0].requires_grad
+    return torch.nn.Parameter(whole, learns) if is_parameter else whole.requires_grad_(learns)
+
+
+class _Kept:
+    """Values that a writer asks for in several steps. They took a collective to make."""
+
+    def __init__(self, values: Tensor, local: Tensor) -> None:
+        self.values, self.watch, self.used = values, Watch(local), False
+
+    def __deepcopy__(self, memo: object) -> None:
+        return None
+
+
+def _chunks(spec: Spec) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+    if not math.prod(spec.shape):
+        return [ChunkStorageMetadata(torch.Size([0] * len(spec.shape)), spec.shape)]
+    return [
+        ChunkStorageMetadata(starts, torch.Size(each.stop - each.start for each in where))
+        for starts, where in _boxes(spec).items()
+    ]
+
+
+def _write_items(tensor: DistTensor, name: str, _: object) -> list[Any]:
+    """Replicas offer the same chunks, and the planner has one of them write each."""
+    from torch.distributed.checkpoint import metadata, planner
+
+    spec, local = tensor._spec, local_of(tensor).detach()
+    # `async_save` plans in a thread of its own, while the program goes on with its collectives.
+    in_background = threading.current_thread() is not threading.main_thread()
+    with wire.separate_groups("checkpoint") if in_background else contextlib.nullcontext():
+        # A planner that hears from one rank alone does not check that the chunks cover the whole.
+        if not spec.replicated:
+            wire.check_in(spec, local.device, tag_of("checkpoint"), always=True)
+        values = route(spec, spec.settled.with_width(False)).run(local)
+    tensor._to_save = None if values is local else _Kept(values, local)
+    properties = metadata.TensorProperties.create_from_tensor(values)
+    return [
+        planner.WriteItem(
+            metadata.MetadataIndex(name, chunk.offsets),
+            planner.WriteItemType.SHARD,
+            tensor_data=planner.TensorWriteData(chunk, properties, spec.shape),
+        )
+        for chunk in _chunks(spec)
+    ]
+
+
+def _chunks_to_load(tensor: DistTensor) -> list[Any]:
+    if tensor._origin:
+        raise LayoutError("a checkpoint cannot be loaded into a copy that stands for a view")
+    local, spec = writable(tensor, tensor._spec)
+    written(tensor)._to_save = None
+    if _holds_the_values(spec):
+        return _chunks(spec)
+    local.detach().fill_(identity(spec.partial_op, local.dtype))
+    return []
+
+
+def _chunk_at(tensor: DistTensor, index: Any) -> Tensor:
+    local = tensor._to_save.values if tensor._to_save else tensor._local.detach()
+    if not math.prod(tensor.shape):
+        return local.view(tensor.shape)
+    return local[_boxes(tensor._spec)[index.offset]]
+
+
+DistTensor.__reduce_ex__ = _pickle
+DistTensor.__create_write_items__ = _write_items
+DistTensor.__create_chunk_list__ = _chunks_to_load
+DistTensor.__get_tensor_shard__ = _chunk_at
+ForkingPickler.register(DistTensor, _pickle_for_a_child)
+
+
+def _caller() -> str:
+    """The module that made the torch call which is being handled."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("shoal._tensor"):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def staged(like: Tensor, device: Any) -> DistTensor | None:
+    """The blank that a checkpoint's stager asks of `new_empty`, and fills with our attributes."""
+    if not isinstance(like, DistTensor) or not _caller().startswith(_STAGERS):
+        return None
+    return wrap(like._local.new_empty(0, device=device), like._spec)
+
+
+@handles("data_ptr const_data_ptr untyped_storage storage _typed_storage __dlpack__", Tensor)
+def _memory(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any) -> Any:
+    """Whoever takes these pairs them with the whole shape, and would reach past a shard's end."""
+    spec, local, caller = tensor._spec, local_of(tensor), _caller()
+    if func is Tensor.data_ptr and caller.startswith(_STAGERS):
+        return 0
+    if spec.replicated and not (tensor._origin or spec.wide) and spec.has_strides_of(local):
+        return func(local, *args, **kwargs)
+    if not caller.startswith(_EXPORTERS):
+        raise LayoutError(
+            f"{func.__name__} needs one array, but this DistTensor [{spec.layout}] has none. Use "
+            "`.local` for this rank's part, or `.full()`"
+        )
+    # All ranks ask for the storage, but perhaps only the one that writes asks for the address.
+    kept = tensor._to_export
+    if not kept or kept.used or kept.watch.changed():
+        with torch.no_grad():
+            whole = read(tensor).detach().clone(memory_format=torch.contiguous_format)
+        kept = tensor._to_export = _Kept(whole, local)
+    kept.used = func is Tensor.data_ptr
+    return func(kept.values, *args, **kwargs)
