@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <filesystem>
 
 #include "shoal/interrupt.hpp"
 #include "support/ranks.hpp"
@@ -88,15 +87,8 @@ TEST(Start, FromAStoreThatAnEarlierJobOfTheseRanksUsed) {
   });
 }
 
-// Its `get` would wait for a minute.
 struct AnsweringStore : Folder {
-  void set(const std::string& key, const std::string& value) override {
-    Folder::set(key, value);
-    write_file(path(std::to_string(std::hash<std::string>()(key))), "");
-  }
-  bool is_set(const std::string& key) override {
-    return std::filesystem::exists(path(std::to_string(std::hash<std::string>()(key))));
-  }
+  bool is_set(const std::string& key) override { return has(key); }
 };
 
 TEST(Start, NamesRankZeroAtTheTimeoutIfItsKeyIsNotInTheStore) {

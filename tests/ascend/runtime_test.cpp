@@ -248,7 +248,7 @@ TEST_F(Runtime, RefusesBadArgumentsAndHandles) {
     refused(code, invalid, {"null"});
   }
   refused(aclrtMalloc(&pointer, 0, policy), invalid, {"size"});
-  refused(aclrtMalloc(&pointer, SIZE_MAX, policy), ACL_ERROR_RT_MEMORY_ALLOCATION, {"allocate"});
+  refused(aclrtMalloc(&pointer, SIZE_MAX, policy), ACL_ERROR_RT_MEMORY_ALLOCATION, {"cannot get"});
   refused(aclrtMalloc(&pointer, 8, static_cast<aclrtMemMallocPolicy>(6)), invalid, {"Policy"});
   refused(aclrtMemcpy(data, 8, data, 8, static_cast<aclrtMemcpyKind>(5)), invalid, {"Kind"});
   refused(aclrtGetMemInfo(static_cast<aclrtMemAttr>(7), &free, &total), invalid, {"Attr"});

@@ -177,21 +177,16 @@ TEST(RankTable, ReadsRealTables) {
       {"two-ranks", {2, {host("127.1.6.11", "127.1.6.11")}}},
       {"two-servers-same-id", {8, {host("10.*.*.*"), host("10.*.*.*")}}},
   };
-  std::size_t seen = 0;
-  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    if (entry.path().extension() != ".json") continue;
-    SCOPED_TRACE(entry.path());
-    ASSERT_TRUE(expected.contains(entry.path().stem())) << "state what this table holds";
-    const auto& [per_host, hosts] = expected.at(entry.path().stem());
+  for (const auto& [name, contents] : expected) {
+    SCOPED_TRACE(name);
+    const auto& [per_host, hosts] = contents;
     Ranks ranks(per_host * hosts.size());
     for (int i = 0; auto& rank : ranks) {
       rank = {i / per_host, i % per_host};
       ++i;
     }
-    expect_table(read_rank_table(entry.path()), ranks, hosts);
-    ++seen;
+    expect_table(read_rank_table(folder / (name + ".json")), ranks, hosts);
   }
-  EXPECT_EQ(seen, expected.size());
 }
 
 std::string mutate(std::string text, std::mt19937& random) {

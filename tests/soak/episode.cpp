@@ -46,7 +46,7 @@ Team draw_team(const Team& base, const Team& earlier, const Scenario& scenario, 
       scenario.reproducible ||
       (base.in_rank_order && earlier.in_rank_order && keeps_order(options.algorithm));
   // A start waits for a missing rank until the timeout.
-  if (dice.one_in(16) && scenario.survivors() == scenario.ranks()) {
+  if (dice.one_in(16) && !scenario.can_fail()) {
     return {start_another_job(*base.group, options), in_rank_order};
   }
   if (dice.one_in(3)) {
@@ -103,12 +103,13 @@ class Caller {
          std::atomic<std::uint64_t>& checked)
       : teams_(std::move(teams)), scenario_(scenario), own_(own_seed), checked_(checked) {}
 
-  void run(Dice dice, int first_tag) {
+  // A thread that is not `alone` may be what keeps its rank from shrinking.
+  void run(Dice dice, int first_tag, bool alone) {
     try {
       const std::uint64_t streamed = own_.next() & own_.next();
       const std::size_t most_in_flight = own_.pick({0, 2, 8, 64});
-      const bool listens = dice.one_in(3) && teams_.front().group;
-      if (listens) open_receives(first_tag + 50);
+      listens_ = dice.one_in(3) && teams_.front().group;
+      if (listens_) open_receives(first_tag + 50);
       for (int steps = 4 + dice.below(40); steps > 0; --steps) {
         const std::size_t team = dice.next() % teams_.size();
         const Dice step_dice(dice.next());
@@ -118,9 +119,9 @@ class Caller {
         while (in_flight_.size() > most_in_flight) finish_oldest();
       }
       while (!in_flight_.empty()) finish_oldest();
-      if (listens) close_receives(first_tag + 50);
+      if (listens_) close_receives(first_tag + 50);
     } catch (...) {
-      give_up();
+      give_up(!alone);
       throw;
     }
   }
@@ -128,10 +129,10 @@ class Caller {
  private:
   struct InFlight {
     InFlight(const Case& what, const Communicator& group)
-        : what(what), trial(what, group), is_collective(what.collective != Collective::send) {}
+        : what(what), group(group), trial(what, group) {}
     Case what;
+    Communicator group;
     Trial trial;
-    bool is_collective;
     std::future<Handle> started_by_callback;
     Handle handle;
     Event event;
@@ -145,7 +146,9 @@ class Caller {
       return;
     }
     InFlight& call = in_flight_.emplace_back(draw_case(team, dice), group);
-    if (dice.one_in(6) && call.is_collective) return start_with_callback(call, team, dice);
+    if (dice.one_in(6) && call.what.collective != Collective::send) {
+      return start_with_callback(call, team, dice);
+    }
     if (streamed) {
       call.trial.start(stream_.on(group));
       call.event = stream_.record();
@@ -223,11 +226,13 @@ class Caller {
     ++checked_;
   }
 
-  // Frees the peers that wait for this rank, and the buffers.
-  void give_up() {
+  // Frees the buffers, and with `aborts_all` the peers that wait for this rank.
+  void give_up(bool aborts_all) {
     for (const Team& team : teams_) {
-      if (team.group) team.group->abort();
+      if (team.group && aborts_all) team.group->abort();
     }
+    for (const InFlight& call : in_flight_) call.group.abort();
+    if (listens_) teams_.front().group->abort();
     try {
       stream_.synchronize();
     } catch (const Error&) {
@@ -246,6 +251,7 @@ class Caller {
   std::atomic<std::uint64_t>& checked_;
   Stream stream_;
   std::deque<InFlight> in_flight_;
+  bool listens_ = false;
   std::array<int, 1> stop_{};
   std::array<int, 1> unused_{};
   Handle stop_receive_;
@@ -255,7 +261,7 @@ class Caller {
 }  // namespace
 
 void run_episode(const Communicator& base, const Scenario& scenario, int episode,
-                 std::atomic<std::uint64_t>& calls_checked) {
+                 std::vector<Communicator>& subgroups, std::atomic<std::uint64_t>& calls_checked) {
   Dice dice(mix(scenario.seed, episode % scenario.episodes));
   const bool one_host = scenario.transport == "auto" && scenario.hosts.empty();
   const Team whole{base, scenario.reproducible || (one_host && keeps_order(scenario.algorithm))};
@@ -263,21 +269,24 @@ void run_episode(const Communicator& base, const Scenario& scenario, int episode
   std::vector<Team> second;
   for (int more = dice.below(5); more > 0; --more) {
     Team team = draw_team(whole, first.back(), scenario, Dice(dice.next()));
+    if (team.group) subgroups.push_back(*team.group);
     (dice.one_in(4) ? second : first).push_back(std::move(team));
   }
-  // A rank can release its peers only from groups that it has made.
-  if (base.size() > scenario.survivors()) base.barrier();
+  const bool alone = second.empty();
+  // A rank with two threads releases its peers itself, and only from groups that it has made.
+  if (!alone && scenario.can_fail()) base.barrier();
 
   const auto call = [&](std::vector<Team>& teams, std::uint64_t seed) {
     // A message for any source must not meet one that a quick rank sends in a later episode.
     const int first_tag = 64 * (episode + 1);
     Caller(std::move(teams), scenario, mix(seed, base.rank()), calls_checked)
-        .run(Dice(seed), first_tag);
+        .run(Dice(seed), first_tag, alone);
   };
   std::future<void> beside;
-  if (!second.empty()) beside = std::async(std::launch::async, call, std::ref(second), dice.next());
+  if (!alone) beside = std::async(std::launch::async, call, std::ref(second), dice.next());
   call(first, dice.next());
   if (beside.valid()) beside.get();
+  subgroups.clear();
 }
 
 }  // namespace shoal::test

@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 
 #include "hosts/cluster.hpp"
+#include "shoal/interrupt.hpp"
 #include "soak/episode.hpp"
 #include "soak/leaks.hpp"
 
@@ -25,8 +27,30 @@ struct Round {
   std::atomic<std::uint64_t> calls_checked;
   std::atomic<int> furthest_episode;
   std::array<std::atomic<bool>, 8> killed;  // By process.
+  std::atomic<bool> interrupted;
   std::atomic<bool> failed;
 };
+
+constexpr int interrupt_signal = SIGUSR1;
+// Ignored by default, so it is harmless before its handler is set too.
+constexpr int harmless_signal = SIGWINCH;
+
+struct Interrupted {};
+std::atomic<bool> has_signal = false;
+thread_local bool is_in_episode = false;
+
+// Without SA_RESTART, so that the library's system calls fail with EINTR.
+void handle_signals() {
+  struct sigaction action {};
+  action.sa_handler = [](int signal) {
+    if (signal == interrupt_signal) has_signal = true;
+  };
+  sigaction(interrupt_signal, &action, nullptr);
+  sigaction(harmless_signal, &action, nullptr);
+  set_interrupt_check([] {
+    if (is_in_episode && has_signal.exchange(false)) throw Interrupted();
+  });
+}
 
 class Life {
  public:
@@ -55,17 +79,22 @@ class Life {
   // Goes on until every victim has died, and the survivors have worked together.
   void run_through_kills() {
     int end = scenario_.episodes;
-    for (bool broken = false; episode_ < end || group_.size() > scenario_.survivors();) {
+    for (bool broken = false;; broken = true) {
       try {
-        if (broken) recover();
-        if (std::exchange(broken, false)) end = std::max(end, episode_ + 2);
+        if (broken) {
+          recover();
+          end = std::max(end, episode_ + 2);
+        }
         // UCX may abort the process if a peer dies while it connects.
         if (episode_ == 0) over_ucx() ? connect_all() : group_.barrier();
-        run_next_episode();
+        while (episode_ < end || group_.size() > scenario_.survivors()) run_next_episode();
+        // A peer that is interrupted in its last call will want to shrink.
+        return group_.barrier();
+      } catch (const Interrupted&) {
+        if (round_.failed) return;
       } catch (const Error& error) {
         if (round_.failed) return;
-        if (!follows_from_a_kill(error)) throw;
-        broken = true;
+        if (!follows_from_a_mishap(error)) throw;
       }
     }
   }
@@ -91,23 +120,27 @@ class Life {
 
   void run_next_episode() {
     if (episode_ > round_.furthest_episode) round_.furthest_episode = episode_;
-    run_episode(group_, scenario_, episode_, round_.calls_checked);
+    is_in_episode = true;
+    const std::shared_ptr<void> ends(nullptr, [](void*) { is_in_episode = false; });
+    run_episode(group_, scenario_, episode_, subgroups_, round_.calls_checked);
     ++episode_;
   }
 
   bool was_killed(int rank) const { return round_.killed.at(rank / scenario_.ranks_per_process); }
 
-  // A peer that has seen the death aborts or destroys its groups.
-  bool follows_from_a_kill(const Error& error) const {
+  // A peer that has seen it aborts or destroys its groups.
+  bool follows_from_a_mishap(const Error& error) const {
     const std::vector<int>& members = group_.world_ranks();
-    return std::any_of(members.begin(), members.end(),
-                       [&](int rank) { return was_killed(rank); }) &&
-           (error.code() == ErrorCode::peer_died || error.code() == ErrorCode::peer_left ||
-            error.code() == ErrorCode::aborted);
+    const bool killed =
+        std::any_of(members.begin(), members.end(), [&](int rank) { return was_killed(rank); });
+    if (error.code() == ErrorCode::peer_died) return killed;
+    return (killed || round_.interrupted) &&
+           (error.code() == ErrorCode::peer_left || error.code() == ErrorCode::aborted);
   }
 
   void recover() {
     group_ = group_.shrink();
+    subgroups_.clear();
     const std::vector<int>& members = group_.world_ranks();
     for (int rank = 0; rank < scenario_.ranks(); ++rank) {
       if (!was_killed(rank) && !std::binary_search(members.begin(), members.end(), rank)) {
@@ -120,6 +153,7 @@ class Life {
   }
 
   Communicator group_;
+  std::vector<Communicator> subgroups_;  // Of an episode that failed.
   Round& round_;
   const Scenario& scenario_;
   int episode_ = 0;
@@ -139,6 +173,7 @@ void set_variables(const Scenario& scenario, int process) {
 void run_process(const Job::Self& self, Round& round) {
   const Scenario& scenario = *round.scenario;
   set_variables(scenario, self.rank);
+  handle_signals();
   const auto live = [&](Communicator world) {
     Life life(std::move(world), round);
     try {
@@ -170,6 +205,9 @@ void supervise(Job job, Round& round) {
         return true;
       }
       sleep_for(1ms);
+      for (const pid_t pid : pids) {
+        if (round.scenario->signals && !has_ended(pid)) kill(pid, harmless_signal);
+      }
       if (std::exchange(seen, round.calls_checked) != seen) moved = Clock::now();
     }
     return false;
@@ -182,6 +220,11 @@ void supervise(Job job, Round& round) {
       job.kill(mishap.process);
     } else {
       job.stop(mishap.process);
+      const pid_t next = pids[(mishap.process + 1) % pids.size()];
+      if (mishap.interrupts && !has_ended(next)) {
+        round.interrupted = true;
+        kill(next, interrupt_signal);
+      }
       sleep_for(mishap.stop);
       job.resume(mishap.process);
     }

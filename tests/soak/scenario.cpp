@@ -44,6 +44,11 @@ void draw_mishaps(Scenario& scenario, Dice dice) {
     scenario.mishaps.push_back(
         {any_episode(), any_delay(), dice.below(scenario.processes), 1ms * (1 + dice.below(150))});
   }
+  if (!scenario.long_lived() && scenario.processes > 1 && dice.one_in(3)) {
+    scenario.mishaps.push_back(
+        {any_episode(), any_delay(), dice.below(scenario.processes), 100ms, true});
+  }
+  scenario.signals = dice.one_in(4);
   std::stable_sort(scenario.mishaps.begin(), scenario.mishaps.end(),
                    [](const Mishap& a, const Mishap& b) { return a.episode < b.episode; });
 }
@@ -83,6 +88,11 @@ int Scenario::survivors() const {
   return alive;
 }
 
+bool Scenario::can_fail() const {
+  return std::any_of(mishaps.begin(), mishaps.end(),
+                     [](const Mishap& mishap) { return mishap.kills() || mishap.interrupts; });
+}
+
 std::string Scenario::description() const {
   std::string words = text(processes, " x ", ranks_per_process, " ranks, ", transport);
   if (!hosts.empty()) words += ", hosts ";
@@ -95,7 +105,9 @@ std::string Scenario::description() const {
   if (long_lived()) words += text(", ", laps, " laps");
   for (const Mishap& mishap : mishaps) {
     words += text(mishap.kills() ? ", kill " : ", stop ", mishap.process);
+    if (mishap.interrupts) words += " and interrupt the next";
   }
+  if (signals) words += ", signals";
   return words;
 }
 

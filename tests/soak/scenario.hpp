@@ -40,6 +40,7 @@ struct Mishap {
   std::chrono::microseconds delay;
   int process;
   std::chrono::milliseconds stop;  // For how long the process is stopped. 0 kills it.
+  bool interrupts = false;         // A signal interrupts the next process, which may wait for it.
   bool kills() const { return stop.count() == 0; }
 };
 
@@ -48,6 +49,8 @@ struct Scenario {
 
   int ranks() const { return processes * ranks_per_process; }
   int survivors() const;
+  // Whether its ranks may have to shrink.
+  bool can_fail() const;
   bool long_lived() const { return laps > 1; }
   std::string description() const;
 
@@ -65,6 +68,7 @@ struct Scenario {
   int laps = 1;
   int episodes;
   std::vector<Mishap> mishaps;
+  bool signals;  // Whether its processes get a harmless signal every millisecond.
 };
 
 // A name for `SHOAL_ALGORITHM`, or as often none.

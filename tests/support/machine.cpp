@@ -99,9 +99,11 @@ void Folder::set(const std::string& key, const std::string& value) {
 }
 
 std::string Folder::get(const std::string& key) {
-  await([&] { return fs::exists(path(file_for(key))); });
+  await([&] { return has(key); });
   return read_file(path(file_for(key)));
 }
+
+bool Folder::has(const std::string& key) const { return fs::exists(path(file_for(key))); }
 
 std::string read_file(const std::string& path) {
   std::ostringstream text;

@@ -58,6 +58,7 @@ class Folder : public Store {
   std::string path(const std::string& name) const { return path_ + "/" + name; }
   void set(const std::string& key, const std::string& value) override;
   std::string get(const std::string& key) override;
+  bool has(const std::string& key) const;
 
  private:
   std::string path_;

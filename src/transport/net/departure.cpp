@@ -22,6 +22,7 @@ Departure::Departure(Switchboard& switchboard, std::span<const int> peers, Secon
     if (line != nullptr) line->send({.kind = Frame::Kind::farewell});
     if (line == nullptr || line->has_backlog()) untold_.push_back(peer);
   }
+  switchboard.mark_final_output();
 }
 
 bool Departure::advance_farewells(Clock::time_point now) {

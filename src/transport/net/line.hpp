@@ -5,10 +5,9 @@
 // writes to a connection on which the peer may have something under way:
 //
 // - A *simplex* line carries frames only from the rank that dialled it.
-// - A *half-duplex* line carries one message at a time, whose arrival gives the receiver the turn
-// to
-//   write. Ranks that trade small messages add these, because an answer on the same connection
-//   carries TCP's acknowledgement, which would otherwise cost a packet of its own.
+// - A *half-duplex* line carries one message at a time, whose arrival gives the receiver the
+//   turn to write. Ranks that trade small messages add these, because an answer on the same
+//   connection carries TCP's acknowledgement, which would otherwise cost a packet of its own.
 #pragma once
 
 #include <memory>
@@ -35,6 +34,7 @@ struct Line : Connection {
   int failed_handshakes = 0;
   int turned_away = 0;         // By a peer that had no free descriptor.
   std::uint64_t promised = 0;  // Calls that have completed sent this much.
+  std::uint64_t final_output = 0;  // So much had been queued when this rank began to leave.
   std::optional<Handshake> handshake;
   // Whatever is on its way in.
   Teardown teardown;

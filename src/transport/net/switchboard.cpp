@@ -310,6 +310,10 @@ bool Switchboard::pump_all() {
   return moved;
 }
 
+void Switchboard::mark_final_output() {
+  for (Line& line : lines_) line.final_output = line.queued();
+}
+
 Switchboard::Undelivered Switchboard::undelivered() {
   Undelivered bytes;
   for (const Line& line : lines_) {
@@ -317,7 +321,7 @@ Switchboard::Undelivered Switchboard::undelivered() {
     const std::uint64_t unacknowledged = line.is_started() ? line.wire()->unacknowledged() : 0;
     const std::uint64_t delivered = line.flushed() - std::min(line.flushed(), unacknowledged);
     bytes.promised += line.promised - std::min(line.promised, delivered);
-    bytes.all += line.queued() - delivered;
+    bytes.all += std::max({line.final_output, line.promised, delivered}) - delivered;
   }
   return bytes;
 }

@@ -46,7 +46,7 @@ class Switchboard final : private Connection::Listener {
   // Bytes that have yet to reach their hosts.
   struct Undelivered {
     std::uint64_t promised = 0;  // Of calls that have completed.
-    std::uint64_t all = 0;
+    std::uint64_t all = 0;       // Those, and whatever was queued at `mark_final_output`.
   };
 
   Switchboard(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
@@ -72,6 +72,8 @@ class Switchboard final : private Connection::Listener {
   // Both move what they can, and say whether anything moved.
   bool pump(Line& line);
   bool pump_all();
+  // Later output only answers the peers' probes, which would go on for as long as we waited.
+  void mark_final_output();
   Undelivered undelivered();
 
   // These are in liveness.cpp.
