@@ -236,7 +236,7 @@ def test_destroying_a_group_finishes_collectives_and_drops_receives():
     dist.destroy_process_group()
     assert data.unique().tolist() == [3] and held.is_completed()
     if rank == 0:
-        with fails("aborted|left"):
+        with fails("cancelled"):
             receive.wait()
 
 

@@ -10,6 +10,7 @@ from random import Random
 
 import pytest
 import shoal
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -189,11 +190,11 @@ def test_files_of_version_1_open():
 
 @on_ranks(3)
 def test_safetensors_saves_whole_tensors(tmp_path):
-    files = pytest.importorskip("safetensors.torch")
     state, path = scattered(5, line(), samples()), tmp_path / str(dist.get_rank())
     for added in (0, 1):
-        files.save_file(state, path)
-        assert_close(files.load_file(path), {name: x + added for name, x in samples().items()})
+        safetensors.torch.save_file(state, path)
+        found = safetensors.torch.load_file(path)
+        assert_close(found, {name: x + added for name, x in samples().items()})
         for each in state.values():
             each.data.add_(1)
 

@@ -32,7 +32,9 @@ def backward(has_hook):
     model = DistributedDataParallel(torch.nn.Linear(8, 8))
     if has_hook:
         model.register_comm_hook(powerSGD_hook.PowerSGDState(None), powerSGD_hook.powerSGD_hook)
-    return model(torch.ones(8)).sum().backward
+    loss = model(torch.ones(8)).sum()
+    # The model's hooks go when it does.
+    return lambda model=model: loss.backward()
 
 
 def behind_a_callback():

@@ -50,9 +50,29 @@ class _AfterExitHandlers:
 def _adapter() -> ModuleType:
     module = build.load()
     _futures.install(module)
+    _correct_shrunk_groups(module.ProcessGroupShoal)
     atexit.register(_AfterExitHandlers(module.prepare_for_exit))
     atexit.register(_finish_gpu_calls)
     return module
+
+
+def _correct_shrunk_groups(backend_class: type) -> None:
+    """PyTorch takes any shrunk group for Gloo's or NCCL's, and DDP then crashes in a cast."""
+    c10d = vars(dist.distributed_c10d)
+    if not (create := c10d.get("_create_shrunk_process_group")):
+        return
+
+    @functools.wraps(create)
+    def create_group(backend: Any, *arguments: Any, **named: Any) -> Any:
+        group = create(backend, *arguments, **named)
+        if isinstance(backend, backend_class):
+            custom = dist.ProcessGroup.BackendType.CUSTOM
+            for device in dist.Backend.backend_capability["shoal"]:
+                group._register_backend(torch.device(device), custom, backend)
+            group._set_default_backend(custom)
+        return group
+
+    c10d["_create_shrunk_process_group"] = create_group
 
 
 def _finish_gpu_calls() -> None:

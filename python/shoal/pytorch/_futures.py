@@ -4,7 +4,6 @@ The adapter must know when a callback is attached, since that is where the callb
 in the order of calls, and it makes waits end on Ctrl-C. Other futures behave as before.
 """
 
-import _thread
 import functools
 import threading
 from collections.abc import Callable
@@ -13,6 +12,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# PyTorch keeps what a callback raises in a future, as a RuntimeError. Ctrl-C must not end there.
+_interrupts: list[KeyboardInterrupt] = []
+
+
+def _raise_interrupt() -> None:
+    if _interrupts and threading.current_thread() is threading.main_thread():
+        raise _interrupts.pop()
 
 
 def install(adapter: ModuleType) -> None:
@@ -41,13 +48,14 @@ def _attaching(adapter: ModuleType, method: Callable[..., Any]) -> Callable[...,
             adapter.wait(future)
             try:
                 return callback(future)
-            except KeyboardInterrupt:
-                # PyTorch keeps what a callback raises in a future, as a RuntimeError.
+            except KeyboardInterrupt as interrupt:
                 if threading.current_thread() is threading.main_thread():
-                    _thread.interrupt_main()
+                    _interrupts[:] = [interrupt]
                 raise
 
-        return adapter.attach(method, future, call, _code_of(callback))
+        derived = adapter.attach(method, future, call, _code_of(callback))
+        _raise_interrupt()
+        return derived
 
     return attach
 
@@ -57,6 +65,7 @@ def _waiting(adapter: ModuleType, method: Callable[..., Any]) -> Callable[..., A
     def wait(future: Any) -> Any:
         if not future.done():
             adapter.wait(future)
+        _raise_interrupt()
         return method(future)
 
     return wait

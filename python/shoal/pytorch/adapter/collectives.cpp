@@ -144,8 +144,7 @@ WorkPointer Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options
     const Reduction reduction(request.name, options.reduceOp, tensor.scalar_type(), chip_);
     Buffers& buffers = request.buffers();
     const Output out = rank_ == root ? buffers.update(tensor) : Output();
-    if (rank_ == root && (reduction.op == Reduce::avg || reduction.factor))
-      request.overwrites(tensor);
+    if (reduction.op == Reduce::avg || reduction.factor) request.overwrites(tensor);
     const Input in = rank_ == root ? Input(out) : buffers.read(tensor);
     request.reduce(buffers.scaled(in, tensor.scalar_type(), reduction.factor), out, root,
                    reduction.op);
