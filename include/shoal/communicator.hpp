@@ -66,8 +66,8 @@ class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
 /// communicator for good: its later calls throw the same error, and its peers' calls fail too.
 ///
 /// Destroying the last copy never waits for a peer's call. What the rank has sent still arrives:
-/// the last communicator of a job waits, up to 10 s, for that to reach other hosts. Unless a
-/// `Handle` or a stream still holds the communicator, unmatched sends and receives are cancelled,
+/// the last communicator of a job waits, up to the timeout, for that to reach other hosts. Unless
+/// a `Handle` or a stream still holds the communicator, unmatched sends and receives are cancelled,
 /// and other unfinished calls are aborted.
 class SHOAL_API Communicator : public Calls<Communicator> {
  public:

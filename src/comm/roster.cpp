@@ -122,9 +122,9 @@ void Roster::place(Context& context) {
   Key key{};
   static_assert(sizeof key <= sizeof(Mac));
   std::memcpy(&key, mac_of(bytes_in(job_key_), {"connections"}).data(), sizeof key);
-  placement.exchange =
-      std::make_unique<Exchange>(std::move(carrier_), rank_, key, std::move(addresses),
-                                 std::move(remote), context.station.segment().record(rank_), settings_);
+  placement.exchange = std::make_unique<Exchange>(
+      std::move(carrier_), rank_, key, std::move(addresses), std::move(remote),
+      context.station.segment().record(rank_), settings_);
   context.place(std::move(placement));
 }
 

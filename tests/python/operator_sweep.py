@@ -125,7 +125,9 @@ def sweep(ops, seed, samples=2):
         random = Random(f"{seed} {op.full_name}")
         types = op.supported_dtypes("cpu")
         others = [x for x in (torch.int64, torch.complex128, torch.bool) if x in types]
-        choices = [torch.float64] * (torch.float64 in types) + random.sample(others, len(others[:1]))
+        choices = [torch.float64] * (torch.float64 in types) + random.sample(
+            others, len(others[:1])
+        )
         for dtype in choices:
             given = list(op.sample_inputs("cpu", dtype))
             for sample in random.sample(given, min(samples, len(given))):
@@ -137,7 +139,11 @@ def sweep(ops, seed, samples=2):
                 for name, check, call in forms_of(op):
                     try:
                         outcome = compare(check, call, arguments, random.random(), partial)
-                        outcomes[outcome if " " not in outcome[:7] or outcome == "torch raises" else f"{op.full_name} {name} {outcome}"] += 1
+                        outcomes[
+                            outcome
+                            if " " not in outcome[:7] or outcome == "torch raises"
+                            else f"{op.full_name} {name} {outcome}"
+                        ] += 1
                     except WrongError as error:
                         options = f"{sample.args!r:.60} {sample.kwargs!r:.60}"
                         wrong.append(f"{op.full_name} {name} {dtype} {options} of {error}")

@@ -39,7 +39,8 @@ def samples():
 def scattered(seed, mesh, tensors):
     random = Random(seed)
     return {
-        name: scatter(random, x, random_layout(random, mesh, x.shape)) for name, x in tensors.items()
+        name: scatter(random, x, random_layout(random, mesh, x.shape))
+        for name, x in tensors.items()
     }
 
 
@@ -76,7 +77,10 @@ def test_a_checkpoint_loads_on_any_mesh(tmp_path, backend):
 def test_an_async_checkpoint_has_the_values_of_its_start(tmp_path, way):
     state, expected = scattered(3, line(), samples()), samples()
     halves = torch.tensor([[4e4], [4e4], [-4e4], [-3e4]]).half()
-    state["half"], expected["half"] = distribute(halves, line().layout("a", None)).sum(0), halves.sum(0)
+    state["half"], expected["half"] = (
+        distribute(halves, line().layout("a", None)).sum(0),
+        halves.sum(0),
+    )
     options = {"process_group": dist.new_group(), "checkpoint_id": tmp_path}
     if way == "writer":
         options["storage_writer"] = dcp.FileSystemWriter(tmp_path)
@@ -86,7 +90,9 @@ def test_an_async_checkpoint_has_the_values_of_its_start(tmp_path, way):
     for each in state.values():
         each.add_(1).full()
     saving.result()
-    dcp.load(found := tree_map_only(torch.Tensor, torch.zeros_like, expected), checkpoint_id=tmp_path)
+    dcp.load(
+        found := tree_map_only(torch.Tensor, torch.zeros_like, expected), checkpoint_id=tmp_path
+    )
     assert_close(found, expected, atol=0, rtol=0)
 
 

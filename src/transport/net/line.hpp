@@ -32,8 +32,8 @@ struct Line : Connection {
   bool is_served = true;  // By the switchboard, when its wire has news.
   bool heard = false;     // A frame has come, so the peer has read all of the handshake.
   int failed_handshakes = 0;
-  int turned_away = 0;         // By a peer that had no free descriptor.
-  std::uint64_t promised = 0;  // Calls that have completed sent this much.
+  int turned_away = 0;             // By a peer that had no free descriptor.
+  std::uint64_t promised = 0;      // Calls that have completed sent this much.
   std::uint64_t final_output = 0;  // So much had been queued when this rank began to leave.
   std::optional<Handshake> handshake;
   // Whatever is on its way in.
