@@ -144,3 +144,11 @@ def test_a_custom_operators_writes_arrive(mode):
     shoal.register_rule("add_into", "r c, 1 c -> r c")
     with pytest.raises(LayoutError, match="replicas would then differ"):
         add_into(x, distribute(whole[:1], line().layout(None, None)))
+
+
+@on_ranks(2)
+def test_calls_that_change_nothing_alias_as_in_torch():
+    x = distribute(torch.zeros(4, 2), line().layout("a", None))
+    x.t().to(memory_format=torch.contiguous_format).add_(1)
+    x[:].add_(2).requires_grad_()
+    assert torch.equal(x.full(), torch.full((4, 2), 3.0)) and not x.requires_grad

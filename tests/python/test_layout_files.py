@@ -1,6 +1,7 @@
 """A DistTensor in checkpoints, pickles and safetensors: all of it is saved, or the save fails."""
 
 import copy
+import gc
 import io
 import pickle
 import sys
@@ -9,14 +10,15 @@ from pathlib import Path
 from random import Random
 
 import pytest
-import shoal
 import safetensors.torch
+import shoal
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from layouts import line, mesh_of, numbers, quarters, random_layout, scatter
 from ranks import command, on_ranks, run_job
 from shoal import DistTensor, LayoutError, distribute
+from shoal._tensor import storing
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
@@ -214,3 +216,44 @@ def test_torch_sees_its_own_layout():
         assert_close(x, same)
         with pytest.raises(AssertionError, match="Mismatched elements: 4 / 12"):
             assert_close(x, same + torch.tensor([[0], [0], [1]]))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("way", ["no_dist", "own group", "no collectives"])
+def test_a_checkpoint_that_each_rank_plans_alone_is_whole(tmp_path, way):
+    options = {
+        "no_dist": {"no_dist": True},
+        "own group": {"process_group": dist.new_subgroups(1)[0]},
+        "no collectives": {"use_collectives": False},
+    }[way]
+    whole, folder = numbers(4, 3), tmp_path / str(dist.get_rank())
+    dcp.save({"x": distribute(whole, line().layout("a", None))}, checkpoint_id=folder, **options)
+    dcp.load(
+        found := {"x": torch.zeros(4, 3)}, checkpoint_id=folder, no_dist=way != "no collectives"
+    )
+    assert torch.equal(found["x"], whole)
+
+
+@on_ranks(2)
+def test_two_async_checkpoints_may_overlap(tmp_path):
+    x = distribute(whole := numbers(4, 3), line().layout("a", None))
+    groups = [dist.new_group(), dist.new_group()]
+    saves = [
+        dcp.async_save(
+            {"x": x * i, "sum": x.sum(0) * i}, checkpoint_id=tmp_path / str(i), process_group=group
+        )
+        for i, group in enumerate(groups, 1)
+    ]
+    for i, save in enumerate(saves, 1):
+        save.result()
+        dcp.load(found := {"x": 0 * whole, "sum": 0 * whole[0]}, checkpoint_id=tmp_path / str(i))
+        assert_close(found, {"x": whole * i, "sum": whole.sum(0) * i})
+
+
+@on_ranks(2)
+def test_a_writers_gathered_copies_go_when_it_returns(tmp_path):
+    x = distribute(numbers(4, 3), line().layout("a", None))
+    safetensors.torch.save_file({"x": x}, tmp_path / str(dist.get_rank()))
+    dcp.save({"x": x}, checkpoint_id=tmp_path / f"alone {dist.get_rank()}", no_dist=True)
+    gc.collect()
+    assert not storing._kept

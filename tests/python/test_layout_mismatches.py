@@ -57,6 +57,36 @@ def test_reads_of_different_tensors_do_not_pair_up(pair):
         tensors[dist.get_rank()].item()
 
 
+def without_gradient(call):
+    with torch.no_grad():
+        return call()
+
+
+ALTERNATIVES = {
+    "indices": lambda x, y, i: x[:, i],
+    "slices": lambda x, y, i: x[:, i : i + 1],
+    "operands": lambda x, y, i: x * (x, y)[i],
+    "targets": lambda x, y, i: functional.cross_entropy(x, torch.full((4,), i), reduction="none"),
+    "modes": lambda x, y, i: (without_gradient if i else lambda call: call())(x.exp),
+}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ALTERNATIVES)
+def test_a_loss_that_one_rank_makes_and_reads_alone_is_not_taken_for_the_next(name):
+    x, y = (distribute(numbers(4, 2) + i, line().layout("a", None)) for i in range(2))
+    with mismatch():
+        ALTERNATIVES[name](x, y, dist.get_rank()).sum().item()
+
+
+@on_ranks(2)
+def test_a_lone_print_changes_no_other_call():
+    x = distribute(torch.arange(4.0), line().layout("a"))
+    if dist.get_rank() == 0:
+        str(x[:1]), str(x * 3)
+    assert (x[1:].sum().item(), (x * 2).sum().item()) == (6, 12)
+
+
 @on_ranks(2)
 def test_merges_of_different_tensors_do_not_pair_up():
     x = distribute(numbers(4), line().layout("a"))

@@ -16,7 +16,7 @@ from shoal._tensor import wire
 from shoal._tensor.calls import overwrite
 from shoal._tensor.gathering import by_rule, gathered
 from shoal._tensor.partials import RankLocalError
-from shoal._tensor.tags import UNKNOWN, derived, function_tag
+from shoal._tensor.tags import UNKNOWN, argument_tag, derived, function_tag
 from shoal._tensor.tensor import DistTensor
 
 Function = Callable[..., Any]
@@ -86,9 +86,13 @@ def _number(func: Function, args: Any, kwargs: Any, results: Any) -> None:
         source = next((x for x in tree_leaves((args, kwargs)) if type(x) is DistTensor), None)
     # With no other argument, a repeated call gives the same values. Clones are made to be changed.
     counted = func is not Tensor.to if len(args) > 1 or kwargs else func in _CLONES
-    for index, result in enumerate(results):
-        if source is not None and type(result) is DistTensor and result._lineage is UNKNOWN:
-            result._lineage = derived(source, function_tag(func) + index, counted)
+    fresh = [x for x in results if type(x) is DistTensor and x._lineage is UNKNOWN]
+    if source is None or not fresh:
+        return
+    others = argument_tag((*args, *kwargs.values()) if kwargs else args)
+    tag = hash((function_tag(func), others, torch.is_grad_enabled()))
+    for index, result in enumerate(fresh):
+        result._lineage = derived(source, tag + index, counted)
 
 
 def _report(error: Any, func: Function, arguments: Any) -> None:

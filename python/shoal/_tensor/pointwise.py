@@ -28,7 +28,7 @@ from shoal._tensor.dispatch import Function, handles
 from shoal._tensor.gathering import agreed_randomness
 from shoal._tensor.routes import route
 from shoal._tensor.spec import Spec
-from shoal._tensor.tags import derived, function_tag
+from shoal._tensor.tags import OWN, derived, function_tag
 from shoal._tensor.tensor import DistTensor, local_of, stand_in, wrap
 
 # Each also stands for its form in place.
@@ -151,7 +151,7 @@ def _operator(rule: str, name: str) -> Function:
         if type(right) is DistTensor and not (left._spec.partial_axes or right._spec.partial_axes):
             call, parts = plan(rule, (left, right))
             result = wrap(func(*call.bring(parts)), call.output)
-            result._lineage = derived(left, tag, True)
+            result._lineage = derived(left, tag + right._lineage[OWN], True)
             return result
         return func(left, right)
 
@@ -228,7 +228,11 @@ def _cast(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     spec, form = input._spec, kwargs.get("memory_format")
     if form not in (None, torch.preserve_format):
         kwargs.pop("memory_format")
-        return _contiguous(func, _cast(func, input, *args, **kwargs), form)
+        cast = _cast(func, input, *args, **kwargs)
+        # torch may find a tensor to be in that format already though it is not contiguous.
+        if cast is input and spec.meta.to(memory_format=form) is spec.meta:
+            return input
+        return _contiguous(func, cast, form)
     source = stand_in(input) if spec.wide else local_of(input)
     local = func(source, *args, **kwargs)
     if local is source:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shoal._tensor.calls import Call, as_reshaped, as_view, prepare, prepare_arithmetic
 from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.tensor import DistTensor, wrap
+from shoal._tensor.tensor import DistTensor, local_of, wrap
 
 
 def sizes_of(given: Any) -> Any:
@@ -178,6 +178,9 @@ def _basic_index(input: Tensor, index: Any) -> list[Any] | None:
 def _get_item(func: Function, input: DistTensor, index: Any) -> Any:
     if (entries := _basic_index(input, index)) is None:
         return NotImplemented
+    if all(entry == slice(None) for entry in entries):
+        local = local_of(input)
+        return as_view("index", local.view_as(local), input._spec, input, copied=False)
     # Slices are free, and leave less for an integer on a sharded dimension to move.
     for dim, entry in enumerate(each for each in entries if each is not None):
         if isinstance(entry, slice) and entry != slice(None):

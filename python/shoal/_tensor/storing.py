@@ -5,7 +5,10 @@ import itertools
 import math
 import sys
 import threading
+import traceback
+import weakref
 from multiprocessing.reduction import ForkingPickler
+from types import FrameType
 from typing import Any
 
 import torch
@@ -128,11 +131,24 @@ def _from_all_parts(parts: list[Tensor], layout: Layout, shape: Any, is_paramete
 class _Kept:
     """Values that a writer asks for in several steps. They took a collective to make."""
 
-    def __init__(self, values: Tensor, local: Tensor) -> None:
-        self.values, self.watch, self.used = values, Watch(local), False
+    def __init__(self, values: Tensor, spec: Spec, local: Tensor) -> None:
+        self.values, self.spec, self.watch, self.used = values, spec, Watch(local), False
 
-    def __deepcopy__(self, memo: object) -> None:
-        return None
+
+# By the id of their DistTensor. A writer's stack frame owns them, so they go when it returns.
+_kept: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
+
+
+def _keep(tensor: DistTensor, kept: _Kept, owner: FrameType) -> None:
+    # With the tensor, so that its id is not reused.
+    owner.f_locals.setdefault("_shoal_kept", {})[id(tensor)] = tensor, kept
+    _kept[id(tensor)] = kept
+
+
+def _frames_in(modules: str | tuple[str, ...]) -> list[FrameType]:
+    """The frames of this thread that run in these modules, the outermost last."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [each for each in frames if each.f_globals.get("__name__", "").startswith(modules)]
 
 
 def _chunks(spec: Spec) -> list[Any]:
@@ -146,19 +162,38 @@ def _chunks(spec: Spec) -> list[Any]:
     ]
 
 
+def _planning_group(frames: list[FrameType]) -> Any:
+    """The group whose plans a checkpoint joins, or None if this rank plans alone. PyTorch does not
+    tell a tensor that, and does not check that a lone rank's chunks cover the whole."""
+    for variables in (
+        each.f_locals for each in frames if each.f_code.co_name == "_save_state_dict"
+    ):
+        if getattr(variables.get("distW"), "use_dist", False):
+            joins = variables.get("use_collectives", True)
+            return (variables["distW"].group or dist.group.WORLD) if joins else None
+    return None
+
+
 def _write_items(tensor: DistTensor, name: str, _: object) -> list[Any]:
     """Replicas offer the same chunks, and the planner has one of them write each."""
     from torch.distributed.checkpoint import metadata, planner
 
-    spec, local = tensor._spec, local_of(tensor).detach()
+    source, local = tensor._spec, local_of(tensor).detach()
+    frames = _frames_in("torch.distributed.checkpoint.") or [sys._getframe(1)]
+    group = _planning_group(frames)
+    is_joint = group is not None and {*source.mesh.ranks} <= {*dist.get_process_group_ranks(group)}
+    spec = source.settled.with_width(False) if is_joint else source.whole
     # `async_save` plans in a thread of its own, while the program goes on with its collectives.
     in_background = threading.current_thread() is not threading.main_thread()
-    with wire.separate_groups("checkpoint") if in_background else contextlib.nullcontext():
-        # A planner that hears from one rank alone does not check that the chunks cover the whole.
-        if not spec.replicated:
-            wire.check_in(spec, local.device, tag_of("checkpoint"), always=True)
-        values = route(spec, spec.settled.with_width(False)).run(local)
-    tensor._to_save = None if values is local else _Kept(values, local)
+    purpose = f"checkpoint {group.group_name if is_joint else ''}"
+    with wire.separate_groups(purpose) if in_background else contextlib.nullcontext():
+        if not (is_joint or source.replicated):
+            wire.check_in(source, local.device, tag_of("checkpoint", name))
+        values = route(source, spec).run(local, tag_of(name))
+    if values is local:
+        _kept.pop(id(tensor), None)
+    else:
+        _keep(tensor, _Kept(values, spec, local), frames[-1])
     properties = metadata.TensorProperties.create_from_tensor(values)
     return [
         planner.WriteItem(
@@ -174,7 +209,7 @@ def _chunks_to_load(tensor: DistTensor) -> list[Any]:
     if tensor._origin:
         raise LayoutError("a checkpoint cannot be loaded into a copy that stands for a view")
     local, spec = writable(tensor, tensor._spec)
-    written(tensor)._to_save = None
+    _kept.pop(id(written(tensor)), None)
     if _holds_the_values(spec):
         return _chunks(spec)
     local.detach().fill_(identity(spec.partial_op, local.dtype))
@@ -182,13 +217,14 @@ def _chunks_to_load(tensor: DistTensor) -> list[Any]:
 
 
 def _chunk_at(tensor: DistTensor, index: Any) -> Tensor:
-    local = tensor._to_save.values if tensor._to_save else tensor._local.detach()
+    kept = _kept.get(id(tensor))
+    local, spec = (kept.values, kept.spec) if kept else (tensor._local.detach(), tensor._spec)
     if not math.prod(tensor.shape):
         return local.view(tensor.shape)
-    return local[_boxes(tensor._spec)[index.offset]]
+    return local[_boxes(spec)[index.offset]]
 
 
-DistTensor.__reduce_ex__ = _pickle
+DistTensor.__reduce_ex__ = _pickle  # type: ignore[method-assign, assignment]
 DistTensor.__create_write_items__ = _write_items
 DistTensor.__create_chunk_list__ = _chunks_to_load
 DistTensor.__get_tensor_shard__ = _chunk_at
@@ -224,10 +260,11 @@ def _memory(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any) -> An
             "`.local` for this rank's part, or `.full()`"
         )
     # All ranks ask for the storage, but perhaps only the one that writes asks for the address.
-    kept = tensor._to_export
+    kept = _kept.get(id(tensor))
     if not kept or kept.used or kept.watch.changed():
         with torch.no_grad():
             whole = read(tensor).detach().clone(memory_format=torch.contiguous_format)
-        kept = tensor._to_export = _Kept(whole, local)
+        kept = _Kept(whole, spec.whole, local)
+        _keep(tensor, kept, _frames_in((*_EXPORTERS, "transformers.modeling_utils"))[-1])
     kept.used = func is Tensor.data_ptr
     return func(kept.values, *args, **kwargs)

@@ -1,18 +1,22 @@
 """Numbers that name a tensor or a call alike on all ranks, with no communication.
 
 Each collective carries one, so ranks that mean different tensors get a mismatch error and not each
-other's data. A tensor's number comes from the calls that made it, so a call that one rank makes
-alone, as for a debugging print, does not renumber other tensors.
+other's data. A tensor's number comes from the call that made it, so a call that one rank makes
+alone, as for a debugging print, renumbers only later results of that very call.
 """
 
 import functools
 import zlib
 from typing import Any
 
-# A tensor's number under the key OWN, and under a function's tag how often that has used it.
+import torch
+
+# A tensor's number under the key OWN, and under a call's tag how often that has used it.
 Lineage = dict[int, int]
 OWN = -1
 UNKNOWN: Lineage = {OWN: 0}
+_MAX_COUNTS = 4093
+_SAMPLES = 32
 
 
 def tag_of(*parts: object) -> int:
@@ -26,6 +30,25 @@ def function_tag(func: Any) -> int:
     return tag_of(func.__self__.__name__ if name == "__get__" else name)
 
 
+def argument_tag(value: Any) -> int:
+    """Leaves out fractions and plain floats' values, which ranks may round differently."""
+    if isinstance(value, torch.Tensor):
+        if lineage := getattr(value, "_lineage", None):
+            return int(lineage[OWN])
+        exact = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+        if not exact or value.is_floating_point() or value.is_complex():
+            return hash(value.shape)
+        return hash((value.shape, *value.flatten()[:: value.numel() // _SAMPLES + 1].tolist()))
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        # Python gives -1 the hash of -2.
+        return hash(2 * value)
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, tuple | list):
+        return hash(tuple(map(argument_tag, value)))
+    return 0
+
+
 def derived(source: Any, tag: int, counted: bool) -> Lineage:
     """Of the result of a call on a DistTensor. `counted` tells repeated calls apart."""
     lineage = source._lineage
@@ -33,5 +56,6 @@ def derived(source: Any, tag: int, counted: bool) -> Lineage:
         return {OWN: hash((lineage[OWN], tag))}
     if lineage is UNKNOWN:
         lineage = source._lineage = dict(UNKNOWN)
-    count = lineage[tag] = lineage.get(tag, 0) + 1
+    key = tag % _MAX_COUNTS
+    count = lineage[key] = lineage.get(key, 0) + 1
     return {OWN: hash((lineage[OWN], tag, count))}

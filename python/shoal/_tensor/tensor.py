@@ -27,10 +27,7 @@ class DistTensor(Tensor):  # type: ignore[misc]
     _spec: Spec
     _origin: Origin | None = None
     _lineage: Lineage = UNKNOWN
-    _to_save: Any = None
-    _to_export: Any = None
     __torch_function__: Any
-    __reduce_ex__: Any
 
     def __new__(cls, local: Tensor, layout: Layout, shape: Sequence[int]) -> "DistTensor":
         rank = wire.own_rank(checked(layout).mesh)

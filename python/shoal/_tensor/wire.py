@@ -177,9 +177,9 @@ def connect(spec: Spec, device: torch.device) -> None:
         job.connected.add(key)
 
 
-def check_in(spec: Spec, device: torch.device, tag: int, always: bool = False) -> None:
+def check_in(spec: Spec, device: torch.device, tag: int) -> None:
     """Raises unless all ranks of the mesh make this call, with this tag. A tagged collective of all
-    ranks checks that itself, so where one follows, this sends nothing unless `always` is set."""
+    ranks checks that itself, and the caller must make one next."""
     if len(spec.mesh.ranks) == 1 or device.type == "meta":
         return
     if not _job().set_tag:
@@ -192,7 +192,7 @@ def check_in(spec: Spec, device: torch.device, tag: int, always: bool = False) -
                 f"a mismatch among the ranks {ranks}: they read or save different DistTensors. "
                 "All must make the same calls on the same tensors."
             )
-    elif always or len(spec.mesh.shape) > 1:
+    elif len(spec.mesh.shape) > 1:
         connect(spec, device)
         # A peer may be waiting in any of the groups, and only that one would fail.
         works, pause = [_signal(ranks, device, tag) for ranks in _groups_of(spec)], 0.0
