@@ -79,7 +79,7 @@ class ServerHandshake {
 
  private:
   std::optional<Packet> challenge(const Packet& hello);
-  std::optional<Packet> verify(const Packet& proof);
+  std::optional<Packet> verify(const Packet& packet);
 
   const Credentials& credentials_;
   bool remote_;

@@ -14,10 +14,10 @@ namespace {
 
 // The collectives that `callback` starts in `group` will come before all that are made from now on.
 AsyncTask::Callback in_order(const AsyncTask::Callback& callback,
-                             const std::shared_ptr<detail::Group>& group) {
+                             const std::shared_ptr<detail::Group>& group, const AsyncTask& task) {
   using detail::Reservation;
   const auto place = std::make_shared<std::unique_ptr<Reservation>>();
-  *place = std::make_unique<Reservation>(group);
+  *place = std::make_unique<Reservation>(group, task.requests().front());
   return [callback, place](const std::exception_ptr& error) {
     const std::unique_ptr<Reservation> reservation = std::move(*place);
     const Reservation::Use use(reservation.get());
@@ -128,7 +128,8 @@ void Handle::then(const std::function<void(std::exception_ptr)>& callback) const
   const detail::InLibrary in_library;
   if (task_->done()) return detail::run_completion(callback, task_->error());
   // A transfer may stay open for ever, so nothing waits for its callback.
-  const auto ordered = task_->is_collective() ? in_order(callback, membership_->group) : callback;
+  const auto ordered =
+      task_->is_collective() ? in_order(callback, membership_->group, *task_) : callback;
   if (self.task_->call_at_end(ordered)) return self.membership_->context.progress.hurry_helper();
   detail::run_completion(ordered, self.task_->error());
 }

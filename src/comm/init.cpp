@@ -68,7 +68,7 @@ Communicator join_by_table(const std::filesystem::path& file, const RankTable& t
   const bool may_span_hosts = table.hosts.size() > 1 && spread != Spread::one_host;
   const bool meets_at_rank_0 = may_span_hosts && !host.empty();
   const bool needs_address = meets_at_rank_0 || (launch && launch->needs_address);
-  const Credentials credentials = credentials_from_environment(
+  Credentials credentials = credentials_from_environment(
       fmt::format("table={:x};{}", contents.value(), launch ? launch->identity : ""),
       needs_address ? canonical_address(host) : "");
   Meeting meeting{.rank = rank, .size = size, .credentials = [&] { return credentials; }};
@@ -88,7 +88,7 @@ Communicator join_by_table(const std::filesystem::path& file, const RankTable& t
 // Nothing listens for other hosts before `listen_at`.
 Communicator join_by_root_info(const Start& start, const RootInfo& info, std::string_view source,
                                int rank, int size, Clock::time_point listen_at = {}) {
-  const Credentials credentials{.token = read_token(info, source)};
+  Credentials credentials{.token = read_token(info, source)};
   std::vector<Descriptor> door = take_door(credentials.token);
   const auto open_door = [&] {
     return Clock::now() < listen_at ? std::vector<Descriptor>()
@@ -171,7 +171,7 @@ Communicator init(const Options& options) {
          "init: the job spans several hosts. Set MASTER_ADDR to rank 0's, on every rank.");
   }
   const int size = launch->size.value_or(1);
-  const detail::Credentials credentials = detail::credentials_from_environment(
+  detail::Credentials credentials = detail::credentials_from_environment(
       launch->identity, launch->needs_address && size > 1 ? detail::canonical_address(host) : "");
   if (credentials.token.empty() && credentials.identity.empty() && size > 1) {
     fail(ErrorCode::invalid_argument,

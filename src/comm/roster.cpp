@@ -76,7 +76,7 @@ int Roster::networks() const {
 Meeting Roster::meeting_of_neighbours() const {
   const std::uint64_t locality = cards_[rank_].locality;
   const auto is_near = [&](const Card& card) { return card.locality == locality; };
-  const Credentials credentials{
+  Credentials credentials{
       .token = std::string(bytes_in(mac_of(bytes_in(job_key_), {"neighbours"}))),
       .identity = fmt::format("{:x}", locality)};
   return {.rank = static_cast<int>(std::count_if(cards_.begin(), cards_.begin() + rank_, is_near)),

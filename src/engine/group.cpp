@@ -38,6 +38,7 @@ void Group::run(const Call& call) {
   const InLibrary in_library;
   check_may_block(in_library.thread());
   token_.take();
+  last_submitter_ = std::this_thread::get_id();
   if (listed_ || !collectives_.empty() || error_ || is_transfer(call.collective))
     return queue(call, shape, Arrival::fresh);
   Patience patience(context_->progress.first_allowance(), mailbox_, token_,
@@ -103,16 +104,32 @@ void Group::start(const std::shared_ptr<AsyncTask>& task) {
   if (task->requests().empty()) return;
   Turn turn(*this);
   turn.submitted = turn.leaves_to_helper = true;
+  last_submitter_ = std::this_thread::get_id();
   AsyncTask::keep_until_ended(task);
   submit(task->requests(), no_waiting, turn.endings);
 }
 
-void Group::hold(Request& request) {
+// `place`, unless `cause` is queued behind that: a placeholder there would keep it from starting.
+Request* Group::place_after(const Request& cause, Request& place) {
+  for (const Request* each = &place; each != nullptr; each = RequestList::before(*each)) {
+    if (each == &cause) return &place;
+  }
+  Request* next = &place;
+  while (next != nullptr && next != &cause) next = RequestList::after(*next);
+  if (next == nullptr) return &place;
+  do {
+    next = RequestList::after(*next);
+  } while (next != nullptr && (next->call == nullptr || next->task == cause.task));
+  return next;
+}
+
+void Group::hold(Request& request, const Request* cause) {
   const InLibrary in_library;
   token_.take();
   if (!error_) {
     request.is_held = true;
-    collectives_.push(request, Reservation::place_in(*this));
+    Request* const place = Reservation::place_in(*this);
+    collectives_.push(request, place && cause ? place_after(*cause, *place) : place);
     if (request.call == nullptr) ++placeholders_;
   }
   token_.release();

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <thread>
 
 #include "engine/context.hpp"
 #include "engine/diagnosis.hpp"
@@ -30,8 +31,9 @@ class Group : public std::enable_shared_from_this<Group> {
   // Never waits for a peer.
   void start(const std::shared_ptr<AsyncTask>& task);
   // Gives a collective that will `start` later its place in the order now, or a placeholder one
-  // until `release`. Those behind it wait. It runs no callback.
-  void hold(Request& request);
+  // until `release`. Those behind it wait. It runs no callback. A placeholder never comes before
+  // its `cause`, the collective whose callback will use it.
+  void hold(Request& request, const Request* cause = nullptr);
   void release(Request& placeholder);
 
   // For `Progress`. True if something moved, or may have: then it is not safe to sleep.
@@ -95,6 +97,7 @@ class Group : public std::enable_shared_from_this<Group> {
              const std::exception_ptr& thrown = {});
   void complete(Task& task, Arrival arrival, const std::exception_ptr& thrown = {});
   void submit(std::span<Request> requests, Allowance allowance, Endings& endings);
+  static Request* place_after(const Request& cause, Request& place);
   void remove_placeholder(Request& placeholder);
   void submit_transfer(Request& request, Endings& endings);
   void advance(Allowance allowance, Endings& endings);
@@ -109,7 +112,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool fail_open_transfers(const Watch::Alarm& alarm, Endings& endings);
   std::vector<Transfers::Pending> awaited_transfers(const Task& task) const;
   void judge(const Watch::Obstacle& obstacle);
-  std::optional<std::string> name_if_behind(const Teardown& notice);
+  std::optional<std::string> name_if_behind(const Teardown& notice, bool in_transfer);
   void cancel_transfers(Endings& endings);
   std::exception_ptr cancellation(const char* reason);
   void warn_of_unseen_mismatch();
@@ -127,6 +130,9 @@ class Group : public std::enable_shared_from_this<Group> {
   std::uint32_t mark_;            // For the next collective.
   bool listed_ = false;           // With `Progress`.
   std::unique_ptr<Transfers> transfers_;
+  // The threads that can be expected to make this group's collectives.
+  const std::thread::id creator_ = std::this_thread::get_id();
+  std::thread::id last_submitter_;
   std::exception_ptr error_;
   bool is_closed_ = false;
   RequestList finalizers_;  // These stand for no call, and end when the group has none left.

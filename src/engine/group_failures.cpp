@@ -18,6 +18,7 @@ void Group::inspect(Clock::time_point now) {
     Turn turn(*this);
     if (!busy()) return;
     try {
+      if (has_transfers()) transfers_->note_stall();
       if (const auto alarm = watch_.inspect(now, transfers_.get())) raise(*alarm, turn.endings);
       // A thread that waits looks for itself. But a future's waiter is outside the library.
       if (const Request* current = current_collective(); current && current->task->is_awaited()) {

@@ -93,9 +93,15 @@ std::vector<Group::Attendance> Group::poll_attendance() {
 }
 
 // The name of this group, if the peer that shows `notice` about it is waiting for this rank.
-std::optional<std::string> Group::name_if_behind(const Teardown& notice) {
+std::optional<std::string> Group::name_if_behind(const Teardown& notice, bool in_transfer) {
   const Turn turn(*this);
   if (is_closed_) return std::nullopt;
+  // A thread that only listens for messages does not keep the others from their collectives.
+  const std::thread::id thread = std::this_thread::get_id();
+  if (notice.kind == Teardown::Kind::finalizing && in_transfer && thread != creator_ &&
+      thread != last_submitter_) {
+    return std::nullopt;
+  }
   const bool is_behind =
       notice.kind == Teardown::Kind::shrinking
           ? !notice.is_exempt(mailbox_.world_rank(mailbox_.rank()))
@@ -112,7 +118,8 @@ void Group::judge(const Watch::Obstacle& obstacle) try {
   std::string cause = "was interrupted, and has made no call since.";
   const std::shared_ptr<Group> other = context_->teardown.find(notice.group);
   if (notice.kind != Teardown::Kind::interrupted) {
-    const auto name = other ? other->name_if_behind(notice) : std::nullopt;
+    const auto name =
+        other ? other->name_if_behind(notice, obstacle.position.peer != nobody) : std::nullopt;
     if (!name) return;
     cause = finalizes ? fmt::format(
                             "is destroying \"{}\", where it waits for a call that not all "

@@ -53,6 +53,7 @@ class LinkedRequests {
   bool empty() const { return first_ == nullptr; }
   std::size_t size() const { return size_; }
   Request* front() const { return first_; }
+  static Request* before(const Request& request) { return (request.*links).previous; }
   static Request* after(const Request& request) { return (request.*links).next; }
 
   // Just before `next`, or else last.

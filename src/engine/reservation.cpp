@@ -4,8 +4,9 @@
 
 namespace shoal::detail {
 
-Reservation::Reservation(std::shared_ptr<Group> group) : group_(std::move(group)) {
-  group_->hold(placeholder_);
+Reservation::Reservation(std::shared_ptr<Group> group, const Request& cause)
+    : group_(std::move(group)) {
+  group_->hold(placeholder_, &cause);
 }
 
 Reservation::~Reservation() { group_->release(placeholder_); }

@@ -14,7 +14,7 @@ class Group;
 // The collectives that are submitted after it wait until it is destroyed.
 class Reservation {
  public:
-  explicit Reservation(std::shared_ptr<Group> group);
+  Reservation(std::shared_ptr<Group> group, const Request& cause);
   Reservation(const Reservation&) = delete;
   Reservation& operator=(const Reservation&) = delete;
   ~Reservation();

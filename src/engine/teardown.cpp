@@ -1,6 +1,14 @@
 #include "engine/teardown.hpp"
 
+#include <chrono>
+
 namespace shoal::detail {
+namespace {
+
+// Interrupts of two ranks that are this close are taken for one signal to the job.
+constexpr std::uint64_t same_interrupt_ms = 5000;
+
+}  // namespace
 
 TeardownState::Notice::Notice(TeardownState& state, const Teardown& notice)
     : state_(state), kind_(notice.kind) {
@@ -26,8 +34,11 @@ std::uint64_t TeardownState::show(const Teardown& notice) {
 
 void TeardownState::note_interrupt() {
   const std::lock_guard lock(mutex_);
+  // The wall clock, which ranks in other hosts can compare with theirs.
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  interrupted_at_ = std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
   // One interrupt may end the waits in several groups.
-  if (!is_interrupted_) show({.count = ++interrupts_, .kind = Teardown::Kind::interrupted});
+  if (!is_interrupted_) show({.count = interrupted_at_, .kind = Teardown::Kind::interrupted});
 }
 
 void TeardownState::withdraw_interrupt() {
@@ -57,7 +68,8 @@ bool TeardownState::has_followed(const Teardown& notice) {
     case Teardown::Kind::shrinking:
       return open_shrinks_ != 0 || (notice.count != 0 && shrunk_groups_.contains(notice.count));
     // Ranks that were all interrupted may go on together, as to save a checkpoint.
-    case Teardown::Kind::interrupted: return open_shrinks_ != 0 || interrupts_ >= notice.count;
+    case Teardown::Kind::interrupted:
+      return open_shrinks_ != 0 || interrupted_at_ + same_interrupt_ms >= notice.count;
     default: return false;
   }
 }

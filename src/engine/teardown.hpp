@@ -58,7 +58,7 @@ class TeardownState {
   std::atomic<bool> is_interrupted_{false};
   std::mutex mutex_;
   std::uint64_t notices_ = 0;  // Only the latest is shown.
-  std::uint64_t interrupts_ = 0;
+  std::uint64_t interrupted_at_ = 0;
   int open_shrinks_ = 0;
   std::set<std::uint64_t> shrunk_groups_;  // Those that it has made or tried to make.
   std::unordered_map<std::uint64_t, std::weak_ptr<Group>> groups_;

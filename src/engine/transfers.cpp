@@ -17,7 +17,7 @@ bool Transfers::advance(Endings& endings) {
   const Mailbox& mailbox = channels_.mailbox();
   const std::uint64_t before = steps_with(any_source);
   // Ranks that all send many messages before they receive would otherwise wait for ever.
-  bool empties_channels = false;
+  bool empties_channels = is_stalled_;
   for (int rank = 0; rank < mailbox.size(); ++rank) {
     if (!channels_.open_with(rank).empty() || sender_.owes(rank)) {
       empties_channels |= !sender_.advance(rank, endings);
@@ -28,6 +28,7 @@ bool Transfers::advance(Endings& endings) {
     receiver_.advance(rank, empties_channels, endings);
     if (++rank == mailbox.size()) rank = 0;
   }
+  if (endings.any()) is_stalled_ = false;
   return steps_with(any_source) != before;
 }
 

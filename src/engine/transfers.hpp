@@ -21,6 +21,9 @@ class Transfers {
   void add(Request& request, Endings& endings);
   // Whether anything moved.
   bool advance(Endings& endings);
+  // Until a request ends, `advance` takes in every peer's messages, wanted or not. The peer that
+  // this rank waits for may be held up by one that cannot send to this rank.
+  void note_stall() { is_stalled_ = true; }
   // Ends every request. Nothing may be added or advanced afterwards.
   void fail(Endings& endings, const std::exception_ptr& error);
 
@@ -53,6 +56,7 @@ class Transfers {
   Sender sender_;
   Receiver receiver_;
   std::vector<Stall> stalls_;
+  bool is_stalled_ = false;
 };
 
 }  // namespace shoal::detail

@@ -141,6 +141,18 @@ TEST(Async, CallsFromCallbacksAndStreamsKeepTheOrderOfTheProgram) {
   });
 }
 
+TEST_F(Handles, ACallbackMayAttachAnotherToALaterCollective) {
+  std::atomic<bool> both_ended = false;
+  Handle second;
+  ranks[0].async().barrier().then([&](const std::exception_ptr& /*error*/) {
+    second.then([&](const std::exception_ptr& error) { both_ended = !error; });
+  });
+  second = ranks[0].async().barrier();
+  for (int call = 0; call < 2; ++call) ranks[1].barrier();
+  ranks[0].finalize();
+  EXPECT_TRUE(both_ended);
+}
+
 TEST_F(Handles, ALongQueueOfCallbacksDoesNotOverflowTheStack) {
   const Communicator alone = ranks[0].subgroup({0});
   const Event gate = Event::pending();

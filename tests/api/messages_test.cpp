@@ -312,5 +312,28 @@ TEST(Message, ExactlyThoseThatWereNotCancelledArriveInOrder) {
   });
 }
 
+TEST_F(Messages, SmallOnesAreTakenInWhileARankWaitsForAnotherPeerOrInALargeSend) {
+  constexpr int count = 400;
+  on_threads(3, [&](auto& world) {
+    const auto exchange_small = [&](const std::function<void()>& first_on_rank_1) {
+      std::array value{0};
+      if (world.rank() == 1) first_on_rank_1();
+      for (int index = 0; index < count && world.rank() < 2; ++index) {
+        if (world.rank() == 0) world.send(std::array{index}, 1);
+        if (world.rank() == 0) continue;
+        world.recv(value, 0);
+        ASSERT_EQ(value[0], index);
+      }
+    };
+    std::vector<int> large(1 << 18, world.rank());
+    exchange_small([&] { world.send(large, 0, 1); });
+    if (world.rank() == 0) world.recv(large, 1, 1);
+    exchange_small([&] { world.recv(large, 2, 1); });
+    if (world.rank() == 2) world.recv(large, 0, 1);
+    if (world.rank() != 1) world.send(large, (world.rank() + 2) % 3, 1);
+    EXPECT_EQ(large, std::vector<int>(1 << 18, 1));
+  });
+}
+
 }  // namespace
 }  // namespace shoal::test

@@ -50,7 +50,7 @@ class Rig {
   // These last until `free`, or as long as the rig.
   std::byte* allocate(std::size_t bytes, Allocator allocator = Allocator::shoal);
   Output floats(std::size_t count, float value, Allocator allocator = Allocator::shoal);
-  void free(void* memory);
+  void free(void* buffer);
   // Waits for all streams.
   void drain() const;
   // Both wait for the stream.

@@ -213,5 +213,13 @@ TEST(Interrupt, ReachesOtherGroupsUntilTheRankCallsAgain) {
   });
 }
 
+TEST(Interrupt, IsSeenByARankThatWasInterruptedLongBefore) {
+  const std::vector<Communicator> ranks = init_all(2);
+  ranks[0].subgroup({0}).interrupt();
+  sleep_for(5100ms);
+  ranks[1].subgroup({1}).interrupt();
+  EXPECT_TRUE(throws([&] { ranks[0].barrier(); }, ErrorCode::aborted, {"rank 1 was interrupted"}));
+}
+
 }  // namespace
 }  // namespace shoal::test

@@ -1,5 +1,6 @@
 """Calls match as if each future had been complete when its callback was attached."""
 
+import functools
 import itertools
 import random
 import threading
@@ -242,7 +243,8 @@ def test_a_callbacks_call_is_refused_once_it_has_been_overtaken():
     meet("made")
     if dist.get_rank() == 0:
         group.set_timeout(BRIEF)
-        late = start(1).then(lambda _: check_sum(2, group))
+        unnamed = [check_sum]
+        late = start(1).then(lambda _: unnamed[0](2, group))
         dist.broadcast(torch.ones(1), 0, group)
         meet("overtaken")
         with pytest.raises(RuntimeError, match="after later calls had overtaken it"):
@@ -251,6 +253,84 @@ def test_a_callbacks_call_is_refused_once_it_has_been_overtaken():
         meet("overtaken")
         start(1).wait()
     meet("refused")
+
+
+class Hook:
+    def __init__(self, group):
+        self.group = group
+
+    def __call__(self, _future):
+        self.reduce()
+
+    def reduce(self):
+        self.group.allreduce([data := torch.tensor([2])]).wait()
+        assert data.item() == 4
+
+
+@pytest.mark.parametrize("form", ["lambda", "object", "partial", "ran at once before"])
+@on_ranks(3)
+def test_a_late_rank_outside_a_callbacks_group_pairs_no_calls_wrongly(form):
+    pair, rank, unnamed = dist.new_group([0, 1]), dist.get_rank(), [check_sum]
+    callback = {
+        "lambda": lambda _: check_sum(2, pair),
+        "object": Hook(pair),
+        "partial": functools.partial(lambda call, _: call(2, pair), check_sum),
+        "ran at once before": lambda _: unnamed[0](2, pair),
+    }[form]
+    if rank < 2 and form == "ran at once before":
+        (done := torch.futures.Future()).set_result(None)
+        done.then(callback).wait()
+    meet("made")
+    if rank == 2:
+        time.sleep(1.1)
+        return dist.reduce(torch.ones(1), 0)
+    # Calls would overtake a callback after half of this.
+    pair.set_timeout(timedelta(seconds=1.6))
+    first = dist.reduce(torch.ones(1), 0, async_op=True).get_future().then(callback)
+    check_sum(100, pair)
+    first.wait()
+
+
+@on_ranks(2)
+def test_a_send_stays_behind_that_of_a_callback_however_late_the_peer():
+    meet("started")
+    if dist.get_rank() == 0:
+        (group := dist.new_group()).set_timeout(BRIEF)
+        start(1).then(lambda _: dist.send(torch.tensor([1]), 1, group))
+        sent = dist.isend(torch.tensor([2]), 1, group)
+        meet("received")
+        sent.wait()
+    else:
+        group = dist.new_group()
+        time.sleep(1)
+        start(1).wait()
+        for expected in (1, 2):
+            dist.recv(found := torch.tensor([0]), 0, group)
+            assert found.item() == expected
+        meet("received")
+
+
+@on_ranks(2)
+def test_a_wait_for_the_future_of_a_receive_times_out():
+    group = dist.new_group()
+    meet("made")
+    if dist.get_rank() == 0:
+        group.set_timeout(BRIEF)
+        with pytest.raises(RuntimeError, match="timed out"):
+            dist.irecv(torch.ones(1), 1, group).get_future().then(lambda f: f.value()).wait()
+    meet("timed out")
+
+
+@on_ranks(1)
+def test_overlapping_barriers_do_not_hold_each_other():
+    before = dist.barrier(async_op=True)
+    for _ in range(200_000):
+        work = dist.barrier(async_op=True)
+        before.wait()
+        before = work
+    # A chain of them would overflow the stack here.
+    del work, before
+    check_sum(1)
 
 
 @on_ranks(2)

@@ -130,6 +130,20 @@ def test_a_rank_that_destroys_after_an_error_frees_a_peer_in_another_group(has_c
         store.wait(["destroyed"], timedelta(seconds=20))
 
 
+@on_ranks(2)
+def test_a_listening_thread_is_not_failed_by_the_end_of_another_group():
+    group, stop = dist.new_group(), torch.zeros(1)
+    if dist.get_rank() == 0:
+        start(group)
+        dist.destroy_process_group(group)
+        return dist.send(torch.ones(1), 1)
+    (listener := threading.Thread(target=dist.recv, args=(stop, 0))).start()
+    time.sleep(0.5)
+    assert start(group).get_future().wait()[0].item() == 2
+    listener.join()
+    assert stop.item() == 1
+
+
 @on_ranks(3)
 def test_destroying_a_group_cancels_only_its_unused_receive():
     group, rank = dist.new_group(), dist.get_rank()

@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import weakref
+import zlib
 from collections import Counter
 from collections.abc import Callable
 from types import ModuleType
@@ -100,7 +101,11 @@ def _create(group: Any, _options: object) -> Any:
         )
     # The group's own name and store can differ between its members.
     world, store = dist.group.WORLD, dist.distributed_c10d._get_default_store()
-    made = _groups_made.setdefault(world, Counter())
-    made[frozenset(ranks)] += 1
-    own_rank, number = ranks[group.group_rank], made[frozenset(ranks)]
+    if group.group_id.startswith("shoal-"):
+        # A DistTensor's group, which another thread may be making in any order with the program's.
+        number = -zlib.crc32(group.group_id.encode()) // 2
+    else:
+        made = _groups_made.setdefault(world, Counter())
+        number = made[frozenset(ranks)] = made[frozenset(ranks)] + 1
+    own_rank = ranks[group.group_rank]
     return backends.derive(_backend_of(world), store, ranks, own_rank, number, group.timeout)

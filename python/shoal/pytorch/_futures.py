@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shoal.pytorch._callback_code import identity, named_calls
+
 # PyTorch keeps what a callback raises in a future, as a RuntimeError. Ctrl-C must not end there.
 _interrupts: list[KeyboardInterrupt] = []
 
@@ -31,12 +33,6 @@ def install(adapter: ModuleType) -> None:
     vars(dist)["_register_comm_hook"] = _hooking(adapter, vars(dist)["_register_comm_hook"])
 
 
-def _code_of(callback: Any) -> int:
-    while isinstance(callback, functools.partial):
-        callback = callback.func
-    return hash(getattr(callback, "__code__", type(callback)))
-
-
 def _attaching(adapter: ModuleType, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def attach(future: Any, callback: Any) -> Any:
@@ -53,7 +49,7 @@ def _attaching(adapter: ModuleType, method: Callable[..., Any]) -> Callable[...,
                     _interrupts[:] = [interrupt]
                 raise
 
-        derived = adapter.attach(method, future, call, _code_of(callback))
+        derived = adapter.attach(method, future, call, identity(callback), *named_calls(callback))
         _raise_interrupt()
         return derived
 

@@ -122,9 +122,9 @@ Segment::PeerHeap::PeerHeap(Descriptor heap_file)
 void Segment::open_heaps(std::vector<Descriptor> files) {
   const std::lock_guard lock(mutex_);
   if (!heaps_.empty()) return;
-  for (Descriptor& file : files) {
-    const std::uint64_t inode = file.inode();
-    heaps_by_inode_.try_emplace(inode, std::move(file));
+  for (; !files.empty(); files.pop_back()) {
+    const std::uint64_t inode = files.back().inode();
+    heaps_by_inode_.try_emplace(inode, std::move(files.back()));
   }
   std::vector<PeerHeap*> heaps(ranks());
   for (int rank = 0; rank < ranks(); ++rank) {

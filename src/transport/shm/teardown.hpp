@@ -16,7 +16,7 @@ struct Teardown {
     // while that is unknown.
     shrinking,
     finalizing,   // It is blocked until they have made its collective number `count`.
-    interrupted,  // For the `count`th time. It has made no call since.
+    interrupted,  // At `count` ms after the epoch. It has made no call since.
   };
   static constexpr unsigned words = 16;
 

@@ -106,6 +106,14 @@ sequencer::CallbackPointer reserve_place(const Pointer& future, const Dependenci
   return callback;
 }
 
+// Only a wait inside the library times a send or receive out, or learns that its peer shrinks.
+void await_transfers(const Pointer& future, const std::vector<Dependency>& dependencies) {
+  for (const Dependency& each : dependencies) {
+    if (!each.sequence.is_transfer() || future->completed()) continue;
+    if (const auto job = each.job.lock()) job->wait();
+  }
+}
+
 // DistributedDataParallel starts a bucket from a hook of this type on a gradient's accumulator.
 bool is_in_reducer() {
   const auto node = torch::autograd::get_current_node();
@@ -146,10 +154,11 @@ void track_joined(const Pointer& future, const std::vector<Pointer>& parts) {
 
 // The callback goes on a second future, which completes when the sequencer lets it run.
 py::object attach(const py::object& method, const py::object& future, const py::object& callback,
-                  std::int64_t code) {
+                  std::int64_t code, bool names_collective, bool names_transfer) {
   const Pointer source = from_python(future);
   const Dependencies dependencies = find_tracked(source).dependencies;
   if (source->completed() || (!dependencies && sequencer::is_idle()) || completers::are_closed()) {
+    const sequencer::InlineCallback runs_now(code);
     return method(future, callback);
   }
   const Pointer trigger = source->createInstance(c10::NoneType::get());
@@ -158,6 +167,8 @@ py::object attach(const py::object& method, const py::object& future, const py::
   {
     const py::gil_scoped_release release;
     if (derived && dependencies) record(derived, dependencies);
+    if (names_collective) sequencer::note_call(code, /*is_transfer=*/false);
+    if (names_transfer) sequencer::note_call(code, /*is_transfer=*/true);
     const auto place = reserve_place(source, dependencies, code);
     const auto run = [place, trigger](Future& /*future*/) {
       sequencer::run(place, [trigger] {
@@ -180,9 +191,12 @@ void wait(const Pointer& future) {
       future->addCallback([event = completed](Future& /*future*/) { event->set(); }, false);
     }
     try {
+      if (dependencies) await_transfers(future, *dependencies);
       // The event comes late if the future has earlier callbacks.
       while (!future->completed())
         completed->wait_until(Clock::now() + std::chrono::milliseconds(25));
+    } catch (const c10::Error&) {
+      throw;
     } catch (const std::exception&) {
       if (!dependencies) dependencies = pending_collectives();
       for (const Dependency& each : *dependencies) interrupt(each.carrier);

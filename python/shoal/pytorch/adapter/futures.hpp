@@ -22,7 +22,8 @@ void track_joined(const Pointer& future, const std::vector<Pointer>& parts);
 // As `method(future, callback)`, for `then` or `add_done_callback`. Callbacks with equal `code` are
 // taken to behave alike.
 pybind11::object attach(const pybind11::object& method, const pybind11::object& future,
-                        const pybind11::object& callback, std::int64_t code);
+                        const pybind11::object& callback, std::int64_t code, bool names_collective,
+                        bool names_transfer);
 
 // Returns when `future` has completed, or at once if it cannot depend on Shoal. Throws what a
 // signal handler raises, after telling the peers.

@@ -87,7 +87,10 @@ Job::Job(Jobs parts)
 // Nothing settles the job before it has started, so only `carrier` reads its flight meanwhile.
 void Job::start(std::span<const Call> calls, Jobs earlier) {
   const Carrier& carrier = *flight_.carrier;
-  parts_ = std::move(earlier);
+  // Otherwise each of many open barriers would hold all those before it.
+  std::erase_if(earlier, [](const auto& each) { return each->is_barrier_; });
+  flight_.earlier = std::move(earlier);
+  is_barrier_ = !calls.empty() && calls.front().collective == Collective::barrier;
   try {
     for (Call call : calls) {
       if (call.collective == Collective::recv) call.source = &source_;
@@ -170,7 +173,7 @@ bool Job::wait_until(Clock::time_point deadline) {
     become_overdue();
     if (!ends_by(deadline)) return false;
   }
-  for (const auto& part : parts_) {
+  for (const auto& part : is_joining_ ? parts_ : flying.earlier) {
     if (!part->wait_until(deadline)) return false;
     if (!failure) failure = part->error();
   }
@@ -190,13 +193,12 @@ void Job::when_ended(const std::function<void()>& callback) {
   if (queued_ && !queued_->has_started.is_set()) return queued_->callbacks.push_back(callback);
   const Flight flying = flight_;
   lock.unlock();
-  const Jobs parts = is_joining_ ? parts_ : Jobs();
-  const auto count_down = after_calls(flying.calls.size() + parts.size() + 1, callback);
+  const auto count_down = after_calls(flying.calls.size() + parts_.size() + 1, callback);
   const auto on_end = [count_down](const std::exception_ptr& /*error*/) { count_down(); };
   for (const Pending& call : flying.calls) {
     call.work ? call.work->then(on_end) : call.handle.then(on_end);
   }
-  for (const auto& part : parts) part->when_ended(count_down);
+  for (const auto& part : parts_) part->when_ended(count_down);
   count_down();
 }
 

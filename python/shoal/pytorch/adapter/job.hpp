@@ -96,6 +96,7 @@ class Job : public std::enable_shared_from_this<Job> {
   struct Flight {
     std::optional<Carrier> carrier;
     c10::SmallVector<Pending, 1> calls;
+    Jobs earlier{};  // They settle first.
   };
   struct Queued {
     std::chrono::milliseconds timeout;
@@ -110,7 +111,8 @@ class Job : public std::enable_shared_from_this<Job> {
 
   const sequencer::Sequence sequence_{};
   const bool is_joining_ = false;
-  Jobs parts_;
+  const Jobs parts_{};
+  bool is_barrier_ = false;
   std::unique_ptr<Queued> queued_;
   std::optional<Streams> streams_;
   std::optional<c10::Stream> stream_;

@@ -76,8 +76,9 @@ WorkPointer Backend::run(const Order& order, Plan plan) {
     const std::optional<Streams> streams = prepare(order, request, carrier);
     if (may_queue && !blocks) request.buffers().allow_repacking();
     plan(request);
-    if (const int tag = collective_tag; tag != 0 && !c10d::isP2POp(order.type)) {
-      for (Call& call : request.calls) call.tag = tag;
+    sequencer::note_call(c10d::isP2POp(order.type));
+    if (!c10d::isP2POp(order.type)) {
+      for (Call& call : request.calls) call.tag = collective_tag;
     }
     carrier.host.set_thread_limit(at::get_num_threads());
     work->number(c10d::isP2POp(order.type) ? collectives_.load() : ++collectives_);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdio>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -75,13 +76,8 @@ struct Queue {
   bool is_taken = false;
 };
 
-// What a callback's code did when it ran before.
-struct History {
-  std::set<GroupId> other_groups;  // On which it made collectives. Those never overtake it again.
-  bool was_overtaken = false;      // Then other calls do not wait for its future again.
-};
-
 thread_local Callback* running = nullptr;
+thread_local std::optional<std::int64_t> inline_code;
 std::atomic<bool> is_active = false;
 
 template <class Key>
@@ -103,9 +99,12 @@ void erase_from(std::map<Key, Callbacks>& index, const Key& key, const CallbackP
 
 template <class... Words>
 std::exception_ptr abort_for(const Submission& call, ErrorCode code, const Words&... words) {
+  const Error error(code,
+                    c10::str(call.name, " on \"", call.carrier.host.name(), "\": ", words...));
+  // Other calls learn only of the abort, and a callback's error may never be read.
+  std::fprintf(stderr, "shoal: %s\n", error.what());
   call.carrier.abort();
-  return std::make_exception_ptr(
-      Error(code, c10::str(call.name, " on \"", call.carrier.host.name(), "\": ", words...)));
+  return std::make_exception_ptr(error);
 }
 
 class Sequencer {
@@ -124,9 +123,6 @@ class Sequencer {
                                    "for the future first, or give the callback its own group."),
                          false);
         return;
-      }
-      if (!sequence.is_transfer() && std::ranges::count(running->groups, sequence.group) == 0) {
-        histories_[history_key(*running)].other_groups.insert(sequence.group);
       }
     }
     just_submitted_ = position;
@@ -151,16 +147,25 @@ class Sequencer {
       callback->end = {positions_used_++};
     }
     callback->end.push_back(UINT64_MAX);
-    std::vector<GroupId>& groups = callback->groups;
+    const std::vector<GroupId>& groups = callback->groups;
     if (!groups.empty()) callback->first_group = groups.front();
-    if (const History* history = history_of(*callback)) {
-      groups.insert(groups.end(), history->other_groups.begin(), history->other_groups.end());
+    for (const bool is_transfer : {false, true}) {
+      const bool may_wait = callback->awaits == Awaits::collectives ||
+                            (callback->awaits == Awaits::transfers && !is_transfer);
+      if (may_wait && calling_codes_.contains({callback->code, is_transfer})) {
+        by_calls_[{callback->thread, is_transfer}].insert(callback);
+      }
     }
     open_.insert(callback);
     by_thread_[callback->thread].insert(callback);
     for (const GroupId group : groups) by_group_[group].insert(callback);
     if (callback->awaits != Awaits::unknown) by_future_[callback->future].push_back(callback);
     return callback;
+  }
+
+  void note_call(std::int64_t code, bool is_transfer) {
+    const std::lock_guard lock(mutex_);
+    calling_codes_.emplace(code, is_transfer);
   }
 
   void mark_due(const CallbackPointer& callback) {
@@ -221,10 +226,6 @@ class Sequencer {
   static HistoryKey history_key(const Callback& callback) {
     return {callback.code, callback.thread, callback.first_group};
   }
-  const History* history_of(const Callback& callback) const {
-    const auto found = histories_.find(history_key(callback));
-    return found != histories_.end() ? &found->second : nullptr;
-  }
 
   // The transfers of a transfer's callback answer messages, whose order is that of their arrival.
   bool comes_too_late(const Sequence& sequence, const Position& position) const {
@@ -248,6 +249,9 @@ class Sequencer {
     if (!std::exchange(callback->is_open, false)) return;
     open_.erase(callback);
     erase_from(by_thread_, callback->thread, callback);
+    for (const bool is_transfer : {false, true}) {
+      erase_from(by_calls_, {callback->thread, is_transfer}, callback);
+    }
     for (const GroupId group : callback->groups) erase_from(by_group_, group, callback);
     if (callback->is_overtaken && --overtaken_ == 0) last_started_.clear();
     last_progress_ = Clock::now();
@@ -287,14 +291,13 @@ class Sequencer {
         remove(first);
         continue;
       }
-      const History* history = history_of(*first);
       const Clock::duration grace = std::min<Clock::duration>(
           first->awaits == Awaits::transfers ? transfer_grace : collective_grace,
           std::min<std::chrono::milliseconds>(call.timeout, 1h) / 2);
-      if (!(history != nullptr && history->was_overtaken) && Clock::now() - call.since < grace) {
+      if (!once_overtaken_.contains(history_key(*first)) && Clock::now() - call.since < grace) {
         return true;
       }
-      histories_[history_key(*first)].was_overtaken = true;
+      once_overtaken_.insert(history_key(*first));
       mark_overtaken(*first);
       erase_from(by_thread_, first->thread, first);
     }
@@ -316,8 +319,10 @@ class Sequencer {
 
   bool must_wait(const Position& position, const QueuedCall& call) {
     const Sequence& sequence = call.sequence;
-    return (!sequence.is_transfer() && first_before(by_group_, sequence.group, position)) ||
-           (call.is_last ? delays_shutdown(position, call) : is_behind_callback(position, call));
+    if (!sequence.is_transfer() && first_before(by_group_, sequence.group, position)) return true;
+    if (call.is_last) return delays_shutdown(position, call);
+    return first_before(by_calls_, {call.thread, sequence.is_transfer()}, position) ||
+           is_behind_callback(position, call);
   }
 
   void start_calls(std::vector<QueuedCall>& started) {
@@ -405,11 +410,14 @@ class Sequencer {
   std::uint64_t positions_used_ = 0;
   Callbacks open_;
   std::map<std::thread::id, Callbacks> by_thread_;  // Without those that calls may overtake.
+  // Those known to make transfers (true) or collectives, which no call of that kind overtakes.
+  std::map<std::pair<std::thread::id, bool>, Callbacks> by_calls_;
   std::map<GroupId, Callbacks> by_group_;
   std::map<const void*, std::deque<CallbackPointer>> by_future_;  // These run one after another.
   std::map<std::pair<GroupId, std::thread::id>, Queue> queues_;
   Position just_submitted_;
-  std::map<HistoryKey, History> histories_;
+  std::set<std::pair<std::int64_t, bool>> calling_codes_;
+  std::set<HistoryKey> once_overtaken_;  // Calls do not wait for such a callback's future again.
   std::size_t overtaken_ = 0;  // Of the open callbacks. While there are any, starts are noted.
   std::map<std::pair<std::thread::id, Sequence>, Position> last_started_;
   Clock::time_point last_progress_;
@@ -445,6 +453,16 @@ void close() { instance().close(); }
 void run(const CallbackPointer& callback, std::function<void()> body) {
   instance().run(callback, std::move(body));
 }
+
+void note_call(std::int64_t code, bool is_transfer) { instance().note_call(code, is_transfer); }
+
+void note_call(bool is_transfer) {
+  if (running != nullptr) note_call(running->code, is_transfer);
+  if (inline_code) note_call(*inline_code, is_transfer);
+}
+
+InlineCallback::InlineCallback(std::int64_t code) : outer_(std::exchange(inline_code, code)) {}
+InlineCallback::~InlineCallback() { inline_code = outer_; }
 
 void note_blocked() {
   if (running != nullptr) running->last_seen_in_shoal = Clock::now();

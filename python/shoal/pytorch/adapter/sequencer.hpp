@@ -2,10 +2,11 @@
 // attached, which is the same on every rank. A callback keeps that place in its thread's order, its
 // own calls go there, and later calls queue until it has returned.
 //
-// Nothing tells which calls a callback will make, and its future may depend on a call that queues
-// behind it, as when a peer answers a receive only after that call. So calls that need not follow
-// the future anyway overtake a callback whose future stays pending for seconds. If the callback
-// then makes a call that should have preceded them, that call's group fails.
+// A callback's future may depend on a call that queues behind it, as when a peer answers a receive
+// only after that call. So calls overtake a callback whose future stays pending for seconds. But no
+// collective overtakes one on its future's group, and no call one that is known to make calls of
+// its kind, but for a transfer that overtakes a transfer's callback.
+// If an overtaken callback makes a call that should have come first, that call's group fails.
 #pragma once
 
 #include <chrono>
@@ -13,6 +14,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "accelerator.hpp"
@@ -26,6 +28,7 @@ struct Sequence {
   enum class Kind : std::uint8_t { collectives, sends, receives };
 
   bool is_transfer() const { return kind != Kind::collectives; }
+  // NOLINTNEXTLINE(modernize-use-nullptr): the compiler compares its result with 0.
   auto operator<=>(const Sequence&) const = default;
 
   GroupId group = 0;
@@ -93,6 +96,23 @@ CallbackPointer attach(Attachment attachment);
 void mark_due(const CallbackPointer& callback);
 // Its future has completed. Runs `body` now, or on another thread if it might wait for this one.
 void run(const CallbackPointer& callback, std::function<void()> body);
+
+// Callbacks with this code make collectives, or else sends or receives.
+void note_call(std::int64_t code, bool is_transfer);
+// The same for the callback that this thread is running, if any.
+void note_call(bool is_transfer);
+
+// While it lives, this thread runs a callback of a future that had completed.
+class InlineCallback {
+ public:
+  explicit InlineCallback(std::int64_t code);
+  InlineCallback(const InlineCallback&) = delete;
+  InlineCallback& operator=(const InlineCallback&) = delete;
+  ~InlineCallback();
+
+ private:
+  std::optional<std::int64_t> outer_;
+};
 
 // This thread is blocked in Shoal.
 void note_blocked();
