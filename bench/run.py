@@ -4,6 +4,7 @@ import argparse
 
 import across_hosts
 import ascend_cost
+import baseline
 import choice
 import fusions
 import inference
@@ -40,11 +41,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(BENCHMARKS)} (all)")
     parser.add_argument("--rounds", type=int, default=15, help="samples of each cell (15)")
+    parser.add_argument(
+        "--against", metavar="COMMIT", help="print grid's and pytorch's speed over that commit's"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {unknown.pop()}. Choose from {', '.join(BENCHMARKS)}")
     if arguments.rounds < 2:
         parser.error("a spread takes at least 2 rounds")
+    if arguments.against:
+        if set(arguments.names) - set(baseline.BENCHMARKS):
+            parser.error(f"--against takes only {' and '.join(baseline.BENCHMARKS)}")
+        for name in arguments.names or baseline.BENCHMARKS:
+            baseline.compare(name, arguments.against, arguments.rounds)
+        return
     peers = Peers(BUILD)
     for name in arguments.names or BENCHMARKS:
         BENCHMARKS[name](peers, arguments.rounds)
