@@ -23,14 +23,14 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Floats = std::vector<float>;
-constexpr int most_ranks = 1024;
+constexpr int max_ranks = 1024;
 
 // Shared by the ranks, which meet here without the library.
 struct Board {
   pthread_barrier_t gate;
   shoal::RootInfo root;
-  std::array<Clock::time_point, most_ranks> starts;
-  std::array<Clock::time_point, most_ranks> ends;
+  std::array<Clock::time_point, max_ranks> starts;
+  std::array<Clock::time_point, max_ranks> ends;
   std::atomic<long> private_bytes;
 };
 
@@ -185,7 +185,7 @@ int main(int count, char** words) {
   const std::string what = count == 3 ? words[1] : "";
   const int number = count == 3 ? std::atoi(words[2]) : 0;
   const int size = what == "ranks" ? number : what == "size" || what == "groups" ? 2 : 0;
-  if (number < 1 || size < 1 || size > most_ranks) {
+  if (number < 1 || size < 1 || size > max_ranks) {
     std::fputs("usage: scale size MEBIBYTES | scale groups COUNT | scale ranks COUNT\n", stderr);
     return 2;
   }

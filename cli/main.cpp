@@ -21,7 +21,7 @@ namespace {
 
 using Arguments = std::vector<std::string>;
 
-constexpr int most_ranks = 65536;
+constexpr int max_ranks = 65536;
 
 constexpr const char* collectives =
     "all_reduce, reduce, broadcast, all_gather, reduce_scatter, gather, scatter,\n"
@@ -54,7 +54,7 @@ CLI::Option* add_text(CLI::App& command, const std::string& name, const std::str
 
 CLI::App* add_run(CLI::App& app, RunOptions& options) {
   CLI::App& command = *app.add_subcommand("run", "Start the ranks of a job on this host");
-  add_number(command, "-n,--ranks", options.ranks, 1, most_ranks, "How many ranks to start")
+  add_number(command, "-n,--ranks", options.ranks, 1, max_ranks, "How many ranks to start")
       ->required();
   command.add_flag("-l,--label", options.label, "Begin each line of output with its rank");
   command.add_flag_callback(
@@ -78,7 +78,7 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
 CLI::App* add_bench(CLI::App& app, BenchOptions& options) {
   CLI::App& command = *app.add_subcommand("bench", "Time a collective and check its results");
   add_text(command, "COLLECTIVE", "", options.collective, "What to time, or all (all_reduce)");
-  add_number(command, "-n,--ranks", options.ranks, 1, most_ranks,
+  add_number(command, "-n,--ranks", options.ranks, 1, max_ranks,
              "How many ranks (one on each core or GPU, and at least 2)");
   add_size(command, "-b,--minbytes", options.min_bytes, "The first size (8)");
   add_size(command, "-e,--maxbytes", options.max_bytes, "The last size (64M)");
@@ -108,15 +108,15 @@ CLI::App* add_bench(CLI::App& app, BenchOptions& options) {
 CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
   CLI::App& command = *app.add_subcommand("explain", "Show which algorithm a call gets, and why");
   add_text(command, "COLLECTIVE", "", options.collective, "The call to explain")->required();
-  add_number(command, "--ranks,-n", options.ranks, 1, most_ranks,
+  add_number(command, "--ranks,-n", options.ranks, 1, max_ranks,
              "How many ranks (as many as in the rank table)");
-  add_number(command, "--hosts", options.hosts, 1, most_ranks,
+  add_number(command, "--hosts", options.hosts, 1, max_ranks,
              "Share the ranks out among this many hosts, in equal blocks (1)");
   add_size(command, "--bytes,-b", options.bytes, "The larger of a rank's two buffers, as 64K");
   add_text(command, "-d,--datatype", "TYPE", options.type, "The element type (float32)");
   add_text(command, "-o,--op", "OP", options.op, "The operator, if there is one (sum)");
-  add_number(command, "--root", options.root, 0, most_ranks - 1, "The root, if there is one (0)");
-  add_number(command, "--rank", options.rank, 0, most_ranks - 1, "Whose steps to list (0)");
+  add_number(command, "--root", options.root, 0, max_ranks - 1, "The root, if there is one (0)");
+  add_number(command, "--rank", options.rank, 0, max_ranks - 1, "Whose steps to list (0)");
   add_text(command, "--rank-table", "FILE", options.rank_table, "Where the ranks are (one host)");
   add_text(command, "--algorithm", "NAME", options.algorithm,
            "Force mesh, ring, rhd, nhr, hierarchical or concurrent_mesh_nhr");

@@ -12,7 +12,7 @@ using C = Collective;
 using D = DataType;
 
 // No machine holds more, and no size in bytes can then overflow.
-constexpr std::uint64_t most_elements = std::uint64_t{1} << 52;
+constexpr std::uint64_t max_elements = std::uint64_t{1} << 52;
 
 // An HCCL type. One that Shoal lacks travels as `width` elements of another.
 struct ElementType {
@@ -48,7 +48,7 @@ struct ElementType {
   std::string_view name() const { return foreign_name ? foreign_name : to_string(carrier); }
   std::size_t carried(std::uint64_t count, std::uint64_t times = 1) const {
     std::uint64_t all = 0;
-    if (__builtin_mul_overflow(count, times, &all) || all > most_elements) {
+    if (__builtin_mul_overflow(count, times, &all) || all > max_elements) {
       refuse(Fault::invalid, "a count or displacement is {}; was it negative?", count);
     }
     return all * width;
@@ -85,7 +85,7 @@ class UnevenBuffer {
       offsets_[rank] = displacements ? type.carried(number_at(displacements, rank)) : end;
       begin = std::min(begin, offsets_[rank]);
       end = std::max(end, offsets_[rank] + counts_[rank]);
-      if (end > 4 * most_elements) refuse(Fault::invalid, "the counts add up to {} or more.", end);
+      if (end > 4 * max_elements) refuse(Fault::invalid, "the counts add up to {} or more.", end);
     }
     begin = std::min(begin, end);
     for (std::size_t& offset : offsets_) offset -= std::min(offset, begin);

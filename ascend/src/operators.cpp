@@ -121,9 +121,9 @@ struct Product {
         bias(Operand::optional(bias, "bias")),
         out(Operand::required(output, "output")) {}
 
-  Matmul checked(std::size_t most_dimensions) const {
+  Matmul checked(std::size_t max_dimensions) const {
     left.check_is_float();
-    left.check_dimensions(2, most_dimensions);
+    left.check_dimensions(2, max_dimensions);
     right.check_dimensions(2, 2);
     left.check(left.sizes, left);
     right.check({left.sizes.back(), right.sizes[1]}, left, true);

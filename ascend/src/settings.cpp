@@ -20,7 +20,7 @@ using C = Collective;
 
 constexpr Seconds default_execution_timeout{1800};
 constexpr Seconds default_connect_timeout{120};
-constexpr int most_devices = 1024;
+constexpr int max_devices = 1024;
 
 std::atomic<bool> deterministic_by_default{false};
 
@@ -196,7 +196,7 @@ Backend& chosen_backend() {
 }
 
 int device_count() {
-  return number_in("SHOAL_DEVICE_COUNT", 1, most_devices, "a number from 1 to 1024").value_or(8);
+  return number_in("SHOAL_DEVICE_COUNT", 1, max_devices, "a number from 1 to 1024").value_or(8);
 }
 
 Seconds execution_timeout() {

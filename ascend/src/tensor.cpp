@@ -7,7 +7,7 @@
 namespace shoal::ascend {
 namespace {
 
-constexpr std::uint64_t most_dimensions = 64;
+constexpr std::uint64_t max_dimensions = 64;
 constexpr std::int64_t largest_tensor = std::int64_t{1} << 52;
 
 DataType type_of(aclDataType type) {
@@ -30,7 +30,7 @@ DataType type_of(aclDataType type) {
 }
 
 Sizes read_sizes(const std::int64_t* given, std::uint64_t count, std::string_view name) {
-  if (count > most_dimensions) refuse(Fault::invalid, "{} has {} dimensions.", name, count);
+  if (count > max_dimensions) refuse(Fault::invalid, "{} has {} dimensions.", name, count);
   if (count != 0) require(given, name);
   Sizes sizes(given, given + count);
   std::int64_t product = 1;

@@ -11,7 +11,7 @@ namespace {
 
 using C = Collective;
 
-constexpr std::size_t most_sizes = 10000;
+constexpr std::size_t max_sizes = 10000;
 
 bool reduces(C collective) {
   return collective == C::all_reduce || collective == C::reduce ||
@@ -95,8 +95,8 @@ std::vector<std::size_t> sizes_for(const BenchOptions& options) {
   std::vector<std::size_t> sizes;
   auto size = static_cast<double>(options.min_bytes);
   while (size <= static_cast<double>(options.max_bytes)) {
-    if (sizes.size() == most_sizes) {
-      refuse("-f: a factor of {} gives over {} sizes.", options.factor, most_sizes);
+    if (sizes.size() == max_sizes) {
+      refuse("-f: a factor of {} gives over {} sizes.", options.factor, max_sizes);
     }
     sizes.push_back(static_cast<std::size_t>(size));
     size = std::max(size + 1, size * options.factor);

@@ -14,7 +14,7 @@ namespace {
 // Okabe and Ito's colours, which colour-blind readers can tell apart. Later lines are dashed.
 constexpr std::array<const char*, 7> colours = {"#0072b2", "#d55e00", "#009e73", "#cc79a7",
                                                 "#e69f00", "#56b4e9", "#333333"};
-constexpr std::size_t most_lines = 2 * colours.size();
+constexpr std::size_t max_lines = 2 * colours.size();
 
 constexpr double page_width = 980;
 constexpr double panel_top = 96;
@@ -194,8 +194,8 @@ void check_drawable(std::span<const Case> cases) {
     }
   }
   if (drawn.empty()) refuse("--plot draws against size, and these calls move no bytes.");
-  if (drawn.size() > most_lines) {
-    refuse("--plot draws at most {} lines, not {}. Give `all` for only one choice.", most_lines,
+  if (drawn.size() > max_lines) {
+    refuse("--plot draws at most {} lines, not {}. Give `all` for only one choice.", max_lines,
            drawn.size());
   }
 }

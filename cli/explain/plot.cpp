@@ -55,15 +55,15 @@ std::string escaped(const std::string& text) {
 class Drawing {
  public:
   explicit Drawing(const Answer& answer) : answer_(answer), explanation_(answer.explanation) {
-    std::size_t most_columns = 1;
+    std::size_t max_columns = 1;
     for (const Explanation::Lane& lane : explanation_.lanes) {
-      most_columns = std::max(most_columns, columns_of(lane).size());
+      max_columns = std::max(max_columns, columns_of(lane).size());
       for (const Round& round : lane.pictured_rounds) {
         for (const Message& each : round.messages)
-          most_slices_ = std::max(most_slices_, each.slices);
+          max_slices_ = std::max(max_slices_, each.slices);
       }
     }
-    span_ = std::max(least_span, least_column_width * static_cast<double>(most_columns));
+    span_ = std::max(least_span, least_column_width * static_cast<double>(max_columns));
   }
 
   std::string draw() {
@@ -227,7 +227,7 @@ class Drawing {
     const int rank = answer_.request.rank;
     for (const Message& message : messages) {
       if (listed != (!highlights() || message.from == rank || message.to == rank)) continue;
-      const double width = 1.4 + 2.8 * std::sqrt((message.slices - 1.0) / most_slices_);
+      const double width = 1.4 + 2.8 * std::sqrt((message.slices - 1.0) / max_slices_);
       add(R"(<g class="message" opacity="{}">)", listed ? 1 : crowded ? 0.16 : 0.5);
       arrow(x_of(column) + 4, y_of(row_of(message.from)), x_of(column + 1) - 4,
             y_of(row_of(message.to)), width,
@@ -247,7 +247,7 @@ class Drawing {
       }
       x -= 60;
     }
-    std::string key = most_slices_ > 1 && answer_.has_data() ? "Wider arrows carry more. " : "";
+    std::string key = max_slices_ > 1 && answer_.has_data() ? "Wider arrows carry more. " : "";
     if (highlights()) key += fmt::format("Dark ones are rank {}'s.", answer_.request.rank);
     text(x, y_, key, R"(fill="#555")");
   }
@@ -297,7 +297,7 @@ class Drawing {
   std::vector<const Round*> columns_;  // Of the current lane. Null where rounds are left out.
   double span_ = 0;
   double column_width_ = 0;
-  int most_slices_ = 1;
+  int max_slices_ = 1;
   double grid_top_ = 0;
   double y_ = margin + 14;  // The baseline of the latest text.
   std::string body_;

@@ -13,8 +13,8 @@ using Candidate = Explanation::Candidate;
 using Place = Explanation::Place;
 using Row = std::vector<std::string>;
 
-constexpr std::size_t most_steps_in_full = 32;
-constexpr std::size_t most_listed_slices = 8;
+constexpr std::size_t max_steps_in_full = 32;
+constexpr std::size_t max_listed_slices = 8;
 constexpr std::size_t first_steps = 12;
 constexpr std::size_t last_steps = 6;
 
@@ -180,7 +180,7 @@ std::string describe_slices(const Explanation::Step& step, int total) {
   };
   if (step.slice_count == total) return "all";
   // A list follows no rule that dots could stand for.
-  if (listed.size() > most_listed_slices) {
+  if (listed.size() > max_listed_slices) {
     return fmt::format("{}, {}, {} and {} more", at(0), at(1), at(2), listed.size() - 3);
   }
   if (listed.empty() && step.slice_count > 4) {
@@ -212,7 +212,7 @@ void print_steps(const Answer& answer, const std::vector<Explanation::Step>& ste
              answer.has_data() ? "" : ", on buffers of no bytes");
   std::vector<Row> rows{{"round", "slices", "step"}};
   for (std::size_t index = 0; index < steps.size(); ++index) {
-    if (steps.size() > most_steps_in_full && index == first_steps) {
+    if (steps.size() > max_steps_in_full && index == first_steps) {
       index = steps.size() - last_steps;
       rows.push_back(
           {fmt::format("... {} more steps, which --json lists ...", index - first_steps)});

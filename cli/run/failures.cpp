@@ -13,11 +13,11 @@ namespace {
 
 // As "ranks 0, 2 and 3".
 std::string list_ranks(std::vector<int> ranks) {
-  constexpr std::size_t most_listed = 8;
+  constexpr std::size_t max_listed = 8;
   std::sort(ranks.begin(), ranks.end());
   std::string text = fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", ranks.front());
   for (std::size_t i = 1; i < ranks.size(); ++i) {
-    if (i == most_listed) return fmt::format("{} and {} more", text, ranks.size() - i);
+    if (i == max_listed) return fmt::format("{} and {} more", text, ranks.size() - i);
     text += fmt::format("{}{}", i + 1 == ranks.size() ? " and " : ", ", ranks[i]);
   }
   return text;

@@ -51,11 +51,11 @@ class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
 
  private:
   friend class Communicator;
-  explicit AsyncCalls(std::shared_ptr<detail::Membership> membership)
-      : membership_(std::move(membership)) {}
+  explicit AsyncCalls(std::shared_ptr<detail::CommImpl> membership)
+      : impl_(std::move(membership)) {}
   Handle start(std::span<const Call> calls) const;
 
-  std::shared_ptr<detail::Membership> membership_;
+  std::shared_ptr<detail::CommImpl> impl_;
 };
 
 /// One rank's place in a group: a cheap handle, whose copies share the group. Its calls block.
@@ -71,8 +71,8 @@ class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
 /// and other unfinished calls are aborted.
 class SHOAL_API Communicator : public Calls<Communicator> {
  public:
-  explicit Communicator(std::shared_ptr<detail::Membership> membership)
-      : membership_(std::move(membership)) {}
+  explicit Communicator(std::shared_ptr<detail::CommImpl> membership)
+      : impl_(std::move(membership)) {}
 
   int rank() const;
   int size() const;
@@ -120,9 +120,9 @@ class SHOAL_API Communicator : public Calls<Communicator> {
   std::exception_ptr error() const;
 
  private:
-  friend struct detail::Membership;
+  friend struct detail::CommImpl;
 
-  std::shared_ptr<detail::Membership> membership_;
+  std::shared_ptr<detail::CommImpl> impl_;
 };
 
 }  // namespace shoal

@@ -10,7 +10,7 @@
 namespace shoal {
 
 namespace detail {
-struct Membership;
+struct CommImpl;
 class AsyncTask;
 }  // namespace detail
 
@@ -40,7 +40,7 @@ class SHOAL_API Handle {
  private:
   friend class AsyncCalls;
 
-  std::shared_ptr<detail::Membership> membership_;
+  std::shared_ptr<detail::CommImpl> impl_;
   std::shared_ptr<detail::AsyncTask> task_;
 };
 

@@ -5,39 +5,39 @@
 
 namespace shoal::detail {
 
-Schedule mesh_all_reduce_one_shot(Seat seat);
-Schedule mesh_all_reduce_two_shot(Seat seat);
-Schedule mesh_all_reduce_star(Seat seat);
-Schedule mesh_reduce_one_shot(Seat seat);
-Schedule mesh_reduce_two_shot(Seat seat);
-Schedule mesh_broadcast(Seat seat);
-Schedule mesh_all_gather(Seat seat);
-Schedule mesh_reduce_scatter(Seat seat);
-Schedule mesh_gather(Seat seat);
-Schedule mesh_scatter(Seat seat);
-Schedule mesh_all_to_all(Seat seat);
-Schedule mesh_barrier(Seat seat);
+Schedule mesh_all_reduce_one_shot(RankInfo info);
+Schedule mesh_all_reduce_two_shot(RankInfo info);
+Schedule mesh_all_reduce_star(RankInfo info);
+Schedule mesh_reduce_one_shot(RankInfo info);
+Schedule mesh_reduce_two_shot(RankInfo info);
+Schedule mesh_broadcast(RankInfo info);
+Schedule mesh_all_gather(RankInfo info);
+Schedule mesh_reduce_scatter(RankInfo info);
+Schedule mesh_gather(RankInfo info);
+Schedule mesh_scatter(RankInfo info);
+Schedule mesh_all_to_all(RankInfo info);
+Schedule mesh_barrier(RankInfo info);
 
-Schedule ring_all_reduce(Seat seat);
-Schedule ring_reduce(Seat seat);
-Schedule ring_broadcast(Seat seat);
-Schedule ring_all_gather(Seat seat);
-Schedule ring_reduce_scatter(Seat seat);
+Schedule ring_all_reduce(RankInfo info);
+Schedule ring_reduce(RankInfo info);
+Schedule ring_broadcast(RankInfo info);
+Schedule ring_all_gather(RankInfo info);
+Schedule ring_reduce_scatter(RankInfo info);
 
-Schedule rhd_all_reduce(Seat seat);
-Schedule rhd_reduce(Seat seat);
-Schedule rhd_broadcast(Seat seat);
-Schedule rhd_all_gather(Seat seat);
-Schedule rhd_reduce_scatter(Seat seat);
+Schedule rhd_all_reduce(RankInfo info);
+Schedule rhd_reduce(RankInfo info);
+Schedule rhd_broadcast(RankInfo info);
+Schedule rhd_all_gather(RankInfo info);
+Schedule rhd_reduce_scatter(RankInfo info);
 
-Schedule nhr_all_reduce(Seat seat);
-Schedule nhr_broadcast(Seat seat);
-Schedule nhr_all_gather(Seat seat);
-Schedule nhr_reduce_scatter(Seat seat);
-Schedule nhr_barrier(Seat seat);
+Schedule nhr_all_reduce(RankInfo info);
+Schedule nhr_broadcast(RankInfo info);
+Schedule nhr_all_gather(RankInfo info);
+Schedule nhr_reduce_scatter(RankInfo info);
+Schedule nhr_barrier(RankInfo info);
 
 // Mesh inside each host, and `inner` between hosts. With one host, or one rank in each, it is just
 // `inner`. For all_reduce, reduce_scatter, all_gather, broadcast, reduce and barrier.
-Schedule hierarchical(Collective collective, Schedule (*inner)(Seat), Seat seat);
+Schedule hierarchical(Collective collective, Schedule (*inner)(RankInfo), RankInfo info);
 
 }  // namespace shoal::detail

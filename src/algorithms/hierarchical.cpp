@@ -25,18 +25,18 @@ Slices compact(std::vector<int> slices) {
 
 class Hierarchy {
  public:
-  Hierarchy(Collective collective, Schedule (*inner)(Seat), Seat seat, const Hosts& hosts)
-      : seat_(seat),
+  Hierarchy(Collective collective, Schedule (*inner)(RankInfo), RankInfo info, const Hosts& hosts)
+      : info_(info),
         hosts_(hosts),
         has_parts_(has_parts(collective)),
         // A barrier has no data to share out.
         rails_(collective == Collective::barrier ? 1 : hosts.size(hosts.smallest())),
-        host_(seat.hosts[seat.rank]),
-        root_host_(seat.hosts[seat.root]),
+        host_(info.hosts[info.rank]),
+        root_host_(info.hosts[info.root]),
         here_(hosts.ranks(host_)),
-        index_(static_cast<int>(std::find(here_.begin(), here_.end(), seat.rank) - here_.begin())),
+        index_(static_cast<int>(std::find(here_.begin(), here_.end(), info.rank) - here_.begin())),
         inner_(inner({host_, hosts.count(), root_host_})),
-        slices_(has_parts_ ? seat.size : rails_ * inner_.slices),
+        slices_(has_parts_ ? info.size : rails_ * inner_.slices),
         steps_(slices_) {}
 
   Schedule all_reduce() {
@@ -51,16 +51,16 @@ class Hierarchy {
     run_inner(reduce_to_leaders(), followers.empty() ? output : scratch);
     if (some_rank_follows()) steps_.next_round();
     for (const int rank : followers) steps_.copy({rank}, scratch, peer(rank));
-    if (!followers.empty()) steps_.copy({seat_.rank}, scratch, output);
-    if (!leads()) steps_.copy({seat_.rank}, own_leader(), output);
+    if (!followers.empty()) steps_.copy({info_.rank}, scratch, output);
+    if (!leads()) steps_.copy({info_.rank}, own_leader(), output);
     return steps_.finish();
   }
 
   Schedule all_gather() {
     const std::vector<int> followers = own_followers();
     if (some_rank_follows()) steps_.next_round();
-    if (!leads()) steps_.copy({seat_.rank}, input, own_leader());
-    if (!followers.empty()) steps_.copy({seat_.rank}, input, output);
+    if (!leads()) steps_.copy({info_.rank}, input, own_leader());
+    if (!followers.empty()) steps_.copy({info_.rank}, input, output);
     for (const int rank : followers) steps_.copy({rank}, peer(rank), output);
     run_inner(followers.empty() ? input : output, output);
     steps_.next_round();
@@ -72,30 +72,30 @@ class Hierarchy {
     const int beside_root = hosts_.size(root_host_) - 1;
     const bool shares_first = host_ == root_host_ && beside_root > 0;
     if (beside_root > 0) steps_.next_round();
-    if (seat_.is_root()) steps_.multicast({0, slices_}, input, neighbours());
-    if (shares_first) steps_.copy({0, slices_}, seat_.is_root() ? input : peer(seat_.root), output);
+    if (info_.is_root()) steps_.multicast({0, slices_}, input, neighbours());
+    if (shares_first) steps_.copy({0, slices_}, info_.is_root() ? input : peer(info_.root), output);
     run_inner(shares_first ? output : input, output);
-    if (seat_.size - beside_root > hosts_.count()) steps_.next_round();
+    if (info_.size - beside_root > hosts_.count()) steps_.next_round();
     if (host_ != root_host_) spread_from_leaders();
     return steps_.finish();
   }
 
   Schedule reduce() {
-    run_inner(reduce_to_leaders(), seat_.is_root() ? output : scratch);
-    if (rails_ > 1 || hosts_.ranks(root_host_).front() != seat_.root) steps_.next_round();
-    if (seat_.is_root()) {
+    run_inner(reduce_to_leaders(), info_.is_root() ? output : scratch);
+    if (rails_ > 1 || hosts_.ranks(root_host_).front() != info_.root) steps_.next_round();
+    if (info_.is_root()) {
       receive_from_leaders();
     } else if (host_ == root_host_ && leads()) {
-      steps_.copy(share_of(index_), scratch, peer(seat_.root));
+      steps_.copy(share_of(index_), scratch, peer(info_.root));
     }
     return steps_.finish();
   }
 
  private:
   bool leads() const { return index_ < rails_; }
-  bool some_rank_follows() const { return rails_ * hosts_.count() < seat_.size; }
+  bool some_rank_follows() const { return rails_ * hosts_.count() < info_.size; }
   // Where the data is a part for each rank, the ranks of a host take the rails in turn.
-  End own_leader() const { return peer(here_[index_ % rails_]); }
+  StepOperand own_leader() const { return peer(here_[index_ % rails_]); }
   std::vector<int> own_followers() const {
     std::vector<int> ranks;
     for (int i = index_ + rails_; leads() && i < std::ssize(here_); i += rails_) {
@@ -104,10 +104,10 @@ class Hierarchy {
     return ranks;
   }
 
-  std::vector<End> neighbours() const {
-    std::vector<End> peers;
+  std::vector<StepOperand> neighbours() const {
+    std::vector<StepOperand> peers;
     for (const int rank : here_) {
-      if (rank != seat_.rank) peers.push_back(peer(rank));
+      if (rank != info_.rank) peers.push_back(peer(rank));
     }
     return peers;
   }
@@ -126,7 +126,7 @@ class Hierarchy {
   Slices share_of(int rail) const { return on_rail(rail, {0, inner_.slices}); }
 
   // Returns where a leader then holds its host's contribution.
-  End reduce_to_leaders() {
+  StepOperand reduce_to_leaders() {
     steps_.next_round();
     if (here_.size() == 1) return input;
     for (int turn = 1; turn <= rails_; ++turn) {
@@ -134,7 +134,7 @@ class Hierarchy {
       if (rail != index_) steps_.copy(share_of(rail), input, peer(here_[rail]));
     }
     if (leads()) {
-      std::vector<End> sources = neighbours();
+      std::vector<StepOperand> sources = neighbours();
       sources.insert(sources.begin() + index_, input);
       steps_.reduce(share_of(index_), std::move(sources), accumulator, /*completes=*/false);
     }
@@ -154,12 +154,12 @@ class Hierarchy {
   }
 
   // The inner schedule's buffers may fall together, as it needs one value of a slice at a time.
-  void run_inner(End its_input, End its_output) {
-    const auto translate = [&](End& end) {
-      if (end.is_peer()) {
-        end.peer = hosts_.ranks(end.peer)[index_];
-      } else if (end.place != Place::scratch) {
-        end = end.place == Place::input ? its_input : its_output;
+  void run_inner(StepOperand its_input, StepOperand its_output) {
+    const auto translate = [&](StepOperand& operand) {
+      if (operand.is_peer()) {
+        operand.peer = hosts_.ranks(operand.peer)[index_];
+      } else if (operand.buffer != BufferKind::scratch) {
+        operand = operand.buffer == BufferKind::input ? its_input : its_output;
       }
     };
     auto step = inner_.steps.begin();
@@ -167,24 +167,24 @@ class Hierarchy {
       steps_.next_round();
       for (; leads() && step != inner_.steps.end() && step->round == round; ++step) {
         // The input of a host with several ranks is a partial result already.
-        for (End& end : step->sources) {
-          end.partial |= step->sources.size() > 1 && end.is_peer() && hosts_.size(end.peer) > 1;
+        for (StepOperand& operand : step->sources) {
+          operand.partial |= step->sources.size() > 1 && operand.is_peer() && hosts_.size(operand.peer) > 1;
         }
         std::for_each(step->sources.begin(), step->sources.end(), translate);
         std::for_each(step->destinations.begin(), step->destinations.end(), translate);
-        const End from = step->sources.front();
-        const End to = step->destinations.front();
+        const StepOperand from = step->sources.front();
+        const StepOperand to = step->destinations.front();
         Slices slices = on_rail(index_, step->slices);
         if (step->sends()) {
           steps_.multicast(std::move(slices), from, std::move(step->destinations));
-        } else if (step->sources.size() > 1 || from.place != to.place) {
+        } else if (step->sources.size() > 1 || from.buffer != to.buffer) {
           steps_.reduce(std::move(slices), std::move(step->sources), to, step->completes);
         }
       }
     }
   }
 
-  Seat seat_;
+  RankInfo info_;
   const Hosts& hosts_;
   bool has_parts_;
   int rails_;
@@ -199,11 +199,11 @@ class Hierarchy {
 
 }  // namespace
 
-Schedule hierarchical(Collective collective, Schedule (*inner)(Seat), Seat seat) {
-  if (seat.hosts.empty()) return inner(seat);
-  const Hosts hosts(seat.hosts);
-  if (hosts.count() == 1 || hosts.count() == seat.size) return inner(seat);
-  Hierarchy hierarchy(collective, inner, seat, hosts);
+Schedule hierarchical(Collective collective, Schedule (*inner)(RankInfo), RankInfo info) {
+  if (info.hosts.empty()) return inner(info);
+  const Hosts hosts(info.hosts);
+  if (hosts.count() == 1 || hosts.count() == info.size) return inner(info);
+  Hierarchy hierarchy(collective, inner, info, hosts);
   switch (collective) {
     case Collective::reduce_scatter: return hierarchy.reduce_scatter();
     case Collective::all_gather: return hierarchy.all_gather();

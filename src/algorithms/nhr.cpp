@@ -12,97 +12,97 @@ namespace shoal::detail {
 namespace {
 
 // The slices that cross the link between the ranks `far` and `far - distance`.
-Slices crossing(Seat seat, int far, int distance) {
-  return {far, (seat.size + distance - 1) / (2 * distance), 2 * distance};
+Slices crossing(RankInfo info, int far, int distance) {
+  return {far, (info.size + distance - 1) / (2 * distance), 2 * distance};
 }
 
-int longest_distance(Seat seat) {
-  return static_cast<int>(std::bit_floor(static_cast<unsigned>(seat.size - 1)));
+int longest_distance(RankInfo info) {
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(info.size - 1)));
 }
 
-void reduce_scatter_rounds(ScheduleBuilder& steps, Seat seat) {
-  for (int distance = 1; distance < seat.size; distance *= 2) {
-    const End held = distance == 1 ? input : accumulator;
-    const bool last = distance == longest_distance(seat);
+void reduce_scatter_rounds(ScheduleBuilder& steps, RankInfo info) {
+  for (int distance = 1; distance < info.size; distance *= 2) {
+    const StepOperand held = distance == 1 ? input : accumulator;
+    const bool last = distance == longest_distance(info);
     steps.next_round();
-    steps.copy(crossing(seat, seat.ahead(distance), distance), held, peer(seat.ahead(distance)));
-    steps.reduce(crossing(seat, seat.rank, distance),
-                 {held, peer(seat.behind(distance), held.partial)}, last ? output : accumulator,
+    steps.copy(crossing(info, info.ahead(distance), distance), held, peer(info.ahead(distance)));
+    steps.reduce(crossing(info, info.rank, distance),
+                 {held, peer(info.behind(distance), held.partial)}, last ? output : accumulator,
                  last);
     // With an odd count, one slice neither leaves nor gains anything in the first round.
-    if (distance == 1 && seat.size % 2 == 1) steps.copy({seat.behind(1)}, input, accumulator);
+    if (distance == 1 && info.size % 2 == 1) steps.copy({info.behind(1)}, input, accumulator);
   }
 }
 
 // The reduce-scatter, backwards.
-void all_gather_rounds(ScheduleBuilder& steps, Seat seat) {
-  for (int distance = longest_distance(seat); distance >= 1; distance /= 2) {
+void all_gather_rounds(ScheduleBuilder& steps, RankInfo info) {
+  for (int distance = longest_distance(info); distance >= 1; distance /= 2) {
     steps.next_round();
-    steps.copy(crossing(seat, seat.rank, distance), output, peer(seat.behind(distance)));
-    steps.copy(crossing(seat, seat.ahead(distance), distance), peer(seat.ahead(distance)), output);
+    steps.copy(crossing(info, info.rank, distance), output, peer(info.behind(distance)));
+    steps.copy(crossing(info, info.ahead(distance), distance), peer(info.ahead(distance)), output);
   }
 }
 
 // The slices that a broadcast's scatter passes through `rank`: its own and those just after it.
-Slices subtree(Seat seat, int rank) {
-  const int depth = Seat{rank, seat.size, seat.root}.depth();
-  return {rank, depth == 0 ? seat.size : std::min(depth & -depth, seat.size - depth)};
+Slices subtree(RankInfo info, int rank) {
+  const int depth = RankInfo{rank, info.size, info.root}.depth();
+  return {rank, depth == 0 ? info.size : std::min(depth & -depth, info.size - depth)};
 }
 
 // What a round of the all-gather brings `rank`, less what it has from the scatter.
-Slices still_lacking(Seat seat, int rank, int distance) {
-  const Slices all = crossing(seat, (rank + distance) % seat.size, distance);
-  const int had = (subtree(seat, rank).count + distance - 1) / all.stride;
-  return {all.at(had, seat.size), all.count - had, all.stride};
+Slices still_lacking(RankInfo info, int rank, int distance) {
+  const Slices all = crossing(info, (rank + distance) % info.size, distance);
+  const int had = (subtree(info, rank).count + distance - 1) / all.stride;
+  return {all.at(had, info.size), all.count - had, all.stride};
 }
 
 }  // namespace
 
-Schedule nhr_all_reduce(Seat seat) {
-  ScheduleBuilder steps(seat.size);
-  reduce_scatter_rounds(steps, seat);
-  all_gather_rounds(steps, seat);
+Schedule nhr_all_reduce(RankInfo info) {
+  ScheduleBuilder steps(info.size);
+  reduce_scatter_rounds(steps, info);
+  all_gather_rounds(steps, info);
   return steps.finish();
 }
 
-Schedule nhr_reduce_scatter(Seat seat) {
-  ScheduleBuilder steps(seat.size);
-  reduce_scatter_rounds(steps, seat);
+Schedule nhr_reduce_scatter(RankInfo info) {
+  ScheduleBuilder steps(info.size);
+  reduce_scatter_rounds(steps, info);
   return steps.finish();
 }
 
-Schedule nhr_all_gather(Seat seat) {
-  ScheduleBuilder steps(seat.size);
-  steps.copy({seat.rank}, input, output);
-  all_gather_rounds(steps, seat);
+Schedule nhr_all_gather(RankInfo info) {
+  ScheduleBuilder steps(info.size);
+  steps.copy({info.rank}, input, output);
+  all_gather_rounds(steps, info);
   return steps.finish();
 }
 
 // The root scatters the slices down a binomial tree, and an all-gather brings each rank the rest.
-Schedule nhr_broadcast(Seat seat) {
-  ScheduleBuilder steps(seat.size);
-  const End held = seat.is_root() ? input : output;
-  const int depth = seat.depth();
-  for (int distance = longest_distance(seat); distance >= 1; distance /= 2) {
+Schedule nhr_broadcast(RankInfo info) {
+  ScheduleBuilder steps(info.size);
+  const StepOperand held = info.is_root() ? input : output;
+  const int depth = info.depth();
+  for (int distance = longest_distance(info); distance >= 1; distance /= 2) {
     steps.next_round();
-    if (depth % (2 * distance) == 0 && depth + distance < seat.size) {
-      steps.copy(subtree(seat, seat.ahead(distance)), held, peer(seat.ahead(distance)));
+    if (depth % (2 * distance) == 0 && depth + distance < info.size) {
+      steps.copy(subtree(info, info.ahead(distance)), held, peer(info.ahead(distance)));
     } else if (depth % (2 * distance) == distance) {
-      steps.copy(subtree(seat, seat.rank), peer(seat.behind(distance)), output);
+      steps.copy(subtree(info, info.rank), peer(info.behind(distance)), output);
     }
   }
-  for (int distance = longest_distance(seat); distance >= 1; distance /= 2) {
+  for (int distance = longest_distance(info); distance >= 1; distance /= 2) {
     steps.next_round();
-    const Slices given = still_lacking(seat, seat.behind(distance), distance);
-    const Slices taken = still_lacking(seat, seat.rank, distance);
-    if (given.count > 0) steps.copy(given, held, peer(seat.behind(distance)));
-    if (taken.count > 0) steps.copy(taken, peer(seat.ahead(distance)), output);
+    const Slices given = still_lacking(info, info.behind(distance), distance);
+    const Slices taken = still_lacking(info, info.rank, distance);
+    if (given.count > 0) steps.copy(given, held, peer(info.behind(distance)));
+    if (taken.count > 0) steps.copy(taken, peer(info.ahead(distance)), output);
   }
-  if (seat.is_root()) steps.copy(subtree(seat, seat.rank), input, output);
+  if (info.is_root()) steps.copy(subtree(info, info.rank), input, output);
   return steps.finish();
 }
 
 // A reduce-scatter of nothing: no rank can finish before all have begun.
-Schedule nhr_barrier(Seat seat) { return nhr_reduce_scatter(seat); }
+Schedule nhr_barrier(RankInfo info) { return nhr_reduce_scatter(info); }
 
 }  // namespace shoal::detail

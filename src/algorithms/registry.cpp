@@ -10,11 +10,11 @@ namespace {
 
 using C = Collective;
 using F = Family;
-using Build = Schedule (*)(Seat);
+using Build = Schedule (*)(RankInfo);
 
 template <Collective collective, Build inner>
-Schedule over_hosts(Seat seat) {
-  return hierarchical(collective, inner, seat);
+Schedule over_hosts(RankInfo info) {
+  return hierarchical(collective, inner, info);
 }
 
 template <Collective collective, Build inner>

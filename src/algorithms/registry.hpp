@@ -14,10 +14,10 @@ struct Algorithm {
   Collective collective;
   Family family;
   std::string_view variant;  // Empty if the family has only one for this collective.
-  Schedule (*build)(Seat);
+  Schedule (*build)(RankInfo);
   // If set, a second lane with as many slices. It runs at the same time over the second network, on
   // the part of each slice that the first lane leaves.
-  Schedule (*build_second)(Seat) = nullptr;
+  Schedule (*build_second)(RankInfo) = nullptr;
 
   std::string name() const;
   bool serves(int ranks) const { return ranks > 1 || family == Family::mesh; }

@@ -9,14 +9,14 @@ namespace shoal::detail {
 namespace {
 
 struct Fold {
-  Fold(Seat seat, int slices)
-      : rank(seat.rank),
-        size(seat.size),
-        core(static_cast<int>(std::bit_floor(static_cast<unsigned>(seat.size)))),
+  Fold(RankInfo info, int slices)
+      : rank(info.rank),
+        size(info.size),
+        core(static_cast<int>(std::bit_floor(static_cast<unsigned>(info.size)))),
         slices(slices),
-        needed(core < seat.size),
+        needed(core < info.size),
         extra(rank >= core),
-        has_extra(rank + core < seat.size),
+        has_extra(rank + core < info.size),
         twin(peer(rank ^ core)) {}
 
   Slices all() const { return {0, slices}; }
@@ -27,17 +27,17 @@ struct Fold {
 
   int rank, size, core, slices;
   bool needed, extra, has_extra;
-  End twin;
+  StepOperand twin;
 };
 
 // Leaves each core rank's slices, reduced over all ranks, in `result`.
-void halve(ScheduleBuilder& steps, const Fold& fold, End result) {
+void halve(ScheduleBuilder& steps, const Fold& fold, StepOperand result) {
   if (fold.needed) steps.next_round();
   if (fold.extra) steps.copy(fold.all(), input, fold.twin);
   if (fold.has_extra)
     steps.reduce(fold.all(), {input, fold.twin}, accumulator, /*completes=*/false);
 
-  End held = fold.has_extra ? accumulator : input;
+  StepOperand held = fold.has_extra ? accumulator : input;
   for (int distance = 1; distance < fold.core; distance *= 2) {
     steps.next_round();
     if (fold.extra) continue;
@@ -67,65 +67,65 @@ void double_up(ScheduleBuilder& steps, const Fold& fold) {
 
 }  // namespace
 
-Schedule rhd_all_reduce(Seat seat) {
-  const Fold fold(seat, static_cast<int>(std::bit_floor(static_cast<unsigned>(seat.size))));
+Schedule rhd_all_reduce(RankInfo info) {
+  const Fold fold(info, static_cast<int>(std::bit_floor(static_cast<unsigned>(info.size))));
   ScheduleBuilder steps(fold.slices);
   halve(steps, fold, output);
   double_up(steps, fold);
   return steps.finish();
 }
 
-Schedule rhd_reduce_scatter(Seat seat) {
-  const Fold fold(seat, seat.size);
-  ScheduleBuilder steps(seat.size);
+Schedule rhd_reduce_scatter(RankInfo info) {
+  const Fold fold(info, info.size);
+  ScheduleBuilder steps(info.size);
   halve(steps, fold, fold.has_extra ? scratch : output);
   if (fold.needed) steps.next_round();
   if (fold.has_extra) steps.copy({fold.twin.peer}, scratch, fold.twin);
-  if (fold.has_extra) steps.copy({seat.rank}, scratch, output);
-  if (fold.extra) steps.copy({seat.rank}, fold.twin, output);
+  if (fold.has_extra) steps.copy({info.rank}, scratch, output);
+  if (fold.extra) steps.copy({info.rank}, fold.twin, output);
   return steps.finish();
 }
 
-Schedule rhd_all_gather(Seat seat) {
-  const Fold fold(seat, seat.size);
-  ScheduleBuilder steps(seat.size);
+Schedule rhd_all_gather(RankInfo info) {
+  const Fold fold(info, info.size);
+  ScheduleBuilder steps(info.size);
   if (fold.needed) steps.next_round();
-  if (fold.extra) steps.copy({seat.rank}, input, fold.twin);
+  if (fold.extra) steps.copy({info.rank}, input, fold.twin);
   if (fold.has_extra) steps.copy({fold.twin.peer}, fold.twin, output);
-  if (!fold.extra) steps.copy({seat.rank}, input, output);
+  if (!fold.extra) steps.copy({info.rank}, input, output);
   double_up(steps, fold);
   return steps.finish();
 }
 
 // A binomial tree: the ranks that have the data double in each round.
-Schedule rhd_broadcast(Seat seat) {
+Schedule rhd_broadcast(RankInfo info) {
   ScheduleBuilder steps(1);
-  const int depth = seat.depth();
-  for (int distance = 1; distance < seat.size; distance *= 2) {
+  const int depth = info.depth();
+  for (int distance = 1; distance < info.size; distance *= 2) {
     steps.next_round();
-    if (depth < distance && depth + distance < seat.size) {
-      steps.copy({}, seat.is_root() ? input : output, peer(seat.ahead(distance)));
+    if (depth < distance && depth + distance < info.size) {
+      steps.copy({}, info.is_root() ? input : output, peer(info.ahead(distance)));
     } else if (depth >= distance && depth < 2 * distance) {
-      steps.copy({}, peer(seat.behind(distance)), output);
+      steps.copy({}, peer(info.behind(distance)), output);
     }
   }
-  if (seat.is_root()) steps.copy({}, input, output);
+  if (info.is_root()) steps.copy({}, input, output);
   return steps.finish();
 }
 
 // A binomial tree toward the root: the ranks that hold a partial result halve in each round.
-Schedule rhd_reduce(Seat seat) {
+Schedule rhd_reduce(RankInfo info) {
   ScheduleBuilder steps(1);
-  const int depth = seat.depth();
-  End held = input;
-  for (int distance = 1; distance < seat.size; distance *= 2) {
+  const int depth = info.depth();
+  StepOperand held = input;
+  for (int distance = 1; distance < info.size; distance *= 2) {
     steps.next_round();
     if (depth % (2 * distance) == distance) {
-      steps.copy({}, held, peer(seat.behind(distance)));
-    } else if (depth % (2 * distance) == 0 && depth + distance < seat.size) {
-      const bool last = 2 * distance >= seat.size;
-      const bool partial = distance > 1 && depth + distance + 1 < seat.size;
-      steps.reduce({}, {held, peer(seat.ahead(distance), partial)}, last ? output : accumulator,
+      steps.copy({}, held, peer(info.behind(distance)));
+    } else if (depth % (2 * distance) == 0 && depth + distance < info.size) {
+      const bool last = 2 * distance >= info.size;
+      const bool partial = distance > 1 && depth + distance + 1 < info.size;
+      steps.reduce({}, {held, peer(info.ahead(distance), partial)}, last ? output : accumulator,
                    last);
       held = accumulator;
     }

@@ -5,69 +5,69 @@ namespace shoal::detail {
 namespace {
 
 // Each slice starts just past its owner, and gains a contribution at every stop on its way round.
-void reduce_scatter_round_the_ring(ScheduleBuilder& steps, Seat seat) {
-  for (int round = 1; round < seat.size; ++round) {
-    const bool last = round == seat.size - 1;
+void reduce_scatter_round_the_ring(ScheduleBuilder& steps, RankInfo info) {
+  for (int round = 1; round < info.size; ++round) {
+    const bool last = round == info.size - 1;
     steps.next_round();
-    steps.copy({seat.behind(round)}, round == 1 ? input : accumulator, peer(seat.ahead(1)));
-    steps.reduce({seat.behind(round + 1)}, {peer(seat.behind(1), /*partial=*/round > 1), input},
+    steps.copy({info.behind(round)}, round == 1 ? input : accumulator, peer(info.ahead(1)));
+    steps.reduce({info.behind(round + 1)}, {peer(info.behind(1), /*partial=*/round > 1), input},
                  last ? output : accumulator, last);
   }
 }
 
 // Each round passes on the slice that arrived in the round before.
-void all_gather_round_the_ring(ScheduleBuilder& steps, Seat seat, End own) {
-  for (int round = 0; round < seat.size - 1; ++round) {
+void all_gather_round_the_ring(ScheduleBuilder& steps, RankInfo info, StepOperand own) {
+  for (int round = 0; round < info.size - 1; ++round) {
     steps.next_round();
-    steps.copy({seat.behind(round)}, round == 0 ? own : output, peer(seat.ahead(1)));
-    steps.copy({seat.behind(round + 1)}, peer(seat.behind(1)), output);
+    steps.copy({info.behind(round)}, round == 0 ? own : output, peer(info.ahead(1)));
+    steps.copy({info.behind(round + 1)}, peer(info.behind(1)), output);
   }
 }
 
 }  // namespace
 
-Schedule ring_all_reduce(Seat seat) {
-  ScheduleBuilder steps(seat.size);
-  reduce_scatter_round_the_ring(steps, seat);
-  all_gather_round_the_ring(steps, seat, output);
+Schedule ring_all_reduce(RankInfo info) {
+  ScheduleBuilder steps(info.size);
+  reduce_scatter_round_the_ring(steps, info);
+  all_gather_round_the_ring(steps, info, output);
   return steps.finish();
 }
 
-Schedule ring_reduce_scatter(Seat seat) {
-  ScheduleBuilder steps(seat.size);
-  reduce_scatter_round_the_ring(steps, seat);
+Schedule ring_reduce_scatter(RankInfo info) {
+  ScheduleBuilder steps(info.size);
+  reduce_scatter_round_the_ring(steps, info);
   return steps.finish();
 }
 
-Schedule ring_all_gather(Seat seat) {
-  ScheduleBuilder steps(seat.size);
-  all_gather_round_the_ring(steps, seat, input);
-  steps.copy({seat.rank}, input, output);
+Schedule ring_all_gather(RankInfo info) {
+  ScheduleBuilder steps(info.size);
+  all_gather_round_the_ring(steps, info, input);
+  steps.copy({info.rank}, input, output);
   return steps.finish();
 }
 
 // A chain from the root. Successive passes fill it like a pipeline.
-Schedule ring_broadcast(Seat seat) {
+Schedule ring_broadcast(RankInfo info) {
   ScheduleBuilder steps(1);
-  for (int sender = 0; sender < seat.size - 1; ++sender) {
+  for (int sender = 0; sender < info.size - 1; ++sender) {
     steps.next_round();
-    if (seat.depth() == sender) steps.copy({}, sender == 0 ? input : output, peer(seat.ahead(1)));
-    if (seat.depth() == sender + 1) steps.copy({}, peer(seat.behind(1)), output);
+    if (info.depth() == sender) steps.copy({}, sender == 0 ? input : output, peer(info.ahead(1)));
+    if (info.depth() == sender + 1) steps.copy({}, peer(info.behind(1)), output);
   }
-  if (seat.is_root()) steps.copy({}, input, output);
+  if (info.is_root()) steps.copy({}, input, output);
   return steps.finish();
 }
 
 // A chain that starts just past the root, and ends at it.
-Schedule ring_reduce(Seat seat) {
+Schedule ring_reduce(RankInfo info) {
   ScheduleBuilder steps(1);
-  for (int sender = 1; sender < seat.size; ++sender) {
+  for (int sender = 1; sender < info.size; ++sender) {
     steps.next_round();
-    if (seat.depth() == sender)
-      steps.copy({}, sender == 1 ? input : accumulator, peer(seat.ahead(1)));
-    if (seat.depth() == (sender + 1) % seat.size) {
-      steps.reduce({}, {peer(seat.behind(1), /*partial=*/sender > 1), input},
-                   seat.is_root() ? output : accumulator, seat.is_root());
+    if (info.depth() == sender)
+      steps.copy({}, sender == 1 ? input : accumulator, peer(info.ahead(1)));
+    if (info.depth() == (sender + 1) % info.size) {
+      steps.reduce({}, {peer(info.behind(1), /*partial=*/sender > 1), input},
+                   info.is_root() ? output : accumulator, info.is_root());
     }
   }
   return steps.finish();

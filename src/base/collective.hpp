@@ -5,9 +5,9 @@
 
 namespace shoal::detail {
 
-inline constexpr int most_ranks = 65536;
+inline constexpr int max_ranks = 65536;
 // No machine has this many, and no product of a count and a type's size can overflow.
-inline constexpr std::size_t most_elements = std::size_t{1} << 56;
+inline constexpr std::size_t max_elements = std::size_t{1} << 56;
 
 constexpr bool reduces(Collective c) {
   return c == Collective::all_reduce || c == Collective::reduce ||

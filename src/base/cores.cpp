@@ -50,7 +50,7 @@ Cores Cores::of_this_thread() {
   return cores;
 }
 
-Crowding crowding_of(const Cores& own, std::span<const Cores> all) {
+Oversubscription oversubscription_of(const Cores& own, std::span<const Cores> all) {
   decltype(own.allowed) shared;
   std::size_t neighbours = 0;
   decltype(own.allowed) under_quota;
@@ -66,9 +66,9 @@ Crowding crowding_of(const Cores& own, std::span<const Cores> all) {
     }
   }
   if (own.quota > 0 && own.quota < static_cast<double>(std::min(rationed, under_quota.count()))) {
-    return Crowding::rationed;
+    return Oversubscription::rationed;
   }
-  return neighbours > shared.count() ? Crowding::shared : Crowding::none;
+  return neighbours > shared.count() ? Oversubscription::shared : Oversubscription::none;
 }
 
 int share_of(const Cores& own, std::span<const Cores> all) {

@@ -18,13 +18,13 @@ struct Cores {
   std::uint64_t quota_group = 0;
 };
 
-enum class Crowding : std::uint8_t {
+enum class Oversubscription : std::uint8_t {
   none,      // A core for each rank: spinning costs nobody anything.
   shared,    // Ranks take turns on cores: a waiter should hand its core over.
   rationed,  // Idle cores but too little quota: even yielding burns what the others need.
 };
 
-Crowding crowding_of(const Cores& own, std::span<const Cores> all);
+Oversubscription oversubscription_of(const Cores& own, std::span<const Cores> all);
 
 // The cores that a rank may use, divided by the ranks that may use any of them. At least 1.
 int share_of(const Cores& own, std::span<const Cores> all);

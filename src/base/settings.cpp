@@ -45,9 +45,9 @@ int threads_in(const char* variable) {
   const std::string text = environment(variable).value_or("1");
   int threads = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), threads);
-  if (error != std::errc{} || *end != '\0' || threads < 1 || threads > Settings::most_threads) {
+  if (error != std::errc{} || *end != '\0' || threads < 1 || threads > Settings::max_threads) {
     fail(ErrorCode::invalid_argument, "\"{}\" is not a valid {}. Give a number from 1 to {}.", text,
-         variable, Settings::most_threads);
+         variable, Settings::max_threads);
   }
   return threads;
 }

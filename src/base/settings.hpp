@@ -48,7 +48,7 @@ struct CostFactors {
 
 // Read once, when a job starts. A bad value is an error that lists the valid ones.
 struct Settings {
-  static constexpr int most_threads = 16;
+  static constexpr int max_threads = 16;
 
   static Settings from_environment();
   Settings with(const Options& options) const;

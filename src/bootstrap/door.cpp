@@ -13,7 +13,7 @@ namespace shoal::detail {
 namespace {
 
 // A process that makes root info only for others would otherwise run out of descriptors.
-constexpr std::size_t most_waiting = 64;
+constexpr std::size_t max_waiting = 64;
 constexpr std::size_t max_waiting_sockets = 256;
 
 struct Doors {
@@ -87,7 +87,7 @@ RootInfo make_token_with_door(const Settings& settings) {
   const std::lock_guard lock(doors().mutex);
   auto& waiting = doors().waiting;
   waiting.emplace_back(read_token(info, "the token"), std::move(door));
-  while (waiting.size() > most_waiting || doors().sockets() > max_waiting_sockets)
+  while (waiting.size() > max_waiting || doors().sockets() > max_waiting_sockets)
     waiting.pop_front();
   return info;
 }

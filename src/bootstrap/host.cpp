@@ -45,7 +45,7 @@ class Host {
       if (const std::vector<Endpoint> addresses = addresses_reached(); !addresses.empty()) {
         const Nonce salt = make_nonce();
         key_ = derive_job_key(credentials_.secret(true), salt);
-        collect_cards(most_reachable(addresses).with_port(0), salt);
+        collect_cards(max_reachable(addresses).with_port(0), salt);
       } else if (meeting_.needs_cards) {
         key_ = make_nonce();
         collect_cards(Endpoint::loopback(), {});
@@ -134,7 +134,7 @@ class Host {
   }
 
   // A guest may have come by a network that the others are not on, so all try each address.
-  Endpoint most_reachable(const std::vector<Endpoint>& addresses) {
+  Endpoint max_reachable(const std::vector<Endpoint>& addresses) {
     if (addresses.size() == 1) return addresses.front();
     stage_ = Stage::probe;
     votes_.resize(std::min(addresses.size(), Packet::longest_text / sizeof(Endpoint)));
@@ -254,7 +254,7 @@ class Host {
       if (!guest.socket.send({.kind = Kind::cards, .text = some}, deadline)) return;
     }
     for (std::span rest(files_); !rest.empty() && !guest.socket.is_remote();) {
-      const auto some = rest.first(std::min(rest.size(), Socket::most_files));
+      const auto some = rest.first(std::min(rest.size(), Socket::max_files));
       if (!guest.socket.send({.kind = Kind::files}, deadline, some)) return;
       rest = rest.subspan(some.size());
     }

@@ -162,8 +162,8 @@ struct Candidate {
 
 Candidate read_candidate(const Launcher& launcher) {
   const char* variable = launcher.size[environment(launcher.size[0]) ? 0 : 1];
-  const std::optional<int> size = number_in(variable, 1, most_ranks);
-  return {&launcher, *number_in(launcher.rank, 0, size.value_or(most_ranks) - 1), size, variable};
+  const std::optional<int> size = number_in(variable, 1, max_ranks);
+  return {&launcher, *number_in(launcher.rank, 0, size.value_or(max_ranks) - 1), size, variable};
 }
 
 std::vector<Candidate> find_candidates() {
@@ -211,7 +211,7 @@ Candidate choose(const Candidate& a, const Candidate& b, const Ancestors& ancest
 }
 
 std::optional<Spread> spread_of(const Candidate& candidate) {
-  const auto local = number_in(candidate.launcher->local_size, 1, most_ranks);
+  const auto local = number_in(candidate.launcher->local_size, 1, max_ranks);
   const auto hosts = number_in(candidate.launcher->hosts, 1, INT32_MAX);
   if (local && candidate.size)
     return *local < *candidate.size ? Spread::several_hosts : Spread::one_host;
@@ -260,7 +260,7 @@ std::string first_node(const std::string& list) {
 std::optional<Launch> find_launch() {
   const std::vector<Candidate> candidates = find_candidates();
   if (candidates.empty()) {
-    if (number_in("WORLD_SIZE", 1, most_ranks) > 1) {
+    if (number_in("WORLD_SIZE", 1, max_ranks) > 1) {
       fail(ErrorCode::invalid_argument, "init: WORLD_SIZE is set, but RANK is not.");
     }
     return std::nullopt;

@@ -51,7 +51,7 @@ std::optional<Packet> Packet::decode(std::string_view bytes) {
                      head.kind <= static_cast<std::uint32_t>(Kind::probe) &&
                      head.code >= static_cast<std::uint32_t>(ErrorCode::invalid_argument) &&
                      head.code <= static_cast<std::uint32_t>(ErrorCode::forked) && head.rank >= 0 &&
-                     head.rank < head.size && head.size <= most_ranks;
+                     head.rank < head.size && head.size <= max_ranks;
   if (!valid) return std::nullopt;
   return Packet{static_cast<Kind>(head.kind),      head.rank,          head.size,
                 static_cast<ErrorCode>(head.code), std::string(bytes), head.version};

@@ -20,7 +20,7 @@ constexpr int flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 constexpr std::chrono::milliseconds interrupt_check_period{25};
 
 struct alignas(cmsghdr) Control {
-  std::array<char, CMSG_SPACE(Socket::most_files * sizeof(int))> bytes;
+  std::array<char, CMSG_SPACE(Socket::max_files * sizeof(int))> bytes;
 };
 
 Descriptor make_socket() {
@@ -190,7 +190,7 @@ Socket::Arrival Socket::receive() const {
   arrival.packet = Packet::decode({bytes.data(), static_cast<std::size_t>(length)});
   arrival.closed = !arrival.packet;
   if (arrival.packet && carries_files(arrival.packet->kind) &&
-      (message.msg_flags & MSG_CTRUNC) != 0 && arrival.files.size() < most_files) {
+      (message.msg_flags & MSG_CTRUNC) != 0 && arrival.files.size() < max_files) {
     errno = EMFILE;
     fail_system("receive the other ranks' memory");
   }

@@ -18,7 +18,7 @@ namespace shoal::detail {
 
 class Socket {
  public:
-  static constexpr std::size_t most_files = 64;
+  static constexpr std::size_t max_files = 64;
 
   struct Arrival {
     bool closed = false;  // The peer has gone, or has sent something that is no packet.

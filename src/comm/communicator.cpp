@@ -2,9 +2,9 @@
 #include "shoal/communicator.hpp"
 
 #include "base/fail.hpp"
-#include "comm/membership.hpp"
-#include "engine/callbacks.hpp"
-#include "engine/reservation.hpp"
+#include "comm/comm_impl.hpp"
+#include "engine/progress/callbacks.hpp"
+#include "engine/progress/reservation.hpp"
 
 namespace shoal {
 
@@ -27,26 +27,26 @@ AsyncTask::Callback in_order(const AsyncTask::Callback& callback,
 
 }  // namespace
 
-int Communicator::rank() const { return membership_->rank; }
-int Communicator::size() const { return membership_->size(); }
-const std::string& Communicator::name() const { return membership_->name; }
-const std::vector<int>& Communicator::world_ranks() const { return membership_->world_ranks; }
+int Communicator::rank() const { return impl_->rank; }
+int Communicator::size() const { return impl_->size(); }
+const std::string& Communicator::name() const { return impl_->name; }
+const std::vector<int>& Communicator::world_ranks() const { return impl_->world_ranks; }
 
 void Communicator::run(const Call& call) const {
-  membership_->check_process();
-  membership_->group->run(call);
+  impl_->check_process();
+  impl_->group->run(call);
 }
 
 void Communicator::run(const Batch& batch) const {
-  membership_->check_process();
-  membership_->group->run(batch.calls());
+  impl_->check_process();
+  impl_->group->run(batch.calls());
 }
 
-AsyncCalls Communicator::async() const { return AsyncCalls(membership_); }
+AsyncCalls Communicator::async() const { return AsyncCalls(impl_); }
 
 void Communicator::set_timeout(std::chrono::duration<double> timeout) const {
-  membership_->check_process();
-  membership_->group->set_timeout(membership_->settings.with({.timeout = timeout}).timeout);
+  impl_->check_process();
+  impl_->group->set_timeout(impl_->settings.with({.timeout = timeout}).timeout);
 }
 
 void Communicator::set_thread_limit(int threads) const {
@@ -54,45 +54,45 @@ void Communicator::set_thread_limit(int threads) const {
     detail::fail(ErrorCode::invalid_argument, "the thread limit must be 1 or more, not {}.",
                  threads);
   }
-  membership_->context.crew.set_limit(threads);
+  impl_->context.worker_pool.set_limit(threads);
 }
 
 void Communicator::abort() const {
-  membership_->check_process();
-  membership_->group->abort();
+  impl_->check_process();
+  impl_->group->abort();
 }
 
 void Communicator::interrupt() const {
-  membership_->check_process();
-  membership_->group->interrupt();
+  impl_->check_process();
+  impl_->group->interrupt();
 }
 
 void Communicator::finalize() const {
-  membership_->check_process();
-  membership_->group->finalize();
+  impl_->check_process();
+  impl_->group->finalize();
 }
 
 std::exception_ptr Communicator::error() const {
-  membership_->check_process();
-  return membership_->group->error();
+  impl_->check_process();
+  return impl_->group->error();
 }
 
 Handle AsyncCalls::run(const Call& call) const { return start({&call, 1}); }
 Handle AsyncCalls::run(const Batch& batch) const { return start(batch.calls()); }
 
 Handle AsyncCalls::start(std::span<const Call> calls) const {
-  membership_->check_process();
+  impl_->check_process();
   Handle handle;
-  handle.membership_ = membership_;
-  handle.task_ = std::make_shared<AsyncTask>(calls, membership_->rank, membership_->size());
-  membership_->group->start(handle.task_);
+  handle.impl_ = impl_;
+  handle.task_ = std::make_shared<AsyncTask>(calls, impl_->rank, impl_->size());
+  impl_->group->start(handle.task_);
   return handle;
 }
 
 bool Handle::test() const {
   if (!task_) return true;
-  membership_->check_process();
-  if (!task_->done()) membership_->context.progress.poll();
+  impl_->check_process();
+  if (!task_->done()) impl_->context.progress.poll();
   if (!task_->done()) return false;
   task_->throw_if_failed();
   return true;
@@ -102,9 +102,9 @@ void Handle::wait() const { wait_for(detail::Seconds::max()); }
 
 bool Handle::wait_for(std::chrono::duration<double> limit) const {
   if (!task_) return true;
-  membership_->check_process();
+  impl_->check_process();
   if (limit.count() > 0 && !task_->done()) detail::check_may_block();
-  if (!task_->done() && !membership_->context.progress.wait(*membership_->group, *task_,
+  if (!task_->done() && !impl_->context.progress.wait(*impl_->group, *task_,
                                                             detail::deadline_after(limit))) {
     return false;
   }
@@ -114,23 +114,23 @@ bool Handle::wait_for(std::chrono::duration<double> limit) const {
 
 bool Handle::cancel() const {
   if (!task_) return false;
-  membership_->check_process();
+  impl_->check_process();
   // A callback of the cancelled call may destroy this handle.
   const Handle self = *this;
-  return self.membership_->group->cancel(*self.task_);
+  return self.impl_->group->cancel(*self.task_);
 }
 
 void Handle::then(const std::function<void(std::exception_ptr)>& callback) const {
   // The callback may destroy this handle.
   const Handle self = *this;
   if (!task_) return detail::run_completion(callback, nullptr);
-  membership_->check_process();
+  impl_->check_process();
   const detail::InLibrary in_library;
   if (task_->done()) return detail::run_completion(callback, task_->error());
   // A transfer may stay open for ever, so nothing waits for its callback.
   const auto ordered =
-      task_->is_collective() ? in_order(callback, membership_->group, *task_) : callback;
-  if (self.task_->call_at_end(ordered)) return self.membership_->context.progress.hurry_helper();
+      task_->is_collective() ? in_order(callback, impl_->group, *task_) : callback;
+  if (self.task_->call_at_end(ordered)) return self.impl_->context.progress.hurry_progress_thread();
   detail::run_completion(ordered, self.task_->error());
 }
 

@@ -22,9 +22,9 @@ namespace detail {
 namespace {
 
 void check_seat(int rank, int size) {
-  if (size < 1 || size > most_ranks) {
+  if (size < 1 || size > max_ranks) {
     fail(ErrorCode::invalid_argument, "init: the size is {}, but must be from 1 to {}.", size,
-         most_ranks);
+         max_ranks);
   }
   if (rank < 0 || rank >= size) {
     fail(ErrorCode::invalid_argument, "init: there is no rank {}. The ranks are 0 to {}.", rank,
@@ -124,7 +124,7 @@ std::string store_key(const Options& options) {
 std::optional<Communicator> try_to_derive(const Communicator& parent, const std::vector<int>& ranks,
                                           const Options& options, std::string& reason) {
   const std::exception_ptr failure = parent.error();
-  const Communicator child = derive(*Membership::of(parent), ranks, options);
+  const Communicator child = derive(*CommImpl::of(parent), ranks, options);
   try {
     if (failure) {
       child.abort();
@@ -232,7 +232,7 @@ Communicator init(const AllGather& all_gather, int rank, int size, const Options
 
 Communicator init_subgroup(const Communicator* parent, Store& store, const std::vector<int>& ranks,
                            int own_rank, const Options& options) {
-  detail::checked_members(ranks, own_rank, parent != nullptr ? parent->size() : detail::most_ranks);
+  detail::checked_members(ranks, own_rank, parent != nullptr ? parent->size() : detail::max_ranks);
   std::string reason = "it has no parent";
   if (parent != nullptr) {
     if (own_rank != parent->rank()) {
@@ -246,7 +246,7 @@ Communicator init_subgroup(const Communicator* parent, Store& store, const std::
   Options named = options;
   if (named.name.empty()) named.name = "subgroup";
   const Start start(named, "a store",
-                    parent != nullptr ? detail::Membership::of(*parent)->settings
+                    parent != nullptr ? detail::CommImpl::of(*parent)->settings
                                       : detail::Settings::from_environment());
   detail::warn(fmt::format("\"{}\" falls back on a full start through the store, since {}.",
                            named.name, reason));

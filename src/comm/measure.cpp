@@ -5,14 +5,14 @@
 #include <array>
 #include <numeric>
 
-#include "comm/membership.hpp"
+#include "comm/comm_impl.hpp"
 
 namespace shoal::detail {
 namespace {
 
 // Long enough to outlast a shaper's burst.
 constexpr double enough_seconds = 0.25;
-constexpr std::size_t most_bytes = std::size_t{64} << 20;
+constexpr std::size_t max_bytes = std::size_t{64} << 20;
 // Rates count packet headers, as the cost model expects.
 constexpr double headers = 1.045;
 
@@ -36,16 +36,16 @@ double measure(const Communicator& job, const std::vector<int>& hosts) {
     job.run(batch);
     std::array seconds{Seconds(Clock::now() - start).count()};
     job.all_reduce(seconds, seconds, Reduce::max);
-    if (seconds[0] >= enough_seconds || bytes >= most_bytes)
+    if (seconds[0] >= enough_seconds || bytes >= max_bytes)
       return headers * static_cast<double>(bytes) / seconds[0];
   }
 }
 
 }  // namespace
 
-void measure_networks(const std::shared_ptr<Helper>& helper, int networks,
+void measure_networks(const std::shared_ptr<ProgressThread>& progress_thread, int networks,
                       const Settings& settings) {
-  Context& context = *helper->context();
+  Context& context = *progress_thread->context();
   std::vector<int> everybody(context.hosts().size());
   std::iota(everybody.begin(), everybody.end(), 0);
   std::vector<Network> measured;
@@ -54,12 +54,12 @@ void measure_networks(const std::shared_ptr<Helper>& helper, int networks,
     own.first_network = network;
     // A concurrent algorithm would look for a network after the last.
     own.algorithm = Family::mesh;
-    const Communicator job(std::make_shared<Membership>(helper, 2 + network, everybody,
-                                                        context.station.rank(), "measuring", own));
+    const Communicator job(std::make_shared<CommImpl>(progress_thread, 2 + network, everybody,
+                                                        context.allocator.rank(), "measuring", own));
     const double rate = measure(job, context.hosts());
     settings.log(LogLevel::info,
                  fmt::format("network {} carries {:.1f} Mbit/s", network, rate * 8e-6));
-    context.exchange()->set_rate(network, rate);
+    context.net()->set_rate(network, rate);
     measured.push_back(Network::tcp(rate));
   }
   context.set_networks(std::move(measured));

@@ -41,11 +41,11 @@ std::string Roster::make_card(const Endpoint& proven, bool with_host) {
   card.transport = settings_.transport;
   card.measures = settings_.measure_rates;
 
-  carrier_ = make_carrier(settings_);
+  backend_ = make_backend(settings_);
   for (const Interface& each : choose_interfaces(settings_, proven)) {
-    if (card.networks == most_networks) break;
+    if (card.networks == max_networks) break;
     const Endpoint address =
-        each.address.with_port(carrier_->listen(each.address, each.bytes_per_second));
+        each.address.with_port(backend_->listen(each.address, each.bytes_per_second));
     settings_.log(LogLevel::info,
                   fmt::format("rank {} listens at {} on {}", rank_, address.text(), each.name));
     card.rates.at(card.networks) = each.bytes_per_second;
@@ -68,7 +68,7 @@ void Roster::read_cards(const std::vector<std::string>& texts, const Mac& job_ke
 }
 
 int Roster::networks() const {
-  int fewest = most_networks;
+  int fewest = max_networks;
   for (const Card& card : cards_) fewest = std::min<int>(fewest, card.networks);
   return fewest;
 }
@@ -108,7 +108,7 @@ void Roster::place(Context& context) {
   for (const auto& [kernel, cores] : kernels) {
     placement.ranks_per_core = std::max(placement.ranks_per_core, ranks_per_core(cores));
   }
-  placement.crowding = crowding_of(cores_of(cards_[rank_]), kernels[cards_[rank_].kernel]);
+  placement.oversubscription = oversubscription_of(cores_of(cards_[rank_]), kernels[cards_[rank_].kernel]);
   placement.own_cores = share_of(cores_of(cards_[rank_]), kernels[cards_[rank_].kernel]);
   for (int network = 0; network < networks(); ++network) {
     // The slowest host sets the pace.
@@ -122,9 +122,9 @@ void Roster::place(Context& context) {
   Key key{};
   static_assert(sizeof key <= sizeof(Mac));
   std::memcpy(&key, mac_of(bytes_in(job_key_), {"connections"}).data(), sizeof key);
-  placement.exchange = std::make_unique<Exchange>(
-      std::move(carrier_), rank_, key, std::move(addresses), std::move(remote),
-      context.station.segment().record(rank_), settings_);
+  placement.net = std::make_unique<NetTransport>(
+      std::move(backend_), rank_, key, std::move(addresses), std::move(remote),
+      context.allocator.segment().record(rank_), settings_);
   context.place(std::move(placement));
 }
 

@@ -33,8 +33,8 @@ class Roster {
     std::array<std::uint64_t, 4> cores;  // The affinity, folded.
     double quota;
     std::uint64_t quota_group;
-    std::array<double, most_networks> rates;
-    std::array<Endpoint, most_networks> addresses;
+    std::array<double, max_networks> rates;
+    std::array<Endpoint, max_networks> addresses;
     std::uint8_t networks;
     Transport transport;
     bool measures;
@@ -44,7 +44,7 @@ class Roster {
 
   const Settings& settings_;
   int rank_;
-  std::unique_ptr<Carrier> carrier_;
+  std::unique_ptr<NetBackend> backend_;
   std::vector<Card> cards_;
   Mac job_key_{};
 };

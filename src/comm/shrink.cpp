@@ -6,7 +6,7 @@
 #include "base/names.hpp"
 #include "comm/subgroups.hpp"
 #include "comm/survivors.hpp"
-#include "engine/callbacks.hpp"
+#include "engine/progress/callbacks.hpp"
 
 namespace shoal {
 namespace detail {
@@ -16,7 +16,7 @@ using Attendance = Group::Attendance;
 
 // Waits until each member has begun to shrink the group or never will. Returns those that have
 // destroyed it instead, as ranks of the job. Nothing undoes that, so all survivors find the same.
-std::vector<int> await_members(const Membership& old) {
+std::vector<int> await_members(const CommImpl& old) {
   using namespace std::chrono_literals;
   const Clock::time_point deadline = deadline_after(old.settings.timeout);
   for (std::chrono::microseconds pause = 50us;;
@@ -44,8 +44,8 @@ std::vector<int> await_members(const Membership& old) {
 }
 
 // Meets the members of a group that has been shrunk from `old`.
-void meet_in(const Communicator& shrunk, const Membership& old, Teardown notice) {
-  const Membership& child = *Membership::of(shrunk);
+void meet_in(const Communicator& shrunk, const CommImpl& old, Teardown notice) {
+  const CommImpl& child = *CommImpl::of(shrunk);
   notice.count = child.group->id();
   const TeardownState::Notice shown(child.context.teardown, notice);
   try {
@@ -66,7 +66,7 @@ using detail::Teardown;
 // Survivors that see the same deaths make the same group, and meet in its barrier. One that has
 // missed a death waits for the dead rank there, fails, and on trying again finds the others.
 Communicator Communicator::shrink() const {
-  detail::Membership& old = *membership_;
+  detail::CommImpl& old = *impl_;
   old.check_process();
   detail::check_may_block();
   const Teardown notice{.group = old.group->id(), .kind = Teardown::Kind::shrinking};
@@ -76,18 +76,18 @@ Communicator Communicator::shrink() const {
   std::vector<int> survivors = detail::survivors_of(old);
   std::erase_if(survivors,
                 [&](int rank) { return std::count(absent.begin(), absent.end(), rank) != 0; });
-  const std::uint64_t id = old.remnants->next(detail::hash_of(survivors).value());
+  const std::uint64_t id = old.shrink_ids->next(detail::hash_of(survivors).value());
   const auto child = detail::make_child(old, id, std::move(survivors), old.name, old.settings);
-  child->remnants = old.remnants;
+  child->shrink_ids = old.shrink_ids;
   Communicator shrunk(child);
   detail::meet_in(shrunk, old, notice);
   return shrunk;
 }
 
 Communicator Communicator::shrink(const std::vector<int>& excluded, const Options& options) const {
-  membership_->check_process();
+  impl_->check_process();
   detail::check_may_block();
-  Teardown notice{.group = membership_->group->id(), .kind = Teardown::Kind::shrinking};
+  Teardown notice{.group = impl_->group->id(), .kind = Teardown::Kind::shrinking};
   std::vector<bool> is_excluded(size());
   for (const int each : excluded) {
     if (each < 0 || each >= size()) {
@@ -107,8 +107,8 @@ Communicator Communicator::shrink(const std::vector<int>& excluded, const Option
   }
   Options named = options;
   if (named.name.empty()) named.name = name();
-  Communicator shrunk = detail::derive(*membership_, kept, named, "shrink");
-  detail::meet_in(shrunk, *membership_, notice);
+  Communicator shrunk = detail::derive(*impl_, kept, named, "shrink");
+  detail::meet_in(shrunk, *impl_, notice);
   return shrunk;
 }
 

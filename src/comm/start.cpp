@@ -13,8 +13,8 @@ namespace {
 
 constexpr std::uint64_t world_id = 1;
 
-std::shared_ptr<Helper> enter(std::shared_ptr<Segment> segment, int rank, int threads) {
-  return std::make_shared<Helper>(std::make_shared<Context>(std::move(segment), rank, threads));
+std::shared_ptr<ProgressThread> enter(std::shared_ptr<Segment> segment, int rank, int threads) {
+  return std::make_shared<ProgressThread>(std::make_shared<Context>(std::move(segment), rank, threads));
 }
 
 Descriptor own_heap() { return Heap::of_this_process().file().duplicate(); }
@@ -25,23 +25,23 @@ void open_own_heap(Segment& segment) {
   segment.open_heaps(std::move(heaps));
 }
 
-std::shared_ptr<Helper> enter_alone(int rank, int size, int threads) {
-  auto helper = enter(std::make_shared<Segment>(Segment::make_file(size)), rank, threads);
-  open_own_heap(helper->context()->station.segment());
-  return helper;
+std::shared_ptr<ProgressThread> enter_alone(int rank, int size, int threads) {
+  auto progress_thread = enter(std::make_shared<Segment>(Segment::make_file(size)), rank, threads);
+  open_own_heap(progress_thread->context()->allocator.segment());
+  return progress_thread;
 }
 
 // Null if the meeting was in another host, and so had no memory to share.
-std::shared_ptr<Helper> enter_by(Meeting meeting, int rank, int size, int threads) {
-  std::shared_ptr<Helper> helper;
+std::shared_ptr<ProgressThread> enter_by(Meeting meeting, int rank, int size, int threads) {
+  std::shared_ptr<ProgressThread> progress_thread;
   meeting.make_job_file = [&] { return Segment::make_file(size); };
   meeting.enter = [&](Descriptor job_file) {
-    helper = enter(Segment::open(std::move(job_file)), rank, threads);
+    progress_thread = enter(Segment::open(std::move(job_file)), rank, threads);
     return own_heap();
   };
   std::vector<Descriptor> heaps = meet(meeting);
-  if (helper) helper->context()->station.segment().open_heaps(std::move(heaps));
-  return helper;
+  if (progress_thread) progress_thread->context()->allocator.segment().open_heaps(std::move(heaps));
+  return progress_thread;
 }
 
 }  // namespace
@@ -54,7 +54,7 @@ Start::Start(const Options& options, std::string way, const Settings& inherited)
 }
 
 std::vector<Communicator> Start::all_at_once(int size) const {
-  std::vector<std::shared_ptr<Helper>> helpers(size);
+  std::vector<std::shared_ptr<ProgressThread>> helpers(size);
   if (forces_network() && size > 1) {
     std::vector<Roster> rosters;
     std::vector<std::string> cards(size);
@@ -71,11 +71,11 @@ std::vector<Communicator> Start::all_at_once(int size) const {
     const auto segment = std::make_shared<Segment>(Segment::make_file(size));
     for (int rank = 0; rank < size; ++rank) helpers[rank] = enter(segment, rank, settings_.threads);
     open_own_heap(*segment);
-    for (const auto& helper : helpers) helper->context()->survey_job();
+    for (const auto& progress_thread : helpers) progress_thread->context()->survey_job();
   }
   std::vector<Communicator> worlds;
   worlds.reserve(size);
-  for (const auto& helper : helpers) worlds.push_back(world_of(helper));
+  for (const auto& progress_thread : helpers) worlds.push_back(world_of(progress_thread));
   return worlds;
 }
 
@@ -92,29 +92,29 @@ Communicator Start::join(Meeting meeting) const {
   meeting.read_cards = [&](const std::vector<std::string>& cards, const Mac& key) {
     roster.read_cards(cards, key);
   };
-  std::shared_ptr<Helper> helper = enter_by(meeting, rank, size, settings_.threads);
+  std::shared_ptr<ProgressThread> progress_thread = enter_by(meeting, rank, size, settings_.threads);
   if (!roster.is_read()) {
     if (forces_network())
       fail(ErrorCode::mismatch, "init: SHOAL_TRANSPORT is not the same on every rank.");
-    helper->context()->survey_job();
-    return world_of(helper);
+    progress_thread->context()->survey_job();
+    return world_of(progress_thread);
   }
   if (forces_network()) {
-    helper = enter_alone(rank, size, settings_.threads);
-  } else if (!helper) {
-    helper = enter_by(roster.meeting_of_neighbours(), rank, size, settings_.threads);
+    progress_thread = enter_alone(rank, size, settings_.threads);
+  } else if (!progress_thread) {
+    progress_thread = enter_by(roster.meeting_of_neighbours(), rank, size, settings_.threads);
   }
-  roster.place(*helper->context());
-  if (settings_.measure_rates) measure_networks(helper, roster.networks(), settings_);
-  return world_of(helper);
+  roster.place(*progress_thread->context());
+  if (settings_.measure_rates) measure_networks(progress_thread, roster.networks(), settings_);
+  return world_of(progress_thread);
 }
 
-Communicator Start::world_of(const std::shared_ptr<Helper>& helper) const {
-  const Station& station = helper->context()->station;
-  std::vector<int> everybody(station.segment().ranks());
+Communicator Start::world_of(const std::shared_ptr<ProgressThread>& progress_thread) const {
+  const ShmAllocator& allocator = progress_thread->context()->allocator;
+  std::vector<int> everybody(allocator.segment().ranks());
   std::iota(everybody.begin(), everybody.end(), 0);
-  Communicator world(std::make_shared<Membership>(helper, world_id, std::move(everybody),
-                                                  station.rank(), name_, settings_));
+  Communicator world(std::make_shared<CommImpl>(progress_thread, world_id, std::move(everybody),
+                                                  allocator.rank(), name_, settings_));
   settings_.log(
       LogLevel::info,
       fmt::format("\"{}\": rank {} of {}, by a full start from {} in {:.1f} us", name_,

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "bootstrap/meeting.hpp"
-#include "comm/membership.hpp"
+#include "comm/comm_impl.hpp"
 
 namespace shoal::detail {
 
@@ -23,7 +23,7 @@ class Start {
 
  private:
   bool forces_network() const { return settings_.transport > Transport::shm; }
-  Communicator world_of(const std::shared_ptr<Helper>& helper) const;
+  Communicator world_of(const std::shared_ptr<ProgressThread>& progress_thread) const;
 
   Clock::time_point began_ = Clock::now();
   Settings settings_;

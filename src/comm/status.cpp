@@ -11,7 +11,7 @@
 
 #include "base/fail.hpp"
 #include "base/names.hpp"
-#include "engine/report.hpp"
+#include "engine/diagnose/report.hpp"
 
 namespace shoal {
 namespace detail {
@@ -54,27 +54,27 @@ struct GroupView {
   std::string failure;
 };
 
-void read_post(const Segment& segment, int rank, std::uint64_t offset,
+void read_control_block(const Segment& segment, int rank, std::uint64_t offset,
                std::map<std::uint64_t, GroupView>& groups) {
   Region& region = segment.region(rank);
-  const Post& post = *reinterpret_cast<const Post*>(region.at(offset));
-  const int size = post.size;
-  if (size < 1 || size > segment.ranks() || !region.holds(offset, Post::bytes_for(size))) return;
+  const ControlBlock& control_block = *reinterpret_cast<const ControlBlock*>(region.at(offset));
+  const int size = control_block.size;
+  if (size < 1 || size > segment.ranks() || !region.holds(offset, ControlBlock::bytes_for(size))) return;
   std::vector<int> members(size);
   for (int i = 0; i < size; ++i) {
-    members[i] = post.members().data()[i].world_rank;
+    members[i] = control_block.members().data()[i].world_rank;
     if (members[i] < 0 || members[i] >= segment.ranks()) return;
   }
   const auto text_of = [](const auto& chars) {
     return std::string(chars.data(), strnlen(chars.data(), chars.size()));
   };
-  GroupView& group = groups[post.id];
-  group.name = text_of(post.name);
+  GroupView& group = groups[control_block.id];
+  group.name = text_of(control_block.name);
   group.members = std::move(members);
-  const Life life = segment.life_of(rank);
-  group.progress[rank] = describe_progress(&post, life);
-  group.is_open |= life == Life::alive && !post.retired;
-  if (post.failed() && group.failure.empty()) group.failure = text_of(post.failure_text);
+  const Liveness liveness = segment.liveness_of(rank);
+  group.progress[rank] = describe_progress(&control_block, liveness);
+  group.is_open |= liveness == Liveness::alive && !control_block.retired;
+  if (control_block.failed() && group.failure.empty()) group.failure = text_of(control_block.failure_text);
 }
 
 std::string describe_group(const Segment& segment, const GroupView& group) {
@@ -91,7 +91,7 @@ std::string describe_group(const Segment& segment, const GroupView& group) {
         member == static_cast<int>(rank) ? "" : fmt::format("rank {} of the job, ", member),
         segment.record(member).pid,
         known != group.progress.end() ? known->second
-                                      : describe_progress(nullptr, segment.life_of(member)));
+                                      : describe_progress(nullptr, segment.liveness_of(member)));
   }
   if (!group.failure.empty()) text += fmt::format("  Error: {}\n", group.failure);
   return text;
@@ -101,10 +101,10 @@ std::string describe_job(const Segment& segment) {
   std::map<std::uint64_t, GroupView> groups;
   std::vector<int> absent;
   for (int rank = 0; rank < segment.ranks(); ++rank) {
-    if (segment.life_of(rank) == Life::absent) absent.push_back(rank);
+    if (segment.liveness_of(rank) == Liveness::absent) absent.push_back(rank);
     Region& region = segment.region(rank);
     for (const std::uint64_t offset : segment.record(rank).directory.offsets(region)) {
-      read_post(segment, rank, offset, groups);
+      read_control_block(segment, rank, offset, groups);
     }
   }
   std::string text = fmt::format("A job of {} ranks.\n", segment.ranks());

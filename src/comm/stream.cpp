@@ -10,8 +10,8 @@
 
 #include "base/fail.hpp"
 #include "base/interrupt.hpp"
-#include "comm/membership.hpp"
-#include "engine/callbacks.hpp"
+#include "comm/comm_impl.hpp"
+#include "engine/progress/callbacks.hpp"
 
 namespace shoal {
 namespace detail {
@@ -22,7 +22,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
  public:
   // One of a call, a function, and a point in a queue to wait for.
   struct Item {
-    std::shared_ptr<Membership> membership{};
+    std::shared_ptr<CommImpl> comm{};
     std::shared_ptr<AsyncTask> task{};
     std::function<void()> function{};
     std::shared_ptr<StreamQueue> other{};
@@ -37,10 +37,10 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
     Lock lock(mutex_);
     add(std::move(item), lock);
   }
-  void add(const std::shared_ptr<Membership>& membership, std::span<const Call> calls) {
+  void add(const std::shared_ptr<CommImpl>& comm, std::span<const Call> calls) {
     const Followers followers;
     Lock lock(mutex_);
-    add({.membership = membership, .task = make_task(*membership, calls)}, lock);
+    add({.comm = comm, .task = make_task(*comm, calls)}, lock);
   }
   // False if the queue is not pending.
   bool supply(Item item) {
@@ -80,8 +80,8 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
     lock.unlock();
     if (blocker.other) finish(number, nullptr);
     if (!blocker.task) return;
-    blocker.membership->check_process();
-    blocker.membership->group->abort(", by aborting its stream.");
+    blocker.comm->check_process();
+    blocker.comm->group->abort(", by aborting its stream.");
   }
 
  private:
@@ -125,13 +125,13 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
     std::list<Follower> due_;
   };
 
-  std::shared_ptr<AsyncTask> make_task(const Membership& membership, std::span<const Call> calls) {
+  std::shared_ptr<AsyncTask> make_task(const CommImpl& comm, std::span<const Call> calls) {
     if (last_task_.use_count() != 1) {
-      return last_task_ = std::make_shared<AsyncTask>(calls, membership.rank, membership.size());
+      return last_task_ = std::make_shared<AsyncTask>(calls, comm.rank, comm.size());
     }
     // The copy comes first: unlike the count, it orders us after the task's last user.
     std::shared_ptr<AsyncTask> task = last_task_;
-    task->reset(calls, membership.rank, membership.size());
+    task->reset(calls, comm.rank, comm.size());
     return task;
   }
 
@@ -143,17 +143,17 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
     const Item& queued = items_.emplace_back(std::move(item));
     // Otherwise a later call could overtake it on one rank and not on another.
     if (queued.task && queued.task->is_collective()) {
-      queued.membership->group->hold(queued.task->requests().front());
+      queued.comm->group->hold(queued.task->requests().front());
     }
     added_.store(end() + 1, std::memory_order_relaxed);
   }
 
   void wait_briefly(Lock& lock) {
-    std::shared_ptr<Membership> membership = current_.membership;
+    std::shared_ptr<CommImpl> comm = current_.comm;
     lock.unlock();
-    membership->check_process();
-    membership->context.progress.wait_briefly(*membership->group);
-    membership = nullptr;
+    comm->check_process();
+    comm->context.progress.wait_briefly(*comm->group);
+    comm = nullptr;
     lock.lock();
   }
 
@@ -202,8 +202,8 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
     // Aborting a stream of the chain would not end this call.
     if (marker) deadline = std::min(deadline, Clock::now() + recheck);
     if (!item.task || item.task->done()) return false;
-    item.membership->check_process();
-    item.membership->context.progress.wait(*item.membership->group, *item.task, deadline,
+    item.comm->check_process();
+    item.comm->context.progress.wait(*item.comm->group, *item.task, deadline,
                                            /*resumes=*/true);
     return true;
   }
@@ -227,7 +227,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
       lock.unlock();
       std::exception_ptr error;
       if (skip && item.task)
-        item.membership->group->abort(": its stream skipped a call after an error.");
+        item.comm->group->abort(": its stream skipped a call after an error.");
       const bool ended = skip || start(item, number, error);
       item = {};
       if (!ended || !note_end(number, error, lock)) return;
@@ -247,7 +247,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
       if (item.function) {
         error = run_callback(item.function);
       } else if (item.task) {
-        item.membership->group->start(item.task);
+        item.comm->group->start(item.task);
         // Small enough for a `std::function` to hold in place.
         const auto resume = [this, number](const std::exception_ptr& outcome) {
           const std::shared_ptr<StreamQueue> self = std::move(self_);
@@ -255,7 +255,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
         };
         if (!item.task->done() && item.task->call_at_end(resume)) return false;
         // A thread that waits for the stream may already be asleep on this call.
-        item.membership->context.progress.wake_drivers();
+        item.comm->context.progress.wake_drivers();
         error = item.task->error();
       } else if (item.other) {
         if (item.other->follow(item.point, {shared_from_this(), number}, error)) return false;
@@ -375,9 +375,9 @@ void StreamCalls::run(const Call& call) const { add({&call, 1}); }
 void StreamCalls::run(const Batch& batch) const { add(batch.calls()); }
 
 void StreamCalls::add(std::span<const Call> calls) const {
-  const auto& membership = detail::Membership::of(communicator_);
-  membership->check_process();
-  stream_.queue_->add(membership, calls);
+  const auto& comm = detail::CommImpl::of(communicator_);
+  comm->check_process();
+  stream_.queue_->add(comm, calls);
 }
 
 }  // namespace shoal

@@ -5,9 +5,9 @@
 
 #include "base/fail.hpp"
 #include "base/names.hpp"
-#include "comm/membership.hpp"
+#include "comm/comm_impl.hpp"
 #include "comm/subgroups.hpp"
-#include "engine/callbacks.hpp"
+#include "engine/progress/callbacks.hpp"
 
 namespace shoal {
 namespace detail {
@@ -49,7 +49,7 @@ Hash hash_of(const std::vector<int>& ranks) {
   return hash.add(ranks.size());
 }
 
-std::shared_ptr<Membership> make_child(const Membership& parent, std::uint64_t id,
+std::shared_ptr<CommImpl> make_child(const CommImpl& parent, std::uint64_t id,
                                        std::vector<int> world_ranks, std::string name,
                                        const Settings& settings) {
   const InLibrary in_library;
@@ -58,7 +58,7 @@ std::shared_ptr<Membership> make_child(const Membership& parent, std::uint64_t i
   const auto own =
       std::find(world_ranks.begin(), world_ranks.end(), parent.world_ranks[parent.rank]);
   const int rank = static_cast<int>(own - world_ranks.begin());
-  auto child = std::make_shared<Membership>(parent.helper, id, std::move(world_ranks), rank,
+  auto child = std::make_shared<CommImpl>(parent.progress_thread, id, std::move(world_ranks), rank,
                                             std::move(name), settings);
   if (logs) {
     settings.log(
@@ -69,7 +69,7 @@ std::shared_ptr<Membership> make_child(const Membership& parent, std::uint64_t i
   return child;
 }
 
-Communicator derive(Membership& parent, const std::vector<int>& ranks, const Options& options,
+Communicator derive(CommImpl& parent, const std::vector<int>& ranks, const Options& options,
                     std::string_view kind) {
   const std::vector<int> members = checked_members(ranks, parent.rank, parent.size());
   const Settings settings = parent.settings.with(options);
@@ -90,12 +90,12 @@ Communicator derive(Membership& parent, const std::vector<int>& ranks, const Opt
 
 Communicator Communicator::subgroup(const std::vector<int>& ranks, const Options& options) const {
   detail::throw_if_failed(*this);
-  return detail::derive(*membership_, ranks, options);
+  return detail::derive(*impl_, ranks, options);
 }
 
 std::optional<Communicator> Communicator::split(int colour, int key, const Options& options) const {
   // A bad option must throw before anything is sent.
-  membership_->settings.with(options);
+  impl_->settings.with(options);
   std::vector<int> all(2 * static_cast<std::size_t>(size()));
   all_gather(std::array{colour, key}, all);
   if (colour < 0) return std::nullopt;
@@ -106,7 +106,7 @@ std::optional<Communicator> Communicator::split(int colour, int key, const Optio
   std::sort(ranks.begin(), ranks.end(), [&](int a, int b) {
     return std::tie(all[2 * a + 1], a) < std::tie(all[2 * b + 1], b);
   });
-  return detail::derive(*membership_, ranks, options, "split");
+  return detail::derive(*impl_, ranks, options, "split");
 }
 
 }  // namespace shoal

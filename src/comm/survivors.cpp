@@ -7,28 +7,28 @@
 
 namespace shoal::detail {
 
-std::vector<int> survivors_of(const Membership& group) {
+std::vector<int> survivors_of(const CommImpl& group) {
   const Context& context = group.context;
   std::vector<int> survivors = group.world_ranks;
-  if (Exchange* exchange = context.exchange()) {
+  if (NetTransport* net = context.net()) {
     std::vector<int> remote = survivors;
-    std::erase_if(remote, [&](int rank) { return context.station.segment().is_here(rank); });
-    exchange->survey(remote, deadline_after(group.settings.timeout));
+    std::erase_if(remote, [&](int rank) { return context.allocator.segment().is_here(rank); });
+    net->survey(remote, deadline_after(group.settings.timeout));
   }
-  std::erase_if(survivors, [&](int rank) { return context.life_of(rank) != Life::alive; });
+  std::erase_if(survivors, [&](int rank) { return context.liveness_of(rank) != Liveness::alive; });
   return survivors;
 }
 
 // Two sides of a cut count each other among those who may be running, so at most one of them is a
 // strict majority. Nobody takes back a rank that it has given up, so that holds for later shrinks.
-void check_quorum(const Membership& group, const Communicator& shrunk) {
+void check_quorum(const CommImpl& group, const Communicator& shrunk) {
   const Context& context = group.context;
-  const auto is_here = [&](int rank) { return context.station.segment().is_here(rank); };
+  const auto is_here = [&](int rank) { return context.allocator.segment().is_here(rank); };
   const std::vector<int>& members = group.world_ranks;
   if (shrunk.size() == group.size() || std::all_of(members.begin(), members.end(), is_here)) return;
 
   // The survivors keep their order.
-  const std::vector<int>& survivors = Membership::of(shrunk)->world_ranks;
+  const std::vector<int>& survivors = CommImpl::of(shrunk)->world_ranks;
   std::vector<int> missing;
   std::vector<int> evidence;
   for (int rank = 0, kept = 0; rank < group.size(); ++rank) {
@@ -39,7 +39,7 @@ void check_quorum(const Membership& group, const Communicator& shrunk) {
     missing.push_back(rank);
     evidence.push_back(static_cast<int>(is_here(members[rank])
                                             ? Evidence::certain
-                                            : context.exchange()->evidence_of(members[rank])));
+                                            : context.net()->evidence_of(members[rank])));
   }
   shrunk.all_reduce(evidence, evidence, Reduce::max);
 

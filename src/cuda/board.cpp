@@ -8,7 +8,7 @@
 
 #include "base/fail.hpp"
 #include "base/hash.hpp"
-#include "engine/report.hpp"
+#include "engine/diagnose/report.hpp"
 
 namespace shoal::detail::gpu {
 namespace {
@@ -30,18 +30,18 @@ std::size_t Board::sheet_bytes() {
   return bytes;
 }
 
-Board::Board(Membership& carrier, bool is_private)
-    : helper_(carrier.helper),
+Board::Board(CommImpl& carrier, bool is_private)
+    : progress_thread_(carrier.progress_thread),
       name_(carrier.name),
       world_ranks_(carrier.world_ranks),
       timeout_(carrier.settings.timeout),
-      mailbox_(carrier.context.station, nullptr, 0,
+      transport_(carrier.context.allocator, nullptr, 0,
                carrier.children.next(Hash().add("board").value()),
                is_private ? std::span(world_ranks_).subspan(carrier.rank, 1) : world_ranks_,
                is_private ? 0 : carrier.rank, carrier.name) {
   processes_.reserve(carrier.size());
   for (const int rank : carrier.world_ranks) {
-    processes_.push_back(mailbox_.segment().record(rank).process);
+    processes_.push_back(transport_.segment().record(rank).process);
   }
 }
 
@@ -51,21 +51,21 @@ bool Board::is_gone(int rank) {
 }
 
 bool Board::is_gone_locked(int rank) {
-  const Post* post = mailbox_.post_of(rank);
-  return !is_alive(rank) || (post != nullptr && post->retired);
+  const ControlBlock* control_block = transport_.control_block_of(rank);
+  return !is_alive(rank) || (control_block != nullptr && control_block->retired);
 }
 
 std::uint64_t Board::start(Signature signature) {
   const std::lock_guard lock(mutex_);
-  History& history = mailbox_.post().history;
-  const std::uint64_t number = history.started() + 1;
-  history.start(number, signature);
+  CallLog& call_log = transport_.control_block().call_log;
+  const std::uint64_t number = call_log.started() + 1;
+  call_log.start(number, signature);
   return number;
 }
 
 void Board::finish(std::uint64_t number) {
   const std::lock_guard lock(mutex_);
-  mailbox_.post().history.finish(number);
+  transport_.control_block().call_log.finish(number);
 }
 
 Ticket Board::take_slot() {
@@ -78,9 +78,9 @@ Ticket Board::take_slot() {
     ticket = *idle;
     idle_.erase(idle);
   } else {
-    const Address sheet = mailbox_.allocate(sheet_bytes());
+    const Address sheet = transport_.allocate(sheet_bytes());
     for (std::size_t at = 0; at < sheet_bytes(); at += sizeof(Slot)) {
-      new (mailbox_.segment().at(sheet + at)) Slot;
+      new (transport_.segment().at(sheet + at)) Slot;
       if (at != 0) idle_.push_front({sheet + at, 0});
     }
     ticket = {sheet, 0};
@@ -99,9 +99,9 @@ Address Board::take_word() {
   const std::lock_guard lock(mutex_);
   if (idle_words_.empty()) {
     constexpr std::size_t bytes = 4096;
-    const Address block = mailbox_.allocate(bytes);
+    const Address block = transport_.allocate(bytes);
     for (Address at = block; at < block + bytes; at += sizeof(std::uint64_t)) {
-      new (mailbox_.segment().at(at)) std::atomic<std::uint64_t>(0);
+      new (transport_.segment().at(at)) std::atomic<std::uint64_t>(0);
       idle_words_.push_back(at);
     }
   }
@@ -137,8 +137,8 @@ void Board::watch(std::atomic<std::uint32_t>& flag, std::uint32_t turn, int rank
 bool Board::inspect() {
   const std::lock_guard lock(mutex_);
   // Before the flags: a rank that goes after this has not missed any yet.
-  std::vector<bool> gone(mailbox_.size());
-  for (int rank = 0; !watched_.empty() && rank < mailbox_.size(); ++rank) {
+  std::vector<bool> gone(transport_.size());
+  for (int rank = 0; !watched_.empty() && rank < transport_.size(); ++rank) {
     gone[rank] = is_gone_locked(rank);
   }
   const std::size_t raised = std::erase_if(
@@ -167,7 +167,7 @@ bool Board::inspect() {
 Error Board::explain_missing(const Watched& wait) {
   if (auto failure = find_failure()) return *failure;
   const std::string name = name_of(wait.rank);
-  if (mailbox_.segment().life_of(mailbox_.world_rank(wait.rank)) == Life::died) {
+  if (transport_.segment().liveness_of(transport_.world_rank(wait.rank)) == Liveness::died) {
     return error(wait.label, ErrorCode::peer_died,
                  name +
                      " died before the GPU had done its part. The survivors can go on with "
@@ -181,20 +181,20 @@ Error Board::explain_missing(const Watched& wait) {
   }
   return error(wait.label, ErrorCode::timeout,
                fmt::format("{} timed out after {:g} s, waiting for the stream of {}.",
-                           name_of(mailbox_.rank()), timeout().count(), name));
+                           name_of(transport_.rank()), timeout().count(), name));
 }
 
 std::optional<Error> Board::find_failure() {
-  for (int rank = 0; rank < mailbox_.size(); ++rank) {
-    const Post* post = mailbox_.post_of(rank);
-    if (post != nullptr && post->failed()) return post->failure();
+  for (int rank = 0; rank < transport_.size(); ++rank) {
+    const ControlBlock* control_block = transport_.control_block_of(rank);
+    if (control_block != nullptr && control_block->failed()) return control_block->failure();
   }
   return std::nullopt;
 }
 
 void Board::publish(const Error& error) {
   error_ = std::make_exception_ptr(error);
-  mailbox_.fail(error);
+  transport_.fail(error);
 }
 
 std::exception_ptr Board::fail(const Error& error) {
@@ -213,22 +213,22 @@ std::exception_ptr Board::error() {
 Error Board::explain(const Label& label, const Error& symptom) {
   const std::lock_guard lock(mutex_);
 
-  const bool is_collective = label.peer == nobody;
+  const bool is_collective = label.peer == no_peer;
   const Transfers::Pending transfer{label.signature, label.peer};
   const auto pending = is_collective ? std::nullopt : std::optional(transfer);
-  if (auto fault = Diagnosis(mailbox_, pending, label.peer).find_fault()) return *fault;
+  if (auto fault = Diagnosis(transport_, pending, label.peer).find_fault()) return *fault;
   if (auto failure = find_failure()) return *failure;
   if (symptom.code() != ErrorCode::timeout) return symptom;
   int waits_for = label.peer;
-  for (int rank = mailbox_.size() - 1; is_collective && rank >= 0; --rank) {
-    const Post* post = mailbox_.post_of(rank);
-    if (post == nullptr || post->history.started() < label.number) waits_for = rank;
+  for (int rank = transport_.size() - 1; is_collective && rank >= 0; --rank) {
+    const ControlBlock* control_block = transport_.control_block_of(rank);
+    if (control_block == nullptr || control_block->call_log.started() < label.number) waits_for = rank;
   }
-  return Diagnosis(mailbox_, pending, waits_for).timeout(timeout());
+  return Diagnosis(transport_, pending, waits_for).timeout(timeout());
 }
 
 Error Board::error(const Label& label, ErrorCode code, const std::string& cause) const {
-  const std::string title = label.peer == nobody ? collective_title(label.signature, label.number)
+  const std::string title = label.peer == no_peer ? collective_title(label.signature, label.number)
                                                  : transfer_title(label.signature, label.peer);
   return {code, fmt::format("{} on \"{}\": {}", title, name_, cause)};
 }
@@ -240,7 +240,7 @@ std::string Board::name_of(int rank) const {
 
 void Board::give_up() {
   const std::lock_guard lock(mutex_);
-  mailbox_.post().retired = true;
+  transport_.control_block().retired = true;
 }
 
 }  // namespace shoal::detail::gpu

@@ -12,8 +12,8 @@
 #include <string>
 #include <vector>
 
-#include "comm/membership.hpp"
-#include "engine/diagnosis.hpp"
+#include "comm/comm_impl.hpp"
+#include "engine/diagnose/diagnosis.hpp"
 
 namespace shoal::detail::gpu {
 
@@ -45,7 +45,7 @@ struct alignas(32) Slot {
 struct Label {
   Signature signature;
   std::uint64_t number = 0;
-  int peer = nobody;
+  int peer = no_peer;
 };
 
 // Any thread may use it. It never calls the device, which may block while a stream is stuck.
@@ -55,18 +55,18 @@ class Board {
   static std::size_t sheet_bytes();
 
   // A private board shows no peers. It only numbers the rank's calls, and keeps its error.
-  Board(Membership& carrier, bool is_private);
+  Board(CommImpl& carrier, bool is_private);
   Board(const Board&) = delete;
   Board& operator=(const Board&) = delete;
-  ~Board() { mailbox_.close(); }
+  ~Board() { transport_.close(); }
 
-  bool shares_process(int rank) const { return processes_[rank] == processes_[mailbox_.rank()]; }
-  bool within_process() const { return mailbox_.within_process(); }
+  bool shares_process(int rank) const { return processes_[rank] == processes_[transport_.rank()]; }
+  bool within_process() const { return transport_.within_process(); }
   Seconds timeout() const { return timeout_; }
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
   // Whether it has left the group, or else the job.
   bool is_gone(int rank);
-  bool is_alive(int rank) const { return mailbox_.life_of(rank) == Life::alive; }
+  bool is_alive(int rank) const { return transport_.liveness_of(rank) == Liveness::alive; }
 
   // Returns the collective's number.
   std::uint64_t start(Signature signature);
@@ -76,14 +76,14 @@ class Board {
   Ticket take_slot();
   void give_back(Ticket ticket);
   Slot& slot(Ticket ticket) const {
-    return *reinterpret_cast<Slot*>(mailbox_.segment().at(ticket.slot));
+    return *reinterpret_cast<Slot*>(transport_.segment().at(ticket.slot));
   }
 
   // A word of shared memory, which peers may use for as long as they or this board exist.
   Address take_word();
   void give_back_word(Address address);
   std::atomic<std::uint64_t>& word(Address address) const {
-    return *reinterpret_cast<std::atomic<std::uint64_t>*>(mailbox_.segment().at(address));
+    return *reinterpret_cast<std::atomic<std::uint64_t>*>(transport_.segment().at(address));
   }
 
   // Keeps a queued kernel from doing anything. False if it is too late for that.
@@ -124,13 +124,13 @@ class Board {
   Error explain_missing(const Watched& wait);
   void publish(const Error& error);
 
-  const std::shared_ptr<Helper> helper_;  // Keeps the shared memory after the group has gone.
+  const std::shared_ptr<ProgressThread> progress_thread_;  // Keeps the shared memory after the group has gone.
   const std::string name_;
   const std::vector<int> world_ranks_;
   std::atomic<Seconds> timeout_;
   std::vector<std::uint64_t> processes_;
   std::mutex mutex_;
-  Mailbox mailbox_;
+  GroupTransport transport_;
   std::exception_ptr error_;
   std::deque<Ticket> idle_;
   std::vector<Address> idle_words_;

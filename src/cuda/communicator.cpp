@@ -1,6 +1,6 @@
 // The public classes, which only pass calls on to a device or a member.
 #include "cuda/member.hpp"
-#include "engine/callbacks.hpp"
+#include "engine/progress/callbacks.hpp"
 #include "shoal/cuda.hpp"
 
 namespace shoal::cuda {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "engine/callbacks.hpp"
+#include "engine/progress/callbacks.hpp"
 
 namespace shoal::detail::gpu {
 

@@ -22,16 +22,16 @@ class Interpreter {
     for (int i = 0; i < step.slices.count; ++i) {
       const Piece piece{rank, step.slices.at(i, slices)};
       Value value{{}, step.completes};
-      for (const End& source : step.sources) {
+      for (const StepOperand& source : step.sources) {
         const auto [inputs, reduced] = read(piece, source);
         value.first.insert(value.first.end(), inputs.begin(), inputs.end());
         value.second |= reduced;
       }
-      for (const End& to : step.destinations) {
+      for (const StepOperand& to : step.destinations) {
         if (to.is_peer()) {
           messages_[{rank, to.peer}].push_back(value);
         } else {
-          memory_[{to.place, piece}] = value;
+          memory_[{to.buffer, piece}] = value;
         }
       }
     }
@@ -41,7 +41,7 @@ class Interpreter {
   std::vector<Flow> flows() const {
     std::map<Value, std::vector<Piece>> outputs;
     for (const auto& [where, value] : memory_) {
-      if (where.first == Place::output) outputs[value].push_back(where.second);
+      if (where.first == BufferKind::output) outputs[value].push_back(where.second);
     }
     std::vector<Flow> flows;
     flows.reserve(outputs.size());
@@ -51,16 +51,16 @@ class Interpreter {
   }
 
  private:
-  Value read(Piece piece, End source) {
-    if (source.place == Place::input) return {{piece}, false};
-    if (!source.is_peer()) return memory_.at({source.place, piece});
+  Value read(Piece piece, StepOperand source) {
+    if (source.buffer == BufferKind::input) return {{piece}, false};
+    if (!source.is_peer()) return memory_.at({source.buffer, piece});
     std::deque<Value>& queue = messages_.at({source.peer, piece.rank});
     Value value = std::move(queue.at(0));
     queue.pop_front();
     return value;
   }
 
-  std::map<std::pair<Place, Piece>, Value> memory_;
+  std::map<std::pair<BufferKind, Piece>, Value> memory_;
   std::map<std::pair<int, int>, std::deque<Value>> messages_;
 };
 
@@ -122,7 +122,7 @@ class Binder {
   void add(const Flow& flow) {
     const std::size_t bytes = measure(flow);
     if (bytes == 0) return;
-    std::array<std::byte*, Table::most_pointers> pointers;
+    std::array<std::byte*, Table::max_pointers> pointers;
     auto* end = pointers.begin();
     for (const Piece from : flow.sources) *end++ = source(from);
     for (const Piece to : flow.destinations) {
@@ -154,8 +154,8 @@ class Binder {
   void add(Job::Kind kind, std::size_t bytes, std::size_t sources,
            std::span<std::byte* const> pointers) {
     if (pointers.size() == sources) return;
-    if (tables_.empty() || tables_.back().job_count == Table::most_jobs ||
-        tables_.back().pointer_count + pointers.size() > Table::most_pointers) {
+    if (tables_.empty() || tables_.back().job_count == Table::max_jobs ||
+        tables_.back().pointer_count + pointers.size() > Table::max_pointers) {
       tables_.push_back({type_, op_, 0, 0, {}, {}});
     }
     Table& table = tables_.back();
@@ -200,18 +200,18 @@ std::vector<Flow> fuse(Collective collective, int size, int root) {
   return flows;
 }
 
-std::vector<Extent> lay_out(const Call& call, const Shape& shape, int rank, int slices) {
+std::vector<Extent> lay_out(const Call& call, const CheckedCall& checked, int rank, int slices) {
   using C = Collective;
   const C kind = call.collective;
   const bool gathers = kind == C::all_gather || kind == C::all_gather_v || kind == C::gather;
   const bool scatters = has_parts(kind) && (reduces(kind) || kind == C::scatter);
-  const std::size_t element = size_of(shape.signature.type());
+  const std::size_t element = size_of(checked.signature.type());
   const int own_slice = has_parts(kind) ? rank : 0;
 
   std::vector<Extent> extents(2 * static_cast<std::size_t>(slices));
-  lay_out_buffer(std::span(extents).first(slices), shape.in_bytes, has_parts(kind) && !gathers,
+  lay_out_buffer(std::span(extents).first(slices), checked.in_bytes, has_parts(kind) && !gathers,
                  is_uneven(kind) ? call.in_parts : Parts(), element, own_slice);
-  lay_out_buffer(std::span(extents).last(slices), shape.out_bytes, has_parts(kind) && !scatters,
+  lay_out_buffer(std::span(extents).last(slices), checked.out_bytes, has_parts(kind) && !scatters,
                  is_uneven(kind) ? call.out_parts : Parts(), element, own_slice);
   return extents;
 }

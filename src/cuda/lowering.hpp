@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "cuda/table.hpp"
-#include "engine/shape.hpp"
+#include "call/checked_call.hpp"
 
 namespace shoal::detail::gpu {
 
@@ -41,7 +41,7 @@ struct Extent {
 };
 
 // For `slices` slices of the input, and then as many of the output.
-std::vector<Extent> lay_out(const Call& call, const Shape& shape, int rank, int slices);
+std::vector<Extent> lay_out(const Call& call, const CheckedCall& checked, int rank, int slices);
 
 // One rank's buffers, at the addresses that the kernel is to use.
 struct Side {

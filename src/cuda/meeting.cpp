@@ -5,7 +5,7 @@
 
 #include "base/collective.hpp"
 #include "base/fail.hpp"
-#include "engine/task.hpp"
+#include "engine/progress/task.hpp"
 
 namespace shoal::detail::gpu {
 namespace {
@@ -15,7 +15,7 @@ struct Fault {
   Error error;
 };
 
-Buffer checked(Device& device, const Call& call, const char* name, const std::byte* data,
+Buffer device_buffer(Device& device, const Call& call, const char* name, const std::byte* data,
                std::size_t bytes) {
   if (bytes == 0) return {};
   const std::optional<Allocation> allocation = device.find(data);
@@ -32,15 +32,15 @@ Buffer checked(Device& device, const Call& call, const char* name, const std::by
   return {const_cast<std::byte*>(data), bytes, *allocation};
 }
 
-Buffers buffers_of(Device& device, const Call& call, const Shape& shape) {
+Buffers buffers_of(Device& device, const Call& call, const CheckedCall& checked) {
   Buffers buffers;
   if (call.fusion == nullptr) {
-    buffers[role::in] = checked(device, call, "input", shape.in, shape.in_bytes);
-    buffers[role::out] = checked(device, call, "output", shape.out, shape.out_bytes);
+    buffers[role::in] = device_buffer(device, call, "input", checked.in, checked.in_bytes);
+    buffers[role::out] = device_buffer(device, call, "output", checked.out, checked.out_bytes);
     return buffers;
   }
   const auto whole = [&](const char* name, Input buffer) {
-    return checked(device, call, name, static_cast<const std::byte*>(buffer.data),
+    return device_buffer(device, call, name, static_cast<const std::byte*>(buffer.data),
                    buffer.count * size_of(buffer.type));
   };
   const bool adds = call.fusion->kind == Fusion::Kind::add;
@@ -62,16 +62,16 @@ Meeting::Meeting(Site& site, const Call& call, Stream stream, SharedEvent start)
                  "make the product and the {} apart.",
                  to_string(call.collective));
   }
-  Shape shape = shape_of(call, site.rank, site.size);
-  if (is_uneven(call.collective)) shape.signature = shape.signature.with_type(call.in.type);
+  CheckedCall checked = check_call(call, site.rank, site.size);
+  if (is_uneven(call.collective)) checked.signature = checked.signature.with_type(call.in.type);
   const bool transfers = is_transfer(call.collective);
   if (is_uneven(call.collective)) keep_parts(call_, parts_);
   request_ = {
-      transfers ? Label{shape.signature.marked(static_cast<std::uint32_t>(call.tag)), 0, call.peer}
-                : Label{shape.signature.marked(static_cast<std::uint32_t>(call.tag))},
-      buffers_of(site.device, call, shape),
+      transfers ? Label{checked.signature.with_tag(static_cast<std::uint32_t>(call.tag)), 0, call.peer}
+                : Label{checked.signature.with_tag(static_cast<std::uint32_t>(call.tag))},
+      buffers_of(site.device, call, checked),
       call.fusion != nullptr ? std::optional(*call.fusion) : std::nullopt,
-      lay_out(call, shape, site.rank, transfers ? 1 : site.size), stream};
+      lay_out(call, checked, site.rank, transfers ? 1 : site.size), stream};
 }
 
 std::optional<Awaited> Meeting::step(const std::exception_ptr& outcome) {

@@ -6,7 +6,7 @@
 
 #include "base/fail.hpp"
 #include "base/interrupt.hpp"
-#include "engine/callbacks.hpp"
+#include "engine/progress/callbacks.hpp"
 
 namespace shoal::detail::gpu {
 namespace {
@@ -77,7 +77,7 @@ Member::Member(const Communicator& host, const std::shared_ptr<Device>& gpu,
       }) {}
 
 Site& Member::site() {
-  Membership::of(site_.carrier)->check_process();
+  CommImpl::of(site_.carrier)->check_process();
   return site_;
 }
 

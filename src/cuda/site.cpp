@@ -10,16 +10,16 @@ namespace shoal::detail::gpu {
 namespace {
 
 bool has_remote_member(const Communicator& host) {
-  const Segment& segment = Membership::of(host)->context.station.segment();
+  const Segment& segment = CommImpl::of(host)->context.allocator.segment();
   const std::vector<int>& ranks = host.world_ranks();
   return !std::all_of(ranks.begin(), ranks.end(), [&](int rank) { return segment.is_here(rank); });
 }
 
 Communicator private_group(const Communicator& host, std::string_view purpose, bool spans_hosts) {
-  if (!spans_hosts && host.size() > most_members) {
+  if (!spans_hosts && host.size() > max_members) {
     fail(ErrorCode::unsupported,
          "\"{}\" has {} ranks, but a GPU communicator in one host has at most {}.", host.name(),
-         host.size(), most_members);
+         host.size(), max_members);
   }
   std::vector<int> everyone(host.size());
   std::iota(everyone.begin(), everyone.end(), 0);
@@ -50,7 +50,7 @@ Site::Site(const Communicator& host, const std::shared_ptr<Device>& gpu,
       pools(Pools::of(gpu)),
       device(*gpu),
       uuid(gpu->uuid()),
-      shared_board(std::make_shared<Board>(*Membership::of(carrier), spans_hosts)),
+      shared_board(std::make_shared<Board>(*CommImpl::of(carrier), spans_hosts)),
       board(*shared_board) {}
 
 std::span<const Flow> Site::flows(Signature signature) {
@@ -92,7 +92,7 @@ std::exception_ptr Site::fail(const Error& error) {
   if (device.is_broken()) board.give_up();
   if (spans_hosts && error.code() != ErrorCode::aborted) {
     // Other hosts cannot see the board.
-    Membership::of(carrier)->group->abort(fmt::format(", after this error: {}", error.what()));
+    CommImpl::of(carrier)->group->abort(fmt::format(", after this error: {}", error.what()));
   }
   return this->error();
 }

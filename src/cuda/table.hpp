@@ -9,7 +9,7 @@
 namespace shoal::detail::gpu {
 
 // An all-reduce names two buffers of every rank in one job.
-inline constexpr int most_members = 64;
+inline constexpr int max_members = 64;
 
 // Jobs run in any order. Within a job, a position is read in all sources before it is written in
 // any destination, so a destination may be one of the sources.
@@ -36,15 +36,15 @@ struct Cancellation {
 
 // Either all its jobs reduce, or none does.
 struct Table {
-  static constexpr int most_jobs = 64;
-  static constexpr int most_pointers = 2 * most_members;
+  static constexpr int max_jobs = 64;
+  static constexpr int max_pointers = 2 * max_members;
 
   DataType type;
   Reduce op;
   int job_count;
   int pointer_count;
-  Job jobs[most_jobs];
-  std::byte* pointers[most_pointers];
+  Job jobs[max_jobs];
+  std::byte* pointers[max_pointers];
   Cancellation cancellation{};
 };
 
@@ -67,7 +67,7 @@ struct FusedTable {
   int rank_count;
   std::uint64_t rows;  // In an all-gather, each rank's part is one.
   std::uint64_t row_bytes;
-  Rank ranks[most_members];
+  Rank ranks[max_members];
   Cancellation cancellation{};
 };
 static_assert(sizeof(FusedTable) <= 4096, "the most that every GPU takes as arguments");
@@ -97,9 +97,9 @@ constexpr Grid grid_of(const Table& table) {
 
 // A row of blocks for each part that is gathered. A block normalizes whole rows, one after another.
 constexpr Grid grid_of(const FusedTable& table) {
-  constexpr std::uint64_t most_blocks = 1 << 16;
+  constexpr std::uint64_t max_blocks = 1 << 16;
   if (!table.normalizes) return {blocks_for(table.row_bytes), static_cast<unsigned>(table.rows)};
-  return {static_cast<unsigned>(table.rows < most_blocks ? table.rows : most_blocks), 1};
+  return {static_cast<unsigned>(table.rows < max_blocks ? table.rows : max_blocks), 1};
 }
 
 }  // namespace shoal::detail::gpu

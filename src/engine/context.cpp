@@ -10,30 +10,30 @@ Context::Context(std::shared_ptr<Segment> segment, int rank, int threads)
     // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it is thrown later
     : out_of_memory(ErrorCode::system, fmt::format("rank {} of the job ran out of memory.", rank)),
       kernels(best_kernels()),
-      station(std::move(segment), rank),
-      teardown(station.segment().record(rank).teardown),
-      progress(station.segment().record(rank).doorbell, teardown),
-      crew(kernels, threads) {
-  station.segment().record(rank).threads = threads;
+      allocator(std::move(segment), rank),
+      teardown(allocator.segment().record(rank).teardown),
+      progress(allocator.segment().record(rank).doorbell, teardown),
+      worker_pool(kernels, threads) {
+  allocator.segment().record(rank).threads = threads;
 }
 
 void Context::survey_job() {
-  std::vector<Cores> all(station.segment().ranks());
+  std::vector<Cores> all(allocator.segment().ranks());
   for (std::size_t rank = 0; rank < all.size(); ++rank) {
-    all[rank] = station.segment().record(static_cast<int>(rank)).cores;
+    all[rank] = allocator.segment().record(static_cast<int>(rank)).cores;
   }
-  const Cores& own = all[station.rank()];
-  place({{}, {}, ranks_per_core(all), crowding_of(own, all), share_of(own, all), nullptr});
+  const Cores& own = all[allocator.rank()];
+  place({{}, {}, ranks_per_core(all), oversubscription_of(own, all), share_of(own, all), nullptr});
 }
 
 void Context::place(Placement placement) {
   placement_ = std::move(placement);
-  for (int rank = 0; rank < station.segment().ranks(); ++rank) {
-    if (!station.segment().is_here(rank)) continue;
-    spread_ = std::max(spread_, station.segment().record(rank).threads);
+  for (int rank = 0; rank < allocator.segment().ranks(); ++rank) {
+    if (!allocator.segment().is_here(rank)) continue;
+    spread_ = std::max(spread_, allocator.segment().record(rank).threads);
   }
-  progress.set_up(placement_.crowding, exchange());
-  progress.courtesy().allow_for(placement_.ranks_per_core);
+  progress.set_up(placement_.oversubscription, net());
+  progress.yield_policy().allow_for(placement_.ranks_per_core);
 }
 
 void Context::set_networks(std::vector<Network> networks) {
@@ -42,9 +42,9 @@ void Context::set_networks(std::vector<Network> networks) {
   ++networks_version_;
 }
 
-Life Context::life_of(int rank) const {
-  return station.segment().is_here(rank) ? station.segment().life_of(rank)
-                                         : exchange()->life_of(rank);
+Liveness Context::liveness_of(int rank) const {
+  return allocator.segment().is_here(rank) ? allocator.segment().liveness_of(rank)
+                                         : net()->liveness_of(rank);
 }
 
 Planner& Context::planner(std::span<const int> members, int rank, const Settings& settings) {

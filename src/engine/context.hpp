@@ -7,11 +7,11 @@
 #include <tuple>
 
 #include "base/process.hpp"
-#include "engine/crew.hpp"
-#include "engine/plan.hpp"
-#include "engine/progress.hpp"
+#include "engine/execute/worker_pool.hpp"
+#include "engine/plan/plan.hpp"
+#include "engine/progress/progress.hpp"
 #include "kernels/kernels.hpp"
-#include "transport/shm/station.hpp"
+#include "transport/shm/allocator.hpp"
 
 namespace shoal::detail {
 
@@ -20,9 +20,9 @@ struct Placement {
   std::vector<int> hosts;
   std::vector<Network> networks;
   double ranks_per_core = 1;
-  Crowding crowding = Crowding::none;
+  Oversubscription oversubscription = Oversubscription::none;
   int own_cores = 1;
-  std::unique_ptr<Exchange> exchange;
+  std::unique_ptr<NetTransport> net;
 };
 
 // What all the groups of one rank share. A process has one for each of its ranks.
@@ -35,19 +35,19 @@ class Context {
   // For the groups that are made from now on.
   void set_networks(std::vector<Network> networks);
 
-  Exchange* exchange() const { return placement_.exchange.get(); }
+  NetTransport* net() const { return placement_.net.get(); }
   const std::vector<int>& hosts() const { return placement_.hosts; }
   int own_cores() const { return placement_.own_cores; }
-  Life life_of(int rank) const;
+  Liveness liveness_of(int rank) const;
   Planner& planner(std::span<const int> members, int rank, const Settings& settings);
 
   const ForkCheck fork;
   const Error out_of_memory;  // For when there is none left to say more.
   const Kernels& kernels;
-  Station station;
+  ShmAllocator allocator;
   TeardownState teardown;
   Progress progress;
-  Crew crew;
+  WorkerPool worker_pool;
 
  private:
   Placement placement_;

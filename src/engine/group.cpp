@@ -3,9 +3,9 @@
 
 #include <memory_resource>
 
-#include "engine/callbacks.hpp"
-#include "engine/reservation.hpp"
-#include "engine/turn.hpp"
+#include "engine/progress/callbacks.hpp"
+#include "engine/progress/reservation.hpp"
+#include "engine/progress/progress_guard.hpp"
 
 namespace shoal::detail {
 
@@ -14,53 +14,53 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
     : context_(std::move(context)),
       id_(id),
       planner_(context_->planner(members, rank, settings)),
-      mailbox_(context_->station, context_->exchange(), settings.first_network, id, members, rank,
+      transport_(context_->allocator, context_->net(), settings.first_network, id, members, rank,
                name),
-      operation_(mailbox_, *context_, planner_, settings.reproducible),
+      runner_(transport_, *context_, planner_, settings.reproducible),
       // Members who list each other in different orders then disagree in every message.
-      mark_(static_cast<std::uint32_t>(mailbox_.post().order)),
-      watch_(mailbox_, operation_, settings.timeout) {}
+      sequence_hash_(static_cast<std::uint32_t>(transport_.control_block().order)),
+      hang_detector_(transport_, runner_, settings.timeout) {}
 
-inline void Group::begin(const Call& call, const Shape& shape) {
-  const Plan& plan = planner_.plan_for(shape.signature, shape.bytes);
+inline void Group::begin(const Call& call, const CheckedCall& checked) {
+  const Plan& plan = planner_.plan_for(checked.signature, checked.bytes);
   // Ranks must agree on a collective's tag too, which tells apart calls of one type and count.
-  const std::uint32_t mark = mark_ + static_cast<std::uint32_t>(call.tag);
-  const Signature signature = shape.signature.marked(mark, plan.algorithm);
-  mark_ = signature.next_mark();
+  const std::uint32_t mark = sequence_hash_ + static_cast<std::uint32_t>(call.tag);
+  const Signature signature = checked.signature.with_tag(mark, plan.algorithm);
+  sequence_hash_ = signature.next_sequence_hash();
   context_->teardown.note_call();
-  mailbox_.post().history.start(++started_, signature);
-  operation_.start(call, shape, plan, signature);
+  transport_.control_block().call_log.start(++started_, signature);
+  runner_.start(call, checked, plan, signature);
 }
 
 // Most blocking collectives find the group idle and never stall. They need no place in its queue.
 void Group::run(const Call& call) {
-  const Shape shape = shape_of(call, mailbox_.rank(), mailbox_.size());
+  const CheckedCall checked = check_call(call, transport_.rank(), transport_.size());
   const InLibrary in_library;
   check_may_block(in_library.thread());
-  token_.take();
+  lock_.take();
   last_submitter_ = std::this_thread::get_id();
   if (listed_ || !collectives_.empty() || error_ || is_transfer(call.collective))
-    return queue(call, shape, Arrival::fresh);
-  Patience patience(context_->progress.first_allowance(), mailbox_, token_,
-                    context_->progress.courtesy());
+    return queue(call, checked, Arrival::fresh);
+  Backoff backoff(context_->progress.first_budget(), transport_, lock_,
+                    context_->progress.yield_policy());
   bool completed = false;
   std::exception_ptr thrown;
   try {
-    begin(call, shape);
-    completed = operation_.advance(patience);
+    begin(call, checked);
+    completed = runner_.advance(backoff);
   } catch (...) {
     thrown = std::current_exception();
   }
-  if (!completed) return queue(call, shape, Arrival::started, thrown);
-  mailbox_.post().history.finish(started_);
-  mailbox_.wake_peers();
-  token_.release();
+  if (!completed) return queue(call, checked, Arrival::started, thrown);
+  transport_.control_block().call_log.finish(started_);
+  transport_.wake_peers();
+  lock_.release();
 }
 
 // Out of line, so that the path above needs no room for these.
-[[gnu::noinline]] void Group::queue(const Call& call, const Shape& shape, Arrival arrival,
+[[gnu::noinline]] void Group::queue(const Call& call, const CheckedCall& checked, Arrival arrival,
                                     const std::exception_ptr& thrown) {
-  Request request{&call, shape};
+  Request request{&call, checked};
   Task task({&request, 1});
   complete(task, arrival, thrown);
 }
@@ -70,13 +70,13 @@ void Group::complete(Task& task, Arrival arrival, const std::exception_ptr& thro
   const BlockedCaller caller(*this);
   const std::span<Request> requests = task.requests();
   {
-    Turn turn(*this, Turn::Taken());
-    turn.submitted = true;
+    ProgressGuard guard(*this, ProgressGuard::Taken());
+    guard.submitted = true;
     if (arrival == Arrival::fresh) {
-      submit(requests, context_->progress.first_allowance(), turn.endings);
+      submit(requests, context_->progress.first_budget(), guard.completions);
     } else {
       collectives_.push(requests.front());
-      if (thrown) fail(thrown, turn.endings);
+      if (thrown) fail(thrown, guard.completions);
     }
   }
   context_->progress.wait(*this, task);
@@ -91,22 +91,22 @@ void Group::run(std::span<const Call> batch) {
   std::pmr::vector<Request> requests(&pool);
   requests.reserve(batch.size());
   for (const Call& call : batch) {
-    requests.push_back({&call, shape_of(call, mailbox_.rank(), mailbox_.size())});
+    requests.push_back({&call, check_call(call, transport_.rank(), transport_.size())});
   }
   Task task(requests);
   const InLibrary in_library;
   check_may_block();
-  token_.take();
+  lock_.take();
   complete(task, Arrival::fresh);
 }
 
 void Group::start(const std::shared_ptr<AsyncTask>& task) {
   if (task->requests().empty()) return;
-  Turn turn(*this);
-  turn.submitted = turn.leaves_to_helper = true;
+  ProgressGuard guard(*this);
+  guard.submitted = guard.leaves_to_helper = true;
   last_submitter_ = std::this_thread::get_id();
   AsyncTask::keep_until_ended(task);
-  submit(task->requests(), no_waiting, turn.endings);
+  submit(task->requests(), no_waiting, guard.completions);
 }
 
 // `place`, unless `cause` is queued behind that: a placeholder there would keep it from starting.
@@ -125,22 +125,22 @@ Request* Group::place_after(const Request& cause, Request& place) {
 
 void Group::hold(Request& request, const Request* cause) {
   const InLibrary in_library;
-  token_.take();
+  lock_.take();
   if (!error_) {
     request.is_held = true;
     Request* const place = Reservation::place_in(*this);
     collectives_.push(request, place && cause ? place_after(*cause, *place) : place);
     if (request.call == nullptr) ++placeholders_;
   }
-  token_.release();
+  lock_.release();
 }
 
 // It starts nothing itself, or each callback of a long queue would run inside the one before.
 void Group::release(Request& placeholder) {
-  Turn turn(*this);
+  ProgressGuard guard(*this);
   if (!placeholder.is_held) return;
   remove_placeholder(placeholder);
-  turn.submitted = turn.leaves_to_helper = true;
+  guard.submitted = guard.leaves_to_helper = true;
 }
 
 void Group::remove_placeholder(Request& placeholder) {
@@ -148,73 +148,73 @@ void Group::remove_placeholder(Request& placeholder) {
   --placeholders_;
 }
 
-inline void Group::submit(std::span<Request> requests, Allowance allowance, Endings& endings) {
+inline void Group::submit(std::span<Request> requests, ProgressBudget budget, CompletionList& completions) {
   for (Request& request : requests) {
     if (error_) {
-      endings.fail(request, error_);
+      completions.fail(request, error_);
     } else if (is_transfer(request.call->collective)) {
-      submit_transfer(request, endings);
+      submit_transfer(request, completions);
     } else if (!std::exchange(request.is_held, false)) {
       collectives_.push(request, collectives_.empty() ? nullptr : Reservation::place_in(*this));
     }
   }
-  advance(allowance, endings);
+  advance(budget, completions);
 }
 
-void Group::submit_transfer(Request& request, Endings& endings) try {
+void Group::submit_transfer(Request& request, CompletionList& completions) try {
   context_->teardown.note_call();
-  if (!transfers_) transfers_ = std::make_unique<Transfers>(mailbox_, context_->kernels);
-  transfers_->add(request, endings);
+  if (!p2p_) p2p_ = std::make_unique<PointToPoint>(transport_, context_->kernels);
+  p2p_->add(request, completions);
 } catch (...) {
-  const bool was_added = transfers_ != nullptr;
-  fail(std::current_exception(), endings);
-  if (!was_added) endings.fail(request, error_);
+  const bool was_added = p2p_ != nullptr;
+  fail(std::current_exception(), completions);
+  if (!was_added) completions.fail(request, error_);
 }
 
-bool Group::try_advance(Allowance allowance) {
-  if (token_.is_contended() || !token_.try_take()) {
+bool Group::try_advance(ProgressBudget budget) {
+  if (lock_.is_contended() || !lock_.try_take()) {
     // The holder may need this core.
-    if (!context_->progress.courtesy().yield()) {
+    if (!context_->progress.yield_policy().yield()) {
       const NoCancellation no_cancellation;
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
     return true;
   }
-  Turn turn(*this, Turn::Taken());
+  ProgressGuard guard(*this, ProgressGuard::Taken());
   const std::uint64_t before = steps();
-  advance(allowance, turn.endings);
-  return steps() != before || turn.endings.any();
+  advance(budget, guard.completions);
+  return steps() != before || guard.completions.any();
 }
 
-inline void Group::advance(Allowance allowance, Endings& endings) {
+inline void Group::advance(ProgressBudget budget, CompletionList& completions) {
   // Waiting for one kind of call would hold up the other.
-  if (current_collective() != nullptr && has_transfers()) allowance.polls = allowance.yields = 0;
-  Patience patience(allowance, mailbox_, token_, context_->progress.courtesy());
+  if (current_collective() != nullptr && has_transfers()) budget.polls = budget.yields = 0;
+  Backoff backoff(budget, transport_, lock_, context_->progress.yield_policy());
   try {
-    advance_collectives(patience, endings);
+    advance_collectives(backoff, completions);
     while (has_transfers()) {
-      if (transfers_->advance(endings)) {
-        patience.moved();
-        if (endings.any() || !patience.allows_another_pass()) break;
-      } else if (endings.any() || !patience.wait()) {
+      if (p2p_->advance(completions)) {
+        backoff.moved();
+        if (completions.any() || !backoff.allows_another_pass()) break;
+      } else if (completions.any() || !backoff.wait()) {
         break;
       }
     }
   } catch (...) {
-    fail(std::current_exception(), endings);
+    fail(std::current_exception(), completions);
   }
 }
 
-inline void Group::advance_collectives(Patience& patience, Endings& endings) {
+inline void Group::advance_collectives(Backoff& backoff, CompletionList& completions) {
   while (const Request* request = current_collective()) {
-    if (!mailbox_.post().history.in_call()) begin(*request->call, request->shape);
-    if (!operation_.advance(patience)) return;
-    mailbox_.post().history.finish(started_);
-    endings.end(collectives_.pop());
+    if (!transport_.control_block().call_log.in_call()) begin(*request->call, request->checked);
+    if (!runner_.advance(backoff)) return;
+    transport_.control_block().call_log.finish(started_);
+    completions.end(collectives_.pop());
     if (current_collective() == nullptr) return;
     // Somebody may be waiting for the call that has just ended.
-    patience.stop_waiting();
-    if (!patience.allows_another_pass()) return;
+    backoff.stop_waiting();
+    if (!backoff.allows_another_pass()) return;
   }
 }
 

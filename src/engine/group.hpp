@@ -9,11 +9,11 @@
 #include <thread>
 
 #include "engine/context.hpp"
-#include "engine/diagnosis.hpp"
-#include "engine/operation.hpp"
-#include "engine/task.hpp"
-#include "engine/transfers.hpp"
-#include "engine/watch.hpp"
+#include "engine/diagnose/diagnosis.hpp"
+#include "engine/execute/collective_runner.hpp"
+#include "engine/progress/task.hpp"
+#include "engine/p2p/point_to_point.hpp"
+#include "engine/diagnose/hang_detector.hpp"
 
 namespace shoal::detail {
 
@@ -37,7 +37,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void release(Request& placeholder);
 
   // For `Progress`. True if something moved, or may have: then it is not safe to sleep.
-  bool try_advance(Allowance allowance);
+  bool try_advance(ProgressBudget budget);
   // Fails the calls that have stalled for good, or a collective that has stalled for too long.
   void inspect(Clock::time_point now);
   // Fails the group if `task`, for which this thread has `waited` so long, can be awaited no
@@ -69,7 +69,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::size_t place_in_progress = 0;  // While `Progress` lists it, and only under that lock.
 
  private:
-  class Turn;
+  class ProgressGuard;
   struct BlockedCaller {
     explicit BlockedCaller(Group& group) : count(group.blocked_callers_) { ++count; }
     ~BlockedCaller() { --count; }
@@ -77,8 +77,8 @@ class Group : public std::enable_shared_from_this<Group> {
   };
   enum class Arrival : bool { fresh, started };
 
-  bool has_transfers() const { return transfers_ && transfers_->busy(); }
-  bool has_requests() const { return transfers_ && transfers_->has_requests(); }
+  bool has_transfers() const { return p2p_ && p2p_->busy(); }
+  bool has_requests() const { return p2p_ && p2p_->has_requests(); }
   std::size_t unfinished_collectives() const { return collectives_.size() - placeholders_; }
   // The collective that is under way or may start, or null.
   Request* current_collective() const {
@@ -88,32 +88,32 @@ class Group : public std::enable_shared_from_this<Group> {
   // Whether there is anything to move.
   bool busy() const { return current_collective() != nullptr || has_transfers(); }
   std::uint64_t steps() const {
-    return operation_.steps_taken() + started_ +
-           (transfers_ ? transfers_->steps_with(any_source) : 0);
+    return runner_.steps_taken() + started_ +
+           (p2p_ ? p2p_->steps_with(any_source) : 0);
   }
   Diagnosis diagnosis();
-  void begin(const Call& call, const Shape& shape);
-  void queue(const Call& call, const Shape& shape, Arrival arrival,
+  void begin(const Call& call, const CheckedCall& checked);
+  void queue(const Call& call, const CheckedCall& checked, Arrival arrival,
              const std::exception_ptr& thrown = {});
   void complete(Task& task, Arrival arrival, const std::exception_ptr& thrown = {});
-  void submit(std::span<Request> requests, Allowance allowance, Endings& endings);
+  void submit(std::span<Request> requests, ProgressBudget budget, CompletionList& completions);
   static Request* place_after(const Request& cause, Request& place);
   void remove_placeholder(Request& placeholder);
-  void submit_transfer(Request& request, Endings& endings);
-  void advance(Allowance allowance, Endings& endings);
-  void advance_collectives(Patience& patience, Endings& endings);
+  void submit_transfer(Request& request, CompletionList& completions);
+  void advance(ProgressBudget budget, CompletionList& completions);
+  void advance_collectives(Backoff& backoff, CompletionList& completions);
   // These do not throw even without memory, since unfinished calls point into callers' stacks.
-  void enlist(Endings& endings);
-  void fail(const std::exception_ptr& thrown, Endings& endings);
-  void fail(const Error& error, Endings& endings);
-  void abort(std::string_view reason, Endings& endings);
+  void enlist(CompletionList& completions);
+  void fail(const std::exception_ptr& thrown, CompletionList& completions);
+  void fail(const Error& error, CompletionList& completions);
+  void abort(std::string_view reason, CompletionList& completions);
 
-  void raise(const Watch::Alarm& alarm, Endings& endings);
-  bool fail_open_transfers(const Watch::Alarm& alarm, Endings& endings);
-  std::vector<Transfers::Pending> awaited_transfers(const Task& task) const;
-  void judge(const Watch::Obstacle& obstacle);
+  void raise(const HangDetector::StallReport& report, CompletionList& completions);
+  bool fail_open_transfers(const HangDetector::StallReport& report, CompletionList& completions);
+  std::vector<PointToPoint::Pending> awaited_transfers(const Task& task) const;
+  void judge(const HangDetector::Obstacle& obstacle);
   std::optional<std::string> name_if_behind(const Teardown& notice, bool in_transfer);
-  void cancel_transfers(Endings& endings);
+  void cancel_transfers(CompletionList& completions);
   std::exception_ptr cancellation(const char* reason);
   void warn_of_unseen_mismatch();
 
@@ -121,15 +121,15 @@ class Group : public std::enable_shared_from_this<Group> {
   std::uint64_t id_;
   Planner& planner_;
 
-  Token token_;
-  Mailbox mailbox_;
-  Operation operation_;
+  ProgressLock lock_;
+  GroupTransport transport_;
+  CollectiveRunner runner_;
   RequestList collectives_;
   std::size_t placeholders_ = 0;  // Among them.
   std::uint64_t started_ = 0;     // As in the history, which is gone after `close`.
-  std::uint32_t mark_;            // For the next collective.
+  std::uint32_t sequence_hash_;            // For the next collective.
   bool listed_ = false;           // With `Progress`.
-  std::unique_ptr<Transfers> transfers_;
+  std::unique_ptr<PointToPoint> p2p_;
   // The threads that can be expected to make this group's collectives.
   const std::thread::id creator_ = std::this_thread::get_id();
   std::thread::id last_submitter_;
@@ -137,7 +137,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool is_closed_ = false;
   RequestList finalizers_;  // These stand for no call, and end when the group has none left.
   std::atomic<int> blocked_callers_{0};
-  Watch watch_;
+  HangDetector hang_detector_;
 };
 
 }  // namespace shoal::detail

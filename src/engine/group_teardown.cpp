@@ -2,8 +2,8 @@
 #include <fmt/core.h>
 
 #include "base/interrupt.hpp"
-#include "engine/callbacks.hpp"
-#include "engine/turn.hpp"
+#include "engine/progress/callbacks.hpp"
+#include "engine/progress/progress_guard.hpp"
 
 namespace shoal::detail {
 
@@ -20,31 +20,31 @@ void Group::interrupt() {
 std::exception_ptr Group::cancellation(const char* reason) {
   return std::make_exception_ptr(
       Error(ErrorCode::cancelled, fmt::format("a send or receive on \"{}\" was cancelled{}",
-                                              mailbox_.post().name.data(), reason)));
+                                              transport_.control_block().name.data(), reason)));
 }
 
 bool Group::cancel(Task& task) {
-  Turn turn(*this);
+  ProgressGuard guard(*this);
   // A match that has been made elsewhere wins.
-  if (!task.done()) advance(no_waiting, turn.endings);
-  if (task.done() || !transfers_) return false;
+  if (!task.done()) advance(no_waiting, guard.completions);
+  if (task.done() || !p2p_) return false;
   const std::exception_ptr error = cancellation(".");
   bool any = false;
-  for (Request& request : task.requests()) any |= transfers_->cancel(request, error, turn.endings);
-  advance(no_waiting, turn.endings);
-  turn.leaves_to_helper = true;
+  for (Request& request : task.requests()) any |= p2p_->cancel(request, error, guard.completions);
+  advance(no_waiting, guard.completions);
+  guard.leaves_to_helper = true;
   return any;
 }
 
-void Group::cancel_transfers(Endings& endings) {
+void Group::cancel_transfers(CompletionList& completions) {
   if (!has_transfers()) return;
-  advance(no_waiting, endings);
+  advance(no_waiting, completions);
   if (error_) return;
   const std::exception_ptr error = cancellation(", since its communicator is being destroyed.");
-  for (int peer = any_source; peer < mailbox_.size(); ++peer) {
-    transfers_->cancel_all(peer, error, endings);
+  for (int peer = any_source; peer < transport_.size(); ++peer) {
+    p2p_->cancel_all(peer, error, completions);
   }
-  advance(no_waiting, endings);
+  advance(no_waiting, completions);
 }
 
 void Group::finalize() {
@@ -54,10 +54,10 @@ void Group::finalize() {
   Task task({&request, 1});
   std::optional<TeardownState::Notice> notice;
   {
-    Turn turn(*this);
-    cancel_transfers(turn.endings);
+    ProgressGuard guard(*this);
+    cancel_transfers(guard.completions);
     if (unfinished_collectives() != 0) {
-      const std::uint64_t last = mailbox_.post().history.finished() + unfinished_collectives();
+      const std::uint64_t last = transport_.control_block().call_log.finished() + unfinished_collectives();
       notice.emplace(context_->teardown, Teardown{id_, last, Teardown::Kind::finalizing});
     }
     finalizers_.push(request);
@@ -66,27 +66,27 @@ void Group::finalize() {
 }
 
 void Group::begin_shrink() {
-  Turn turn(*this);
-  mailbox_.post().shrinks = true;
-  abort(".", turn.endings);
+  ProgressGuard guard(*this);
+  transport_.control_block().shrinks = true;
+  abort(".", guard.completions);
 }
 
 std::vector<Group::Attendance> Group::poll_attendance() {
-  const Turn turn(*this);
-  mailbox_.gather_news();
-  std::vector<Attendance> members(mailbox_.size(), Attendance::awaited);
-  for (int rank = 0; rank < mailbox_.size(); ++rank) {
-    const Post* post = mailbox_.post_of(rank);
+  const ProgressGuard guard(*this);
+  transport_.refresh_snapshots();
+  std::vector<Attendance> members(transport_.size(), Attendance::awaited);
+  for (int rank = 0; rank < transport_.size(); ++rank) {
+    const ControlBlock* control_block = transport_.control_block_of(rank);
     // Read first, since a rank may shrink the group and then destroy it.
-    const bool has_destroyed = post != nullptr && post->retired;
-    if (post != nullptr && post->shrinks) {
+    const bool has_destroyed = control_block != nullptr && control_block->retired;
+    if (control_block != nullptr && control_block->shrinks) {
       members[rank] = Attendance::shrinks;
     } else if (has_destroyed) {
       members[rank] = Attendance::has_destroyed;
-    } else if (mailbox_.life_of(rank) != Life::alive) {
+    } else if (transport_.liveness_of(rank) != Liveness::alive) {
       members[rank] = Attendance::gone;
     } else {
-      mailbox_.ask(rank);
+      transport_.ask(rank);
     }
   }
   return members;
@@ -94,7 +94,7 @@ std::vector<Group::Attendance> Group::poll_attendance() {
 
 // The name of this group, if the peer that shows `notice` about it is waiting for this rank.
 std::optional<std::string> Group::name_if_behind(const Teardown& notice, bool in_transfer) {
-  const Turn turn(*this);
+  const ProgressGuard guard(*this);
   if (is_closed_) return std::nullopt;
   // A thread that only listens for messages does not keep the others from their collectives.
   const std::thread::id thread = std::this_thread::get_id();
@@ -104,14 +104,14 @@ std::optional<std::string> Group::name_if_behind(const Teardown& notice, bool in
   }
   const bool is_behind =
       notice.kind == Teardown::Kind::shrinking
-          ? !notice.is_exempt(mailbox_.world_rank(mailbox_.rank()))
-          : !error_ && mailbox_.post().history.finished() + unfinished_collectives() < notice.count;
-  return is_behind ? std::optional<std::string>(mailbox_.post().name.data()) : std::nullopt;
+          ? !notice.is_exempt(transport_.world_rank(transport_.rank()))
+          : !error_ && transport_.control_block().call_log.finished() + unfinished_collectives() < notice.count;
+  return is_behind ? std::optional<std::string>(transport_.control_block().name.data()) : std::nullopt;
 }
 
 // Without the token: it looks into another group, whose own inspection may be looking into this
 // one.
-void Group::judge(const Watch::Obstacle& obstacle) try {
+void Group::judge(const HangDetector::Obstacle& obstacle) try {
   const Teardown& notice = obstacle.notice;
   if (context_->teardown.has_followed(notice)) return;
   const bool finalizes = notice.kind == Teardown::Kind::finalizing;
@@ -119,7 +119,7 @@ void Group::judge(const Watch::Obstacle& obstacle) try {
   const std::shared_ptr<Group> other = context_->teardown.find(notice.group);
   if (notice.kind != Teardown::Kind::interrupted) {
     const auto name =
-        other ? other->name_if_behind(notice, obstacle.position.peer != nobody) : std::nullopt;
+        other ? other->name_if_behind(notice, obstacle.position.peer != no_peer) : std::nullopt;
     if (!name) return;
     cause = finalizes ? fmt::format(
                             "is destroying \"{}\", where it waits for a call that not all "
@@ -131,33 +131,33 @@ void Group::judge(const Watch::Obstacle& obstacle) try {
                             *name);
   }
   {
-    Turn turn(*this);
+    ProgressGuard guard(*this);
     if (!busy()) return;
     const int peer = obstacle.position.peer;
-    const Diagnosis diagnosis(mailbox_,
-                              peer != nobody ? transfers_->pending_on(peer) : std::nullopt);
+    const Diagnosis diagnosis(transport_,
+                              peer != no_peer ? p2p_->pending_on(peer) : std::nullopt);
     const Error error = diagnosis.error(finalizes ? ErrorCode::peer_left : ErrorCode::aborted,
                                         diagnosis.name_of(obstacle.rank) + " " + cause);
-    advance(no_waiting, turn.endings);
-    if (error_ || !watch_.stands_at(obstacle.position, transfers_.get())) return;
-    fail(error, turn.endings);
+    advance(no_waiting, guard.completions);
+    if (error_ || !hang_detector_.stands_at(obstacle.position, p2p_.get())) return;
+    fail(error, guard.completions);
   }
   if (finalizes)
     other->abort(", since it was waiting in another for a rank that destroys this one.");
 } catch (const std::bad_alloc&) {
-  Turn turn(*this);
-  fail(context_->out_of_memory, turn.endings);
+  ProgressGuard guard(*this);
+  fail(context_->out_of_memory, guard.completions);
 }
 
 // A rank whose last calls had nothing to wait for has had no other chance to learn of it.
 void Group::warn_of_unseen_mismatch() try {
-  mailbox_.gather_news();
-  std::optional<Error> mismatch = Diagnosis(mailbox_).find_mismatch();
-  if (!mismatch) mismatch = Diagnosis(mailbox_).find_unread();
-  for (int rank = 0; !mismatch && rank < mailbox_.size(); ++rank) {
-    const Post* post = mailbox_.post_of(rank);
-    if (post != nullptr && post->failed() && post->failure_code == ErrorCode::mismatch) {
-      mismatch = post->failure();
+  transport_.refresh_snapshots();
+  std::optional<Error> mismatch = Diagnosis(transport_).find_mismatch();
+  if (!mismatch) mismatch = Diagnosis(transport_).find_unread();
+  for (int rank = 0; !mismatch && rank < transport_.size(); ++rank) {
+    const ControlBlock* control_block = transport_.control_block_of(rank);
+    if (control_block != nullptr && control_block->failed() && control_block->failure_code == ErrorCode::mismatch) {
+      mismatch = control_block->failure();
     }
   }
   if (mismatch) warn(mismatch->what());
@@ -169,18 +169,18 @@ void Group::warn_of_unseen_mismatch() try {
 void Group::close() {
   const InLibrary in_library;
   context_->teardown.remove(id_);
-  Turn turn(*this);
+  ProgressGuard guard(*this);
   try {
-    cancel_transfers(turn.endings);
+    cancel_transfers(guard.completions);
   } catch (const std::bad_alloc&) {
     // They are aborted instead.
   }
   if (unfinished_collectives() != 0 || has_requests())
-    abort(", by destroying it and all its handles.", turn.endings);
+    abort(", by destroying it and all its handles.", guard.completions);
   if (!error_) warn_of_unseen_mismatch();
-  transfers_.reset();
+  p2p_.reset();
   is_closed_ = true;
-  mailbox_.close();
+  transport_.close();
 }
 
 }  // namespace shoal::detail

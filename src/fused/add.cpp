@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <array>
 
-#include "fused/arrivals.hpp"
-#include "fused/hook.hpp"
+#include "fused/row_tracker.hpp"
+#include "fused/fused_op.hpp"
 #include "fused/workspace.hpp"
 
 namespace shoal::detail {
@@ -16,10 +16,10 @@ struct Adder {
         addend(static_cast<const std::byte*>(addend.data)),
         sum(static_cast<std::byte*>(sum.data)) {}
 
-  void add(const Hook::Piece& piece, Stores stores) const {
+  void add(const FusedOp::Piece& piece, Stores stores) const {
     const std::array sources{piece.from, addend + piece.offset};
     kernel(
-        {sources.data(), 2, sum + piece.offset, piece.bytes, 1, stores, piece.refill, piece.keep});
+        {sources.data(), 2, sum + piece.offset, piece.bytes, 1, stores, piece.recv_send, piece.keep});
   }
 
   ReduceKernel kernel = nullptr;
@@ -27,11 +27,11 @@ struct Adder {
   std::byte* sum = nullptr;
 };
 
-class Add : public Hook {
+class Add : public FusedOp {
  public:
-  using Hook::Hook;
+  using FusedOp::FusedOp;
 
-  Wiring start(const Call& call, int /*thread_limit*/) override {
+  Bindings start(const Call& call, int /*thread_limit*/) override {
     const Output gathered = call.fusion->intermediate;
     adder_ = {setting.kernels, call.fusion->operand, call.out};
     stores_ = stores_for((call.out.count + gathered.count) * size_of(call.out.type));
@@ -51,11 +51,11 @@ class Add : public Hook {
   Stores stores_ = Stores::cached;
 };
 
-class AddRmsNorm : public Hook {
+class AddRmsNorm : public FusedOp {
  public:
-  using Hook::Hook;
+  using FusedOp::FusedOp;
 
-  Wiring start(const Call& call, int /*thread_limit*/) override {
+  Bindings start(const Call& call, int /*thread_limit*/) override {
     const Fusion& fusion = *call.fusion;
     adder_ = {setting.kernels, fusion.operand,
               fusion.intermediate.count == 0 ? call.out : fusion.intermediate};
@@ -64,7 +64,7 @@ class AddRmsNorm : public Hook {
     epsilon_ = fusion.epsilon;
     columns_ = fusion.per_column.count;
     row_bytes_ = columns_ * size_of(call.out.type);
-    arrivals_.expect(call.out.count * size_of(call.out.type), row_bytes_);
+    row_tracker_.expect(call.out.count * size_of(call.out.type), row_bytes_);
     row_.reserve(columns_);
     rows_->widen(static_cast<const std::byte*>(fusion.per_column.data), weight_.reserve(columns_),
                  columns_);
@@ -74,7 +74,7 @@ class AddRmsNorm : public Hook {
 
   void deliver(const Piece& piece) override {
     adder_.add(piece, Stores::cached);
-    arrivals_.add(piece.offset, piece.bytes, [&](std::size_t row) {
+    row_tracker_.add(piece.offset, piece.bytes, [&](std::size_t row) {
       rows_->widen(adder_.sum + row * row_bytes_, row_.data(), columns_);
       setting.kernels.rms_norm(row_.data(), weight_.data(), columns_, epsilon_);
       rows_->narrow(row_.data(), out_ + row * row_bytes_, columns_);
@@ -88,18 +88,18 @@ class AddRmsNorm : public Hook {
   float epsilon_ = 0;
   std::size_t columns_ = 0;
   std::size_t row_bytes_ = 0;
-  Arrivals arrivals_;
+  RowTracker row_tracker_;
   Workspace<float> weight_;
   Workspace<float> row_;
 };
 
 }  // namespace
 
-std::unique_ptr<Hook> make_add(const Hook::Setting& setting) {
+std::unique_ptr<FusedOp> make_add(const FusedOp::Setting& setting) {
   return std::make_unique<Add>(setting);
 }
 
-std::unique_ptr<Hook> make_add_rms_norm(const Hook::Setting& setting) {
+std::unique_ptr<FusedOp> make_add_rms_norm(const FusedOp::Setting& setting) {
   return std::make_unique<AddRmsNorm>(setting);
 }
 

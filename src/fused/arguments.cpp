@@ -44,7 +44,7 @@ class Checker {
 
   std::size_t times(std::size_t a, std::size_t b) const {
     std::size_t product = 0;
-    if (__builtin_mul_overflow(a, b, &product) || std::max({a, b, product}) > most_elements) {
+    if (__builtin_mul_overflow(a, b, &product) || std::max({a, b, product}) > max_elements) {
       refuse("no buffer has {} x {} elements; was a size negative?", a, b);
     }
     return product;
@@ -91,7 +91,7 @@ class Checker {
   DataType type_;
 };
 
-Carried check_add(const Call& call, std::size_t rank, std::size_t size) {
+InnerCollective check_add(const Call& call, std::size_t rank, std::size_t size) {
   const Checker check("all_gather_add", call.in.type);
   const std::size_t count = call.in.count;
   const Argument part = check.required("input", call.in, 1, count);
@@ -104,7 +104,7 @@ Carried check_add(const Call& call, std::size_t rank, std::size_t size) {
   return {count, size * count, 0, check.in_place(gathered, part, rank * count)};
 }
 
-Carried check_add_rms_norm(const Call& call) {
+InnerCollective check_add_rms_norm(const Call& call) {
   const Checker check("all_reduce_add_rms_norm", call.in.type);
   const Fusion& fusion = *call.fusion;
   check.need_floats();
@@ -130,7 +130,7 @@ Carried check_add_rms_norm(const Call& call) {
   return {call.in.count, call.in.count, columns, in_place};
 }
 
-Carried check_matmul(const Call& call, std::string_view name, std::size_t rank, std::size_t size) {
+InnerCollective check_matmul(const Call& call, std::string_view name, std::size_t rank, std::size_t size) {
   const Checker check(name, call.in.type);
   const Fusion& fusion = *call.fusion;
   const bool gathers = call.collective == Collective::all_gather;
@@ -166,7 +166,7 @@ Carried check_matmul(const Call& call, std::string_view name, std::size_t rank, 
 
 }  // namespace
 
-Carried check_fused(const Call& call, int rank, int size) {
+InnerCollective check_fused(const Call& call, int rank, int size) {
   using Kind = Fusion::Kind;
   const auto is = [&](Collective collective, Kind kind) {
     return call.collective == collective && call.fusion->kind == kind && call.op == Reduce::sum;

@@ -8,7 +8,7 @@
 namespace shoal::detail {
 
 // The collective within a fused call.
-struct Carried {
+struct InnerCollective {
   std::size_t in_count;
   std::size_t out_count;
   std::size_t row_length;  // On which ranks must agree, or 0.
@@ -17,6 +17,6 @@ struct Carried {
 };
 
 // Throws an error that names the fault.
-Carried check_fused(const Call& call, int rank, int size);
+InnerCollective check_fused(const Call& call, int rank, int size);
 
 }  // namespace shoal::detail

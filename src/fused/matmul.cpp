@@ -1,17 +1,17 @@
 // The fusions with a matrix product. The engine computes a tile whenever the transfer has to wait.
 #include <vector>
 
-#include "fused/arrivals.hpp"
-#include "fused/hook.hpp"
+#include "fused/row_tracker.hpp"
+#include "fused/fused_op.hpp"
 #include "fused/product.hpp"
 
 namespace shoal::detail {
 namespace {
 
 // Takes the bands of a product in the order in which they were listed.
-class Multiplier : public Hook {
+class Multiplier : public FusedOp {
  public:
-  explicit Multiplier(const Setting& setting) : Hook(setting), product(setting) {}
+  explicit Multiplier(const Setting& setting) : FusedOp(setting), product(setting) {}
 
   bool has_work() const override { return next_ < list_.size(); }
   void work() override {
@@ -57,7 +57,7 @@ class GatherThenMultiply : public Multiplier {
  public:
   using Multiplier::Multiplier;
 
-  Wiring start(const Call& call, int thread_limit) override {
+  Bindings start(const Call& call, int thread_limit) override {
     const Fusion& fusion = *call.fusion;
     const std::size_t rows = fusion.rows * setting.ranks;
     const std::size_t row_bytes = fusion.inner * size_of(call.in.type);
@@ -66,7 +66,7 @@ class GatherThenMultiply : public Multiplier {
     gathered_ = fusion.intermediate.count != 0 ? static_cast<std::byte*>(fusion.intermediate.data)
                                                : between.reserve(rows * row_bytes);
     begin(fusion, rows, static_cast<std::byte*>(call.out.data), thread_limit);
-    arrivals_.expect(rows * row_bytes, left_band_bytes);
+    row_tracker_.expect(rows * row_bytes, left_band_bytes);
     for (std::size_t band = 0; band < product.bands(); ++band) {
       if (is_own(band)) list(band);
     }
@@ -77,7 +77,7 @@ class GatherThenMultiply : public Multiplier {
     if (piece.keep != nullptr) {
       setting.kernels.copy(piece.from, piece.keep, piece.bytes, Stores::cached);
     }
-    arrivals_.add(piece.offset, piece.bytes, [&](std::size_t band) { list(band); });
+    row_tracker_.add(piece.offset, piece.bytes, [&](std::size_t band) { list(band); });
   }
 
  private:
@@ -95,7 +95,7 @@ class GatherThenMultiply : public Multiplier {
   const std::byte* part_ = nullptr;
   std::size_t part_bytes_ = 0;
   std::byte* gathered_ = nullptr;
-  Arrivals arrivals_;
+  RowTracker row_tracker_;
 };
 
 // A pass takes a chunk of every slice, and the next pass the chunks after those. So each band that
@@ -104,7 +104,7 @@ class MultiplyThenReduce : public Multiplier {
  public:
   using Multiplier::Multiplier;
 
-  Wiring start(const Call& call, int thread_limit) override {
+  Bindings start(const Call& call, int thread_limit) override {
     const Fusion& fusion = *call.fusion;
     const std::size_t row_bytes = fusion.columns * size_of(call.in.type);
     auto* const out = static_cast<std::byte*>(call.out.data);
@@ -138,11 +138,11 @@ class MultiplyThenReduce : public Multiplier {
 
 }  // namespace
 
-std::unique_ptr<Hook> make_gather_then_multiply(const Hook::Setting& setting) {
+std::unique_ptr<FusedOp> make_gather_then_multiply(const FusedOp::Setting& setting) {
   return std::make_unique<GatherThenMultiply>(setting);
 }
 
-std::unique_ptr<Hook> make_multiply_then_reduce(const Hook::Setting& setting) {
+std::unique_ptr<FusedOp> make_multiply_then_reduce(const FusedOp::Setting& setting) {
   return std::make_unique<MultiplyThenReduce>(setting);
 }
 

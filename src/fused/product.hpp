@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "fused/hook.hpp"
+#include "fused/fused_op.hpp"
 #include "fused/onednn.hpp"
 #include "fused/workspace.hpp"
 
@@ -12,7 +12,7 @@ namespace shoal::detail {
 // tiles depend only on the sizes and the threads, so a repeated call gives the same bits.
 class Product {
  public:
-  explicit Product(const Hook::Setting& setting) : setting_(setting) {}
+  explicit Product(const FusedOp::Setting& setting) : setting_(setting) {}
 
   void start(const Fusion& fusion, std::size_t rows, std::byte* out, int thread_limit);
   std::size_t band_rows() const { return band_rows_; }
@@ -34,7 +34,7 @@ class Product {
   Floats as_floats(const std::byte* matrix, std::size_t stride, std::size_t row, std::size_t column,
                    std::size_t rows, std::size_t columns, Workspace<float>& space) const;
 
-  Hook::Setting setting_;
+  FusedOp::Setting setting_;
   Fusion fusion_;
   DataType type_ = DataType::float32;
   std::size_t rows_ = 0;

@@ -23,7 +23,7 @@ constexpr Stores stores_for(std::size_t output_bytes) {
 // A copy of as many bytes that rides along in a reduction's loop, so that the two wait for memory
 // together. `to` may be a source, which is then overwritten as it is read. `from` may be the
 // destination, which gives the result. Nothing else overlaps them.
-struct Refill {
+struct RecvSend {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;  // Null for none.
 };
@@ -36,7 +36,7 @@ struct Reduction {
   // For `Reduce::avg`, what the sum is divided by.
   int divisor;
   Stores stores;
-  Refill refill{};
+  RecvSend recv_send{};
   std::byte* keep = nullptr;  // Unless null, gets a copy of the first source. It overlaps nothing.
 };
 
@@ -72,7 +72,7 @@ struct Kernels {
   // Null also where `partial_width` is 0.
   PartialKernel reduce_partials[data_type_count][reduce_count];
   CopyKernel copy;
-  ReduceKernel copy_and_refill;  // From the one source.
+  ReduceKernel recv_copy_send;  // From the one source.
   RowKernels rows[data_type_count];
   // `row / sqrt(mean(row^2) + epsilon) * weight` in place, with the same bits on any processor.
   void (*rms_norm)(float* row, const float* weight, std::size_t count, float epsilon);

@@ -129,14 +129,14 @@ HWY_NOINLINE void reduce_short(const Reduction& job, std::size_t at, std::size_t
     store_piece(Op::close(total, job.divisor), job.destination + at, bytes);
     at += bytes;
   }
-  if (job.refill.to != nullptr)
-    std::memcpy(job.refill.to + start, job.refill.from + start, end - start);
+  if (job.recv_send.to != nullptr)
+    std::memcpy(job.recv_send.to + start, job.recv_send.from + start, end - start);
 }
 
 template <class Op>
 HWY_NOINLINE void reduce_long(const Reduction& job) {
   // In locals, since the compiler must assume that a store of bytes changes `job`.
-  const auto [sources, source_count, destination, bytes, divisor, stores, refill, keep] = job;
+  const auto [sources, source_count, destination, bytes, divisor, stores, recv_send, keep] = job;
   const std::size_t head = bytes_to_next_line(destination);
   const bool aligns = bytes >= aligned_from_bytes && head % Op::element_bytes == 0;
   const bool streamed = aligns && stores == Stores::streamed;
@@ -161,15 +161,15 @@ HWY_NOINLINE void reduce_long(const Reduction& job) {
     const auto [e, f, g, h] = std::array{Op::close(a, divisor), Op::close(b, divisor),
                                          Op::close(c, divisor), Op::close(d, divisor)};
     store_block(e, f, g, h, destination + at, streamed);
-    if (refill.to != nullptr && refill.from == destination) {
-      store_block(e, f, g, h, refill.to + at, /*streamed=*/false);
-    } else if (refill.to != nullptr) {
-      copy_block(refill.from + at, refill.to + at, /*streamed=*/false);
-      if (streamed) prefetch_next_page(refill.from, at, bytes);
+    if (recv_send.to != nullptr && recv_send.from == destination) {
+      store_block(e, f, g, h, recv_send.to + at, /*streamed=*/false);
+    } else if (recv_send.to != nullptr) {
+      copy_block(recv_send.from + at, recv_send.to + at, /*streamed=*/false);
+      if (streamed) prefetch_next_page(recv_send.from, at, bytes);
     }
     if (!streamed) continue;
     for (int source = 0; source < source_count; ++source) {
-      if (sources[source] != refill.to) prefetch_next_page(sources[source], at, bytes);
+      if (sources[source] != recv_send.to) prefetch_next_page(sources[source], at, bytes);
     }
   }
   if (at < bytes) reduce_short<Op>(job, at, bytes);

@@ -137,7 +137,7 @@ void average_integers(const Reduction& job) {
   if (job.keep != nullptr) std::memcpy(job.keep, job.sources[0], job.bytes);
   reduce_partials<WideIntegerAverage<T>>({job.sources, nullptr, job.source_count, job.destination,
                                           job.bytes, job.divisor, /*completes=*/true});
-  if (job.refill.to != nullptr) std::memcpy(job.refill.to, job.refill.from, job.bytes);
+  if (job.recv_send.to != nullptr) std::memcpy(job.recv_send.to, job.recv_send.from, job.bytes);
 }
 
 }  // namespace shoal::detail::HWY_NAMESPACE

@@ -32,7 +32,7 @@ void check_sharding(const Mesh& mesh, const Sharding& sharding, int dimension) {
   }
   std::int64_t total = 0;
   for (const std::int64_t length : sharding.segments) {
-    if (length < 0 || length > most_elements - total) {
+    if (length < 0 || length > max_elements - total) {
       refuse("dimension {} cannot have a segment of length {}.", dimension, length);
     }
     total += length;
@@ -44,7 +44,7 @@ void check_sharding(const Mesh& mesh, const Sharding& sharding, int dimension) {
     refuse("dimension {} has {} shards, which takes {} cuts, but it has {}.", dimension, shards,
            needed, sharding.cuts.size());
   }
-  const Extents bounds = Pieces::of(mesh, sharding, most_elements).bounds;
+  const Extents bounds = Pieces::of(mesh, sharding, max_elements).bounds;
   if (!std::is_sorted(bounds.begin(), bounds.end())) {
     refuse("the cuts of dimension {} must ascend from 0, each within its segment, but are {}.",
            dimension, join(sharding.cuts, " "));

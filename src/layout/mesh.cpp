@@ -26,7 +26,7 @@ struct Mesh::Data {
 namespace {
 
 int checked_mesh_size(const std::vector<int>& shape, const std::vector<std::string>& names) {
-  constexpr int most_ranks = 65536;
+  constexpr int max_ranks = 65536;
   if (shape.empty()) refuse("a mesh needs at least one axis.");
   if (shape.size() != names.size()) {
     refuse("a mesh with {} axes needs as many names, but has {}.", shape.size(), names.size());
@@ -43,7 +43,7 @@ int checked_mesh_size(const std::vector<int>& shape, const std::vector<std::stri
     }
     if (shape[axis] < 1) refuse("mesh axis \"{}\" has size {}, not 1 or more.", name, shape[axis]);
     size *= shape[axis];
-    if (size > most_ranks) refuse("a mesh may have at most {} ranks.", most_ranks);
+    if (size > max_ranks) refuse("a mesh may have at most {} ranks.", max_ranks);
   }
   return static_cast<int>(size);
 }

@@ -48,7 +48,7 @@ std::int64_t element_count(const Extents& shape) {
   std::int64_t count = 1;
   for (const std::int64_t length : shape) {
     if (length < 0) refuse("the shape {} has a negative length.", shape_text(shape));
-    if (length > most_elements / count) refuse("the shape {} is too large.", shape_text(shape));
+    if (length > max_elements / count) refuse("the shape {} is too large.", shape_text(shape));
     count *= std::max<std::int64_t>(length, 1);
   }
   return has(shape, 0) ? 0 : count;

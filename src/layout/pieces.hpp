@@ -12,10 +12,10 @@ using Axes = std::vector<int>;
 using Coordinate = std::vector<int>;
 
 // So that a count of bytes, summed over peers, fits 64 bits.
-inline constexpr std::int64_t most_elements = std::int64_t{1} << 48;
+inline constexpr std::int64_t max_elements = std::int64_t{1} << 48;
 
 inline std::int64_t divide_up(std::int64_t a, std::int64_t b) { return a / b + (a % b != 0); }
-// Refuses a negative length, and more than `most_elements`.
+// Refuses a negative length, and more than `max_elements`.
 std::int64_t element_count(const Extents& shape);
 
 // Adds `axis` to `used`, or refuses it as unknown or repeated.

@@ -97,7 +97,7 @@ void scatter_over(int axis, const TensorSpec& to, std::vector<Sharding>& shardin
   for (int dimension = 0; dimension < count_of(shardings); ++dimension) {
     const std::int64_t merit =
         has(to.layout.dimensions()[dimension].axes, axis)
-            ? most_elements + 1
+            ? max_elements + 1
             : Pieces::of(mesh, shardings[dimension], to.shape[dimension]).longest();
     if (merit > best) chosen = dimension;
     best = std::max(best, merit);

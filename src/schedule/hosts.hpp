@@ -10,7 +10,7 @@ namespace shoal::detail {
 // The ranks of each host, in ascending order.
 class Hosts {
  public:
-  // `hosts` is as in `Seat`, and not empty.
+  // `hosts` is as in `RankInfo`, and not empty.
   explicit Hosts(std::span<const int> hosts)
       : ranks_(hosts.size()), starts_(*std::max_element(hosts.begin(), hosts.end()) + 2) {
     for (const int host : hosts) ++starts_[host];

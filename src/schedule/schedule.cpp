@@ -5,16 +5,16 @@
 
 namespace shoal::detail {
 
-void ScheduleBuilder::multicast(Slices slices, End from, std::vector<End> peers) {
+void ScheduleBuilder::multicast(Slices slices, StepOperand from, std::vector<StepOperand> peers) {
   if (!peers.empty()) add(std::move(slices), {from}, std::move(peers));
 }
 
-void ScheduleBuilder::reduce(Slices slices, std::vector<End> sources, End to, bool completes) {
+void ScheduleBuilder::reduce(Slices slices, std::vector<StepOperand> sources, StepOperand to, bool completes) {
   add(std::move(slices), std::move(sources), {to});
   schedule_.steps.back().completes = completes;
 }
 
-void ScheduleBuilder::add(Slices slices, std::vector<End> sources, std::vector<End> destinations) {
+void ScheduleBuilder::add(Slices slices, std::vector<StepOperand> sources, std::vector<StepOperand> destinations) {
   schedule_.steps.push_back(
       {std::max(round_, 0), std::move(slices), std::move(sources), std::move(destinations)});
 }
@@ -28,25 +28,25 @@ namespace {
 
 bool is_lendable(const Schedule& schedule, std::size_t index, bool in_place) {
   const Step& send = schedule.steps[index];
-  const Place source = send.sources.front().place;
+  const BufferKind source = send.sources.front().buffer;
   // The next pass over the schedule reuses the scratch.
-  if (source == Place::scratch) return false;
-  if (source == Place::input && !in_place) return true;
+  if (source == BufferKind::scratch) return false;
+  if (source == BufferKind::input && !in_place) return true;
 
   std::vector<bool> lent(schedule.slices);
   for (int i = 0; i < send.slices.count; ++i) lent[send.slices.at(i, schedule.slices)] = true;
-  std::vector<End> borrowers = send.destinations;
+  std::vector<StepOperand> borrowers = send.destinations;
   for (std::size_t next = index + 1; next < schedule.steps.size(); ++next) {
     const Step& step = schedule.steps[next];
     if (step.round > send.round) {
-      for (const End& from : step.sources) {
-        std::erase_if(borrowers, [&](const End& each) { return each.peer == from.peer; });
+      for (const StepOperand& from : step.sources) {
+        std::erase_if(borrowers, [&](const StepOperand& each) { return each.peer == from.peer; });
       }
       if (borrowers.empty()) return true;
     }
-    if (step.destinations.front().place != Place::output) continue;
+    if (step.destinations.front().buffer != BufferKind::output) continue;
     // In place, a copy from the input to the output writes nothing.
-    if (in_place && step.sources.size() == 1 && step.sources.front().place == Place::input)
+    if (in_place && step.sources.size() == 1 && step.sources.front().buffer == BufferKind::input)
       continue;
     for (int i = 0; i < step.slices.count; ++i) {
       if (lent[step.slices.at(i, schedule.slices)]) return false;
@@ -57,12 +57,12 @@ bool is_lendable(const Schedule& schedule, std::size_t index, bool in_place) {
 
 }  // namespace
 
-std::vector<bool> lendable_steps(const Schedule& schedule, bool in_place) {
-  std::vector<bool> lendable(schedule.steps.size());
-  for (std::size_t index = 0; index < lendable.size(); ++index) {
-    lendable[index] = schedule.steps[index].sends() && is_lendable(schedule, index, in_place);
+std::vector<bool> zero_copy_steps(const Schedule& schedule, bool in_place) {
+  std::vector<bool> zero_copy(schedule.steps.size());
+  for (std::size_t index = 0; index < zero_copy.size(); ++index) {
+    zero_copy[index] = schedule.steps[index].sends() && is_lendable(schedule, index, in_place);
   }
-  return lendable;
+  return zero_copy;
 }
 
 }  // namespace shoal::detail

@@ -31,32 +31,32 @@ struct Slices {
   }
 };
 
-enum class Place : std::uint8_t { input, output, scratch, peer };
+enum class BufferKind : std::uint8_t { input, output, scratch, peer };
 
-struct End {
-  Place place;
+struct StepOperand {
+  BufferKind buffer;
   int peer = -1;
   // What is read or written there is a partial result, which may be wider than an element. A send
   // has the form of its source.
   bool partial = false;
 
-  bool is_peer() const { return place == Place::peer; }
+  bool is_peer() const { return buffer == BufferKind::peer; }
 };
 
-inline constexpr End input{Place::input};
-inline constexpr End output{Place::output};
-inline constexpr End scratch{Place::scratch};
+inline constexpr StepOperand input{BufferKind::input};
+inline constexpr StepOperand output{BufferKind::output};
+inline constexpr StepOperand scratch{BufferKind::scratch};
 // The scratch, while it holds a partial result.
-inline constexpr End accumulator{Place::scratch, -1, true};
-constexpr End peer(int rank, bool partial = false) { return {Place::peer, rank, partial}; }
+inline constexpr StepOperand accumulator{BufferKind::scratch, -1, true};
+constexpr StepOperand peer(int rank, bool partial = false) { return {BufferKind::peer, rank, partial}; }
 
 // Either a send, from one local buffer to some peers, or a write to one local buffer, of one source
 // or of the reduction of several, in order. All its slices travel as one message.
 struct Step {
   int round;
   Slices slices;
-  std::vector<End> sources;
-  std::vector<End> destinations;
+  std::vector<StepOperand> sources;
+  std::vector<StepOperand> destinations;
   // The reduction has every rank's contribution, so this is where an average divides.
   bool completes = false;
 
@@ -71,7 +71,7 @@ struct Schedule {
 };
 
 // Whose schedule is wanted.
-struct Seat {
+struct RankInfo {
   int rank;
   int size;
   int root = 0;
@@ -91,13 +91,13 @@ class ScheduleBuilder {
 
   // Opens a round, the first one too; local steps before it join it. Idle ranks count it as well.
   void next_round() { ++round_; }
-  void copy(Slices slices, End from, End to) { add(std::move(slices), {from}, {to}); }
-  void multicast(Slices slices, End from, std::vector<End> peers);
-  void reduce(Slices slices, std::vector<End> sources, End to, bool completes);
+  void copy(Slices slices, StepOperand from, StepOperand to) { add(std::move(slices), {from}, {to}); }
+  void multicast(Slices slices, StepOperand from, std::vector<StepOperand> peers);
+  void reduce(Slices slices, std::vector<StepOperand> sources, StepOperand to, bool completes);
   Schedule finish();
 
  private:
-  void add(Slices slices, std::vector<End> sources, std::vector<End> destinations);
+  void add(Slices slices, std::vector<StepOperand> sources, std::vector<StepOperand> destinations);
 
   Schedule schedule_;
   int round_ = -1;
@@ -106,6 +106,6 @@ class ScheduleBuilder {
 // For each step, whether it is a send whose peers may read its source where it lies, at any time
 // until they have finished that round. They may unless this rank overwrites the source before it
 // has heard from all of them in a later round. In place, writing the output overwrites the input.
-std::vector<bool> lendable_steps(const Schedule& schedule, bool in_place);
+std::vector<bool> zero_copy_steps(const Schedule& schedule, bool in_place);
 
 }  // namespace shoal::detail

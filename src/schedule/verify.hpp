@@ -16,7 +16,7 @@
 
 namespace shoal::detail {
 
-enum class Fault : std::uint8_t {
+enum class Defect : std::uint8_t {
   malformed,           // Not a schedule that the engine could run.
   forbidden_access,    // Writes the input, or uses a slice that this rank's buffer lacks.
   unmatched_message,   // Sent and never received, or the reverse.
@@ -36,21 +36,21 @@ enum class Fault : std::uint8_t {
 };
 
 struct Violation {
-  Fault fault;
+  Defect defect;
   std::string message;
 };
 
 // What the schedules are meant to do.
-struct Claim {
+struct ExpectedResult {
   Collective collective;
   int root = 0;
   bool keeps_rank_order = false;
-  std::vector<bool> (*lendable)(const Schedule&, bool in_place) = lendable_steps;
+  std::vector<bool> (*zero_copy)(const Schedule&, bool in_place) = zero_copy_steps;
   bool marks_partials = false;  // As `End::partial`.
 };
 
 // The first violation, if any, given one schedule for each rank. The proof holds for any number of
 // passes, any timing, and any mix of ranks that work in place and ranks that do not.
-std::optional<Violation> verify(const Claim& claim, std::span<const Schedule> schedules);
+std::optional<Violation> verify(const ExpectedResult& expected, std::span<const Schedule> schedules);
 
 }  // namespace shoal::detail

@@ -20,7 +20,7 @@ Load load_of(const Schedule& schedule, const Fabric& fabric, int width) {
       peers = static_cast<int>(step.destinations.size());
       load.sent += volume_at(step, step.sources.front(), width) * (fabric.multicast ? 1 : peers);
     } else {
-      for (const End& from : step.sources) {
+      for (const StepOperand& from : step.sources) {
         peers += from.is_peer() ? 1 : 0;
         (from.is_peer() ? load.received : load.local) += volume_at(step, from, width);
       }
@@ -35,7 +35,7 @@ Load load_of(const Schedule& schedule, const Fabric& fabric, int width) {
   return load;
 }
 
-std::set<int> telling_ranks(int ranks) {
+std::set<int> representative_ranks(int ranks) {
   const int core = static_cast<int>(std::bit_floor(static_cast<unsigned>(ranks)));
   return {0, 1 % ranks, core / 2, core - 1, ranks - 1};
 }
@@ -54,7 +54,7 @@ Profile profile_of(const Algorithm& algorithm, const Topology& topology, int wid
     return profile;
   }
   const int ranks = topology.ranks;
-  for (const int rank : telling_ranks(ranks)) {
+  for (const int rank : representative_ranks(ranks)) {
     const Schedule schedule = algorithm.build({rank, ranks});
     profile.slices = schedule.slices;
     profile.rounds = schedule.rounds;

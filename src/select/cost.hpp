@@ -27,8 +27,8 @@ struct Load {
 Load load_of(const Schedule& schedule, const Fabric& fabric, int width = 1);
 
 // The slices that a step reads or writes at one of its ends.
-inline double volume_at(const Step& step, End end, int width) {
-  return step.slices.count * (end.partial ? width : 1);
+inline double volume_at(const Step& step, StepOperand operand, int width) {
+  return step.slices.count * (operand.partial ? width : 1);
 }
 
 // The seconds for something in a pass, which depend on the bytes in its chunks.
@@ -53,7 +53,7 @@ struct LaneProfile {
 
 // The root, both ends of a chain, the top of a binomial tree's largest full branch, and the last
 // rank of RHD's core, which sits out the folding.
-std::set<int> telling_ranks(int ranks);
+std::set<int> representative_ranks(int ranks);
 
 // The loads of a few ranks, which stand for all: no rank has much more to do than the busiest.
 struct Profile {

@@ -31,9 +31,9 @@ void check(const ExplainRequest& request) {
     fail(ErrorCode::invalid_argument, "{} is not defined for {}.", to_string(request.op),
          to_string(request.type));
   }
-  if (request.ranks < 1 || request.ranks > most_ranks) {
+  if (request.ranks < 1 || request.ranks > max_ranks) {
     fail(ErrorCode::invalid_argument, "the number of ranks must be from 1 to {}, not {}.",
-         most_ranks, request.ranks);
+         max_ranks, request.ranks);
   }
   for (const auto& [what, rank] : {std::pair("root", request.root), {"rank", request.rank}}) {
     if (rank >= 0 && rank < request.ranks) continue;
@@ -88,12 +88,12 @@ Explanation::Candidate describe(const Candidate& candidate, std::size_t bytes) {
           .link_bytes = cost.link_bytes};
 }
 
-std::vector<Explanation::End> describe(const std::vector<End>& ends) {
+std::vector<Explanation::End> describe(const std::vector<StepOperand>& operands) {
   using Public = Explanation::Place;
   constexpr Public places[] = {Public::input, Public::output, Public::scratch, Public::peer};
   std::vector<Explanation::End> described;
-  described.reserve(ends.size());
-  for (const End& end : ends) described.push_back({places[static_cast<int>(end.place)], end.peer});
+  described.reserve(operands.size());
+  for (const StepOperand& operand : operands) described.push_back({places[static_cast<int>(operand.buffer)], operand.peer});
   return described;
 }
 
@@ -109,12 +109,12 @@ std::vector<Explanation::Step> describe(const Schedule& schedule) {
 }
 
 void add_lanes(Explanation& explanation, const Algorithm& algorithm, const Topology& topology,
-               Seat seat) {
-  const auto add = [&](Schedule (*build)(Seat), std::string name, double share) {
-    const Schedule schedule = build(seat);
+               RankInfo info) {
+  const auto add = [&](Schedule (*build)(RankInfo), std::string name, double share) {
+    const Schedule schedule = build(info);
     explanation.lanes.push_back(
         {std::move(name), share, schedule.rounds, describe(schedule),
-         picture_of(build, seat, explanation.pictured_ranks, schedule.rounds)});
+         picture_of(build, info, explanation.pictured_ranks, schedule.rounds)});
   };
   if (algorithm.build_second == nullptr) return add(algorithm.build, algorithm.name(), 1);
   add(algorithm.build, "mesh", first_lane_share(topology));
@@ -158,9 +158,9 @@ Explanation explain(const ExplainRequest& request) {
     if (algorithm.family != *forced) explanation.forcing_ignored = why_ignored(*forced, candidates);
   }
 
-  const Seat seat{request.rank, request.ranks, request.root, topology.hosts};
-  explanation.pictured_ranks = ranks_to_picture(request.collective, seat);
-  add_lanes(explanation, algorithm, topology, seat);
+  const RankInfo info{request.rank, request.ranks, request.root, topology.hosts};
+  explanation.pictured_ranks = ranks_to_picture(request.collective, info);
+  add_lanes(explanation, algorithm, topology, info);
   return explanation;
 }
 

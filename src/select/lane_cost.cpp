@@ -14,7 +14,7 @@ namespace {
 constexpr double wire_bytes_per_byte = 1514.0 / 1448;
 // A message also ends in a frame that is not full, and has a header of its own.
 constexpr double wire_bytes_per_message = 100;
-constexpr int most_sampled_in_host = 32;
+constexpr int max_sampled_in_host = 32;
 
 ChunkTime operator+(ChunkTime a, ChunkTime b) {
   return {a.fixed + b.fixed, a.per_byte + b.per_byte};
@@ -29,8 +29,8 @@ ChunkTime longer(ChunkTime a, ChunkTime b) {
 // hosts has its busiest member.
 std::set<int> sampled_hosts(const Hosts& hosts, const Topology& topology) {
   std::set sampled{hosts.smallest(), hosts.largest()};
-  for (const int host : telling_ranks(hosts.count())) sampled.insert(host);
-  for (const int rank : telling_ranks(topology.ranks)) sampled.insert(topology.hosts[rank]);
+  for (const int host : representative_ranks(hosts.count())) sampled.insert(host);
+  for (const int rank : representative_ranks(topology.ranks)) sampled.insert(topology.hosts[rank]);
   return sampled;
 }
 
@@ -43,7 +43,7 @@ struct Sample {
 std::vector<Sample> sampled_ranks(std::span<const int> ranks) {
   std::vector<Sample> samples{{ranks.front(), 1}};
   const int between = static_cast<int>(ranks.size()) - 2;
-  const int taken = std::min(between, most_sampled_in_host - 2);
+  const int taken = std::min(between, max_sampled_in_host - 2);
   for (int i = 0; i < taken; ++i) {
     samples.push_back({ranks[1 + i * between / taken], static_cast<double>(between) / taken});
   }
@@ -69,7 +69,7 @@ struct Work {
 
 class Survey {
  public:
-  Survey(Schedule (*build)(Seat), const Topology& topology, const Network& network, int width)
+  Survey(Schedule (*build)(RankInfo), const Topology& topology, const Network& network, int width)
       : build_(build), topology_(topology), network_(network), width_(width) {}
 
   void add_host(std::span<const int> ranks) {
@@ -155,11 +155,11 @@ class Survey {
     double near_slices = 0;
     double far_slices = 0;
     double own_slices = 0;
-    for (const End& end : step.sends() ? step.destinations : step.sources) {
-      const double slices = volume_at(step, step.sends() ? step.sources.front() : end, width_);
-      if (!end.is_peer()) {
+    for (const StepOperand& operand : step.sends() ? step.destinations : step.sources) {
+      const double slices = volume_at(step, step.sends() ? step.sources.front() : operand, width_);
+      if (!operand.is_peer()) {
         own_slices += slices;
-      } else if (const int host = topology_.hosts[end.peer]; host == topology_.hosts[sample.rank]) {
+      } else if (const int host = topology_.hosts[operand.peer]; host == topology_.hosts[sample.rank]) {
         ++near;
         near_slices += slices;
       } else {
@@ -195,7 +195,7 @@ class Survey {
     }
   }
 
-  Schedule (*build_)(Seat);
+  Schedule (*build_)(RankInfo);
   const Topology& topology_;
   const Network& network_;
   int width_;
@@ -226,7 +226,7 @@ LaneTime time_of(const LaneProfile& lane, double slice, double largest_chunk) {
 
 }  // namespace
 
-LaneProfile lane_profile_of(Schedule (*build)(Seat), const Topology& topology,
+LaneProfile lane_profile_of(Schedule (*build)(RankInfo), const Topology& topology,
                             const Network& network, int width) {
   const Hosts hosts(topology.hosts);
   Survey survey(build, topology, network, width);

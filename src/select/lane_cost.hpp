@@ -6,7 +6,7 @@
 
 namespace shoal::detail {
 
-LaneProfile lane_profile_of(Schedule (*build)(Seat), const Topology& topology,
+LaneProfile lane_profile_of(Schedule (*build)(RankInfo), const Topology& topology,
                             const Network& network, int width);
 
 Cost cost_between_hosts(Collective collective, const Profile& profile, const Topology& topology,

@@ -12,16 +12,16 @@ namespace {
 using Message = Explanation::Message;
 using Round = Explanation::Round;
 
-constexpr int most_ranks_in_full = 16;
+constexpr int max_ranks_in_full = 16;
 constexpr int ranks_in_excerpt = 12;
-constexpr int most_rounds_in_full = 32;
+constexpr int max_rounds_in_full = 32;
 constexpr int first_rounds = 10;
 constexpr int last_rounds = 4;
 
 std::vector<Round> rounds_to_picture(int total) {
   std::vector<Round> rounds;
   for (int number = 1; number <= total; ++number) {
-    if (total <= most_rounds_in_full || number <= first_rounds || number > total - last_rounds) {
+    if (total <= max_rounds_in_full || number <= first_rounds || number > total - last_rounds) {
       rounds.push_back({number, {}});
     }
   }
@@ -30,25 +30,25 @@ std::vector<Round> rounds_to_picture(int total) {
 
 class Painter {
  public:
-  Painter(Schedule (*build)(Seat), Seat seat, const std::vector<int>& ranks)
-      : build_(build), seat_(seat), pictured_(seat.size) {
+  Painter(Schedule (*build)(RankInfo), RankInfo info, const std::vector<int>& ranks)
+      : build_(build), info_(info), pictured_(info.size) {
     for (const int rank : ranks) pictured_[rank] = true;
   }
 
   Schedule schedule_of(int rank) const {
-    return build_({rank, seat_.size, seat_.root, seat_.hosts});
+    return build_({rank, info_.size, info_.root, info_.hosts});
   }
 
   // A message between two pictured ranks is added for its receiver, which knows what it is for.
   void add_messages(int rank, const Schedule& schedule, Round& round) {
-    Message outward{.from = rank, .to = seat_.size, .count = 0};
-    Message inward{.from = seat_.size, .to = rank, .count = 0};
+    Message outward{.from = rank, .to = info_.size, .count = 0};
+    Message inward{.from = info_.size, .to = rank, .count = 0};
     for (const Step& step : schedule.steps) {
       if (step.round + 1 != round.number) continue;
-      for (const End& to : step.destinations) {
+      for (const StepOperand& to : step.destinations) {
         if (to.is_peer() && !pictured_[to.peer]) merge(outward, {rank, to.peer, step.slices.count});
       }
-      for (const End& from : step.sources) {
+      for (const StepOperand& from : step.sources) {
         if (!from.is_peer()) continue;
         const Message message{from.peer, rank, step.slices.count, step.sources.size() > 1};
         if (pictured_[from.peer]) {
@@ -84,31 +84,31 @@ class Painter {
     return rounds;
   }
 
-  Schedule (*build_)(Seat);
-  Seat seat_;
+  Schedule (*build_)(RankInfo);
+  RankInfo info_;
   std::vector<bool> pictured_;
   std::map<int, std::vector<bool>> reducing_rounds_;
 };
 
 }  // namespace
 
-std::vector<int> ranks_to_picture(Collective collective, Seat seat) {
-  const bool all = seat.size <= most_ranks_in_full;
-  std::vector<int> ranks(all ? seat.size : ranks_in_excerpt);
-  int first = std::min(seat.rank - seat.rank % ranks_in_excerpt, seat.size - ranks_in_excerpt);
-  if (has_root(collective)) first = seat.root;
-  for (int i = 0; i < std::ssize(ranks); ++i) ranks[i] = all ? i : (first + i) % seat.size;
-  if (!seat.hosts.empty()) {
+std::vector<int> ranks_to_picture(Collective collective, RankInfo info) {
+  const bool all = info.size <= max_ranks_in_full;
+  std::vector<int> ranks(all ? info.size : ranks_in_excerpt);
+  int first = std::min(info.rank - info.rank % ranks_in_excerpt, info.size - ranks_in_excerpt);
+  if (has_root(collective)) first = info.root;
+  for (int i = 0; i < std::ssize(ranks); ++i) ranks[i] = all ? i : (first + i) % info.size;
+  if (!info.hosts.empty()) {
     std::stable_sort(ranks.begin(), ranks.end(),
-                     [&](int a, int b) { return seat.hosts[a] < seat.hosts[b]; });
+                     [&](int a, int b) { return info.hosts[a] < info.hosts[b]; });
   }
   return ranks;
 }
 
-std::vector<Round> picture_of(Schedule (*build)(Seat), Seat seat, const std::vector<int>& ranks,
+std::vector<Round> picture_of(Schedule (*build)(RankInfo), RankInfo info, const std::vector<int>& ranks,
                               int rounds) {
   std::vector<Round> picture = rounds_to_picture(rounds);
-  Painter painter(build, seat, ranks);
+  Painter painter(build, info, ranks);
   for (const int rank : ranks) {
     const Schedule schedule = painter.schedule_of(rank);
     for (Round& round : picture) painter.add_messages(rank, schedule, round);

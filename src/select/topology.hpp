@@ -40,7 +40,7 @@ struct Topology {
   int ranks;
   double ranks_per_core;
   Fabric fabric;
-  std::vector<int> hosts{};  // As in `Seat`.
+  std::vector<int> hosts{};  // As in `RankInfo`.
   // At least one if there are several hosts. All but a second lane use the first.
   std::vector<Network> networks{};
 

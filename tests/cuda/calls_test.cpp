@@ -41,7 +41,7 @@ TEST_P(Results, RanksMayBeThreadsOfSeveralProcesses) {
 }
 
 TEST_P(Results, TheLargestGroupWorks) {
-  on(Ranks::threads, detail::gpu::most_members, [](Rig& rig) {
+  on(Ranks::threads, detail::gpu::max_members, [](Rig& rig) {
     for (const Collective collective : {Collective::all_reduce, Collective::all_to_all}) {
       rig.run({.collective = collective, .count = 5, .in_place = rig.rank % 2 == 0});
     }

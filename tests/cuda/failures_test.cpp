@@ -50,7 +50,7 @@ TEST_P(Failures, BadArgumentsChangeNothing) {
 }
 
 TEST(CudaFailures, TooManyRanksAreRefused) {
-  const Communicator world = init_all(detail::gpu::most_members + 1)[0];
+  const Communicator world = init_all(detail::gpu::max_members + 1)[0];
   EXPECT_TRUE(throws([&] { const cuda::Communicator gpu(world, HostDevice::make({})); },
                      ErrorCode::unsupported, {"65 ranks", "at most 64"}));
 }

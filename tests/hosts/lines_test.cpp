@@ -6,7 +6,7 @@
 #include "base/wire.hpp"
 #include "hosts/frames.hpp"
 #include "support/ranks.hpp"
-#include "transport/net/exchange.hpp"
+#include "transport/net/net_transport.hpp"
 
 namespace shoal::test {
 namespace {
@@ -14,9 +14,9 @@ namespace {
 using detail::Clock;
 using detail::Descriptor;
 using detail::Endpoint;
-using detail::Exchange;
+using detail::NetTransport;
 using detail::Handshake;
-using detail::Life;
+using detail::Liveness;
 using detail::Line;
 using detail::Switchboard;
 
@@ -36,7 +36,7 @@ struct Sink final : Switchboard::Client {
 
 class Lines : public testing::Test {
  protected:
-  Lines() { own_.port = carrier_->listen(own_, 0); }
+  Lines() { own_.port = backend_->listen(own_, 0); }
 
   detail::Addresses addresses(int ranks) const {
     return detail::Addresses(ranks, {Endpoint::local_end(peers_door_)});
@@ -78,10 +78,10 @@ class Lines : public testing::Test {
                           .signature = {sequence, 0}});
   }
   Switchboard make_board(int ranks = 2) {
-    return {std::move(carrier_), 0, job_key, addresses(ranks), 30s, sink_};
+    return {std::move(backend_), 0, job_key, addresses(ranks), 30s, sink_};
   }
-  Exchange make_exchange() {
-    return {std::move(carrier_), 0, job_key, addresses(2), {1}, record_, {}};
+  NetTransport make_net() {
+    return {std::move(backend_), 0, job_key, addresses(2), {1}, record_, {}};
   }
   static void pump_until(Switchboard& board, const std::function<bool()>& condition) {
     await([&] {
@@ -90,7 +90,7 @@ class Lines : public testing::Test {
     });
   }
 
-  std::unique_ptr<detail::Carrier> carrier_ = detail::make_tcp_carrier(10s);
+  std::unique_ptr<detail::NetBackend> backend_ = detail::make_tcp_backend(10s);
   Endpoint own_ = Endpoint::loopback();
   Descriptor peers_door_ = detail::listen_at(Endpoint::loopback());
   detail::RankRecord record_{};
@@ -98,32 +98,32 @@ class Lines : public testing::Test {
 };
 
 TEST_F(Lines, AReportWaitsForEachPathsMessagesWhateverTheOtherPathsBring) {
-  Exchange exchange = make_exchange();
+  NetTransport net = make_net();
   const std::array paths = {join(0), join(1)};
   detail::Report report{};
   report.messages_sent = {0, 1};
   say(paths[0], bytes_of(Frame{.kind = Kind::report, .bytes = sizeof report, .group = some_group}) +
                     bytes_of(report) + message(0));
-  await([&] { return exchange.peek(exchange.channel(some_group, 1, 0), true) != nullptr; });
-  EXPECT_FALSE(exchange.take_report(some_group, 1));
+  await([&] { return net.peek(net.channel(some_group, 1, 0), true) != nullptr; });
+  EXPECT_FALSE(net.take_report(some_group, 1));
   say(paths[1], message(1));
-  EXPECT_TRUE(eventually([&] { return exchange.take_report(some_group, 1) != nullptr; }, 10s));
+  EXPECT_TRUE(eventually([&] { return net.take_report(some_group, 1) != nullptr; }, 10s));
 }
 
 TEST_F(Lines, MessagesAreTakenInOrderThoughLinesOvertakeEachOther) {
-  Exchange exchange = make_exchange();
+  NetTransport net = make_net();
   const Descriptor simplex = join(0);
-  const Descriptor half_duplex = join(detail::most_paths + 1);
-  Exchange::Channel& channel = exchange.channel(some_group, 1, 0);
+  const Descriptor half_duplex = join(detail::max_paths + 1);
+  NetTransport::Channel& channel = net.channel(some_group, 1, 0);
   say(simplex, message(0, 1) + message(0, 2) + message(1));
-  await([&] { return exchange.peek(exchange.channel(some_group, 1, 1), true) != nullptr; });
-  EXPECT_EQ(exchange.peek(channel, true), nullptr);
+  await([&] { return net.peek(net.channel(some_group, 1, 1), true) != nullptr; });
+  EXPECT_EQ(net.peek(channel, true), nullptr);
   say(half_duplex, message(0, 0));
   say(simplex, message(0, 3));
   for (std::uint64_t sequence = 0; sequence < 4; ++sequence) {
-    await([&] { return exchange.peek(channel, true) != nullptr; });
-    EXPECT_EQ(exchange.peek(channel, false)->signature.count, sequence);
-    exchange.take(channel);
+    await([&] { return net.peek(channel, true) != nullptr; });
+    EXPECT_EQ(net.peek(channel, false)->signature.count, sequence);
+    net.take(channel);
   }
 }
 
@@ -134,12 +134,12 @@ TEST_F(Lines, APeerLivesUntilAllItsLinesHaveBeenReadToTheirEnds) {
   say(first, message(0));
   shutdown(first.get(), SHUT_WR);
   pump_until(board, [&] { return board.any_line(1) == nullptr; });
-  EXPECT_EQ(board.life_of(1, Clock::now() + 10s), Life::alive);
+  EXPECT_EQ(board.liveness_of(1, Clock::now() + 10s), Liveness::alive);
   say(second, message(1) + bytes_of(Frame{.kind = Kind::farewell}));
   shutdown(second.get(), SHUT_WR);
-  Life life = Life::alive;
-  await([&] { return (life = board.life_of(1, Clock::now() + 10s)) != Life::alive; });
-  EXPECT_EQ(life, Life::left);
+  Liveness liveness = Liveness::alive;
+  await([&] { return (liveness = board.liveness_of(1, Clock::now() + 10s)) != Liveness::alive; });
+  EXPECT_EQ(liveness, Liveness::left);
   EXPECT_EQ(sink_.frames, 2);
 }
 
@@ -153,7 +153,7 @@ TEST_F(Lines, NoMessageIsDeliveredTwiceAfterMemoryRanOut) {
   EXPECT_THROW(pump_until(board, [] { return false; }), std::bad_alloc);
   board.pump_all();
   EXPECT_EQ(sink_.frames, 3);
-  EXPECT_EQ(board.life_of(1, Clock::now() + 10s), Life::died);
+  EXPECT_EQ(board.liveness_of(1, Clock::now() + 10s), Liveness::died);
 }
 
 TEST_F(Lines, AllPeersMayCallAtOnceAndBeSlowToGreet) {
@@ -173,11 +173,11 @@ TEST_F(Lines, AllPeersMayCallAtOnceAndBeSlowToGreet) {
 
 TEST_F(Lines, AProbeThatFoundNoFreeDescriptorCanBeMadeAgain) {
   isolated([&] {
-    Exchange exchange = make_exchange();
+    NetTransport net = make_net();
     set_limit(RLIMIT_NOFILE, 3);
-    EXPECT_TRUE(throws([&] { exchange.probe(some_group, 1); }, ErrorCode::system, {"open files"}));
+    EXPECT_TRUE(throws([&] { net.probe(some_group, 1); }, ErrorCode::system, {"open files"}));
     set_limit(RLIMIT_NOFILE, 256);
-    exchange.probe(some_group, 1);
+    net.probe(some_group, 1);
     Descriptor socket;
     await([&] { return static_cast<bool>(socket = detail::accept_from(peers_door_)); });
     Handshake end = Handshake::accept(job_key, 1, 2);
@@ -216,15 +216,15 @@ TEST_F(Lines, AListenerWithoutTheKeyGetsNoFrame) {
 }
 
 TEST_F(Lines, ASurveyOfAPeerThatDoesNotAnswerCanBeInterrupted) {
-  Exchange exchange = make_exchange();
+  NetTransport net = make_net();
   set_interrupt_check([] { throw std::domain_error("interrupted"); });
-  EXPECT_THROW(exchange.survey(std::array{1}, Clock::now() + 10s), std::domain_error);
+  EXPECT_THROW(net.survey(std::array{1}, Clock::now() + 10s), std::domain_error);
   set_interrupt_check(nullptr);
   peers_door_ = {};
 }
 
 // As a signal handler would that interrupts it, under the exchange's lock.
-struct ExitingCarrier final : detail::Carrier {
+struct ExitingBackend final : detail::NetBackend {
   std::unique_ptr<detail::Wire> dial(int /*network*/, const Endpoint& /*peer*/) override {
     std::exit(0);
   }
@@ -238,9 +238,9 @@ struct ExitingCarrier final : detail::Carrier {
 TEST_F(Lines, AnExitFromInsideACallDoesNotHang) {
   isolated([&] {
     alarm(20);
-    carrier_ = std::make_unique<ExitingCarrier>();
-    Exchange exchange = make_exchange();
-    exchange.probe(some_group, 1);
+    backend_ = std::make_unique<ExitingBackend>();
+    NetTransport net = make_net();
+    net.probe(some_group, 1);
     ADD_FAILURE() << "the carrier was not asked to dial";
   });
 }

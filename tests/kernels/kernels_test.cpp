@@ -128,11 +128,11 @@ class Kernels : public InstructionSetTest {
             ? buffers[placement.overwritten_source]
             : buffers.emplace_back(Elements(count, 77), size_of(type), placement.offset);
     Buffer echo(Elements(count, 77), size_of(type), 5);
-    const detail::Refill refill{output.data(), placement.echoes ? echo.data() : nullptr};
+    const detail::RecvSend recv_send{output.data(), placement.echoes ? echo.data() : nullptr};
     {
       const InMode in_mode(placement.mode);
       kernel(type, op)({sources.data(), static_cast<int>(sources.size()), output.data(),
-                        count * size_of(type), divisor, placement.stores, refill});
+                        count * size_of(type), divisor, placement.stores, recv_send});
       if (!in_mode.is_intact()) return testing::AssertionFailure() << "the mode has changed";
     }
     kernels().finish_streaming();
@@ -369,9 +369,9 @@ TEST_P(Kernels, KeepTheFirstSourceAndThenRefillIt) {
         Buffer sum(Elements(bytes), 1, offset);
         Buffer kept(Elements(bytes), 1, offset % 2 == 0 ? offset : random_() % 64);
         const std::byte* sources[] = {first.data(), second.data()};
-        const detail::Refill refill{next.data(), first.data()};
+        const detail::RecvSend recv_send{next.data(), first.data()};
         kernel(DataType::uint8,
-               Reduce::sum)({sources, 2, sum.data(), bytes, 1, stores, refill, kept.data()});
+               Reduce::sum)({sources, 2, sum.data(), bytes, 1, stores, recv_send, kept.data()});
         kernels().finish_streaming();
         for (std::size_t i = 0; i < bytes; ++i) {
           ASSERT_EQ(sum.element(i), (inputs[0][i] + inputs[1][i]) % 256) << i << " of " << bytes;

@@ -9,16 +9,16 @@
 namespace shoal::detail::test {
 namespace {
 
-constexpr int most_proved = 33;
+constexpr int max_proved = 33;
 
 void prove(const Algorithm& algorithm, int ranks, int root) {
-  const auto violation = verify(claim_of(algorithm, root), schedules_of(algorithm, ranks, root));
+  const auto violation = verify(expected_of(algorithm, root), schedules_of(algorithm, ranks, root));
   EXPECT_FALSE(violation) << label(algorithm, ranks, root) << ": " << violation->message;
 }
 
 TEST(Algorithms, AreProvedForOneTo33RanksAndEveryRoot) {
   for (const Algorithm* algorithm : every_algorithm()) {
-    for (int ranks = 1; ranks <= most_proved; ++ranks) {
+    for (int ranks = 1; ranks <= max_proved; ++ranks) {
       if (!algorithm->serves(ranks)) continue;
       for (int root = 0; root < (has_root(algorithm->collective) ? ranks : 1); ++root) {
         prove(*algorithm, ranks, root);
@@ -40,7 +40,7 @@ TEST(Algorithms, GiveTheRightNumbersUnderRandomTiming) {
       if (!algorithm->serves(ranks)) continue;
       const int root = static_cast<int>(random() % ranks);
       const Schedules schedules = schedules_of(*algorithm, ranks, root);
-      EXPECT_EQ(run_on_numbers(claim_of(*algorithm, root), schedules, random), "")
+      EXPECT_EQ(run_on_numbers(expected_of(*algorithm, root), schedules, random), "")
           << label(*algorithm, ranks, root);
     }
   }
@@ -77,7 +77,7 @@ std::vector<Message> messages_of(const Schedules& schedules, int rank) {
     if (!step.sends()) continue;
     std::vector<int> slices(step.slices.count);
     for (int i = 0; i < step.slices.count; ++i) slices[i] = step.slices.at(i, schedules[0].slices);
-    for (const End& to : step.destinations) {
+    for (const StepOperand& to : step.destinations) {
       messages.push_back({step.round, (to.peer - rank + ranks) % ranks, slices});
     }
   }
@@ -138,7 +138,7 @@ TEST(Nhr, HasOnePowerOfTwoDistanceARoundAndGivesTheNearestTheMost) {
 // A slice that is k ranks short of its owner hops by the lowest set bit of k, which is the parent
 // in a binomial tree. As that holds for every owner, the trees are rotations of each other.
 TEST(Nhr, MovesEachSliceUpABinomialTreeRootedAtItsOwner) {
-  for (int ranks = 2; ranks <= most_proved; ++ranks) {
+  for (int ranks = 2; ranks <= max_proved; ++ranks) {
     const Schedules schedules =
         schedules_of(find_algorithm(Collective::reduce_scatter, "nhr"), ranks);
     for (int rank = 0; rank < ranks; ++rank) {
@@ -155,7 +155,7 @@ TEST(Nhr, MovesEachSliceUpABinomialTreeRootedAtItsOwner) {
 
 TEST(Broadcast, DeliversEachSliceOnceToEachOtherRank) {
   for (const Algorithm& algorithm : algorithms_for(Collective::broadcast)) {
-    for (int ranks = 2; ranks <= most_proved; ++ranks) {
+    for (int ranks = 2; ranks <= max_proved; ++ranks) {
       const Schedules schedules = schedules_of(algorithm, ranks, ranks / 2);
       int sent = 0;
       for (int rank = 0; rank < ranks; ++rank) sent += slices_in(messages_of(schedules, rank));
@@ -184,21 +184,21 @@ TEST(Rhd, TakesTwoMoreRoundsToFoldExtraRanks) {
 
 // The proof shows that what is lent is safe. This shows that enough is lent for Direct to pay.
 TEST(Lending, CoversEveryMeshSendThatIsNotARace) {
-  const auto lends_all = [](Collective collective, const char* name, bool in_place) {
+  const auto all_zero_copy = [](Collective collective, const char* name, bool in_place) {
     const Schedule schedule = find_algorithm(collective, name).build({0, 5});
-    const std::vector<bool> lendable = lendable_steps(schedule, in_place);
-    for (std::size_t index = 0; index < lendable.size(); ++index) {
-      if (lendable[index] != schedule.steps[index].sends()) return false;
+    const std::vector<bool> zero_copy = zero_copy_steps(schedule, in_place);
+    for (std::size_t index = 0; index < zero_copy.size(); ++index) {
+      if (zero_copy[index] != schedule.steps[index].sends()) return false;
     }
     return true;
   };
   for (const bool in_place : {false, true}) {
-    EXPECT_TRUE(lends_all(Collective::all_reduce, "mesh two-shot", in_place));
-    EXPECT_TRUE(lends_all(Collective::all_gather, "mesh", in_place));
-    EXPECT_TRUE(lends_all(Collective::reduce_scatter, "mesh", in_place));
-    EXPECT_TRUE(lends_all(Collective::broadcast, "mesh", in_place));
-    EXPECT_EQ(lends_all(Collective::all_reduce, "mesh one-shot", in_place), !in_place);
-    EXPECT_EQ(lends_all(Collective::all_to_all, "mesh", in_place), !in_place);
+    EXPECT_TRUE(all_zero_copy(Collective::all_reduce, "mesh two-shot", in_place));
+    EXPECT_TRUE(all_zero_copy(Collective::all_gather, "mesh", in_place));
+    EXPECT_TRUE(all_zero_copy(Collective::reduce_scatter, "mesh", in_place));
+    EXPECT_TRUE(all_zero_copy(Collective::broadcast, "mesh", in_place));
+    EXPECT_EQ(all_zero_copy(Collective::all_reduce, "mesh one-shot", in_place), !in_place);
+    EXPECT_EQ(all_zero_copy(Collective::all_to_all, "mesh", in_place), !in_place);
   }
 }
 

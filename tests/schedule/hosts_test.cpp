@@ -61,7 +61,7 @@ std::vector<Placement> placements() {
   return all;
 }
 
-Schedules schedules_on(Schedule (*build)(Seat), const Placement& hosts, int root = 0) {
+Schedules schedules_on(Schedule (*build)(RankInfo), const Placement& hosts, int root = 0) {
   Schedules schedules(hosts.size());
   for (int rank = 0; rank < ranks_in(hosts); ++rank) {
     schedules[rank] = build({rank, ranks_in(hosts), root, hosts});
@@ -99,7 +99,7 @@ Crossing crossing_of(const Schedules& schedules, const Placement& hosts) {
   double total = 0;
   for (int rank = 0; rank < ranks_in(hosts); ++rank) {
     for (const Step& step : schedules[rank].steps) {
-      for (const End& to : step.destinations) {
+      for (const StepOperand& to : step.destinations) {
         if (!to.is_peer() || hosts[to.peer] == hosts[rank]) continue;
         out[hosts[rank]] += step.slices.count;
         in[hosts[to.peer]] += step.slices.count;
@@ -119,36 +119,36 @@ double least_crossing(Collective collective, const Placement& hosts) {
 
 TEST(Hierarchy, IsProvedAndGivesTheRightNumbersOnAnyPlacement) {
   std::mt19937 random(2);
-  for_all_jobs([&](const Algorithm& algorithm, const Placement&, int root, const Schedules& job) {
-    const auto violation = verify(claim_of(algorithm, root), job);
+  for_all_jobs([&](const Algorithm& algorithm, const Placement&, int root, const Schedules& proof) {
+    const auto violation = verify(expected_of(algorithm, root), proof);
     ASSERT_FALSE(violation) << violation->message;
-    EXPECT_EQ(run_on_numbers(claim_of(algorithm, root), job, random), "");
+    EXPECT_EQ(run_on_numbers(expected_of(algorithm, root), proof, random), "");
   });
 }
 
 TEST(Hierarchy, KeepsToTheEnginesLimitsAndHasNoEmptyRound) {
   for_all_jobs(
-      [](const Algorithm& algorithm, const Placement& hosts, int root, const Schedules& job) {
-        EXPECT_EQ(job[0].slices, algorithm.build({0, ranks_in(hosts), root, hosts}).slices);
+      [](const Algorithm& algorithm, const Placement& hosts, int root, const Schedules& proof) {
+        EXPECT_EQ(proof[0].slices, algorithm.build({0, ranks_in(hosts), root, hosts}).slices);
         std::set<int> used_rounds;
-        for (const Schedule& schedule : job) {
+        for (const Schedule& schedule : proof) {
           std::set<std::pair<int, int>> messages;
           std::vector<int> slices(schedule.rounds);
           for (const Step& step : schedule.steps) {
             if (!step.sends()) continue;
             used_rounds.insert(step.round);
             ASSERT_LE(slices[step.round] += step.slices.count, ranks_in(hosts));
-            for (const End& to : step.destinations) {
+            for (const StepOperand& to : step.destinations) {
               ASSERT_TRUE(messages.emplace(step.round, to.peer).second);
             }
           }
         }
-        EXPECT_EQ(std::ssize(used_rounds), job[0].rounds);
+        EXPECT_EQ(std::ssize(used_rounds), proof[0].rounds);
       });
 }
 
 TEST(Hierarchy, SendsTheFewestBytesBetweenHosts) {
-  for_all_jobs([](const Algorithm& algorithm, const Placement& hosts, int, const Schedules& job) {
+  for_all_jobs([](const Algorithm& algorithm, const Placement& hosts, int, const Schedules& proof) {
     if (algorithm.collective == C::barrier) return;
     // One-shot saves a round at the price of bytes, and RHD's folding sends some parts twice.
     const auto count = static_cast<unsigned>(hosts_in(hosts));
@@ -156,7 +156,7 @@ TEST(Hierarchy, SendsTheFewestBytesBetweenHosts) {
                              (algorithm.variant == "rhd" && has_parts(algorithm.collective) &&
                               !std::has_single_bit(count));
     const double excess =
-        crossing_of(job, hosts).total - least_crossing(algorithm.collective, hosts);
+        crossing_of(proof, hosts).total - least_crossing(algorithm.collective, hosts);
     EXPECT_TRUE(spends_more ? excess > 0 : excess == 0) << excess;
   });
 }
@@ -177,15 +177,15 @@ TEST(Hierarchy, AddsToTheInnerScheduleOnlyTheRoundsThatItNeeds) {
 TEST(Hierarchy, ListsThatAreWrongAreCaught) {
   const Algorithm& algorithm = find_algorithm(C::reduce_scatter, "hierarchical ring");
   const auto fault_with = [&](const Slices& slices) {
-    Schedules job = schedules_on(algorithm.build, blocks({2, 3}));
-    job[1].steps[0].slices = slices;
-    const auto violation = verify(claim_of(algorithm), job);
-    return violation ? std::optional(violation->fault) : std::nullopt;
+    Schedules proof = schedules_on(algorithm.build, blocks({2, 3}));
+    proof[1].steps[0].slices = slices;
+    const auto violation = verify(expected_of(algorithm), proof);
+    return violation ? std::optional(violation->defect) : std::nullopt;
   };
   EXPECT_EQ(fault_with(Slices::of({0, 2, 4})), std::nullopt);
-  EXPECT_EQ(fault_with(Slices::of({0, 4, 2})), Fault::wrong_slices);
-  EXPECT_EQ(fault_with(Slices::of({0, 2, 5})), Fault::malformed);
-  EXPECT_EQ(fault_with({0, 3, 1, {0, 2}}), Fault::malformed);
+  EXPECT_EQ(fault_with(Slices::of({0, 4, 2})), Defect::wrong_slices);
+  EXPECT_EQ(fault_with(Slices::of({0, 2, 5})), Defect::malformed);
+  EXPECT_EQ(fault_with({0, 3, 1, {0, 2}}), Defect::malformed);
 }
 
 Topology on(const Placement& hosts, const std::vector<double>& rates = {gbit}) {

@@ -31,8 +31,8 @@ Schedules schedules_of(const Algorithm& algorithm, int ranks, int root) {
   return schedules;
 }
 
-Claim claim_of(const Algorithm& algorithm, int root) {
-  return {algorithm.collective, root, algorithm.keeps_rank_order(), lendable_steps,
+ExpectedResult expected_of(const Algorithm& algorithm, int root) {
+  return {algorithm.collective, root, algorithm.keeps_rank_order(), zero_copy_steps,
           /*marks_partials=*/true};
 }
 
@@ -51,8 +51,8 @@ Number complete(Number sum) { return sum / 3; }
 
 class Machine {
  public:
-  Machine(const Claim& claim, const Schedules& schedules, std::mt19937& random)
-      : claim_(claim),
+  Machine(const ExpectedResult& expected, const Schedules& schedules, std::mt19937& random)
+      : claim_(expected),
         schedules_(schedules),
         size_(static_cast<int>(schedules.size())),
         slices_(schedules.front().slices),
@@ -67,7 +67,7 @@ class Machine {
       const bool in_place = random() % 2 == 0;
       const std::vector<Number> given = noise();
       ranks_.push_back(
-          {in_place, claim.lendable(schedule, in_place), given, given, noise(), noise()});
+          {in_place, expected.zero_copy(schedule, in_place), given, given, noise(), noise()});
     }
   }
 
@@ -81,7 +81,7 @@ class Machine {
     const std::size_t index = ranks_[rank].taken % steps.size();
     const int pass = static_cast<int>(ranks_[rank].taken / steps.size());
     const bool taken = steps[index].sends()
-                           ? try_send(rank, pass, steps[index], ranks_[rank].lendable[index])
+                           ? try_send(rank, pass, steps[index], ranks_[rank].zero_copy[index])
                            : try_write(rank, pass, steps[index]);
     if (taken) ++ranks_[rank].taken;
     return taken;
@@ -93,7 +93,7 @@ class Machine {
         const int pass = index / slices_;
         const int slice = index % slices_;
         const std::optional<Number> wanted = expected(rank, pass, slice);
-        if (wanted && *wanted != at(rank, Place::output, pass, slice)) {
+        if (wanted && *wanted != at(rank, BufferKind::output, pass, slice)) {
           return fmt::format("slice {} of rank {} is wrong in pass {}", slice, rank, pass);
         }
       }
@@ -104,7 +104,7 @@ class Machine {
  private:
   struct Rank {
     bool in_place;
-    std::vector<bool> lendable;
+    std::vector<bool> zero_copy;
     std::vector<Number> given, input, output, scratch;
     std::size_t taken = 0;
   };
@@ -115,44 +115,44 @@ class Machine {
   using Message = std::vector<Item>;
   using Channel = std::vector<Message>;  // The oldest comes last.
 
-  Number& at(int rank, Place place, int pass, int slice) {
+  Number& at(int rank, BufferKind buffer, int pass, int slice) {
     Rank& own = ranks_[rank];
-    if (place == Place::scratch) return own.scratch[slice];
-    return (place == Place::input || own.in_place ? own.input : own.output)[pass * slices_ + slice];
+    if (buffer == BufferKind::scratch) return own.scratch[slice];
+    return (buffer == BufferKind::input || own.in_place ? own.input : own.output)[pass * slices_ + slice];
   }
 
   Channel& channel(int from, int to) { return channels_[from * size_ + to]; }
 
-  bool try_send(int rank, int pass, const Step& step, bool lends) {
-    for (const End& to : step.destinations) {
+  bool try_send(int rank, int pass, const Step& step, bool is_zero_copy) {
+    for (const StepOperand& to : step.destinations) {
       if (channel(rank, to.peer).size() == slots_) return false;
     }
     Message message;
     for (int i = 0; i < step.slices.count; ++i) {
-      const Number& source = at(rank, step.sources[0].place, pass, step.slices.at(i, slices_));
-      message.push_back({source, lends ? &source : nullptr});
+      const Number& source = at(rank, step.sources[0].buffer, pass, step.slices.at(i, slices_));
+      message.push_back({source, is_zero_copy ? &source : nullptr});
     }
-    for (const End& to : step.destinations) {
+    for (const StepOperand& to : step.destinations) {
       channel(rank, to.peer).insert(channel(rank, to.peer).begin(), message);
     }
     return true;
   }
 
   bool try_write(int rank, int pass, const Step& step) {
-    for (const End& from : step.sources) {
+    for (const StepOperand& from : step.sources) {
       if (from.is_peer() && channel(from.peer, rank).empty()) return false;
     }
     for (int i = 0; i < step.slices.count; ++i) {
       const int slice = step.slices.at(i, slices_);
       Number sum = 0;
-      for (const End& from : step.sources) {
+      for (const StepOperand& from : step.sources) {
         const Item item = from.is_peer() ? channel(from.peer, rank).back().at(i)
-                                         : Item{at(rank, from.place, pass, slice), nullptr};
+                                         : Item{at(rank, from.buffer, pass, slice), nullptr};
         sum += item.lent != nullptr ? *item.lent : item.copy;
       }
-      at(rank, step.destinations[0].place, pass, slice) = step.completes ? complete(sum) : sum;
+      at(rank, step.destinations[0].buffer, pass, slice) = step.completes ? complete(sum) : sum;
     }
-    for (const End& from : step.sources) {
+    for (const StepOperand& from : step.sources) {
       if (from.is_peer()) channel(from.peer, rank).pop_back();
     }
     return true;
@@ -181,7 +181,7 @@ class Machine {
     }
   }
 
-  const Claim& claim_;
+  const ExpectedResult& claim_;
   const Schedules& schedules_;
   int size_;
   int slices_;
@@ -192,8 +192,8 @@ class Machine {
 
 }  // namespace
 
-std::string run_on_numbers(const Claim& claim, const Schedules& schedules, std::mt19937& random) {
-  Machine machine(claim, schedules, random);
+std::string run_on_numbers(const ExpectedResult& expected, const Schedules& schedules, std::mt19937& random) {
+  Machine machine(expected, schedules, random);
   const int size = static_cast<int>(schedules.size());
   for (bool moved = true; moved;) {
     moved = false;

@@ -17,12 +17,12 @@ using Schedules = std::vector<Schedule>;
 std::vector<const Algorithm*> every_algorithm(bool needing_hosts = false);
 const Algorithm& find_algorithm(Collective collective, const std::string& name);
 Schedules schedules_of(const Algorithm& algorithm, int ranks, int root = 0);
-Claim claim_of(const Algorithm& algorithm, int root = 0);
+ExpectedResult expected_of(const Algorithm& algorithm, int root = 0);
 std::string label(const Algorithm& algorithm, int ranks, int root = 0);
 
 // A second opinion, which shares no code with the verifier. Ranks take turns at random, some of
 // them in place, through short rings, and read lent sources as late as they can.
 // Returns what went wrong, or nothing. The steps must be well formed.
-std::string run_on_numbers(const Claim& claim, const Schedules& schedules, std::mt19937& random);
+std::string run_on_numbers(const ExpectedResult& expected, const Schedules& schedules, std::mt19937& random);
 
 }  // namespace shoal::detail::test

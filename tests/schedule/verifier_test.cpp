@@ -11,11 +11,11 @@ namespace {
 
 using C = Collective;
 
-Step copy(End from, End to, int round = 0, const Slices& slices = {}) {
+Step copy(StepOperand from, StepOperand to, int round = 0, const Slices& slices = {}) {
   return {round, slices, {from}, {to}};
 }
 
-Step sum(std::vector<End> sources, End to, bool completes, int round = 0) {
+Step sum(std::vector<StepOperand> sources, StepOperand to, bool completes, int round = 0) {
   return {round, {}, std::move(sources), {to}, completes};
 }
 
@@ -32,20 +32,20 @@ Schedules registered(Collective collective, const char* name, int ranks) {
 // Each rank's steps are a send and a reduction.
 Schedules one_shot(int ranks) { return registered(C::all_reduce, "mesh one-shot", ranks); }
 
-std::vector<bool> lend_everything(const Schedule& schedule, bool /*in_place*/) {
+std::vector<bool> all_zero_copy(const Schedule& schedule, bool /*in_place*/) {
   std::vector<bool> all(schedule.steps.size(), true);
   return all;
 }
 
-void expect_proved(const Claim& claim, const Schedules& schedules) {
-  const auto violation = verify(claim, schedules);
+void expect_proved(const ExpectedResult& expected, const Schedules& schedules) {
+  const auto violation = verify(expected, schedules);
   EXPECT_FALSE(violation) << violation->message;
 }
 
-void expect_fault(const Claim& claim, const Schedules& schedules, Fault fault, const char* words) {
-  const auto violation = verify(claim, schedules);
+void expect_fault(const ExpectedResult& expected, const Schedules& schedules, Defect defect, const char* words) {
+  const auto violation = verify(expected, schedules);
   ASSERT_TRUE(violation) << "accepted, in spite of: " << words;
-  EXPECT_EQ(violation->fault, fault) << violation->message;
+  EXPECT_EQ(violation->defect, defect) << violation->message;
   EXPECT_THAT(violation->message, testing::HasSubstr(words));
 }
 
@@ -67,30 +67,30 @@ TEST(VerifierRejects, MalformedSchedules) {
   for (const auto& [words, damage] : cases) {
     Schedules schedules = one_shot(3);
     damage(schedules[1]);
-    expect_fault({C::all_reduce}, schedules, Fault::malformed, words);
+    expect_fault({C::all_reduce}, schedules, Defect::malformed, words);
   }
-  expect_fault({C::all_reduce}, {}, Fault::malformed, "the root");
-  expect_fault({C::all_reduce}, by_hand({{}, {}}, 3), Fault::malformed, "more slices than ranks");
-  expect_fault({C::all_gather}, one_shot(3), Fault::malformed, "one slice for each rank");
-  expect_fault({C::broadcast}, one_shot(3), Fault::malformed, "has no operator");
+  expect_fault({C::all_reduce}, {}, Defect::malformed, "the root");
+  expect_fault({C::all_reduce}, by_hand({{}, {}}, 3), Defect::malformed, "more slices than ranks");
+  expect_fault({C::all_gather}, one_shot(3), Defect::malformed, "one slice for each rank");
+  expect_fault({C::broadcast}, one_shot(3), Defect::malformed, "has no operator");
   expect_fault({C::all_reduce}, by_hand({{copy(input, output, 0, {0, 2, 2})}, {}}, 2),
-               Fault::malformed, "a slice twice");
+               Defect::malformed, "a slice twice");
   expect_fault({C::all_reduce}, by_hand({{copy(input, output, 1), copy(input, output, 0)}}),
-               Fault::malformed, "out of order");
+               Defect::malformed, "out of order");
 }
 
 TEST(VerifierRejects, UsingMemoryThatIsNotTheRanksToUse) {
-  const Fault fault = Fault::forbidden_access;
-  expect_fault({C::all_reduce}, by_hand({{sum({input}, input, true)}}), fault, "writes the input");
-  expect_fault({C::reduce}, one_shot(2), fault, "rank 1 (round 0) uses slice 0 of the output");
-  expect_fault({C::broadcast}, by_hand({{copy(input, output)}, {copy(input, output)}}), fault,
+  const Defect defect = Defect::forbidden_access;
+  expect_fault({C::all_reduce}, by_hand({{sum({input}, input, true)}}), defect, "writes the input");
+  expect_fault({C::reduce}, one_shot(2), defect, "rank 1 (round 0) uses slice 0 of the output");
+  expect_fault({C::broadcast}, by_hand({{copy(input, output)}, {copy(input, output)}}), defect,
                "rank 1 (round 0) uses slice 0 of the input");
-  expect_fault({C::all_gather}, registered(C::all_to_all, "mesh", 2), fault,
+  expect_fault({C::all_gather}, registered(C::all_to_all, "mesh", 2), defect,
                "slice 1 of the input");
-  expect_fault({C::reduce_scatter}, registered(C::all_reduce, "ring", 2), fault,
+  expect_fault({C::reduce_scatter}, registered(C::all_reduce, "ring", 2), defect,
                "slice 1 of the output");
-  expect_fault({C::gather}, registered(C::all_gather, "mesh", 2), fault, "of the output");
-  expect_fault({C::scatter, 1}, registered(C::scatter, "mesh", 2), fault, "of the input");
+  expect_fault({C::gather}, registered(C::all_gather, "mesh", 2), defect, "of the output");
+  expect_fault({C::scatter, 1}, registered(C::scatter, "mesh", 2), defect, "of the input");
 }
 
 TEST(VerifierRejects, MessagesWhoseEndsDisagree) {
@@ -98,66 +98,66 @@ TEST(VerifierRejects, MessagesWhoseEndsDisagree) {
   const Step send = copy(input, peer(1));
   expect_proved({C::broadcast}, by_hand({{keep, send}, {copy(peer(0), output)}}));
   expect_fault({C::broadcast}, by_hand({{keep, send, send}, {copy(peer(0), output)}}),
-               Fault::unmatched_message, "sends 2 messages to rank 1, which receives 1");
-  expect_fault({C::broadcast}, by_hand({{keep}, {copy(peer(0), output)}}), Fault::unmatched_message,
+               Defect::unmatched_message, "sends 2 messages to rank 1, which receives 1");
+  expect_fault({C::broadcast}, by_hand({{keep}, {copy(peer(0), output)}}), Defect::unmatched_message,
                "sends 0 messages");
   expect_fault({C::broadcast}, by_hand({{keep, send}, {copy(peer(0), output, 1)}}),
-               Fault::wrong_round, "is received by step 0 of rank 1 (round 1)");
+               Defect::wrong_round, "is received by step 0 of rank 1 (round 1)");
   expect_fault({C::broadcast},
                by_hand({{copy(input, peer(1), 0, {0, 2})}, {copy(peer(0), output, 0, {1, 2})}}, 2),
-               Fault::wrong_slices, "other slices");
-  expect_fault({C::all_to_all}, registered(C::all_gather, "mesh", 3), Fault::wrong_slices,
+               Defect::wrong_slices, "other slices");
+  expect_fault({C::all_to_all}, registered(C::all_gather, "mesh", 3), Defect::wrong_slices,
                "other slices");
 }
 
 TEST(VerifierRejects, RanksThatAllListenBeforeTheySpeak) {
   Schedules schedules = one_shot(2);
   for (Schedule& each : schedules) std::swap(each.steps[0], each.steps[1]);
-  expect_fault({C::all_reduce}, schedules, Fault::deadlock, "to hear from rank 1");
+  expect_fault({C::all_reduce}, schedules, Defect::deadlock, "to hear from rank 1");
 }
 
 TEST(VerifierRejects, WhatNeedsASecondSlot) {
-  const auto steps = [](End other) {
+  const auto steps = [](StepOperand other) {
     return std::vector{copy(input, other), copy(input, other), copy(other, scratch),
                        copy(other, scratch)};
   };
-  expect_fault({C::barrier}, by_hand({steps(peer(1)), steps(peer(0))}), Fault::deadlock,
+  expect_fault({C::barrier}, by_hand({steps(peer(1)), steps(peer(0))}), Defect::deadlock,
                "to send to rank 1");
 }
 
 TEST(VerifierRejects, ReadingWhatOnlyTheNextPassWouldFindWritten) {
   expect_fault({C::all_reduce}, by_hand({{sum({scratch}, output, true), copy(input, scratch)}}),
-               Fault::unwritten_read, "slice 0 of the scratch");
+               Defect::unwritten_read, "slice 0 of the scratch");
 }
 
 TEST(VerifierRejects, WrongResults) {
   Schedules twice = one_shot(3);
   twice[2].steps[1].sources.push_back(input);
-  expect_fault({C::all_reduce}, twice, Fault::repeated_addend, "counts rank 2 twice");
-  expect_fault({C::reduce}, by_hand({{copy(input, output)}, {}}), Fault::wrong_result,
+  expect_fault({C::all_reduce}, twice, Defect::repeated_addend, "counts rank 2 twice");
+  expect_fault({C::reduce}, by_hand({{copy(input, output)}, {}}), Defect::wrong_result,
                "only 1 of 2 contributions");
-  expect_fault({C::broadcast}, by_hand({{copy(input, output)}, {}}), Fault::wrong_result,
+  expect_fault({C::broadcast}, by_hand({{copy(input, output)}, {}}), Defect::wrong_result,
                "rank 1's output is never written");
   Schedules own = registered(C::all_to_all, "mesh", 2);
   own[0].steps.push_back(copy(input, output, 0, {1}));
-  expect_fault({C::all_to_all}, own, Fault::wrong_result, "comes from rank 0, not rank 1");
+  expect_fault({C::all_to_all}, own, Defect::wrong_result, "comes from rank 0, not rank 1");
 }
 
 TEST(VerifierRejects, AnAverageThatDividesNeverEarlyOrTwice) {
-  const Fault fault = Fault::wrong_completion;
+  const Defect defect = Defect::wrong_completion;
   Schedules never = one_shot(2);
   never[1].steps[1].completes = false;
-  expect_fault({C::all_reduce}, never, fault, "is never completed");
+  expect_fault({C::all_reduce}, never, defect, "is never completed");
   Schedules early = registered(C::reduce, "ring", 3);
   early[2].steps[0].completes = true;
-  expect_fault({C::reduce}, early, fault, "only 2 of 3 contributions");
+  expect_fault({C::reduce}, early, defect, "only 2 of 3 contributions");
   Schedules twice = one_shot(2);
   twice[0].steps.push_back(sum({output}, output, true));
-  expect_fault({C::all_reduce}, twice, fault, "a completed sum");
+  expect_fault({C::all_reduce}, twice, defect, "a completed sum");
 }
 
 TEST(VerifierRejects, ReductionsInAnotherOrder) {
-  const Claim in_order{C::reduce, 0, /*keeps_rank_order=*/true};
+  const ExpectedResult in_order{C::reduce, 0, /*keeps_rank_order=*/true};
   const auto with_root = [](const std::vector<Step>& steps) {
     return by_hand({steps, {copy(input, peer(0))}, {copy(input, peer(0))}});
   };
@@ -167,40 +167,40 @@ TEST(VerifierRejects, ReductionsInAnotherOrder) {
                                 with_root({sum({input, peer(1)}, scratch, false),
                                            sum({scratch, peer(2)}, output, true)})}) {
     expect_proved({C::reduce}, each);
-    expect_fault(in_order, each, Fault::rank_order, "rank order");
+    expect_fault(in_order, each, Defect::rank_order, "rank order");
   }
   Schedules unequal = one_shot(3);
   std::swap(unequal[2].steps[1].sources[0], unequal[2].steps[1].sources[2]);
-  expect_fault({C::all_reduce}, unequal, Fault::unequal_bits, "rank 2's output");
+  expect_fault({C::all_reduce}, unequal, Defect::unequal_bits, "rank 2's output");
 }
 
 TEST(VerifierRejects, APartialResultThatIsTakenForElements) {
-  const Claim claim{.collective = C::reduce, .marks_partials = true};
+  const ExpectedResult expected{.collective = C::reduce, .marks_partials = true};
   const Schedules chain = registered(C::reduce, "ring", 3);
-  expect_proved(claim, chain);
+  expect_proved(expected, chain);
   Schedules unmarked = chain;
   unmarked[0].steps[0].sources[0].partial = false;
-  expect_fault(claim, unmarked, Fault::wrong_form, "reads a partial result from the peer");
+  expect_fault(expected, unmarked, Defect::wrong_form, "reads a partial result from the peer");
   Schedules narrowed = chain;
   narrowed[2].steps[0].destinations[0] = narrowed[2].steps[1].sources[0] = scratch;
   narrowed[0].steps[0].sources[0].partial = false;
-  expect_fault(claim, narrowed, Fault::wrong_form, "narrows a partial result");
+  expect_fault(expected, narrowed, Defect::wrong_form, "narrows a partial result");
 }
 
 TEST(VerifierRejects, WhatIsRightOnlyOutOfPlace) {
   Schedules late_send = one_shot(2);
   std::swap(late_send[1].steps[0], late_send[1].steps[1]);
-  expect_fault({C::all_reduce}, late_send, Fault::unsafe_in_place, "step 1 of rank 1");
+  expect_fault({C::all_reduce}, late_send, Defect::unsafe_in_place, "step 1 of rank 1");
   const Schedules echo = by_hand({{copy(input, peer(1)), copy(peer(1), output, 1)},
                                   {copy(peer(0), output), copy(output, peer(0), 1)}});
-  expect_fault({C::broadcast}, echo, Fault::unsafe_in_place, "writes the root's data");
+  expect_fault({C::broadcast}, echo, Defect::unsafe_in_place, "writes the root's data");
 }
 
 TEST(VerifierRejects, LendingWhatIsAboutToBeOverwritten) {
-  expect_fault({.collective = C::all_reduce, .lendable = lend_everything}, one_shot(2),
-               Fault::hazard, "of the output in place");
-  expect_fault({.collective = C::reduce, .lendable = lend_everything},
-               registered(C::reduce, "ring", 3), Fault::hazard, "in the pass before");
+  expect_fault({.collective = C::all_reduce, .zero_copy = all_zero_copy}, one_shot(2),
+               Defect::hazard, "of the output in place");
+  expect_fault({.collective = C::reduce, .zero_copy = all_zero_copy},
+               registered(C::reduce, "ring", 3), Defect::hazard, "in the pass before");
 
   // The output holds a partial sum on its way to rank 1, and then takes the result.
   const auto reusing_output = [](bool waits) {
@@ -210,9 +210,9 @@ TEST(VerifierRejects, LendingWhatIsAboutToBeOverwritten) {
     if (!waits) first.insert(first.begin() + 2, prefix);
     return by_hand({first, {result, copy(output, peer(0), 1)}});
   };
-  const Claim lending{.collective = C::all_reduce, .lendable = lend_everything};
+  const ExpectedResult lending{.collective = C::all_reduce, .zero_copy = all_zero_copy};
   expect_proved(lending, reusing_output(/*waits=*/true));
-  expect_fault(lending, reusing_output(/*waits=*/false), Fault::hazard, "of the output, which");
+  expect_fault(lending, reusing_output(/*waits=*/false), Defect::hazard, "of the output, which");
   expect_proved({C::all_reduce}, reusing_output(/*waits=*/false));
 }
 
@@ -222,7 +222,7 @@ TEST(VerifierRejects, ABarrierThatDoesNotHearFromEverybody) {
                                   copy(peer(2), scratch, 1), copy(input, peer(2), 1)},
                                  {copy(input, peer(0)), copy(peer(0), scratch, 1)},
                                  {copy(input, peer(0), 1), copy(peer(0), scratch, 1)}});
-  expect_fault({C::barrier}, schedules, Fault::incomplete_barrier,
+  expect_fault({C::barrier}, schedules, Defect::incomplete_barrier,
                "rank 1 may leave before rank 2 has come");
   std::swap(schedules[0].steps[1], schedules[0].steps[2]);
   expect_proved({C::barrier}, schedules);
@@ -235,8 +235,8 @@ std::string mutate(Schedule& schedule, int ranks, std::minstd_rand random) {
   auto& steps = schedule.steps;
   const int index = below(steps.size());
   Step& step = steps[index];
-  auto& ends = below(2) == 0 ? step.sources : step.destinations;
-  End& end = ends[below(ends.size())];
+  auto& operands = below(2) == 0 ? step.sources : step.destinations;
+  StepOperand& operand = operands[below(operands.size())];
   switch (below(9)) {
     case 0: steps.erase(steps.begin() + index); return "drop";
     case 1: steps.insert(steps.begin() + index, Step(step)); return "repeat";
@@ -250,11 +250,11 @@ std::string mutate(Schedule& schedule, int ranks, std::minstd_rand random) {
     case 7: step.sources.push_back(input); return "addend";
     default: break;
   }
-  if (end.is_peer()) {
-    end.peer = another(end.peer, ranks);
+  if (operand.is_peer()) {
+    operand.peer = another(operand.peer, ranks);
     return "peer";
   }
-  end.place = static_cast<Place>(another(static_cast<int>(end.place), 3));
+  operand.buffer = static_cast<BufferKind>(another(static_cast<int>(operand.buffer), 3));
   return "buffer";
 }
 
@@ -262,13 +262,13 @@ std::string mutate(Schedule& schedule, int ranks, std::minstd_rand random) {
 TEST(VerifierRejects, EveryMutationThatIsNotHarmless) {
   std::mt19937 random(2);
   std::map<std::string, int> survivors;
-  std::map<Fault, int> rejections;
+  std::map<Defect, int> rejections;
   for (const Algorithm* algorithm : every_algorithm()) {
     if (algorithm->collective == C::barrier) continue;  // Its steps move no data to get wrong.
     for (int trial = 0; trial < 600; ++trial) {
       const int ranks = 2 + static_cast<int>(random() % 8);
-      const Claim claim = claim_of(*algorithm, static_cast<int>(random() % ranks));
-      Schedules schedules = schedules_of(*algorithm, ranks, claim.root);
+      const ExpectedResult expected = expected_of(*algorithm, static_cast<int>(random() % ranks));
+      Schedules schedules = schedules_of(*algorithm, ranks, expected.root);
       const std::minstd_rand choices(random());
       // A slip in an algorithm's code strikes one rank, or all ranks alike.
       const Schedule* victim = trial % 2 == 0 ? &schedules[random() % ranks] : nullptr;
@@ -276,14 +276,14 @@ TEST(VerifierRejects, EveryMutationThatIsNotHarmless) {
       for (Schedule& each : schedules) {
         if (victim == nullptr || victim == &each) change = mutate(each, ranks, choices);
       }
-      if (const auto violation = verify(claim, schedules)) {
-        ++rejections[violation->fault];
+      if (const auto violation = verify(expected, schedules)) {
+        ++rejections[violation->defect];
         continue;
       }
       ++survivors[change];
       for (int run = 0; run < 8; ++run) {
-        ASSERT_EQ(run_on_numbers(claim, schedules, random), "")
-            << label(*algorithm, ranks, claim.root) << ": " << change << " in trial " << trial;
+        ASSERT_EQ(run_on_numbers(expected, schedules, random), "")
+            << label(*algorithm, ranks, expected.root) << ": " << change << " in trial " << trial;
       }
     }
   }
@@ -291,9 +291,9 @@ TEST(VerifierRejects, EveryMutationThatIsNotHarmless) {
   for (const char* fatal : {"drop", "completion", "addend", "peer"}) {
     EXPECT_EQ(survivors[fatal], 0) << fatal;
   }
-  for (const Fault fault : {Fault::deadlock, Fault::unwritten_read, Fault::repeated_addend,
-                            Fault::wrong_result, Fault::unsafe_in_place}) {
-    EXPECT_GT(rejections[fault], 0) << "no mutation reached fault " << static_cast<int>(fault);
+  for (const Defect defect : {Defect::deadlock, Defect::unwritten_read, Defect::repeated_addend,
+                            Defect::wrong_result, Defect::unsafe_in_place}) {
+    EXPECT_GT(rejections[defect], 0) << "no mutation reached fault " << static_cast<int>(defect);
   }
 }
 
@@ -302,14 +302,14 @@ TEST(VerifierRejects, CarelessLendingExactlyWhereNumbersGoWrong) {
   std::mt19937 random(3);
   for (const Algorithm* algorithm : every_algorithm()) {
     for (const int ranks : {2, 3, 4, 5}) {
-      Claim claim = claim_of(*algorithm);
-      claim.lendable = lend_everything;
+      ExpectedResult expected = expected_of(*algorithm);
+      expected.zero_copy = all_zero_copy;
       const Schedules schedules = schedules_of(*algorithm, ranks);
       bool goes_wrong = false;
       for (int run = 0; run < 200 && !goes_wrong; ++run) {
-        goes_wrong = !run_on_numbers(claim, schedules, random).empty();
+        goes_wrong = !run_on_numbers(expected, schedules, random).empty();
       }
-      const auto violation = verify(claim, schedules);
+      const auto violation = verify(expected, schedules);
       EXPECT_EQ(violation.has_value(), goes_wrong)
           << label(*algorithm, ranks) << (violation ? ": " + violation->message : "");
     }

@@ -107,7 +107,7 @@ class Caller {
   void run(Dice dice, int first_tag, bool alone) {
     try {
       const std::uint64_t streamed = own_.next() & own_.next();
-      const std::size_t most_in_flight = own_.pick({0, 2, 8, 64});
+      const std::size_t max_in_flight = own_.pick({0, 2, 8, 64});
       listens_ = dice.one_in(3) && teams_.front().group;
       if (listens_) open_receives(first_tag + 50);
       for (int steps = 4 + dice.below(40); steps > 0; --steps) {
@@ -116,7 +116,7 @@ class Caller {
         if (own_.one_in(50)) sleep_for(1us * own_.below(own_.one_in(40) ? 60'000 : 1000));
         if (!teams_[team].group) continue;
         step(teams_[team], (streamed >> team & 1) != 0, step_dice, first_tag + steps);
-        while (in_flight_.size() > most_in_flight) finish_oldest();
+        while (in_flight_.size() > max_in_flight) finish_oldest();
       }
       while (!in_flight_.empty()) finish_oldest();
       if (listens_) close_receives(first_tag + 50);

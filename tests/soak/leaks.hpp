@@ -10,7 +10,7 @@ namespace shoal::test {
 // What this process holds after each lap of the same work.
 class Ledger {
  public:
-  explicit Ledger(int most_laps) { laps_.reserve(most_laps); }
+  explicit Ledger(int max_laps) { laps_.reserve(max_laps); }
 
   void record();
   // Whatever has grown in each sixth of the laps, with its figures, or else nothing.

@@ -59,8 +59,8 @@ class Life {
 
   // Pools fill by fits and starts, so growth is a leak only if it outlasts four doublings.
   void run_laps() {
-    const int most_laps = 16 * scenario_.laps;
-    Ledger ledger(most_laps);
+    const int max_laps = 16 * scenario_.laps;
+    Ledger ledger(max_laps);
     if (over_network() || !scenario_.hosts.empty()) fill_memory_of_groups();
     for (int lap = 1, last = scenario_.laps; lap <= last; ++lap) {
       while (episode_ < lap * scenario_.episodes) run_next_episode();
@@ -69,8 +69,8 @@ class Life {
       const bool late = on_any_rank(Clock::now() > round_.deadline);
       if (late && last == scenario_.laps) return;
       if (lap < last || !on_any_rank(!ledger.steady_growth().empty())) continue;
-      if (last < most_laps) last *= 2;
-      if (lap == most_laps) {
+      if (last < max_laps) last *= 2;
+      if (lap == max_laps) {
         EXPECT_EQ(ledger.steady_growth(), "") << "A leak, over " << lap << " laps.";
       }
     }

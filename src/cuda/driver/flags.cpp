@@ -50,7 +50,7 @@ void StreamFlags::unpin(std::byte* pages) noexcept {
 
 CUresult StreamFlags::signal(Stream stream, std::span<const Flag> awaited,
                              std::span<const Flag> raised) {
-  std::array<CUstreamBatchMemOpParams, most_members> steps;
+  std::array<CUstreamBatchMemOpParams, max_members> steps;
   unsigned count = 0;
   for (const Flag flag : awaited) {
     auto& wait = (steps.at(count++) = {}).waitValue;

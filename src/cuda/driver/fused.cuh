@@ -120,7 +120,7 @@ template <class Format>
 __device__ void normalize(const FusedTable& table) {
   constexpr int accumulators = Row<Format>::accumulators;
   __shared__ float squares[block_threads];
-  __shared__ float scales[most_members];
+  __shared__ float scales[max_members];
   const int thread = threadIdx.x;
 
   for (std::uint64_t number = blockIdx.x; number < table.rows; number += gridDim.x) {

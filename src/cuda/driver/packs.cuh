@@ -110,7 +110,7 @@ struct Integer {
     if constexpr (op == Reduce::bit_xor) return a ^ b;
   }
 
-  // Wide enough for the sum of `most_members`.
+  // Wide enough for the sum of `max_members`.
   using Sum = std::conditional_t<sizeof(T) <= 2, std::int32_t,
                                  std::conditional_t<sizeof(T) == 4, std::int64_t, __int128>>;
 
@@ -124,7 +124,7 @@ struct Integer {
   static __device__ Bits close(Value value) { return static_cast<Bits>(value); }
 };
 
-// Any byte but zero is true. A sum of at most `most_members` cannot wrap.
+// Any byte but zero is true. A sum of at most `max_members` cannot wrap.
 struct Bool : Integer<std::uint8_t> {
   static __device__ Value open(Bits bits) { return bits != 0; }
   static __device__ Bits close(Value value) { return value != 0; }

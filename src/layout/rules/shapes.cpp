@@ -8,7 +8,7 @@ namespace shoal::layouts {
 namespace {
 
 // A plan holds a layout for each output.
-constexpr std::int64_t most_outputs = 1 << 20;
+constexpr std::int64_t max_outputs = 1 << 20;
 
 std::string moving(const std::string& input, const std::string& output,
                    std::string_view notes = "") {
@@ -22,7 +22,7 @@ int cut_dimension(const Request& request, std::optional<std::int64_t> fallback =
 }
 
 void expect_few_outputs(std::int64_t count) {
-  if (count > most_outputs) refuse("{} outputs are more than the {} allowed.", count, most_outputs);
+  if (count > max_outputs) refuse("{} outputs are more than the {} allowed.", count, max_outputs);
 }
 
 std::string sections_rule(const Request& request, int dimension, const Extents& sections) {

@@ -13,9 +13,9 @@
 namespace shoal::detail::verifier {
 
 struct Rejection : std::runtime_error {
-  Rejection(Fault fault, const std::string& message) : std::runtime_error(message), fault(fault) {}
+  Rejection(Defect defect, const std::string& message) : std::runtime_error(message), defect(defect) {}
 
-  Fault fault;
+  Defect defect;
 };
 
 // One step of one rank.
@@ -24,7 +24,7 @@ struct Position {
   int step;
 };
 
-struct Job {
+struct Proof {
   int size() const { return static_cast<int>(schedules.size()); }
   int slices() const { return schedules.front().slices; }
   int step_count(int rank) const { return static_cast<int>(schedules[rank].steps.size()); }
@@ -32,34 +32,34 @@ struct Job {
   std::vector<int> slices_of(const Step& step) const;
   // Whether the rank's buffer has the slice. In place, an input and an output that both have a
   // slice share its memory.
-  bool has(int rank, Place place, int slice) const;
-  bool is_exchange() const;
+  bool has(int rank, BufferKind buffer, int slice) const;
+  bool is_all_to_all() const;
   std::string describe(Position at) const;
 
   template <class... Args>
-  [[noreturn]] void reject(Fault fault, Position at, fmt::format_string<const Args&...> format,
+  [[noreturn]] void reject(Defect defect, Position at, fmt::format_string<const Args&...> format,
                            const Args&... args) const {
-    throw Rejection(fault,
+    throw Rejection(defect,
                     describe(at) + " " + fmt::vformat(format, fmt::make_format_args(args...)));
   }
 
-  const Claim& claim;
+  const ExpectedResult& expected;
   std::span<const Schedule> schedules;
 };
 
-const char* name_of(Place place);
+const char* name_of(BufferKind buffer);
 
 // In place, such a step writes nothing.
 inline bool copies_input_to_output(const Step& step) {
-  return step.sources.size() == 1 && step.sources.front().place == Place::input &&
-         step.destinations.front().place == Place::output;
+  return step.sources.size() == 1 && step.sources.front().buffer == BufferKind::input &&
+         step.destinations.front().buffer == BufferKind::output;
 }
 
-void check_form(const Job& job);
+void check_form(const Proof& proof);
 
 // By rank and step, the steps at the other ends of its messages, in the order of its peers.
 using Partners = std::vector<std::vector<std::vector<Position>>>;
-Partners match_messages(const Job& job);
+Partners match_messages(const Proof& proof);
 
 struct Event {
   Position at;
@@ -67,12 +67,12 @@ struct Event {
 };
 
 // An order in which the steps of consecutive passes can be taken.
-std::vector<Event> find_order(const Job& job);
+std::vector<Event> find_order(const Proof& proof);
 
-void check_barrier(const Job& job, const Partners& partners, std::span<const Event> order);
-void check_values(const Job& job, const Partners& partners, std::span<const Event> order);
-void check_partials(const Job& job, const Partners& partners);
-void check_in_place(const Job& job);
-void check_loans(const Job& job, const Partners& partners, std::span<const Event> order);
+void check_barrier(const Proof& proof, const Partners& partners, std::span<const Event> order);
+void check_values(const Proof& proof, const Partners& partners, std::span<const Event> order);
+void check_partials(const Proof& proof, const Partners& partners);
+void check_in_place(const Proof& proof);
+void check_zero_copy_sends(const Proof& proof, const Partners& partners, std::span<const Event> order);
 
 }  // namespace shoal::detail::verifier

@@ -14,47 +14,47 @@ bool has_repeats(std::vector<int> values) {
 
 std::vector<int> peers_of(const Step& step) {
   std::vector<int> peers;
-  for (const End& end : step.sends() ? step.destinations : step.sources) {
-    if (end.is_peer()) peers.push_back(end.peer);
+  for (const StepOperand& operand : step.sends() ? step.destinations : step.sources) {
+    if (operand.is_peer()) peers.push_back(operand.peer);
   }
   return peers;
 }
 
-void check_job(const Job& job) {
+void check_job(const Proof& proof) {
   const auto require = [](bool holds, const char* message) {
-    if (!holds) throw Rejection(Fault::malformed, message);
+    if (!holds) throw Rejection(Defect::malformed, message);
   };
-  require(!is_transfer(job.claim.collective), "send and recv have no schedules");
-  require(job.claim.root >= 0 && job.claim.root < job.size(), "the root is not one of the ranks");
-  for (const Schedule& each : job.schedules) {
-    require(each.slices == job.slices(), "the ranks disagree about the number of slices");
-    require(each.rounds == job.schedules.front().rounds,
+  require(!is_transfer(proof.expected.collective), "send and recv have no schedules");
+  require(proof.expected.root >= 0 && proof.expected.root < proof.size(), "the root is not one of the ranks");
+  for (const Schedule& each : proof.schedules) {
+    require(each.slices == proof.slices(), "the ranks disagree about the number of slices");
+    require(each.rounds == proof.schedules.front().rounds,
             "the ranks disagree about the number of rounds");
   }
   // The scratch has room for a chunk per rank.
-  require(job.slices() >= 1 && job.slices() <= job.size(),
+  require(proof.slices() >= 1 && proof.slices() <= proof.size(),
           "there must be at least one slice, and no more slices than ranks");
-  require(!has_parts(job.claim.collective) || job.slices() == job.size(),
+  require(!has_parts(proof.expected.collective) || proof.slices() == proof.size(),
           "this collective needs one slice for each rank");
 }
 
-void check_shape(const Job& job, Position at) {
-  const Step& step = job.step(at);
+void check_shape(const Proof& proof, Position at) {
+  const Step& step = proof.step(at);
   const auto require = [&](bool holds, const char* message) {
-    if (!holds) job.reject(Fault::malformed, at, "{}", message);
+    if (!holds) proof.reject(Defect::malformed, at, "{}", message);
   };
-  const int earliest = at.step == 0 ? 0 : job.step({at.rank, at.step - 1}).round;
-  require(step.round >= earliest && step.round < job.schedules[at.rank].rounds,
+  const int earliest = at.step == 0 ? 0 : proof.step({at.rank, at.step - 1}).round;
+  require(step.round >= earliest && step.round < proof.schedules[at.rank].rounds,
           "has a round that is out of order or out of range");
 
   const auto& [first, count, stride, listed] = step.slices;
-  require(first >= 0 && first < job.slices() && count >= 1 && count <= job.slices() && stride >= 1,
+  require(first >= 0 && first < proof.slices() && count >= 1 && count <= proof.slices() && stride >= 1,
           "names slices that do not exist");
-  const auto exists = [&](int slice) { return slice >= 0 && slice < job.slices(); };
+  const auto exists = [&](int slice) { return slice >= 0 && slice < proof.slices(); };
   require(std::all_of(listed.begin(), listed.end(), exists), "lists slices that do not exist");
   require(listed.empty() || (std::ssize(listed) == count && listed.front() == first),
           "lists other slices than it counts");
-  require(!has_repeats(job.slices_of(step)), "names a slice twice");
+  require(!has_repeats(proof.slices_of(step)), "names a slice twice");
 
   require(!step.sources.empty() && !step.destinations.empty(), "lacks a source or a destination");
   const std::vector<int> peers = peers_of(step);
@@ -66,60 +66,60 @@ void check_shape(const Job& job, Position at) {
     require(step.destinations.size() == 1, "is a write, so it must have one destination");
   }
   for (const int other : peers) {
-    require(other >= 0 && other < job.size() && other != at.rank,
+    require(other >= 0 && other < proof.size() && other != at.rank,
             "names a peer that is not another rank");
   }
   require(!has_repeats(peers), "names a peer twice");
-  require(reduces(job.claim.collective) || job.claim.collective == Collective::barrier ||
+  require(reduces(proof.expected.collective) || proof.expected.collective == Collective::barrier ||
               (step.sources.size() == 1 && !step.completes),
           "reduces, in a collective that has no operator");
 }
 
-void check_access(const Job& job, Position at) {
-  const Step& step = job.step(at);
-  if (step.destinations.front().place == Place::input) {
-    job.reject(Fault::forbidden_access, at, "writes the input");
+void check_access(const Proof& proof, Position at) {
+  const Step& step = proof.step(at);
+  if (step.destinations.front().buffer == BufferKind::input) {
+    proof.reject(Defect::forbidden_access, at, "writes the input");
   }
-  for (const int slice : job.slices_of(step)) {
-    for (const auto* ends : {&step.sources, &step.destinations}) {
-      for (const End& end : *ends) {
-        if (job.has(at.rank, end.place, slice)) continue;
-        job.reject(Fault::forbidden_access, at, "uses slice {} of the {}, which this rank lacks",
-                   slice, name_of(end.place));
+  for (const int slice : proof.slices_of(step)) {
+    for (const auto* operands : {&step.sources, &step.destinations}) {
+      for (const StepOperand& operand : *operands) {
+        if (proof.has(at.rank, operand.buffer, slice)) continue;
+        proof.reject(Defect::forbidden_access, at, "uses slice {} of the {}, which this rank lacks",
+                   slice, name_of(operand.buffer));
       }
     }
   }
 }
 
-void check_message(const Job& job, Position from, Position to) {
-  const Step& send = job.step(from);
-  const Step& receive = job.step(to);
+void check_message(const Proof& proof, Position from, Position to) {
+  const Step& send = proof.step(from);
+  const Step& receive = proof.step(to);
   if (send.round != receive.round) {
-    job.reject(Fault::wrong_round, from, "is received by {}", job.describe(to));
+    proof.reject(Defect::wrong_round, from, "is received by {}", proof.describe(to));
   }
   // In an all-to-all, each end files the message under the rank at the other end.
-  const bool agree = job.is_exchange() ? job.slices_of(send) == std::vector{to.rank} &&
-                                             job.slices_of(receive) == std::vector{from.rank}
-                                       : job.slices_of(send) == job.slices_of(receive);
+  const bool agree = proof.is_all_to_all() ? proof.slices_of(send) == std::vector{to.rank} &&
+                                             proof.slices_of(receive) == std::vector{from.rank}
+                                       : proof.slices_of(send) == proof.slices_of(receive);
   if (!agree) {
-    job.reject(Fault::wrong_slices, from, "sends other slices than {} expects", job.describe(to));
+    proof.reject(Defect::wrong_slices, from, "sends other slices than {} expects", proof.describe(to));
   }
 }
 
 }  // namespace
 
-void check_form(const Job& job) {
-  check_job(job);
-  for (int rank = 0; rank < job.size(); ++rank) {
-    for (int step = 0; step < job.step_count(rank); ++step) {
-      check_shape(job, {rank, step});
-      check_access(job, {rank, step});
+void check_form(const Proof& proof) {
+  check_job(proof);
+  for (int rank = 0; rank < proof.size(); ++rank) {
+    for (int step = 0; step < proof.step_count(rank); ++step) {
+      check_shape(proof, {rank, step});
+      check_access(proof, {rank, step});
     }
   }
 }
 
 // A channel keeps its order, so its nth send meets its nth receive.
-Partners match_messages(const Job& job) {
+Partners match_messages(const Proof& proof) {
   struct Port {
     Position at;
     std::size_t peer_index;
@@ -127,12 +127,12 @@ Partners match_messages(const Job& job) {
   struct Channel {
     std::vector<Port> sends, receives;
   };
-  const int size = job.size();
+  const int size = proof.size();
   std::vector<Channel> channels(static_cast<std::size_t>(size) * size);
   Partners partners(size);
   for (int rank = 0; rank < size; ++rank) {
-    for (int index = 0; index < job.step_count(rank); ++index) {
-      const Step& step = job.step({rank, index});
+    for (int index = 0; index < proof.step_count(rank); ++index) {
+      const Step& step = proof.step({rank, index});
       const std::vector<int> peers = peers_of(step);
       partners[rank].emplace_back(peers.size());
       for (std::size_t i = 0; i < peers.size(); ++i) {
@@ -146,14 +146,14 @@ Partners match_messages(const Job& job) {
   for (int index = 0; index < size * size; ++index) {
     const auto& [sends, receives] = channels[index];
     if (sends.size() != receives.size()) {
-      throw Rejection(Fault::unmatched_message,
+      throw Rejection(Defect::unmatched_message,
                       fmt::format("rank {} sends {} messages to rank {}, which receives {}",
                                   index / size, sends.size(), index % size, receives.size()));
     }
     for (std::size_t i = 0; i < sends.size(); ++i) {
       const Position from = sends[i].at;
       const Position to = receives[i].at;
-      check_message(job, from, to);
+      check_message(proof, from, to);
       partners[from.rank][from.step][sends[i].peer_index] = to;
       partners[to.rank][to.step][receives[i].peer_index] = from;
     }

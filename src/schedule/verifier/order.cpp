@@ -16,24 +16,24 @@ class Channels {
 
   // A peer that keeps the rank from taking the step, or -1.
   int blocker(int rank, const Step& step) const {
-    for (const End& end : ends_of(step)) {
-      if (end.is_peer() && full_[index(rank, step, end)] == step.sends()) return end.peer;
+    for (const StepOperand& operand : ends_of(step)) {
+      if (operand.is_peer() && full_[index(rank, step, operand)] == step.sends()) return operand.peer;
     }
     return -1;
   }
 
   void take(int rank, const Step& step) {
-    for (const End& end : ends_of(step)) {
-      if (end.is_peer()) full_[index(rank, step, end)] = step.sends();
+    for (const StepOperand& operand : ends_of(step)) {
+      if (operand.is_peer()) full_[index(rank, step, operand)] = step.sends();
     }
   }
 
  private:
-  static const std::vector<End>& ends_of(const Step& step) {
+  static const std::vector<StepOperand>& ends_of(const Step& step) {
     return step.sends() ? step.destinations : step.sources;
   }
-  int index(int rank, const Step& step, End end) const {
-    return step.sends() ? rank * size_ + end.peer : end.peer * size_ + rank;
+  int index(int rank, const Step& step, StepOperand operand) const {
+    return step.sends() ? rank * size_ + operand.peer : operand.peer * size_ + rank;
   }
 
   int size_;
@@ -41,11 +41,11 @@ class Channels {
 };
 
 // Vector clocks. Only messages carry knowledge: a free slot proves nothing, as a ring may be deep.
-class Knowledge {
+class HappensBefore {
  public:
-  Knowledge(const Job& job, const Partners& partners)
-      : job_(job), partners_(partners), now_(job.size(), Clock(job.size())), sent_(job.size()) {
-    for (int rank = 0; rank < job.size(); ++rank) sent_[rank].resize(passes * job.step_count(rank));
+  HappensBefore(const Proof& proof, const Partners& partners)
+      : job_(proof), partners_(partners), now_(proof.size(), Clock(proof.size())), sent_(proof.size()) {
+    for (int rank = 0; rank < proof.size(); ++rank) sent_[rank].resize(passes * proof.step_count(rank));
   }
 
   void take(Event event) {
@@ -74,7 +74,7 @@ class Knowledge {
     return event.pass * job_.step_count(event.at.rank) + event.at.step;
   }
 
-  const Job& job_;
+  const Proof& job_;
   const Partners& partners_;
   std::vector<Clock> now_;
   std::vector<std::vector<Clock>> sent_;
@@ -82,38 +82,38 @@ class Knowledge {
 
 // A loan concerns only the lender's memory, so ranks that are all in place and ranks that are all
 // out of place cover any mix.
-void check_loans(const Job& job, const Partners& partners, std::span<const Event> order,
+void check_zero_copy_sends(const Proof& proof, const Partners& partners, std::span<const Event> order,
                  bool in_place) {
-  std::vector<std::vector<bool>> lendable;
-  for (const Schedule& each : job.schedules) lendable.push_back(job.claim.lendable(each, in_place));
+  std::vector<std::vector<bool>> zero_copy;
+  for (const Schedule& each : proof.schedules) zero_copy.push_back(proof.expected.zero_copy(each, in_place));
 
   // For each piece of memory, the steps of other ranks that read it where it lies.
   constexpr int places = 3;
-  std::vector<std::vector<Event>> readers(job.size() * passes * places * job.slices());
-  const auto readers_of = [&](Event event, Place place, int slice) -> std::vector<Event>& {
-    if (in_place && place == Place::input) place = Place::output;
-    const int chunk = event.at.rank * passes + (place == Place::scratch ? 0 : event.pass);
-    return readers[(chunk * places + static_cast<int>(place)) * job.slices() + slice];
+  std::vector<std::vector<Event>> readers(proof.size() * passes * places * proof.slices());
+  const auto readers_of = [&](Event event, BufferKind buffer, int slice) -> std::vector<Event>& {
+    if (in_place && buffer == BufferKind::input) buffer = BufferKind::output;
+    const int chunk = event.at.rank * passes + (buffer == BufferKind::scratch ? 0 : event.pass);
+    return readers[(chunk * places + static_cast<int>(buffer)) * proof.slices() + slice];
   };
 
-  Knowledge knowledge(job, partners);
+  HappensBefore knowledge(proof, partners);
   for (const Event event : order) {
     knowledge.take(event);
     const auto [rank, index] = event.at;
-    const Step& step = job.step(event.at);
-    if (step.sends() ? !lendable[rank][index] : in_place && copies_input_to_output(step)) continue;
-    const Place place = (step.sends() ? step.sources : step.destinations).front().place;
-    for (const int slice : job.slices_of(step)) {
-      std::vector<Event>& lent = readers_of(event, place, slice);
+    const Step& step = proof.step(event.at);
+    if (step.sends() ? !zero_copy[rank][index] : in_place && copies_input_to_output(step)) continue;
+    const BufferKind buffer = (step.sends() ? step.sources : step.destinations).front().buffer;
+    for (const int slice : proof.slices_of(step)) {
+      std::vector<Event>& lent = readers_of(event, buffer, slice);
       if (step.sends()) {
         for (const Position to : partners[rank][index]) lent.push_back({to, event.pass});
         continue;
       }
       for (const Event reader : lent) {
         if (knowledge.knows(rank, reader)) continue;
-        job.reject(Fault::hazard, event.at,
+        proof.reject(Defect::hazard, event.at,
                    "overwrites slice {} of the {}{}, which {} may still be reading{}", slice,
-                   name_of(place), in_place ? " in place" : "", job.describe(reader.at),
+                   name_of(buffer), in_place ? " in place" : "", proof.describe(reader.at),
                    reader.pass == event.pass ? "" : " in the pass before");
       }
       lent.clear();
@@ -125,20 +125,20 @@ void check_loans(const Job& job, const Partners& partners, std::span<const Event
 
 // A step that can be taken stays so until it is, since each end of a channel belongs to one rank.
 // So if one order reaches the end all do, and more slots only allow more orders.
-std::vector<Event> find_order(const Job& job) {
-  Channels channels(job.size());
-  std::vector<int> taken(job.size());
-  const auto finished = [&](int rank) { return taken[rank] == passes * job.step_count(rank); };
+std::vector<Event> find_order(const Proof& proof) {
+  Channels channels(proof.size());
+  std::vector<int> taken(proof.size());
+  const auto finished = [&](int rank) { return taken[rank] == passes * proof.step_count(rank); };
   const auto next = [&](int rank) {
-    return Event{{rank, taken[rank] % job.step_count(rank)}, taken[rank] / job.step_count(rank)};
+    return Event{{rank, taken[rank] % proof.step_count(rank)}, taken[rank] / proof.step_count(rank)};
   };
 
   std::vector<Event> order;
   for (bool moved = true; moved;) {
     moved = false;
-    for (int rank = 0; rank < job.size(); ++rank) {
-      while (!finished(rank) && channels.blocker(rank, job.step(next(rank).at)) < 0) {
-        channels.take(rank, job.step(next(rank).at));
+    for (int rank = 0; rank < proof.size(); ++rank) {
+      while (!finished(rank) && channels.blocker(rank, proof.step(next(rank).at)) < 0) {
+        channels.take(rank, proof.step(next(rank).at));
         order.push_back(next(rank));
         ++taken[rank];
         moved = true;
@@ -146,31 +146,31 @@ std::vector<Event> find_order(const Job& job) {
     }
   }
 
-  for (int rank = 0; rank < job.size(); ++rank) {
+  for (int rank = 0; rank < proof.size(); ++rank) {
     if (finished(rank)) continue;
-    const Step& step = job.step(next(rank).at);
-    job.reject(Fault::deadlock, next(rank).at, "waits for ever to {} rank {}",
+    const Step& step = proof.step(next(rank).at);
+    proof.reject(Defect::deadlock, next(rank).at, "waits for ever to {} rank {}",
                step.sends() ? "send to" : "hear from", channels.blocker(rank, step));
   }
   return order;
 }
 
-void check_barrier(const Job& job, const Partners& partners, std::span<const Event> order) {
-  Knowledge knowledge(job, partners);
+void check_barrier(const Proof& proof, const Partners& partners, std::span<const Event> order) {
+  HappensBefore knowledge(proof, partners);
   for (const Event event : order) {
     if (event.pass == 0) knowledge.take(event);
   }
-  for (int rank = 0; rank < job.size(); ++rank) {
-    for (int other = 0; other < job.size(); ++other) {
+  for (int rank = 0; rank < proof.size(); ++rank) {
+    for (int other = 0; other < proof.size(); ++other) {
       if (other == rank || knowledge.knows(rank, {{other, 0}, 0})) continue;
-      throw Rejection(Fault::incomplete_barrier,
+      throw Rejection(Defect::incomplete_barrier,
                       fmt::format("rank {} may leave before rank {} has come", rank, other));
     }
   }
 }
 
-void check_loans(const Job& job, const Partners& partners, std::span<const Event> order) {
-  for (const bool in_place : {false, true}) check_loans(job, partners, order, in_place);
+void check_zero_copy_sends(const Proof& proof, const Partners& partners, std::span<const Event> order) {
+  for (const bool in_place : {false, true}) check_zero_copy_sends(proof, partners, order, in_place);
 }
 
 }  // namespace shoal::detail::verifier

@@ -6,18 +6,18 @@
 namespace shoal::detail {
 namespace verifier {
 
-std::vector<int> Job::slices_of(const Step& step) const {
+std::vector<int> Proof::slices_of(const Step& step) const {
   std::vector<int> listed(step.slices.count);
   for (int i = 0; i < step.slices.count; ++i) listed[i] = step.slices.at(i, slices());
   return listed;
 }
 
-bool Job::has(int rank, Place place, int slice) const {
-  if (place != Place::input && place != Place::output) return true;
-  const bool is_input = place == Place::input;
-  const bool root = rank == claim.root;
+bool Proof::has(int rank, BufferKind buffer, int slice) const {
+  if (buffer != BufferKind::input && buffer != BufferKind::output) return true;
+  const bool is_input = buffer == BufferKind::input;
+  const bool root = rank == expected.root;
   const bool own = slice == rank;
-  switch (claim.collective) {
+  switch (expected.collective) {
     case Collective::reduce: return is_input || root;
     case Collective::broadcast: return !is_input || root;
     case Collective::gather: return is_input ? own : root;
@@ -30,38 +30,38 @@ bool Job::has(int rank, Place place, int slice) const {
   }
 }
 
-bool Job::is_exchange() const {
-  return claim.collective == Collective::all_to_all || claim.collective == Collective::all_to_all_v;
+bool Proof::is_all_to_all() const {
+  return expected.collective == Collective::all_to_all || expected.collective == Collective::all_to_all_v;
 }
 
-std::string Job::describe(Position at) const {
+std::string Proof::describe(Position at) const {
   return fmt::format("step {} of rank {} (round {})", at.step, at.rank, step(at).round);
 }
 
-const char* name_of(Place place) {
+const char* name_of(BufferKind buffer) {
   constexpr const char* names[] = {"input", "output", "scratch", "peer"};
-  return names[static_cast<int>(place)];
+  return names[static_cast<int>(buffer)];
 }
 
 }  // namespace verifier
 
-std::optional<Violation> verify(const Claim& claim, std::span<const Schedule> schedules) {
+std::optional<Violation> verify(const ExpectedResult& expected, std::span<const Schedule> schedules) {
   using namespace verifier;
-  const Job job{claim, schedules};
+  const Proof proof{expected, schedules};
   try {
-    check_form(job);
-    const Partners partners = match_messages(job);
-    const std::vector<Event> order = find_order(job);
-    if (claim.collective == Collective::barrier) {
-      check_barrier(job, partners, order);
+    check_form(proof);
+    const Partners partners = match_messages(proof);
+    const std::vector<Event> order = find_order(proof);
+    if (expected.collective == Collective::barrier) {
+      check_barrier(proof, partners, order);
     } else {
-      check_values(job, partners, order);
-      if (claim.marks_partials) check_partials(job, partners);
-      check_in_place(job);
-      check_loans(job, partners, order);
+      check_values(proof, partners, order);
+      if (expected.marks_partials) check_partials(proof, partners);
+      check_in_place(proof);
+      check_zero_copy_sends(proof, partners, order);
     }
   } catch (const Rejection& rejection) {
-    return Violation{rejection.fault, rejection.what()};
+    return Violation{rejection.defect, rejection.what()};
   }
   return std::nullopt;
 }

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "transport/net/carrier.hpp"
+#include "transport/net/backend.hpp"
 #include "transport/net/frame.hpp"
 
 namespace shoal::detail {

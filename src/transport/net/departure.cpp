@@ -8,7 +8,7 @@ namespace shoal::detail {
 namespace {
 
 // However large the job, farewells take no more descriptors than this.
-constexpr std::size_t most_farewells_at_once = 64;
+constexpr std::size_t max_farewells_at_once = 64;
 // For all but the data of completed calls. It allows for a lost SYN, which is resent after 1 s.
 constexpr std::chrono::seconds short_wait(2);
 
@@ -28,7 +28,7 @@ Departure::Departure(Switchboard& switchboard, std::span<const int> peers, Secon
 bool Departure::advance_farewells(Clock::time_point now) {
   // If no host answers, this one is cut off.
   if (now - last_told_ > 2 * short_wait) untold_.clear();
-  for (; !untold_.empty() && farewells_.size() < most_farewells_at_once; untold_.pop_back()) {
+  for (; !untold_.empty() && farewells_.size() < max_farewells_at_once; untold_.pop_back()) {
     Farewell& farewell = farewells_.emplace_back();
     farewell.is_served = false;
     farewell.deadline = now + short_wait;

@@ -7,7 +7,7 @@
 #include <optional>
 #include <span>
 
-#include "transport/signature.hpp"
+#include "call/signature.hpp"
 
 namespace shoal::detail {
 
@@ -15,12 +15,12 @@ namespace shoal::detail {
 using Key = std::array<std::uint64_t, 2>;
 
 // A path is one connection to a peer: a network, and one of its stripes.
-inline constexpr int most_networks = 2;
-inline constexpr int most_stripes = 2;
-inline constexpr int most_paths = most_networks * most_stripes;
+inline constexpr int max_networks = 2;
+inline constexpr int max_stripes = 2;
+inline constexpr int max_paths = max_networks * max_stripes;
 // Then come the half-duplex lines of the lower and the higher rank, which stand in for path 0.
-inline constexpr int all_paths = most_paths + 2;
-constexpr int network_of(int path) { return path < most_paths ? path / most_stripes : 0; }
+inline constexpr int all_paths = max_paths + 2;
+constexpr int network_of(int path) { return path < max_paths ? path / max_stripes : 0; }
 
 using MessageCounts = std::array<std::uint64_t, all_paths>;
 

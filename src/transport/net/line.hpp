@@ -21,7 +21,7 @@
 namespace shoal::detail {
 
 struct Line : Connection {
-  bool is_half_duplex() const { return path >= most_paths; }
+  bool is_half_duplex() const { return path >= max_paths; }
   bool brings_input() const { return is_started() && (!dialled || is_half_duplex()); }
   // Moves the handshake's bytes both ways, and says whether any moved.
   bool advance_handshake();

@@ -13,7 +13,7 @@ namespace {
 
 // The farewell of a rank that has no line to us comes on a connection of its own.
 constexpr std::chrono::milliseconds grace(50);
-constexpr int most_pumps_for_a_farewell = 64;
+constexpr int max_pumps_for_a_farewell = 64;
 
 }  // namespace
 
@@ -80,7 +80,7 @@ bool Switchboard::is_draining(int peer, Clock::time_point now) {
   Peer& known = peers_[peer];
   try {
     // We may not have run during the grace.
-    for (int turn = 0; turn < most_pumps_for_a_farewell && pump_all();) ++turn;
+    for (int turn = 0; turn < max_pumps_for_a_farewell && pump_all();) ++turn;
   } catch (const Error&) {
     // A caller that cannot be accepted says nothing of this peer.
   }
@@ -96,15 +96,15 @@ bool Switchboard::is_draining(int peer, Clock::time_point now) {
   return false;
 }
 
-Life Switchboard::life_of(int peer, Clock::time_point now) {
+Liveness Switchboard::liveness_of(int peer, Clock::time_point now) {
   Peer& known = peers_[peer];
   if (!known.drained) {
     if (!has_ended(peer) || now < known.ended_at + grace || is_draining(peer, now))
-      return Life::alive;
+      return Liveness::alive;
     known.drained = true;
     for (Line* line : known.lines) line->reset();
   }
-  return known.leaving && known.evidence != Evidence::presumed ? Life::left : Life::died;
+  return known.leaving && known.evidence != Evidence::presumed ? Liveness::left : Liveness::died;
 }
 
 Evidence Switchboard::evidence_of(int peer) const {

@@ -5,7 +5,7 @@
 namespace shoal::detail {
 namespace {
 
-constexpr std::size_t most_spare_bytes = std::size_t{16} << 20;
+constexpr std::size_t max_spare_bytes = std::size_t{16} << 20;
 
 std::size_t footprint(const Parcel& parcel) {
   return sizeof parcel + parcel.large.size() * sizeof(Parcel::Line);
@@ -34,7 +34,7 @@ std::unique_ptr<Parcel> ParcelPool::take(std::size_t bytes, Signature signature)
 }
 
 void ParcelPool::give_back(std::unique_ptr<Parcel> parcel) {
-  if (spare_bytes_ + footprint(*parcel) > most_spare_bytes) return;
+  if (spare_bytes_ + footprint(*parcel) > max_spare_bytes) return;
   spare_bytes_ += footprint(*parcel);
   spare_.at(std::bit_width(parcel->large.size())).push_back(std::move(parcel));
 }

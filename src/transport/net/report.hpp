@@ -2,11 +2,11 @@
 #pragma once
 
 #include "transport/net/frame.hpp"
-#include "transport/shm/post.hpp"
+#include "transport/shm/control_block.hpp"
 
 namespace shoal::detail {
 
-Report report_of(const Post& post);
-void update(Post& copy, const Report& report);
+Report report_of(const ControlBlock& control_block);
+void update(ControlBlock& copy, const Report& report);
 
 }  // namespace shoal::detail

@@ -14,12 +14,12 @@ constexpr std::size_t most_recent = 1024;
 
 }  // namespace
 
-void RetiredGroups::add(const Post& post, std::vector<int> members, std::vector<Sent> sent) {
-  auto details = std::make_unique<Details>(Details{report_of(post), post.name.data()});
+void RetiredGroups::add(const ControlBlock& control_block, std::vector<int> members, std::vector<Sent> sent) {
+  auto details = std::make_unique<Details>(Details{report_of(control_block), control_block.name.data()});
   const Report& report = details->report;
-  groups_[post.id] = {report.order,       report.started, report.finished,   std::move(sent),
+  groups_[control_block.id] = {report.order,       report.started, report.finished,   std::move(sent),
                       std::move(members), false,          std::move(details)};
-  recent_.push_back(post.id);
+  recent_.push_back(control_block.id);
   if (recent_.size() <= most_recent) return;
   const std::uint64_t oldest = recent_.front();
   recent_.pop_front();
@@ -33,7 +33,7 @@ void RetiredGroups::summarise(std::uint64_t group) {
   std::erase_if(record.awaited, [&](int peer) { return switchboard_.has_ended(peer); });
   // A summary costs less than a connection to each of many members.
   const auto is_unconnected = [&](int peer) { return !switchboard_.is_connected(peer); };
-  if (record.awaited.size() > most_dialled_for_news)
+  if (record.awaited.size() > max_dialled_for_news)
     record.awaits_untold = std::erase_if(record.awaited, is_unconnected) != 0;
   record.awaited.shrink_to_fit();
   for (const int peer : record.awaited) {
@@ -62,8 +62,8 @@ Report RetiredGroups::report_for(std::uint64_t group, int peer) const {
     report.order = record.order;
     report.started = record.started;
     report.finished = record.finished;
-    report.calls.fill(History::forgotten);
-    report.waits_for = nobody;
+    report.calls.fill(CallLog::forgotten);
+    report.waits_for = no_peer;
     report.retired = 1;
   }
   for (const Sent& sent : record.sent) {
@@ -91,7 +91,7 @@ void RetiredGroups::warn_if_mismatched(Details& details, int peer, Signature the
   for (std::uint64_t age = 0; age < std::min(own.started, Report::depth); ++age) {
     const std::uint64_t number = own.started - age;
     const Signature ours = own.calls.at(number % Report::depth);
-    if (ours == History::forgotten || ours.mark() != theirs.mark()) continue;
+    if (ours == CallLog::forgotten || ours.sequence_hash() != theirs.sequence_hash()) continue;
     if (std::exchange(details.warned, true)) return;
     warn(fmt::format(
         "{} #{} on \"{}\": rank {} of the job called {} with {}, but this rank passed {}. Every "

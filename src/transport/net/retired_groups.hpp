@@ -14,7 +14,7 @@
 
 #include "transport/net/frame.hpp"
 #include "transport/net/switchboard.hpp"
-#include "transport/shm/post.hpp"
+#include "transport/shm/control_block.hpp"
 
 namespace shoal::detail {
 
@@ -28,7 +28,7 @@ class RetiredGroups {
   explicit RetiredGroups(Switchboard& switchboard) : switchboard_(switchboard) {}
 
   // `members` are the remote ones, and `sent` lists those that got any message.
-  void add(const Post& post, std::vector<int> members, std::vector<Sent> sent);
+  void add(const ControlBlock& control_block, std::vector<int> members, std::vector<Sent> sent);
   bool contains(std::uint64_t group) const { return groups_.contains(group); }
   // Of a group that it contains.
   Report report_for(std::uint64_t group, int peer) const;

@@ -12,13 +12,13 @@ namespace {
 
 // Beyond these and all that our peers could make, the oldest connection that has not proved itself
 // is dropped.
-constexpr std::size_t most_strangers = 64;
-constexpr int most_accepts_at_once = 64;
+constexpr std::size_t max_strangers = 64;
+constexpr int max_accepts_at_once = 64;
 // A peer drops a handshake when strangers crowd it, and so does a process that is just ending.
-constexpr int most_failed_handshakes = 8;
+constexpr int max_failed_handshakes = 8;
 // A lack of descriptors may pass, so it is an error only after about a second.
 constexpr std::chrono::milliseconds redial_period(200);
-constexpr int most_turned_away = 4;
+constexpr int max_turned_away = 4;
 // Ranks add half-duplex lines once this many messages have gone each way.
 constexpr std::uint64_t messages_before_half_duplex = 8;
 
@@ -26,9 +26,9 @@ Descriptor any_descriptor() { return Descriptor(eventfd(0, EFD_CLOEXEC)); }
 
 }  // namespace
 
-Switchboard::Switchboard(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
+Switchboard::Switchboard(std::unique_ptr<NetBackend> backend, int rank, Key key, Addresses addresses,
                          Seconds keep_alive, Client& client)
-    : carrier_(std::move(carrier)),
+    : backend_(std::move(backend)),
       rank_(rank),
       key_(key),
       addresses_(std::move(addresses)),
@@ -39,7 +39,7 @@ Switchboard::Switchboard(std::unique_ptr<Carrier> carrier, int rank, Key key, Ad
 
 std::unique_ptr<Wire> Switchboard::dial_wire(int peer, int path) {
   const int network = network_of(path);
-  return carrier_->dial(network, addresses_[peer].at(network));
+  return backend_->dial(network, addresses_[peer].at(network));
 }
 
 void Switchboard::dial_farewell(Line& line, int peer) {
@@ -99,8 +99,8 @@ Line* Switchboard::take_turn(int peer) {
     return nullptr;
   }
   try {
-    if (carrier_->gains_by_half_duplex() && has_descriptors_to_spare())
-      route(peer, most_paths + (rank_ < peer ? 0 : 1));
+    if (backend_->gains_by_half_duplex() && has_descriptors_to_spare())
+      route(peer, max_paths + (rank_ < peer ? 0 : 1));
   } catch (const Error&) {
     // The simplex line will do.
   }
@@ -114,12 +114,12 @@ Line* Switchboard::likely_line(int peer, bool is_small) const {
 
 // Only what happens during a wait counts, since an earlier lack may have passed.
 void Switchboard::check_descriptors(int peer, Clock::duration waited) const {
-  if (has_ended(peer) || waited < most_turned_away * redial_period) return;
+  if (has_ended(peer) || waited < max_turned_away * redial_period) return;
   const Peer& known = peers_[peer];
-  const auto is_kept_out = [](const Line* line) { return line->turned_away > most_turned_away; };
+  const auto is_kept_out = [](const Line* line) { return line->turned_away > max_turned_away; };
   const bool theirs = std::any_of(known.lines.begin(), known.lines.end(), is_kept_out);
   const bool ours =
-      turned_away_ > most_turned_away && known.in == nullptr && ready_line(peer, 0) != nullptr;
+      turned_away_ > max_turned_away && known.in == nullptr && ready_line(peer, 0) != nullptr;
   if (!theirs && !ours) return;
   fail(ErrorCode::system,
        "rank {} of the job cannot accept a connection from rank {}: it has too many open files. "
@@ -164,7 +164,7 @@ void Switchboard::on_dialler_handshake(Line& line) {
   if (state == Wire::State::silent || state == Wire::State::blocked)
     return give_up(line.peer, state, line.path);
   if (has_ended(line.peer) && &line != peer.check) return;
-  if (++line.failed_handshakes == most_failed_handshakes)
+  if (++line.failed_handshakes == max_failed_handshakes)
     return give_up(line.peer, Wire::State::invalid, line.path);
   to_redial_.push_back(&line);
   connect(line);
@@ -174,7 +174,7 @@ void Switchboard::on_dialler_handshake(Line& line) {
 Reply::Status Switchboard::judge(const Hello& hello) {
   const int peer = static_cast<int>(hello.from);
   if (has_ended(peer)) return Reply::Status::rejected;
-  if (hello.path >= most_paths)
+  if (hello.path >= max_paths)
     return has_descriptors_to_spare() ? Reply::Status::admitted : Reply::Status::no_descriptor;
   try {
     // For our answers. Its end is also the peer's proof that this process has ended.
@@ -264,7 +264,7 @@ bool Switchboard::pump(Line& line) {
 
 void Switchboard::turn_away_caller() {
   reserve_ = {};
-  if (const std::unique_ptr<Wire> caller = carrier_->accept()) {
+  if (const std::unique_ptr<Wire> caller = backend_->accept()) {
     ++turned_away_;
     Reply reply = Handshake::no_descriptor();
     const iovec piece{&reply, sizeof reply};
@@ -275,10 +275,10 @@ void Switchboard::turn_away_caller() {
 
 bool Switchboard::accept_callers() {
   bool any = false;
-  for (int turn = 0; turn < most_accepts_at_once; ++turn) {
+  for (int turn = 0; turn < max_accepts_at_once; ++turn) {
     std::unique_ptr<Wire> wire;
     try {
-      wire = carrier_->accept();
+      wire = backend_->accept();
     } catch (const Error&) {
       if (!reserve_) throw;
       turn_away_caller();
@@ -296,7 +296,7 @@ bool Switchboard::accept_callers() {
 
 bool Switchboard::pump_all() {
   ready_wires_.clear();
-  bool moved = carrier_->poll(ready_wires_);
+  bool moved = backend_->poll(ready_wires_);
   // Serving one line may close the wires of others.
   ready_.clear();
   for (const Wire* wire : ready_wires_)
@@ -305,7 +305,7 @@ bool Switchboard::pump_all() {
   // Last, so that a rank with no descriptor to spare still answers those who are connected.
   moved |= accept_callers();
   strangers_.remove_if([](const Line& each) { return !each.is_open(); });
-  while (strangers_.size() > most_strangers + peers_.size() * all_paths) strangers_.pop_front();
+  while (strangers_.size() > max_strangers + peers_.size() * all_paths) strangers_.pop_front();
   if (!to_redial_.empty()) redial_if_due();
   return moved;
 }

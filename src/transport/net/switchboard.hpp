@@ -15,11 +15,11 @@
 namespace shoal::detail {
 
 // Where each rank listens, on each network.
-using Addresses = std::vector<std::array<Endpoint, most_networks>>;
+using Addresses = std::vector<std::array<Endpoint, max_networks>>;
 
 // Among more peers than this, news goes only to those that are connected. The others learn by
 // asking.
-inline constexpr std::size_t most_dialled_for_news = 64;
+inline constexpr std::size_t max_dialled_for_news = 64;
 // How often `check_pulses` should be called.
 inline constexpr std::chrono::milliseconds pulse_period(250);
 
@@ -49,10 +49,10 @@ class Switchboard final : private Connection::Listener {
     std::uint64_t all = 0;       // Those, and whatever was queued at `mark_final_output`.
   };
 
-  Switchboard(std::unique_ptr<Carrier> carrier, int rank, Key key, Addresses addresses,
+  Switchboard(std::unique_ptr<NetBackend> backend, int rank, Key key, Addresses addresses,
               Seconds keep_alive, Client& client);
 
-  Carrier& carrier() const { return *carrier_; }
+  NetBackend& backend() const { return *backend_; }
   // The simplex line to the peer on this path, which may still be connecting. Null if it has gone.
   Line* route(int peer, int path);
   // For frames whose order does not matter. Null if the peer has gone.
@@ -79,7 +79,7 @@ class Switchboard final : private Connection::Listener {
   // These are in liveness.cpp.
   void check_pulses(Clock::time_point now);
   // A peer counts as alive until all that it sent has been read.
-  Life life_of(int peer, Clock::time_point now);
+  Liveness liveness_of(int peer, Clock::time_point now);
   Evidence evidence_of(int peer) const;
   bool has_ended(int peer) const { return peers_[peer].evidence != Evidence::none; }
   // Of a peer that has gone: when that was noticed.
@@ -132,7 +132,7 @@ class Switchboard final : private Connection::Listener {
   void note_ending(int peer, Evidence evidence, Wire::State cause, int path);
   bool is_draining(int peer, Clock::time_point now);
 
-  std::unique_ptr<Carrier> carrier_;
+  std::unique_ptr<NetBackend> backend_;
   int rank_;
   Key key_;
   Addresses addresses_;

@@ -11,7 +11,7 @@
 
 #include "base/fail.hpp"
 #include "base/process.hpp"
-#include "transport/net/carrier.hpp"
+#include "transport/net/backend.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -146,9 +146,9 @@ class TcpWire final : public Wire {
   bool watches_room_ = false;
 };
 
-class TcpCarrier final : public Carrier {
+class TcpBackend final : public NetBackend {
  public:
-  explicit TcpCarrier(Seconds keep_alive)
+  explicit TcpBackend(Seconds keep_alive)
       : epoll_(epoll_create1(EPOLL_CLOEXEC)), keep_alive_(keep_alive) {
     if (!epoll_) fail_system("watch sockets");
   }
@@ -225,8 +225,8 @@ class TcpCarrier final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> make_tcp_carrier(Seconds keep_alive) {
-  return std::make_unique<TcpCarrier>(keep_alive);
+std::unique_ptr<NetBackend> make_tcp_backend(Seconds keep_alive) {
+  return std::make_unique<TcpBackend>(keep_alive);
 }
 
 }  // namespace shoal::detail

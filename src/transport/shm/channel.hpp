@@ -10,7 +10,7 @@
 
 #include "base/doorbell.hpp"
 #include "transport/shm/segment.hpp"
-#include "transport/signature.hpp"
+#include "call/signature.hpp"
 
 namespace shoal::detail {
 
@@ -25,7 +25,7 @@ enum class Protocol : std::uint32_t {
   direct,       // In the user's buffer, at an address in this process.
 };
 
-constexpr bool is_loan(Protocol protocol) { return protocol >= Protocol::direct_heap; }
+constexpr bool is_zero_copy(Protocol protocol) { return protocol >= Protocol::direct_heap; }
 
 // Flag, signature and a small payload share cache lines, so one transfer brings them all.
 struct alignas(256) Cell {

@@ -21,7 +21,7 @@ struct alignas(RankRecord) Header {
   int ranks;
   std::atomic<std::uint64_t> file_end;
 };
-static_assert(most_ranks <= std::uint64_t{1} << (64 - Region::offset_bits));
+static_assert(max_ranks <= std::uint64_t{1} << (64 - Region::offset_bits));
 
 std::size_t head_bytes(int ranks) { return sizeof(Header) + ranks * sizeof(RankRecord); }
 
@@ -101,7 +101,7 @@ std::shared_ptr<Segment> Segment::open(Descriptor file) {
 Segment::Segment(Descriptor file) : file_(std::move(file)) {
   Header header{};
   if (pread(file_.get(), &header, sizeof header, 0) != sizeof header ||
-      header.version != wire_version || header.ranks < 1 || header.ranks > most_ranks) {
+      header.version != wire_version || header.ranks < 1 || header.ranks > max_ranks) {
     fail(ErrorCode::unsupported, "the job runs another version of Shoal (protocol {}, not {}).",
          header.version, wire_version);
   }
@@ -144,18 +144,18 @@ void Segment::release_heap(int reader, int owner) {
   heap.file = {};
 }
 
-Life Segment::life_of(int rank) const {
+Liveness Segment::liveness_of(int rank) const {
   RankRecord& record = records_[rank];
-  if (record.life != Life::alive) return record.life;
-  const int result = record.has_mutex ? pthread_mutex_trylock(&record.lifeline) : EBUSY;
+  if (record.liveness != Liveness::alive) return record.liveness;
+  const int result = record.has_mutex ? pthread_mutex_trylock(&record.liveness_lock) : EBUSY;
   if (result == EOWNERDEAD ||
       (record.has_file_lock && is_time_to_test(record) && is_unlocked(file_.get(), rank))) {
-    Life alive = Life::alive;
-    record.life.compare_exchange_strong(alive, record.exiting ? Life::left : Life::died);
+    Liveness alive = Liveness::alive;
+    record.liveness.compare_exchange_strong(alive, record.exiting ? Liveness::left : Liveness::died);
   }
-  if (result == EOWNERDEAD) pthread_mutex_consistent(&record.lifeline);
-  if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(&record.lifeline);
-  return record.life;
+  if (result == EOWNERDEAD) pthread_mutex_consistent(&record.liveness_lock);
+  if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(&record.liveness_lock);
+  return record.liveness;
 }
 
 // The lock belongs to an open file, and lasts while any process has that. All ranks share `file_`,
@@ -174,7 +174,7 @@ bool Segment::lock_for(int rank) {
   return fcntl(lock_file_->get(), F_OFD_SETLK, &lock) == 0 && !is_unlocked(file_.get(), rank);
 }
 
-Lifeline::Lifeline(Segment& segment, int rank)
+LivenessLock::LivenessLock(Segment& segment, int rank)
     : record_(segment.record(rank)), exit_hook_([this] { record_.exiting = true; }) {
   record_.heap_inode = Heap::of_this_process().file().inode();
   record_.process = process_id();
@@ -182,18 +182,18 @@ Lifeline::Lifeline(Segment& segment, int rank)
   record_.cores = Cores::of_this_thread();
   record_.has_file_lock = segment.lock_for(rank);
   record_.has_mutex =
-      (record_.has_file_lock || has_robust_list()) && lock_robust_mutex(record_.lifeline);
+      (record_.has_file_lock || has_robust_list()) && lock_robust_mutex(record_.liveness_lock);
   if (!record_.has_file_lock && !record_.has_mutex) {
     fail(ErrorCode::system,
          "init: peers could not notice this rank's death. That takes set_robust_list, or /proc and "
          "file locks (F_OFD_SETLK), and this system offers neither.");
   }
-  record_.life = Life::alive;
+  record_.liveness = Liveness::alive;
 }
 
-Lifeline::~Lifeline() {
-  record_.life = Life::left;
-  if (record_.has_mutex) pthread_mutex_unlock(&record_.lifeline);
+LivenessLock::~LivenessLock() {
+  record_.liveness = Liveness::left;
+  if (record_.has_mutex) pthread_mutex_unlock(&record_.liveness_lock);
 }
 
 }  // namespace shoal::detail

@@ -22,7 +22,7 @@
 
 namespace shoal::detail {
 
-enum class Life : std::uint8_t { absent, alive, left, died };
+enum class Liveness : std::uint8_t { absent, alive, left, died };
 
 // All zeros at first. Its rank fills it in before the job starts.
 struct RankRecord {
@@ -31,12 +31,12 @@ struct RankRecord {
   std::uint64_t process;
   std::uint64_t heap_inode;
   int pid;
-  // Which of the kernel's two signs of life the rank could set up: see `Lifeline`.
+  // Which of the kernel's two signs of life the rank could set up: see `LivenessLock`.
   bool has_file_lock;
   bool has_mutex;
-  alignas(128) pthread_mutex_t lifeline;
+  alignas(128) pthread_mutex_t liveness_lock;
   std::atomic<std::uint64_t> lock_tested_at;  // By any peer, in ticks of the steady clock.
-  std::atomic<Life> life;
+  std::atomic<Liveness> liveness;
   std::atomic<bool> exiting;
   Cores cores;
   int threads;
@@ -61,7 +61,7 @@ class Segment {
   int ranks() const { return static_cast<int>(regions_.size()); }
   RankRecord& record(int rank) const { return records_[rank]; }
   // Once the job has started: whether the rank shares this memory.
-  bool is_here(int rank) const { return records_[rank].life != Life::absent; }
+  bool is_here(int rank) const { return records_[rank].liveness != Liveness::absent; }
   Region& region(int rank) const { return *regions_[rank]; }
   std::byte* at(Address address) const {
     return regions_[address >> Region::offset_bits]->at(address % address_of(1, 0));
@@ -69,7 +69,7 @@ class Segment {
   // Where the file has room for the next window of any region.
   std::atomic<std::uint64_t>& file_end() const;
   // Asks the kernel, so it is too slow for the call path.
-  Life life_of(int rank) const;
+  Liveness liveness_of(int rank) const;
   // Locks the rank's byte of the file until this view is destroyed or its process ends. False if
   // this system cannot.
   bool lock_for(int rank);
@@ -107,12 +107,12 @@ class Segment {
 // in sandboxes too, but comes only after the process's memory has been freed, which can take
 // seconds. So the thread also holds a robust mutex, which the kernel marks at once where it has
 // set_robust_list. Both work for zombies, with forked children alive, and across PID namespaces.
-class Lifeline {
+class LivenessLock {
  public:
-  Lifeline(Segment& segment, int rank);
-  Lifeline(const Lifeline&) = delete;
-  Lifeline& operator=(const Lifeline&) = delete;
-  ~Lifeline();
+  LivenessLock(Segment& segment, int rank);
+  LivenessLock(const LivenessLock&) = delete;
+  LivenessLock& operator=(const LivenessLock&) = delete;
+  ~LivenessLock();
 
  private:
   RankRecord& record_;

@@ -21,10 +21,10 @@ class Staging {
 
   bool is_open() const { return start_ != 0; }
   // Both sizes are powers of two.
-  void open(Address start, std::size_t bytes, std::size_t most_leases) {
+  void open(Address start, std::size_t bytes, std::size_t max_leases) {
     start_ = start;
     bytes_ = bytes;
-    leases_.resize(most_leases);
+    leases_.resize(max_leases);
   }
 
   // What must be delivered before there is room for a message to `readers` peers, or null.

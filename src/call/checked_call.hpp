@@ -1,0 +1,28 @@
+// Checks a call's arguments, before anything is sent.
+#pragma once
+
+#include <cstddef>
+
+#include "shoal/call.hpp"
+#include "call/signature.hpp"
+
+namespace shoal::detail {
+
+// What the engine needs to know of a valid call. A buffer that this rank does not use is null.
+// For a fused call it is about the collective within, and has no buffers yet.
+struct CheckedCall {
+  Signature signature;  // Not yet marked.
+  const std::byte* in = nullptr;
+  std::byte* out = nullptr;
+  std::size_t in_bytes = 0;
+  std::size_t out_bytes = 0;
+  std::size_t bytes = 0;       // The larger buffer of any rank. 0 in the uneven forms.
+  std::size_t part_bytes = 0;  // One rank's share, in an even call that has parts.
+  bool in_place;
+  int thread_limit = 1;  // For a fused product.
+};
+
+// Throws an error that names the fault.
+CheckedCall check_call(const Call& call, int rank, int size);
+
+}  // namespace shoal::detail

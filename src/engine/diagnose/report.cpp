@@ -1,0 +1,69 @@
+#include "engine/diagnose/report.hpp"
+
+#include <fmt/core.h>
+
+#include "shoal/call.hpp"
+
+namespace shoal::detail {
+namespace {
+
+std::string with_arguments(const std::string& title, Signature signature) {
+  const std::string arguments = signature.arguments();
+  return arguments.empty() ? title : title + " of " + arguments;
+}
+
+std::string describe_call(const ControlBlock& control_block, std::uint64_t number) {
+  const auto signature = control_block.call_log.call(number);
+  if (!signature) return fmt::format("call #{}", number);
+  return with_arguments(collective_title(*signature, number), *signature);
+}
+
+std::string describe_transfer(const PointToPointRecord& note, int peer) {
+  const Signature signature = note.signature.load();
+  return with_arguments(transfer_title(signature, peer), signature);
+}
+
+}  // namespace
+
+std::string collective_title(Signature signature, std::uint64_t number) {
+  return fmt::format("{} #{}", to_string(signature.collective()), number);
+}
+
+std::string transfer_title(Signature signature, int peer) {
+  if (peer == any_source) return "recv from any rank";
+  return fmt::format("{} rank {}",
+                     signature.collective() == Collective::send ? "send to" : "recv from", peer);
+}
+
+std::string describe_progress(const ControlBlock* control_block, Liveness liveness) {
+  const char* fate = liveness == Liveness::died ? "died" : liveness == Liveness::left ? "left the job" : nullptr;
+  if (control_block == nullptr) return fate != nullptr ? fate : "has not created this communicator";
+  if (fate == nullptr && control_block->retired) fate = "destroyed its communicator";
+  if (fate == nullptr && control_block->failed()) fate = "failed";
+
+  std::string text;
+  const auto add = [&](const std::string& clause) { text += (text.empty() ? "" : "; ") + clause; };
+  const std::uint64_t finished = control_block->call_log.finished();
+  const std::uint64_t started = control_block->call_log.started();
+  if (started > finished) {
+    add(fmt::format("{} in {}", fate != nullptr ? fate : "is", describe_call(*control_block, started)));
+    const int peer = control_block->waits_for;
+    if (fate == nullptr && control_block->waits_in == started && peer != no_peer) {
+      text += fmt::format(", waiting for rank {}", peer);
+    }
+  } else if (fate != nullptr) {
+    add(fate);
+  }
+  if (const int peer = control_block->pending_transfer.peer; peer != no_peer && fate == nullptr) {
+    add("is in " + describe_transfer(control_block->pending_transfer, peer));
+    if (peer != any_source) text += fmt::format(", waiting for rank {}", peer);
+  }
+  if (text.empty()) add("is in no call");
+  if (finished > 0) add("last finished " + describe_call(*control_block, finished));
+  if (const int peer = control_block->last_transfer.peer; peer != no_peer) {
+    add("last transfer was " + describe_transfer(control_block->last_transfer, peer));
+  }
+  return text;
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include "base/settings.hpp"
+
+namespace shoal::detail {
+
+// Since when a count of steps has stood still.
+class StallTimer {
+ public:
+  // Nothing if the count has changed since the last look.
+  std::optional<Clock::duration> length(std::uint64_t steps, Clock::time_point now) {
+    if (std::exchange(steps_, steps) == steps) return now - since_;
+    since_ = now;
+    return std::nullopt;
+  }
+
+ private:
+  std::uint64_t steps_ = UINT64_MAX;
+  Clock::time_point since_;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,94 @@
+#include "engine/execute/collective_runner.hpp"
+
+namespace shoal::detail {
+
+static_assert(2 * passes_in_flight <= point_to_point_set);
+
+// Tiles decide a product's bits, so where those must not depend on placement they are always small.
+CollectiveRunner::CollectiveRunner(GroupTransport& transport, Context& context, const Planner& planner, bool reproducible)
+    : transport_(transport),
+      kernels_(context.kernels),
+      worker_pool_(context.worker_pool),
+      largest_chunk_(planner.largest_chunk()),
+      first_(transport, kernels_, 0, largest_chunk_),
+      fused_ops_({kernels_, transport.rank(), transport.size(), reproducible ? 1 : context.own_cores(),
+              reproducible || planner.spans_hosts()}) {}
+
+void CollectiveRunner::start_fused(const Call& call, CheckedCall checked, const Plan& plan, Signature signature) {
+  FusedOp& fused_op = fused_ops_.of(call);
+  const FusedOp::Bindings bindings = fused_op.start(call, checked.thread_limit);
+  checked.in = bindings.in;
+  checked.out = bindings.out;
+  first_.start(call, checked, plan, signature);
+  if (plan.spans_hosts) deal_out(call, checked, plan, signature);
+  if (unfinished_.empty()) first_.attach(fused_op, bindings);
+  for (PlanRunner* each : unfinished_) each->attach(fused_op, bindings);
+  if (!bindings.works) return;
+  worker_ = &fused_op;
+  if (unfinished_.empty()) unfinished_.push_back(&first_);
+}
+
+PlanRunner& CollectiveRunner::runner(int number) {
+  if (number == 0) return first_;
+  others_.resize(point_to_point_set);
+  auto& other = others_[number];
+  if (!other) other = std::make_unique<PlanRunner>(transport_, kernels_, number, largest_chunk_);
+  return *other;
+}
+
+void CollectiveRunner::deal_out(const Call& call, const CheckedCall& checked, const Plan& plan,
+                         Signature signature) {
+  const std::size_t longest = first_.longest_slice();
+  const std::size_t border = plan.second ? first_lane_bytes(plan.share, longest) : longest;
+  const auto deal = [&](const Plan& own, int lane, std::size_t from, std::size_t to) {
+    for (int turn = 0; turn < passes_in_flight; ++turn, from += own.chunk) {
+      const int number = lane * passes_in_flight + turn;
+      if (number != 0 && from >= to) return;
+      PlanRunner& next = runner(number);
+      if (number != 0) next.start(call, checked, own, signature);
+      // The second lane has few peers at a time, so it takes several connections to each.
+      const int stripe = lane == 0 ? 0 : turn % max_stripes;
+      next.restrict(from, to, passes_in_flight,
+                    (transport_.network() + lane) * max_stripes + stripe);
+      unfinished_.push_back(&next);
+    }
+  };
+  deal(plan, 0, 0, border);
+  if (plan.second) deal(*plan.second, 1, border, longest);
+  if (unfinished_.size() == 1) unfinished_.clear();
+}
+
+std::uint64_t CollectiveRunner::steps_taken() const {
+  std::uint64_t steps = first_.steps_taken() + own_steps_;
+  for (const auto& other : others_) steps += other ? other->steps_taken() : 0;
+  return steps;
+}
+
+bool CollectiveRunner::advance_all(Backoff& backoff) {
+  for (;;) {
+    const std::uint64_t before = steps_taken();
+    own_steps_ += std::erase_if(unfinished_, [&](PlanRunner* each) {
+      Backoff none = backoff.for_one_pass();
+      return each->advance(none);
+    });
+    const bool has_work = worker_ != nullptr && worker_->has_work();
+    if (unfinished_.empty() && !has_work) {
+      worker_ = nullptr;
+      return true;
+    }
+    if (steps_taken() == before) {
+      if (!has_work) {
+        if (backoff.wait()) continue;
+        return false;
+      }
+      if (!backoff.allows_a_tile()) return false;
+      worker_->work();
+      ++own_steps_;
+    }
+    backoff.moved();
+    transport_.wake_peers();
+    if (!backoff.allows_another_pass()) return false;
+  }
+}
+
+}  // namespace shoal::detail

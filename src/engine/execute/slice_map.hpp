@@ -1,0 +1,84 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <vector>
+
+#include "base/collective.hpp"
+#include "call/checked_call.hpp"
+#include "schedule/schedule.hpp"
+
+namespace shoal::detail {
+
+inline constexpr std::size_t line_bytes = 64;
+constexpr std::size_t whole_lines(std::size_t bytes) {
+  return (bytes + line_bytes - 1) & ~(line_bytes - 1);
+}
+
+// What is left of `bytes` from `position`, up to `limit`.
+constexpr std::size_t rest_of(std::size_t bytes, std::size_t position, std::size_t limit) {
+  return position < bytes ? std::min(bytes - position, limit) : 0;
+}
+
+// Where each slice of a call lies in the user's input and output. The scratch has the input's
+// sizes.
+class SliceMap {
+ public:
+  SliceMap(int rank, int size) : rank_(rank), size_(size) {}
+
+  void lay_out(const Call& call, const CheckedCall& checked, int slices) {
+    bytes_ = checked.bytes;
+    longest_ = has_parts(call.collective) || slices == 1
+                   ? checked.part_bytes
+                   : whole_lines((bytes_ + slices - 1) / slices);
+    data_ = {const_cast<std::byte*>(checked.in), checked.out};
+    stride_ = {checked.in_bytes == bytes_ ? longest_ : 0, checked.out_bytes == bytes_ ? longest_ : 0};
+    uneven_ = detail::is_uneven(call.collective);
+    if (uneven_) lay_out_uneven(call, checked);
+  }
+
+  bool is_uneven() const { return uneven_; }
+  // Only of an uneven call.
+  DataType type() const { return type_; }
+  std::size_t longest_slice() const { return longest_; }
+
+  // `even` promises that the call is, and saves asking.
+  template <bool even = false>
+  std::size_t bytes_of(BufferKind buffer, int slice) const {
+    if (!even && uneven_) return extent(buffer, slice).bytes;
+    return rest_of(bytes_, slice * longest_, longest_);
+  }
+  // Only for a slice that is not empty.
+  template <bool even = false>
+  std::byte* start_of(BufferKind buffer, int slice) const {
+    const auto index = static_cast<std::size_t>(buffer);
+    return data_[index] + (!even && uneven_ ? extent(buffer, slice).offset : slice * stride_[index]);
+  }
+  // In an even call.
+  std::size_t offset_of(BufferKind buffer, int slice) const {
+    return slice * stride_[static_cast<std::size_t>(buffer)];
+  }
+
+ private:
+  struct Extent {
+    std::size_t offset;
+    std::size_t bytes;
+  };
+  const Extent& extent(BufferKind buffer, int slice) const {
+    return extents_[(buffer == BufferKind::output ? size_ : 0) + slice];
+  }
+  void lay_out_uneven(const Call& call, const CheckedCall& checked);
+
+  int rank_;
+  int size_;
+  std::array<std::byte*, 2> data_{};
+  std::array<std::size_t, 2> stride_{};  // Between slices. 0 in a buffer that holds only one.
+  std::size_t bytes_ = 0;                // Of all slices.
+  std::size_t longest_ = 0;
+  bool uneven_ = false;
+  DataType type_ = DataType::uint8;
+  std::vector<Extent> extents_;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,62 @@
+// A group's sends and receives. `transfer_channels.hpp` describes their protocol.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <optional>
+#include <vector>
+
+#include "engine/p2p/receiver.hpp"
+#include "engine/p2p/sender.hpp"
+#include "engine/diagnose/stall_timer.hpp"
+
+namespace shoal::detail {
+
+// A peer may be `any_source` wherever one is given. No call waits. For one thread at a time.
+class PointToPoint {
+ public:
+  PointToPoint(GroupTransport& transport, const Kernels& kernels);
+
+  // These two throw as `CollectiveRunner` does. The request is open by then, so `fail` ends it.
+  void add(Request& request, CompletionList& completions);
+  // Whether anything moved.
+  bool advance(CompletionList& completions);
+  // Until a request ends, `advance` takes in every peer's messages, wanted or not. The peer that
+  // this rank waits for may be held up by one that cannot send to this rank.
+  void note_stall() { is_stalled_ = true; }
+  // Ends every request. Nothing may be added or advanced afterwards.
+  void fail(CompletionList& completions, const std::exception_ptr& error);
+
+  // Ends an open request, unless it has been matched and is under way.
+  bool cancel(Request& request, const std::exception_ptr& error, CompletionList& completions);
+  void cancel_all(int peer, const std::exception_ptr& error, CompletionList& completions);
+  // Whether a thread waits for a request with that peer.
+  bool is_awaited(int peer) const;
+
+  bool has_requests() const { return channels_.open_count() != 0; }
+  // Also while a peer is owed a withdrawal or credit, for which its channel had no room.
+  bool busy() const { return has_requests() || sender_.owes_any() || receiver_.owes_any(); }
+  bool owes(int rank) const { return sender_.owes(rank) || receiver_.owes(rank); }
+  // For a peer that has gone: it is owed nothing.
+  void forget(int rank);
+
+  // An unfinished transfer, and the rank that it needs.
+  struct Pending {
+    Signature signature;
+    int peer;
+  };
+  static Pending describe(const Request& request) { return {header_of(request), request.peer}; }
+  std::optional<Pending> first_pending() const;
+  std::optional<Pending> pending_on(int peer) const;
+  std::uint64_t steps_with(int peer) const { return channels_.steps_with(peer); }
+  StallTimer& stall_with(int peer) { return stalls_[peer + 1]; }
+
+ private:
+  TransferChannels channels_;
+  Sender sender_;
+  Receiver receiver_;
+  std::vector<StallTimer> stalls_;
+  bool is_stalled_ = false;
+};
+
+}  // namespace shoal::detail

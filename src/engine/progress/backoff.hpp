@@ -1,0 +1,55 @@
+#pragma once
+
+#include "base/processor.hpp"
+#include "engine/progress/yield_policy.hpp"
+#include "engine/progress/progress_lock.hpp"
+#include "transport/group_transport.hpp"
+
+namespace shoal::detail {
+
+// How long a thread may keep a group's token. It is counted and not timed, to spare the clock.
+struct ProgressBudget {
+  int polls;             // For each thing awaited.
+  int yields;            // After the polls.
+  int passes;            // In all.
+  bool computes = true;  // The tiles of a fused product, which take milliseconds.
+};
+
+class Backoff {
+ public:
+  Backoff(ProgressBudget budget, GroupTransport& transport, const ProgressLock& lock, YieldPolicy& yield_policy)
+      : budget_(budget), transport_(transport), lock_(lock), yield_policy_(yield_policy) {}
+
+  // Pauses before another look, or says that it is time to give up the token.
+  bool wait() {
+    if (++waits_ <= budget_.polls) {
+      // Not at once: the fence would hold up our first look until our own stores had landed.
+      if (waits_ == polls_before_waking) transport_.wake_peers();
+      relax_cpu();
+      return true;
+    }
+    if (waits_ > budget_.polls + budget_.yields || lock_.is_contended()) return false;
+    transport_.wake_peers();
+    return yield_policy_.yield();
+  }
+  Backoff for_one_pass() const { return {{0, 0, 1}, transport_, lock_, yield_policy_}; }
+  // A tile counts as many passes, so that whoever drives several groups soon moves on.
+  bool allows_a_tile() {
+    if (budget_.computes) budget_.passes -= 64;
+    return budget_.computes;
+  }
+  void moved() { waits_ = 0; }
+  void stop_waiting() { budget_.polls = budget_.yields = 0; }
+  bool allows_another_pass() { return --budget_.passes > 0 && !lock_.is_contended(); }
+
+ private:
+  static constexpr int polls_before_waking = 32;
+
+  ProgressBudget budget_;
+  int waits_ = 0;
+  GroupTransport& transport_;
+  const ProgressLock& lock_;
+  YieldPolicy& yield_policy_;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,49 @@
+#include "engine/progress/callbacks.hpp"
+
+#include <unistd.h>
+
+#include <utility>
+
+#include "base/fail.hpp"
+#include "base/process.hpp"
+#include "base/settings.hpp"
+
+namespace shoal::detail {
+
+void refuse_to_block() {
+  fail(ErrorCode::invalid_argument,
+       "a completion callback or a stream's function may not block. Start an asynchronous call "
+       "instead, or hand the work to another thread.");
+}
+
+std::exception_ptr run_callback(const std::function<void()>& function) {
+  const NoCancellation no_cancellation;
+  const bool was_in_callback = std::exchange(this_thread_state.in_callback, true);
+  std::exception_ptr thrown;
+  try {
+    function();
+  } catch (...) {
+    thrown = std::current_exception();
+    // Only a thread's exit is an exception that C++ cannot hold.
+    if (!thrown) {
+      if (before_parking != nullptr) (*before_parking)();
+      for (;;) pause();
+    }
+  }
+  this_thread_state.in_callback = was_in_callback;
+  return thrown;
+}
+
+void run_completion(const std::function<void(std::exception_ptr)>& callback,
+                    const std::exception_ptr& error) {
+  const std::exception_ptr thrown = run_callback([&] { callback(error); });
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const std::exception& exception) {
+    warn("a completion callback threw: ", exception.what());
+  } catch (...) {
+    warn("a completion callback threw.");
+  }
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+#include "base/process.hpp"
+
+namespace shoal::detail {
+
+// The right to move a group's calls. Unlike a mutex, it is released by a plain store. Nobody needs
+// waking, because its holder never waits for long, and gives way as soon as it is contended.
+class ProgressLock {
+ public:
+  bool try_take() { return !held_.exchange(true, std::memory_order_acquire); }
+  void take() {
+    if (!try_take()) contend();
+  }
+  void release() { held_.store(false, std::memory_order_release); }
+  bool is_contended() const { return contenders_.load(std::memory_order_relaxed) != 0; }
+
+ private:
+  [[gnu::noinline]] void contend() {
+    const NoCancellation no_cancellation;
+    ++contenders_;
+    for (int tries = 0; !try_take(); ++tries) {
+      // A yield does not reach a holder of lower priority.
+      if (tries < 64) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(std::chrono::microseconds(50));
+      }
+    }
+    --contenders_;
+  }
+
+  std::atomic<bool> held_{false};
+  std::atomic<int> contenders_{0};
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "transport/shm/arena.hpp"
+#include "transport/shm/control_block.hpp"
+#include "transport/shm/segment.hpp"
+
+namespace shoal::detail {
+
+// A post, and all the shared memory that a rank has taken for that group.
+struct GroupAllocation {
+  ControlBlock* control_block = nullptr;
+  Directory::Entry* entry = nullptr;
+  std::vector<Arena::Block> blocks;  // The first holds the post.
+};
+
+// The keeper of one rank's region. Any thread may use it.
+class ShmAllocator {
+ public:
+  ShmAllocator(std::shared_ptr<Segment> segment, int rank);
+
+  Segment& segment() const { return *segment_; }
+  int rank() const { return rank_; }
+
+  // Publishes a post for the group of these ranks of the job, in which this one is number `rank`.
+  GroupAllocation open(std::uint64_t id, std::span<const int> members, int rank, std::string_view name);
+  Address allocate(GroupAllocation& allocation, std::size_t bytes);
+  // Null until that rank has opened the group. Then valid until this rank retires its own holdings.
+  ControlBlock* find(int world_rank, std::uint64_t id) const;
+
+  // Never waits. Peers may still read the memory, so it is freed when all have retired or gone.
+  // For a member that has yet to create the group, only what it could need is kept.
+  void retire(GroupAllocation allocation);
+  // Frees what has become free since. Call it a few times a second.
+  void sweep();
+
+ private:
+  enum class Absence : std::uint8_t { none, recent, long_ago, heap_released };
+  void note_absences();
+  std::vector<bool> members_of_working_groups() const;
+  bool is_awaited(int world_rank) const;
+  void try_to_free(GroupAllocation allocation);
+  bool withdraw_messages(ControlBlock& control_block) const;
+  void retry_oldest();
+
+  std::shared_ptr<Segment> segment_;
+  int rank_;
+  std::mutex mutex_;
+  Arena arena_;
+  bool has_opened_ = false;
+  std::deque<GroupAllocation> retired_;
+  std::vector<Absence> absence_;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,115 @@
+// What a rank shows of itself in one group: where its channels are, which calls it has made, and
+// how it ended. Peers read it to connect, and when a wait stalls.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "shoal/error.hpp"
+#include "transport/shm/segment.hpp"
+#include "call/signature.hpp"
+
+namespace shoal::detail {
+
+inline constexpr int no_peer = -2;
+
+class SharedSignature {
+ public:
+  void store(Signature signature) {
+    count_.store(signature.count, std::memory_order_release);
+    rest_.store(signature.rest, std::memory_order_release);
+  }
+  Signature load() const {
+    return {count_.load(std::memory_order_acquire), rest_.load(std::memory_order_acquire)};
+  }
+
+ private:
+  std::atomic<std::uint64_t> count_;
+  std::atomic<std::uint64_t> rest_;
+};
+
+// A rank's recent collectives, numbered from 1.
+class CallLog {
+ public:
+  static constexpr std::uint64_t depth = 32;
+  // Stands for a call that a copy from another host lacks.
+  static constexpr Signature forgotten{UINT64_MAX, UINT64_MAX};
+
+  std::uint64_t started() const { return started_.load(std::memory_order_acquire); }
+  std::uint64_t finished() const { return finished_.load(std::memory_order_acquire); }
+  bool in_call() const { return started() > finished(); }
+  void start(std::uint64_t number, Signature signature) {
+    calls_[number % depth].store(signature);
+    started_.store(number, std::memory_order_release);
+  }
+  void finish(std::uint64_t number) { finished_.store(number, std::memory_order_release); }
+
+  std::optional<Signature> call(std::uint64_t number) const {
+    if (number == 0 || number > started()) return std::nullopt;
+    const Signature signature = calls_[number % depth].load();
+    // The call after the last one started may be overwriting its entry right now.
+    if (number + depth <= started() + 1 || signature == forgotten) return std::nullopt;
+    return signature;
+  }
+
+ private:
+  std::atomic<std::uint64_t> started_{0};
+  std::atomic<std::uint64_t> finished_{0};
+  std::array<SharedSignature, depth> calls_;
+};
+
+// A send or a receive, for reports only: its two parts may be read torn.
+struct PointToPointRecord {
+  void set(Signature value, int rank) {
+    signature.store(value);
+    peer.store(rank, std::memory_order_release);
+  }
+
+  SharedSignature signature;
+  std::atomic<int> peer{no_peer};
+};
+
+struct ControlBlock {
+  struct Member {
+    std::array<std::atomic<Address>, max_channel_sets> ports{};  // The poster's to this member.
+    int world_rank = 0;
+    bool released = false;  // The poster has set its own `detached` in this member's post.
+    // The one word that the member writes: it will not touch the poster's memory again.
+    std::atomic<bool> detached{false};
+  };
+
+  static std::size_t bytes_for(std::size_t members) {
+    return sizeof(ControlBlock) + members * sizeof(Member);
+  }
+  std::span<Member> members() {
+    return {reinterpret_cast<Member*>(this + 1), static_cast<std::size_t>(size)};
+  }
+  std::span<const Member> members() const { return const_cast<ControlBlock*>(this)->members(); }
+  bool failed() const { return has_failed.load(std::memory_order_acquire); }
+  Error failure() const { return {failure_code, failure_text.data()}; }
+
+  std::uint64_t id;
+  std::uint64_t order;  // A hash of the members in order. The id ignores their order.
+  int size;
+  int rank;
+  std::atomic<bool> retired{false};  // The rank has destroyed its communicator.
+  std::atomic<bool> shrinks{false};  // It has called `shrink`, if at all before it retired.
+  std::atomic<bool> has_failed{false};
+  ErrorCode failure_code;
+  std::array<char, 96> name;
+  std::array<char, 1024> failure_text;
+
+  // Written in every call, so apart from what peers read while all is well.
+  alignas(128) CallLog call_log;
+  std::atomic<std::uint64_t> borrowing{0};  // Odd while it reads another thread's buffer.
+  std::atomic<int> waits_for{no_peer};       // In call `waits_in`, as of the last inspection.
+  std::atomic<std::uint64_t> waits_in{0};
+  PointToPointRecord last_transfer;
+  PointToPointRecord pending_transfer;
+};
+
+}  // namespace shoal::detail
