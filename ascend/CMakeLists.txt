@@ -16,7 +16,7 @@ add_library(shoal_ascend SHARED
             src/device.cpp src/errors.cpp src/event.cpp src/memory.cpp src/operators.cpp
             src/settings.cpp src/stream.cpp src/tensor.cpp src/unsupported.cpp ${entries})
 target_include_directories(shoal_ascend PRIVATE include)
-target_link_libraries(shoal_ascend PRIVATE shoal fmt::fmt Threads::Threads)
+target_link_libraries(shoal_ascend PRIVATE shoal shoal_support fmt::fmt)
 target_compile_options(shoal_ascend PRIVATE -fno-semantic-interposition)
 if(SHOAL_SANITIZE)
   # In C, any number is a value of an enum.

@@ -1,7 +1,7 @@
 add_executable(shoal_cli main.cpp sizes.cpp)
 set_target_properties(shoal_cli PROPERTIES OUTPUT_NAME shoal)
-target_link_libraries(shoal_cli PRIVATE shoal CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
-                                        PkgConfig::hwloc)
+target_link_libraries(shoal_cli PRIVATE shoal shoal_support CLI11::CLI11 fmt::fmt
+                                        nlohmann_json::nlohmann_json PkgConfig::hwloc)
 target_include_directories(shoal_cli PRIVATE .)
 target_compile_definitions(shoal_cli PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 # The command only parses, starts and prints, so optimising it further only slows the build.

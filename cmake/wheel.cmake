@@ -4,7 +4,6 @@ if(NOT SKBUILD_PROJECT_VERSION VERSION_EQUAL PROJECT_VERSION)
 endif()
 
 # A wheel cannot hold symbolic links.
-set_property(TARGET shoal PROPERTY VERSION)
 set_property(TARGET shoal PROPERTY SOVERSION)
 set_target_properties(shoal PROPERTIES INSTALL_RPATH "$ORIGIN")
 # RPATH, unlike RUNPATH, also serves what the bundled libraries need in their turn.

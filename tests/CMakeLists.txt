@@ -3,15 +3,17 @@ include(GoogleTest)
 # What the sanitizer presets build and run.
 add_custom_target(sanitized_tests)
 
-# shoal_test(NAME [SANITIZED] SOURCES ... USES ...) makes the GoogleTest program NAME_test.
+# shoal_test(NAME [SANITIZERS address thread] SOURCES ... USES ...) makes the GoogleTest program
+# NAME_test. A sanitizer's preset builds it only if it is listed.
 function(shoal_test name)
-  cmake_parse_arguments(ARG "SANITIZED" "" "SOURCES;USES" ${ARGN})
+  cmake_parse_arguments(ARG "" "" "SANITIZERS;SOURCES;USES" ${ARGN})
   add_executable(${name}_test ${ARG_SOURCES})
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name}_test PRIVATE ${ARG_USES} GTest::gmock GTest::gtest_main)
   # Tests spend their time in the library, so optimising them further only slows the build.
-  target_compile_options(${name}_test PRIVATE -O1)
-  if(ARG_SANITIZED)
+  target_compile_options(${name}_test PRIVATE $<$<CONFIG:Release>:-O1>)
+  string(REGEX MATCH "address|thread" sanitizer "${SHOAL_SANITIZE}")
+  if(sanitizer IN_LIST ARG_SANITIZERS)
     add_dependencies(sanitized_tests ${name}_test)
     set(labels PROPERTIES LABELS sanitized)
   endif()

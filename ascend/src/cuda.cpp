@@ -22,26 +22,10 @@ class CudaGate : public Gate {
   std::shared_ptr<Milestone> mark_ = std::make_shared<Milestone>();
 };
 
-// With copies of what the caller may reuse at once.
-class KeptCall {
- public:
-  explicit KeptCall(const Call& call) : call_(call) {
-    for (Parts* parts : {&call_.in_parts, &call_.out_parts}) {
-      for (auto* array : {&parts->counts, &parts->offsets}) {
-        *array = arrays_.emplace_back(array->begin(), array->end());
-      }
-    }
-    if (call.fusion != nullptr) call_.fusion = &(fusion_ = *call.fusion);
-  }
-  KeptCall(const KeptCall&) = delete;
-
-  operator const Call&() const { return call_; }
-
- private:
-  Call call_;
-  std::vector<std::vector<std::size_t>> arrays_;
-  Fusion fusion_;
-};
+std::shared_ptr<const Call> keep(const Call& call) {
+  const auto owned = std::make_shared<OwnedCall>(call);
+  return {owned, &**owned};
+}
 
 class CudaLink : public Link {
  public:
@@ -51,10 +35,10 @@ class CudaLink : public Link {
         communicator_(std::make_shared<cuda::Communicator>(group, gpu)) {}
 
   void run(const Call& call, Queue* queue) override {
-    if (call.fusion != nullptr && call.fusion->kind == Fusion::Kind::matmul) {
+    if (call.fusion != nullptr && std::holds_alternative<MatmulArguments>(*call.fusion)) {
       throw Error(ErrorCode::unsupported, "matrix products run only with SHOAL_DEVICE=cpu.");
     }
-    run(std::make_shared<KeptCall>(call), {&call, 1}, queue);
+    run(keep(call), {&call, 1}, queue);
   }
   void run(const Batch& batch, Queue* queue) override {
     run(std::make_shared<Batch>(batch), batch.calls(), queue);

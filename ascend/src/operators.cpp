@@ -58,8 +58,7 @@ struct Executor {
 
   std::string_view function;  // The name of the second phase.
   std::weak_ptr<Comm> comm;
-  Call call;
-  Fusion fusion;
+  OwnedCall call;
   Extent buffers;
 };
 
@@ -77,8 +76,7 @@ class Planner : public Calls<Planner> {
   }
   void run(const Call& call) const {
     const auto made =
-        std::make_shared<Executor>(Executor{function_, comm_, call, *call.fusion, buffers_});
-    made->call.fusion = &made->fusion;
+        std::make_shared<Executor>(Executor{function_, comm_, OwnedCall(call), buffers_});
     executor_ = static_cast<aclOpExecutor*>(Handles<Executor>::add(made));
     workspace_ = 0;
   }
@@ -101,7 +99,7 @@ aclnnStatus execute(const char* function, aclOpExecutor* handle, aclrtStream str
     const std::shared_ptr<Executor> executor = Handles<Executor>::remove(handle);
     const std::shared_ptr<Comm> comm = executor->comm.lock();
     if (!comm) refuse(Fault::unfit, "the executor's communicator has been destroyed.");
-    comm->submit(executor->call, executor->buffers, stream, executor->call.out);
+    comm->submit(*executor->call, executor->buffers, stream, executor->call->out);
   });
 }
 

@@ -12,6 +12,7 @@
 #include <set>
 
 #include "errors.hpp"
+#include "shoal/explain.hpp"
 
 namespace shoal::ascend {
 namespace {
@@ -101,12 +102,6 @@ class AlgorithmReader {
   static constexpr std::pair<std::string_view, std::string_view> algorithms[] = {
       {"fullmesh", "mesh"}, {"mesh", "mesh"}, {"ring", "ring"}, {"h-d_r", "rhd"}, {"nhr", "nhr"}};
 
-  static bool has(C collective, std::string_view algorithm) {
-    if (collective == C::reduce) return algorithm != "nhr";
-    if (collective == C::barrier) return algorithm == "nhr" || algorithm == "mesh";
-    return collective <= C::reduce_scatter || algorithm == "mesh";
-  }
-
   void read_entry(const std::string& entry) {
     const std::size_t equals = entry.find('=');
     const std::string only = equals == entry.npos ? "" : plain(entry.substr(0, equals));
@@ -117,7 +112,7 @@ class AlgorithmReader {
       if (!only.empty() && only != name) continue;
       choices_.push_back({collective, levels[0], levels[1]});
       for (const std::string& level : levels) {
-        if (!only.empty() && !level.empty() && !has(collective, level)) {
+        if (!only.empty() && !level.empty() && !has_algorithm(collective, level)) {
           lack(fmt::format("{} in {}", level, only));
         }
       }

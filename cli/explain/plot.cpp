@@ -59,8 +59,7 @@ class Drawing {
     for (const Explanation::Lane& lane : explanation_.lanes) {
       max_columns = std::max(max_columns, columns_of(lane).size());
       for (const Round& round : lane.pictured_rounds) {
-        for (const Message& each : round.messages)
-          max_slices_ = std::max(max_slices_, each.slices);
+        for (const Message& each : round.messages) max_slices_ = std::max(max_slices_, each.slices);
       }
     }
     span_ = std::max(least_span, least_column_width * static_cast<double>(max_columns));

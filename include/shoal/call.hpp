@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -20,6 +21,15 @@ struct Parts {
       : counts(counts), offsets(offsets) {}
   Parts(const std::vector<std::size_t>& counts) : counts(counts) {}
 
+  /// Calls `visit(rank, offset, count)` for each part in turn.
+  template <class Visit>
+  void for_each(Visit visit) const {
+    std::size_t end = 0;
+    for (std::size_t rank = 0; rank < counts.size(); end += counts[rank++]) {
+      visit(rank, offsets.empty() ? end : offsets[rank], counts[rank]);
+    }
+  }
+
   std::span<const std::size_t> counts;
   std::span<const std::size_t> offsets;
 };
@@ -37,6 +47,41 @@ struct Call {
   Parts out_parts{};
   /// Like the parts, it may be reused as soon as the call returns.
   const Fusion* fusion = nullptr;
+};
+
+/// A `Call` with its own copies of the parts and the fusion, for running after its maker has
+/// returned. The buffers are not copied.
+class OwnedCall {
+ public:
+  OwnedCall() = default;
+  explicit OwnedCall(const Call& call) { assign(call); }
+
+  /// Reuses the memory of the call that it held. A plain, even call needs none.
+  void assign(const Call& call) {
+    call_ = call;
+    if (call.fusion == nullptr && !traits_of(call.collective).is_uneven) return;
+    if (!copies_) copies_ = std::make_unique<Copies>();
+    if (call.fusion != nullptr) call_.fusion = &(copies_->fusion = *call.fusion);
+    std::vector<std::size_t>* copy = copies_->arrays;
+    for (Parts* parts : {&call_.in_parts, &call_.out_parts}) {
+      for (std::span<const std::size_t>* array : {&parts->counts, &parts->offsets}) {
+        copy->assign(array->begin(), array->end());
+        *array = *copy++;
+      }
+    }
+  }
+
+  const Call& operator*() const { return call_; }
+  const Call* operator->() const { return &call_; }
+
+ private:
+  struct Copies {
+    std::vector<std::size_t> arrays[4];
+    Fusion fusion;
+  };
+
+  Call call_;
+  std::unique_ptr<Copies> copies_;  // On the heap, so that a move leaves the call's pointers valid.
 };
 
 /// Every rank of a communicator makes the same collectives in the same order, with the same type,
@@ -116,8 +161,7 @@ class Calls {
   /// empty, it gets the all-gather too. In place: `sum` is `addend`, and `part` is this rank's part
   /// of `gathered`.
   auto all_gather_add(Input part, Input addend, Output sum, Output gathered = {}) const {
-    return fuse(Collective::all_gather, part, sum,
-                {.kind = Fusion::Kind::add, .operand = addend, .intermediate = gathered});
+    return fuse(Collective::all_gather, part, sum, AddArguments{addend, gathered});
   }
   /// `sum = all_reduce(in) + residual`, and `out = sum / sqrt(mean(sum^2) + epsilon) * weight` for
   /// each row, which is as long as `weight`. `sum` may be empty. For float16, bfloat16 and float32.
@@ -125,11 +169,7 @@ class Calls {
   auto all_reduce_add_rms_norm(Input in, Input residual, Input weight, float epsilon, Output out,
                                Output sum = {}) const {
     return fuse(Collective::all_reduce, in, out,
-                {.kind = Fusion::Kind::add_rms_norm,
-                 .operand = residual,
-                 .per_column = weight,
-                 .intermediate = sum,
-                 .epsilon = epsilon});
+                AddRmsNormArguments{residual, weight, epsilon, sum});
   }
   /// `out = all_gather(left) x right + bias`, which has `size() * rows` rows. Unless `gathered` is
   /// empty, it gets the all-gather too. In place: `left` is this rank's part of `gathered`.
@@ -157,9 +197,7 @@ class Calls {
     return submit({.collective = collective, .in = in, .out = out, .fusion = &fusion});
   }
   auto fuse(Collective collective, const Matmul& matmul, Output out, Output gathered = {}) const {
-    return fuse(collective, matmul.left, out,
-                {Fusion::Kind::matmul, matmul.right, matmul.bias, gathered, matmul.rows,
-                 matmul.inner, matmul.columns, matmul.right_is_transposed});
+    return fuse(collective, matmul.left, out, MatmulArguments{matmul, gathered});
   }
 };
 

@@ -121,4 +121,7 @@ struct Explanation {
 /// grow linearly with the ranks. A bad request throws an `Error` with the code `invalid_argument`.
 SHOAL_API Explanation explain(const ExplainRequest& request);
 
+/// Whether the collective has an algorithm of that family, as "ring".
+SHOAL_API bool has_algorithm(Collective collective, std::string_view family);
+
 }  // namespace shoal

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
+#include <variant>
 
 #include "shoal/export.hpp"
 #include "shoal/types.hpp"
@@ -25,20 +25,25 @@ struct Matmul {
 /// Any thread may ask.
 SHOAL_API bool has_matmul();
 
-/// What a fused `Call` does besides its collective. `Call::in` is this rank's contribution, and
-/// `Call::out` the final result. The methods of `Calls` fill it in.
-struct Fusion {
-  enum class Kind : std::uint8_t { add = 1, matmul, add_rms_norm };
-
-  Kind kind = Kind::add;
-  Input operand{};        ///< The addend, the right matrix or the residual.
-  Input per_column{};     ///< The bias or the weight.
-  Output intermediate{};  ///< Empty, or for what was gathered, or for the sum before its norm.
-  std::size_t rows = 0;   ///< These four are the `Matmul`'s.
-  std::size_t inner = 0;
-  std::size_t columns = 0;
-  bool right_is_transposed = false;
-  float epsilon = 0;
+struct AddArguments {
+  Input addend;
+  Output gathered;  ///< May be empty.
 };
+
+struct AddRmsNormArguments {
+  Input residual;
+  Input weight;
+  float epsilon = 0;
+  Output sum;  ///< May be empty.
+};
+
+struct MatmulArguments {
+  Matmul matmul;
+  Output gathered;  ///< May be empty.
+};
+
+/// What a fused `Call` needs besides `Call::in`, which is this rank's contribution, and
+/// `Call::out`, which is the final result. The methods of `Calls` fill it in.
+using Fusion = std::variant<AddArguments, AddRmsNormArguments, MatmulArguments>;
 
 }  // namespace shoal

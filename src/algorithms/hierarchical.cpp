@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "algorithms/algorithms.hpp"
-#include "base/collective.hpp"
 #include "schedule/hosts.hpp"
 
 namespace shoal::detail {
@@ -168,7 +167,8 @@ class Hierarchy {
       for (; leads() && step != inner_.steps.end() && step->round == round; ++step) {
         // The input of a host with several ranks is a partial result already.
         for (StepOperand& operand : step->sources) {
-          operand.partial |= step->sources.size() > 1 && operand.is_peer() && hosts_.size(operand.peer) > 1;
+          operand.partial |=
+              step->sources.size() > 1 && operand.is_peer() && hosts_.size(operand.peer) > 1;
         }
         std::for_each(step->sources.begin(), step->sources.end(), translate);
         std::for_each(step->destinations.begin(), step->destinations.end(), translate);

@@ -24,8 +24,12 @@ constexpr Algorithm hierarchy(std::string_view variant) {
 
 template <Collective collective, Build mesh, Build nhr>
 constexpr Algorithm concurrent() {
-  return {collective, F::concurrent_mesh_nhr, "", over_hosts<collective, mesh>,
-          over_hosts<collective, nhr>};
+  return {collective,
+          F::concurrent_mesh_nhr,
+          "",
+          over_hosts<collective, mesh>,
+          over_hosts<collective, nhr>,
+          {F::mesh, F::nhr}};
 }
 
 // Grouped by collective. The uneven forms have only mesh: there, each count is checked by the two
@@ -88,6 +92,12 @@ constexpr Algorithm registry[] = {
     {C::all_to_all_v, F::mesh, "", mesh_all_to_all},
 };
 
+constexpr bool fits_a_signature(const Algorithm& algorithm) {
+  return std::ranges::count(registry, algorithm.collective, &Algorithm::collective) <=
+         std::ptrdiff_t{max_algorithms};
+}
+static_assert(std::ranges::all_of(registry, fits_a_signature));
+
 }  // namespace
 
 std::string Algorithm::name() const {
@@ -95,6 +105,8 @@ std::string Algorithm::name() const {
   if (!variant.empty()) text.append(" ").append(variant);
   return text;
 }
+
+std::span<const Algorithm> all_algorithms() { return registry; }
 
 std::span<const Algorithm> algorithms_for(Collective collective) {
   const auto matches = [&](const Algorithm& each) { return each.collective == collective; };

@@ -1,15 +1,43 @@
+// The list of algorithms, with their names and properties. No other file names an algorithm.
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
 
-#include "base/collective.hpp"
-#include "base/settings.hpp"
 #include "schedule/schedule.hpp"
+#include "shoal/types.hpp"
 
 namespace shoal::detail {
 
+enum class Family : std::uint8_t { mesh, ring, rhd, nhr, hierarchical, concurrent_mesh_nhr };
+
+struct FamilyTraits {
+  Family value;
+  std::string_view name;  // As SHOAL_ALGORITHM takes it.
+  // Every reduction is one step over all ranks in rank order, so there are no partial results.
+  bool keeps_rank_order = false;
+  bool serves_one_rank = false;
+  bool needs_hosts = false;  // It runs only in a group that spans several.
+  // Data from a root visits the ranks one after another, and so may enter a host several times.
+  bool is_chain = false;
+};
+
+inline constexpr FamilyTraits family_table[] = {
+    {.value = Family::mesh, .name = "mesh", .keeps_rank_order = true, .serves_one_rank = true},
+    {.value = Family::ring, .name = "ring", .is_chain = true},
+    {.value = Family::rhd, .name = "rhd"},
+    {.value = Family::nhr, .name = "nhr"},
+    {.value = Family::hierarchical, .name = "hierarchical", .needs_hosts = true},
+    {.value = Family::concurrent_mesh_nhr, .name = "concurrent_mesh_nhr", .needs_hosts = true},
+};
+static_assert(is_in_order(family_table));
+
+constexpr std::string_view to_string(Family family) { return row_of(family_table, family).name; }
+
+// One way to run one collective.
 struct Algorithm {
   Collective collective;
   Family family;
@@ -18,17 +46,21 @@ struct Algorithm {
   // If set, a second lane with as many slices. It runs at the same time over the second network, on
   // the part of each slice that the first lane leaves.
   Schedule (*build_second)(RankInfo) = nullptr;
+  std::array<Family, 2> lane_families{};  // Only with a second lane.
 
   std::string name() const;
-  bool serves(int ranks) const { return ranks > 1 || family == Family::mesh; }
-  bool needs_hosts() const { return family == Family::hierarchical || build_second != nullptr; }
-  // Whether every reduction is one step over all ranks, in rank order.
-  bool keeps_rank_order() const { return family == Family::mesh; }
+  constexpr const FamilyTraits& traits() const { return row_of(family_table, family); }
+  bool serves(int ranks) const { return ranks > 1 || traits().serves_one_rank; }
+  bool needs_hosts() const { return traits().needs_hosts; }
+  bool keeps_rank_order() const { return traits().keeps_rank_order; }
   bool has_partials() const { return reduces(collective) && !keeps_rank_order(); }
 };
 
-// Mesh comes first, and those that need hosts last. None for send and recv. A call's signature
-// holds a position in this list.
+// For one collective. A call's signature holds an algorithm's position among them.
+inline constexpr std::size_t max_algorithms = 63;
+
+std::span<const Algorithm> all_algorithms();
+// Mesh comes first, and those that need hosts last. There are none for send and recv.
 std::span<const Algorithm> algorithms_for(Collective collective);
 
 }  // namespace shoal::detail

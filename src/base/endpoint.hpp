@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "base/descriptor.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::detail {
 

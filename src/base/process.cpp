@@ -13,9 +13,9 @@
 #include <set>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "base/fail.hpp"
 #include "base/hash.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -75,6 +75,12 @@ Process& process() {
 
 void fill_random(std::span<std::byte> bytes) {
   if (getentropy(bytes.data(), bytes.size()) != 0) fail_system("get random bytes");
+}
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
 }
 
 std::uint64_t process_id() { return process().id; }

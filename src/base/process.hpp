@@ -6,11 +6,16 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
+#include <string>
 
-#include "base/descriptor.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::detail {
+
+// An empty variable counts as unset.
+std::optional<std::string> environment(const char* name);
 
 void fill_random(std::span<std::byte> bytes);
 
@@ -30,18 +35,6 @@ class ForkCheck {
  private:
   const std::atomic<std::uint64_t>* current_;
   std::uint64_t made_in_;
-};
-
-// Puts off the cancellation of this thread, which cannot unwind from a destructor or under a token.
-class NoCancellation {
- public:
-  NoCancellation() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
-  NoCancellation(const NoCancellation&) = delete;
-  NoCancellation& operator=(const NoCancellation&) = delete;
-  ~NoCancellation() { pthread_setcancelstate(before_, nullptr); }
-
- private:
-  int before_ = 0;
 };
 
 // Runs an action if the process exits normally during this object's life.

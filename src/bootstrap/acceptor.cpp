@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include "base/mapping.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -18,7 +19,7 @@ Acceptor::Acceptor(const Credentials& credentials, Socket local_listener, int ra
 void Acceptor::add_listeners(std::vector<Descriptor> listeners) {
   for (Descriptor& added : listeners) {
     // Ranks that were forked from the maker of root info all pass the same ones.
-    const auto is_it = [&](const Descriptor& each) { return each.inode() == added.inode(); };
+    const auto is_it = [&](const Descriptor& each) { return inode_of(each) == inode_of(added); };
     if (std::none_of(listeners_.begin(), listeners_.end(), is_it))
       listeners_.push_back(std::move(added));
   }

@@ -4,7 +4,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "base/settings.hpp"
+#include "base/process.hpp"
 
 namespace shoal::detail {
 namespace {

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "base/endpoint.hpp"
-#include "base/settings.hpp"
+#include "settings/settings.hpp"
 #include "shoal/init.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::detail {
 

@@ -4,7 +4,8 @@
 #include <set>
 
 #include "base/fail.hpp"
-#include "base/names.hpp"
+#include "base/mapping.hpp"
+#include "base/text.hpp"
 #include "bootstrap/acceptor.hpp"
 #include "bootstrap/interfaces.hpp"
 
@@ -40,7 +41,7 @@ class Host {
     try {
       job_file_ = meeting_.make_job_file();
       has_come_[meeting_.rank] = true;
-      admit(meeting_.rank, meeting_.enter(job_file_.duplicate()));
+      admit(meeting_.rank, meeting_.enter(duplicate(job_file_)));
       serve_until_all_are_ready();
       if (const std::vector<Endpoint> addresses = addresses_reached(); !addresses.empty()) {
         const Nonce salt = make_nonce();
@@ -241,7 +242,7 @@ class Host {
   void admit(int rank, Descriptor file) {
     is_ready_[rank] = true;
     ++ready_count_;
-    if (file && inodes_.insert(file.inode()).second) files_.push_back(std::move(file));
+    if (file && inodes_.insert(inode_of(file)).second) files_.push_back(std::move(file));
   }
 
   // A guest that has died by now is noticed by the first call that needs it.

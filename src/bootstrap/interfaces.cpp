@@ -7,7 +7,7 @@
 #include <set>
 
 #include "base/fail.hpp"
-#include "base/names.hpp"
+#include "base/text.hpp"
 
 namespace shoal::detail {
 namespace {

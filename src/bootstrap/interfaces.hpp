@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/endpoint.hpp"
-#include "base/settings.hpp"
+#include "settings/settings.hpp"
 
 namespace shoal::detail {
 

@@ -8,9 +8,9 @@
 #include <charconv>
 #include <vector>
 
-#include "base/collective.hpp"
+#include "base/bounds.hpp"
 #include "base/fail.hpp"
-#include "base/settings.hpp"
+#include "base/process.hpp"
 #include "bootstrap/ancestors.hpp"
 
 namespace shoal::detail {

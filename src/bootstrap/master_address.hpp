@@ -6,6 +6,7 @@
 
 #include "bootstrap/launcher.hpp"
 #include "bootstrap/meeting.hpp"
+#include "settings/settings.hpp"
 
 namespace shoal::detail {
 

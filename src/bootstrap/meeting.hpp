@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "base/endpoint.hpp"
-#include "base/settings.hpp"
 #include "bootstrap/handshake.hpp"
+#include "support/clock.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::detail {
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstring>
 
-#include "base/collective.hpp"
+#include "base/bounds.hpp"
 
 namespace shoal::detail {
 namespace {

@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "base/endpoint.hpp"
-#include "base/settings.hpp"
 #include "bootstrap/packet.hpp"
+#include "support/clock.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::detail {
 

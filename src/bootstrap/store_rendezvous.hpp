@@ -6,6 +6,7 @@
 #include <string>
 
 #include "bootstrap/meeting.hpp"
+#include "settings/settings.hpp"
 #include "shoal/init.hpp"
 
 namespace shoal::detail {

@@ -12,9 +12,10 @@
 #include <vector>
 
 #include "base/authentication.hpp"
-#include "base/descriptor.hpp"
 #include "base/fail.hpp"
-#include "base/settings.hpp"
+#include "base/log.hpp"
+#include "base/process.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::detail {
 namespace {

@@ -7,14 +7,15 @@
 #include <utility>
 #include <vector>
 
-#include "base/collective.hpp"
+#include "base/bounds.hpp"
 #include "base/fail.hpp"
-#include "fused/arguments.hpp"
+#include "fused/fusions.hpp"
 
 namespace shoal::detail {
 namespace {
 
 using C = Collective;
+using Use = BufferTraits::Use;
 
 template <class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Call& call,
@@ -22,35 +23,6 @@ template <class... Args>
                                                    const Args&... args) {
   fail(ErrorCode::invalid_argument, "{}: {}.", to_string(call.collective),
        fmt::vformat(format, fmt::make_format_args(args...)));
-}
-
-enum class Use : std::uint8_t { never, always, on_root };
-struct Rule {
-  Use in;
-  Use out;
-  bool in_has_all_parts;
-  bool out_has_all_parts;
-};
-
-constexpr Rule rule_of(Collective collective) {
-  constexpr Use always = Use::always;
-  switch (collective) {
-    case C::all_reduce: return {always, always, false, false};
-    case C::reduce: return {always, Use::on_root, false, false};
-    case C::broadcast: return {Use::on_root, always, false, false};
-    case C::all_gather:
-    case C::all_gather_v: return {always, always, false, true};
-    case C::reduce_scatter:
-    case C::reduce_scatter_v: return {always, always, true, false};
-    case C::gather: return {always, Use::on_root, false, true};
-    case C::scatter: return {Use::on_root, always, true, false};
-    case C::all_to_all:
-    case C::all_to_all_v: return {always, always, true, true};
-    case C::send: return {always, Use::never, false, false};
-    case C::recv: return {Use::never, always, false, false};
-    case C::barrier: break;
-  }
-  return {Use::never, Use::never, false, false};
 }
 
 std::size_t checked_bytes(const Call& call, const char* name, Input buffer) {
@@ -85,23 +57,24 @@ void check_operator(const Call& call, DataType type) {
 }
 
 // The count of one rank's part.
-std::size_t even_part(const Call& call, Rule rule, bool has_in, bool has_out, std::size_t size) {
+std::size_t even_part(const Call& call, const CollectiveTraits& traits, bool has_in, bool has_out,
+                      std::size_t size) {
   const std::size_t in = call.in.count;
   const std::size_t out = call.out.count;
-  if (rule.in_has_all_parts == rule.out_has_all_parts) {
+  if (traits.input.has_all_parts == traits.output.has_all_parts) {
     if (has_in && has_out && in != out) {
       refuse(call, "the input has {} elements, but the output has {}", in, out);
     }
-    if (!rule.in_has_all_parts) return has_in ? in : out;
+    if (!traits.input.has_all_parts) return has_in ? in : out;
     if (in % size != 0) refuse(call, "{} elements do not divide among {} ranks", in, size);
     return in / size;
   }
-  const std::size_t part = rule.in_has_all_parts ? out : in;
-  const std::size_t whole = rule.in_has_all_parts ? in : out;
+  const std::size_t part = traits.input.has_all_parts ? out : in;
+  const std::size_t whole = traits.input.has_all_parts ? in : out;
   std::size_t needed = 0;
   if (__builtin_mul_overflow(part, size, &needed) || (has_in && has_out && whole != needed)) {
     refuse(call, "the {} has {} elements, but needs {} for each of {} ranks",
-           rule.in_has_all_parts ? "input" : "output", whole, part, size);
+           traits.input.has_all_parts ? "input" : "output", whole, part, size);
   }
   return part;
 }
@@ -130,55 +103,53 @@ void check_parts(const Call& call, const char* name, Parts parts, std::size_t co
   if (!parts.offsets.empty() && parts.offsets.size() != size) {
     refuse(call, "the {} has {} offsets for {} ranks", name, parts.offsets.size(), size);
   }
-  std::size_t end = 0;
-  for (std::size_t rank = 0; rank < size; ++rank) {
-    const std::size_t start = parts.offsets.empty() ? end : parts.offsets[rank];
-    if (parts.counts[rank] != 0 && (start > count || parts.counts[rank] > count - start)) {
-      refuse(call, "the {} has {} elements, too few for rank {}'s part of {} at offset {}", name,
-             count, rank, parts.counts[rank], start);
-    }
-    end = start + parts.counts[rank];
-  }
+  parts.for_each([&](std::size_t rank, std::size_t offset, std::size_t length) {
+    if (length == 0 || (offset <= count && length <= count - offset)) return;
+    refuse(call, "the {} has {} elements, too few for rank {}'s part of {} at offset {}", name,
+           count, rank, length, offset);
+  });
 }
 
-std::size_t offset_of(Parts parts, int rank) {
+std::size_t offset_of(Parts parts, std::size_t rank) {
   if (!parts.offsets.empty()) return parts.offsets[rank];
   return std::accumulate(parts.counts.begin(), parts.counts.begin() + rank, std::size_t{0});
 }
 
 bool same_parts(Parts a, Parts b) {
-  std::size_t end = 0;
-  for (std::size_t rank = 0; rank < a.counts.size(); end += a.counts[rank++]) {
-    const auto start = [&](Parts parts) {
-      return parts.offsets.empty() ? end : parts.offsets[rank];
-    };
-    if (a.counts[rank] != b.counts[rank]) return false;
-    if (a.counts[rank] != 0 && start(a) != start(b)) return false;
-  }
-  return true;
+  if (a.offsets.empty()) std::swap(a, b);
+  bool same = std::ranges::equal(a.counts, b.counts);
+  if (a.offsets.empty()) return same;
+  b.for_each([&](std::size_t rank, std::size_t offset, std::size_t count) {
+    same &= count == 0 || offset == a.offsets[rank];
+  });
+  return same;
 }
 
 // Where this rank's part lies in the buffer that has all parts, in elements.
-[[gnu::noinline]] std::size_t check_uneven(const Call& call, Rule rule, int rank, int size) {
-  if (rule.in_has_all_parts) check_parts(call, "input", call.in_parts, call.in.count, size);
-  if (rule.out_has_all_parts) {
+[[gnu::noinline]] std::size_t check_uneven(const Call& call, const CollectiveTraits& traits,
+                                           int rank, int size) {
+  if (traits.input.has_all_parts) check_parts(call, "input", call.in_parts, call.in.count, size);
+  if (traits.output.has_all_parts) {
     check_parts(call, "output", call.out_parts, call.out.count, size);
     if (!call.out_parts.offsets.empty()) check_disjoint(call, call.out_parts);
   }
-  const std::size_t in = rule.in_has_all_parts ? call.in_parts.counts[rank] : call.in.count;
-  const std::size_t out = rule.out_has_all_parts ? call.out_parts.counts[rank] : call.out.count;
+  const std::size_t in = traits.input.has_all_parts ? call.in_parts.counts[rank] : call.in.count;
+  const std::size_t out =
+      traits.output.has_all_parts ? call.out_parts.counts[rank] : call.out.count;
   if (in != out) {
     refuse(call, "rank {}'s own part has {} elements in the input, but {} in the output", rank, in,
            out);
   }
-  return offset_of(rule.in_has_all_parts ? call.in_parts : call.out_parts, rank);
+  return offset_of(traits.input.has_all_parts ? call.in_parts : call.out_parts, rank);
 }
 
 // For buffers that overlap. `own` is the offset of this rank's part, in bytes.
-[[gnu::noinline]] void check_in_place(const Call& call, Rule rule, const CheckedCall& checked,
-                                      std::size_t own) {
-  if (rule.in_has_all_parts != rule.out_has_all_parts) {
-    if (rule.in_has_all_parts ? checked.out == checked.in + own : checked.in == checked.out + own) return;
+[[gnu::noinline]] void check_in_place(const Call& call, const CollectiveTraits& traits,
+                                      const CheckedCall& checked, std::size_t own) {
+  if (traits.input.has_all_parts != traits.output.has_all_parts) {
+    if (traits.input.has_all_parts ? checked.out == checked.in + own
+                                   : checked.in == checked.out + own)
+      return;
     refuse(
         call,
         "the input and output overlap. In place, the part must be this rank's part of the whole");
@@ -193,14 +164,14 @@ bool same_parts(Parts a, Parts b) {
 
 // One instance for each collective, so that a call runs only the checks that concern it.
 template <Collective collective>
-[[gnu::flatten]] CheckedCall shape_for(const Call& call, int rank, int size) {
-  constexpr Rule rule = rule_of(collective);
-  if (has_root(collective) || is_transfer(collective)) check_peer(call, size);
+[[gnu::flatten]] CheckedCall check_as(const Call& call, int rank, int size) {
+  constexpr CollectiveTraits traits = traits_of(collective);
+  if (has_root(collective) || is_point_to_point(collective)) check_peer(call, size);
   const auto uses = [&](Use use) {
     return use == Use::always || (use == Use::on_root && rank == call.peer);
   };
-  const bool has_in = uses(rule.in);
-  const bool has_out = uses(rule.out);
+  const bool has_in = uses(traits.input.use);
+  const bool has_out = uses(traits.output.use);
 
   CheckedCall checked;
   DataType type = DataType::uint8;
@@ -223,31 +194,33 @@ template <Collective collective>
   std::size_t count = 0;
   std::size_t own = 0;
   if constexpr (is_uneven(collective)) {
-    own = check_uneven(call, rule, rank, size) * size_of(type);
+    own = check_uneven(call, traits, rank, size) * size_of(type);
   } else if constexpr (collective != C::barrier) {
-    checked.part_bytes = even_part(call, rule, has_in, has_out, size) * size_of(type);
+    checked.part_bytes = even_part(call, traits, has_in, has_out, size) * size_of(type);
     checked.bytes = checked.part_bytes * (has_parts(collective) ? size : 1);
     own = rank * checked.part_bytes;
-    count = rule.in == Use::always ? call.in.count : call.out.count;
+    count = traits.input.use == Use::always ? call.in.count : call.out.count;
   }
   const auto in = reinterpret_cast<std::uintptr_t>(checked.in);
   const auto out = reinterpret_cast<std::uintptr_t>(checked.out);
   checked.in_place = std::max(in, out) < std::min(in + checked.in_bytes, out + checked.out_bytes);
-  if (checked.in_place) check_in_place(call, rule, checked, own);
+  if (checked.in_place) check_in_place(call, traits, checked, own);
   // A rank with nothing to exchange may give any type, so only its parts' messages carry one.
   if constexpr (collective == C::all_to_all_v) type = DataType::uint8;
   checked.signature = Signature::of(collective, type, reduces(collective) ? call.op : Reduce::sum,
-                                  has_root(collective) ? call.peer : 0, count);
+                                    has_root(collective) ? call.peer : 0, count);
   return checked;
 }
 
-// Its hook says where the buffers are.
-[[gnu::noinline]] CheckedCall fused_shape(const Call& call, int rank, int size) {
-  const InnerCollective inner = check_fused(call, rank, size);
+// The result has no buffers yet: the call's `FusedOp` gives them when it starts.
+[[gnu::noinline]] CheckedCall check_fused(const Call& call, int rank, int size) {
+  const std::size_t index = find_fusion(call);
+  const FusionTraits& fusion = fusion_table()[index];
+  const InnerCollective inner = fusion.check({fusion.name, call.in.type}, call, rank, size);
   const std::size_t in = inner.in_count * size_of(call.in.type);
   const std::size_t out = inner.out_count * size_of(call.in.type);
   return {.signature = Signature::of(call.collective, call.in.type, call.op, 0, inner.in_count)
-                           .fused(call.fusion->kind, inner.row_length),
+                           .fused(index, inner.row_length),
           .in_bytes = in,
           .out_bytes = out,
           .bytes = std::max(in, out),
@@ -258,7 +231,7 @@ template <Collective collective>
 
 template <std::size_t... index>
 constexpr auto checkers(std::index_sequence<index...> /*all*/) {
-  return std::array{shape_for<static_cast<Collective>(index)>...};
+  return std::array{check_as<static_cast<Collective>(index)>...};
 }
 
 }  // namespace
@@ -269,7 +242,7 @@ CheckedCall check_call(const Call& call, int rank, int size) {
   if (index >= checker.size()) {
     fail(ErrorCode::invalid_argument, "{} is not a valid collective.", index);
   }
-  if (call.fusion != nullptr) return fused_shape(call, rank, size);
+  if (call.fusion != nullptr) return check_fused(call, rank, size);
   return checker[index](call, rank, size);
 }
 

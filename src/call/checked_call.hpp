@@ -3,15 +3,15 @@
 
 #include <cstddef>
 
-#include "shoal/call.hpp"
 #include "call/signature.hpp"
+#include "shoal/call.hpp"
 
 namespace shoal::detail {
 
 // What the engine needs to know of a valid call. A buffer that this rank does not use is null.
-// For a fused call it is about the collective within, and has no buffers yet.
+// For a fused call it describes the plain collective inside, and has no buffers yet.
 struct CheckedCall {
-  Signature signature;  // Not yet marked.
+  Signature signature;  // It has no tag or algorithm yet.
   const std::byte* in = nullptr;
   std::byte* out = nullptr;
   std::size_t in_bytes = 0;
@@ -22,7 +22,7 @@ struct CheckedCall {
   int thread_limit = 1;  // For a fused product.
 };
 
-// Throws an error that names the fault.
+// Throws an error that names the bad argument.
 CheckedCall check_call(const Call& call, int rank, int size);
 
 }  // namespace shoal::detail

@@ -1,23 +1,56 @@
 #include "call/signature.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
-#include <array>
 #include <vector>
 
+#include "algorithms/registry.hpp"
+#include "base/bounds.hpp"
+#include "fused/fusions.hpp"
+
 namespace shoal::detail {
+namespace {
+
+namespace fields = signature_fields;
+
+// Whether the fields lie end to end and fill both words.
+constexpr bool fill_both_words(std::initializer_list<SignatureField> all) {
+  int bits = 0;
+  for (const SignatureField& field : all) {
+    if (64 * field.word + field.shift != bits || field.shift + field.width > 64) return false;
+    bits += field.width;
+  }
+  return bits == 128;
+}
+
+static_assert(fill_both_words({fields::count, fields::algorithm, fields::collective, fields::type,
+                               fields::op, fields::root, fields::tag}));
+static_assert(fill_both_words({fields::count, fields::algorithm, fields::collective, fields::type,
+                               fields::op, fields::fusion, fields::row_length, fields::tag}));
+
+static_assert(max_elements <= fields::count.max());
+static_assert(max_algorithms <= fields::algorithm.max());
+static_assert(collective_count <= fields::collective.max());
+static_assert(data_type_count <= fields::type.max());
+static_assert(reduce_count <= fields::op.max());
+static_assert(max_ranks <= fields::root.max());
+static_assert(max_fusions <= fields::fusion.max());
+
+}  // namespace
 
 // Empty for a plain call.
-std::string Signature::fusion() const {
-  constexpr std::array kinds{"", "add", "matmul", "add and rms_norm"};
-  const std::uint64_t kind = has_root(collective()) ? 0 : rest >> 16 & 3;
-  if (kind == 0) return "";
-  std::string text = fmt::format("fused with {}", kinds.at(kind));
-  if (kind == field(Fusion::Kind::add)) return text;
-  // Only its remainder is kept, but it divides the count.
+std::string Signature::describe_fusion() const {
+  const auto number = has_root(collective()) ? 0 : get<std::size_t>(fields::fusion);
+  if (number == 0 || number > fusion_table().size()) return "";
+  const FusionTraits& fusion = fusion_table()[number - 1];
+  std::string text = fmt::format("fused with {}", fusion.arithmetic);
+  if (!fusion.has_rows) return text;
+  // Only the remainder of a row's length is kept, but that length divides the count.
   std::vector<std::uint64_t> rows;
-  for (std::uint64_t row = rest >> 18 & 0x3fff; row <= count && row < 1 << 30; row += row_modulus) {
-    if (row != 0 && count % row == 0) rows.push_back(row);
+  for (auto row = get<std::uint64_t>(fields::row_length); row <= count() && row < 1 << 30;
+       row += row_modulus) {
+    if (row != 0 && count() % row == 0) rows.push_back(row);
   }
   return rows.empty() ? text : fmt::format("{}, in rows of {}", text, fmt::join(rows, " or "));
 }
@@ -25,16 +58,16 @@ std::string Signature::fusion() const {
 std::string Signature::arguments() const {
   const Collective kind = collective();
   if (kind == Collective::barrier) return "";
-  if (kind == Collective::all_to_all_v && count == 0) return "uneven parts";
+  if (kind == Collective::all_to_all_v && count() == 0) return "uneven parts";
   std::string notes;
   const auto note = [&](std::string_view text) {
     notes.append(notes.empty() ? "" : ", ").append(text);
   };
   if (reduces(kind)) note(to_string(op()));
   if (has_root(kind)) note(fmt::format("root {}", root()));
-  if (const std::string fused = fusion(); !fused.empty()) note(fused);
-  if (is_transfer(kind)) note(fmt::format("tag {}", tag()));
-  return fmt::format("{}{}{}", is_uneven(kind) ? "parts of " : fmt::format("{} x ", count),
+  if (const std::string fused = describe_fusion(); !fused.empty()) note(fused);
+  if (is_point_to_point(kind)) note(fmt::format("tag {}", tag()));
+  return fmt::format("{}{}{}", is_uneven(kind) ? "parts of " : fmt::format("{} x ", count()),
                      to_string(type()), notes.empty() ? "" : " (" + notes + ")");
 }
 

@@ -13,8 +13,8 @@ std::uint64_t GroupIds::next(std::uint64_t key) {
 }
 
 CommImpl::CommImpl(std::shared_ptr<ProgressThread> progress_thread, std::uint64_t id,
-                       std::vector<int> world_ranks, int rank, std::string name,
-                       const Settings& settings)
+                   std::vector<int> world_ranks, int rank, std::string name,
+                   const Settings& settings)
     : progress_thread(std::move(progress_thread)),
       context(*this->progress_thread->context()),
       world_ranks(std::move(world_ranks)),
@@ -38,7 +38,8 @@ CommImpl::~CommImpl() {
       Abandoned* earlier;
     };
     static std::atomic<Abandoned*> last{nullptr};
-    auto* abandoned = new (std::nothrow) Abandoned{std::move(progress_thread), std::move(group), nullptr};
+    auto* abandoned =
+        new (std::nothrow) Abandoned{std::move(progress_thread), std::move(group), nullptr};
     if (abandoned != nullptr) abandoned->earlier = last.exchange(abandoned);
     return;
   }

@@ -30,8 +30,8 @@ class GroupIds {
 // What the copies of a `Communicator` and its handles share. The engine may keep the group a little
 // longer, so it is the end of this that closes it.
 struct CommImpl {
-  CommImpl(std::shared_ptr<ProgressThread> progress_thread, std::uint64_t id, std::vector<int> world_ranks,
-             int rank, std::string name, const Settings& settings);
+  CommImpl(std::shared_ptr<ProgressThread> progress_thread, std::uint64_t id,
+           std::vector<int> world_ranks, int rank, std::string name, const Settings& settings);
   CommImpl(const CommImpl&) = delete;
   CommImpl& operator=(const CommImpl&) = delete;
   ~CommImpl();

@@ -98,14 +98,14 @@ bool Handle::test() const {
   return true;
 }
 
-void Handle::wait() const { wait_for(detail::Seconds::max()); }
+void Handle::wait() const { wait_for(Seconds::max()); }
 
 bool Handle::wait_for(std::chrono::duration<double> limit) const {
   if (!task_) return true;
   impl_->check_process();
   if (limit.count() > 0 && !task_->done()) detail::check_may_block();
-  if (!task_->done() && !impl_->context.progress.wait(*impl_->group, *task_,
-                                                            detail::deadline_after(limit))) {
+  if (!task_->done() &&
+      !impl_->context.progress.wait(*impl_->group, *task_, deadline_after(limit))) {
     return false;
   }
   task_->throw_if_failed();
@@ -128,8 +128,7 @@ void Handle::then(const std::function<void(std::exception_ptr)>& callback) const
   const detail::InLibrary in_library;
   if (task_->done()) return detail::run_completion(callback, task_->error());
   // A transfer may stay open for ever, so nothing waits for its callback.
-  const auto ordered =
-      task_->is_collective() ? in_order(callback, impl_->group, *task_) : callback;
+  const auto ordered = task_->is_collective() ? in_order(callback, impl_->group, *task_) : callback;
   if (self.task_->call_at_end(ordered)) return self.impl_->context.progress.hurry_progress_thread();
   detail::run_completion(ordered, self.task_->error());
 }

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "base/bounds.hpp"
 #include "base/fail.hpp"
 #include "base/hash.hpp"
 #include "bootstrap/door.hpp"
@@ -201,9 +202,9 @@ Communicator init(const RootInfo& root, int rank, int size, const Options& optio
   const auto launch = detail::launch_of_size(size);
   const bool seems_local = launch && launch->spread == detail::Spread::one_host;
   const Start start(options, "root info");
-  const detail::Seconds delay = std::min(detail::Seconds(10), start.settings().time_to_start() / 2);
+  const Seconds delay = std::min(Seconds(10), start.settings().time_to_start() / 2);
   return detail::join_by_root_info(start, root, "the root info", rank, size,
-                                   detail::deadline_after(seems_local ? delay : delay.zero()));
+                                   deadline_after(seems_local ? delay : delay.zero()));
 }
 
 Communicator init_from_rank_table(const std::filesystem::path& file, int rank,

@@ -53,9 +53,9 @@ void measure_networks(const std::shared_ptr<ProgressThread>& progress_thread, in
     Settings own = settings;
     own.first_network = network;
     // A concurrent algorithm would look for a network after the last.
-    own.algorithm = Family::mesh;
+    own.preference.forced = Family::mesh;
     const Communicator job(std::make_shared<CommImpl>(progress_thread, 2 + network, everybody,
-                                                        context.allocator.rank(), "measuring", own));
+                                                      context.allocator.rank(), "measuring", own));
     const double rate = measure(job, context.hosts());
     settings.log(LogLevel::info,
                  fmt::format("network {} carries {:.1f} Mbit/s", network, rate * 8e-6));

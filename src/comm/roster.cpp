@@ -108,7 +108,8 @@ void Roster::place(Context& context) {
   for (const auto& [kernel, cores] : kernels) {
     placement.ranks_per_core = std::max(placement.ranks_per_core, ranks_per_core(cores));
   }
-  placement.oversubscription = oversubscription_of(cores_of(cards_[rank_]), kernels[cards_[rank_].kernel]);
+  placement.oversubscription =
+      oversubscription_of(cores_of(cards_[rank_]), kernels[cards_[rank_].kernel]);
   placement.own_cores = share_of(cores_of(cards_[rank_]), kernels[cards_[rank_].kernel]);
   for (int network = 0; network < networks(); ++network) {
     // The slowest host sets the pace.

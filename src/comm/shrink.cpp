@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "base/fail.hpp"
-#include "base/names.hpp"
+#include "base/text.hpp"
 #include "comm/subgroups.hpp"
 #include "comm/survivors.hpp"
 #include "engine/progress/callbacks.hpp"

@@ -14,10 +14,11 @@ namespace {
 constexpr std::uint64_t world_id = 1;
 
 std::shared_ptr<ProgressThread> enter(std::shared_ptr<Segment> segment, int rank, int threads) {
-  return std::make_shared<ProgressThread>(std::make_shared<Context>(std::move(segment), rank, threads));
+  return std::make_shared<ProgressThread>(
+      std::make_shared<Context>(std::move(segment), rank, threads));
 }
 
-Descriptor own_heap() { return Heap::of_this_process().file().duplicate(); }
+Descriptor own_heap() { return duplicate(Heap::of_this_process().file()); }
 
 void open_own_heap(Segment& segment) {
   std::vector<Descriptor> heaps;
@@ -92,7 +93,8 @@ Communicator Start::join(Meeting meeting) const {
   meeting.read_cards = [&](const std::vector<std::string>& cards, const Mac& key) {
     roster.read_cards(cards, key);
   };
-  std::shared_ptr<ProgressThread> progress_thread = enter_by(meeting, rank, size, settings_.threads);
+  std::shared_ptr<ProgressThread> progress_thread =
+      enter_by(meeting, rank, size, settings_.threads);
   if (!roster.is_read()) {
     if (forces_network())
       fail(ErrorCode::mismatch, "init: SHOAL_TRANSPORT is not the same on every rank.");
@@ -114,7 +116,7 @@ Communicator Start::world_of(const std::shared_ptr<ProgressThread>& progress_thr
   std::vector<int> everybody(allocator.segment().ranks());
   std::iota(everybody.begin(), everybody.end(), 0);
   Communicator world(std::make_shared<CommImpl>(progress_thread, world_id, std::move(everybody),
-                                                  allocator.rank(), name_, settings_));
+                                                allocator.rank(), name_, settings_));
   settings_.log(
       LogLevel::info,
       fmt::format("\"{}\": rank {} of {}, by a full start from {} in {:.1f} us", name_,

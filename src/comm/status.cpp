@@ -10,7 +10,7 @@
 #include <map>
 
 #include "base/fail.hpp"
-#include "base/names.hpp"
+#include "base/text.hpp"
 #include "engine/diagnose/report.hpp"
 
 namespace shoal {
@@ -37,7 +37,7 @@ std::vector<Descriptor> job_files_of(int pid) {
     if (target != wanted) continue;
     Descriptor file(open(entry->path().c_str(), O_RDWR | O_CLOEXEC));
     if (!file && errno == EACCES) refuse();
-    if (file) by_inode.emplace(file.inode(), file.duplicate());
+    if (file) by_inode.emplace(inode_of(file), duplicate(file));
   }
   std::vector<Descriptor> files;
   files.reserve(by_inode.size());
@@ -55,11 +55,12 @@ struct GroupView {
 };
 
 void read_control_block(const Segment& segment, int rank, std::uint64_t offset,
-               std::map<std::uint64_t, GroupView>& groups) {
+                        std::map<std::uint64_t, GroupView>& groups) {
   Region& region = segment.region(rank);
   const ControlBlock& control_block = *reinterpret_cast<const ControlBlock*>(region.at(offset));
   const int size = control_block.size;
-  if (size < 1 || size > segment.ranks() || !region.holds(offset, ControlBlock::bytes_for(size))) return;
+  if (size < 1 || size > segment.ranks() || !region.holds(offset, ControlBlock::bytes_for(size)))
+    return;
   std::vector<int> members(size);
   for (int i = 0; i < size; ++i) {
     members[i] = control_block.members().data()[i].world_rank;
@@ -74,7 +75,8 @@ void read_control_block(const Segment& segment, int rank, std::uint64_t offset,
   const Liveness liveness = segment.liveness_of(rank);
   group.progress[rank] = describe_progress(&control_block, liveness);
   group.is_open |= liveness == Liveness::alive && !control_block.retired;
-  if (control_block.failed() && group.failure.empty()) group.failure = text_of(control_block.failure_text);
+  if (control_block.failed() && group.failure.empty())
+    group.failure = text_of(control_block.failure_text);
 }
 
 std::string describe_group(const Segment& segment, const GroupView& group) {
@@ -121,7 +123,7 @@ std::string describe_job(const Segment& segment) {
 
 std::string job_status(int pid) {
   std::string text;
-  for (detail::Descriptor& file : detail::job_files_of(pid)) {
+  for (Descriptor& file : detail::job_files_of(pid)) {
     if (!text.empty()) text += '\n';
     text += detail::describe_job(detail::Segment(std::move(file)));
   }

@@ -204,7 +204,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
     if (!item.task || item.task->done()) return false;
     item.comm->check_process();
     item.comm->context.progress.wait(*item.comm->group, *item.task, deadline,
-                                           /*resumes=*/true);
+                                     /*resumes=*/true);
     return true;
   }
 
@@ -226,8 +226,7 @@ class StreamQueue : public std::enable_shared_from_this<StreamQueue> {
       changed_.notify_all();
       lock.unlock();
       std::exception_ptr error;
-      if (skip && item.task)
-        item.comm->group->abort(": its stream skipped a call after an error.");
+      if (skip && item.task) item.comm->group->abort(": its stream skipped a call after an error.");
       const bool ended = skip || start(item, number, error);
       item = {};
       if (!ended || !note_end(number, error, lock)) return;
@@ -364,8 +363,8 @@ void Event::resolve(const Event& other) const {
   detail::fail(ErrorCode::invalid_argument, "resolve: the event is not pending.");
 }
 
-bool Event::test() const { return wait_for(detail::Seconds(0)); }
-void Event::wait() const { wait_for(detail::Seconds::max()); }
+bool Event::test() const { return wait_for(Seconds(0)); }
+void Event::wait() const { wait_for(Seconds::max()); }
 
 bool Event::wait_for(std::chrono::duration<double> limit) const {
   return !queue_ || queue_->wait(point_, limit);

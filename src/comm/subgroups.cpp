@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "base/fail.hpp"
-#include "base/names.hpp"
+#include "base/text.hpp"
 #include "comm/comm_impl.hpp"
 #include "comm/subgroups.hpp"
 #include "engine/progress/callbacks.hpp"
@@ -50,8 +50,8 @@ Hash hash_of(const std::vector<int>& ranks) {
 }
 
 std::shared_ptr<CommImpl> make_child(const CommImpl& parent, std::uint64_t id,
-                                       std::vector<int> world_ranks, std::string name,
-                                       const Settings& settings) {
+                                     std::vector<int> world_ranks, std::string name,
+                                     const Settings& settings) {
   const InLibrary in_library;
   const bool logs = settings.logs(LogLevel::info);
   const Clock::time_point start = logs ? Clock::now() : Clock::time_point();
@@ -59,7 +59,7 @@ std::shared_ptr<CommImpl> make_child(const CommImpl& parent, std::uint64_t id,
       std::find(world_ranks.begin(), world_ranks.end(), parent.world_ranks[parent.rank]);
   const int rank = static_cast<int>(own - world_ranks.begin());
   auto child = std::make_shared<CommImpl>(parent.progress_thread, id, std::move(world_ranks), rank,
-                                            std::move(name), settings);
+                                          std::move(name), settings);
   if (logs) {
     settings.log(
         LogLevel::info,

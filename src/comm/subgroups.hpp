@@ -18,7 +18,7 @@ Communicator derive(CommImpl& parent, const std::vector<int>& ranks, const Optio
 Hash hash_of(const std::vector<int>& ranks);
 // The group with this id, of which the parent's own rank must be a member.
 std::shared_ptr<CommImpl> make_child(const CommImpl& parent, std::uint64_t id,
-                                       std::vector<int> world_ranks, std::string name,
-                                       const Settings& settings);
+                                     std::vector<int> world_ranks, std::string name,
+                                     const Settings& settings);
 
 }  // namespace shoal::detail

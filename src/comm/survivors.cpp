@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.hpp"
-#include "base/names.hpp"
+#include "base/text.hpp"
 
 namespace shoal::detail {
 
@@ -37,9 +37,8 @@ void check_quorum(const CommImpl& group, const Communicator& shrunk) {
       continue;
     }
     missing.push_back(rank);
-    evidence.push_back(static_cast<int>(is_here(members[rank])
-                                            ? Evidence::certain
-                                            : context.net()->evidence_of(members[rank])));
+    evidence.push_back(static_cast<int>(
+        is_here(members[rank]) ? Evidence::certain : context.net()->evidence_of(members[rank])));
   }
   shrunk.all_reduce(evidence, evidence, Reduce::max);
 

@@ -32,7 +32,7 @@ add_custom_command(
           ${targets} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
           ${CMAKE_CURRENT_SOURCE_DIR}/driver/kernels.cu -o ${image}
   DEPENDS driver/kernels.cu driver/fused.cuh driver/packs.cuh table.hpp
-          ${PROJECT_SOURCE_DIR}/include/shoal/types.hpp
+          ${PROJECT_SOURCE_DIR}/include/shoal/types.hpp ${PROJECT_SOURCE_DIR}/include/shoal/traits.hpp
   COMMENT "Compiling the CUDA kernels"
   VERBATIM)
 

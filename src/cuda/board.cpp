@@ -36,9 +36,9 @@ Board::Board(CommImpl& carrier, bool is_private)
       world_ranks_(carrier.world_ranks),
       timeout_(carrier.settings.timeout),
       transport_(carrier.context.allocator, nullptr, 0,
-               carrier.children.next(Hash().add("board").value()),
-               is_private ? std::span(world_ranks_).subspan(carrier.rank, 1) : world_ranks_,
-               is_private ? 0 : carrier.rank, carrier.name) {
+                 carrier.children.next(Hash().add("board").value()),
+                 is_private ? std::span(world_ranks_).subspan(carrier.rank, 1) : world_ranks_,
+                 is_private ? 0 : carrier.rank, carrier.name) {
   processes_.reserve(carrier.size());
   for (const int rank : carrier.world_ranks) {
     processes_.push_back(transport_.segment().record(rank).process);
@@ -214,7 +214,7 @@ Error Board::explain(const Label& label, const Error& symptom) {
   const std::lock_guard lock(mutex_);
 
   const bool is_collective = label.peer == no_peer;
-  const Transfers::Pending transfer{label.signature, label.peer};
+  const PointToPoint::Pending transfer{label.signature, label.peer};
   const auto pending = is_collective ? std::nullopt : std::optional(transfer);
   if (auto fault = Diagnosis(transport_, pending, label.peer).find_fault()) return *fault;
   if (auto failure = find_failure()) return *failure;
@@ -222,14 +222,15 @@ Error Board::explain(const Label& label, const Error& symptom) {
   int waits_for = label.peer;
   for (int rank = transport_.size() - 1; is_collective && rank >= 0; --rank) {
     const ControlBlock* control_block = transport_.control_block_of(rank);
-    if (control_block == nullptr || control_block->call_log.started() < label.number) waits_for = rank;
+    if (control_block == nullptr || control_block->call_log.started() < label.number)
+      waits_for = rank;
   }
   return Diagnosis(transport_, pending, waits_for).timeout(timeout());
 }
 
 Error Board::error(const Label& label, ErrorCode code, const std::string& cause) const {
   const std::string title = label.peer == no_peer ? collective_title(label.signature, label.number)
-                                                 : transfer_title(label.signature, label.peer);
+                                                  : transfer_title(label.signature, label.peer);
   return {code, fmt::format("{} on \"{}\": {}", title, name_, cause)};
 }
 

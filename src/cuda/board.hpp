@@ -124,7 +124,8 @@ class Board {
   Error explain_missing(const Watched& wait);
   void publish(const Error& error);
 
-  const std::shared_ptr<ProgressThread> progress_thread_;  // Keeps the shared memory after the group has gone.
+  const std::shared_ptr<ProgressThread>
+      progress_thread_;  // Keeps the shared memory after the group has gone.
   const std::string name_;
   const std::vector<int> world_ranks_;
   std::atomic<Seconds> timeout_;

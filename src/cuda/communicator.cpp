@@ -89,7 +89,7 @@ void Work::wait(Stream stream) const {
 }
 
 bool Work::wait_for(Stream stream, std::chrono::duration<double> limit) const {
-  if (task_ && !member_->wait(*task_, detail::deadline_after(limit))) return false;
+  if (task_ && !member_->wait(*task_, deadline_after(limit))) return false;
   wait(stream);
   return true;
 }

@@ -44,7 +44,7 @@ Loan::Loan(Site& site, const Request& request, int executor)
   offer_.gpu = site.uuid;
   offer_.ticket = site.board.take_slot();
   offer_.buffers = request.buffers;
-  offer_.epsilon = request.fusion ? request.fusion->epsilon : 0;
+  offer_.epsilon = request.epsilon();
   if (site.board.shares_process(executor)) {
     offer_.events = &events_;
     events_.ready = site.pools->record(request.stream);
@@ -220,8 +220,7 @@ std::vector<FusedTable> fused_tables(const Request& request,
   const std::size_t bytes = request.buffers[role::in].bytes;
   if (bytes == 0) return {};
   std::optional<std::size_t> row_bytes;
-  if (request.fusion->kind == Fusion::Kind::add_rms_norm)
-    row_bytes = request.buffers[role::per_column].bytes;
+  if (request.norm() != nullptr) row_bytes = request.buffers[role::per_column].bytes;
   return {make_fused_table(ranks, request.label.signature.type(), bytes, row_bytes)};
 }
 
@@ -297,7 +296,7 @@ bool execute(Site& site, const Request& request, std::span<const Flow> flows,
 
   std::vector<FusedTable::Rank> ranks;
   ranks.reserve(lenders.size() + 1);
-  ranks.push_back({{}, request.fusion ? request.fusion->epsilon : 0});
+  ranks.push_back({{}, request.epsilon()});
   for (int each = 0; each < role::count; ++each)
     ranks[0].buffers[each] = request.buffers[each].data;
   for (const auto& [offer, extents] : lenders) {

@@ -29,6 +29,11 @@ using Stages = std::array<std::shared_ptr<std::byte>, role::count>;
 
 // One rank's valid call.
 struct Request {
+  const AddRmsNormArguments* norm() const {
+    return fusion ? std::get_if<AddRmsNormArguments>(&*fusion) : nullptr;
+  }
+  float epsilon() const { return norm() != nullptr ? norm()->epsilon : 0; }
+
   Label label;
   Buffers buffers;
   std::optional<Fusion> fusion;

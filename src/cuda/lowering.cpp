@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "algorithms/registry.hpp"
-#include "base/collective.hpp"
 
 namespace shoal::detail::gpu {
 namespace {
@@ -75,19 +74,6 @@ void find_mirrors(std::vector<Flow>& flows) {
       flows[mirror->second].mirror = index;
     }
     moves[{flow.sources[0], flow.destinations[0]}] = index;
-  }
-}
-
-void lay_out_buffer(std::span<Extent> extents, std::size_t bytes, bool has_all_parts, Parts parts,
-                    std::size_t element, int own_slice) {
-  if (!has_all_parts) {
-    extents[own_slice] = {0, bytes};
-    return;
-  }
-  std::size_t end = 0;
-  for (std::size_t rank = 0; rank < extents.size(); end += extents[rank++].bytes) {
-    extents[rank] = {parts.offsets.empty() ? end : parts.offsets[rank] * element,
-                     parts.counts.empty() ? bytes / extents.size() : parts.counts[rank] * element};
   }
 }
 
@@ -198,22 +184,6 @@ std::vector<Flow> fuse(Collective collective, int size, int root) {
   std::vector<Flow> flows = interpreter.flows();
   find_mirrors(flows);
   return flows;
-}
-
-std::vector<Extent> lay_out(const Call& call, const CheckedCall& checked, int rank, int slices) {
-  using C = Collective;
-  const C kind = call.collective;
-  const bool gathers = kind == C::all_gather || kind == C::all_gather_v || kind == C::gather;
-  const bool scatters = has_parts(kind) && (reduces(kind) || kind == C::scatter);
-  const std::size_t element = size_of(checked.signature.type());
-  const int own_slice = has_parts(kind) ? rank : 0;
-
-  std::vector<Extent> extents(2 * static_cast<std::size_t>(slices));
-  lay_out_buffer(std::span(extents).first(slices), checked.in_bytes, has_parts(kind) && !gathers,
-                 is_uneven(kind) ? call.in_parts : Parts(), element, own_slice);
-  lay_out_buffer(std::span(extents).last(slices), checked.out_bytes, has_parts(kind) && !scatters,
-                 is_uneven(kind) ? call.out_parts : Parts(), element, own_slice);
-  return extents;
 }
 
 std::vector<Table> make_tables(std::span<const Flow> flows, std::span<const Side> sides,

@@ -9,8 +9,8 @@
 #include <span>
 #include <vector>
 
+#include "call/extents.hpp"
 #include "cuda/table.hpp"
-#include "call/checked_call.hpp"
 
 namespace shoal::detail::gpu {
 
@@ -33,15 +33,6 @@ struct Flow {
 };
 
 std::vector<Flow> fuse(Collective collective, int size, int root);
-
-// Where a slice lies in its buffer.
-struct Extent {
-  std::size_t offset = 0;
-  std::size_t bytes = 0;
-};
-
-// For `slices` slices of the input, and then as many of the output.
-std::vector<Extent> lay_out(const Call& call, const CheckedCall& checked, int rank, int slices);
 
 // One rank's buffers, at the addresses that the kernel is to use.
 struct Side {

@@ -3,9 +3,9 @@
 #include <cstring>
 #include <utility>
 
-#include "base/collective.hpp"
 #include "base/fail.hpp"
 #include "engine/progress/task.hpp"
+#include "fused/fusions.hpp"
 
 namespace shoal::detail::gpu {
 namespace {
@@ -16,7 +16,7 @@ struct Fault {
 };
 
 Buffer device_buffer(Device& device, const Call& call, const char* name, const std::byte* data,
-               std::size_t bytes) {
+                     std::size_t bytes) {
   if (bytes == 0) return {};
   const std::optional<Allocation> allocation = device.find(data);
   if (!allocation) {
@@ -32,6 +32,32 @@ Buffer device_buffer(Device& device, const Call& call, const char* name, const s
   return {const_cast<std::byte*>(data), bytes, *allocation};
 }
 
+// Calls `visit(role, name, buffer)` for the buffers that a fusion adds to its call. False for a
+// fusion that has no CUDA kernel.
+template <class Visit>
+bool for_each_buffer(Fusion& fusion, Visit visit) {
+  if (auto* add = std::get_if<AddArguments>(&fusion)) {
+    visit(role::operand, "addend", add->addend);
+    visit(role::intermediate, "gathered output", add->gathered);
+    return true;
+  }
+  if (auto* norm = std::get_if<AddRmsNormArguments>(&fusion)) {
+    visit(role::operand, "residual", norm->residual);
+    visit(role::per_column, "weight", norm->weight);
+    visit(role::intermediate, "sum", norm->sum);
+    return true;
+  }
+  return false;
+}
+
+void check_has_kernel(const Call& call) {
+  Fusion fusion = *call.fusion;
+  if (for_each_buffer(fusion, [](auto&&...) {})) return;
+  const FusionTraits& traits = fusion_table()[find_fusion(call)];
+  fail(ErrorCode::unsupported, "{} runs only on the CPU. On a GPU, make the {} and the {} apart.",
+       traits.name, traits.arithmetic, to_string(call.collective));
+}
+
 Buffers buffers_of(Device& device, const Call& call, const CheckedCall& checked) {
   Buffers buffers;
   if (call.fusion == nullptr) {
@@ -39,16 +65,14 @@ Buffers buffers_of(Device& device, const Call& call, const CheckedCall& checked)
     buffers[role::out] = device_buffer(device, call, "output", checked.out, checked.out_bytes);
     return buffers;
   }
-  const auto whole = [&](const char* name, Input buffer) {
-    return device_buffer(device, call, name, static_cast<const std::byte*>(buffer.data),
-                   buffer.count * size_of(buffer.type));
+  const auto add = [&](role::Role role, const char* name, Input buffer) {
+    buffers[role] = device_buffer(device, call, name, static_cast<const std::byte*>(buffer.data),
+                                  buffer.count * size_of(buffer.type));
   };
-  const bool adds = call.fusion->kind == Fusion::Kind::add;
-  buffers[role::in] = whole("input", call.in);
-  buffers[role::operand] = whole(adds ? "addend" : "residual", call.fusion->operand);
-  buffers[role::per_column] = whole("weight", call.fusion->per_column);
-  buffers[role::out] = whole("output", call.out);
-  buffers[role::intermediate] = whole(adds ? "gathered output" : "sum", call.fusion->intermediate);
+  add(role::in, "input", call.in);
+  add(role::out, "output", call.out);
+  Fusion fusion = *call.fusion;
+  for_each_buffer(fusion, add);
   return buffers;
 }
 
@@ -56,22 +80,18 @@ Buffers buffers_of(Device& device, const Call& call, const CheckedCall& checked)
 
 Meeting::Meeting(Site& site, const Call& call, Stream stream, SharedEvent start)
     : site_(site), call_(call), start_(std::move(start)) {
-  if (call.fusion != nullptr && call.fusion->kind == Fusion::Kind::matmul) {
-    detail::fail(ErrorCode::unsupported,
-                 "the calls that are fused with a matrix product run only on the CPU. On a GPU, "
-                 "make the product and the {} apart.",
-                 to_string(call.collective));
-  }
+  if (call.fusion != nullptr) check_has_kernel(call);
   CheckedCall checked = check_call(call, site.rank, site.size);
   if (is_uneven(call.collective)) checked.signature = checked.signature.with_type(call.in.type);
-  const bool transfers = is_transfer(call.collective);
-  if (is_uneven(call.collective)) keep_parts(call_, parts_);
-  request_ = {
-      transfers ? Label{checked.signature.with_tag(static_cast<std::uint32_t>(call.tag)), 0, call.peer}
-                : Label{checked.signature.with_tag(static_cast<std::uint32_t>(call.tag))},
-      buffers_of(site.device, call, checked),
-      call.fusion != nullptr ? std::optional(*call.fusion) : std::nullopt,
-      lay_out(call, checked, site.rank, transfers ? 1 : site.size), stream};
+  const bool transfers = is_point_to_point(call.collective);
+  std::vector<Extent> extents(transfers ? 2 : 2 * site.size);
+  find_extents(call, checked, site.rank, extents);
+  request_ = {transfers ? Label{checked.signature.with_tag(static_cast<std::uint32_t>(call.tag)), 0,
+                                call.peer}
+                        : Label{checked.signature.with_tag(static_cast<std::uint32_t>(call.tag))},
+              buffers_of(site.device, call, checked),
+              call.fusion != nullptr ? std::optional(*call.fusion) : std::nullopt,
+              std::move(extents), stream};
 }
 
 std::optional<Awaited> Meeting::step(const std::exception_ptr& outcome) {
@@ -111,7 +131,7 @@ Meeting::Wait Meeting::begin() {
   if (start_) site_.device.wait(request_.stream, start_.get());
   if (site_.spans_hosts) return download();
   if (is_collective()) return gather_offers();
-  return call_.collective == Collective::send ? send_offer() : receive_offer();
+  return call_->collective == Collective::send ? send_offer() : receive_offer();
 }
 
 // The messages have one size in every collective, so that it is we who find a mismatch.
@@ -150,40 +170,40 @@ Meeting::Wait Meeting::lead() {
 }
 
 Meeting::Wait Meeting::send_offer() {
-  loan_ = std::make_unique<Loan>(site_, request_, call_.peer);
+  loan_ = std::make_unique<Loan>(site_, request_, call_->peer);
   answer_tag_ = loan_->offer().answer_tag;
   const Input bytes(&loan_->offer(), sizeof(Offer), DataType::uint8);
-  return then(site_.carrier.async().send(bytes, call_.peer, call_.tag), &Meeting::await_answer);
+  return then(site_.carrier.async().send(bytes, call_->peer, call_->tag), &Meeting::await_answer);
 }
 
 Meeting::Wait Meeting::await_answer() {
-  return then(site_.answers.async().recv(answer(), call_.peer, answer_tag_),
+  return then(site_.answers.async().recv(answer(), call_->peer, answer_tag_),
               &Meeting::follow_answer);
 }
 
 Meeting::Wait Meeting::receive_offer() {
   const Output bytes(&sent_, sizeof(Offer), DataType::uint8);
-  return then(site_.carrier.async().recv(bytes, call_.peer, call_.tag), &Meeting::serve_sender);
+  return then(site_.carrier.async().recv(bytes, call_->peer, call_->tag), &Meeting::serve_sender);
 }
 
 Meeting::Wait Meeting::serve_sender() {
-  request_.label.peer = call_.peer = sent_.rank;
+  request_.label.peer = sent_.rank;
   answer_tag_ = sent_.answer_tag;
   const Signature ours = request_.label.signature;
-  if (sent_.signature.count != ours.count || sent_.signature.type() != ours.type()) {
+  if (sent_.signature.count() != ours.count() || sent_.signature.type() != ours.type()) {
     throw Fault{site_.board.error(
         request_.label, ErrorCode::mismatch,
         fmt::format("{} sent {}, but {} expects {}. A receive must have the sender's type and "
                     "count.",
-                    site_.board.name_of(call_.peer), sent_.signature.arguments(),
+                    site_.board.name_of(request_.label.peer), sent_.signature.arguments(),
                     site_.board.name_of(site_.rank), ours.arguments()))};
   }
-  if (call_.source != nullptr) *call_.source = call_.peer;
+  if (call_->source != nullptr) *call_->source = request_.label.peer;
   const Flow flow{{{1, 0}}, {{0, 0}}};
   const std::array<Extent, 2> extents{{{0, request_.buffers[role::out].bytes}, {}}};
   const Lender sender{&sent_, extents};
   if (!execute(site_, request_, {&flow, 1}, {&sender, 1})) answer_ = Answer::through_host;
-  return then(site_.answers.async().send(answer(), call_.peer, answer_tag_),
+  return then(site_.answers.async().send(answer(), request_.label.peer, answer_tag_),
               &Meeting::follow_answer);
 }
 
@@ -211,13 +231,14 @@ Meeting::Wait Meeting::run_on_host() {
   }
   // The event has passed, unless a fault has ended the work, which this then reports.
   site_.device.synchronize(copied_.get());
-  Call call = call_;
+  Call call = *call_;
+  if (!is_collective()) call.peer = request_.label.peer;
   call.in.data = on_host_[role::in].get();
   call.out.data = on_host_[role::out].get();
   Fusion fusion = request_.fusion.value_or(Fusion());
-  fusion.operand.data = on_host_[role::operand].get();
-  fusion.per_column.data = on_host_[role::per_column].get();
-  fusion.intermediate.data = on_host_[role::intermediate].get();
+  for_each_buffer(fusion, [&](role::Role role, const char* /*name*/, auto& buffer) {
+    buffer.data = on_host_[role].get();
+  });
   call.fusion = request_.fusion ? &fusion : nullptr;
   if (is_collective() || site_.spans_hosts) {
     return then(site_.carrier.async().run(call), &Meeting::upload);

@@ -28,7 +28,7 @@ class Meeting {
   Meeting(const Meeting&) = delete;
   Meeting& operator=(const Meeting&) = delete;
 
-  bool is_collective() const { return request_.label.peer == nobody; }
+  bool is_collective() const { return request_.label.peer == no_peer; }
   // Of a transfer: whether what it awaits may be the coming of its other end.
   bool may_be_unmatched() const;
   // Returns what must end before the next step, which is given its error. Returns nothing once the
@@ -61,8 +61,7 @@ class Meeting {
   void fail(const Error& error);
 
   Site& site_;
-  Call call_;
-  std::vector<std::size_t> parts_;
+  OwnedCall call_;
   Request request_;
   SharedEvent start_;
   Step next_ = &Meeting::begin;

@@ -10,6 +10,7 @@
 
 #include "base/fail.hpp"
 #include "base/interrupt.hpp"
+#include "base/log.hpp"
 
 namespace shoal::detail::gpu {
 namespace {

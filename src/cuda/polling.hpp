@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "base/process.hpp"
-#include "base/settings.hpp"
+#include "support/clock.hpp"
 
 namespace shoal::detail::gpu {
 

@@ -44,7 +44,7 @@ void Context::set_networks(std::vector<Network> networks) {
 
 Liveness Context::liveness_of(int rank) const {
   return allocator.segment().is_here(rank) ? allocator.segment().liveness_of(rank)
-                                         : net()->liveness_of(rank);
+                                           : net()->liveness_of(rank);
 }
 
 Planner& Context::planner(std::span<const int> members, int rank, const Settings& settings) {
@@ -59,7 +59,7 @@ Planner& Context::planner(std::span<const int> members, int rank, const Settings
     if (numbers.size() == 1) topology.hosts.clear();
     if (topology.spans_hosts()) topology.networks = placement_.networks;
   }
-  const Preference preference = Preference::of(settings);
+  const Preference& preference = settings.preference;
   return planners_
       .try_emplace({size, rank, topology.hosts, preference, networks_version_}, topology, rank,
                    preference, topology.spans_hosts() ? 1 : spread_)

@@ -4,8 +4,8 @@
 #include <memory_resource>
 
 #include "engine/progress/callbacks.hpp"
-#include "engine/progress/reservation.hpp"
 #include "engine/progress/progress_guard.hpp"
+#include "engine/progress/reservation.hpp"
 
 namespace shoal::detail {
 
@@ -15,8 +15,8 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
       id_(id),
       planner_(context_->planner(members, rank, settings)),
       transport_(context_->allocator, context_->net(), settings.first_network, id, members, rank,
-               name),
-      runner_(transport_, *context_, planner_, settings.reproducible),
+                 name),
+      runner_(transport_, *context_, planner_, settings.preference.reproducible),
       // Members who list each other in different orders then disagree in every message.
       sequence_hash_(static_cast<std::uint32_t>(transport_.control_block().order)),
       hang_detector_(transport_, runner_, settings.timeout) {}
@@ -38,11 +38,11 @@ void Group::run(const Call& call) {
   const InLibrary in_library;
   check_may_block(in_library.thread());
   lock_.take();
-  last_submitter_ = std::this_thread::get_id();
-  if (listed_ || !collectives_.empty() || error_ || is_transfer(call.collective))
+  last_submitter_ = &in_library.thread();
+  if (listed_ || !collectives_.empty() || error_ || is_point_to_point(call.collective))
     return queue(call, checked, Arrival::fresh);
   Backoff backoff(context_->progress.first_budget(), transport_, lock_,
-                    context_->progress.yield_policy());
+                  context_->progress.yield_policy());
   bool completed = false;
   std::exception_ptr thrown;
   try {
@@ -104,7 +104,7 @@ void Group::start(const std::shared_ptr<AsyncTask>& task) {
   if (task->requests().empty()) return;
   ProgressGuard guard(*this);
   guard.submitted = guard.leaves_to_helper = true;
-  last_submitter_ = std::this_thread::get_id();
+  last_submitter_ = &this_thread_state;
   AsyncTask::keep_until_ended(task);
   submit(task->requests(), no_waiting, guard.completions);
 }
@@ -148,11 +148,12 @@ void Group::remove_placeholder(Request& placeholder) {
   --placeholders_;
 }
 
-inline void Group::submit(std::span<Request> requests, ProgressBudget budget, CompletionList& completions) {
+inline void Group::submit(std::span<Request> requests, ProgressBudget budget,
+                          CompletionList& completions) {
   for (Request& request : requests) {
     if (error_) {
       completions.fail(request, error_);
-    } else if (is_transfer(request.call->collective)) {
+    } else if (is_point_to_point(request.call->collective)) {
       submit_transfer(request, completions);
     } else if (!std::exchange(request.is_held, false)) {
       collectives_.push(request, collectives_.empty() ? nullptr : Reservation::place_in(*this));

@@ -10,10 +10,11 @@
 
 #include "engine/context.hpp"
 #include "engine/diagnose/diagnosis.hpp"
-#include "engine/execute/collective_runner.hpp"
-#include "engine/progress/task.hpp"
-#include "engine/p2p/point_to_point.hpp"
 #include "engine/diagnose/hang_detector.hpp"
+#include "engine/execute/collective_runner.hpp"
+#include "engine/p2p/point_to_point.hpp"
+#include "engine/progress/task.hpp"
+#include "engine/progress/thread_state.hpp"
 
 namespace shoal::detail {
 
@@ -88,8 +89,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // Whether there is anything to move.
   bool busy() const { return current_collective() != nullptr || has_transfers(); }
   std::uint64_t steps() const {
-    return runner_.steps_taken() + started_ +
-           (p2p_ ? p2p_->steps_with(any_source) : 0);
+    return runner_.steps_taken() + started_ + (p2p_ ? p2p_->steps_with(any_source) : 0);
   }
   Diagnosis diagnosis();
   void begin(const Call& call, const CheckedCall& checked);
@@ -127,12 +127,13 @@ class Group : public std::enable_shared_from_this<Group> {
   RequestList collectives_;
   std::size_t placeholders_ = 0;  // Among them.
   std::uint64_t started_ = 0;     // As in the history, which is gone after `close`.
-  std::uint32_t sequence_hash_;            // For the next collective.
+  std::uint32_t sequence_hash_;   // For the next collective.
   bool listed_ = false;           // With `Progress`.
   std::unique_ptr<PointToPoint> p2p_;
   // The threads that can be expected to make this group's collectives.
-  const std::thread::id creator_ = std::this_thread::get_id();
-  std::thread::id last_submitter_;
+  // They are known by address, which a call has at hand, and never followed.
+  const ThreadState* const creator_ = &this_thread_state;
+  const ThreadState* last_submitter_ = nullptr;
   std::exception_ptr error_;
   bool is_closed_ = false;
   RequestList finalizers_;  // These stand for no call, and end when the group has none left.

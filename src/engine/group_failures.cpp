@@ -19,7 +19,8 @@ void Group::inspect(Clock::time_point now) {
     if (!busy()) return;
     try {
       if (has_transfers()) p2p_->note_stall();
-      if (const auto report = hang_detector_.inspect(now, p2p_.get())) raise(*report, guard.completions);
+      if (const auto report = hang_detector_.inspect(now, p2p_.get()))
+        raise(*report, guard.completions);
       // A thread that waits looks for itself. But a future's waiter is outside the library.
       if (const Request* current = current_collective(); current && current->task->is_awaited()) {
         hang_detector_.find_obstacles(now, obstacles);
@@ -40,7 +41,7 @@ void Group::inspect_wait(Clock::time_point now, const Task& task, Clock::duratio
       const Call* call = task.requests().front().call;
       // For those that were started after `finalize` began.
       if (call == nullptr) cancel_transfers(guard.completions);
-      if (call == nullptr || !is_transfer(call->collective)) {
+      if (call == nullptr || !is_point_to_point(call->collective)) {
         hang_detector_.find_obstacles(now, obstacles);
         const bool is_held_up = !collectives_.empty() && current_collective() == nullptr;
         if (const auto timeout =
@@ -86,7 +87,8 @@ void Group::raise(const HangDetector::StallReport& report, CompletionList& compl
 }
 
 // A peer may go while a receive that was never needed is open. That must not fail the other calls.
-bool Group::fail_open_transfers(const HangDetector::StallReport& report, CompletionList& completions) {
+bool Group::fail_open_transfers(const HangDetector::StallReport& report,
+                                CompletionList& completions) {
   if (report.position.peer == no_peer || !is_loss_of_peer(report.error)) return false;
   const int peer = p2p_->pending_on(report.position.peer) ? report.position.peer : any_source;
   if (p2p_->is_awaited(peer)) return false;
@@ -115,8 +117,8 @@ void Group::fail(const std::exception_ptr& thrown, CompletionList& completions) 
   const NoCancellation no_cancellation;
   const Diagnosis diagnosis = this->diagnosis();
   const auto own = [&](ErrorCode code, const char* what) {
-    return diagnosis.error(code,
-                           fmt::format("{} failed: {}", diagnosis.name_of(transport_.rank()), what));
+    return diagnosis.error(
+        code, fmt::format("{} failed: {}", diagnosis.name_of(transport_.rank()), what));
   };
   try {
     try {
@@ -160,8 +162,9 @@ void Group::abort(std::string_view reason) {
 
 void Group::abort(std::string_view reason, CompletionList& completions) try {
   const Diagnosis diagnosis = this->diagnosis();
-  fail(diagnosis.error(ErrorCode::aborted, fmt::format("{} aborted the communicator{}",
-                                                       diagnosis.name_of(transport_.rank()), reason)),
+  fail(diagnosis.error(ErrorCode::aborted,
+                       fmt::format("{} aborted the communicator{}",
+                                   diagnosis.name_of(transport_.rank()), reason)),
        completions);
 } catch (const std::bad_alloc&) {
   fail(context_->out_of_memory, completions);

@@ -57,7 +57,8 @@ void Group::finalize() {
     ProgressGuard guard(*this);
     cancel_transfers(guard.completions);
     if (unfinished_collectives() != 0) {
-      const std::uint64_t last = transport_.control_block().call_log.finished() + unfinished_collectives();
+      const std::uint64_t last =
+          transport_.control_block().call_log.finished() + unfinished_collectives();
       notice.emplace(context_->teardown, Teardown{id_, last, Teardown::Kind::finalizing});
     }
     finalizers_.push(request);
@@ -97,7 +98,7 @@ std::optional<std::string> Group::name_if_behind(const Teardown& notice, bool in
   const ProgressGuard guard(*this);
   if (is_closed_) return std::nullopt;
   // A thread that only listens for messages does not keep the others from their collectives.
-  const std::thread::id thread = std::this_thread::get_id();
+  const ThreadState* const thread = &this_thread_state;
   if (notice.kind == Teardown::Kind::finalizing && in_transfer && thread != creator_ &&
       thread != last_submitter_) {
     return std::nullopt;
@@ -105,8 +106,10 @@ std::optional<std::string> Group::name_if_behind(const Teardown& notice, bool in
   const bool is_behind =
       notice.kind == Teardown::Kind::shrinking
           ? !notice.is_exempt(transport_.world_rank(transport_.rank()))
-          : !error_ && transport_.control_block().call_log.finished() + unfinished_collectives() < notice.count;
-  return is_behind ? std::optional<std::string>(transport_.control_block().name.data()) : std::nullopt;
+          : !error_ && transport_.control_block().call_log.finished() + unfinished_collectives() <
+                           notice.count;
+  return is_behind ? std::optional<std::string>(transport_.control_block().name.data())
+                   : std::nullopt;
 }
 
 // Without the token: it looks into another group, whose own inspection may be looking into this
@@ -134,8 +137,7 @@ void Group::judge(const HangDetector::Obstacle& obstacle) try {
     ProgressGuard guard(*this);
     if (!busy()) return;
     const int peer = obstacle.position.peer;
-    const Diagnosis diagnosis(transport_,
-                              peer != no_peer ? p2p_->pending_on(peer) : std::nullopt);
+    const Diagnosis diagnosis(transport_, peer != no_peer ? p2p_->pending_on(peer) : std::nullopt);
     const Error error = diagnosis.error(finalizes ? ErrorCode::peer_left : ErrorCode::aborted,
                                         diagnosis.name_of(obstacle.rank) + " " + cause);
     advance(no_waiting, guard.completions);
@@ -156,7 +158,8 @@ void Group::warn_of_unseen_mismatch() try {
   if (!mismatch) mismatch = Diagnosis(transport_).find_unread();
   for (int rank = 0; !mismatch && rank < transport_.size(); ++rank) {
     const ControlBlock* control_block = transport_.control_block_of(rank);
-    if (control_block != nullptr && control_block->failed() && control_block->failure_code == ErrorCode::mismatch) {
+    if (control_block != nullptr && control_block->failed() &&
+        control_block->failure_code == ErrorCode::mismatch) {
       mismatch = control_block->failure();
     }
   }

@@ -1,9 +1,9 @@
-// The fusions that add to each piece as it arrives, straight out of the sender's slot.
+#include "fused/add.hpp"
+
 #include <algorithm>
 #include <array>
 
 #include "fused/row_tracker.hpp"
-#include "fused/fused_op.hpp"
 #include "fused/workspace.hpp"
 
 namespace shoal::detail {
@@ -18,8 +18,8 @@ struct Adder {
 
   void add(const FusedOp::Piece& piece, Stores stores) const {
     const std::array sources{piece.from, addend + piece.offset};
-    kernel(
-        {sources.data(), 2, sum + piece.offset, piece.bytes, 1, stores, piece.recv_send, piece.keep});
+    kernel({sources.data(), 2, sum + piece.offset, piece.bytes, 1, stores, piece.recv_send,
+            piece.keep});
   }
 
   ReduceKernel kernel = nullptr;
@@ -32,8 +32,8 @@ class Add : public FusedOp {
   using FusedOp::FusedOp;
 
   Bindings start(const Call& call, int /*thread_limit*/) override {
-    const Output gathered = call.fusion->intermediate;
-    adder_ = {setting.kernels, call.fusion->operand, call.out};
+    const auto& [addend, gathered] = std::get<AddArguments>(*call.fusion);
+    adder_ = {setting.kernels, addend, call.out};
     stores_ = stores_for((call.out.count + gathered.count) * size_of(call.out.type));
     return {.in = static_cast<const std::byte*>(call.in.data),
             .out = gathered.count == 0 ? nullptr : static_cast<std::byte*>(gathered.data),
@@ -56,17 +56,16 @@ class AddRmsNorm : public FusedOp {
   using FusedOp::FusedOp;
 
   Bindings start(const Call& call, int /*thread_limit*/) override {
-    const Fusion& fusion = *call.fusion;
-    adder_ = {setting.kernels, fusion.operand,
-              fusion.intermediate.count == 0 ? call.out : fusion.intermediate};
+    const auto& fusion = std::get<AddRmsNormArguments>(*call.fusion);
+    adder_ = {setting.kernels, fusion.residual, fusion.sum.count == 0 ? call.out : fusion.sum};
     rows_ = &setting.kernels.rows[static_cast<int>(call.out.type)];
     out_ = static_cast<std::byte*>(call.out.data);
     epsilon_ = fusion.epsilon;
-    columns_ = fusion.per_column.count;
+    columns_ = fusion.weight.count;
     row_bytes_ = columns_ * size_of(call.out.type);
     row_tracker_.expect(call.out.count * size_of(call.out.type), row_bytes_);
     row_.reserve(columns_);
-    rows_->widen(static_cast<const std::byte*>(fusion.per_column.data), weight_.reserve(columns_),
+    rows_->widen(static_cast<const std::byte*>(fusion.weight.data), weight_.reserve(columns_),
                  columns_);
     return {
         .in = static_cast<const std::byte*>(call.in.data), .out = nullptr, .takes_output = true};
@@ -94,6 +93,46 @@ class AddRmsNorm : public FusedOp {
 };
 
 }  // namespace
+
+InnerCollective check_add(const ArgumentChecker& check, const Call& call, std::size_t rank,
+                          std::size_t size) {
+  const auto& fusion = std::get<AddArguments>(*call.fusion);
+  const std::size_t count = call.in.count;
+  const Argument part = check.required("input", call.in, 1, count);
+  const Argument addend = check.required("addend", fusion.addend, size, count);
+  const Argument sum = check.required("sum", call.out, size, count);
+  const Argument gathered = check.optional("gather output", fusion.gathered, size, count);
+  check.apart(sum, {part, gathered});
+  check.apart(gathered, {addend});
+  check.in_place(sum, addend);
+  return {count, size * count, 0, check.in_place(gathered, part, rank * count)};
+}
+
+InnerCollective check_add_rms_norm(const ArgumentChecker& check, const Call& call,
+                                   std::size_t /*rank*/, std::size_t /*size*/) {
+  const auto& fusion = std::get<AddRmsNormArguments>(*call.fusion);
+  check.need_floats();
+  const std::size_t columns = fusion.weight.count;
+  const std::size_t rows = columns == 0 ? 0 : call.in.count / columns;
+  if (rows * columns != call.in.count) {
+    check.refuse("the input's {} elements are no whole number of rows of {}, the weight's length",
+                 call.in.count, columns);
+  }
+  if (!(fusion.epsilon >= 0)) check.refuse("epsilon is {}, but must be 0 or more", fusion.epsilon);
+  const Argument in = check.required("input", call.in, rows, columns);
+  const Argument residual = check.required("residual", fusion.residual, rows, columns);
+  const Argument weight = check.required("weight", fusion.weight, 1, columns);
+  const Argument out = check.required("output", call.out, rows, columns);
+  const Argument sum = check.optional("sum", fusion.sum, rows, columns);
+  check.apart(out, {sum});
+  bool in_place = false;
+  for (const Argument& written : {out, sum}) {
+    check.apart(written, {weight});
+    check.in_place(written, residual);
+    in_place |= check.in_place(written, in);
+  }
+  return {call.in.count, call.in.count, columns, in_place};
+}
 
 std::unique_ptr<FusedOp> make_add(const FusedOp::Setting& setting) {
   return std::make_unique<Add>(setting);

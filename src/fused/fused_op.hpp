@@ -32,8 +32,8 @@ class FusedOp {
     std::size_t offset;  // In the output.
     const std::byte* from;
     std::size_t bytes;
-    std::byte* keep;  // Where the hook must copy it to, or null.
-    RecvSend recv_send;    // To be made too, over `from`. A hook that `works` gets none.
+    std::byte* keep;     // Where the hook must copy it to, or null.
+    RecvSend recv_send;  // To be made too, over `from`. A hook that `works` gets none.
   };
 
   explicit FusedOp(const Setting& setting) : setting(setting) {}
@@ -53,21 +53,5 @@ class FusedOp {
  protected:
   const Setting setting;
 };
-
-// A group's hooks, made on first need.
-class FusedOpCache {
- public:
-  explicit FusedOpCache(const FusedOp::Setting& setting) : setting_(setting) {}
-  FusedOp& of(const Call& call);
-
- private:
-  FusedOp::Setting setting_;
-  std::array<std::unique_ptr<FusedOp>, 4> fused_ops_;
-};
-
-std::unique_ptr<FusedOp> make_add(const FusedOp::Setting& setting);
-std::unique_ptr<FusedOp> make_add_rms_norm(const FusedOp::Setting& setting);
-std::unique_ptr<FusedOp> make_gather_then_multiply(const FusedOp::Setting& setting);
-std::unique_ptr<FusedOp> make_multiply_then_reduce(const FusedOp::Setting& setting);
 
 }  // namespace shoal::detail

@@ -1,9 +1,9 @@
-// The fusions with a matrix product. The engine computes a tile whenever the transfer has to wait.
+#include "fused/matmul.hpp"
+
 #include <vector>
 
-#include "fused/row_tracker.hpp"
-#include "fused/fused_op.hpp"
 #include "fused/product.hpp"
+#include "fused/row_tracker.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -23,9 +23,9 @@ class Multiplier : public FusedOp {
   }
 
  protected:
-  void begin(const Fusion& fusion, std::size_t rows, std::byte* out, int thread_limit) {
-    product.start(fusion, rows, out, thread_limit);
-    left_band_bytes = product.band_rows() * fusion.inner * size_of(fusion.operand.type);
+  void begin(const Matmul& matmul, std::size_t rows, std::byte* out, int thread_limit) {
+    product.start(matmul, rows, out, thread_limit);
+    left_band_bytes = product.band_rows() * matmul.inner * size_of(matmul.right.type);
     states_.assign(product.bands(), State::unlisted);
     list_.clear();
     next_ = 0;
@@ -58,14 +58,14 @@ class GatherThenMultiply : public Multiplier {
   using Multiplier::Multiplier;
 
   Bindings start(const Call& call, int thread_limit) override {
-    const Fusion& fusion = *call.fusion;
-    const std::size_t rows = fusion.rows * setting.ranks;
-    const std::size_t row_bytes = fusion.inner * size_of(call.in.type);
+    const auto& [matmul, gather_output] = std::get<MatmulArguments>(*call.fusion);
+    const std::size_t rows = matmul.rows * setting.ranks;
+    const std::size_t row_bytes = matmul.inner * size_of(call.in.type);
     part_ = static_cast<const std::byte*>(call.in.data);
-    part_bytes_ = fusion.rows * row_bytes;
-    gathered_ = fusion.intermediate.count != 0 ? static_cast<std::byte*>(fusion.intermediate.data)
-                                               : between.reserve(rows * row_bytes);
-    begin(fusion, rows, static_cast<std::byte*>(call.out.data), thread_limit);
+    part_bytes_ = matmul.rows * row_bytes;
+    gathered_ = gather_output.count != 0 ? static_cast<std::byte*>(gather_output.data)
+                                         : between.reserve(rows * row_bytes);
+    begin(matmul, rows, static_cast<std::byte*>(call.out.data), thread_limit);
     row_tracker_.expect(rows * row_bytes, left_band_bytes);
     for (std::size_t band = 0; band < product.bands(); ++band) {
       if (is_own(band)) list(band);
@@ -105,13 +105,13 @@ class MultiplyThenReduce : public Multiplier {
   using Multiplier::Multiplier;
 
   Bindings start(const Call& call, int thread_limit) override {
-    const Fusion& fusion = *call.fusion;
-    const std::size_t row_bytes = fusion.columns * size_of(call.in.type);
+    const Matmul& matmul = std::get<MatmulArguments>(*call.fusion).matmul;
+    const std::size_t row_bytes = matmul.columns * size_of(call.in.type);
     auto* const out = static_cast<std::byte*>(call.out.data);
     std::byte* const whole =
-        call.collective == Collective::all_reduce ? out : between.reserve(fusion.rows * row_bytes);
+        call.collective == Collective::all_reduce ? out : between.reserve(matmul.rows * row_bytes);
     left_ = static_cast<const std::byte*>(call.in.data);
-    begin(fusion, fusion.rows, whole, thread_limit);
+    begin(matmul, matmul.rows, whole, thread_limit);
     band_bytes_ = product.band_rows() * row_bytes;
     return {.in = whole, .out = out, .works = true};
   }
@@ -137,6 +137,39 @@ class MultiplyThenReduce : public Multiplier {
 };
 
 }  // namespace
+
+InnerCollective check_matmul(const ArgumentChecker& check, const Call& call, std::size_t rank,
+                             std::size_t size) {
+  const auto& [matmul, gather_output] = std::get<MatmulArguments>(*call.fusion);
+  const bool gathers = call.collective == Collective::all_gather;
+  const bool scatters = call.collective == Collective::reduce_scatter;
+  check.need_floats();
+  if (scatters && matmul.rows % size != 0) {
+    check.refuse("{} rows do not divide among {} ranks", matmul.rows, size);
+  }
+  const std::size_t rows = gathers    ? check.times(matmul.rows, size)
+                           : scatters ? matmul.rows / size
+                                      : matmul.rows;
+  const Argument left = check.required("left matrix", call.in, matmul.rows, matmul.inner);
+  const Argument right = check.required("right matrix", matmul.right, matmul.inner, matmul.columns);
+  const Argument bias = check.optional("bias", matmul.bias, 1, matmul.columns);
+  const Argument out = check.required("output", call.out, rows, matmul.columns);
+  const Argument gathered =
+      check.optional("gather output", gather_output, gathers ? rows : 0, matmul.inner);
+  for (const Argument& each : {left, right, out, gathered}) {
+    if (each.begin() % size_of(call.in.type) != 0) {
+      check.refuse("the {} is not aligned to its elements", each.name);
+    }
+  }
+  check.apart(out, {left, right, bias, gathered});
+  check.apart(gathered, {right, bias});
+  const bool in_place = check.in_place(gathered, left, rank * call.in.count);
+  const int threads = OneDnn::get(check.call_name()).thread_limit();
+  if (gathers)
+    return {call.in.count, check.times(rows, matmul.inner), matmul.inner, in_place, threads};
+  return {check.times(matmul.rows, matmul.columns), call.out.count, matmul.columns, !scatters,
+          threads};
+}
 
 std::unique_ptr<FusedOp> make_gather_then_multiply(const FusedOp::Setting& setting) {
   return std::make_unique<GatherThenMultiply>(setting);

@@ -4,10 +4,10 @@
 
 namespace shoal::detail {
 
-void Product::start(const Fusion& fusion, std::size_t rows, std::byte* out, int thread_limit) {
+void Product::start(const Matmul& matmul, std::size_t rows, std::byte* out, int thread_limit) {
   threads_ = std::min(thread_limit, setting_.cores);
-  fusion_ = fusion;
-  type_ = fusion.operand.type;
+  matmul_ = matmul;
+  type_ = matmul.right.type;
   rows_ = rows;
   out_ = out;
   // Nothing overlaps the first or last band of each rank's part, so there should be several. But
@@ -15,7 +15,7 @@ void Product::start(const Fusion& fusion, std::size_t rows, std::byte* out, int 
   const std::size_t ranks = setting_.ranks;
   band_rows_ = !setting_.small_tiles ? rows : rows / ranks < 1024 ? 128 : 256;
   band_rows_ = std::min(band_rows_, rows);
-  bands_ = rows == 0 || fusion.columns == 0 ? 0 : (rows + band_rows_ - 1) / band_rows_;
+  bands_ = rows == 0 || matmul.columns == 0 ? 0 : (rows + band_rows_ - 1) / band_rows_;
   if (bands_ != 0) tile_ = tile_for(band_rows_);
   cursor_ = {};
 }
@@ -23,7 +23,7 @@ void Product::start(const Fusion& fusion, std::size_t rows, std::byte* out, int 
 Product::Extent Product::tile_for(std::size_t rows) const {
   // With few rows, most time goes on widening the right matrix, which should then stay in cache.
   if (type_ != DataType::float32 && rows < 128) {
-    return fusion_.right_is_transposed ? Extent{rows, 2048, 64} : Extent{rows, 64, 2048};
+    return matmul_.right_is_transposed ? Extent{rows, 2048, 64} : Extent{rows, 64, 2048};
   }
   // About 2 ms on each core, which is what a slow link's buffers hold.
   if (setting_.small_tiles) return {rows, 1024, std::size_t{512} * threads_};
@@ -36,17 +36,17 @@ Product::Extent Product::tile_for(std::size_t rows) const {
 bool Product::advance(std::size_t band, const std::byte* left) {
   const std::size_t first = band * band_rows_;
   const std::size_t rows = std::min(band_rows_, rows_ - first);
-  multiply(left + cursor_.rows * fusion_.inner * size_of(type_),
+  multiply(left + cursor_.rows * matmul_.inner * size_of(type_),
            {first + cursor_.rows, cursor_.inner, cursor_.columns},
            {std::min(tile_.rows, rows - cursor_.rows),
-            std::min(tile_.inner, fusion_.inner - cursor_.inner),
-            std::min(tile_.columns, fusion_.columns - cursor_.columns)});
+            std::min(tile_.inner, matmul_.inner - cursor_.inner),
+            std::min(tile_.columns, matmul_.columns - cursor_.columns)});
   const auto wraps = [](std::size_t& position, std::size_t step, std::size_t end) {
     position = end - position <= step ? 0 : position + step;
     return position == 0;
   };
-  return wraps(cursor_.inner, tile_.inner, fusion_.inner) &&
-         wraps(cursor_.columns, tile_.columns, fusion_.columns) &&
+  return wraps(cursor_.inner, tile_.inner, matmul_.inner) &&
+         wraps(cursor_.columns, tile_.columns, matmul_.columns) &&
          wraps(cursor_.rows, tile_.rows, rows);
 }
 
@@ -54,36 +54,36 @@ bool Product::advance(std::size_t band, const std::byte* left) {
 void Product::multiply(const std::byte* left, Extent at, Extent size) {
   const RowKernels& convert = setting_.kernels.rows[static_cast<int>(type_)];
   const std::size_t element = size_of(type_);
-  const std::size_t columns = fusion_.columns;
+  const std::size_t columns = matmul_.columns;
   std::byte* const stored = out_ + (at.rows * columns + at.columns) * element;
   const bool is_wide = type_ == DataType::float32;
   const OneDnn::Block<float> out =
       is_wide ? OneDnn::Block<float>{reinterpret_cast<float*>(stored), columns}
               : OneDnn::Block<float>{wide_out_.reserve(size.rows * size.columns), size.columns};
 
-  const bool has_bias = fusion_.per_column.count != 0;
+  const bool has_bias = matmul_.bias.count != 0;
   for (std::size_t row = 0; at.inner == 0 && row < size.rows; ++row) {
     float* const to = out.data + row * out.stride;
     if (has_bias) {
-      const auto* bias = static_cast<const std::byte*>(fusion_.per_column.data);
+      const auto* bias = static_cast<const std::byte*>(matmul_.bias.data);
       convert.widen(bias + at.columns * element, to, size.columns);
     } else if (size.inner == 0) {
       std::fill_n(to, size.columns, 0.0F);
     }
   }
   if (size.inner != 0) {
-    const auto* right = static_cast<const std::byte*>(fusion_.operand.data);
+    const auto* right = static_cast<const std::byte*>(matmul_.right.data);
     OneDnn::get("matmul").multiply(
         {size.rows, size.inner, size.columns,
-         as_floats(left, fusion_.inner, 0, at.inner, size.rows, size.inner, wide_left_),
-         fusion_.right_is_transposed ? as_floats(right, fusion_.inner, at.columns, at.inner,
+         as_floats(left, matmul_.inner, 0, at.inner, size.rows, size.inner, wide_left_),
+         matmul_.right_is_transposed ? as_floats(right, matmul_.inner, at.columns, at.inner,
                                                  size.columns, size.inner, wide_right_)
                                      : as_floats(right, columns, at.inner, at.columns, size.inner,
                                                  size.columns, wide_right_),
-         fusion_.right_is_transposed, out, has_bias || at.inner != 0},
+         matmul_.right_is_transposed, out, has_bias || at.inner != 0},
         threads_);
   }
-  if (is_wide || at.inner + size.inner < fusion_.inner) return;
+  if (is_wide || at.inner + size.inner < matmul_.inner) return;
   for (std::size_t row = 0; row < size.rows; ++row) {
     convert.narrow(out.data + row * out.stride, stored + row * columns * element, size.columns);
   }

@@ -14,7 +14,7 @@ class Product {
  public:
   explicit Product(const FusedOp::Setting& setting) : setting_(setting) {}
 
-  void start(const Fusion& fusion, std::size_t rows, std::byte* out, int thread_limit);
+  void start(const Matmul& matmul, std::size_t rows, std::byte* out, int thread_limit);
   std::size_t band_rows() const { return band_rows_; }
   std::size_t bands() const { return bands_; }
   // Computes the next tile of `band`, whose rows of the left matrix start at `left`. True if that
@@ -35,7 +35,7 @@ class Product {
                    std::size_t rows, std::size_t columns, Workspace<float>& space) const;
 
   FusedOp::Setting setting_;
-  Fusion fusion_;
+  Matmul matmul_;
   DataType type_ = DataType::float32;
   std::size_t rows_ = 0;
   std::byte* out_ = nullptr;

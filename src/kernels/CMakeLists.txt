@@ -1,6 +1,8 @@
 shoal_layer(SOURCES kernels.cpp USES shoal_base hwy::hwy)
 # Only some instruction sets can fuse a multiply with an add, which would change the bits.
 target_compile_options(shoal_kernels PRIVATE -ffp-contract=off)
+# Unoptimised, each of Highway's operations is a call, and tests take minutes.
+target_compile_options(shoal_kernels PRIVATE $<$<CONFIG:Debug>:-O1>)
 
 # These checks apply to each of Highway's many temporaries, and would triple the time to compile.
 # Accesses outside a buffer are still caught.

@@ -47,6 +47,7 @@ constexpr ReduceKernel integer_kernel() {
 
 constexpr void add(Kernels& table, DataType type, Reduce op, ReduceKernel kernel) {
   table.reduce[static_cast<int>(type)][static_cast<int>(op)] = kernel;
+  table.reduce_in_default_mode[static_cast<int>(type)][static_cast<int>(op)] = kernel;
 }
 
 template <class Form, DataType type, Reduce op>
@@ -73,6 +74,7 @@ constexpr void add_arithmetic(Kernels& table) {
   using Op =
       std::conditional_t<op == Reduce::avg, FloatAverage<Format>, FloatArithmetic<Format, op>>;
   add(table, type, op, in_default_mode<reduce<Op>, const Reduction&>);
+  table.reduce_in_default_mode[static_cast<int>(type)][static_cast<int>(op)] = reduce<Op>;
   if constexpr (partial_width(type, op) != 0) add_partials<WideFloat<Format, op>, type, op>(table);
 }
 

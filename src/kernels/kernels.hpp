@@ -69,6 +69,8 @@ struct RowKernels {
 struct Kernels {
   // Null where `can_reduce` is false.
   ReduceKernel reduce[data_type_count][reduce_count];
+  // The same, without the look at the thread's floating-point mode, which must be the default.
+  ReduceKernel reduce_in_default_mode[data_type_count][reduce_count];
   // Null also where `partial_width` is 0.
   PartialKernel reduce_partials[data_type_count][reduce_count];
   CopyKernel copy;

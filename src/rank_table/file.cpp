@@ -9,9 +9,9 @@
 #include <cerrno>
 #include <system_error>
 
-#include "base/descriptor.hpp"
 #include "base/fail.hpp"
 #include "rank_table/source.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::detail::rank_table {
 namespace {

@@ -9,12 +9,14 @@ void ScheduleBuilder::multicast(Slices slices, StepOperand from, std::vector<Ste
   if (!peers.empty()) add(std::move(slices), {from}, std::move(peers));
 }
 
-void ScheduleBuilder::reduce(Slices slices, std::vector<StepOperand> sources, StepOperand to, bool completes) {
+void ScheduleBuilder::reduce(Slices slices, std::vector<StepOperand> sources, StepOperand to,
+                             bool completes) {
   add(std::move(slices), std::move(sources), {to});
   schedule_.steps.back().completes = completes;
 }
 
-void ScheduleBuilder::add(Slices slices, std::vector<StepOperand> sources, std::vector<StepOperand> destinations) {
+void ScheduleBuilder::add(Slices slices, std::vector<StepOperand> sources,
+                          std::vector<StepOperand> destinations) {
   schedule_.steps.push_back(
       {std::max(round_, 0), std::move(slices), std::move(sources), std::move(destinations)});
 }

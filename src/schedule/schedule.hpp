@@ -48,7 +48,9 @@ inline constexpr StepOperand output{BufferKind::output};
 inline constexpr StepOperand scratch{BufferKind::scratch};
 // The scratch, while it holds a partial result.
 inline constexpr StepOperand accumulator{BufferKind::scratch, -1, true};
-constexpr StepOperand peer(int rank, bool partial = false) { return {BufferKind::peer, rank, partial}; }
+constexpr StepOperand peer(int rank, bool partial = false) {
+  return {BufferKind::peer, rank, partial};
+}
 
 // Either a send, from one local buffer to some peers, or a write to one local buffer, of one source
 // or of the reduction of several, in order. All its slices travel as one message.
@@ -91,7 +93,9 @@ class ScheduleBuilder {
 
   // Opens a round, the first one too; local steps before it join it. Idle ranks count it as well.
   void next_round() { ++round_; }
-  void copy(Slices slices, StepOperand from, StepOperand to) { add(std::move(slices), {from}, {to}); }
+  void copy(Slices slices, StepOperand from, StepOperand to) {
+    add(std::move(slices), {from}, {to});
+  }
   void multicast(Slices slices, StepOperand from, std::vector<StepOperand> peers);
   void reduce(Slices slices, std::vector<StepOperand> sources, StepOperand to, bool completes);
   Schedule finish();

@@ -51,6 +51,7 @@ struct ExpectedResult {
 
 // The first violation, if any, given one schedule for each rank. The proof holds for any number of
 // passes, any timing, and any mix of ranks that work in place and ranks that do not.
-std::optional<Violation> verify(const ExpectedResult& expected, std::span<const Schedule> schedules);
+std::optional<Violation> verify(const ExpectedResult& expected,
+                                std::span<const Schedule> schedules);
 
 }  // namespace shoal::detail

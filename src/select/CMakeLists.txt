@@ -1,4 +1,4 @@
 shoal_layer(SOURCES cost.cpp explain.cpp lane_cost.cpp picture.cpp selector.cpp topology.cpp
-            USES shoal_algorithms)
+            USES shoal_settings)
 # Only some processors fuse a multiply with an add, and ranks must make the same choices.
 target_compile_options(shoal_select PRIVATE -ffp-contract=off)

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "base/bounds.hpp"
 #include "base/fail.hpp"
 #include "base/float_mode.hpp"
 #include "base/partials.hpp"
@@ -15,7 +16,7 @@ namespace detail {
 namespace {
 
 void check(const ExplainRequest& request) {
-  if (is_transfer(request.collective)) {
+  if (is_point_to_point(request.collective)) {
     fail(ErrorCode::invalid_argument,
          "{} is one message between two ranks, so there is no choice of algorithm to explain.",
          to_string(request.collective));
@@ -93,7 +94,8 @@ std::vector<Explanation::End> describe(const std::vector<StepOperand>& operands)
   constexpr Public places[] = {Public::input, Public::output, Public::scratch, Public::peer};
   std::vector<Explanation::End> described;
   described.reserve(operands.size());
-  for (const StepOperand& operand : operands) described.push_back({places[static_cast<int>(operand.buffer)], operand.peer});
+  for (const StepOperand& operand : operands)
+    described.push_back({places[static_cast<int>(operand.buffer)], operand.peer});
   return described;
 }
 
@@ -117,8 +119,10 @@ void add_lanes(Explanation& explanation, const Algorithm& algorithm, const Topol
          picture_of(build, info, explanation.pictured_ranks, schedule.rounds)});
   };
   if (algorithm.build_second == nullptr) return add(algorithm.build, algorithm.name(), 1);
-  add(algorithm.build, "mesh", first_lane_share(topology));
-  add(algorithm.build_second, "nhr", 1 - first_lane_share(topology));
+  add(algorithm.build, std::string(to_string(algorithm.lane_families[0])),
+      first_lane_share(topology));
+  add(algorithm.build_second, std::string(to_string(algorithm.lane_families[1])),
+      1 - first_lane_share(topology));
 }
 
 std::string why_ignored(Family forced, const std::vector<Candidate>& candidates) {
@@ -133,6 +137,11 @@ std::string why_ignored(Family forced, const std::vector<Candidate>& candidates)
 }  // namespace
 }  // namespace detail
 
+bool has_algorithm(Collective collective, std::string_view family) {
+  return std::ranges::any_of(detail::algorithms_for(collective),
+                             [&](const auto& each) { return to_string(each.family) == family; });
+}
+
 Explanation explain(const ExplainRequest& request) {
   using namespace detail;
   check(request);
@@ -143,7 +152,7 @@ Explanation explain(const ExplainRequest& request) {
   const Topology topology = lay_out(request, settings, explanation);
   const std::vector<Candidate> candidates =
       Selector(request.collective, topology, partial_width(request.type, request.op))
-          .candidates(size, is_float(request.type), Preference::of(settings));
+          .candidates(size, is_float(request.type), settings.preference);
 
   explanation.priced_bytes = class_bytes(size);
   // Those that do not apply come last, so the others keep their positions.
@@ -151,10 +160,10 @@ Explanation explain(const ExplainRequest& request) {
     if (each.applies) explanation.candidates.push_back(describe(each, explanation.priced_bytes));
   }
   explanation.choice = best_of(candidates);
-  explanation.reproducible = settings.reproducible;
+  explanation.reproducible = settings.preference.reproducible;
   const Algorithm& algorithm = *candidates[explanation.choice].algorithm;
-  if (const auto forced = settings.algorithm) {
-    explanation.forced = settings.forced();
+  if (const auto forced = settings.preference.forced) {
+    explanation.forced = settings.preference.forced_name();
     if (algorithm.family != *forced) explanation.forcing_ignored = why_ignored(*forced, candidates);
   }
 

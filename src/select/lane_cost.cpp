@@ -159,7 +159,8 @@ class Survey {
       const double slices = volume_at(step, step.sends() ? step.sources.front() : operand, width_);
       if (!operand.is_peer()) {
         own_slices += slices;
-      } else if (const int host = topology_.hosts[operand.peer]; host == topology_.hosts[sample.rank]) {
+      } else if (const int host = topology_.hosts[operand.peer];
+                 host == topology_.hosts[sample.rank]) {
         ++near;
         near_slices += slices;
       } else {

@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "base/collective.hpp"
+#include "base/bounds.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -105,8 +105,8 @@ std::vector<int> ranks_to_picture(Collective collective, RankInfo info) {
   return ranks;
 }
 
-std::vector<Round> picture_of(Schedule (*build)(RankInfo), RankInfo info, const std::vector<int>& ranks,
-                              int rounds) {
+std::vector<Round> picture_of(Schedule (*build)(RankInfo), RankInfo info,
+                              const std::vector<int>& ranks, int rounds) {
   std::vector<Round> picture = rounds_to_picture(rounds);
   Painter painter(build, info, ranks);
   for (const int rank : ranks) {

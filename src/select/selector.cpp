@@ -26,7 +26,7 @@ std::string_view why_only_if_forced(const Algorithm& algorithm, const Topology& 
   const bool shared = topology.hosts.back() < topology.ranks - 1;
   if (algorithm.family == Family::hierarchical && !shared) return "no host has several ranks";
   // Costs are for root 0, and for the busiest link, so they would hide this.
-  if (algorithm.family == Family::ring && has_root(algorithm.collective) && shared) {
+  if (algorithm.traits().is_chain && has_root(algorithm.collective) && shared) {
     return "may pass through a host twice";
   }
   if (algorithm.build_second != nullptr && bytes < least_bytes_to_split) {
@@ -41,7 +41,7 @@ bool is_forced(const Algorithm& algorithm, const Topology& topology, const Prefe
            (preference.variant.empty() || algorithm.variant.empty() ||
             algorithm.variant == preference.variant);
   }
-  const Levels& levels = preference.levels.at(static_cast<int>(algorithm.collective));
+  const Preference::Levels& levels = preference.levels.at(static_cast<int>(algorithm.collective));
   if (!topology.spans_hosts()) return algorithm.family == levels.in_one_host;
   if (topology.hosts.back() == topology.ranks - 1) return algorithm.family == levels.between_hosts;
   return levels.between_hosts && algorithm.family == Family::hierarchical &&

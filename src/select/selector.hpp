@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "algorithms/preference.hpp"
 #include "select/cost.hpp"
 
 namespace shoal::detail {
@@ -17,19 +18,6 @@ constexpr int size_class(std::size_t bytes) { return static_cast<int>(std::bit_w
 constexpr std::size_t class_bytes(int size_class) {
   return size_class == 0 ? 0 : std::size_t{1} << (size_class - 1);
 }
-
-struct Preference {
-  static Preference of(const Settings& settings) {
-    return {settings.algorithm, settings.reproducible, settings.levels, settings.variant};
-  }
-
-  std::optional<Family> forced;
-  bool reproducible = false;
-  LevelTable levels{};  // Where none is forced.
-  std::string variant{};
-
-  auto operator<=>(const Preference&) const = default;  // NOLINT(modernize-use-nullptr)
-};
 
 struct Candidate {
   const Algorithm* algorithm;

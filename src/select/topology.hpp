@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <vector>
 
-#include "base/collective.hpp"
-#include "base/settings.hpp"
+#include "settings/settings.hpp"
+#include "shoal/types.hpp"
 
 namespace shoal::detail {
 
@@ -57,7 +57,7 @@ inline constexpr std::size_t largest_round = std::size_t{1} << 20;
 constexpr std::size_t chunk_bytes(Collective collective, int ranks) {
   // Where data flows one way, the receiver is idle until the first chunk is written.
   const std::size_t wanted =
-      has_root(collective) || is_transfer(collective) ? 16 << 10 : largest_chunk;
+      has_root(collective) || is_point_to_point(collective) ? 16 << 10 : largest_chunk;
   return std::min(wanted, std::bit_floor(largest_round / static_cast<std::size_t>(ranks)));
 }
 

@@ -13,4 +13,4 @@ shoal_layer(
           net/parcel.cpp net/report.cpp net/switchboard.cpp net/tcp.cpp net/watcher.cpp
           shm/arena.cpp shm/directory.cpp shm/heap.cpp channel_set.cpp group_transport.cpp
           shm/region.cpp shm/segment.cpp shm/snapshot.cpp shm/allocator.cpp ${ucx}
-  USES shoal_base ${CMAKE_DL_LIBS})
+  USES shoal_call shoal_settings ${CMAKE_DL_LIBS})

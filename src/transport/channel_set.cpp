@@ -18,7 +18,8 @@ constexpr std::size_t smallest_ring = std::size_t{32} << 10;
 void ChannelSet::open(int peer) {
   const Address address = transport_.allocate(sizeof(Port));
   links_[peer].channel.open(*new (transport_.segment().at(address)) Port);
-  transport_.control_block().members()[peer].ports.at(number_).store(address, std::memory_order_release);
+  transport_.control_block().members()[peer].ports.at(number_).store(address,
+                                                                     std::memory_order_release);
 }
 
 bool ChannelSet::connect(int peer) {
@@ -43,7 +44,8 @@ bool ChannelSet::delivered(int peer, std::uint64_t count) {
 NetTransport::Channel& ChannelSet::remote(int peer) {
   NetTransport::Channel*& channel = links_[peer].remote;
   if (channel == nullptr)
-    channel = &transport_.net()->channel(transport_.control_block().id, transport_.world_rank(peer), number_);
+    channel = &transport_.net()->channel(transport_.control_block().id, transport_.world_rank(peer),
+                                         number_);
   return *channel;
 }
 
@@ -173,8 +175,10 @@ void ChannelSet::take_payload(int peer, std::size_t bytes) {
 }
 
 // A thread's buffer may be unmapped once its call has failed, so we announce that we are reading,
-// and `GroupTransport::fail` waits for us. A heap stays mapped, so there it is enough to check afterwards.
-ChannelSet::DirectReadGuard::DirectReadGuard(ChannelSet& lane, std::span<const int> peers) : channels_(lane), peers_(peers) {
+// and `GroupTransport::fail` waits for us. A heap stays mapped, so there it is enough to check
+// afterwards.
+ChannelSet::DirectReadGuard::DirectReadGuard(ChannelSet& lane, std::span<const int> peers)
+    : channels_(lane), peers_(peers) {
   count();
   if (!lane.transport_.within_process()) return;
   std::atomic_thread_fence(std::memory_order_seq_cst);

@@ -30,7 +30,8 @@ class ChannelSet {
  public:
   // A message holds up to `round_bytes`, and so do all of one round together. Where a message goes
   // to a single peer in an exchange, it holds up to `chunk_bytes` to be shuttled.
-  ChannelSet(GroupTransport& transport, int number, std::size_t chunk_bytes, std::size_t round_bytes)
+  ChannelSet(GroupTransport& transport, int number, std::size_t chunk_bytes,
+             std::size_t round_bytes)
       : transport_(transport),
         number_(number),
         chunk_bytes_(chunk_bytes),
@@ -157,8 +158,8 @@ class ChannelSet {
 };
 
 template <class Fill>
-[[gnu::always_inline]] inline int ChannelSet::send(std::span<const int> peers, const Message& message,
-                                             Fill fill) {
+[[gnu::always_inline]] inline int ChannelSet::send(std::span<const int> peers,
+                                                   const Message& message, Fill fill) {
   for (const int peer : peers) {
     if (!has_room(peer)) return peer;
   }

@@ -8,8 +8,9 @@
 
 namespace shoal::detail {
 
-GroupTransport::GroupTransport(ShmAllocator& allocator, NetTransport* net, int network, std::uint64_t id,
-                 std::span<const int> members, int rank, std::string_view name)
+GroupTransport::GroupTransport(ShmAllocator& allocator, NetTransport* net, int network,
+                               std::uint64_t id, std::span<const int> members, int rank,
+                               std::string_view name)
     : allocator_(allocator), network_(network), rank_(rank), alerted_(members.size()) {
   peers_.reserve(members.size());
   for (const int member : members) {

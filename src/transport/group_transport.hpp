@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "transport/net/net_transport.hpp"
-#include "transport/shm/control_block.hpp"
 #include "transport/shm/allocator.hpp"
+#include "transport/shm/control_block.hpp"
 
 namespace shoal::detail {
 
@@ -18,7 +18,7 @@ class GroupTransport {
  public:
   // `exchange` reaches the members in other hosts, first of all over `network`.
   GroupTransport(ShmAllocator& allocator, NetTransport* net, int network, std::uint64_t id,
-          std::span<const int> members, int rank, std::string_view name);
+                 std::span<const int> members, int rank, std::string_view name);
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(peers_.size()); }
@@ -32,7 +32,8 @@ class GroupTransport {
   bool within_process() const { return within_process_; }
 
   ControlBlock& control_block() const { return *allocation_.control_block; }
-  // Null until that rank has created the group. A remote rank's is a copy, as of `refresh_snapshots`.
+  // Null until that rank has created the group. A remote rank's is a copy, as of
+  // `refresh_snapshots`.
   const ControlBlock* control_block_of(int rank) {
     Peer& peer = peers_[rank];
     if (peer.control_block == nullptr && !is_remote(rank))

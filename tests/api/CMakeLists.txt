@@ -1,4 +1,4 @@
-shoal_test(api SANITIZED
+shoal_test(api SANITIZERS address thread
            SOURCES arguments_test.cpp arithmetic_test.cpp async_test.cpp collectives_test.cpp
                    groups_test.cpp messages_test.cpp threads_test.cpp
            USES test_support)

@@ -7,7 +7,8 @@ if(NOT SHOAL_SANITIZE)
   set_tests_properties(Ascend.ProgramsBuildAndRunFromAMovedTree
                        PROPERTIES ENVIRONMENT "CMAKE=${CMAKE_COMMAND};CXX=${CMAKE_CXX_COMPILER}")
 endif()
-shoal_test(ascend SANITIZED SOURCES ${sources} USES test_support hccl)
+shoal_test(ascend SANITIZERS address thread
+           SOURCES ${sources} USES test_support hccl)
 # Most of its code is the expansion of assertions. It passes enums that are out of range.
 target_compile_options(ascend_test PRIVATE -O0 -fno-sanitize=enum)
 if(SHOAL_HAS_CUDA)

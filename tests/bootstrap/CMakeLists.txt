@@ -1,4 +1,5 @@
-shoal_test(bootstrap SANITIZED SOURCES bootstrap_test.cpp fuzz_target.cpp user_secret_test.cpp
+shoal_test(bootstrap SANITIZERS address thread
+           SOURCES bootstrap_test.cpp fuzz_target.cpp user_secret_test.cpp
            USES shoal_bootstrap)
 
 # For longer runs than the seeded test, configure with CXX=clang++ and

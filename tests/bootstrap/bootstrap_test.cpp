@@ -7,6 +7,7 @@
 #include <future>
 #include <random>
 
+#include "base/mapping.hpp"
 #include "bootstrap/host.hpp"
 #include "bootstrap/token.hpp"
 #include "fuzz_target.hpp"
@@ -316,7 +317,7 @@ TEST_F(Handshake, IgnoresAGuestWithoutTheTokenAndKeepsItsRankFree) {
   ASSERT_TRUE(guest.send({.kind = Kind::ready}, deadline_, {&own, 1}));
   EXPECT_EQ(hear(guest).files.size(), 2);
   EXPECT_EQ(hear(guest).packet.value().kind, Kind::start);
-  EXPECT_EQ(hosting.get().at(1).inode(), own.inode());
+  EXPECT_EQ(inode_of(hosting.get().at(1)), inode_of(own));
 }
 
 TEST_F(Handshake, SendsNeitherTheTokenNorTheJobsKeyOverTcp) {

@@ -1,5 +1,6 @@
 add_subdirectory(stand_in)
-shoal_test(cuda SANITIZED SOURCES calls_test.cpp failures_test.cpp fused_test.cpp hosts_test.cpp
+shoal_test(cuda SANITIZERS address thread
+           SOURCES calls_test.cpp failures_test.cpp fused_test.cpp hosts_test.cpp
            memory_test.cpp queued_test.cpp rig.cpp system_test.cpp USES host_device test_support)
 
 # The tests for a GPU, on the stand-in driver: that runs src/cuda/driver too.

@@ -158,10 +158,10 @@ TEST(Explain, TakesAVariantOfMeshAndFittedCosts) {
   unsetenv("SHOAL_COSTS");
 }
 
-std::vector<detail::End> ends_from(const Json& list) {
-  const std::map<std::string, detail::End> buffers = {
+std::vector<detail::StepOperand> ends_from(const Json& list) {
+  const std::map<std::string, detail::StepOperand> buffers = {
       {"input", detail::input}, {"output", detail::output}, {"scratch", detail::scratch}};
-  std::vector<detail::End> ends;
+  std::vector<detail::StepOperand> ends;
   for (const Json& end : list) {
     ends.push_back(end.is_string() ? buffers.at(end.get<std::string>())
                                    : detail::peer(end.get<int>()));
@@ -234,7 +234,7 @@ TEST(Explain, PicturesEveryMessageOfThePicturedRanks) {
       const auto build = detail::algorithms_for(request.collective)[picture.choice].build;
       for (int rank = 0; rank < ranks; ++rank) {
         for (const detail::Step& step : build({rank, ranks, request.root}).steps) {
-          for (const detail::End& from : step.sources) {
+          for (const detail::StepOperand& from : step.sources) {
             if (!from.is_peer()) continue;
             add(received, picture, step.round + 1, {from.peer, rank, 1, step.sources.size() > 1});
           }

@@ -1,2 +1,3 @@
-shoal_test(fused SANITIZED SOURCES cases.cpp failures_test.cpp float_mode_test.cpp results_test.cpp
+shoal_test(fused SANITIZERS address thread
+           SOURCES cases.cpp failures_test.cpp float_mode_test.cpp results_test.cpp
            USES test_support ${CMAKE_DL_LIBS})

@@ -30,7 +30,7 @@ class Tape : public detail::Wire {
   std::size_t write(std::span<const iovec> /*pieces*/) override { return 0; }
   void watch_room(bool /*wanted*/) override {}
   std::uint64_t unacknowledged() override { return 0; }
-  void check_pulse(detail::Clock::time_point /*now*/) override {}
+  void check_pulse(Clock::time_point /*now*/) override {}
 
   std::string_view rest;
 

@@ -11,13 +11,11 @@
 namespace shoal::test {
 namespace {
 
-using detail::Clock;
-using detail::Descriptor;
 using detail::Endpoint;
-using detail::NetTransport;
 using detail::Handshake;
-using detail::Liveness;
 using detail::Line;
+using detail::Liveness;
+using detail::NetTransport;
 using detail::Switchboard;
 
 constexpr detail::Key job_key = {11, 12};
@@ -122,7 +120,7 @@ TEST_F(Lines, MessagesAreTakenInOrderThoughLinesOvertakeEachOther) {
   say(simplex, message(0, 3));
   for (std::uint64_t sequence = 0; sequence < 4; ++sequence) {
     await([&] { return net.peek(channel, true) != nullptr; });
-    EXPECT_EQ(net.peek(channel, false)->signature.count, sequence);
+    EXPECT_EQ(net.peek(channel, false)->signature.count(), sequence);
     net.take(channel);
   }
 }

@@ -8,6 +8,9 @@ if(NOT SHOAL_SANITIZE)
            COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/exports.sh ${PROJECT_BINARY_DIR})
 endif()
 
+shoal_test(abi SOURCES abi_test.cpp USES shoal)
+target_compile_definitions(abi_test PRIVATE SHOAL_SOVERSION=$<TARGET_PROPERTY:shoal,SOVERSION>)
+
 # Not built here: this gives clang-tidy and editors the program's flags.
 add_library(install_consumer OBJECT EXCLUDE_FROM_ALL consumer/main.cpp)
 target_link_libraries(install_consumer PRIVATE shoal::shoal)

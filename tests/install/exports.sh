@@ -13,7 +13,7 @@ undeclared() {
 }
 
 library=$1/lib/libshoal.so
-expect "The soname" "$(soname "$library")" libshoal.so.0
+expect "The soname" "$(soname "$library")" libshoal.so.1
 names=$(symbols "$library" |
   sed -E 's/^(typeinfo|typeinfo name|vtable) for //; s/\[abi:\w+\]//g; s/\(.*//')
 expect "Symbols outside namespace shoal" "$(grep -v ^shoal:: <<<"$names")" ""

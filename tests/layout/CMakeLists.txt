@@ -1,5 +1,6 @@
 shoal_test(
   layout
+  SANITIZERS address
   SOURCES inference_test.cpp layout_test.cpp operators_test.cpp redistribution_test.cpp samples.cpp
   USES test_support shoal_kernels)
 

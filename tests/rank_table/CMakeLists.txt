@@ -1,4 +1,5 @@
-shoal_test(rank_table SANITIZED SOURCES fuzz_target.cpp reading_test.cpp refusal_test.cpp
+shoal_test(rank_table SANITIZERS address
+           SOURCES fuzz_target.cpp reading_test.cpp refusal_test.cpp
            USES shoal_rank_table)
 set(SHOAL_REAL_RANK_TABLES ${PROJECT_SOURCE_DIR}/../shared/rank-tables
     CACHE PATH "Other projects' rank tables; their test is skipped if this is absent")

@@ -8,10 +8,10 @@
 #include <fstream>
 #include <thread>
 
-#include "base/descriptor.hpp"
 #include "helpers.hpp"
 #include "rank_table/file.hpp"
 #include "samples.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal {
 namespace {
@@ -236,7 +236,7 @@ TEST_F(RankTableFiles, PipesAreReadToTheirEnd) {
 TEST_F(RankTableFiles, PipesDoNotHang) {
   ASSERT_EQ(mkfifo(file_.c_str(), 0600), 0);
   expect_refusal(file_, "the pipe is empty, and no process is writing to it.");
-  const detail::Descriptor stalled(open(file_.c_str(), O_RDWR));
+  const Descriptor stalled(open(file_.c_str(), O_RDWR));
   ASSERT_EQ(write(stalled.get(), "{", 1), 1);
   EXPECT_THAT(refusal_by([&] { detail::rank_table::read_file(file_, 20ms); }),
               HasSubstr("the pipe is still open, but nothing has arrived for 0.02 s."));

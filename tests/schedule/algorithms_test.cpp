@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "base/collective.hpp"
 #include "jobs.hpp"
 
 namespace shoal::detail::test {
@@ -51,7 +50,7 @@ TEST(Registry, ListsMeshFirstAndDistinctNamesForEveryCollective) {
     const auto collective = static_cast<Collective>(index);
     SCOPED_TRACE(to_string(collective));
     const auto algorithms = algorithms_for(collective);
-    EXPECT_EQ(algorithms.empty(), is_transfer(collective));
+    EXPECT_EQ(algorithms.empty(), is_point_to_point(collective));
     if (algorithms.empty()) continue;
     const auto is_mesh = [](const Algorithm& each) { return each.family == Family::mesh; };
     EXPECT_TRUE(is_mesh(algorithms.front()));

@@ -6,7 +6,6 @@
 #include <map>
 #include <set>
 
-#include "base/collective.hpp"
 #include "jobs.hpp"
 #include "select/selector.hpp"
 

@@ -118,7 +118,8 @@ class Machine {
   Number& at(int rank, BufferKind buffer, int pass, int slice) {
     Rank& own = ranks_[rank];
     if (buffer == BufferKind::scratch) return own.scratch[slice];
-    return (buffer == BufferKind::input || own.in_place ? own.input : own.output)[pass * slices_ + slice];
+    return (buffer == BufferKind::input || own.in_place ? own.input
+                                                        : own.output)[pass * slices_ + slice];
   }
 
   Channel& channel(int from, int to) { return channels_[from * size_ + to]; }
@@ -192,7 +193,8 @@ class Machine {
 
 }  // namespace
 
-std::string run_on_numbers(const ExpectedResult& expected, const Schedules& schedules, std::mt19937& random) {
+std::string run_on_numbers(const ExpectedResult& expected, const Schedules& schedules,
+                           std::mt19937& random) {
   Machine machine(expected, schedules, random);
   const int size = static_cast<int>(schedules.size());
   for (bool moved = true; moved;) {

@@ -39,7 +39,7 @@ template <class Check>
 void for_all_calls(Check check) {
   for (int index = 0; index < collective_count; ++index) {
     const auto collective = static_cast<Collective>(index);
-    if (is_transfer(collective)) continue;
+    if (is_point_to_point(collective)) continue;
     for (const int ranks : {1, 2, 7, 64}) {
       for (const std::size_t bytes : {0, 8, 40'000, 1 << 26}) {
         SCOPED_TRACE(testing::Message()

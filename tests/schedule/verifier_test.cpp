@@ -42,7 +42,8 @@ void expect_proved(const ExpectedResult& expected, const Schedules& schedules) {
   EXPECT_FALSE(violation) << violation->message;
 }
 
-void expect_fault(const ExpectedResult& expected, const Schedules& schedules, Defect defect, const char* words) {
+void expect_fault(const ExpectedResult& expected, const Schedules& schedules, Defect defect,
+                  const char* words) {
   const auto violation = verify(expected, schedules);
   ASSERT_TRUE(violation) << "accepted, in spite of: " << words;
   EXPECT_EQ(violation->defect, defect) << violation->message;
@@ -99,8 +100,8 @@ TEST(VerifierRejects, MessagesWhoseEndsDisagree) {
   expect_proved({C::broadcast}, by_hand({{keep, send}, {copy(peer(0), output)}}));
   expect_fault({C::broadcast}, by_hand({{keep, send, send}, {copy(peer(0), output)}}),
                Defect::unmatched_message, "sends 2 messages to rank 1, which receives 1");
-  expect_fault({C::broadcast}, by_hand({{keep}, {copy(peer(0), output)}}), Defect::unmatched_message,
-               "sends 0 messages");
+  expect_fault({C::broadcast}, by_hand({{keep}, {copy(peer(0), output)}}),
+               Defect::unmatched_message, "sends 0 messages");
   expect_fault({C::broadcast}, by_hand({{keep, send}, {copy(peer(0), output, 1)}}),
                Defect::wrong_round, "is received by step 0 of rank 1 (round 1)");
   expect_fault({C::broadcast},
@@ -292,7 +293,7 @@ TEST(VerifierRejects, EveryMutationThatIsNotHarmless) {
     EXPECT_EQ(survivors[fatal], 0) << fatal;
   }
   for (const Defect defect : {Defect::deadlock, Defect::unwritten_read, Defect::repeated_addend,
-                            Defect::wrong_result, Defect::unsafe_in_place}) {
+                              Defect::wrong_result, Defect::unsafe_in_place}) {
     EXPECT_GT(rejections[defect], 0) << "no mutation reached fault " << static_cast<int>(defect);
   }
 }

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/fail.hpp"
-#include "base/settings.hpp"
+#include "base/log.hpp"
 #include "cuda/driver/context.hpp"
 #include "cuda/driver/flags.hpp"
 #include "cuda/weak_cache.hpp"

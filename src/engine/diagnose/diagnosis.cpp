@@ -6,7 +6,7 @@
 #include <map>
 #include <thread>
 
-#include "base/names.hpp"
+#include "base/text.hpp"
 #include "engine/diagnose/report.hpp"
 
 namespace shoal::detail {
@@ -41,12 +41,14 @@ Error Diagnosis::error(ErrorCode code, const std::string& cause) const {
 
 bool Diagnosis::has_closed(int rank) const {
   const ControlBlock* control_block = transport_.control_block_of(rank);
-  return liveness_of(rank) == Liveness::left || (control_block != nullptr && control_block->retired);
+  return liveness_of(rank) == Liveness::left ||
+         (control_block != nullptr && control_block->retired);
 }
 
 bool Diagnosis::has_gone(int rank) const {
   const ControlBlock* control_block = transport_.control_block_of(rank);
-  return has_closed(rank) || liveness_of(rank) == Liveness::died || (control_block != nullptr && control_block->failed());
+  return has_closed(rank) || liveness_of(rank) == Liveness::died ||
+         (control_block != nullptr && control_block->failed());
 }
 
 // Of a rank that has gone. A receive from any source outlasts those who leave, up to the last.
@@ -54,7 +56,8 @@ bool Diagnosis::is_needed(int rank) const {
   if (!transfer_) {
     const ControlBlock* control_block = transport_.control_block_of(rank);
     // A copy that does not show the end may be old. If that rank is needed, another waits for it.
-    if (transport_.is_remote(rank) && (control_block == nullptr || !(control_block->retired || control_block->failed())))
+    if (transport_.is_remote(rank) &&
+        (control_block == nullptr || !(control_block->retired || control_block->failed())))
       return rank == awaited_ || went_before_the_barrier(rank);
     return control_block == nullptr || control_block->call_log.finished() < call_log_.started();
   }
@@ -71,8 +74,8 @@ bool Diagnosis::went_before_the_barrier(int rank) const {
   if (awaited_ < 0 || !in_collective()) return false;
   if (call_log_.call(call_log_.started())->collective() != Collective::barrier) return false;
   if (!transport_.is_remote(awaited_)) return transport_.control_block_of(awaited_) == nullptr;
-  return transport_.net()->was_absent_after(transport_.control_block().id, transport_.world_rank(awaited_),
-                                               transport_.world_rank(rank));
+  return transport_.net()->was_absent_after(
+      transport_.control_block().id, transport_.world_rank(awaited_), transport_.world_rank(rank));
 }
 
 Error Diagnosis::death_of(int rank) const {
@@ -86,7 +89,8 @@ std::optional<Error> Diagnosis::find_death() const {
     if (liveness_of(rank) != Liveness::died || !is_needed(rank)) continue;
     // One that failed first probably died of that, and its error names the true cause.
     const ControlBlock* control_block = transport_.control_block_of(rank);
-    if (control_block == nullptr || !(control_block->failed() || control_block->retired)) return death_of(rank);
+    if (control_block == nullptr || !(control_block->failed() || control_block->retired))
+      return death_of(rank);
   }
   return std::nullopt;
 }
@@ -112,10 +116,12 @@ std::optional<Error> Diagnosis::find_failure() const {
 std::optional<Error> Diagnosis::find_other_order() const {
   for (int rank = 0; rank < transport_.size(); ++rank) {
     const ControlBlock* control_block = transport_.control_block_of(rank);
-    if (control_block == nullptr || control_block->order == transport_.control_block().order) continue;
-    return error(ErrorCode::mismatch,
-                 fmt::format("ranks {} and {} of the job listed the members in different orders.",
-                             transport_.world_rank(rank), transport_.world_rank(transport_.rank())));
+    if (control_block == nullptr || control_block->order == transport_.control_block().order)
+      continue;
+    return error(
+        ErrorCode::mismatch,
+        fmt::format("ranks {} and {} of the job listed the members in different orders.",
+                    transport_.world_rank(rank), transport_.world_rank(transport_.rank())));
   }
   return std::nullopt;
 }
@@ -139,13 +145,13 @@ std::optional<Error> Diagnosis::find_departure() const {
 }
 
 Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Signature ours) const {
-  const std::string head =
-      fmt::format("{} on \"{}\": ", collective_title(ours, number), transport_.control_block().name.data());
+  const std::string head = fmt::format("{} on \"{}\": ", collective_title(ours, number),
+                                       transport_.control_block().name.data());
   const int rank = transport_.rank();
   // An empty part of an uneven all-to-all has no type, so only its count can differ.
   const bool only_counts_differ = ours.collective() == Collective::all_to_all_v &&
                                   theirs.collective() == ours.collective() &&
-                                  (theirs.count == 0 || ours.count == 0);
+                                  (theirs.count() == 0 || ours.count() == 0);
   const std::string their_call = what_was_passed(theirs, ours);
   const std::string our_call = what_was_passed(ours, theirs);
   std::string cause;
@@ -158,12 +164,12 @@ Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Sign
   } else if (their_call != our_call && !only_counts_differ) {
     cause = fmt::format("{} {}, but {} {}. Every rank must make the same call.", name_of(peer),
                         their_call, name_of(rank), our_call);
-  } else if (theirs.count != ours.count) {
+  } else if (theirs.count() != ours.count()) {
     cause = fmt::format(
         "{0} sends {1} x {2} to {3}, which expects {4} x {2}. The two ends of each "
         "part must give the same count.",
-        name_of(peer), theirs.count, to_string((ours.count != 0 ? ours : theirs).type()),
-        name_of(rank), ours.count);
+        name_of(peer), theirs.count(), to_string((ours.count() != 0 ? ours : theirs).type()),
+        name_of(rank), ours.count());
   } else {
     const auto algorithms = algorithms_for(ours.collective());
     cause = fmt::format(
@@ -181,7 +187,8 @@ std::optional<Error> Diagnosis::find_mismatch() const {
     const auto ours = call_log_.call(number);
     for (int rank = 0; ours && rank < transport_.size(); ++rank) {
       const ControlBlock* control_block = transport_.control_block_of(rank);
-      const auto theirs = control_block != nullptr ? control_block->call_log.call(number) : std::nullopt;
+      const auto theirs =
+          control_block != nullptr ? control_block->call_log.call(number) : std::nullopt;
       if (theirs && *theirs != *ours) return mismatch(number, rank, *theirs, *ours);
     }
   }
@@ -208,12 +215,13 @@ std::optional<Error> Diagnosis::find_fault() const {
 
 Error Diagnosis::explain(const SignatureMismatch& disagreement) const {
   const auto [peer, theirs, ours] = disagreement;
-  if (is_transfer(ours.collective())) {
+  if (is_point_to_point(ours.collective())) {
     return {ErrorCode::mismatch,
             fmt::format("{} on \"{}\": {} sent {}, but {} expects {}. A receive must have the "
                         "sender's type and count.",
-                        transfer_title(ours, peer), transport_.control_block().name.data(), name_of(peer),
-                        theirs.arguments(), name_of(transport_.rank()), ours.arguments())};
+                        transfer_title(ours, peer), transport_.control_block().name.data(),
+                        name_of(peer), theirs.arguments(), name_of(transport_.rank()),
+                        ours.arguments())};
   }
   if (auto earliest = find_mismatch()) return *earliest;
   if (theirs.sequence_hash() != ours.sequence_hash()) {
@@ -244,7 +252,8 @@ std::optional<Error> Diagnosis::ask_for_mismatch(int peer) const {
 std::optional<Error> Diagnosis::find_call_marked(int peer, Signature theirs) const {
   for (std::uint64_t number = call_log_.started(); const auto ours = call_log_.call(number);
        --number) {
-    if (ours->sequence_hash() == theirs.sequence_hash()) return mismatch(number, peer, theirs, *ours);
+    if (ours->sequence_hash() == theirs.sequence_hash())
+      return mismatch(number, peer, theirs, *ours);
   }
   return std::nullopt;
 }
@@ -253,7 +262,8 @@ std::optional<Error> Diagnosis::find_unread() const {
   if (transport_.net() != nullptr) transport_.net()->poll();
   for (int rank = 0; rank < transport_.size(); ++rank) {
     if (!transport_.is_remote(rank)) continue;
-    const auto theirs = transport_.net()->unread(transport_.control_block().id, transport_.world_rank(rank));
+    const auto theirs =
+        transport_.net()->unread(transport_.control_block().id, transport_.world_rank(rank));
     if (auto found = theirs ? find_call_marked(rank, *theirs) : std::nullopt) return found;
   }
   return std::nullopt;
@@ -268,15 +278,16 @@ Error Diagnosis::explain(PeerFailed /*broken*/) const {
 }
 
 Error Diagnosis::timeout(Seconds limit) const {
-  std::string text = fmt::format("{}: {} timed out after {:g} s", title(), name_of(transport_.rank()),
-                                 limit.count());
+  std::string text = fmt::format("{}: {} timed out after {:g} s", title(),
+                                 name_of(transport_.rank()), limit.count());
   if (awaited_ >= 0) text += ", waiting for " + name_of(awaited_);
   std::map<std::string, std::vector<int>> ranks_at;
   for (int rank = 0; rank < transport_.size(); ++rank) {
     const ControlBlock* control_block = transport_.control_block_of(rank);
-    const bool unknown =
-        control_block == nullptr && transport_.is_remote(rank) && liveness_of(rank) == Liveness::alive;
-    ranks_at[describe_progress(control_block, liveness_of(rank)) + (unknown ? ", or does not answer" : "")]
+    const bool unknown = control_block == nullptr && transport_.is_remote(rank) &&
+                         liveness_of(rank) == Liveness::alive;
+    ranks_at[describe_progress(control_block, liveness_of(rank)) +
+             (unknown ? ", or does not answer" : "")]
         .push_back(rank);
   }
   // The odd ones out first: they are the news, and a post cuts a long message short.

@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "base/settings.hpp"
 #include "engine/execute/collective_runner.hpp"
 #include "engine/p2p/point_to_point.hpp"
+#include "support/clock.hpp"
 #include "transport/group_transport.hpp"
 
 namespace shoal::detail {

@@ -18,7 +18,8 @@ HangDetector::Position HangDetector::collective_position() const {
           runner_.waits_for()};
 }
 
-std::optional<HangDetector::StallReport> HangDetector::inspect(Clock::time_point now, PointToPoint* p2p) {
+std::optional<HangDetector::StallReport> HangDetector::inspect(Clock::time_point now,
+                                                               PointToPoint* p2p) {
   transport_.refresh_snapshots();
   std::optional<StallReport> report = inspect_collective(now);
   if (p2p == nullptr || !p2p->busy()) return report;
@@ -45,8 +46,9 @@ std::optional<HangDetector::StallReport> HangDetector::inspect_collective(Clock:
   return fault ? std::optional(StallReport{*fault, position}) : std::nullopt;
 }
 
-std::optional<HangDetector::StallReport> HangDetector::inspect_transfers(Clock::time_point now, PointToPoint& p2p,
-                                                     int peer) {
+std::optional<HangDetector::StallReport> HangDetector::inspect_transfers(Clock::time_point now,
+                                                                         PointToPoint& p2p,
+                                                                         int peer) {
   if (peer != any_source && p2p.owes(peer)) {
     transport_.ask(peer);
     if (Diagnosis(transport_).has_gone(peer)) p2p.forget(peer);
@@ -64,9 +66,10 @@ std::optional<HangDetector::StallReport> HangDetector::inspect_transfers(Clock::
   return fault ? std::optional(StallReport{*fault, {peer, p2p.steps_with(peer)}}) : std::nullopt;
 }
 
-std::optional<HangDetector::StallReport> HangDetector::find_timeout(Clock::time_point now, PointToPoint& p2p,
-                                                PointToPoint::Pending transfer,
-                                                Clock::duration waited) {
+std::optional<HangDetector::StallReport> HangDetector::find_timeout(Clock::time_point now,
+                                                                    PointToPoint& p2p,
+                                                                    PointToPoint::Pending transfer,
+                                                                    Clock::duration waited) {
   const Position position{transfer.peer, p2p.steps_with(transfer.peer)};
   const auto stall = p2p.stall_with(transfer.peer).length(position.steps, now);
   if (!stall) return std::nullopt;
@@ -74,7 +77,8 @@ std::optional<HangDetector::StallReport> HangDetector::find_timeout(Clock::time_
   return timeout ? std::optional(StallReport{*timeout, position}) : std::nullopt;
 }
 
-std::optional<Error> HangDetector::find_timeout_in_queue(Clock::time_point now, Clock::duration waited) {
+std::optional<Error> HangDetector::find_timeout_in_queue(Clock::time_point now,
+                                                         Clock::duration waited) {
   const auto stall = stall_.length(collective_position().steps, now);
   if (!stall || std::min(*stall, waited) <= timeout_) return std::nullopt;
   const Diagnosis diagnosis(transport_);
@@ -85,8 +89,8 @@ std::optional<Error> HangDetector::find_timeout_in_queue(Clock::time_point now, 
                   diagnosis.name_of(transport_.rank()), timeout_.count()));
 }
 
-std::optional<Error> HangDetector::check_timeout(std::optional<PointToPoint::Pending> transfer, int awaited,
-                                          Clock::duration stall) {
+std::optional<Error> HangDetector::check_timeout(std::optional<PointToPoint::Pending> transfer,
+                                                 int awaited, Clock::duration stall) {
   // The message of a timeout tells of every member.
   if (stall > timeout_ - std::chrono::milliseconds(200)) ask_all();
   if (stall <= timeout_) return std::nullopt;
@@ -103,8 +107,8 @@ void HangDetector::find_obstacles(Clock::time_point now, std::vector<Obstacle>& 
   if (!call_log.in_call() || position.waits_for < 0) return;
   const auto is_idle = [&](int rank) {
     const ControlBlock* control_block = transport_.control_block_of(rank);
-    return control_block == nullptr ||
-           (!control_block->call_log.in_call() && control_block->call_log.started() < call_log.started());
+    return control_block == nullptr || (!control_block->call_log.in_call() &&
+                                        control_block->call_log.started() < call_log.started());
   };
   if (is_idle(position.waits_for)) return observe(now, position.waits_for, position, found);
   // It has made the call. If it is tearing down, nobody there asks who holds that call up.
@@ -116,7 +120,7 @@ void HangDetector::find_obstacles(Clock::time_point now, std::vector<Obstacle>& 
 }
 
 void HangDetector::find_obstacles(Clock::time_point now, const PointToPoint& p2p, int peer,
-                           std::vector<Obstacle>& found) {
+                                  std::vector<Obstacle>& found) {
   const Position position{peer, p2p.steps_with(peer)};
   if (peer != any_source) return observe(now, peer, position, found);
   for (int rank = 0; rank < transport_.size(); ++rank) {
@@ -128,7 +132,7 @@ void HangDetector::find_obstacles(Clock::time_point now, const PointToPoint& p2p
 }
 
 void HangDetector::observe(Clock::time_point now, int rank, const Position& position,
-                    std::vector<Obstacle>& found) {
+                           std::vector<Obstacle>& found) {
   const Teardown notice = transport_.teardown_of(rank);
   if (notice.kind == Teardown::Kind::none || rank == transport_.rank()) return;
   Sighting& first = sightings_[{position.peer, rank}];

@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
-#include "base/settings.hpp"
-#include "engine/execute/collective_runner.hpp"
 #include "engine/diagnose/stall_timer.hpp"
+#include "engine/execute/collective_runner.hpp"
 #include "engine/p2p/point_to_point.hpp"
+#include "support/clock.hpp"
 
 namespace shoal::detail {
 
@@ -42,7 +42,7 @@ class HangDetector {
   std::optional<StallReport> inspect(Clock::time_point now, PointToPoint* p2p);
   // A transfer may stay open for ever. It times out only once a thread has `waited` for so long.
   std::optional<StallReport> find_timeout(Clock::time_point now, PointToPoint& p2p,
-                                    PointToPoint::Pending transfer, Clock::duration waited);
+                                          PointToPoint::Pending transfer, Clock::duration waited);
   // Likewise for a collective that waits behind one which a stream has yet to reach.
   std::optional<Error> find_timeout_in_queue(Clock::time_point now, Clock::duration waited);
   // Both append what holds up the collective, or the transfers with that peer.

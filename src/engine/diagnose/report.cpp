@@ -36,7 +36,9 @@ std::string transfer_title(Signature signature, int peer) {
 }
 
 std::string describe_progress(const ControlBlock* control_block, Liveness liveness) {
-  const char* fate = liveness == Liveness::died ? "died" : liveness == Liveness::left ? "left the job" : nullptr;
+  const char* fate = liveness == Liveness::died   ? "died"
+                     : liveness == Liveness::left ? "left the job"
+                                                  : nullptr;
   if (control_block == nullptr) return fate != nullptr ? fate : "has not created this communicator";
   if (fate == nullptr && control_block->retired) fate = "destroyed its communicator";
   if (fate == nullptr && control_block->failed()) fate = "failed";
@@ -46,7 +48,8 @@ std::string describe_progress(const ControlBlock* control_block, Liveness livene
   const std::uint64_t finished = control_block->call_log.finished();
   const std::uint64_t started = control_block->call_log.started();
   if (started > finished) {
-    add(fmt::format("{} in {}", fate != nullptr ? fate : "is", describe_call(*control_block, started)));
+    add(fmt::format("{} in {}", fate != nullptr ? fate : "is",
+                    describe_call(*control_block, started)));
     const int peer = control_block->waits_for;
     if (fate == nullptr && control_block->waits_in == started && peer != no_peer) {
       text += fmt::format(", waiting for rank {}", peer);

@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "base/settings.hpp"
+#include "support/clock.hpp"
 
 namespace shoal::detail {
 

@@ -5,16 +5,18 @@ namespace shoal::detail {
 static_assert(2 * passes_in_flight <= point_to_point_set);
 
 // Tiles decide a product's bits, so where those must not depend on placement they are always small.
-CollectiveRunner::CollectiveRunner(GroupTransport& transport, Context& context, const Planner& planner, bool reproducible)
+CollectiveRunner::CollectiveRunner(GroupTransport& transport, Context& context,
+                                   const Planner& planner, bool reproducible)
     : transport_(transport),
       kernels_(context.kernels),
       worker_pool_(context.worker_pool),
       largest_chunk_(planner.largest_chunk()),
       first_(transport, kernels_, 0, largest_chunk_),
-      fused_ops_({kernels_, transport.rank(), transport.size(), reproducible ? 1 : context.own_cores(),
-              reproducible || planner.spans_hosts()}) {}
+      fused_ops_({kernels_, transport.rank(), transport.size(),
+                  reproducible ? 1 : context.own_cores(), reproducible || planner.spans_hosts()}) {}
 
-void CollectiveRunner::start_fused(const Call& call, CheckedCall checked, const Plan& plan, Signature signature) {
+void CollectiveRunner::start_fused(const Call& call, CheckedCall checked, const Plan& plan,
+                                   Signature signature) {
   FusedOp& fused_op = fused_ops_.of(call);
   const FusedOp::Bindings bindings = fused_op.start(call, checked.thread_limit);
   checked.in = bindings.in;
@@ -37,7 +39,7 @@ PlanRunner& CollectiveRunner::runner(int number) {
 }
 
 void CollectiveRunner::deal_out(const Call& call, const CheckedCall& checked, const Plan& plan,
-                         Signature signature) {
+                                Signature signature) {
   const std::size_t longest = first_.longest_slice();
   const std::size_t border = plan.second ? first_lane_bytes(plan.share, longest) : longest;
   const auto deal = [&](const Plan& own, int lane, std::size_t from, std::size_t to) {

@@ -6,6 +6,7 @@
 
 #include "engine/context.hpp"
 #include "engine/execute/plan_runner.hpp"
+#include "fused/fusions.hpp"
 
 namespace shoal::detail {
 
@@ -13,7 +14,8 @@ namespace shoal::detail {
 // passes are dealt out to several, each with channels of its own, so that they overlap.
 class CollectiveRunner {
  public:
-  CollectiveRunner(GroupTransport& transport, Context& context, const Planner& planner, bool reproducible);
+  CollectiveRunner(GroupTransport& transport, Context& context, const Planner& planner,
+                   bool reproducible);
 
   void start(const Call& call, const CheckedCall& checked, const Plan& plan, Signature signature) {
     if (call.fusion != nullptr) return start_fused(call, checked, plan, signature);
@@ -40,7 +42,8 @@ class CollectiveRunner {
 
   bool first_works_alone() const { return unfinished_.empty() && worker_ == nullptr; }
   void start_fused(const Call& call, CheckedCall checked, const Plan& plan, Signature signature);
-  void deal_out(const Call& call, const CheckedCall& checked, const Plan& plan, Signature signature);
+  void deal_out(const Call& call, const CheckedCall& checked, const Plan& plan,
+                Signature signature);
   PlanRunner& runner(int number);
   bool advance_all(Backoff& backoff);
 
@@ -52,7 +55,7 @@ class CollectiveRunner {
   std::vector<std::unique_ptr<PlanRunner>> others_;
   std::vector<PlanRunner*> unfinished_;
   FusedOpCache fused_ops_;
-  FusedOp* worker_ = nullptr;       // Computes whenever the strands have to wait.
+  FusedOp* worker_ = nullptr;    // Computes whenever the strands have to wait.
   std::uint64_t own_steps_ = 0;  // Strands finished and tiles computed.
 };
 

@@ -4,11 +4,13 @@
 #include <cstring>
 #include <utility>
 
+#include "base/float_mode.hpp"
 #include "base/processor.hpp"
 
 namespace shoal::detail {
 
-PlanRunner::PlanRunner(GroupTransport& transport, const Kernels& kernels, int number, std::size_t largest_chunk)
+PlanRunner::PlanRunner(GroupTransport& transport, const Kernels& kernels, int number,
+                       std::size_t largest_chunk)
     : channels_(transport, number, largest_chunk, transport.size() * largest_chunk),
       kernels_(kernels),
       size_(transport.size()),
@@ -75,10 +77,12 @@ template <bool plain>
 
 template <bool plain>
 [[gnu::always_inline]] inline void PlanRunner::copy(const std::byte* from, std::byte* to,
-                                                std::size_t bytes, Stores stores, RecvSend recv_send) {
+                                                    std::size_t bytes, Stores stores,
+                                                    RecvSend recv_send) {
   if (recv_send.to != nullptr)
     return kernels_.recv_copy_send({&from, 1, to, bytes, 1, stores, recv_send});
-  if (!plain && worker_pool_ != nullptr) return worker_pool_->run(nullptr, {&from, 1, to, bytes, 1, stores});
+  if (!plain && worker_pool_ != nullptr)
+    return worker_pool_->run(nullptr, {&from, 1, to, bytes, 1, stores});
   if (stores == Stores::streamed) return kernels_.copy(from, to, bytes, stores);
   std::memcpy(to, from, bytes);
 }
@@ -88,7 +92,7 @@ template <bool plain>
 [[gnu::always_inline]] inline Signature PlanRunner::signature_of(const Move& move) const {
   if (plain || !slices_.is_uneven()) return signature_;
   const std::size_t bytes = slices_.bytes_of(move.buffer, move.slices.first);
-  const Signature part{bytes / size_of(slices_.type()), signature_.rest};
+  const Signature part = signature_.with_count(bytes / size_of(slices_.type()));
   return bytes == 0 ? part : part.with_type(slices_.type());
 }
 
@@ -99,17 +103,18 @@ template <bool plain>
   if (move.relays && worker_pool_ == nullptr && ((streams_ && !in_place_) || has_cache_domains())) {
     return false;
   }
-  return move.zero_copy[in_place_ ? 1 : 0] && (plain || !has_window_ || move.buffer != BufferKind::output);
+  return move.zero_copy[in_place_ ? 1 : 0] &&
+         (plain || !has_window_ || move.buffer != BufferKind::output);
 }
 
 // Like `write`, it returns `no_peer`, or the peer for whom it has given up waiting.
 template <bool plain>
 [[gnu::always_inline]] inline int PlanRunner::send(const Move& move, std::size_t bytes,
-                                               Backoff& backoff) {
+                                                   Backoff& backoff) {
   const bool single = bytes != 0 && (plain || move.slices.count == 1);
   const std::byte* source = single ? chunk<plain>(move.buffer, move.slices.first) : nullptr;
-  const Message message{signature_of<plain>(move), bytes, may_send_zero_copy<plain>(move) ? source : nullptr,
-                        move.is_sendrecv};
+  const Message message{signature_of<plain>(move), bytes,
+                        may_send_zero_copy<plain>(move) ? source : nullptr, move.is_sendrecv};
   const auto fill = [&](std::byte* to) {
     if (std::exchange(prefilled_[move.peers.front()], nullptr) == to) return;
     if (single) return copy<plain>(source, to, bytes, Stores::cached);
@@ -138,18 +143,28 @@ template <bool plain>
   }
 }
 
+// Reading the floating-point mode takes a twentieth of a small call. Here that is hidden in the
+// wait for the peers, which it would follow if it were left to the kernel.
+template <bool plain>
+[[gnu::always_inline]] inline ReduceKernel PlanRunner::reduce_kernel() const {
+  const bool is_default = plain && FloatMode::current().is_default();
+  const auto& table = is_default ? kernels_.reduce_in_default_mode : kernels_.reduce;
+  return table[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())];
+}
+
 inline std::size_t PlanRunner::source_bytes(const Move& move, int position,
-                                        std::size_t element_bytes) const {
+                                            std::size_t element_bytes) const {
   const bool partial = !move.partial_sources.empty() && move.partial_sources[position] != 0;
   return partial ? element_bytes * plan_->width : element_bytes;
 }
 
 template <bool plain>
 [[gnu::always_inline]] inline int PlanRunner::write(const Move& move, std::size_t bytes,
-                                                Backoff& backoff) {
+                                                    Backoff& backoff) {
   const auto sent = [&](int position) {
     return plain ? bytes : source_bytes(move, position, bytes);
   };
+  const ReduceKernel kernel = move.reduces ? reduce_kernel<plain>() : nullptr;
   bool borrows = false;
   const int* position = move.peer_positions.data();
   for (const int peer : move.peers) {
@@ -166,10 +181,10 @@ template <bool plain>
       move.answer >= 0 && bytes > Cell::inline_bytes ? plan_recv_send(move, bytes) : RecvSend{};
   if (borrows) [[unlikely]] {
     const ChannelSet::DirectReadGuard borrowing(channels_, move.peers);
-    combine<plain>(move, recv_send);
+    combine<plain>(move, kernel, recv_send);
     borrowing.confirm();
   } else if (bytes != 0) {
-    combine<plain>(move, recv_send);
+    combine<plain>(move, kernel, recv_send);
   }
   position = move.peer_positions.data();
   for (const int peer : move.peers) channels_.take(peer, sent(*position++));
@@ -182,18 +197,19 @@ RecvSend PlanRunner::plan_recv_send(const Move& move, std::size_t bytes) {
   const Move& answer = plan_->moves[move.answer];
   const std::size_t ahead = answer.relays ? 0 : pace_;
   const std::size_t end = std::min(slices_.bytes_of(answer.buffer, answer.slices.first), limit_);
-  if (rest_of(end, position_ + ahead, chunk_) != bytes || worker_pool_ != nullptr || fused_op_works_)
+  if (rest_of(end, position_ + ahead, chunk_) != bytes || worker_pool_ != nullptr ||
+      fused_op_works_)
     return {};
   const std::byte* const from = chunk<false>(answer.buffer, answer.slices.first) + ahead;
   const int peer = move.peers.front();
-  prefilled_[peer] =
-      channels_.block_for(peer, {signature_, bytes, may_send_zero_copy<false>(answer) ? from : nullptr, true});
+  prefilled_[peer] = channels_.block_for(
+      peer, {signature_, bytes, may_send_zero_copy<false>(answer) ? from : nullptr, true});
   return {from, prefilled_[peer]};
 }
 
 // A copy that no later step reads goes to the hook straight from its source.
 void PlanRunner::deliver(const Move& move, int slice, const std::byte* from, std::size_t length,
-                     RecvSend recv_send) {
+                         RecvSend recv_send) {
   std::byte* const to = chunk<false>(BufferKind::output, slice);
   const bool is_last = plan_->last_writes[slice] == &move - plan_->moves.data();
   if (from != to && !(is_last && move.final)) {
@@ -202,7 +218,7 @@ void PlanRunner::deliver(const Move& move, int slice, const std::byte* from, std
   }
   if (!is_last) return;
   fused_op_->deliver({slices_.offset_of(BufferKind::output, slice) + position_, from, length,
-                  from == to || has_window_ ? nullptr : to, recv_send});
+                      from == to || has_window_ ? nullptr : to, recv_send});
 }
 
 void PlanRunner::combine_partials(const Move& move) {
@@ -224,7 +240,8 @@ void PlanRunner::combine_partials(const Move& move) {
 }
 
 template <bool plain>
-[[gnu::always_inline]] inline void PlanRunner::combine(const Move& move, RecvSend recv_send) {
+[[gnu::always_inline]] inline void PlanRunner::combine(const Move& move, ReduceKernel kernel,
+                                                       RecvSend recv_send) {
   if (!plain && !move.partial_sources.empty()) return combine_partials(move);
   const bool delivers = !plain && delivers_ && move.buffer == BufferKind::output;
   // In place, the lines have just been read, and a streamed store would only throw them out.
@@ -238,9 +255,6 @@ template <bool plain>
         for (const Plan::Operand& local : move.locals)
           sources[local.position] = chunk<plain>(local.buffer, slice);
         if (move.reduces) {
-          const ReduceKernel kernel =
-              kernels_
-                  .reduce[static_cast<int>(signature_.type())][static_cast<int>(signature_.op())];
           const Reduction job{sources, move.source_count, to, length, size_, stores, recv_send};
           !plain&& worker_pool_ != nullptr ? worker_pool_->run(kernel, job) : kernel(job);
           if (delivers) deliver(move, slice, to, length, {});

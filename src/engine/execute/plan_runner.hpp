@@ -6,8 +6,8 @@
 
 #include "engine/execute/slice_map.hpp"
 #include "engine/execute/worker_pool.hpp"
-#include "engine/progress/backoff.hpp"
 #include "engine/plan/plan.hpp"
+#include "engine/progress/backoff.hpp"
 #include "fused/fused_op.hpp"
 #include "kernels/kernels.hpp"
 #include "transport/channel_set.hpp"
@@ -27,7 +27,8 @@ struct SignatureMismatch {
 class PlanRunner {
  public:
   // `number` picks its channels. `largest_chunk` is that of any plan that it will run.
-  PlanRunner(GroupTransport& transport, const Kernels& kernels, int number, std::size_t largest_chunk);
+  PlanRunner(GroupTransport& transport, const Kernels& kernels, int number,
+             std::size_t largest_chunk);
 
   // For all the passes.
   void start(const Call& call, const CheckedCall& checked, const Plan& plan, Signature signature) {
@@ -57,7 +58,8 @@ class PlanRunner {
     path_ = path;
   }
   std::size_t longest_slice() const { return slices_.longest_slice(); }
-  // Whether the call has completed. Throws `SignatureMismatch` or `PeerFailed` rather than use wrong data.
+  // Whether the call has completed. Throws `SignatureMismatch` or `PeerFailed` rather than use
+  // wrong data.
   bool advance(Backoff& backoff) {
     const bool plain =
         plan_->is_plain && !slices_.is_uneven() && fused_op_ == nullptr && worker_pool_ == nullptr;
@@ -92,7 +94,9 @@ class PlanRunner {
   bool may_send_zero_copy(const Move& move) const;
   RecvSend plan_recv_send(const Move& move, std::size_t bytes);
   template <bool plain>
-  void combine(const Move& move, RecvSend recv_send);
+  ReduceKernel reduce_kernel() const;
+  template <bool plain>
+  void combine(const Move& move, ReduceKernel kernel, RecvSend recv_send);
   void combine_partials(const Move& move);
   std::size_t source_bytes(const Move& move, int position, std::size_t element_bytes) const;
   void deliver(const Move& move, int slice, const std::byte* from, std::size_t length,

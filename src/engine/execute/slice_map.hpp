@@ -5,9 +5,10 @@
 #include <cstddef>
 #include <vector>
 
-#include "base/collective.hpp"
 #include "call/checked_call.hpp"
+#include "call/extents.hpp"
 #include "schedule/schedule.hpp"
+#include "shoal/types.hpp"
 
 namespace shoal::detail {
 
@@ -33,7 +34,8 @@ class SliceMap {
                    ? checked.part_bytes
                    : whole_lines((bytes_ + slices - 1) / slices);
     data_ = {const_cast<std::byte*>(checked.in), checked.out};
-    stride_ = {checked.in_bytes == bytes_ ? longest_ : 0, checked.out_bytes == bytes_ ? longest_ : 0};
+    stride_ = {checked.in_bytes == bytes_ ? longest_ : 0,
+               checked.out_bytes == bytes_ ? longest_ : 0};
     uneven_ = detail::is_uneven(call.collective);
     if (uneven_) lay_out_uneven(call, checked);
   }
@@ -53,7 +55,8 @@ class SliceMap {
   template <bool even = false>
   std::byte* start_of(BufferKind buffer, int slice) const {
     const auto index = static_cast<std::size_t>(buffer);
-    return data_[index] + (!even && uneven_ ? extent(buffer, slice).offset : slice * stride_[index]);
+    return data_[index] +
+           (!even && uneven_ ? extent(buffer, slice).offset : slice * stride_[index]);
   }
   // In an even call.
   std::size_t offset_of(BufferKind buffer, int slice) const {
@@ -61,10 +64,6 @@ class SliceMap {
   }
 
  private:
-  struct Extent {
-    std::size_t offset;
-    std::size_t bytes;
-  };
   const Extent& extent(BufferKind buffer, int slice) const {
     return extents_[(buffer == BufferKind::output ? size_ : 0) + slice];
   }

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
+#include "base/limits.hpp"
 #include "base/processor.hpp"
-#include "base/thread.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -55,7 +56,8 @@ int WorkerPool::enlist(int wanted) {
     workers_.reserve(Settings::max_threads);
     for (int next = static_cast<int>(workers_.size()); next + 1 < std::min(wanted, threads_);
          ++next) {
-      workers_.push_back(start_thread("shoal-crew", [this, next] { serve(next); }));
+      workers_.push_back(start_thread(
+          "shoal-crew", [this, next] { serve(next); }, describe_address_limits));
     }
   } catch (const std::exception& error) {
     threads_ = static_cast<int>(workers_.size()) + 1;
@@ -77,7 +79,7 @@ bool WorkerPool::take_piece() {
 }
 
 void WorkerPool::run_piece(ReduceKernel kernel, Reduction job, std::size_t from,
-                     std::size_t bytes) const {
+                           std::size_t bytes) const {
   job.destination += from;
   job.bytes = bytes;
   if (kernel == nullptr)

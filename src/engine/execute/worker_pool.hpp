@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "base/doorbell.hpp"
-#include "base/settings.hpp"
 #include "kernels/kernels.hpp"
+#include "settings/settings.hpp"
 
 namespace shoal::detail {
 

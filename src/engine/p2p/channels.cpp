@@ -100,7 +100,8 @@ void TransferChannels::complete(Request& request, CompletionList& completions) {
   completions.end(request);
 }
 
-void TransferChannels::fail(Request& request, const std::exception_ptr& error, CompletionList& completions) {
+void TransferChannels::fail(Request& request, const std::exception_ptr& error,
+                            CompletionList& completions) {
   close(request);
   completions.fail(request, error);
 }

@@ -41,10 +41,12 @@ constexpr std::uint64_t credit_for_eager(std::size_t bytes) { return bytes + 128
 inline constexpr unsigned pieces_in_a_turn = Port::cell_count;
 
 inline Piece piece_of(Signature signature) { return static_cast<Piece>(signature.algorithm()); }
-inline std::size_t message_bytes(Signature header) { return header.count * size_of(header.type()); }
+inline std::size_t message_bytes(Signature header) {
+  return header.count() * size_of(header.type());
+}
 inline Signature header_of(const Request& request, Piece piece = Piece::eager) {
   return request.checked.signature.with_tag(static_cast<std::uint32_t>(request.call->tag),
-                                        static_cast<int>(piece));
+                                            static_cast<int>(piece));
 }
 constexpr Signature numbered(Piece piece, std::uint64_t number, int tag = 0) {
   return Signature::of(Collective::send, DataType::uint8, Reduce::sum, 0, number)

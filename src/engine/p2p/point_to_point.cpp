@@ -40,7 +40,8 @@ void PointToPoint::fail(CompletionList& completions, const std::exception_ptr& e
   }
 }
 
-bool PointToPoint::cancel(Request& request, const std::exception_ptr& error, CompletionList& completions) {
+bool PointToPoint::cancel(Request& request, const std::exception_ptr& error,
+                          CompletionList& completions) {
   using enum Request::State;
   if (request.state == none || request.state == matched || request.state == moving) return false;
   if (request.call->collective == Collective::send) {
@@ -52,7 +53,8 @@ bool PointToPoint::cancel(Request& request, const std::exception_ptr& error, Com
   return true;
 }
 
-void PointToPoint::cancel_all(int peer, const std::exception_ptr& error, CompletionList& completions) {
+void PointToPoint::cancel_all(int peer, const std::exception_ptr& error,
+                              CompletionList& completions) {
   for (Request* next = channels_.open_with(peer).front(); next != nullptr;) {
     cancel(*std::exchange(next, TransferChannels::OpenRequests::after(*next)), error, completions);
   }

@@ -6,9 +6,9 @@
 #include <optional>
 #include <vector>
 
+#include "engine/diagnose/stall_timer.hpp"
 #include "engine/p2p/receiver.hpp"
 #include "engine/p2p/sender.hpp"
-#include "engine/diagnose/stall_timer.hpp"
 
 namespace shoal::detail {
 

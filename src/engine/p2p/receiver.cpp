@@ -9,7 +9,7 @@ namespace shoal::detail {
 namespace {
 
 void check_header(const Request& receive, Signature header) {
-  if (receive.call->out.count != header.count || receive.call->out.type != header.type()) {
+  if (receive.call->out.count != header.count() || receive.call->out.type != header.type()) {
     throw SignatureMismatch{receive.peer, header, header_of(receive)};
   }
 }
@@ -198,7 +198,7 @@ bool Receiver::take_into(Request& request) {
 
 // A receive that had matched the message takes another, unless that would reorder messages.
 void Receiver::drop_message(int rank, Signature withdrawal, CompletionList& completions) {
-  if (const auto found = unexpected_.find({withdrawal.tag(), rank, withdrawal.count});
+  if (const auto found = unexpected_.find({withdrawal.tag(), rank, withdrawal.count()});
       found != unexpected_.end()) {
     if (peers_[rank].buffering == &found->second) {
       peers_[rank].buffering = nullptr;
@@ -207,10 +207,11 @@ void Receiver::drop_message(int rank, Signature withdrawal, CompletionList& comp
     unexpected_.erase(found);
     return;
   }
-  Request* request = unmatch(rank, withdrawal.count);
+  Request* request = unmatch(rank, withdrawal.count());
   if (request == nullptr) throw PeerFailed();
   if (is_overtaken(*request)) {
-    const Diagnosis diagnosis(channels_.transport(), PointToPoint::Pending{header_of(*request), rank});
+    const Diagnosis diagnosis(channels_.transport(),
+                              PointToPoint::Pending{header_of(*request), rank});
     const Error error = diagnosis.error(
         ErrorCode::cancelled,
         diagnosis.name_of(rank) +

@@ -101,11 +101,11 @@ void Sender::read_replies(int rank) {
   Peer& peer = peers_[rank];
   while (const auto reply = channels_.take_reply(rank)) {
     if (piece_of(*reply) == Piece::credit) {
-      peer.credit_returned = reply->count;
+      peer.credit_returned = reply->count();
       continue;
     }
     // It is missing if the acceptance has crossed a withdrawal.
-    const auto offer = offered_.find({rank, reply->count});
+    const auto offer = offered_.find({rank, reply->count()});
     if (offer == offered_.end()) continue;
     offer->second->state = Request::State::moving;
     peer.accepted.push(*offer->second);

@@ -14,7 +14,8 @@ void note_partials(const Step& step, Plan::Move& move) {
     move.sends_partial = step.sources.front().partial;
   } else if (step.destinations.front().partial ||
              std::any_of(step.sources.begin(), step.sources.end(), is_partial)) {
-    for (const StepOperand& operand : step.sources) move.partial_sources.push_back(operand.partial ? 1 : 0);
+    for (const StepOperand& operand : step.sources)
+      move.partial_sources.push_back(operand.partial ? 1 : 0);
   }
 }
 
@@ -79,7 +80,8 @@ void find_answers_in_next_pass(std::vector<Plan::Move>& moves) {
 
 }  // namespace
 
-Plan::Plan(const Schedule& whole, RankInfo info, int algorithm, std::size_t chunk, int partial_width)
+Plan::Plan(const Schedule& whole, RankInfo info, int algorithm, std::size_t chunk,
+           int partial_width)
     : algorithm(algorithm),
       slices(whole.slices),
       width(std::max(partial_width, 1)),
@@ -110,8 +112,9 @@ Plan::Plan(const Schedule& whole, RankInfo info, int algorithm, std::size_t chun
                     last_writes[move.slices.first] < 0;
       if (next.relays) move.answer = static_cast<int>(index) + 1;
     }
-    const bool reads_output = std::any_of(step.sources.begin(), step.sources.end(),
-                                          [](StepOperand operand) { return operand.buffer == BufferKind::output; });
+    const bool reads_output =
+        std::any_of(step.sources.begin(), step.sources.end(),
+                    [](StepOperand operand) { return operand.buffer == BufferKind::output; });
     for (int i = 0; i < step.slices.count; ++i) {
       const int slice = step.slices.at(i, slices);
       if (later_reads[slice] != 0) move.final = false;

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "base/partials.hpp"
+#include "call/signature.hpp"
 #include "schedule/schedule.hpp"
 #include "select/selector.hpp"
-#include "call/signature.hpp"
 
 namespace shoal::detail {
 
@@ -28,10 +28,10 @@ struct Plan {
     bool remote;  // A send to one peer in another host.
     bool reduces;
     bool completes;
-    bool is_sendrecv;                 // As in `Message`.
-    bool final;                    // No later step reads what it writes.
+    bool is_sendrecv;               // As in `Message`.
+    bool final;                     // No later step reads what it writes.
     std::array<bool, 2> zero_copy;  // Out of place, and in place.
-    BufferKind buffer;                   // What a send reads, or a write writes.
+    BufferKind buffer;              // What a send reads, or a write writes.
     int source_count;
     // Of a write from one peer: our next send to that peer, if that is an exchange whose payload
     // can be copied during the write. It `relays`, or it sends the next pass's input. Otherwise -1.

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "base/processor.hpp"
-#include "engine/progress/yield_policy.hpp"
 #include "engine/progress/progress_lock.hpp"
+#include "engine/progress/yield_policy.hpp"
 #include "transport/group_transport.hpp"
 
 namespace shoal::detail {
@@ -17,7 +17,8 @@ struct ProgressBudget {
 
 class Backoff {
  public:
-  Backoff(ProgressBudget budget, GroupTransport& transport, const ProgressLock& lock, YieldPolicy& yield_policy)
+  Backoff(ProgressBudget budget, GroupTransport& transport, const ProgressLock& lock,
+          YieldPolicy& yield_policy)
       : budget_(budget), transport_(transport), lock_(lock), yield_policy_(yield_policy) {}
 
   // Pauses before another look, or says that it is time to give up the token.

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "base/fail.hpp"
+#include "base/log.hpp"
 #include "base/process.hpp"
-#include "base/settings.hpp"
 
 namespace shoal::detail {
 

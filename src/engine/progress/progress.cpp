@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "engine/group.hpp"
+#include "engine/progress/thread_state.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -27,9 +28,9 @@ void Progress::set_up(Oversubscription oversubscription, NetTransport* net) {
   net_ = net;
   oversubscription_ = oversubscription;
   first_budget_ = {oversubscription == Oversubscription::none     ? 1024
-                      : oversubscription == Oversubscription::shared ? 0
-                                                     : 64,
-                      oversubscription == Oversubscription::shared ? 16 : 0, INT_MAX};
+                   : oversubscription == Oversubscription::shared ? 0
+                                                                  : 64,
+                   oversubscription == Oversubscription::shared ? 16 : 0, INT_MAX};
 }
 
 void Progress::add(std::shared_ptr<Group> group) {
@@ -82,8 +83,8 @@ template <class Done, class Tick>
 bool Progress::drive(Done done, Tick tick, Clock::time_point deadline, bool is_helper) {
   const Oversubscription oversubscription = oversubscription_;
   const Clock::duration yielding = oversubscription == Oversubscription::rationed ? 0us
-                                   : is_helper                    ? helper_yielding
-                                                                  : longest_yielding;
+                                   : is_helper                                    ? helper_yielding
+                                               : longest_yielding;
   Clock::time_point last_move = Clock::now();
   for (bool sleepy = false; !done();) {
     const bool spins = oversubscription != Oversubscription::shared && group_count_ == 1 && !sleepy;

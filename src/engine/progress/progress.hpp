@@ -10,10 +10,10 @@
 
 #include "base/cores.hpp"
 #include "base/doorbell.hpp"
-#include "base/settings.hpp"
+#include "engine/diagnose/teardown.hpp"
 #include "engine/progress/backoff.hpp"
 #include "engine/progress/task.hpp"
-#include "engine/diagnose/teardown.hpp"
+#include "support/clock.hpp"
 
 namespace shoal::detail {
 

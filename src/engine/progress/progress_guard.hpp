@@ -31,7 +31,8 @@ class Group::ProgressGuard {
     if (was_listed_ && !listed) progress.remove(group_);
     group_.lock_.release();
     // A call that began and ended in this turn concerns no other thread.
-    if (was_listed_ || was_held_up_ ? completions.any() || submitted : listed) progress.wake_drivers();
+    if (was_listed_ || was_held_up_ ? completions.any() || submitted : listed)
+      progress.wake_drivers();
     if (listed && leaves_to_helper) progress.leave_to_helper();
     // Last, since a callback may destroy the group.
     completions.run_callbacks();

@@ -3,8 +3,9 @@
 #include <future>
 #include <optional>
 
-#include "base/thread.hpp"
+#include "base/limits.hpp"
 #include "engine/progress/callbacks.hpp"
+#include "support/thread.hpp"
 #include "transport/shm/heap.hpp"
 
 namespace shoal::detail {
@@ -48,10 +49,12 @@ ProgressThread::ProgressThread(std::shared_ptr<Context> context) : context_(std:
   std::future<void> result = started.get_future();
   std::promise<bool> ended;
   ended_ = ended.get_future();
-  thread_ = start_thread("shoal-helper", [context = context_, started = std::move(started),
-                                          ended = std::move(ended)]() mutable {
-    serve(context, std::move(started), std::move(ended));
-  });
+  thread_ = start_thread(
+      "shoal-helper",
+      [context = context_, started = std::move(started), ended = std::move(ended)]() mutable {
+        serve(context, std::move(started), std::move(ended));
+      },
+      describe_address_limits);
   try {
     result.get();
   } catch (...) {

@@ -2,22 +2,10 @@
 
 #include <utility>
 
-#include "base/collective.hpp"
 #include "engine/progress/callbacks.hpp"
 #include "engine/progress/reservation.hpp"
 
 namespace shoal::detail {
-
-void keep_parts(Call& call, std::vector<std::size_t>& storage) {
-  const auto arrays = {&call.in_parts.counts, &call.in_parts.offsets, &call.out_parts.counts,
-                       &call.out_parts.offsets};
-  for (const auto* array : arrays) storage.insert(storage.end(), array->begin(), array->end());
-  std::size_t at = 0;
-  for (auto* array : arrays) {
-    *array = std::span(storage).subspan(at, array->size());
-    at += array->size();
-  }
-}
 
 void AsyncTask::reset(std::span<const Call> calls, int rank, int size) {
   is_async_ = true;
@@ -25,17 +13,12 @@ void AsyncTask::reset(std::span<const Call> calls, int rank, int size) {
   wait_ended_.store({}, std::memory_order_relaxed);
   error_ = nullptr;
   next_ended_ = nullptr;
-  calls_.assign(calls.begin(), calls.end());
-  parts_.clear();
-  fusions_.clear();
+  calls_.resize(calls.size());
   own_requests_.clear();
-  own_requests_.reserve(calls_.size());
-  for (Call& call : calls_) {
-    own_requests_.push_back({&call, check_call(call, rank, size)});
-    if (is_uneven(call.collective)) keep_parts(call, parts_);
-    if (call.fusion == nullptr) continue;
-    fusions_.reserve(calls_.size());
-    call.fusion = &fusions_.emplace_back(*call.fusion);
+  own_requests_.reserve(calls.size());
+  for (std::size_t index = 0; index < calls.size(); ++index) {
+    own_requests_.push_back({&*calls_[index], check_call(calls[index], rank, size)});
+    calls_[index].assign(calls[index]);
   }
   own(own_requests_);
 }

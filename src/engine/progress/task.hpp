@@ -10,13 +10,10 @@
 #include <span>
 #include <vector>
 
-#include "base/settings.hpp"
 #include "engine/progress/request.hpp"
+#include "support/clock.hpp"
 
 namespace shoal::detail {
-
-// Copies the arrays of an uneven call into `storage`, and points the call at them.
-void keep_parts(Call& call, std::vector<std::size_t>& storage);
 
 // What a caller waits for: one request, or a batch. A blocking call's is on its stack.
 class Task {
@@ -27,7 +24,7 @@ class Task {
 
   std::span<Request> requests() const { return requests_; }
   bool is_collective() const {
-    return !requests_.empty() && !is_transfer(requests_.front().call->collective);
+    return !requests_.empty() && !is_point_to_point(requests_.front().call->collective);
   }
   bool has_waiter() const { return !is_async_ || waiters_ != 0; }
   // Whether the program may be waiting for it, also through a callback.
@@ -82,9 +79,7 @@ class AsyncTask : public Task {
   friend class CompletionList;
   void run_callbacks();
 
-  std::vector<Call> calls_;
-  std::vector<std::size_t> parts_;
-  std::vector<Fusion> fusions_;
+  std::vector<OwnedCall> calls_;
   std::vector<Request> own_requests_;
   std::mutex mutex_;
   Callback first_callback_;  // Apart, since most tasks have no other.

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "base/settings.hpp"
+#include "support/clock.hpp"
 
 namespace shoal::detail {
 

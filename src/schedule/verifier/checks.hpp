@@ -13,7 +13,8 @@
 namespace shoal::detail::verifier {
 
 struct Rejection : std::runtime_error {
-  Rejection(Defect defect, const std::string& message) : std::runtime_error(message), defect(defect) {}
+  Rejection(Defect defect, const std::string& message)
+      : std::runtime_error(message), defect(defect) {}
 
   Defect defect;
 };
@@ -73,6 +74,7 @@ void check_barrier(const Proof& proof, const Partners& partners, std::span<const
 void check_values(const Proof& proof, const Partners& partners, std::span<const Event> order);
 void check_partials(const Proof& proof, const Partners& partners);
 void check_in_place(const Proof& proof);
-void check_zero_copy_sends(const Proof& proof, const Partners& partners, std::span<const Event> order);
+void check_zero_copy_sends(const Proof& proof, const Partners& partners,
+                           std::span<const Event> order);
 
 }  // namespace shoal::detail::verifier

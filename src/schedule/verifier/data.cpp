@@ -4,7 +4,6 @@
 #include <map>
 #include <utility>
 
-#include "base/collective.hpp"
 #include "schedule/verifier/checks.hpp"
 
 namespace shoal::detail::verifier {
@@ -82,7 +81,8 @@ class Run {
         (tree.height > 1 || !std::is_sorted(tree.ranks.begin(), tree.ranks.end()))) {
       reject(Defect::rank_order, "is not reduced in one step, in rank order");
     }
-    if (collective == Collective::all_reduce && symbol != memory_[cell(0, BufferKind::output, slice)]) {
+    if (collective == Collective::all_reduce &&
+        symbol != memory_[cell(0, BufferKind::output, slice)]) {
       reject(Defect::unequal_bits, "is reduced in another order than rank 0's");
     }
   }
@@ -93,10 +93,11 @@ class Run {
   }
 
   Symbol read(Position at, BufferKind buffer, int slice) const {
-    const Symbol symbol = buffer == BufferKind::input ? at.rank : memory_[cell(at.rank, buffer, slice)];
+    const Symbol symbol =
+        buffer == BufferKind::input ? at.rank : memory_[cell(at.rank, buffer, slice)];
     if (symbol == unwritten) {
-      job_.reject(Defect::unwritten_read, at, "reads slice {} of the {} before it is written", slice,
-                  name_of(buffer));
+      job_.reject(Defect::unwritten_read, at, "reads slice {} of the {} before it is written",
+                  slice, name_of(buffer));
     }
     return symbol;
   }
@@ -159,18 +160,20 @@ void check_in_place(const Proof& proof) {
     std::vector<bool> overwritten(proof.slices());
     for (int index = 0; index < proof.step_count(rank); ++index) {
       const Step& step = proof.step({rank, index});
-      const bool reads = std::any_of(step.sources.begin(), step.sources.end(),
-                                     [](StepOperand operand) { return operand.buffer == BufferKind::input; });
+      const bool reads =
+          std::any_of(step.sources.begin(), step.sources.end(),
+                      [](StepOperand operand) { return operand.buffer == BufferKind::input; });
       const bool writes =
           step.destinations.front().buffer == BufferKind::output && !copies_input_to_output(step);
       // Not even with the same bytes: other threads may be reading what the root only gives away.
-      if (writes && proof.expected.collective == Collective::broadcast && rank == proof.expected.root) {
+      if (writes && proof.expected.collective == Collective::broadcast &&
+          rank == proof.expected.root) {
         proof.reject(Defect::unsafe_in_place, {rank, index}, "writes the root's data");
       }
       for (const int slice : proof.slices_of(step)) {
         if (reads && overwritten[slice]) {
           proof.reject(Defect::unsafe_in_place, {rank, index},
-                     "reads slice {} of the input, which in place has been overwritten", slice);
+                       "reads slice {} of the input, which in place has been overwritten", slice);
         }
         if (writes) overwritten[slice] = true;
       }

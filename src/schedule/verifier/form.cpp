@@ -1,7 +1,6 @@
 // What can be seen without running the schedules: the shape of each step, and its partners.
 #include <algorithm>
 
-#include "base/collective.hpp"
 #include "schedule/verifier/checks.hpp"
 
 namespace shoal::detail::verifier {
@@ -24,8 +23,9 @@ void check_job(const Proof& proof) {
   const auto require = [](bool holds, const char* message) {
     if (!holds) throw Rejection(Defect::malformed, message);
   };
-  require(!is_transfer(proof.expected.collective), "send and recv have no schedules");
-  require(proof.expected.root >= 0 && proof.expected.root < proof.size(), "the root is not one of the ranks");
+  require(!is_point_to_point(proof.expected.collective), "send and recv have no schedules");
+  require(proof.expected.root >= 0 && proof.expected.root < proof.size(),
+          "the root is not one of the ranks");
   for (const Schedule& each : proof.schedules) {
     require(each.slices == proof.slices(), "the ranks disagree about the number of slices");
     require(each.rounds == proof.schedules.front().rounds,
@@ -48,8 +48,9 @@ void check_shape(const Proof& proof, Position at) {
           "has a round that is out of order or out of range");
 
   const auto& [first, count, stride, listed] = step.slices;
-  require(first >= 0 && first < proof.slices() && count >= 1 && count <= proof.slices() && stride >= 1,
-          "names slices that do not exist");
+  require(
+      first >= 0 && first < proof.slices() && count >= 1 && count <= proof.slices() && stride >= 1,
+      "names slices that do not exist");
   const auto exists = [&](int slice) { return slice >= 0 && slice < proof.slices(); };
   require(std::all_of(listed.begin(), listed.end(), exists), "lists slices that do not exist");
   require(listed.empty() || (std::ssize(listed) == count && listed.front() == first),
@@ -85,7 +86,7 @@ void check_access(const Proof& proof, Position at) {
       for (const StepOperand& operand : *operands) {
         if (proof.has(at.rank, operand.buffer, slice)) continue;
         proof.reject(Defect::forbidden_access, at, "uses slice {} of the {}, which this rank lacks",
-                   slice, name_of(operand.buffer));
+                     slice, name_of(operand.buffer));
       }
     }
   }
@@ -99,10 +100,11 @@ void check_message(const Proof& proof, Position from, Position to) {
   }
   // In an all-to-all, each end files the message under the rank at the other end.
   const bool agree = proof.is_all_to_all() ? proof.slices_of(send) == std::vector{to.rank} &&
-                                             proof.slices_of(receive) == std::vector{from.rank}
-                                       : proof.slices_of(send) == proof.slices_of(receive);
+                                                 proof.slices_of(receive) == std::vector{from.rank}
+                                           : proof.slices_of(send) == proof.slices_of(receive);
   if (!agree) {
-    proof.reject(Defect::wrong_slices, from, "sends other slices than {} expects", proof.describe(to));
+    proof.reject(Defect::wrong_slices, from, "sends other slices than {} expects",
+                 proof.describe(to));
   }
 }
 

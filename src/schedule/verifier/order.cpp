@@ -17,7 +17,8 @@ class Channels {
   // A peer that keeps the rank from taking the step, or -1.
   int blocker(int rank, const Step& step) const {
     for (const StepOperand& operand : ends_of(step)) {
-      if (operand.is_peer() && full_[index(rank, step, operand)] == step.sends()) return operand.peer;
+      if (operand.is_peer() && full_[index(rank, step, operand)] == step.sends())
+        return operand.peer;
     }
     return -1;
   }
@@ -44,8 +45,12 @@ class Channels {
 class HappensBefore {
  public:
   HappensBefore(const Proof& proof, const Partners& partners)
-      : job_(proof), partners_(partners), now_(proof.size(), Clock(proof.size())), sent_(proof.size()) {
-    for (int rank = 0; rank < proof.size(); ++rank) sent_[rank].resize(passes * proof.step_count(rank));
+      : job_(proof),
+        partners_(partners),
+        now_(proof.size(), Clock(proof.size())),
+        sent_(proof.size()) {
+    for (int rank = 0; rank < proof.size(); ++rank)
+      sent_[rank].resize(passes * proof.step_count(rank));
   }
 
   void take(Event event) {
@@ -82,10 +87,11 @@ class HappensBefore {
 
 // A loan concerns only the lender's memory, so ranks that are all in place and ranks that are all
 // out of place cover any mix.
-void check_zero_copy_sends(const Proof& proof, const Partners& partners, std::span<const Event> order,
-                 bool in_place) {
+void check_zero_copy_sends(const Proof& proof, const Partners& partners,
+                           std::span<const Event> order, bool in_place) {
   std::vector<std::vector<bool>> zero_copy;
-  for (const Schedule& each : proof.schedules) zero_copy.push_back(proof.expected.zero_copy(each, in_place));
+  for (const Schedule& each : proof.schedules)
+    zero_copy.push_back(proof.expected.zero_copy(each, in_place));
 
   // For each piece of memory, the steps of other ranks that read it where it lies.
   constexpr int places = 3;
@@ -112,9 +118,9 @@ void check_zero_copy_sends(const Proof& proof, const Partners& partners, std::sp
       for (const Event reader : lent) {
         if (knowledge.knows(rank, reader)) continue;
         proof.reject(Defect::hazard, event.at,
-                   "overwrites slice {} of the {}{}, which {} may still be reading{}", slice,
-                   name_of(buffer), in_place ? " in place" : "", proof.describe(reader.at),
-                   reader.pass == event.pass ? "" : " in the pass before");
+                     "overwrites slice {} of the {}{}, which {} may still be reading{}", slice,
+                     name_of(buffer), in_place ? " in place" : "", proof.describe(reader.at),
+                     reader.pass == event.pass ? "" : " in the pass before");
       }
       lent.clear();
     }
@@ -130,7 +136,8 @@ std::vector<Event> find_order(const Proof& proof) {
   std::vector<int> taken(proof.size());
   const auto finished = [&](int rank) { return taken[rank] == passes * proof.step_count(rank); };
   const auto next = [&](int rank) {
-    return Event{{rank, taken[rank] % proof.step_count(rank)}, taken[rank] / proof.step_count(rank)};
+    return Event{{rank, taken[rank] % proof.step_count(rank)},
+                 taken[rank] / proof.step_count(rank)};
   };
 
   std::vector<Event> order;
@@ -150,7 +157,7 @@ std::vector<Event> find_order(const Proof& proof) {
     if (finished(rank)) continue;
     const Step& step = proof.step(next(rank).at);
     proof.reject(Defect::deadlock, next(rank).at, "waits for ever to {} rank {}",
-               step.sends() ? "send to" : "hear from", channels.blocker(rank, step));
+                 step.sends() ? "send to" : "hear from", channels.blocker(rank, step));
   }
   return order;
 }
@@ -169,7 +176,8 @@ void check_barrier(const Proof& proof, const Partners& partners, std::span<const
   }
 }
 
-void check_zero_copy_sends(const Proof& proof, const Partners& partners, std::span<const Event> order) {
+void check_zero_copy_sends(const Proof& proof, const Partners& partners,
+                           std::span<const Event> order) {
   for (const bool in_place : {false, true}) check_zero_copy_sends(proof, partners, order, in_place);
 }
 

@@ -33,7 +33,7 @@ void check_partials(const Proof& proof, const Partners& partners) {
         };
         if (std::all_of(slices.begin(), slices.end(), is_as_marked)) continue;
         proof.reject(Defect::wrong_form, at, "reads {} from the {} in the other form",
-                   from.partial ? "elements" : "a partial result", name_of(from.buffer));
+                     from.partial ? "elements" : "a partial result", name_of(from.buffer));
       }
       if (step.sends()) continue;
       check_destination(proof, at);

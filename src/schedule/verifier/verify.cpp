@@ -1,6 +1,5 @@
 #include "schedule/verify.hpp"
 
-#include "base/collective.hpp"
 #include "schedule/verifier/checks.hpp"
 
 namespace shoal::detail {
@@ -31,7 +30,8 @@ bool Proof::has(int rank, BufferKind buffer, int slice) const {
 }
 
 bool Proof::is_all_to_all() const {
-  return expected.collective == Collective::all_to_all || expected.collective == Collective::all_to_all_v;
+  return expected.collective == Collective::all_to_all ||
+         expected.collective == Collective::all_to_all_v;
 }
 
 std::string Proof::describe(Position at) const {
@@ -45,7 +45,8 @@ const char* name_of(BufferKind buffer) {
 
 }  // namespace verifier
 
-std::optional<Violation> verify(const ExpectedResult& expected, std::span<const Schedule> schedules) {
+std::optional<Violation> verify(const ExpectedResult& expected,
+                                std::span<const Schedule> schedules) {
   using namespace verifier;
   const Proof proof{expected, schedules};
   try {

@@ -9,7 +9,8 @@
 #include <vector>
 
 #include "base/endpoint.hpp"
-#include "base/settings.hpp"
+#include "settings/settings.hpp"
+#include "support/clock.hpp"
 
 namespace shoal::detail {
 

@@ -14,7 +14,8 @@ bool is_valid(Signature signature) {
 
 bool is_valid(const Frame& frame) {
   using Kind = Frame::Kind;
-  if (frame.lane >= max_channel_sets || (frame.sequence != 0 && frame.kind != Kind::data)) return false;
+  if (frame.lane >= max_channel_sets || (frame.sequence != 0 && frame.kind != Kind::data))
+    return false;
   switch (frame.kind) {
     case Kind::data: return frame.bytes <= Frame::largest_data && is_valid(frame.signature);
     case Kind::report: return frame.bytes == 0 || frame.bytes == sizeof(Report);

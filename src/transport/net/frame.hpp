@@ -8,6 +8,7 @@
 #include <span>
 
 #include "call/signature.hpp"
+#include "transport/channel_ids.hpp"
 
 namespace shoal::detail {
 

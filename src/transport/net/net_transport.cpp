@@ -4,7 +4,6 @@
 #include <climits>
 #include <thread>
 
-#include "base/collective.hpp"
 #include "base/interrupt.hpp"
 #include "transport/net/departure.hpp"
 #include "transport/net/report.hpp"
@@ -28,8 +27,9 @@ constexpr std::uint64_t no_group = 0;
 
 }  // namespace
 
-NetTransport::NetTransport(std::unique_ptr<NetBackend> backend, int rank, Key key, Addresses addresses,
-                   std::vector<int> remote, RankRecord& record, const Settings& settings)
+NetTransport::NetTransport(std::unique_ptr<NetBackend> backend, int rank, Key key,
+                           Addresses addresses, std::vector<int> remote, RankRecord& record,
+                           const Settings& settings)
     : doorbell_(record.doorbell),
       teardown_(record.teardown),
       remote_(std::move(remote)),
@@ -348,7 +348,7 @@ bool NetTransport::was_absent_after(std::uint64_t group, int peer, int gone) {
 std::optional<Signature> NetTransport::unread(std::uint64_t group, int peer) {
   const std::lock_guard lock(mutex_);
   for (const auto& [lane, channel] : parties_[group].contacts[peer].channels) {
-    if (channel.has_next() && !is_transfer(channel.first->cell.signature.collective()))
+    if (channel.has_next() && !is_point_to_point(channel.first->cell.signature.collective()))
       return channel.first->cell.signature;
   }
   return std::nullopt;

@@ -65,7 +65,7 @@ class NetTransport final : private Switchboard::Client {
   // `remote` are the ranks that only the network reaches, in order. The doorbell in `record`, which
   // is this rank's, rings when anything moves.
   NetTransport(std::unique_ptr<NetBackend> backend, int rank, Key key, Addresses addresses,
-           std::vector<int> remote, RankRecord& record, const Settings& settings);
+               std::vector<int> remote, RankRecord& record, const Settings& settings);
   // Waits until what was sent has reached the other hosts, as does the exit of the process.
   ~NetTransport();
 

@@ -21,7 +21,8 @@ Report report_of(const ControlBlock& control_block) {
   report.shrinks = control_block.shrinks ? 1 : 0;
   if (control_block.failed()) {
     report.failure_code = static_cast<std::uint8_t>(control_block.failure_code);
-    std::strncpy(report.failure_text.data(), control_block.failure_text.data(), control_block.failure_text.size());
+    std::strncpy(report.failure_text.data(), control_block.failure_text.data(),
+                 control_block.failure_text.size());
   }
   report.order = control_block.order;
   report.finished = control_block.call_log.finished();
@@ -30,7 +31,8 @@ Report report_of(const ControlBlock& control_block) {
     report.calls.at(number % Report::depth) =
         control_block.call_log.call(number).value_or(CallLog::forgotten);
   }
-  report.waits_for = control_block.waits_in == report.started ? control_block.waits_for.load() : no_peer;
+  report.waits_for =
+      control_block.waits_in == report.started ? control_block.waits_for.load() : no_peer;
   return report;
 }
 

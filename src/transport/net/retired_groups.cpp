@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "base/collective.hpp"
 #include "transport/net/report.hpp"
 
 namespace shoal::detail {
@@ -14,11 +13,14 @@ constexpr std::size_t most_recent = 1024;
 
 }  // namespace
 
-void RetiredGroups::add(const ControlBlock& control_block, std::vector<int> members, std::vector<Sent> sent) {
-  auto details = std::make_unique<Details>(Details{report_of(control_block), control_block.name.data()});
+void RetiredGroups::add(const ControlBlock& control_block, std::vector<int> members,
+                        std::vector<Sent> sent) {
+  auto details =
+      std::make_unique<Details>(Details{report_of(control_block), control_block.name.data()});
   const Report& report = details->report;
-  groups_[control_block.id] = {report.order,       report.started, report.finished,   std::move(sent),
-                      std::move(members), false,          std::move(details)};
+  groups_[control_block.id] = {report.order,      report.started,     report.finished,
+                               std::move(sent),   std::move(members), false,
+                               std::move(details)};
   recent_.push_back(control_block.id);
   if (recent_.size() <= most_recent) return;
   const std::uint64_t oldest = recent_.front();
@@ -87,7 +89,7 @@ void RetiredGroups::take_in(int peer, const Frame& frame) {
 // call that has succeeded took every message that it expected.
 void RetiredGroups::warn_if_mismatched(Details& details, int peer, Signature theirs) {
   const Report& own = details.report;
-  if (is_transfer(theirs.collective()) || own.failure_code != 0) return;
+  if (is_point_to_point(theirs.collective()) || own.failure_code != 0) return;
   for (std::uint64_t age = 0; age < std::min(own.started, Report::depth); ++age) {
     const std::uint64_t number = own.started - age;
     const Signature ours = own.calls.at(number % Report::depth);

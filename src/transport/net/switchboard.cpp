@@ -26,8 +26,8 @@ Descriptor any_descriptor() { return Descriptor(eventfd(0, EFD_CLOEXEC)); }
 
 }  // namespace
 
-Switchboard::Switchboard(std::unique_ptr<NetBackend> backend, int rank, Key key, Addresses addresses,
-                         Seconds keep_alive, Client& client)
+Switchboard::Switchboard(std::unique_ptr<NetBackend> backend, int rank, Key key,
+                         Addresses addresses, Seconds keep_alive, Client& client)
     : backend_(std::move(backend)),
       rank_(rank),
       key_(key),

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "base/descriptor.hpp"
+#include "support/descriptor.hpp"
 #include "transport/net/line.hpp"
 #include "transport/shm/segment.hpp"
 

@@ -6,9 +6,10 @@
 #include <array>
 
 #include "base/fail.hpp"
+#include "base/limits.hpp"
+#include "base/log.hpp"
 #include "base/process.hpp"
-#include "base/settings.hpp"
-#include "base/thread.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -21,7 +22,8 @@ constexpr int longest_sleep_ms = 250;
 Watcher::Watcher(std::function<int()> serve)
     : serve_(std::move(serve)), stop_event_(eventfd(0, EFD_CLOEXEC)) {
   if (!stop_event_) fail_system("create an event");
-  thread_ = start_thread("shoal-network", [this] { run(); });
+  thread_ = start_thread(
+      "shoal-network", [this] { run(); }, describe_address_limits);
 }
 
 Watcher::~Watcher() {

@@ -5,8 +5,8 @@
 #include <functional>
 #include <thread>
 
-#include "base/descriptor.hpp"
 #include "base/doorbell.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::detail {
 

@@ -16,8 +16,9 @@ constexpr std::size_t max_retries = 4096;
 ControlBlock::Member& member_in(ControlBlock& control_block, int world_rank, int likely_place) {
   const auto members = control_block.members();
   if (members[likely_place].world_rank == world_rank) return members[likely_place];
-  return *std::find_if(members.begin(), members.end(),
-                       [&](const ControlBlock::Member& each) { return each.world_rank == world_rank; });
+  return *std::find_if(members.begin(), members.end(), [&](const ControlBlock::Member& each) {
+    return each.world_rank == world_rank;
+  });
 }
 
 }  // namespace
@@ -29,7 +30,7 @@ ShmAllocator::ShmAllocator(std::shared_ptr<Segment> segment, int rank)
       absence_(segment_->ranks()) {}
 
 GroupAllocation ShmAllocator::open(std::uint64_t id, std::span<const int> members, int rank,
-                       std::string_view name) {
+                                   std::string_view name) {
   Region& region = segment_->region(rank_);
   GroupAllocation allocation;
   allocation.blocks.reserve(members.size() + 1);
@@ -37,7 +38,8 @@ GroupAllocation ShmAllocator::open(std::uint64_t id, std::span<const int> member
   has_opened_ = true;
   const Arena::Block block = arena_.allocate(ControlBlock::bytes_for(members.size()));
   allocation.blocks.push_back(block);
-  ControlBlock& control_block = *(allocation.control_block = new (region.at(block.offset)) ControlBlock);
+  ControlBlock& control_block =
+      *(allocation.control_block = new (region.at(block.offset)) ControlBlock);
   control_block.id = id;
   control_block.size = static_cast<int>(members.size());
   control_block.rank = rank;
@@ -117,7 +119,8 @@ std::vector<bool> ShmAllocator::members_of_working_groups() const {
   for (const std::uint64_t offset : segment_->record(rank_).directory.offsets(region)) {
     const ControlBlock& control_block = *reinterpret_cast<const ControlBlock*>(region.at(offset));
     if (control_block.retired || control_block.failed()) continue;
-    for (const ControlBlock::Member& member : control_block.members()) is_member[member.world_rank] = true;
+    for (const ControlBlock::Member& member : control_block.members())
+      is_member[member.world_rank] = true;
   }
   return is_member;
 }
@@ -142,7 +145,8 @@ void ShmAllocator::try_to_free(GroupAllocation allocation) {
     if (!is_awaited(member.world_rank)) continue;
     if (!member.released) {
       if (ControlBlock* theirs = find(member.world_rank, control_block.id)) {
-        member_in(*theirs, rank_, control_block.rank).detached.store(true, std::memory_order_release);
+        member_in(*theirs, rank_, control_block.rank)
+            .detached.store(true, std::memory_order_release);
         member.released = true;
       }
     }
@@ -164,7 +168,8 @@ void ShmAllocator::try_to_free(GroupAllocation allocation) {
 // Whether the members that have yet to create the group will read nothing but its post. What a
 // finished call sent them must stay, but a first collective that failed has delivered nothing.
 bool ShmAllocator::withdraw_messages(ControlBlock& control_block) const {
-  const int first_kept_lane = control_block.failed() && control_block.call_log.finished() == 0 ? point_to_point_set : 0;
+  const int first_kept_lane =
+      control_block.failed() && control_block.call_log.finished() == 0 ? point_to_point_set : 0;
   const auto is_late = [&](const ControlBlock::Member& member) {
     return is_awaited(member.world_rank) && !member.released;
   };

@@ -30,7 +30,8 @@ class ShmAllocator {
   int rank() const { return rank_; }
 
   // Publishes a post for the group of these ranks of the job, in which this one is number `rank`.
-  GroupAllocation open(std::uint64_t id, std::span<const int> members, int rank, std::string_view name);
+  GroupAllocation open(std::uint64_t id, std::span<const int> members, int rank,
+                       std::string_view name);
   Address allocate(GroupAllocation& allocation, std::size_t bytes);
   // Null until that rank has opened the group. Then valid until this rank retires its own holdings.
   ControlBlock* find(int world_rank, std::uint64_t id) const;

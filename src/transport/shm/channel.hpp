@@ -9,8 +9,8 @@
 #include <cstdint>
 
 #include "base/doorbell.hpp"
-#include "transport/shm/segment.hpp"
 #include "call/signature.hpp"
+#include "transport/shm/segment.hpp"
 
 namespace shoal::detail {
 

@@ -9,9 +9,10 @@
 #include <span>
 #include <string>
 
-#include "shoal/error.hpp"
-#include "transport/shm/segment.hpp"
 #include "call/signature.hpp"
+#include "shoal/error.hpp"
+#include "transport/channel_ids.hpp"
+#include "transport/shm/segment.hpp"
 
 namespace shoal::detail {
 
@@ -20,16 +21,15 @@ inline constexpr int no_peer = -2;
 class SharedSignature {
  public:
   void store(Signature signature) {
-    count_.store(signature.count, std::memory_order_release);
-    rest_.store(signature.rest, std::memory_order_release);
+    words_[0].store(signature.words[0], std::memory_order_release);
+    words_[1].store(signature.words[1], std::memory_order_release);
   }
   Signature load() const {
-    return {count_.load(std::memory_order_acquire), rest_.load(std::memory_order_acquire)};
+    return {words_[0].load(std::memory_order_acquire), words_[1].load(std::memory_order_acquire)};
   }
 
  private:
-  std::atomic<std::uint64_t> count_;
-  std::atomic<std::uint64_t> rest_;
+  std::array<std::atomic<std::uint64_t>, 2> words_;
 };
 
 // A rank's recent collectives, numbered from 1.
@@ -106,7 +106,7 @@ struct ControlBlock {
   // Written in every call, so apart from what peers read while all is well.
   alignas(128) CallLog call_log;
   std::atomic<std::uint64_t> borrowing{0};  // Odd while it reads another thread's buffer.
-  std::atomic<int> waits_for{no_peer};       // In call `waits_in`, as of the last inspection.
+  std::atomic<int> waits_for{no_peer};      // In call `waits_in`, as of the last inspection.
   std::atomic<std::uint64_t> waits_in{0};
   PointToPointRecord last_transfer;
   PointToPointRecord pending_transfer;

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/descriptor.hpp"
+#include "support/descriptor.hpp"
 #include "transport/shm/arena.hpp"
 #include "transport/shm/snapshot.hpp"
 

@@ -10,7 +10,7 @@
 #include <mutex>
 #include <optional>
 
-#include "base/descriptor.hpp"
+#include "base/mapping.hpp"
 
 namespace shoal::detail {
 

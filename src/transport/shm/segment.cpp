@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <chrono>
 
-#include "base/collective.hpp"
+#include "base/bounds.hpp"
 #include "base/fail.hpp"
 #include "base/wire.hpp"
 #include "transport/shm/heap.hpp"
@@ -92,7 +92,7 @@ std::shared_ptr<Segment> Segment::open(Descriptor file) {
   static auto& views = *new std::map<std::uint64_t, std::weak_ptr<Segment>>;
   const std::lock_guard lock(mutex);
   std::erase_if(views, [](const auto& each) { return each.second.expired(); });
-  std::weak_ptr<Segment>& known = views[file.inode()];
+  std::weak_ptr<Segment>& known = views[inode_of(file)];
   std::shared_ptr<Segment> view = known.lock();
   if (!view) known = view = std::make_shared<Segment>(std::move(file));
   return view;
@@ -123,7 +123,7 @@ void Segment::open_heaps(std::vector<Descriptor> files) {
   const std::lock_guard lock(mutex_);
   if (!heaps_.empty()) return;
   for (; !files.empty(); files.pop_back()) {
-    const std::uint64_t inode = files.back().inode();
+    const std::uint64_t inode = inode_of(files.back());
     heaps_by_inode_.try_emplace(inode, std::move(files.back()));
   }
   std::vector<PeerHeap*> heaps(ranks());
@@ -151,7 +151,8 @@ Liveness Segment::liveness_of(int rank) const {
   if (result == EOWNERDEAD ||
       (record.has_file_lock && is_time_to_test(record) && is_unlocked(file_.get(), rank))) {
     Liveness alive = Liveness::alive;
-    record.liveness.compare_exchange_strong(alive, record.exiting ? Liveness::left : Liveness::died);
+    record.liveness.compare_exchange_strong(alive,
+                                            record.exiting ? Liveness::left : Liveness::died);
   }
   if (result == EOWNERDEAD) pthread_mutex_consistent(&record.liveness_lock);
   if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(&record.liveness_lock);
@@ -176,7 +177,7 @@ bool Segment::lock_for(int rank) {
 
 LivenessLock::LivenessLock(Segment& segment, int rank)
     : record_(segment.record(rank)), exit_hook_([this] { record_.exiting = true; }) {
-  record_.heap_inode = Heap::of_this_process().file().inode();
+  record_.heap_inode = inode_of(Heap::of_this_process().file());
   record_.process = process_id();
   record_.pid = getpid();
   record_.cores = Cores::of_this_thread();

@@ -13,9 +13,10 @@
 #include <vector>
 
 #include "base/cores.hpp"
-#include "base/descriptor.hpp"
 #include "base/doorbell.hpp"
+#include "base/mapping.hpp"
 #include "base/process.hpp"
+#include "support/descriptor.hpp"
 #include "transport/shm/directory.hpp"
 #include "transport/shm/region.hpp"
 #include "transport/shm/teardown.hpp"

@@ -10,7 +10,7 @@
 
 #include "base/fail.hpp"
 #include "base/limits.hpp"
-#include "base/settings.hpp"
+#include "base/log.hpp"
 
 namespace shoal::detail {
 namespace {

@@ -8,7 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/descriptor.hpp"
+#include "base/mapping.hpp"
+#include "support/descriptor.hpp"
 #include "transport/shm/arena.hpp"
 
 namespace shoal::detail {

@@ -27,7 +27,8 @@ struct UcxOffer {
 
 class UcxWire final : public Wire {
  public:
-  UcxWire(std::unique_ptr<Wire> liveness_lock, bool dials, UcxWorker& worker, std::vector<UcxWire*>& all)
+  UcxWire(std::unique_ptr<Wire> liveness_lock, bool dials, UcxWorker& worker,
+          std::vector<UcxWire*>& all)
       : liveness_lock_(std::move(liveness_lock)), dials_(dials), worker_(worker), all_(all) {
     liveness_lock_->owner = this;
     all_.push_back(this);
@@ -57,7 +58,8 @@ class UcxWire final : public Wire {
       return bytes;
     }
     // The peer's last words may still be inside UCX when its lifeline ends.
-    if (!flow_->has_input() && !worker_.progress() && !flow_->has_input()) state = liveness_lock_->state;
+    if (!flow_->has_input() && !worker_.progress() && !flow_->has_input())
+      state = liveness_lock_->state;
     return flow_->read(pieces);
   }
 

@@ -6,7 +6,7 @@
 
 #include "base/fail.hpp"
 #include "base/process.hpp"
-#include "base/settings.hpp"
+#include "support/clock.hpp"
 
 namespace shoal::detail {
 namespace {

@@ -1,4 +1,5 @@
-#include "base/settings.hpp"
+#include "settings/settings.hpp"
+#include "support/clock.hpp"
 
 #include <algorithm>
 #include <array>
@@ -9,14 +10,12 @@
 
 #include "base/fail.hpp"
 #include "base/float_mode.hpp"
-#include "base/names.hpp"
 #include "base/process.hpp"
+#include "base/text.hpp"
 
 namespace shoal::detail {
 namespace {
 
-constexpr std::array<std::string_view, 6> family_names = {
-    "mesh", "ring", "rhd", "nhr", "hierarchical", "concurrent_mesh_nhr"};
 constexpr std::array<std::string_view, 3> level_names = {"warn", "info", "debug"};
 constexpr std::array<std::string_view, 4> transport_names = {"auto", "shm", "tcp", "ucx"};
 constexpr std::array<std::string_view, 2> switch_names = {"0", "1"};
@@ -94,53 +93,16 @@ Seconds positive(Seconds timeout) {
   fail(ErrorCode::invalid_argument, "the timeout must be positive, not {} s.", timeout.count());
 }
 
-std::optional<Family> flat_family(std::string_view name) {
-  if (name.empty()) return std::nullopt;
-  const auto flat = std::span(family_names).first(static_cast<int>(Family::hierarchical));
-  return static_cast<Family>(find_name("choice of algorithm", name, flat));
-}
-
-void print(std::string_view level, std::string_view text, std::string_view cause = {}) {
-  const NoCancellation no_cancellation;
-  try {
-    // One write, so that the lines of several ranks do not mix.
-    std::fputs(fmt::format("shoal {}: {}{}\n", level, text, cause).c_str(), stderr);
-  } catch (const std::bad_alloc&) {
-    std::fputs("shoal warn: a message was lost for lack of memory.\n", stderr);
-  }
-}
-
 }  // namespace
-
-Clock::time_point deadline_after(Seconds limit) {
-  if (limit > Seconds(1e9)) return Clock::time_point::max();
-  return Clock::now() +
-         std::chrono::duration_cast<Clock::duration>(limit.count() > 0 ? limit : Seconds(0));
-}
-
-std::string_view to_string(Family family) { return family_names.at(static_cast<int>(family)); }
-
-void Settings::force(std::string_view name, std::string_view what) {
-  const bool names_variant =
-      name == "mesh one-shot" || name == "mesh two-shot" || name == "mesh star";
-  variant = names_variant ? name.substr(name.find(' ') + 1) : "";
-  algorithm =
-      names_variant ? Family::mesh : static_cast<Family>(find_name(what, name, family_names));
-}
-
-std::string Settings::forced() const {
-  if (!algorithm) return "";
-  return std::string(to_string(*algorithm)) + (variant.empty() ? "" : " " + variant);
-}
 
 Settings Settings::from_environment() {
   Settings settings;
   if (const auto name = environment("SHOAL_ALGORITHM")) {
-    settings.force(*name, "SHOAL_ALGORITHM");
+    settings.preference.force(*name, "SHOAL_ALGORITHM");
   }
   settings.timeout = seconds_in("SHOAL_TIMEOUT", settings.timeout);
   settings.keep_alive = seconds_in("SHOAL_KEEPALIVE", settings.keep_alive);
-  settings.reproducible = choice("SHOAL_REPRODUCIBLE", switch_names) == 1;
+  settings.preference.reproducible = choice("SHOAL_REPRODUCIBLE", switch_names) == 1;
   // The choice of algorithm rests on the costs and rates, so all ranks must round them alike.
   settings.costs = in_default_float_mode([] { return costs_in("SHOAL_COSTS"); });
   settings.threads = threads_in("SHOAL_THREADS");
@@ -159,30 +121,17 @@ Settings Settings::from_environment() {
 
 Settings Settings::with(const Options& options) const {
   Settings settings = *this;
-  if (!options.algorithm.empty()) settings.force(options.algorithm, "algorithm");
-  for (const Options::Choice& each : options.choices) {
-    const auto index = static_cast<std::size_t>(each.collective);
-    if (index >= levels.size())
-      fail(ErrorCode::invalid_argument, "{} is not a valid collective.", index);
-    settings.levels[index] = {flat_family(each.in_one_host), flat_family(each.between_hosts)};
-  }
+  if (!options.algorithm.empty()) settings.preference.force(options.algorithm, "algorithm");
+  for (const Options::Choice& each : options.choices) settings.preference.choose(each);
   if (options.timeout) settings.timeout = positive(*options.timeout);
   if (options.start_timeout) settings.start_timeout = positive(*options.start_timeout);
-  settings.reproducible = options.reproducible.value_or(reproducible);
+  settings.preference.reproducible = options.reproducible.value_or(preference.reproducible);
   if (!options.interfaces.empty()) settings.interfaces = options.interfaces;
   return settings;
 }
 
 void Settings::log(LogLevel level, std::string_view text) const {
-  if (logs(level)) print(level_names.at(static_cast<int>(level)), text);
-}
-
-void warn(std::string_view text, std::string_view cause) { print("warn", text, cause); }
-
-std::optional<std::string> environment(const char* name) {
-  const char* value = std::getenv(name);
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return value;
+  if (logs(level)) print_log_line(level_names.at(static_cast<int>(level)), text);
 }
 
 }  // namespace shoal::detail

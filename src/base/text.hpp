@@ -1,3 +1,4 @@
+// Reads names and lists that users type, and writes lists of ranks for them.
 #pragma once
 
 #include <cstddef>

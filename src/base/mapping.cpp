@@ -1,4 +1,5 @@
-#include "base/descriptor.hpp"
+#include "base/mapping.hpp"
+#include "support/descriptor.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -34,28 +35,15 @@ bool write_zeros(int file, std::uint64_t start, std::size_t bytes) {
 
 }  // namespace
 
-Descriptor::Descriptor(int number) : number_(number) {
-  // In a process that has closed a standard stream, what it prints must not land in our file.
-  if (number < 0 || number > STDERR_FILENO) return;
-  number_ = fcntl(number, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-  close(number);
-}
-
-Descriptor::~Descriptor() {
-  if (number_ < 0) return;
-  const NoCancellation no_cancellation;
-  close(number_);
-}
-
-Descriptor Descriptor::duplicate() const {
-  Descriptor copy(fcntl(number_, F_DUPFD_CLOEXEC, 0));
+Descriptor duplicate(const Descriptor& file) {
+  Descriptor copy(fcntl(file.get(), F_DUPFD_CLOEXEC, 0));
   if (!copy) fail_system("duplicate a descriptor");
   return copy;
 }
 
-std::uint64_t Descriptor::inode() const {
+std::uint64_t inode_of(const Descriptor& file) {
   struct stat status {};
-  if (fstat(number_, &status) != 0) fail_system("identify a descriptor");
+  if (fstat(file.get(), &status) != 0) fail_system("identify a descriptor");
   return status.st_ino;
 }
 

@@ -1,4 +1,4 @@
-#include "base/names.hpp"
+#include "base/text.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -12,20 +12,11 @@
 namespace shoal {
 namespace {
 
-constexpr std::array<std::string_view, data_type_count> type_names = {
-    "int8",   "int16",   "int32",    "int64",   "uint8",   "uint16", "uint32",
-    "uint64", "float16", "bfloat16", "float32", "float64", "bool"};
-constexpr std::array<std::string_view, reduce_count> reduce_names = {
-    "sum", "prod", "min", "max", "avg", "bit_and", "bit_or", "bit_xor"};
-constexpr std::array<std::string_view, collective_count> collective_names = {
-    "all_reduce",       "reduce",       "broadcast",  "all_gather", "reduce_scatter",
-    "gather",           "scatter",      "all_to_all", "barrier",    "all_gather_v",
-    "reduce_scatter_v", "all_to_all_v", "send",       "recv"};
-
-template <class Enum>
-std::string_view name_of(Enum value, std::span<const std::string_view> names) {
-  const auto index = static_cast<std::size_t>(value);
-  return index < names.size() ? names[index] : "unknown";
+template <class Row, std::size_t size>
+auto parse_name(std::string_view what, std::string_view name, const Row (&table)[size]) {
+  std::array<std::string_view, size> names;
+  std::ranges::transform(table, names.begin(), &Row::name);
+  return table[detail::find_name(what, name, names)].value;
 }
 
 }  // namespace
@@ -40,18 +31,14 @@ std::size_t detail::find_name(std::string_view what, std::string_view name,
   return static_cast<std::size_t>(found - valid.begin());
 }
 
-std::string_view to_string(DataType type) { return name_of(type, type_names); }
-std::string_view to_string(Reduce op) { return name_of(op, reduce_names); }
-std::string_view to_string(Collective collective) { return name_of(collective, collective_names); }
-
 DataType parse_data_type(std::string_view name) {
-  return static_cast<DataType>(detail::find_name("data type", name, type_names));
+  return parse_name("data type", name, detail::data_type_table);
 }
 Reduce parse_reduce(std::string_view name) {
-  return static_cast<Reduce>(detail::find_name("operator", name, reduce_names));
+  return parse_name("operator", name, detail::reduce_table);
 }
 Collective parse_collective(std::string_view name) {
-  return static_cast<Collective>(detail::find_name("collective", name, collective_names));
+  return parse_name("collective", name, detail::collective_table);
 }
 
 std::vector<std::string> detail::split_list(std::string_view text) {

@@ -1,32 +1,17 @@
-// Owners of file descriptors and of mappings.
+// Files in memory, and mappings of them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <utility>
 
+#include "support/descriptor.hpp"
+
 namespace shoal::detail {
 
-class Descriptor {
- public:
-  Descriptor() = default;
-  explicit Descriptor(int number);
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor();
-
-  int get() const { return number_; }
-  explicit operator bool() const { return number_ >= 0; }
-  Descriptor duplicate() const;
-  // Tells memory files apart, in any process.
-  std::uint64_t inode() const;
-
- private:
-  int number_ = -1;
-};
+Descriptor duplicate(const Descriptor& file);
+// It tells memory files apart, in any process.
+std::uint64_t inode_of(const Descriptor& file);
 
 // A sparse file in memory. It has no path, so it is gone with the last process that holds it.
 Descriptor make_memory_file(const char* name, std::uint64_t bytes);

@@ -1,0 +1,52 @@
+#include "algorithms/preference.hpp"
+
+#include <vector>
+
+#include "base/fail.hpp"
+#include "base/text.hpp"
+
+namespace shoal::detail {
+namespace {
+
+Family find_family(std::string_view setting, std::string_view name, bool flat_only) {
+  std::vector<Family> valid;
+  std::vector<std::string_view> names;
+  for (const FamilyTraits& each : family_table) {
+    if (flat_only && each.needs_hosts) continue;
+    valid.push_back(each.value);
+    names.push_back(each.name);
+  }
+  return valid[find_name(setting, name, names)];
+}
+
+}  // namespace
+
+void Preference::force(std::string_view name, std::string_view setting) {
+  for (const Algorithm& each : all_algorithms()) {
+    if (each.needs_hosts() || each.name() != name) continue;
+    forced = each.family;
+    variant = each.variant;
+    return;
+  }
+  forced = find_family(setting, name, /*flat_only=*/false);
+  variant.clear();
+}
+
+void Preference::choose(const Options::Choice& choice) {
+  const auto index = static_cast<std::size_t>(choice.collective);
+  if (index >= levels.size()) {
+    fail(ErrorCode::invalid_argument, "{} is not a valid collective.", index);
+  }
+  const auto family = [](std::string_view name) -> std::optional<Family> {
+    if (name.empty()) return std::nullopt;
+    return find_family("choice of algorithm", name, /*flat_only=*/true);
+  };
+  levels[index] = {family(choice.in_one_host), family(choice.between_hosts)};
+}
+
+std::string Preference::forced_name() const {
+  if (!forced) return "";
+  return std::string(to_string(*forced)) + (variant.empty() ? "" : " " + variant);
+}
+
+}  // namespace shoal::detail

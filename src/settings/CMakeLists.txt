@@ -1,0 +1,1 @@
+shoal_layer(SOURCES settings.cpp USES shoal_algorithms)
