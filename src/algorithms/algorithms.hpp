@@ -1,4 +1,5 @@
-// The schedules, each for two ranks or more. Only mesh also serves a single rank.
+// The functions that build one rank's schedule, each for two ranks or more. Only mesh also serves a
+// single rank.
 #pragma once
 
 #include "schedule/schedule.hpp"

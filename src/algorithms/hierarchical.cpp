@@ -111,7 +111,7 @@ class Hierarchy {
     return peers;
   }
 
-  // What some slices of the inner schedule stand for on a rail.
+  // Maps slices of the inner schedule to the slices of the whole that this rail carries for them.
   Slices on_rail(int rail, const Slices& inner) const {
     if (!has_parts_) return {inner.first * rails_ + rail, inner.count, inner.stride * rails_};
     std::vector<int> parts;
@@ -152,13 +152,14 @@ class Hierarchy {
     }
   }
 
-  // The inner schedule's buffers may fall together, as it needs one value of a slice at a time.
-  void run_inner(StepOperand its_input, StepOperand its_output) {
+  // The inner schedule's input and output may be one buffer, since it needs only one value of a
+  // slice at a time.
+  void run_inner(StepOperand inner_input, StepOperand inner_output) {
     const auto translate = [&](StepOperand& operand) {
       if (operand.is_peer()) {
         operand.peer = hosts_.ranks(operand.peer)[index_];
       } else if (operand.buffer != BufferKind::scratch) {
-        operand = operand.buffer == BufferKind::input ? its_input : its_output;
+        operand = operand.buffer == BufferKind::input ? inner_input : inner_output;
       }
     };
     auto step = inner_.steps.begin();

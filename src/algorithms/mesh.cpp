@@ -1,4 +1,4 @@
-// Mesh: every rank exchanges with every other directly. Each reduction is one step over all ranks
+// Mesh: every rank sends to every other directly. Each reduction is one step over all ranks
 // in rank order, so floats get the same bits at any message size.
 #include "algorithms/algorithms.hpp"
 

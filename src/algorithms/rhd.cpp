@@ -1,6 +1,6 @@
 // Recursive halving and doubling. The core is the first q ranks, q being the largest power of two
 // that fits; rank q + i folds into rank i before the core starts, and is served by it afterwards.
-// Core rank i answers for the slices that equal i modulo q.
+// Core rank i reduces the slices that equal i modulo q.
 #include <bit>
 
 #include "algorithms/algorithms.hpp"

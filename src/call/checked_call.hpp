@@ -1,4 +1,4 @@
-// Checks a call's arguments, before anything is sent.
+// Checks a call's arguments before anything is sent, and works out its sizes and its signature.
 #pragma once
 
 #include <cstddef>

@@ -1,10 +1,9 @@
-// A fusion is a hook on the steps of an ordinary collective, so it runs over every algorithm and
-// link. The engine asks it before reading the input, and hands it each finished piece of output.
+// The arithmetic of a fused call. It attaches to the steps of a plain collective, so it runs over
+// every algorithm and transport. The engine asks it before reading the input, and hands it each
+// finished piece of output.
 #pragma once
 
-#include <array>
 #include <cstddef>
-#include <memory>
 
 #include "kernels/kernels.hpp"
 #include "shoal/call.hpp"
@@ -18,28 +17,29 @@ class FusedOp {
     const Kernels& kernels;
     int rank;
     int ranks;
-    int cores;         // That this rank has to itself.
+    int cores;         // How many this rank has to itself.
     bool small_tiles;  // Worth it only where the transfer goes on while this rank computes.
   };
   // The collective's buffers. With no `out`, the engine keeps only what it has to pass on.
   struct Bindings {
     const std::byte* in;
     std::byte* out;
-    bool takes_output = false;  // By `deliver`.
-    bool works = false;         // By `work`.
+    bool takes_output = false;  // It wants calls of `deliver`.
+    bool works = false;         // It wants calls of `work`.
   };
   struct Piece {
     std::size_t offset;  // In the output.
     const std::byte* from;
     std::size_t bytes;
-    std::byte* keep;     // Where the hook must copy it to, or null.
-    RecvSend recv_send;  // To be made too, over `from`. A hook that `works` gets none.
+    std::byte* keep;  // Unless null, the operator must also copy the piece here.
+    // A copy that the operator must make too, and that may overwrite `from`. None if it `works`.
+    RecvSend recv_send;
   };
 
   explicit FusedOp(const Setting& setting) : setting(setting) {}
   virtual ~FusedOp() = default;
 
-  // The call has passed `check_fused`.
+  // The call's arguments have been checked.
   virtual Bindings start(const Call& call, int thread_limit) = 0;
   // Whether those bytes of the input have been made. If not, `work` will make them.
   virtual bool has_input(std::size_t /*offset*/, std::size_t /*bytes*/) { return true; }
@@ -47,7 +47,7 @@ class FusedOp {
   virtual void deliver(const Piece& /*piece*/) {}
   // Whether `work` can go on without the transfer. Once that has ended, false means finished.
   virtual bool has_work() const { return false; }
-  // A share of the arithmetic, small enough that the links do not run dry meanwhile.
+  // A share of the arithmetic, small enough that the network does not go idle meanwhile.
   virtual void work() {}
 
  protected:

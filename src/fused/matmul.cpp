@@ -9,9 +9,9 @@ namespace shoal::detail {
 namespace {
 
 // Takes the bands of a product in the order in which they were listed.
-class Multiplier : public FusedOp {
+class TiledMatmul : public FusedOp {
  public:
-  explicit Multiplier(const Setting& setting) : FusedOp(setting), product(setting) {}
+  explicit TiledMatmul(const Setting& setting) : FusedOp(setting), product(setting) {}
 
   bool has_work() const override { return next_ < list_.size(); }
   void work() override {
@@ -53,9 +53,9 @@ class Multiplier : public FusedOp {
   std::size_t next_ = 0;
 };
 
-class GatherThenMultiply : public Multiplier {
+class GatherThenMultiply : public TiledMatmul {
  public:
-  using Multiplier::Multiplier;
+  using TiledMatmul::TiledMatmul;
 
   Bindings start(const Call& call, int thread_limit) override {
     const auto& [matmul, gather_output] = std::get<MatmulArguments>(*call.fusion);
@@ -98,11 +98,11 @@ class GatherThenMultiply : public Multiplier {
   RowTracker row_tracker_;
 };
 
-// A pass takes a chunk of every slice, and the next pass the chunks after those. So each band that
-// is asked for starts a chain, and the chains take turns.
-class MultiplyThenReduce : public Multiplier {
+// The engine reads a chunk of every slice, and then the chunks after those. So a band that is done
+// lists the next one, and the slices advance in turn.
+class MultiplyThenReduce : public TiledMatmul {
  public:
-  using Multiplier::Multiplier;
+  using TiledMatmul::TiledMatmul;
 
   Bindings start(const Call& call, int thread_limit) override {
     const Matmul& matmul = std::get<MatmulArguments>(*call.fusion).matmul;

@@ -61,13 +61,13 @@ const OneDnn& OneDnn::get(std::string_view call) {
   return library;
 }
 
-int OneDnn::sgemm(const Job& job) const {
+int OneDnn::sgemm(const Gemm& gemm) const {
   const auto size = [](std::size_t count) { return static_cast<Size>(count); };
   const DefaultFloatMode mode;
-  return sgemm_('N', job.right_is_transposed ? 'T' : 'N', size(job.rows), size(job.columns),
-                size(job.inner), 1, job.left.data, size(job.left.stride), job.right.data,
-                size(job.right.stride), job.accumulates ? 1 : 0, job.out.data,
-                size(job.out.stride));
+  return sgemm_('N', gemm.right_is_transposed ? 'T' : 'N', size(gemm.rows), size(gemm.columns),
+                size(gemm.inner), 1, gemm.left.data, size(gemm.left.stride), gemm.right.data,
+                size(gemm.right.stride), gemm.accumulates ? 1 : 0, gemm.out.data,
+                size(gemm.out.stride));
 }
 
 // Runs `action(number)` on the OpenMP threads that would help the calling one.
@@ -79,7 +79,7 @@ void OneDnn::on_each_worker(int threads, Action action) const {
   run_on_team_([](void* call) { (*static_cast<decltype(body)*>(call))(); }, &body, threads, 0);
 }
 
-void OneDnn::multiply(const Job& job, int threads) const {
+void OneDnn::multiply(const Gemm& gemm, int threads) const {
   const int before = set_threads_ != nullptr ? get_threads_() : threads;
   if (threads != before) set_threads_(threads);
   // The workers are the program's too, and each keeps a floating-point mode of its own.
@@ -90,7 +90,7 @@ void OneDnn::multiply(const Job& job, int threads) const {
       FloatMode().apply();
     });
   }
-  const int status = sgemm(job);
+  const int status = sgemm(gemm);
   if (!std::all_of(modes.begin(), modes.end(), [](FloatMode mode) { return mode.is_default(); })) {
     on_each_worker(threads, [&](int number) { modes[number].apply(); });
   }

@@ -12,18 +12,18 @@ class OneDnn {
  public:
   // Row-major, with `stride` elements from one row to the next.
   template <class T>
-  struct Block {
+  struct MatrixView {
     T* data;
     std::size_t stride;
   };
-  struct Job {
+  struct Gemm {
     std::size_t rows;
     std::size_t inner;
     std::size_t columns;
-    Block<const float> left;
-    Block<const float> right;
+    MatrixView<const float> left;
+    MatrixView<const float> right;
     bool right_is_transposed;
-    Block<float> out;
+    MatrixView<float> out;
     bool accumulates;
   };
 
@@ -33,12 +33,12 @@ class OneDnn {
   // The calling thread's OpenMP setting.
   int thread_limit() const;
   // In the default floating-point mode, on every thread.
-  void multiply(const Job& job, int threads) const;
+  void multiply(const Gemm& gemm, int threads) const;
 
  private:
   explicit OneDnn(std::string_view call);
 
-  int sgemm(const Job& job) const;
+  int sgemm(const Gemm& gemm) const;
   template <class Action>
   void on_each_worker(int threads, Action action) const;
 

@@ -20,17 +20,17 @@ void Product::start(const Matmul& matmul, std::size_t rows, std::byte* out, int 
   cursor_ = {};
 }
 
-Product::Extent Product::tile_for(std::size_t rows) const {
+Product::TileShape Product::tile_for(std::size_t rows) const {
   // With few rows, most time goes on widening the right matrix, which should then stay in cache.
   if (type_ != DataType::float32 && rows < 128) {
-    return matmul_.right_is_transposed ? Extent{rows, 2048, 64} : Extent{rows, 64, 2048};
+    return matmul_.right_is_transposed ? TileShape{rows, 2048, 64} : TileShape{rows, 64, 2048};
   }
   // About 2 ms on each core, which is what a slow link's buffers hold.
   if (setting_.small_tiles) return {rows, 1024, std::size_t{512} * threads_};
   // As quick as one whole product, which oneDNN cuts along the inner size too. Other threads that
   // want the communicator wait for a tile, so it takes only some 50 ms.
-  return type_ == DataType::float32 ? Extent{2048, 768, std::size_t{2048} * threads_}
-                                    : Extent{1024, 1024, 1024};
+  return type_ == DataType::float32 ? TileShape{2048, 768, std::size_t{2048} * threads_}
+                                    : TileShape{1024, 1024, 1024};
 }
 
 bool Product::advance(std::size_t band, const std::byte* left) {
@@ -51,15 +51,16 @@ bool Product::advance(std::size_t band, const std::byte* left) {
 }
 
 // `left` is the first row of the tile.
-void Product::multiply(const std::byte* left, Extent at, Extent size) {
+void Product::multiply(const std::byte* left, TileShape at, TileShape size) {
   const RowKernels& convert = setting_.kernels.rows[static_cast<int>(type_)];
   const std::size_t element = size_of(type_);
   const std::size_t columns = matmul_.columns;
   std::byte* const stored = out_ + (at.rows * columns + at.columns) * element;
   const bool is_wide = type_ == DataType::float32;
-  const OneDnn::Block<float> out =
-      is_wide ? OneDnn::Block<float>{reinterpret_cast<float*>(stored), columns}
-              : OneDnn::Block<float>{wide_out_.reserve(size.rows * size.columns), size.columns};
+  const OneDnn::MatrixView<float> out =
+      is_wide
+          ? OneDnn::MatrixView<float>{reinterpret_cast<float*>(stored), columns}
+          : OneDnn::MatrixView<float>{wide_out_.reserve(size.rows * size.columns), size.columns};
 
   const bool has_bias = matmul_.bias.count != 0;
   for (std::size_t row = 0; at.inner == 0 && row < size.rows; ++row) {

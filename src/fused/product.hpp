@@ -1,3 +1,4 @@
+// Computes a fused call's matrix product in tiles, between which the transfer can go on.
 #pragma once
 
 #include <cstddef>
@@ -22,15 +23,15 @@ class Product {
   bool advance(std::size_t band, const std::byte* left);
 
  private:
-  struct Extent {
+  struct TileShape {
     std::size_t rows = 0;
     std::size_t inner = 0;
     std::size_t columns = 0;
   };
-  using Floats = OneDnn::Block<const float>;
+  using Floats = OneDnn::MatrixView<const float>;
 
-  Extent tile_for(std::size_t rows) const;
-  void multiply(const std::byte* left, Extent at, Extent size);
+  TileShape tile_for(std::size_t rows) const;
+  void multiply(const std::byte* left, TileShape at, TileShape size);
   Floats as_floats(const std::byte* matrix, std::size_t stride, std::size_t row, std::size_t column,
                    std::size_t rows, std::size_t columns, Workspace<float>& space) const;
 
@@ -42,8 +43,8 @@ class Product {
   std::size_t band_rows_ = 0;
   std::size_t bands_ = 0;
   int threads_ = 1;
-  Extent tile_;
-  Extent cursor_;  // Within the band.
+  TileShape tile_;
+  TileShape cursor_;  // Within the band.
   Workspace<float> wide_left_;
   Workspace<float> wide_right_;
   Workspace<float> wide_out_;

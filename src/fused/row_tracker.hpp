@@ -1,3 +1,4 @@
+// Finds the rows that have arrived whole. The engine delivers chunks, which know nothing of rows.
 #pragma once
 
 #include <algorithm>
@@ -6,7 +7,7 @@
 
 namespace shoal::detail {
 
-// Tells when a band of rows has arrived whole. The engine's chunks know nothing of rows.
+// A band is a run of rows that are processed together.
 class RowTracker {
  public:
   // The last band may be short.

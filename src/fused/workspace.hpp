@@ -1,3 +1,4 @@
+// Memory that a fused operator keeps from call to call.
 #pragma once
 
 #include <cstddef>

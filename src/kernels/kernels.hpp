@@ -11,7 +11,7 @@ namespace shoal::detail {
 
 enum class Stores : bool {
   cached,
-  // Past the cache, for large outputs. Other cores see them in order only after `finish_streaming`.
+  // Non-temporal, for large outputs. Other cores see them in order only after `finish_streaming`.
   streamed,
 };
 
@@ -20,9 +20,9 @@ constexpr Stores stores_for(std::size_t output_bytes) {
   return output_bytes >= std::size_t{8} << 20 ? Stores::streamed : Stores::cached;
 }
 
-// A copy of as many bytes that rides along in a reduction's loop, so that the two wait for memory
-// together. `to` may be a source, which is then overwritten as it is read. `from` may be the
-// destination, which gives the result. Nothing else overlaps them.
+// A copy into the next send's buffer, as long as the reduction and made in the same loop, so that
+// the two wait for memory together. `to` may be a source, which is then overwritten as it is read.
+// `from` may be the destination, which gives the result. Nothing else overlaps them.
 struct RecvSend {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;  // Null for none.

@@ -1,4 +1,4 @@
-// The walks over memory. A reduction makes one pass, however many sources it has.
+// The loops over memory. A reduction makes one pass, however many sources it has.
 #if defined(SHOAL_KERNELS_LOOPS_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHOAL_KERNELS_LOOPS_INL
 #undef SHOAL_KERNELS_LOOPS_INL
@@ -20,7 +20,7 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::detail::HWY_NAMESPACE {
 
 using Whole = hn::ScalableTag<std::uint8_t>;
-using Piece = hn::Full128<std::uint8_t>;
+using Tail = hn::Full128<std::uint8_t>;
 
 inline constexpr std::size_t line_bytes = 64;
 inline constexpr std::size_t piece_bytes = 16;
@@ -86,10 +86,10 @@ HWY_INLINE void prefetch_next_page(const std::byte* from, std::size_t at, std::s
   }
 }
 
-// A piece has 16, 8, 4, 2 or 1 bytes. Masks would take fewer steps, but a masked access may still
+// Loads 16, 8, 4, 2 or 1 bytes. Masks would take fewer steps, but a masked access may still
 // fetch the next cache line, which another core is often about to write.
-HWY_INLINE hn::Vec<Piece> load_piece(const std::byte* from, std::size_t bytes) {
-  if (bytes == piece_bytes) return hn::LoadU(Piece(), reinterpret_cast<const std::uint8_t*>(from));
+HWY_INLINE hn::Vec<Tail> load_tail(const std::byte* from, std::size_t bytes) {
+  if (bytes == piece_bytes) return hn::LoadU(Tail(), reinterpret_cast<const std::uint8_t*>(from));
   const std::uint64_t word = bytes == 8   ? read<std::uint64_t>(from)
                              : bytes == 4 ? read<std::uint32_t>(from)
                              : bytes == 2 ? read<std::uint16_t>(from)
@@ -98,7 +98,7 @@ HWY_INLINE hn::Vec<Piece> load_piece(const std::byte* from, std::size_t bytes) {
 }
 
 template <class V>
-HWY_INLINE void store_piece(V v, std::byte* to, std::size_t bytes) {
+HWY_INLINE void store_tail(V v, std::byte* to, std::size_t bytes) {
   if (bytes == piece_bytes) return store(v, to);
   const std::uint64_t word = hn::GetLane(as<std::uint64_t>(v));
   if (bytes == 8) return write<std::uint64_t>(word, to);
@@ -107,7 +107,7 @@ HWY_INLINE void store_piece(V v, std::byte* to, std::size_t bytes) {
   write<std::uint8_t>(word, to);
 }
 
-// Reduces the bytes from `at` to `end`, a vector and then a piece at a time.
+// Reduces the bytes from `at` to `end`, in whole vectors and then in ever smaller loads.
 template <class Op>
 HWY_NOINLINE void reduce_short(const Reduction& job, std::size_t at, std::size_t end) {
   const std::size_t start = at;
@@ -122,11 +122,11 @@ HWY_NOINLINE void reduce_short(const Reduction& job, std::size_t at, std::size_t
   while (at < end) {
     std::size_t bytes = piece_bytes;
     while (bytes > end - at) bytes /= 2;
-    auto total = Op::open(load_piece(job.sources[0] + at, bytes));
+    auto total = Op::open(load_tail(job.sources[0] + at, bytes));
     for (int source = 1; source < job.source_count; ++source) {
-      total = Op::combine(total, Op::open(load_piece(job.sources[source] + at, bytes)));
+      total = Op::combine(total, Op::open(load_tail(job.sources[source] + at, bytes)));
     }
-    store_piece(Op::close(total, job.divisor), job.destination + at, bytes);
+    store_tail(Op::close(total, job.divisor), job.destination + at, bytes);
     at += bytes;
   }
   if (job.recv_send.to != nullptr)

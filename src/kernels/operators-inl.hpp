@@ -106,7 +106,8 @@ struct FloatAverage : FloatArithmetic<Format, Reduce::sum> {
   template <class V>
   static HWY_INLINE auto close(V v, int divisor) {
     const auto real = static_cast<Real>(divisor);
-    // Only a power of two has an exact reciprocal, which gives the same bits ten times sooner.
+    // Only a power of two has an exact reciprocal, which gives the same bits as a division, ten
+    // times sooner.
     const bool multiplies = (divisor & (divisor - 1)) == 0;
     if constexpr (keeps_both) {
       const auto finite = hn::IsFinite(v.first);

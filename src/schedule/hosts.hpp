@@ -1,3 +1,4 @@
+// Groups a communicator's ranks by host, for the algorithms and costs that span hosts.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +11,7 @@ namespace shoal::detail {
 // The ranks of each host, in ascending order.
 class Hosts {
  public:
-  // `hosts` is as in `RankInfo`, and not empty.
+  // `hosts` gives each rank's host, counted from 0 in the order of their lowest ranks.
   explicit Hosts(std::span<const int> hosts)
       : ranks_(hosts.size()), starts_(*std::max_element(hosts.begin(), hosts.end()) + 2) {
     for (const int host : hosts) ++starts_[host];

@@ -28,7 +28,7 @@ Schedule ScheduleBuilder::finish() {
 
 namespace {
 
-bool is_lendable(const Schedule& schedule, std::size_t index, bool in_place) {
+bool may_be_zero_copy(const Schedule& schedule, std::size_t index, bool in_place) {
   const Step& send = schedule.steps[index];
   const BufferKind source = send.sources.front().buffer;
   // The next pass over the schedule reuses the scratch.
@@ -62,7 +62,7 @@ bool is_lendable(const Schedule& schedule, std::size_t index, bool in_place) {
 std::vector<bool> zero_copy_steps(const Schedule& schedule, bool in_place) {
   std::vector<bool> zero_copy(schedule.steps.size());
   for (std::size_t index = 0; index < zero_copy.size(); ++index) {
-    zero_copy[index] = schedule.steps[index].sends() && is_lendable(schedule, index, in_place);
+    zero_copy[index] = schedule.steps[index].sends() && may_be_zero_copy(schedule, index, in_place);
   }
   return zero_copy;
 }

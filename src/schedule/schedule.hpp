@@ -33,6 +33,7 @@ struct Slices {
 
 enum class BufferKind : std::uint8_t { input, output, scratch, peer };
 
+// A source or a destination of a step: one of this rank's buffers, or a peer.
 struct StepOperand {
   BufferKind buffer;
   int peer = -1;
@@ -72,7 +73,7 @@ struct Schedule {
   std::vector<Step> steps;
 };
 
-// Whose schedule is wanted.
+// All that an algorithm may know: which rank's schedule it builds, and in what group.
 struct RankInfo {
   int rank;
   int size;
@@ -107,9 +108,10 @@ class ScheduleBuilder {
   int round_ = -1;
 };
 
-// For each step, whether it is a send whose peers may read its source where it lies, at any time
-// until they have finished that round. They may unless this rank overwrites the source before it
-// has heard from all of them in a later round. In place, writing the output overwrites the input.
+// For each step, whether it may be a zero-copy send: its peers read its source where it lies, at
+// any time until they have finished that round. They may unless this rank overwrites the source
+// before it has heard from all of them in a later round. In place, writing the output overwrites
+// the input.
 std::vector<bool> zero_copy_steps(const Schedule& schedule, bool in_place);
 
 }  // namespace shoal::detail

@@ -71,7 +71,7 @@ Cost cost_of(Collective collective, const Profile& profile, const Topology& topo
   const double chunk =
       std::min(slice, static_cast<double>(chunk_bytes(collective, topology)) / profile.width);
   const double passes = bytes == 0 ? 1 : std::ceil(slice / chunk);
-  // Where data flows only one way, a sender runs a channel's length ahead of its readers.
+  // Where data flows only one way, a sender runs ahead of its readers until the channel is full.
   constexpr double passes_ahead = 15;
   const bool streams = has_root(collective) && profile.slices == 1;
   const double stalls = streams ? std::ceil(passes / passes_ahead) : passes;

@@ -26,7 +26,7 @@ struct Load {
 // In all these, `width` is the size of a partial result as a multiple of an element's.
 Load load_of(const Schedule& schedule, const Fabric& fabric, int width = 1);
 
-// The slices that a step reads or writes at one of its ends.
+// The slices that a step reads or writes for one of its operands.
 inline double volume_at(const Step& step, StepOperand operand, int width) {
   return step.slices.count * (operand.partial ? width : 1);
 }
@@ -39,7 +39,7 @@ struct ChunkTime {
   double at(double chunk) const { return fixed + chunk * per_byte; }
 };
 
-// One pass of one lane between hosts.
+// One pass of one schedule between hosts. A concurrent algorithm has two such lanes.
 struct LaneProfile {
   int slices = 1;
   int rounds = 0;
@@ -51,8 +51,8 @@ struct LaneProfile {
   Load load;
 };
 
-// The root, both ends of a chain, the top of a binomial tree's largest full branch, and the last
-// rank of RHD's core, which sits out the folding.
+// The ranks that some algorithm keeps busiest: the root, both ends of a chain, the top of a
+// binomial tree's largest full branch, and the last rank within the largest power of two.
 std::set<int> representative_ranks(int ranks);
 
 // The loads of a few ranks, which stand for all: no rank has much more to do than the busiest.
@@ -60,7 +60,7 @@ struct Profile {
   int slices = 1;
   int rounds = 0;
   std::vector<Load> loads;
-  std::vector<LaneProfile> lanes{};  // In their place, between hosts.
+  std::vector<LaneProfile> lanes{};  // Between hosts, these replace the loads.
   int width = 1;  // Chunks are as many times shorter, so that the partial results fit.
 };
 

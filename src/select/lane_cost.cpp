@@ -34,14 +34,15 @@ std::set<int> sampled_hosts(const Hosts& hosts, const Topology& topology) {
   return sampled;
 }
 
-struct Sample {
+struct SampledRank {
   int rank;
   double weight;  // How many ranks it stands for.
 };
 
-// The first and the last stand only for themselves, since a ring enters and leaves through them.
-std::vector<Sample> sampled_ranks(std::span<const int> ranks) {
-  std::vector<Sample> samples{{ranks.front(), 1}};
+// A host's first and last ranks stand only for themselves, since a ring enters and leaves through
+// them.
+std::vector<SampledRank> sampled_ranks(std::span<const int> ranks) {
+  std::vector<SampledRank> samples{{ranks.front(), 1}};
   const int between = static_cast<int>(ranks.size()) - 2;
   const int taken = std::min(between, max_sampled_in_host - 2);
   for (int i = 0; i < taken; ++i) {
@@ -59,7 +60,7 @@ struct Traffic {
 };
 
 // What a rank does in a round, or the most that any does.
-struct Work {
+struct RoundTime {
   ChunkTime link;
   ChunkTime sockets;  // The processor's part in that, which goes on at the same time.
   ChunkTime inside;   // Everything within the host.
@@ -67,9 +68,10 @@ struct Work {
   bool seen = false;
 };
 
-class Survey {
+class LaneProfiler {
  public:
-  Survey(Schedule (*build)(RankInfo), const Topology& topology, const Network& network, int width)
+  LaneProfiler(Schedule (*build)(RankInfo), const Topology& topology, const Network& network,
+               int width)
       : build_(build), topology_(topology), network_(network), width_(width) {}
 
   void add_host(std::span<const int> ranks) {
@@ -78,7 +80,7 @@ class Survey {
     hears_from_.clear();
     double out = 0;
     double in = 0;
-    for (const Sample& sample : sampled_ranks(ranks)) {
+    for (const SampledRank& sample : sampled_ranks(ranks)) {
       const Load load = add_rank(sample);
       out += sample.weight * load.left_host;
       in += sample.weight * load.entered_host;
@@ -100,7 +102,7 @@ class Survey {
 
   LaneProfile finish() {
     int seen = 0;
-    for (const Work& round : rounds_) {
+    for (const RoundTime& round : rounds_) {
       lane_.pass += time_of(round);
       seen += round.seen ? 1 : 0;
     }
@@ -115,13 +117,13 @@ class Survey {
   }
 
  private:
-  ChunkTime time_of(const Work& round) const {
-    const double turns = topology_.ranks_per_core;
-    return longer(round.link, turns * round.sockets) +
-           turns * (round.inside + ChunkTime{round.latency, 0});
+  ChunkTime time_of(const RoundTime& round) const {
+    const double sharing = topology_.ranks_per_core;
+    return longer(round.link, sharing * round.sockets) +
+           sharing * (round.inside + ChunkTime{round.latency, 0});
   }
 
-  Load add_rank(Sample sample) {
+  Load add_rank(SampledRank sample) {
     const Schedule schedule = build_({sample.rank, topology_.ranks, 0, topology_.hosts});
     lane_.slices = schedule.slices;
     lane_.rounds = schedule.rounds;
@@ -132,14 +134,14 @@ class Survey {
     ChunkTime busy;
     for (auto step = schedule.steps.begin(); step != schedule.steps.end();) {
       const int round = active.emplace_back(step->round);
-      Work work;
+      RoundTime time;
       for (; step != schedule.steps.end() && step->round == round; ++step) {
-        add_step(sample, *step, work, load);
+        add_step(sample, *step, time, load);
       }
-      Work& most = rounds_[round];
-      most = {most.link, longer(most.sockets, work.sockets), longer(most.inside, work.inside),
-              std::max(most.latency, work.latency), true};
-      busy += work.sockets + work.inside;
+      RoundTime& most = rounds_[round];
+      most = {most.link, longer(most.sockets, time.sockets), longer(most.inside, time.inside),
+              std::max(most.latency, time.latency), true};
+      busy += time.sockets + time.inside;
     }
     active_rounds_.insert(std::move(active));
     busy = topology_.ranks_per_core * busy;
@@ -148,7 +150,7 @@ class Survey {
     return load;
   }
 
-  void add_step(Sample sample, const Step& step, Work& work, Load& load) {
+  void add_step(SampledRank sample, const Step& step, RoundTime& time, Load& load) {
     const Fabric& fabric = topology_.fabric;
     int near = 0;
     int far = 0;
@@ -170,16 +172,16 @@ class Survey {
       }
     }
     load.messages += near + far;
-    if (near > 0) work.latency = std::max(work.latency, fabric.round);
-    if (far > 0) work.latency = std::max(work.latency, network_.round);
-    work.sockets += {far * network_.message, far_slices * network_.byte_handled};
+    if (near > 0) time.latency = std::max(time.latency, fabric.round);
+    if (far > 0) time.latency = std::max(time.latency, network_.round);
+    time.sockets += {far * network_.message, far_slices * network_.byte_handled};
     const ChunkTime wire =
         sample.weight * network_.byte *
         ChunkTime{far * wire_bytes_per_message, far_slices * wire_bytes_per_byte};
     if (step.sends()) {
       const double copied = fabric.multicast ? near_slices / std::max(near, 1) : near_slices;
       traffic_[step.round].out += wire;
-      work.inside += {near * fabric.message, copied * fabric.byte_sent};
+      time.inside += {near * fabric.message, copied * fabric.byte_sent};
       load.sent += copied + far_slices;
       load.left_host += far_slices;
     } else {
@@ -187,7 +189,7 @@ class Survey {
       const double local = own_slices + written;
       const double reduced = written * static_cast<double>(step.sources.size() - 1);
       traffic_[step.round].in += wire;
-      work.inside += {near * fabric.message,
+      time.inside += {near * fabric.message,
                       near_slices * fabric.byte_received + (local + reduced) * fabric.byte_local};
       load.received += near_slices + far_slices;
       load.entered_host += far_slices;
@@ -201,7 +203,7 @@ class Survey {
   const Network& network_;
   int width_;
   LaneProfile lane_;
-  std::vector<Work> rounds_;
+  std::vector<RoundTime> rounds_;
   std::vector<Traffic> traffic_;              // Of the current host, by round.
   std::set<int> sends_to_, hears_from_;       // The current host's partners.
   std::set<std::vector<int>> active_rounds_;  // Of the sampled ranks.
@@ -230,9 +232,9 @@ LaneTime time_of(const LaneProfile& lane, double slice, double largest_chunk) {
 LaneProfile lane_profile_of(Schedule (*build)(RankInfo), const Topology& topology,
                             const Network& network, int width) {
   const Hosts hosts(topology.hosts);
-  Survey survey(build, topology, network, width);
-  for (const int host : sampled_hosts(hosts, topology)) survey.add_host(hosts.ranks(host));
-  return survey.finish();
+  LaneProfiler profiler(build, topology, network, width);
+  for (const int host : sampled_hosts(hosts, topology)) profiler.add_host(hosts.ranks(host));
+  return profiler.finish();
 }
 
 Cost cost_between_hosts(Collective collective, const Profile& profile, const Topology& topology,

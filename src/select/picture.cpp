@@ -28,9 +28,9 @@ std::vector<Round> rounds_to_picture(int total) {
   return rounds;
 }
 
-class Painter {
+class RoundCollector {
  public:
-  Painter(Schedule (*build)(RankInfo), RankInfo info, const std::vector<int>& ranks)
+  RoundCollector(Schedule (*build)(RankInfo), RankInfo info, const std::vector<int>& ranks)
       : build_(build), info_(info), pictured_(info.size) {
     for (const int rank : ranks) pictured_[rank] = true;
   }
@@ -108,10 +108,10 @@ std::vector<int> ranks_to_picture(Collective collective, RankInfo info) {
 std::vector<Round> picture_of(Schedule (*build)(RankInfo), RankInfo info,
                               const std::vector<int>& ranks, int rounds) {
   std::vector<Round> picture = rounds_to_picture(rounds);
-  Painter painter(build, info, ranks);
+  RoundCollector collector(build, info, ranks);
   for (const int rank : ranks) {
-    const Schedule schedule = painter.schedule_of(rank);
-    for (Round& round : picture) painter.add_messages(rank, schedule, round);
+    const Schedule schedule = collector.schedule_of(rank);
+    for (Round& round : picture) collector.add_messages(rank, schedule, round);
   }
   for (Round& round : picture) {
     std::sort(round.messages.begin(), round.messages.end(), [](const auto& a, const auto& b) {

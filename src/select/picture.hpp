@@ -1,3 +1,4 @@
+// Collects the messages of each round for the picture that `shoal explain` draws.
 #pragma once
 
 #include "algorithms/registry.hpp"
@@ -7,7 +8,7 @@ namespace shoal::detail {
 
 std::vector<int> ranks_to_picture(Collective collective, RankInfo info);
 
-// The messages of a lane, from the schedules of only a few ranks.
+// It builds the schedules of only those ranks, so a large group costs no more than a small one.
 std::vector<Explanation::Round> picture_of(Schedule (*build)(RankInfo), RankInfo info,
                                            const std::vector<int>& ranks, int rounds);
 

@@ -25,7 +25,7 @@ std::string_view why_only_if_forced(const Algorithm& algorithm, const Topology& 
   if (!topology.spans_hosts()) return {};
   const bool shared = topology.hosts.back() < topology.ranks - 1;
   if (algorithm.family == Family::hierarchical && !shared) return "no host has several ranks";
-  // Costs are for root 0, and for the busiest link, so they would hide this.
+  // A chain from another root may enter a host twice, which the costs for root 0 do not show.
   if (algorithm.traits().is_chain && has_root(algorithm.collective) && shared) {
     return "may pass through a host twice";
   }

@@ -1,3 +1,4 @@
+// Chooses the algorithm for a call: the quickest by the cost model, among those that are allowed.
 #pragma once
 
 #include <bit>
@@ -28,10 +29,11 @@ struct Candidate {
   bool applies = true;        // If not, it has no schedule here, and so no cost.
 };
 
-// Chooses among the algorithms of one collective, alike in any floating-point mode.
+// Prices the algorithms of one collective. Ranks must choose alike, so no result depends on the
+// calling thread's floating-point mode.
 class Selector {
  public:
-  // `width` is the `partial_width` of the call's type and operator.
+  // `width` is the size of a partial result in elements, or 0 where it is simply an element.
   Selector(Collective collective, const Topology& topology, int width = 0);
 
   // In the order of `algorithms_for`. `floats` says whether the elements are floating-point.

@@ -12,10 +12,10 @@ Network Network::tcp(double bytes_per_second) {
 }
 
 Topology Topology::one_host(int ranks, double ranks_per_core, CostFactors costs) {
-  // Ranks that share a core hear from each other only after each has had a turn.
-  const double turns = ranks_per_core > 1 ? 1.5e-6 : 0.12e-6;
+  // Ranks that share a core hear from each other only after the scheduler has run each.
+  const double round_seconds = ranks_per_core > 1 ? 1.5e-6 : 0.12e-6;
   const Fabric fabric = in_default_float_mode([&] {
-    return Fabric{.round = costs.waiting * turns,
+    return Fabric{.round = costs.waiting * round_seconds,
                   .message = costs.moving * 0.015e-6,
                   .byte_sent = costs.moving / 40e9,
                   .byte_received = costs.moving / 25e9,
@@ -27,13 +27,13 @@ Topology Topology::one_host(int ranks, double ranks_per_core, CostFactors costs)
 
 std::size_t chunk_bytes(Collective collective, const Topology& topology) {
   if (!topology.spans_hosts()) {
-    // Ranks that take turns on a core gain nothing from an early start, and much from long turns.
+    // Ranks that share a core gain nothing from an early start, and much from fewer switches.
     return chunk_bytes(topology.ranks_per_core > 1 ? Collective::all_reduce : collective,
                        topology.ranks);
   }
-  const std::size_t in_a_moment = in_default_float_mode(
+  const std::size_t bytes_in_400_us = in_default_float_mode(
       [&] { return static_cast<std::size_t>(std::min(400e-6 / topology.networks[0].byte, 1e9)); });
-  const std::size_t wanted = std::clamp<std::size_t>(in_a_moment, 32 << 10, 256 << 10);
+  const std::size_t wanted = std::clamp<std::size_t>(bytes_in_400_us, 32 << 10, 256 << 10);
   return std::bit_floor(
       std::min(wanted, 4 * largest_round / static_cast<std::size_t>(topology.ranks)));
 }

@@ -1,3 +1,4 @@
+// The machine as the cost model sees it, and the sizes of chunks that follow from it.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +13,7 @@ namespace shoal::detail {
 
 // What it costs, in seconds, to move data between two ranks.
 struct Fabric {
-  double round;    // Until a message can be read.
+  double round;    // The latency until a message can be read.
   double message;  // To post one, or to take one.
   double byte_sent;
   double byte_received;
@@ -20,7 +21,7 @@ struct Fabric {
   bool multicast;     // One write serves all the readers of a send.
 };
 
-// The same between hosts.
+// What it costs, in seconds, to move data between two hosts.
 struct Network {
   static Network tcp(double bytes_per_second = 1.25e9);
 
@@ -40,8 +41,9 @@ struct Topology {
   int ranks;
   double ranks_per_core;
   Fabric fabric;
-  std::vector<int> hosts{};  // As in `RankInfo`.
-  // At least one if there are several hosts. All but a second lane use the first.
+  std::vector<int> hosts{};  // Each rank's host. Empty for one host.
+  // At least one if there are several hosts. A lane is one of the two schedules that a concurrent
+  // algorithm runs at once. Only its second lane uses the second network.
   std::vector<Network> networks{};
 
   bool spans_hosts() const { return !hosts.empty(); }
@@ -65,11 +67,11 @@ constexpr std::size_t chunk_bytes(Collective collective, int ranks) {
 // that they would take long to fill a pipeline.
 std::size_t chunk_bytes(Collective collective, const Topology& topology);
 
-// Between hosts, this many passes of each lane are under way at once. So a link stays busy while a
+// Between hosts, this many passes of a schedule are under way at once. So a link stays busy while a
 // rank waits or reduces, and the stages of a hierarchy overlap.
 inline constexpr int passes_in_flight = 4;
 
-// The part of each slice that the first of two lanes carries.
+// The part of each slice that a concurrent algorithm sends over the first network.
 double first_lane_share(const Topology& topology);
 
 // Where the lanes meet in a slice of this length. It is on a cache line, so between two elements.

@@ -54,7 +54,7 @@ struct Settings {
   std::vector<Rate> rates;
   bool measure_rates = false;
   Seconds keep_alive{30};
-  int first_network = 0;  // No user sets it: it lets a group measure the second.
+  int first_network = 0;  // Not a user's setting: measuring the second network sets it.
 };
 
 }  // namespace shoal::detail

@@ -103,7 +103,7 @@ struct Placement {
   std::size_t offset = 0;
   Stores stores = Stores::cached;
   int overwritten_source = -1;
-  bool echoes = false;  // Whether a refill takes the result too.
+  bool echoes = false;  // Whether the copy for the next send takes the result too.
   Mode mode = Mode::standard;
 };
 
@@ -152,7 +152,7 @@ class Kernels : public InstructionSetTest {
         return failure() << "element " << i << " of " << testing::PrintToString(column) << " is "
                          << output.element(i) << ", not " << expected;
       }
-      if (placement.echoes && echo.element(i) != expected) return failure() << "the refill differs";
+      if (placement.echoes && echo.element(i) != expected) return failure() << "the copy for the next send differs";
     }
     const bool intact = output.markers_intact() && echo.markers_intact();
     return intact ? testing::AssertionSuccess() : failure() << "wrote outside";
@@ -358,7 +358,7 @@ TEST_P(Kernels, CopyExactlyTheBytesAskedFor) {
   }
 }
 
-TEST_P(Kernels, KeepTheFirstSourceAndThenRefillIt) {
+TEST_P(Kernels, KeepTheFirstSourceAndThenOverwriteItForTheNextSend) {
   for (const std::size_t bytes : {0, 1, 63, 255, 256, 1023, 1025, 9001}) {
     const std::vector<Elements> inputs = random_inputs(DataType::uint8, 3, bytes);
     for (std::size_t offset = 0; offset < 64; offset += 7) {

@@ -182,7 +182,7 @@ TEST(Rhd, TakesTwoMoreRoundsToFoldExtraRanks) {
 }
 
 // The proof shows that what is lent is safe. This shows that enough is lent for Direct to pay.
-TEST(Lending, CoversEveryMeshSendThatIsNotARace) {
+TEST(ZeroCopy, CoversEveryMeshSendThatIsNotARace) {
   const auto all_zero_copy = [](Collective collective, const char* name, bool in_place) {
     const Schedule schedule = find_algorithm(collective, name).build({0, 5});
     const std::vector<bool> zero_copy = zero_copy_steps(schedule, in_place);
