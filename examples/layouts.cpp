@@ -1,4 +1,4 @@
-// Normalises, splits and ranks a matrix whose columns are sharded, without gathering it.
+// Runs layer_norm, split and topk on a matrix whose columns are sharded, without gathering it.
 //
 //   shoal run -n 3 example_layouts
 #include <cmath>

@@ -96,19 +96,7 @@ void rule() {
 // Only compiled. tests/cuda runs the same calls.
 [[maybe_unused]] void cuda(float* pointer, std::size_t count, shoal::cuda::Stream stream,
                            void (*fill)(float*), void (*use)(float*)) {
-#include "cuda/cuda.inc"
-}
-
-// Prints the error that failures.md shows.
-void mismatch() {
-  const shoal::Communicator world = shoal::init({.name = "tp0"});
-  for (int call = 1; call < 1207; ++call) world.barrier();
-  Floats data(1000 + world.rank());
-  try {
-    world.all_reduce(data, data);
-  } catch (const shoal::Error& error) {
-    if (world.rank() == 0) std::cout << error.what() << '\n';
-  }
+#include "cuda/two-ways-to-call.inc"
 }
 
 }  // namespace
@@ -120,8 +108,7 @@ int main(int /*count*/, char** arguments) try {
       {"fused/in-c", fused},
       {"layouts/in-c", sharded},
       {"layouts/writing-a-rule", rule},
-      {"cuda/cuda", [] {}},
-      {"mismatch", mismatch}};
+      {"cuda/two-ways-to-call", [] {}}};
   expect(snippets.contains(arguments[1]), "name: give this snippet a function in " __FILE__);
   snippets.at(arguments[1])();
 } catch (const std::exception& error) {

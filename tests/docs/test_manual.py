@@ -2,13 +2,14 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import tempfile
 import unittest
 from pathlib import Path
 
-from manual import PAGES, PYTORCH_JOB, ROOT, anchors, blocks, phrases, prose
+from manual import PAGES, ROOT, anchors, blocks, check_transcript, phrases, prose
 
 HERE = Path(__file__).resolve().parent
 # These set up the machine, build the whole project, or run this test. tests/python runs pip.
@@ -24,7 +25,7 @@ def matching(pattern):
 
 class References(unittest.TestCase):
     def test_links_lead_to_files_and_headings(self):
-        for page in PAGES:
+        for page in [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]:
             for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page.read_text())):
                 with self.subTest(page=page.name, link=link):
                     path, _, anchor = link.partition("#")
@@ -36,6 +37,19 @@ class References(unittest.TestCase):
     def test_the_readme_lists_every_page(self):
         linked = re.findall(r"\]\(docs/(\w+\.md)\)", PAGES[0].read_text())
         self.assertEqual(set(linked), {page.name for page in PAGES[1:]})
+
+    def test_each_page_opens_with_commands_and_their_output(self):
+        # The architecture page is about the source, and not about using it.
+        for page in set(PAGES) - {ROOT / "docs/architecture.md"}:
+            with self.subTest(page.name):
+                self.assertIn("```console\n$ ", page.read_text().split("\n## ")[0])
+
+    def test_each_whole_program_is_run_by_its_page(self):
+        commands = {block.name: block.text for block in blocks("console")}
+        programs = [block for block in blocks("cpp", "python") if block.file]
+        self.assertEqual(len({block.file for block in programs}), len(programs))
+        for program in programs:
+            self.assertIn(f" {program.file}", commands[program.name])
 
     def test_paths_exist(self):
         for path in matching(r"(ascend|bench|cli|examples|include|python|src|tests)/[\w./]+"):
@@ -75,36 +89,38 @@ class Examples(unittest.TestCase):
 
     @classmethod
     def write_project(cls):
-        programs = [block for block in blocks("cpp") if "int main(" in block.text]
-        cls.fragments = [block for block in blocks("cpp") if block not in programs]
+        cls.fragments = [block for block in blocks("cpp") if not block.file]
         for block in cls.fragments:
             path = cls.home / f"{block.name}.inc"
             path.parent.mkdir(exist_ok=True)
             with path.open("a") as file:
                 # A kernel's launch becomes a plain call, so that no CUDA compiler is needed.
                 file.write(re.sub(r"<<<.*>>>", "", block.text))
-        (program,) = programs
-        (cls.home / "your_program.cpp").write_text(program.text)
         lines = [
             "cmake_minimum_required(VERSION 3.22)\nproject(manual CXX)",
             f'add_executable(app "{HERE}/snippets.cpp")',
             "target_include_directories(app PRIVATE .)",
             *(block.text for block in blocks("cmake")),
-            "add_executable(your_program your_program.cpp)",
-            "target_link_libraries(your_program PRIVATE shoal::shoal)",
         ]
         (cls.home / "CMakeLists.txt").write_text("\n".join(lines))
 
     @classmethod
-    def shell(cls, script):
-        variables = os.environ | {
+    def variables(cls):
+        return os.environ | {
             "HOME": str(cls.home),
             "PATH": f"{cls.home}/shoal/bin:{os.environ['PATH']}",
             "SHOAL_TIMEOUT": "60",
             "SHOAL_TOKEN": str(cls.home),
         }
+
+    @classmethod
+    def shell(cls, script):
         result = subprocess.run(
-            ["bash", "-ec", script], cwd=cls.home, env=variables, capture_output=True, text=True
+            ["bash", "-ec", script],
+            cwd=cls.home,
+            env=cls.variables(),
+            capture_output=True,
+            text=True,
         )
         assert result.returncode == 0, script + "\n" + result.stdout + result.stderr
         return result.stdout
@@ -114,21 +130,22 @@ class Examples(unittest.TestCase):
             with self.subTest(name):
                 self.shell(f"shoal run -n 8 ./app {name}")
 
-    def test_the_sample_error_is_a_real_one(self):
-        (sample,) = [block.text for block in blocks("") if block.name == "failures/failures"]
-        self.assertEqual(self.shell("shoal run -n 2 ./app mismatch"), sample)
-
     def test_scripts_run(self):
         for block in blocks("sh"):
             with self.subTest(block.name):
-                self.shell(PYTORCH_JOB.sub("", NOT_RUN.sub("", block.text)))
+                self.shell(NOT_RUN.sub("", block.text))
 
     def test_commands_print_what_is_shown(self):
-        sessions = [block for block in blocks("", "console") if block.text.startswith("$ ")]
-        self.assertTrue(sessions)
-        for block in sessions:
-            for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block.text, re.M):
-                self.assertEqual(self.shell(command), shown)
+        (set_up,) = re.findall(r"^export PATH=.*", PAGES[0].read_text(), re.M)
+        mock_driver = Path(os.environ["TEST_BUILD"]) / "stand_in"
+        set_up += f"\nLD_LIBRARY_PATH+=:{shlex.quote(str(mock_driver))}"
+        for block in blocks("console"):
+            if block.runs_python:
+                continue
+            with self.subTest(block.name):
+                if block.name.startswith("cuda/") and not mock_driver.exists():
+                    self.skipTest("this build has no CUDA")
+                check_transcript(block, self.home, self.variables(), set_up)
 
     def test_commands_in_the_text_run_or_have_their_options(self):
         scripts = "".join(block.text for block in blocks("sh"))

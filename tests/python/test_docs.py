@@ -9,10 +9,11 @@ import pytest
 import shoal
 import torch
 import torch.distributed as dist
-from manual import PYTORCH_JOB, blocks
-from ranks import ROOT, command, fork, need_onednn, statuses
+from manual import blocks, check_transcript
+from ranks import fork, need_onednn, statuses
 
 SIZE = 8
+SNIPPETS = [block for block in blocks("python") if not block.file]
 
 
 def check_fused(names):
@@ -51,7 +52,7 @@ def be_rank(code, port, rank):
 
 
 @pytest.mark.usefixtures("first_use")
-@pytest.mark.parametrize("block", blocks("python"), ids=lambda block: block.name)
+@pytest.mark.parametrize("block", SNIPPETS, ids=lambda block: block.name)
 def test_a_snippet_runs(block):
     code = compile(block.text, block.name, "exec")
     # By the count, since a child cannot use CUDA once its parent has started it.
@@ -66,9 +67,9 @@ def test_a_snippet_runs(block):
 
 
 @pytest.mark.usefixtures("first_use")
-def test_the_jobs_run():
-    jobs = {job for block in blocks("sh") for job in PYTORCH_JOB.findall(block.text)}
+def test_the_jobs_print_what_is_shown(tmp_path):
+    jobs = [block for block in blocks("console") if block.runs_python]
     assert jobs
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     for job in jobs:
-        command("bash", "-c", job, cwd=ROOT, env=os.environ | {"PATH": path})
+        check_transcript(job, tmp_path, os.environ | {"PATH": path})
