@@ -1,4 +1,4 @@
-// The subcommands. Each returns the exit status, or throws a shoal::Error.
+// The subcommands of `shoal` and their options. Each returns the exit status, or throws an `Error`.
 #pragma once
 
 #include <cstddef>

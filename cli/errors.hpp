@@ -13,14 +13,14 @@
 
 namespace shoal::cli {
 
-// Bad input, for which the command exits with `exit_bad_input`.
+// Throws the error for bad input, after which the command exits with `exit_bad_input`.
 template <class... Arguments>
 [[noreturn]] void refuse(fmt::format_string<Arguments...> text, Arguments&&... arguments) {
   throw Error(ErrorCode::invalid_argument,
               fmt::format(text, std::forward<Arguments>(arguments)...));
 }
 
-// Passes on a system call's result, unless it is a failure.
+// Returns a system call's result, or throws "cannot `purpose`" if the call failed.
 template <class Result>
 Result checked(Result result, const char* purpose) {
   if (result >= 0) return result;

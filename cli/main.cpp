@@ -1,4 +1,4 @@
-// The command line. This is the only file that includes CLI11, which is slow to compile.
+// Parses the command line. This is the only file that includes CLI11, which is slow to compile.
 #include <fmt/core.h>
 
 #include <CLI/App.hpp>
@@ -14,7 +14,8 @@
 #include "errors.hpp"
 #include "shoal/error.hpp"
 #include "shoal/status.hpp"
-#include "sizes.hpp"
+#include "shoal/traits.hpp"
+#include "text.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -23,9 +24,20 @@ using Arguments = std::vector<std::string>;
 
 constexpr int max_ranks = 65536;
 
-constexpr const char* collectives =
-    "all_reduce, reduce, broadcast, all_gather, reduce_scatter, gather, scatter,\n"
-    "all_to_all, barrier, all_gather_v, reduce_scatter_v, all_to_all_v";
+// For the help, wrapped to fit a terminal.
+std::string list_collectives() {
+  std::string text = "Collectives:";
+  for (int index = 0; index < collective_count; ++index) {
+    const auto collective = static_cast<Collective>(index);
+    if (collective == Collective::send || collective == Collective::recv) continue;
+    text += fmt::format("{}{}",
+                        index == 0       ? " "
+                        : index % 7 == 0 ? ",\n"
+                                         : ", ",
+                        to_string(collective));
+  }
+  return text;
+}
 
 CLI::Option* add_number(CLI::App& command, const std::string& name, int& value, int least, int most,
                         const std::string& help) {
@@ -86,7 +98,8 @@ CLI::App* add_bench(CLI::App& app, BenchOptions& options) {
       ->type_name("FACTOR");
   add_text(command, "-d,--datatype", "TYPE", options.type, "The element type, or all (float32)");
   add_text(command, "-o,--op", "OP", options.op, "The operator, or all (sum)");
-  add_text(command, "--algorithm", "NAME", options.algorithm, "Force mesh, ring, rhd or nhr");
+  add_text(command, "--algorithm", "NAME", options.algorithm,
+           "Force one, such as mesh, ring or nhr");
   add_text(command, "--buffers", "KIND", options.buffers,
            "heap, or shoal for buffers from shoal::allocate (heap)");
   add_text(command, "--device", "NAME", options.device,
@@ -97,11 +110,11 @@ CLI::App* add_bench(CLI::App& app, BenchOptions& options) {
   command.add_flag("--json", options.json, "Print JSON in place of the table");
   add_text(command, "--plot", "FILE.svg", options.plot, "Draw time and bandwidth against size");
   command.footer(fmt::format(
-      "Collectives: {}, send_recv.\n"
+      "{}, send_recv.\n"
       "A size is the larger of a rank's two buffers, as 4096, 64K, 16M or 1G.\n"
       "Under a launcher such as mpirun, leave out -n: each process is then one rank.\n\n"
       "Example: shoal bench all_gather -n 4 -b 1K -e 16M -d bfloat16",
-      collectives));
+      list_collectives()));
   return &command;
 }
 
@@ -119,11 +132,11 @@ CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
   add_number(command, "--rank", options.rank, 0, max_ranks - 1, "Whose steps to list (0)");
   add_text(command, "--rank-table", "FILE", options.rank_table, "Where the ranks are (one host)");
   add_text(command, "--algorithm", "NAME", options.algorithm,
-           "Force mesh, ring, rhd, nhr, hierarchical or concurrent_mesh_nhr");
+           "Force one, such as ring, hierarchical or concurrent_mesh_nhr");
   command.add_flag("--json", options.json, "Print JSON");
   add_text(command, "--plot", "FILE.svg", options.plot, "Draw the rounds");
-  command.footer(fmt::format(
-      "Collectives: {}.\n\nExample: shoal explain all_reduce --ranks 8 --bytes 1M", collectives));
+  command.footer(fmt::format("{}.\n\nExample: shoal explain all_reduce --ranks 8 --bytes 1M",
+                             list_collectives()));
   return &command;
 }
 

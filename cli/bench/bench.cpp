@@ -1,4 +1,4 @@
-// Checks the request, and starts the ranks as processes or threads, or becomes one of them.
+// `shoal bench`: checks the options, then starts the ranks, or runs as one of them.
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,13 +8,14 @@
 #include <thread>
 
 #include "bench/chart.hpp"
-#include "bench/meter.hpp"
 #include "bench/report.hpp"
+#include "bench/timer.hpp"
 #include "commands.hpp"
 #include "errors.hpp"
 #include "run/placement.hpp"
+#include "run/signals.hpp"
 #include "shoal/init.hpp"
-#include "sizes.hpp"
+#include "text.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -37,7 +38,7 @@ void check_device(const BenchOptions& options) {
   if (options.device != "cuda")
     refuse("\"{}\" is not a valid device. Choose from: cpu, cuda.", options.device);
   if (options.buffers != "heap") refuse("--buffers chooses host memory, so it needs --device cpu.");
-  // The library says what is missing here, once, and not in every rank.
+  // Opening a device throws an error that says what is missing. Here it is printed only once.
   if (cuda::device_count() == 0) const cuda::Device missing(0);
 }
 
@@ -51,20 +52,20 @@ void check_memory(std::span<const Case> cases, int ranks) {
 }
 
 // Returns this rank's exit status.
-int take_part(const Communicator& world, const BenchOptions& options) {
+int run_rank(const Communicator& world, const BenchOptions& options) {
   const std::vector<Case> cases = cases_for(options, world.size());
-  Meter meter(world, cases, options);
-  std::optional<Report> report;
+  CallTimer timer(world, cases, options);
+  std::optional<BenchReport> report;
   if (world.rank() == 0) report.emplace(options, world.size(), cases.size());
   for (const Case& each : cases) {
     if (report) report->begin(each);
-    const Result result = meter.measure(each);
+    const Result result = timer.measure(each);
     if (report) report->add(result);
   }
   if (report) report->finish();
   // A launcher would cut the report short if another rank failed before its end.
   world.barrier();
-  if (!meter.saw_wrong_elements()) return 0;
+  if (!timer.saw_wrong_elements()) return 0;
   std::fputs(fmt::format("shoal: rank {} got wrong elements.\n", world.rank()).c_str(), stderr);
   return exit_failed;
 }
@@ -75,25 +76,26 @@ int run_threads(const BenchOptions& options, int ranks) {
   std::atomic<int> status = 0;
   std::once_flag failed;
   std::exception_ptr first_error;
-  const auto give_up = [&] {
+  const auto abort_job = [&] {
     std::call_once(failed, [&] { first_error = std::current_exception(); });
     for (const Communicator& world : worlds) world.abort();
   };
-  const auto be_rank = [&](int rank) {
+  const auto rank_main = [&](int rank) {
     try {
       pin_to(cpus[rank]);
-      status |= take_part(worlds[rank], options);
+      status |= run_rank(worlds[rank], options);
     } catch (const std::exception&) {
-      give_up();
+      abort_job();
     }
   };
 
   std::vector<std::thread> threads;
   try {
     threads.reserve(ranks);
-    for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(be_rank, rank);
+    for (int rank = 0; rank < ranks; ++rank)
+      threads.push_back(start_thread_keeping_mask("bench-rank", [&, rank] { rank_main(rank); }));
   } catch (const std::exception&) {
-    give_up();
+    abort_job();
   }
   for (std::thread& thread : threads) thread.join();
   if (first_error) std::rethrow_exception(first_error);
@@ -124,7 +126,7 @@ int run_processes(const BenchOptions& options, int ranks) {
 
 int bench(const BenchOptions& options) {
   const Options settings{.algorithm = options.algorithm};
-  if (options.join) return take_part(init(settings), options);
+  if (options.join) return run_rank(init(settings), options);
 
   if (options.buffers != "heap" && options.buffers != "shoal") {
     refuse("\"{}\" is not a valid kind of buffer. Choose from: heap, shoal.", options.buffers);
@@ -137,12 +139,12 @@ int bench(const BenchOptions& options) {
     check_drawable(cases);
     check_plot_file(options.plot);
   }
-  // The library refuses a bad algorithm or setting here, once, and not in every rank.
+  // A bad algorithm or setting fails here, so that not every rank prints the error.
   init_all(1, settings);
 
   if (options.ranks == 0 && !options.threads) {
     const Communicator world = init(settings);
-    if (world.size() > 1) return take_part(world, options);
+    if (world.size() > 1) return run_rank(world, options);
   }
   check_memory(cases, ranks);
   return options.threads ? run_threads(options, ranks) : run_processes(options, ranks);

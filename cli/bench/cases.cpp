@@ -13,16 +13,6 @@ using C = Collective;
 
 constexpr std::size_t max_sizes = 10000;
 
-bool reduces(C collective) {
-  return collective == C::all_reduce || collective == C::reduce ||
-         collective == C::reduce_scatter || collective == C::reduce_scatter_v;
-}
-
-bool has_parts(C collective) {
-  return collective != C::all_reduce && collective != C::reduce && collective != C::broadcast &&
-         collective != C::send;
-}
-
 template <class Enum>
 std::vector<Enum> first_values(int count) {
   std::vector<Enum> values(count);
@@ -66,7 +56,7 @@ std::vector<Series> series_for(const BenchOptions& options) {
   std::vector<Series> all;
   for (const C collective : collectives_named(options.collective)) {
     for (const DataType type : types) {
-      if (!reduces(collective)) {
+      if (!traits_of(collective).reduces) {
         all.push_back({collective, type, std::nullopt});
         if (collective == C::barrier) break;
         continue;
@@ -104,10 +94,10 @@ std::vector<std::size_t> sizes_for(const BenchOptions& options) {
   return sizes;
 }
 
-// Rounds down to whole elements and equal parts, but never a real size down to nothing.
+// Rounds down to whole elements and equal parts, but keeps one element unless `bytes` is 0.
 Case case_of(const Series& series, std::size_t bytes, int ranks) {
   if (bytes == 0 || series.collective == C::barrier) return {series, 0, 0};
-  const std::size_t parts = has_parts(series.collective) ? ranks : 1;
+  const std::size_t parts = traits_of(series.collective).has_parts() ? ranks : 1;
   const std::size_t count = std::max<std::size_t>(1, bytes / size_of(series.type) / parts);
   return {series, count * parts, count};
 }
@@ -116,11 +106,6 @@ Case case_of(const Series& series, std::size_t bytes, int ranks) {
 
 std::string_view name_of(Collective collective) {
   return collective == C::send ? "send_recv" : to_string(collective);
-}
-
-bool has_root(Collective collective) {
-  return collective == C::reduce || collective == C::broadcast || collective == C::gather ||
-         collective == C::scatter;
 }
 
 std::vector<Case> cases_for(const BenchOptions& options, int ranks) {
@@ -137,10 +122,10 @@ std::vector<Case> cases_for(const BenchOptions& options, int ranks) {
 
 Timing timing_of(const Case& what, int ranks, double seconds, std::uint64_t wrong_elements) {
   const C collective = what.series.collective;
-  const double foreign = static_cast<double>(ranks - 1) / ranks;
-  const double traffic = collective == C::all_reduce ? 2 * foreign
-                         : has_parts(collective)     ? foreign
-                                                     : 1;
+  const double remote_share = static_cast<double>(ranks - 1) / ranks;
+  const double traffic = collective == C::all_reduce         ? 2 * remote_share
+                         : traits_of(collective).has_parts() ? remote_share
+                                                             : 1;
   const double bandwidth = seconds > 0 ? static_cast<double>(what.bytes()) / seconds / 1e9 : 0;
   return {seconds, bandwidth, ranks > 1 ? bandwidth * traffic : 0, wrong_elements};
 }

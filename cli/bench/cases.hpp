@@ -1,4 +1,4 @@
-// What a benchmark measures, and what it finds.
+// The calls that `shoal bench` times, and their results.
 #pragma once
 
 #include <cstddef>
@@ -12,9 +12,8 @@
 
 namespace shoal::cli {
 
-// `Collective::send` stands for send_recv: every rank sends to the next and receives from the last.
+// `Collective::send` stands for send_recv, in which every rank sends to the next in a ring.
 std::string_view name_of(Collective collective);
-bool has_root(Collective collective);
 inline constexpr int bench_root = 0;
 
 // One line of a chart.
@@ -32,7 +31,7 @@ struct Case {
 
   Series series;
   std::size_t whole;  // Elements in the larger of a rank's two buffers.
-  std::size_t count;  // As in nccl-tests: a rank's part, where the buffer has parts.
+  std::size_t count;  // As in nccl-tests: elements per rank, where the buffer is split by rank.
 };
 
 // Every case that the options ask for, grouped by series. Refuses bad names and sizes.
@@ -40,11 +39,10 @@ std::vector<Case> cases_for(const BenchOptions& options, int ranks);
 
 struct Timing {
   double seconds;
-  // In GB/s. The bus bandwidth is what each link must carry, so it is comparable across rank
-  // counts.
+  // In GB/s, as nccl-tests' algbw and busbw.
   double algorithm_bandwidth;
   double bus_bandwidth;
-  // The most in any one call, summed over the ranks.
+  // Of each rank's worst call, summed over the ranks.
   std::uint64_t wrong_elements;
 };
 Timing timing_of(const Case& what, int ranks, double seconds, std::uint64_t wrong_elements);

@@ -12,17 +12,17 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "elements are cut from 64-bit words");
 
 // The output function of SplitMix64.
-std::uint64_t noise(int rank, std::size_t position) {
+std::uint64_t random_bits(int rank, std::size_t position) {
   std::uint64_t bits = (rank * Pattern::period + position + 1) * 0x9e3779b97f4a7c15;
   bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
   return bits ^ (bits >> 31);
 }
 
-struct Problem {
-  // Where many values would make a result inexact or constant, only `limit` ranks give a telling
-  // one at each position. They take turns, so every rank still matters.
-  bool takes_part(int rank, std::size_t position, int limit) const {
+struct ReductionSpec {
+  // Where many operands would make a result inexact or constant, only `limit` ranks contribute at
+  // each position, and the others pass the identity. They take turns, so that all are checked.
+  bool contributes(int rank, std::size_t position, int limit) const {
     return (rank + position) % ranks < static_cast<std::size_t>(limit);
   }
 
@@ -32,10 +32,10 @@ struct Problem {
 };
 
 // Integers and bool, extended by their sign to 128 bits, which hold the sum behind any average.
-struct Integers : Problem {
+struct IntegerModel : ReductionSpec {
   using Value = unsigned __int128;
 
-  bool is_signed() const { return type <= DataType::int64; }
+  bool is_signed() const { return traits_of(type).name.starts_with("int"); }
 
   Value wrap(Value value) const {
     const int spare = type == DataType::boolean ? 127 : 128 - 8 * static_cast<int>(size_of(type));
@@ -45,9 +45,9 @@ struct Integers : Problem {
   static bool less(Value a, Value b) { return static_cast<__int128>(a) < static_cast<__int128>(b); }
 
   Value input(int rank, std::size_t position) const {
-    const Value bits = noise(rank, position);
-    if (op == Reduce::bit_and && !takes_part(rank, position, 2)) return wrap(~Value{0});
-    if (op == Reduce::bit_or && !takes_part(rank, position, 2)) return 0;
+    const Value bits = random_bits(rank, position);
+    if (op == Reduce::bit_and && !contributes(rank, position, 2)) return wrap(~Value{0});
+    if (op == Reduce::bit_or && !contributes(rank, position, 2)) return 0;
     // Even factors would soon make every product zero.
     return wrap(op == Reduce::prod ? bits | 1 : bits);
   }
@@ -72,7 +72,7 @@ struct Integers : Problem {
   static std::uint64_t encode(Value value) { return static_cast<std::uint64_t>(value); }
 };
 
-struct Floats : Problem {
+struct FloatModel : ReductionSpec {
   using Value = double;
 
   int precision() const {
@@ -85,18 +85,18 @@ struct Floats : Problem {
   }
 
   Value input(int rank, std::size_t position) const {
-    const std::uint64_t bits = noise(rank, position);
+    const std::uint64_t bits = random_bits(rank, position);
     const double sign = (bits >> 63) != 0 ? -1 : 1;
     if (op == Reduce::prod) {
-      // Five threes make 243, which even bfloat16 holds.
+      // The longest significand of five factors is 3^5 = 243, which even bfloat16 holds.
       constexpr std::array<double, 5> factors = {0.5, 0.75, 1.5, 2, 3};
-      return sign * (takes_part(rank, position, 5) ? factors[bits % factors.size()] : 1);
+      return sign * (contributes(rank, position, 5) ? factors[bits % factors.size()] : 1);
     }
     const std::uint64_t largest_exact = std::uint64_t{1} << precision();
     const bool adds = op == Reduce::sum || op == Reduce::avg;
     const int terms =
         adds ? static_cast<int>(std::min<std::uint64_t>(ranks, largest_exact / 8)) : 1;
-    if (adds && !takes_part(rank, position, terms)) return 0;
+    if (adds && !contributes(rank, position, terms)) return 0;
     return sign * static_cast<double>(1 + bits % (largest_exact / terms));
   }
 
@@ -182,13 +182,13 @@ std::uint64_t Pattern::differences(const std::byte* data, std::size_t position,
 }
 
 Reference::Reference(const Series& series, int ranks) {
-  // What is only moved gets the inputs with the widest range.
+  // A collective that does not reduce takes the inputs of the operator with the widest range.
   if (is_float(series.type)) {
-    patterns_ = patterns_for(Floats{{series.type, series.op.value_or(Reduce::max), ranks}});
+    patterns_ = patterns_for(FloatModel{{series.type, series.op.value_or(Reduce::max), ranks}});
   } else {
     const Reduce op = series.op.value_or(Reduce::bit_xor);
     const bool boolean = series.type == DataType::boolean;
-    patterns_ = patterns_for(Integers{{series.type, boolean ? on_bool(op) : op, ranks}});
+    patterns_ = patterns_for(IntegerModel{{series.type, boolean ? on_bool(op) : op, ranks}});
   }
 }
 

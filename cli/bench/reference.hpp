@@ -1,4 +1,4 @@
-// The inputs of a benchmark, and its right answers, worked out without the library's kernels.
+// The benchmark's inputs and expected results, computed without the library's kernels.
 #pragma once
 
 #include <cstddef>
@@ -9,8 +9,8 @@
 
 namespace shoal::cli {
 
-// An endless run of elements. It repeats, so that gigabytes are written and checked at the speed of
-// memory, with a prime period, so that a slice in the wrong place does not match.
+// An endless sequence of elements. It repeats, so that gigabytes are written and checked at the
+// speed of memory, with a prime period, so that a slice in the wrong place does not match.
 class Pattern {
  public:
   static constexpr std::size_t period = 4093;
@@ -18,7 +18,7 @@ class Pattern {
   Pattern(std::vector<std::byte> elements, std::size_t width)
       : elements_(std::move(elements)), width_(width) {}
 
-  // Both take `count` elements at `data` for those from `position` on.
+  // In both, the `count` elements at `data` stand for the pattern's from `position` on.
   void write(std::byte* data, std::size_t position, std::size_t count) const;
   std::uint64_t differences(const std::byte* data, std::size_t position, std::size_t count) const;
 
@@ -28,7 +28,7 @@ class Pattern {
 };
 
 // Values differ by rank and by position, and are chosen so that every partial result is exact. The
-// answer's bits then do not depend on the order of reduction.
+// result's bits then do not depend on the order of reduction.
 class Reference {
  public:
   static constexpr int reduced = -1;

@@ -2,13 +2,12 @@
 
 #include <unistd.h>
 
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "bench/chart.hpp"
-#include "bench/meter.hpp"
+#include "bench/timer.hpp"
 #include "errors.hpp"
-#include "sizes.hpp"
+#include "text.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -16,10 +15,11 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 void print_heading(Collective collective) {
-  fmt::print("#\n# {:<44}{:^32}{:>24}\n",
-             fmt::format("{}{}", name_of(collective),
-                         has_root(collective) ? fmt::format(", root {}", bench_root) : ""),
-             "out-of-place", "in-place");
+  fmt::print(
+      "#\n# {:<44}{:^32}{:>24}\n",
+      fmt::format("{}{}", name_of(collective),
+                  traits_of(collective).has_root() ? fmt::format(", root {}", bench_root) : ""),
+      "out-of-place", "in-place");
   const std::string names =
       fmt::format("{:>11}{:>9}{:>9}{:>7}", "time", "algbw", "busbw", "#wrong");
   const std::string units = fmt::format("{:>11}{:>9}{:>9}", "(us)", "(GB/s)", "(GB/s)");
@@ -46,16 +46,16 @@ Json json_of(const std::optional<Timing>& timing) {
 
 }  // namespace
 
-Report::Report(const BenchOptions& options, int ranks, std::size_t cases)
+BenchReport::BenchReport(const BenchOptions& options, int ranks, std::size_t cases)
     : options_(options), ranks_(ranks), cases_(cases), on_terminal_(isatty(STDERR_FILENO) != 0) {
   if (options_.json) return;
-  fmt::print("# Shoal {}: {}\n", SHOAL_VERSION, setting());
+  fmt::print("# Shoal {}: {}\n", SHOAL_VERSION, describe_job());
   fmt::print(
       "# A time is the slowest rank's mean, the median of {} samples. Every call is checked.\n",
-      Meter::samples);
+      CallTimer::samples);
 }
 
-void Report::begin(const Case& what) {
+void BenchReport::begin(const Case& what) {
   const Collective collective = what.series.collective;
   if (!options_.json &&
       (results_.empty() || results_.back().what.series.collective != collective)) {
@@ -66,9 +66,16 @@ void Report::begin(const Case& what) {
                             format_size(static_cast<double>(what.bytes()))));
 }
 
-void Report::add(const Result& result) {
+void BenchReport::add(const Result& result) {
   show_progress("");
   results_.push_back(result);
+  for (const std::optional<Timing>& timing :
+       {std::optional(result.out_of_place), result.in_place}) {
+    if (!timing) continue;
+    ++timings_;
+    wrong_elements_ += timing->wrong_elements;
+    bus_bandwidth_sum_ += timing->bus_bandwidth;
+  }
   if (options_.json) return;
   const Series& series = result.what.series;
   fmt::print("{:12} {:11} {:>8} {:>7}{}{}\n", result.what.bytes(), result.what.count,
@@ -77,26 +84,23 @@ void Report::add(const Result& result) {
              columns_of(result.in_place));
 }
 
-void Report::finish() const {
+void BenchReport::finish() const {
   if (options_.json) {
     print_json();
   } else {
-    fmt::print("#\n# Wrong elements    : {} {}\n", wrong_elements(),
-               wrong_elements() == 0 ? "OK" : "FAILED");
-    fmt::print("# Avg bus bandwidth : {:.2f} GB/s\n", mean_bus_bandwidth());
+    fmt::print("#\n# Wrong elements    : {} {}\n", wrong_elements_,
+               wrong_elements_ == 0 ? "OK" : "FAILED");
+    fmt::print("# Avg bus bandwidth : {:.2f} GB/s\n", bus_bandwidth_sum_ / timings_);
   }
   checked(std::fflush(stdout), "write the output");
-  if (options_.plot.empty()) return;
-  std::ofstream file(options_.plot);
-  file << draw_chart(results_, setting()) << std::flush;
-  checked(file ? 0 : -1, fmt::format("write {}", options_.plot).c_str());
+  if (!options_.plot.empty()) write_plot(options_.plot, draw_chart(results_, describe_job()));
 }
 
-void Report::show_progress(const std::string& text) const {
+void BenchReport::show_progress(const std::string& text) const {
   if (on_terminal_) std::fputs(("\r\033[K" + text).c_str(), stderr);
 }
 
-std::string Report::setting() const {
+std::string BenchReport::describe_job() const {
   std::string text = ranks_ == 1 ? "1 rank"
                                  : fmt::format("{} ranks as {}", ranks_,
                                                options_.threads ? "threads" : "processes");
@@ -107,27 +111,7 @@ std::string Report::setting() const {
   return text;
 }
 
-std::uint64_t Report::wrong_elements() const {
-  std::uint64_t sum = 0;
-  for (const Result& result : results_) {
-    sum += result.out_of_place.wrong_elements;
-    if (result.in_place) sum += result.in_place->wrong_elements;
-  }
-  return sum;
-}
-
-double Report::mean_bus_bandwidth() const {
-  double sum = 0;
-  int count = 0;
-  for (const Result& result : results_) {
-    sum += result.out_of_place.bus_bandwidth;
-    if (result.in_place) sum += result.in_place->bus_bandwidth;
-    count += result.in_place ? 2 : 1;
-  }
-  return sum / count;
-}
-
-void Report::print_json() const {
+void BenchReport::print_json() const {
   Json rows = Json::array();
   for (const Result& result : results_) {
     const Series& series = result.what.series;
@@ -145,7 +129,7 @@ void Report::print_json() const {
                     {"buffers", options_.buffers},
                     {"device", options_.device},
                     {"algorithm", options_.algorithm.empty() ? Json() : Json(options_.algorithm)},
-                    {"wrong", wrong_elements()},
+                    {"wrong", wrong_elements_},
                     {"results", rows}};
   fmt::print("{}\n", all.dump(2));
 }

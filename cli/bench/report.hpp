@@ -1,3 +1,4 @@
+// What rank 0 of `shoal bench` prints: a table or JSON, and progress on a terminal.
 #pragma once
 
 #include <cstddef>
@@ -9,13 +10,12 @@
 
 namespace shoal::cli {
 
-// What rank 0 prints: the table row by row, or JSON at the end, and progress on a terminal.
-class Report {
+class BenchReport {
  public:
-  Report(const BenchOptions& options, int ranks, std::size_t cases);
-  Report(const Report&) = delete;
-  Report& operator=(const Report&) = delete;
-  ~Report() { show_progress(""); }
+  BenchReport(const BenchOptions& options, int ranks, std::size_t cases);
+  BenchReport(const BenchReport&) = delete;
+  BenchReport& operator=(const BenchReport&) = delete;
+  ~BenchReport() { show_progress(""); }
 
   void begin(const Case& what);
   void add(const Result& result);
@@ -25,9 +25,7 @@ class Report {
  private:
   void show_progress(const std::string& text) const;
   // As "4 ranks as processes, heap buffers".
-  std::string setting() const;
-  std::uint64_t wrong_elements() const;
-  double mean_bus_bandwidth() const;
+  std::string describe_job() const;
   void print_json() const;
 
   const BenchOptions& options_;
@@ -35,6 +33,10 @@ class Report {
   std::size_t cases_;
   bool on_terminal_;
   std::vector<Result> results_;
+  // Over the timings so far, both out of place and in place.
+  int timings_ = 0;
+  std::uint64_t wrong_elements_ = 0;
+  double bus_bandwidth_sum_ = 0;
 };
 
 }  // namespace shoal::cli

@@ -1,15 +1,15 @@
-#include <fstream>
+// `shoal explain`: turns the options into a request, and shows the library's explanation.
 
 #include "commands.hpp"
 #include "errors.hpp"
 #include "explain/report.hpp"
 #include "shoal/rank_table.hpp"
-#include "words.hpp"
+#include "text.hpp"
 
 namespace shoal::cli {
 namespace {
 
-void share_out_ranks(const ExplainOptions& options, ExplainRequest& request) {
+void assign_hosts(const ExplainOptions& options, ExplainRequest& request) {
   if (options.ranks == 0) refuse("explain needs --ranks N or --rank-table FILE.");
   if (options.hosts == 0) return;
   if (options.ranks % options.hosts != 0) {
@@ -35,51 +35,44 @@ void read_ranks(const ExplainOptions& options, ExplainRequest& request) {
   for (const RankTable::Rank& rank : table.ranks) request.hosts.push_back(rank.host);
 }
 
-void write_plot(const std::string& path, const std::string& picture) {
-  std::ofstream file(path);
-  file << picture;
-  file.close();
-  if (!file) refuse("--plot: cannot write {}: {}.", path, std::strerror(errno));
-}
-
 }  // namespace
 
 int explain(const ExplainOptions& options) {
-  Answer answer{.request = {.collective = parse_collective(options.collective),
-                            .ranks = options.ranks,
-                            .bytes = options.bytes,
-                            .type = parse_data_type(options.type),
-                            .root = options.root,
-                            .rank = options.rank,
-                            .algorithm = options.algorithm,
-                            .op = parse_reduce(options.op)},
-                .explanation = {}};
+  ExplainReport report{.request = {.collective = parse_collective(options.collective),
+                                   .ranks = options.ranks,
+                                   .bytes = options.bytes,
+                                   .type = parse_data_type(options.type),
+                                   .root = options.root,
+                                   .rank = options.rank,
+                                   .algorithm = options.algorithm,
+                                   .op = parse_reduce(options.op)},
+                       .explanation = {}};
   if (options.rank_table.empty()) {
-    share_out_ranks(options, answer.request);
+    assign_hosts(options, report.request);
   } else {
-    read_ranks(options, answer.request);
+    read_ranks(options, report.request);
   }
-  answer.explanation = shoal::explain(answer.request);
+  report.explanation = shoal::explain(report.request);
 
-  const Explanation& explanation = answer.explanation;
+  const Explanation& explanation = report.explanation;
   if (!explanation.forcing_ignored.empty()) {
-    answer.notes.push_back(fmt::format("Forcing {} has no effect: {}.", explanation.forced,
+    report.notes.push_back(fmt::format("Forcing {} has no effect: {}.", explanation.forced,
                                        explanation.forcing_ignored));
   }
-  if (answer.spans_hosts() && explanation.networks.front().interface.empty()) {
-    answer.notes.push_back(fmt::format(
+  if (report.spans_hosts() && explanation.networks.front().interface.empty()) {
+    report.notes.push_back(fmt::format(
         "This assumes a network of {}. Give yours as SHOAL_BANDWIDTH=eth0=25Gbit,eth1=10Gbit.",
-        answer.network(0)));
+        report.network(0)));
   }
-  if (answer.has_data() && options.bytes == 0) {
-    answer.notes.emplace_back("This is an empty call. Give a size with --bytes, as --bytes 1M.");
+  if (report.has_data() && options.bytes == 0) {
+    report.notes.emplace_back("This is an empty call. Give a size with --bytes, as --bytes 1M.");
   }
 
-  if (!options.plot.empty()) write_plot(options.plot, draw_explanation(answer));
+  if (!options.plot.empty()) write_plot(options.plot, draw_explanation(report));
   if (options.json) {
-    print_explanation_as_json(answer);
+    print_explanation_as_json(report);
   } else {
-    print_explanation(answer);
+    print_explanation(report);
   }
   return 0;
 }

@@ -1,3 +1,4 @@
+// `shoal explain --json`.
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
@@ -28,10 +29,10 @@ Json json_of(const Explanation::Candidate& candidate) {
           {"link_bytes", candidate.link_bytes}};
 }
 
-// A peer is its rank, and a buffer is its name.
-Json json_of(const std::vector<Explanation::End>& ends) {
+// A peer is written as its rank, and a buffer as its name.
+Json json_of(const std::vector<Explanation::End>& operands) {
   Json list = Json::array();
-  for (const Explanation::End& end : ends) {
+  for (const Explanation::End& end : operands) {
     list.push_back(end.place == Explanation::Place::peer ? Json(end.peer)
                                                          : Json(name_of(end.place)));
   }
@@ -78,7 +79,7 @@ std::string text_of(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-// An element a line, so that a quarter of a million steps never exist as one document.
+// Prints one element at a time, since a quarter of a million steps would make a huge document.
 template <class Element>
 void print_list(const char* indent, const char* key, const std::vector<Element>& elements,
                 const char* after) {
@@ -109,10 +110,10 @@ void print_lane(const Explanation::Lane& lane, bool last) {
 
 }  // namespace
 
-void print_explanation_as_json(const Answer& answer) {
-  const auto& [request, explanation, notes] = answer;
+void print_explanation_as_json(const ExplainReport& report) {
+  const auto& [request, explanation, notes] = report;
   std::vector<int> hosts(explanation.pictured_ranks);
-  for (int& each : hosts) each = answer.host_of(each);
+  for (int& each : hosts) each = report.host_of(each);
   const Json head = {{"collective", to_string(request.collective)},
                      {"ranks", request.ranks},
                      {"hosts", explanation.hosts},
@@ -120,8 +121,8 @@ void print_explanation_as_json(const Answer& answer) {
                      {"bytes", request.bytes},
                      {"priced_bytes", explanation.priced_bytes},
                      {"type", to_string(request.type)},
-                     {"op", answer.reduces() ? Json(to_string(request.op)) : Json()},
-                     {"root", answer.has_root() ? Json(request.root) : Json()},
+                     {"op", report.reduces() ? Json(to_string(request.op)) : Json()},
+                     {"root", report.has_root() ? Json(request.root) : Json()},
                      {"rank", request.rank},
                      {"forced", text_or_null(explanation.forced)},
                      {"reproducible", explanation.reproducible},

@@ -5,24 +5,11 @@
 #include <algorithm>
 #include <iterator>
 
-#include "sizes.hpp"
-#include "words.hpp"
+#include "text.hpp"
 
 namespace shoal::cli {
 
-bool Answer::has_root() const {
-  const Collective collective = request.collective;
-  return collective == Collective::reduce || collective == Collective::broadcast ||
-         collective == Collective::gather || collective == Collective::scatter;
-}
-
-bool Answer::reduces() const {
-  const Collective collective = request.collective;
-  return collective == Collective::all_reduce || collective == Collective::reduce ||
-         collective == Collective::reduce_scatter || collective == Collective::reduce_scatter_v;
-}
-
-std::string Answer::call() const {
+std::string ExplainReport::call() const {
   std::string text(to_string(request.collective));
   if (has_data()) {
     std::string elements(to_string(request.type));
@@ -34,13 +21,13 @@ std::string Answer::call() const {
   return has_root() ? fmt::format("{}, root {}", text, request.root) : text;
 }
 
-bool Answer::starts_host(std::size_t position) const {
+bool ExplainReport::starts_host(std::size_t position) const {
   const std::vector<int>& ranks = explanation.pictured_ranks;
   return spans_hosts() &&
          (position == 0 || host_of(ranks[position]) != host_of(ranks[position - 1]));
 }
 
-std::string Answer::network(std::size_t index) const {
+std::string ExplainReport::network(std::size_t index) const {
   const auto& [interface, bytes_per_second] = explanation.networks[index];
   const double megabits = bytes_per_second * 8e-6;
   const std::string rate = megabits < 1000 ? fmt::format("{:g} Mbit/s", megabits)
@@ -48,7 +35,7 @@ std::string Answer::network(std::size_t index) const {
   return interface.empty() ? rate : interface + " at " + rate;
 }
 
-std::string Answer::lane(std::size_t index) const {
+std::string ExplainReport::lane(std::size_t index) const {
   const Explanation::Lane& lane = explanation.lanes[index];
   return fmt::format("Lane {}: {} carries {:.3g}% of each slice over {}", index + 1, lane.algorithm,
                      100 * lane.share, network(index));

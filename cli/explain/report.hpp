@@ -1,4 +1,4 @@
-// An explanation, and the three forms in which the command shows it.
+// What `shoal explain` shows, as tables, JSON or a picture.
 #pragma once
 
 #include <cstddef>
@@ -9,16 +9,16 @@
 
 namespace shoal::cli {
 
-struct Answer {
-  bool has_root() const;
-  bool reduces() const;
-  // A barrier's schedule has slices and reductions like any other, but of nothing.
+struct ExplainReport {
+  bool has_root() const { return traits_of(request.collective).has_root(); }
+  bool reduces() const { return traits_of(request.collective).reduces; }
+  // A barrier's schedule has slices and reductions like any other, but they are empty.
   bool has_data() const { return request.collective != Collective::barrier; }
   // As "all_reduce of 1 MiB (float32) on 8 ranks".
   std::string call() const;
   bool spans_hosts() const { return explanation.hosts > 1; }
   int host_of(int rank) const { return spans_hosts() ? request.hosts[rank] : 0; }
-  // Whether a pictured rank, given by its position, is the first of its host.
+  // Whether `explanation.pictured_ranks[position]` is the first pictured rank of its host.
   bool starts_host(std::size_t position) const;
   // As "eth0 at 25 Gbit/s".
   std::string network(std::size_t index) const;
@@ -27,12 +27,12 @@ struct Answer {
 
   ExplainRequest request;
   Explanation explanation;
-  std::vector<std::string> notes{};  // Where the answer is to another question than was asked.
+  std::vector<std::string> notes{};  // Assumptions made, and options that had no effect.
 };
 
-void print_explanation(const Answer& answer);
-void print_explanation_as_json(const Answer& answer);
-std::string draw_explanation(const Answer& answer);
+void print_explanation(const ExplainReport& report);
+void print_explanation_as_json(const ExplainReport& report);
+std::string draw_explanation(const ExplainReport& report);
 
 // As "340 ns" or "1.25 ms".
 std::string format_duration(double seconds);

@@ -5,9 +5,12 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <array>
 #include <cstdint>
 #include <cstdlib>
 #include <string>
+
+#include "errors.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -21,7 +24,8 @@ void set(const char* name, const std::string& value) {
   checked(setenv(name, value.c_str(), 1), "set a variable");
 }
 
-// A launcher leaves a copy of its job's value, by which a nested one tells that from the user's.
+// The launcher also sets `copy`, so that a nested launcher can tell the outer job's value from one
+// that the user set.
 struct JobVariable {
   bool set_by_user() const { return !variable(name).empty() && variable(name) != variable(copy); }
   void publish(const std::string& value) const {
@@ -53,8 +57,8 @@ int free_port() {
   return ntohs(address.sin_port);
 }
 
-// Holding the port itself would keep rank 0 from it, so the claim is a socket named after it.
-Descriptor claim(int number) {
+// Rank 0 must be able to bind the port itself, so this binds an abstract socket named after it.
+Descriptor reserve_port(int number) {
   Descriptor holder(checked(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket"));
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   const std::string name = fmt::format("shoal-port-{}", number);
@@ -76,9 +80,9 @@ Descriptor export_job(int ranks) {
   }
   for (int attempt = 0; attempt < 100; ++attempt) {
     const int number = free_port();
-    if (Descriptor claimed = claim(number)) {
+    if (Descriptor reservation = reserve_port(number)) {
       port.publish(std::to_string(number));
-      return claimed;
+      return reservation;
     }
   }
   throw Error(ErrorCode::system, "cannot claim a free port. Set MASTER_PORT to one.");

@@ -1,12 +1,12 @@
-// The variables through which ranks find each other. These change the calling process's own
-// environment, for its children to inherit.
+// Sets the variables through which ranks find each other. Both functions change the calling
+// process's own environment, for its children to inherit.
 #pragma once
 
-#include "run/descriptor.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::cli {
 
-// Returns a claim on the port that it chose, if any. No other launcher takes a claimed port.
+// If it chose MASTER_PORT, no other launcher takes that port while the result is open.
 [[nodiscard]] Descriptor export_job(int ranks);
 
 void export_rank(int rank);

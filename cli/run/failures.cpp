@@ -1,12 +1,18 @@
 #include "run/failures.hpp"
 
 #include <fmt/core.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 #include <map>
+
+#include "errors.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -37,14 +43,14 @@ std::string Failure::how() const {
 }
 
 const Failure& first_of(const std::vector<Failure>& failures) {
-  // A killed rank can take longer to go than its peers take to notice and exit. Losing a peer ends
-  // a rank with an exit status or, if nothing catches the error, with SIGABRT: no other signal.
+  // A killed rank can take longer to exit than its peers take to notice and exit. A rank that loses
+  // a peer exits with a status or by SIGABRT, so any other signal marks a cause.
   const auto killed = std::find_if(failures.begin(), failures.end(), [](const Failure& each) {
     return each.early && WIFSIGNALED(each.wait_status) && WTERMSIG(each.wait_status) != SIGABRT;
   });
-  if (killed != failures.end() && !killed->bystander) return *killed;
+  if (killed != failures.end() && !killed->secondary) return *killed;
   const auto own = std::find_if(failures.begin(), failures.end(),
-                                [](const Failure& each) { return !each.bystander; });
+                                [](const Failure& each) { return !each.secondary; });
   return own != failures.end() ? *own : failures.front();
 }
 
@@ -65,6 +71,38 @@ std::string describe(const std::vector<Failure>& failures) {
 std::string signal_name(int signal) {
   const char* name = sigabbrev_np(signal);
   return name != nullptr ? fmt::format("SIG{}", name) : fmt::format("signal {}", signal);
+}
+
+SecondaryFailures::SecondaryFailures()
+    : listener_(checked(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
+                        "open a socket")) {
+  // Given no name, the kernel picks an unused one.
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof address;
+  checked(bind(listener_.get(), generic, sizeof address.sun_family), "name a socket");
+  checked(getsockname(listener_.get(), generic, &size), "name a socket");
+  checked(listen(listener_.get(), SOMAXCONN), "listen for ranks");
+  checked(setenv("SHOAL_RUN_SOCKET", address.sun_path + 1, 1), "set a variable");
+}
+
+bool SecondaryFailures::includes(int rank) {
+  constexpr int flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+  while (Descriptor connection{accept4(listener_.get(), nullptr, nullptr, flags)}) {
+    ucred peer{};
+    socklen_t size = sizeof peer;
+    if (getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+        peer.uid == geteuid()) {
+      unread_.push_back(std::move(connection));
+    }
+  }
+  std::erase_if(unread_, [&](const Descriptor& connection) {
+    std::array<char, 16> text{};
+    const ssize_t bytes = read(connection.get(), text.data(), text.size() - 1);
+    if (bytes > 0) ranks_.insert(std::atoi(text.data()));
+    return bytes >= 0 || errno != EAGAIN;
+  });
+  return ranks_.contains(rank);
 }
 
 }  // namespace shoal::cli

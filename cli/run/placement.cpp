@@ -8,12 +8,12 @@
 #include <span>
 
 #include "errors.hpp"
-#include "words.hpp"
+#include "text.hpp"
 
 namespace shoal::cli {
 namespace {
 
-using Node = std::vector<Cpus>;  // The cores of a NUMA node.
+using NumaNode = std::vector<Cpus>;  // The cores of a NUMA node.
 
 Cpus cpus_in(hwloc_const_cpuset_t set) {
   Cpus cpus;
@@ -23,8 +23,8 @@ Cpus cpus_in(hwloc_const_cpuset_t set) {
   return cpus;
 }
 
-// None where hwloc cannot read the topology, as in some sandboxes.
-std::vector<Node> usable_nodes() {
+// Empty where hwloc cannot read the topology, as in some sandboxes.
+std::vector<NumaNode> usable_nodes() {
   hwloc_topology_t machine = nullptr;
   if (hwloc_topology_init(&machine) != 0) return {};
   const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(machine,
@@ -37,7 +37,7 @@ std::vector<Node> usable_nodes() {
     return {};
   }
 
-  std::vector<Node> nodes;
+  std::vector<NumaNode> nodes;
   const int depth = hwloc_get_type_or_below_depth(machine, HWLOC_OBJ_CORE);
   for (hwloc_obj_t core = hwloc_get_obj_by_depth(machine, depth, 0); core != nullptr;
        core = core->next_cousin) {
@@ -50,9 +50,9 @@ std::vector<Node> usable_nodes() {
   return nodes;
 }
 
-std::vector<Cpus> cores_of(const std::vector<Node>& nodes) {
+std::vector<Cpus> cores_of(const std::vector<NumaNode>& nodes) {
   std::vector<Cpus> cores;
-  for (const Node& node : nodes) cores.insert(cores.end(), node.begin(), node.end());
+  for (const NumaNode& node : nodes) cores.insert(cores.end(), node.begin(), node.end());
   return cores;
 }
 
@@ -63,8 +63,8 @@ Cpus merge(std::span<const Cpus> units) {
   return all;
 }
 
-// Appends `count` shares, each an even run of at least one unit.
-void deal(std::span<const Cpus> units, std::size_t count, std::vector<Cpus>& shares) {
+// Appends `count` shares of consecutive units, as equal as possible and none empty.
+void split_evenly(std::span<const Cpus> units, std::size_t count, std::vector<Cpus>& shares) {
   for (std::size_t share = 0; share < count; ++share) {
     const std::size_t first = share * units.size() / count;
     const std::size_t end = std::max(first + 1, (share + 1) * units.size() / count);
@@ -73,7 +73,7 @@ void deal(std::span<const Cpus> units, std::size_t count, std::vector<Cpus>& sha
 }
 
 // Each rank in turn goes to the node where it gets the most cores.
-std::vector<std::size_t> ranks_on(const std::vector<Node>& nodes, std::size_t ranks) {
+std::vector<std::size_t> ranks_on(const std::vector<NumaNode>& nodes, std::size_t ranks) {
   std::vector<std::size_t> counts(nodes.size());
   for (std::size_t rank = 0; rank < ranks; ++rank) {
     std::size_t best = 0;
@@ -98,19 +98,20 @@ int usable_cores() {
 
 std::vector<Cpus> place_ranks(int ranks) {
   const auto count = static_cast<std::size_t>(ranks);
-  const std::vector<Node> nodes = usable_nodes();
+  const std::vector<NumaNode> nodes = usable_nodes();
   const std::vector<Cpus> cores = cores_of(nodes);
   if (cores.empty()) return std::vector<Cpus>(count);
   std::vector<Cpus> shares;
   if (count >= cores.size()) {
-    deal(cores, count, shares);
+    split_evenly(cores, count, shares);
   } else if (count < nodes.size()) {
     std::vector<Cpus> whole_nodes(nodes.size());
     std::transform(nodes.begin(), nodes.end(), whole_nodes.begin(), merge);
-    deal(whole_nodes, count, shares);
+    split_evenly(whole_nodes, count, shares);
   } else {
     const std::vector<std::size_t> counts = ranks_on(nodes, count);
-    for (std::size_t node = 0; node < nodes.size(); ++node) deal(nodes[node], counts[node], shares);
+    for (std::size_t node = 0; node < nodes.size(); ++node)
+      split_evenly(nodes[node], counts[node], shares);
   }
   return shares;
 }
@@ -123,7 +124,7 @@ void pin_to(const Cpus& cpus) {
   if (sched_setaffinity(0, bytes, mask.data()) != 0) {
     const char* reason = std::strerror(errno);
     fmt::print(stderr, "shoal: a rank runs unpinned, since CPUs {} were refused: {}.\n",
-               as_runs(cpus), reason);
+               format_ranges(cpus), reason);
   }
 }
 

@@ -1,4 +1,4 @@
-// Which CPUs each rank gets.
+// Chooses the CPUs of each rank, and pins it to them.
 #pragma once
 
 #include <vector>
@@ -11,9 +11,9 @@ using Cpus = std::vector<int>;
 // The physical cores that the calling thread's affinity allows.
 int usable_cores();
 
-// Shares out the usable cores, whole and in order, so that neighbouring ranks are close. No rank
-// holds a part of two NUMA nodes. With more ranks than cores, each rank gets one core. The
-// shares are empty if the cores are unknown.
+// Divides the usable cores among the ranks, whole and in order, so that neighbouring ranks are
+// close. No rank holds a part of two NUMA nodes. With more ranks than cores, each rank gets one
+// core. The shares are empty if the cores are unknown.
 std::vector<Cpus> place_ranks(int ranks);
 
 // Binds the calling thread, or warns that it cannot. An empty share binds nothing.

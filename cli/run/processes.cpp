@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 
+#include <array>
 #include <cstdlib>
 #include <fstream>
 #include <map>
@@ -10,12 +11,12 @@
 #include <string>
 #include <string_view>
 
-#include "run/descriptor.hpp"
+#include "errors.hpp"
 
 namespace shoal::cli {
 namespace {
 
-struct Stat {
+struct ProcessStat {
   pid_t parent = 0;
   unsigned flags = 0;
 };
@@ -26,13 +27,13 @@ bool proc_is_ours() {
          std::atoi(self.data()) == getpid();
 }
 
-std::optional<Stat> stat_of(pid_t pid) {
+std::optional<ProcessStat> stat_of(pid_t pid) {
   const Descriptor file(open(fmt::format("/proc/{}/stat", pid).c_str(), O_RDONLY | O_CLOEXEC));
   std::array<char, 512> text{};
   if (!file || read(file.get(), text.data(), text.size() - 1) <= 0) return std::nullopt;
   // The name, in brackets, may hold any character.
   const char* rest = std::strrchr(text.data(), ')');
-  Stat stat;
+  ProcessStat stat;
   if (rest == nullptr ||
       std::sscanf(rest, ") %*c %d %*d %*d %*d %*d %u", &stat.parent, &stat.flags) != 2) {
     return std::nullopt;
@@ -42,6 +43,11 @@ std::optional<Stat> stat_of(pid_t pid) {
 
 }  // namespace
 
+Pipe Pipe::make() {
+  std::array<int, 2> ends{};
+  checked(pipe2(ends.data(), O_CLOEXEC), "make a pipe");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
 std::vector<pid_t> descendants() {
   const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir("/proc"), closedir);
   if (!folder || !proc_is_ours()) return {};

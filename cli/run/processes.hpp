@@ -1,13 +1,21 @@
-// What /proc says about other processes. Where it is missing, or belongs to another PID namespace,
-// these find nothing.
+// Pipes to other processes, and what /proc says about them. Where /proc is missing, or belongs to
+// another PID namespace, the queries find nothing.
 #pragma once
 
 #include <sys/types.h>
 
 #include <vector>
 
+#include "support/descriptor.hpp"
+
 namespace shoal::cli {
 
+struct Pipe {
+  static Pipe make();
+
+  Descriptor reader;
+  Descriptor writer;
+};
 // The caller's children, their children and so on.
 std::vector<pid_t> descendants();
 

@@ -1,16 +1,18 @@
+// `shoal run`: the launcher, which forks the supervisor, relays signals to it and waits for it.
+#include <fcntl.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <csignal>
 
 #include "commands.hpp"
 #include "errors.hpp"
-#include "run/descriptor.hpp"
 #include "run/failures.hpp"
 #include "run/placement.hpp"
 #include "run/signals.hpp"
 #include "run/supervisor.hpp"
-#include "words.hpp"
+#include "text.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -44,13 +46,13 @@ int run(const RunOptions& options) {
   if (const double grace = options.grace_seconds.value_or(0); !(grace >= 0) || std::isinf(grace)) {
     refuse("--grace: {} is not a time to wait. Give seconds, as 0 or 2.5.", grace);
   }
-  Launch launch{options, {}, handled_signals(), {}};
+  LaunchConfig launch{options, {}, handled_signals(), {}};
   if (options.pin) launch.cpus = place_ranks(options.ranks);
   if (options.dry_run) {
     for (int rank = 0; rank < options.ranks; ++rank) {
       const bool pinned = options.pin && !launch.cpus[rank].empty();
       fmt::print("rank {}: {}\n", rank,
-                 pinned ? "CPUs " + as_runs(launch.cpus[rank]) : "not pinned");
+                 pinned ? "CPUs " + format_ranges(launch.cpus[rank]) : "not pinned");
     }
     return 0;
   }

@@ -17,7 +17,7 @@ namespace {
 constexpr int stop_signals[] = {SIGINT, SIGTERM, SIGQUIT, SIGHUP};
 constexpr int other_signals[] = {SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU};
 
-// Real-time signals are queued, and carry the number of the signal that they stand for.
+// The launcher relays by real-time signals, which are queued and carry the original's number.
 int stop_relay() { return SIGRTMIN + 1; }
 int other_relay() { return SIGRTMIN + 2; }
 
@@ -27,7 +27,7 @@ constexpr double merge_seconds = 0.05;
 constexpr double relay_seconds = 1;
 
 // A terminal signals its whole foreground group.
-bool is_typed(int signal, int code) {
+bool is_from_terminal(int signal, int code) {
   return code == SI_KERNEL && (signal == SIGINT || signal == SIGQUIT);
 }
 
@@ -58,10 +58,10 @@ void unblock_stop_signals(const sigset_t& handled) {
 
 void relay(pid_t supervisor, const siginfo_t& info) {
   const int signal = info.si_signo;
-  if (is_typed(signal, info.si_code)) return;
-  const int carrier = stops_job(signal) ? stop_relay() : other_relay();
+  if (is_from_terminal(signal, info.si_code)) return;
+  const int relay_signal = stops_job(signal) ? stop_relay() : other_relay();
   const bool is_relayed = stops_job(signal) || std::ranges::count(other_signals, signal) != 0;
-  if (is_relayed && sigqueue(supervisor, carrier, {.sival_int = signal}) == 0) return;
+  if (is_relayed && sigqueue(supervisor, relay_signal, {.sival_int = signal}) == 0) return;
   if (is_relayed || signal == kill_job_signal()) kill(supervisor, signal);
 }
 
@@ -80,33 +80,33 @@ int SignalMatcher::add(const signalfd_siginfo& info, double now) {
   const auto number = static_cast<int>(info.ssi_signo);
   const bool relayed = number == stop_relay() || number == other_relay();
   const int signal = relayed ? info.ssi_int : number;
-  if (is_typed(number, info.ssi_code)) {
-    closed_.push_back({signal, true});
+  if (is_from_terminal(number, info.ssi_code)) {
+    matched_.push_back({signal, true});
     return signal;
   }
-  Arrivals& arrivals = open_[signal];
-  if (!relayed && arrivals.direct) {
-    closed_.push_back({signal, arrivals.relayed});
-    arrivals = {};
+  SignalCopies& copies = pending_[signal];
+  if (!relayed && copies.direct) {
+    matched_.push_back({signal, copies.relayed});
+    copies = {};
   }
-  if (!arrivals.relayed) arrivals.until = now + (relayed ? merge_seconds : relay_seconds);
-  (relayed ? arrivals.relayed : arrivals.direct) = true;
+  if (!copies.relayed) copies.until = now + (relayed ? merge_seconds : relay_seconds);
+  (relayed ? copies.relayed : copies.direct) = true;
   return signal;
 }
 
-std::vector<SignalMatcher::Request> SignalMatcher::take(double now) {
+std::vector<SignalMatcher::MatchedSignal> SignalMatcher::take(double now) {
   const auto is_due = [&](const auto& entry) { return entry.second.until <= now; };
-  for (const auto& entry : open_) {
+  for (const auto& entry : pending_) {
     if (is_due(entry))
-      closed_.push_back({entry.first, entry.second.direct && entry.second.relayed});
+      matched_.push_back({entry.first, entry.second.direct && entry.second.relayed});
   }
-  std::erase_if(open_, is_due);
-  return std::exchange(closed_, {});
+  std::erase_if(pending_, is_due);
+  return std::exchange(matched_, {});
 }
 
 double SignalMatcher::next_time() const {
   double next = INFINITY;
-  for (const auto& [signal, arrivals] : open_) next = std::min(next, arrivals.until);
+  for (const auto& [signal, copies] : pending_) next = std::min(next, copies.until);
   return next;
 }
 

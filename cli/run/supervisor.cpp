@@ -8,42 +8,39 @@
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <map>
 #include <optional>
 
-#include "run/bystanders.hpp"
+#include "errors.hpp"
 #include "run/environment.hpp"
 #include "run/failures.hpp"
-#include "run/labeller.hpp"
+#include "run/output_prefixer.hpp"
 #include "run/processes.hpp"
 #include "run/signals.hpp"
+#include "support/clock.hpp"
+#include "text.hpp"
 
 namespace shoal::cli {
 namespace {
 
-// After a failure the other ranks get this long to print their own errors, one of which may be the
-// cause.
-constexpr double settle_seconds = 0.5;
+// After a failure, the other ranks get this long to print their errors. One may be the cause.
+constexpr double error_output_seconds = 0.5;
 // Unless --grace says otherwise. A rank may answer a signal by saving its work, which takes longer.
 constexpr double failure_grace_seconds = 3;
 constexpr double signal_grace_seconds = 30;
-// Only a child's end wakes the supervisor, so it looks for that of other descendants.
+// Only a child's exit wakes the supervisor, so it polls for the exits of other descendants.
 constexpr double descendant_poll_seconds = 0.1;
-// SIGKILL is repeated for processes that were being forked, but not for ever: some cannot be
-// killed.
+// SIGKILL is repeated, to reach processes forked meanwhile. The limit is for unkillable ones.
 constexpr double kill_interval_seconds = 0.05;
 constexpr double kill_limit_seconds = 30;
 constexpr unsigned last_output_seconds = 2;
 
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
+double now() { return Seconds(Clock::now().time_since_epoch()).count(); }
 
 class Supervisor {
  public:
-  explicit Supervisor(const Launch& launch);
+  explicit Supervisor(const LaunchConfig& launch);
 
   // Returns once the ranks have ended, and after a failure or a signal their descendants too.
   void run();
@@ -51,52 +48,52 @@ class Supervisor {
   int finish();
 
  private:
-  struct Rank {
+  struct RankProcess {
     int number;
     Descriptor pidfd;
-    bool early = false;
+    bool early = false;  // See `Failure::early`.
   };
 
   void start(int rank);
-  [[noreturn]] void become(int rank, const Descriptor& output, const Descriptor& errors,
-                           const Descriptor& exec_error, pid_t supervisor);
+  [[noreturn]] void exec_rank(int rank, const Descriptor& output, const Descriptor& errors,
+                              const Descriptor& exec_error, pid_t supervisor);
   void watch(const Descriptor& source, pid_t pid);
 
   template <class Condition>
   bool wait_until(Condition done, double seconds = INFINITY);
   void read_signals();
-  void pass_on(SignalMatcher::Request request);
+  void forward(SignalMatcher::MatchedSignal matched);
   void reap(pid_t pid);
   void reap_unwatched();
-  void record_failure(const Rank& rank, pid_t pid, int wait_status);
+  void record_failure(const RankProcess& rank, pid_t pid, int wait_status);
 
   double grace(double usual) const { return options_.grace_seconds.value_or(usual); }
-  void let_ranks_save();
+  void wait_for_checkpoints();
   void stop_job();
   void signal_job(int signal, bool skip_own_group = false) const;
 
-  const Launch& launch_;
+  const LaunchConfig& launch_;
   const RunOptions& options_;
   Descriptor events_;
   Descriptor signals_;
   rlimit original_file_limit_{};
-  std::optional<Labeller> labeller_;
-  Bystanders bystanders_;
+  std::optional<OutputPrefixer> prefixer_;
+  SecondaryFailures secondary_failures_;
 
-  std::map<pid_t, Rank> running_;
+  std::map<pid_t, RankProcess> running_;
   bool childless_ = false;
   std::vector<Failure> failures_;
   SignalMatcher matcher_;
-  int interrupt_ = 0;    // The first signal that asked the job to end.
-  int stop_signal_ = 0;  // The last such signal that the ranks have been given.
-  double saving_until_ = 0;
+  int interrupt_ = 0;            // The first signal that asked the job to end.
+  int stop_signal_ = 0;          // The last such signal that the ranks have been given.
+  double checkpoint_until_ = 0;  // After a signal such as SIGUSR1, ranks may checkpoint until then.
   double kill_at_ = INFINITY;
-  bool hurry_ = false;
+  bool kill_now_ = false;  // No grace period is left.
   bool stopping_ = false;
   std::size_t stopped_ranks_ = 0;
 };
 
-Supervisor::Supervisor(const Launch& launch)
+Supervisor::Supervisor(const LaunchConfig& launch)
     : launch_(launch),
       options_(launch.options),
       events_(checked(epoll_create1(EPOLL_CLOEXEC), "wait for ranks")),
@@ -108,29 +105,29 @@ Supervisor::Supervisor(const Launch& launch)
   getrlimit(RLIMIT_NOFILE, &original_file_limit_);
   const rlimit raised{original_file_limit_.rlim_max, original_file_limit_.rlim_max};
   setrlimit(RLIMIT_NOFILE, &raised);
-  if (options_.label) labeller_.emplace(options_.ranks);
+  if (options_.label) prefixer_.emplace(options_.ranks);
 }
 
 void Supervisor::run() {
-  const Descriptor port_claim = export_job(options_.ranks);
+  const Descriptor port_reservation = export_job(options_.ranks);
   try {
     for (int rank = 0; rank < options_.ranks && interrupt_ == 0; ++rank) {
       start(rank);
       read_signals();
     }
-    if (labeller_) labeller_->start();
+    if (prefixer_) prefixer_->start();
   } catch (const std::exception&) {
     stop_job();
     throw;
   }
   const auto over = [&] { return running_.empty() || interrupt_ != 0; };
   wait_until([&] { return over() || (!failures_.empty() && !options_.keep_going); });
-  // The peer that they lost may still be on its way out.
-  wait_until([&] { return over() || !first_of(failures_).bystander; },
+  // If only secondary failures are known, the rank that caused them may still be exiting.
+  wait_until([&] { return over() || !first_of(failures_).secondary; },
              grace(failure_grace_seconds));
-  // A rank that exits once it has saved must not cut the others' saving short.
-  wait_until(over, std::max(settle_seconds, saving_until_ - now()));
-  if (interrupt_ != 0) let_ranks_save();
+  // A rank that exits after its checkpoint must not cut the other ranks' checkpoints short.
+  wait_until(over, std::max(error_output_seconds, checkpoint_until_ - now()));
+  if (interrupt_ != 0) wait_for_checkpoints();
   if (interrupt_ != 0 || !failures_.empty()) stop_job();
 }
 
@@ -145,7 +142,7 @@ int Supervisor::finish() {
   } else {
     unblock_stop_signals(launch_.handled);
   }
-  labeller_.reset();
+  prefixer_.reset();
 
   std::string text = failures_.empty() ? "" : describe(failures_);
   if (interrupt_ == kill_job_signal()) {
@@ -153,8 +150,7 @@ int Supervisor::finish() {
   } else if (interrupt_ != 0) {
     text += fmt::format("shoal: stopped the job on {}.\n", signal_name(interrupt_));
   } else if (stopped_ranks_ > 0) {
-    text += fmt::format("shoal: stopped {} other rank{}.\n", stopped_ranks_,
-                        stopped_ranks_ == 1 ? "" : "s");
+    text += fmt::format("shoal: stopped {}.\n", counted(stopped_ranks_, "other rank"));
   }
   std::fputs(text.c_str(), stderr);
   if (!failures_.empty()) return first_of(failures_).exit_status();
@@ -163,14 +159,14 @@ int Supervisor::finish() {
 
 void Supervisor::start(int rank) {
   export_rank(rank);
-  const Descriptor output = labeller_ ? labeller_->add(rank, STDOUT_FILENO) : Descriptor();
-  const Descriptor errors = labeller_ ? labeller_->add(rank, STDERR_FILENO) : Descriptor();
+  const Descriptor output = prefixer_ ? prefixer_->add(rank, STDOUT_FILENO) : Descriptor();
+  const Descriptor errors = prefixer_ ? prefixer_->add(rank, STDERR_FILENO) : Descriptor();
   Pipe exec_error = Pipe::make();
   const pid_t supervisor = getpid();
   const pid_t pid = checked(fork(), "start a rank");
-  if (pid == 0) become(rank, output, errors, exec_error.writer, supervisor);
+  if (pid == 0) exec_rank(rank, output, errors, exec_error.writer, supervisor);
 
-  Rank& entry =
+  RankProcess& entry =
       running_[pid] = {rank, Descriptor(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)))};
   if (entry.pidfd) watch(entry.pidfd, pid);
 
@@ -185,8 +181,8 @@ void Supervisor::start(int rank) {
   refuse("cannot run \"{}\": {}.", program, std::strerror(error));
 }
 
-void Supervisor::become(int rank, const Descriptor& output, const Descriptor& errors,
-                        const Descriptor& exec_error, pid_t supervisor) {
+void Supervisor::exec_rank(int rank, const Descriptor& output, const Descriptor& errors,
+                           const Descriptor& exec_error, pid_t supervisor) {
   die_with(supervisor, SIGKILL);
   if (rank != 0) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   if (output) dup2(output.get(), STDOUT_FILENO);
@@ -233,36 +229,37 @@ void Supervisor::read_signals() {
     auto signal = static_cast<int>(info.ssi_signo);
     if (signal == SIGCHLD || signal == SIGPIPE) continue;
     if (signal == kill_job_signal()) {
-      hurry_ = true;
+      kill_now_ = true;
     } else if (signal = matcher_.add(info, now()); !stops_job(signal)) {
-      saving_until_ = now() + grace(signal_grace_seconds);
+      checkpoint_until_ = now() + grace(signal_grace_seconds);
       continue;
     }
     if (interrupt_ == 0) interrupt_ = signal;
   }
-  for (const SignalMatcher::Request request : matcher_.take(now())) pass_on(request);
+  for (const SignalMatcher::MatchedSignal matched : matcher_.take(now())) forward(matched);
 }
 
-void Supervisor::pass_on(SignalMatcher::Request request) {
-  if (!stops_job(request.signal)) {
-    // Not to their children, most of which such a signal would kill.
+void Supervisor::forward(SignalMatcher::MatchedSignal matched) {
+  if (!stops_job(matched.signal)) {
+    // Only the ranks get it, since it would kill most of their children.
     for (const auto& [pid, rank] : running_) {
-      if (!request.reached_group || getpgid(pid) != getpgrp()) kill(pid, request.signal);
+      if (!matched.reached_group || getpgid(pid) != getpgrp()) kill(pid, matched.signal);
     }
     return;
   }
-  if (request.signal == SIGINT && (stop_signal_ != 0 || stopping_)) {
-    hurry_ = true;
+  if (matched.signal == SIGINT && (stop_signal_ != 0 || stopping_)) {
+    kill_now_ = true;
     return;
   }
   // A script's background jobs begin with SIGINT and SIGQUIT ignored, and most leave it so.
-  const auto is_deaf = [&](const auto& entry) { return ignores(entry.first, request.signal); };
-  if (ignores(getpid(), request.signal) && std::all_of(running_.begin(), running_.end(), is_deaf))
-    request = {SIGTERM, false};
-  stop_signal_ = request.signal;
-  signal_job(request.signal, request.reached_group);
+  const auto ignores_it = [&](const auto& entry) { return ignores(entry.first, matched.signal); };
+  if (ignores(getpid(), matched.signal) &&
+      std::all_of(running_.begin(), running_.end(), ignores_it))
+    matched = {SIGTERM, false};
+  stop_signal_ = matched.signal;
+  signal_job(matched.signal, matched.reached_group);
   signal_job(SIGCONT);  // A stopped process would never see the signal.
-  const double usual = request.signal == SIGINT ? INFINITY : signal_grace_seconds;
+  const double usual = matched.signal == SIGINT ? INFINITY : signal_grace_seconds;
   kill_at_ = std::min(kill_at_, now() + grace(usual));
 }
 
@@ -273,7 +270,7 @@ void Supervisor::reap(pid_t pid) {
   if (entry && status != 0) record_failure(entry.mapped(), pid, status);
 }
 
-// Adopted orphans, and ranks too on a kernel without pidfds.
+// Reaps adopted orphans, and also ranks on a kernel without pidfds.
 void Supervisor::reap_unwatched() {
   for (;;) {
     siginfo_t info{};
@@ -285,14 +282,14 @@ void Supervisor::reap_unwatched() {
   }
 }
 
-void Supervisor::record_failure(const Rank& rank, pid_t pid, int wait_status) {
+void Supervisor::record_failure(const RankProcess& rank, pid_t pid, int wait_status) {
   if ((stopping_ || interrupt_ != 0) && !rank.early) return;
   const bool first = failures_.empty();
   if (first) {
     for (auto& [other_pid, other] : running_) other.early = is_ending(other_pid);
   }
-  failures_.push_back(
-      {rank.number, pid, wait_status, first || rank.early, bystanders_.includes(rank.number)});
+  failures_.push_back({rank.number, pid, wait_status, first || rank.early,
+                       secondary_failures_.includes(rank.number)});
   if (options_.keep_going && !running_.empty()) {
     const std::string note = fmt::format("shoal: rank {} (pid {}) {}; the others go on.\n",
                                          rank.number, pid, failures_.back().how());
@@ -300,9 +297,9 @@ void Supervisor::record_failure(const Rank& rank, pid_t pid, int wait_status) {
   }
 }
 
-// A rank that is a script may be gone at once, while the program that it ran is saving.
-void Supervisor::let_ranks_save() {
-  wait_until([&] { return stop_signal_ != 0 || hurry_; });
+// Waits for all descendants: a wrapper script may exit at once, while its program checkpoints.
+void Supervisor::wait_for_checkpoints() {
+  wait_until([&] { return stop_signal_ != 0 || kill_now_; });
   const auto are_ending = [&] {
     if (!running_.empty()) return true;
     kill_at_ = std::min(kill_at_, now() + grace(signal_grace_seconds));
@@ -310,10 +307,10 @@ void Supervisor::let_ranks_save() {
     return !childless_ && std::any_of(rest.begin(), rest.end(),
                                       [&](pid_t pid) { return !ignores(pid, stop_signal_); });
   };
-  while (!hurry_ && are_ending()) {
-    wait_until([&] { return hurry_ || childless_; },
+  while (!kill_now_ && are_ending()) {
+    wait_until([&] { return kill_now_ || childless_; },
                std::min(descendant_poll_seconds, kill_at_ - now()));
-    hurry_ = hurry_ || now() >= kill_at_;
+    kill_now_ = kill_now_ || now() >= kill_at_;
   }
 }
 
@@ -321,10 +318,10 @@ void Supervisor::stop_job() {
   stopping_ = true;
   stopped_ranks_ = running_.size();
   reap_unwatched();
-  if (!hurry_) {
+  if (!kill_now_) {
     if (stop_signal_ != SIGTERM) signal_job(SIGTERM);
     signal_job(SIGCONT);
-    wait_until([&] { return childless_ || hurry_; }, grace(failure_grace_seconds));
+    wait_until([&] { return childless_ || kill_now_; }, grace(failure_grace_seconds));
   }
   for (const double limit = now() + kill_limit_seconds; !childless_ && now() < limit;) {
     signal_job(SIGKILL);
@@ -333,8 +330,8 @@ void Supervisor::stop_job() {
 }
 
 void Supervisor::signal_job(int signal, bool skip_own_group) const {
-  // Listed first, while the tree holds still. Parents are signalled before their children, so that
-  // a script does not go on to its next command.
+  // The descendants are listed before any signal changes the tree. Parents are signalled before
+  // their children, so that a script does not go on to its next command.
   const std::vector<pid_t> all = descendants();
   const auto send = [&](pid_t pid) {
     if (!skip_own_group || getpgid(pid) != getpgrp()) kill(pid, signal);
@@ -347,7 +344,7 @@ void Supervisor::signal_job(int signal, bool skip_own_group) const {
 
 }  // namespace
 
-int supervise(const Launch& launch) {
+int supervise(const LaunchConfig& launch) {
   Supervisor supervisor(launch);
   supervisor.run();
   return supervisor.finish();

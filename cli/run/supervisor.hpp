@@ -1,7 +1,9 @@
-// A launch is two processes. The one that the user started only forwards signals and waits. Its
-// child, the supervisor, is the ranks' parent and adopts their orphans, so that it can end a whole
-// job even after the first has been killed. All stay in the user's process group, which keeps the
-// terminal working for rank 0, and Ctrl-Z for the job.
+// The supervisor of `shoal run`, which starts the ranks, waits for them and stops the job.
+//
+// The launcher, which the user started, only relays signals and waits. Its child, the supervisor,
+// is the ranks' parent and adopts their orphans, so it can end the whole job even if the launcher
+// is killed. All stay in the user's process group, so that rank 0 can read the terminal and Ctrl-Z
+// stops the job.
 #pragma once
 
 #include <sys/types.h>
@@ -14,7 +16,7 @@
 
 namespace shoal::cli {
 
-struct Launch {
+struct LaunchConfig {
   const RunOptions& options;
   std::vector<Cpus> cpus;  // For each rank; empty if they are not pinned.
   sigset_t handled;        // Blocked in the supervisor, and waited for.
@@ -22,7 +24,7 @@ struct Launch {
 };
 
 // Makes this process the supervisor, runs the job and returns the exit status.
-int supervise(const Launch& launch);
+int supervise(const LaunchConfig& launch);
 
 // Has `signal` sent to this process when `parent` dies, or now if it already has.
 void die_with(pid_t parent, int signal);

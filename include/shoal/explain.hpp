@@ -1,4 +1,4 @@
-// Which algorithm a call gets, and why, worked out with no rank started.
+// Which algorithm a call gets, and why, computed without starting any rank.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@
 
 namespace shoal {
 
-/// A call, with a core for each rank.
+/// The call to explain. The cost model assumes that each rank has a core of its own.
 struct ExplainRequest {
   Collective collective = Collective::all_reduce;  ///< Any but `send` and `recv`.
   int ranks = 1;                                   ///< Up to 65,536.
@@ -38,30 +38,31 @@ struct Explanation {
     int slices = 1;
     int rounds = 1;
     std::size_t passes = 1;
-    double waiting = 0;     ///< For messages to arrive.
-    double moving = 0;      ///< Sending and receiving them.
+    double waiting = 0;     ///< Latency: waiting for messages to arrive.
+    double moving = 0;      ///< Sending and receiving messages.
     double computing = 0;   ///< Reducing, and copying within the rank.
     double messages = 0;    ///< Sent and received.
-    double bytes_sent = 0;  ///< What several peers read from one copy counts once.
+    double bytes_sent = 0;  ///< A copy that several peers read counts once.
     double bytes_received = 0;
     double bytes_reduced = 0;
     double link_bytes = 0;  ///< What leaves or enters the busiest host, whichever is more.
   };
 
   enum class Place : std::uint8_t { input, output, scratch, peer };
+  /// A source or destination of a step: one of the rank's buffers, or a peer.
   struct End {
     Place place = Place::input;
     int peer = -1;
   };
 
-  /// Copies one source to its destinations, or reduces several in order.
+  /// A step copies one source to its destinations, or reduces several sources in order.
   struct Step {
     int round = 1;
     /// The slices first, first + stride, ..., modulo the number of slices.
     int first_slice = 0;
     int slice_count = 1;
     int slice_stride = 1;
-    std::vector<int> listed_slices;  ///< If not empty, these instead.
+    std::vector<int> listed_slices;  ///< If not empty, the step covers these slices instead.
     std::vector<End> sources;
     std::vector<End> destinations;
     bool completes = false;  ///< The reduction has every contribution, so an average divides here.
@@ -98,8 +99,8 @@ struct Explanation {
 
   const Candidate& chosen() const { return candidates[choice]; }
 
-  /// Sizes from one power of two up to the next share a choice. The candidates are priced for this,
-  /// the lowest of them.
+  /// Sizes from one power of two up to the next share a choice. The candidates are priced at this
+  /// size, the lowest of that range.
   std::size_t priced_bytes = 0;
   std::vector<Candidate> candidates;  ///< Those that have a schedule for these hosts and networks.
   std::size_t choice = 0;
@@ -111,8 +112,9 @@ struct Explanation {
   std::vector<Network> networks;  ///< Empty for one host.
   std::vector<Lane> lanes;        ///< Two for concurrent_mesh_nhr, and otherwise one.
 
-  /// The picture has all ranks if there are at most 16. Otherwise it has 12 in a row, starting at
-  /// the root or, if there is none, including the requested rank. They are grouped by host.
+  /// The ranks whose messages `Lane::pictured_rounds` lists: all, if there are at most 16.
+  /// Otherwise 12 consecutive ones, starting at the root or, if there is none, including the
+  /// requested rank. They are grouped by host.
   std::vector<int> pictured_ranks;
 };
 

@@ -1,5 +1,6 @@
-// Operators' rules, and what follows from them for a call. Nothing here communicates, and any
-// thread may use any of it. docs/layouts.md lists the operators, and gives the rules' grammar.
+// Infers an operator's output layouts and communication from its sharding rule. Nothing here
+// communicates, and any thread may use any of it. docs/layouts.md lists the operators, and gives
+// the rules' grammar.
 #pragma once
 
 #include <cstdint>
@@ -18,10 +19,10 @@
 
 namespace shoal {
 
-/// What to do where an operator works along a sharded dimension, or its inputs lie badly.
+/// What to do where an operator works along a sharded dimension, or its inputs' layouts conflict.
 enum class Policy : std::uint8_t {
   strict,     ///< Refuses. A plan never communicates.
-  merge,      ///< Exchanges summaries, and refuses to move a tensor.
+  merge,      ///< All-gathers a small summary of each row, and refuses to move a tensor.
   automatic,  ///< Merges or redistributes, whichever moves fewer bytes. Its name is "auto".
 };
 SHOAL_API std::string_view to_string(Policy policy);
@@ -106,7 +107,7 @@ SHOAL_API std::shared_ptr<const OperatorPlan> infer(std::string_view op,
                                                     const OperatorArguments& arguments = {},
                                                     Policy policy = Policy::automatic);
 
-/// A few lines for people: the layouts, the collectives and the bytes.
+/// A few readable lines: the layouts, the collectives and the bytes.
 SHOAL_API std::string to_string(const OperatorPlan& plan);
 
 /// Writes a rule's text for a call. It must depend on nothing but the shapes and the arguments.

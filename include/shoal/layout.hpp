@@ -1,5 +1,5 @@
-// Meshes, and the ways in which a tensor lies on them. Nothing here communicates, and any thread
-// may use any of it. A `Mesh` or `Layout` is an immutable handle: cheap to copy, hash and compare.
+// Meshes of ranks, and layouts of tensors on them. Nothing here communicates, and any thread may
+// use any of it. A `Mesh` or `Layout` is an immutable handle: cheap to copy, hash and compare.
 #pragma once
 
 #include <cstddef>
@@ -35,7 +35,7 @@ struct Interval {
 
 class Layout;
 
-/// Ranks on a grid with named axes. Axes are numbered from the left.
+/// Ranks on a grid with named axes, like PyTorch's DeviceMesh. Axes are numbered from the left.
 class SHOAL_API Mesh {
  public:
   /// `ranks` is in row-major order; left empty, it is 0, 1, 2 and so on.
@@ -53,7 +53,7 @@ class SHOAL_API Mesh {
   /// The ranks that differ from `rank` only along `axes`, row-major in the order of `axes`.
   std::vector<int> group(int rank, std::span<const int> axes) const;
 
-  /// Parses the text of a layout, as `to_string` writes it. Dimensions are parted by commas:
+  /// Parses the text of a layout, as `to_string` writes it. Commas separate the dimensions:
   ///
   ///     "dp, -"                     rows over dp, whole columns
   ///     "dp+tp, -"                  rows over two axes, the major one first
@@ -129,12 +129,12 @@ SHOAL_API std::string to_string(const Layout& layout);
 /// As "float32 8x16 [dp, -]".
 SHOAL_API std::string to_string(const TensorSpec& tensor);
 
-/// Which ranks hold what, as a grid of the blocks.
+/// Draws the tensor's blocks as a grid, with the ranks that hold each.
 SHOAL_API std::string draw_text(const TensorSpec& tensor);
-/// One picture of the tensors, each under its title if it has one.
+/// The same as one SVG picture of all the tensors, each under its title if it has one.
 SHOAL_API std::string draw_svg(std::span<const TensorSpec> tensors,
                                std::span<const std::string> titles = {});
-/// A small shape that the layout fits, by which to draw a layout that has no tensor yet.
+/// A small shape that the layout fits, for drawing a layout that has no tensor yet.
 SHOAL_API Extents example_shape(const Layout& layout);
 
 }  // namespace shoal

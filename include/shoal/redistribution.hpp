@@ -1,4 +1,4 @@
-// The way from one layout to another, as data. Nothing here communicates.
+// The steps that take a tensor from one layout to another, as data. Nothing here communicates.
 #pragma once
 
 #include <cstdint>
@@ -11,18 +11,17 @@ namespace shoal {
 
 /// Partial values are reduced first. Then each rank receives just the elements that it lacks.
 struct SHOAL_API Redistribution {
-  /// An interval for each dimension of a local tensor. Never empty of elements.
+  /// A sub-array of a local tensor: an interval for each dimension. It has at least one element.
   using Box = std::vector<Interval>;
 
-  /// What one rank exchanges with a peer. A message is its boxes end to end, each row-major.
+  /// A rank's traffic with one peer. A message is its boxes in order, each row-major.
   struct Transfer {
     int peer = 0;
     std::vector<Box> send{};     ///< In the local tensor before the step.
     std::vector<Box> receive{};  ///< In the local tensor after it.
   };
 
-  /// Makes a local tensor of `to` out of one of `from`, among the ranks of `mesh.group(rank,
-  /// axes)`.
+  /// Turns local tensors of `from` into those of `to`, within `mesh.group(rank, axes)`.
   ///
   ///     no collective      copies the boxes of the only transfer, which is with the rank itself
   ///     all_gather(_v)     `send` is the same for every peer
@@ -35,7 +34,8 @@ struct SHOAL_API Redistribution {
   struct SHOAL_API Step {
     /// One for each member of the group, in its order, `rank` included.
     std::vector<Transfer> transfers(int rank) const;
-    /// From other ranks. An all_reduce of n elements among p counts as 2(p-1)ceil(n/p) of them.
+    /// Counts only bytes from other ranks. An all_reduce of n elements among p counts as
+    /// 2(p-1)ceil(n/p) of them.
     std::int64_t bytes_received(int rank) const;
 
     TensorSpec from;
@@ -52,11 +52,11 @@ struct SHOAL_API Redistribution {
 
   TensorSpec from;
   TensorSpec to;
-  /// None where every rank's local tensor stays as it is.
+  /// Empty where every rank's local tensor stays as it is.
   std::vector<Step> steps{};
 };
 
-/// Between any two layouts on one mesh.
+/// Works between any two layouts on one mesh.
 SHOAL_API Redistribution plan_redistribution(const TensorSpec& from, const Layout& to);
 
 }  // namespace shoal

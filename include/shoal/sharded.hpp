@@ -55,9 +55,9 @@ struct LayerNormOptions {
   double eps = 1e-5;
 };
 
-/// One rank's place in a mesh, with a subgroup for each set of axes that it has used. Every rank of
-/// the mesh makes the same calls in the same order, from one thread at a time. They block.
-/// A `LayoutError` is thrown before anything is sent.
+/// Runs operators on distributed tensors for one rank, with a subgroup for each set of mesh axes
+/// that it has used. Every rank of the mesh makes the same calls in the same order, from one thread
+/// at a time. They block. A `LayoutError` is thrown before anything is sent.
 class SHOAL_API MeshCommunicator {
  public:
   /// The mesh's ranks are those of `communicator`, and must include this one. Sends nothing.
@@ -66,23 +66,23 @@ class SHOAL_API MeshCommunicator {
   const Mesh& mesh() const { return mesh_; }
   int rank() const { return communicator_.rank(); }
   void set_policy(Policy policy) { policy_ = policy; }
-  /// From other ranks, in all of this object's calls.
+  /// The bytes from other ranks, over all of this object's calls.
   std::int64_t bytes_received() const { return bytes_received_; }
 
   /// This rank's part of a tensor of `shape`, without a copy. Sends nothing.
   DistTensor borrow(Input local, Extents shape, const Layout& layout) const;
   /// A copy of this rank's part of `whole`, which every rank holds. Sends nothing.
   DistTensor distribute(Input whole, Extents shape, const Layout& layout);
-  /// Under any policy, for any element type.
+  /// Works under any policy, for any element type.
   DistTensor redistribute(const DistTensor& x, const Layout& to);
   /// The whole tensor, on every rank.
   DistTensor full(const DistTensor& x);
 
-  /// For float types.
+  /// `topk` and `layer_norm` take float types.
   TopkResult topk(const DistTensor& x, std::int64_t k, const TopkOptions& options = {});
   DistTensor layer_norm(const DistTensor& x, const Extents& normalized_shape,
                         const LayerNormOptions& options = {});
-  /// For any element type. `size_or_sections` is an integer or an `Extents`.
+  /// Takes any element type. `size_or_sections` is an integer or an `Extents`.
   std::vector<DistTensor> split(const DistTensor& x, const OperatorArgument& size_or_sections,
                                 int dim = 0);
 

@@ -1,9 +1,9 @@
-// The local halves of a merged topk or layer_norm, for those who do the all-gather themselves.
+// The local steps of a sharded topk or layer_norm, for callers that do the all-gather themselves.
 // Buffers are dense local tensors of `plan.inputs[i].to` and `plan.outputs[i]` in host memory, of
 // float16, bfloat16, float32 or float64. A wrong type or length is a `LayoutError`.
 //
 // `summary` has `plan.summary_bytes(0, rank)` bytes. `gathered` is the summaries of the ranks of
-// `mesh.group(rank, plan.merges[0].axes)`, end to end. Neither needs any alignment.
+// `mesh.group(rank, plan.merges[0].axes)`, concatenated. Neither needs any alignment.
 #pragma once
 
 #include <cstddef>

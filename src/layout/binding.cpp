@@ -8,28 +8,28 @@
 namespace shoal::layouts {
 namespace {
 
-class Binder {
+class RuleBinder {
  public:
-  Binder(const Syntax& rule, const Request& request) : rule_(rule), request_(request) {}
+  RuleBinder(const ParsedRule& rule, const OperatorCall& call) : rule_(rule), call_(call) {}
 
   BoundRule bind() {
-    request_.expect_inputs(count_of(rule_.inputs), count_of(rule_.inputs));
-    measure_ellipsis();
+    call_.expect_inputs(count_of(rule_.inputs), count_of(rule_.inputs));
+    bind_ellipsis();
     for (int i = 0; i < count_of(rule_.inputs); ++i) inputs_.push_back(expand(rule_.inputs[i], i));
-    for (const Syntax::Tensor& output : rule_.outputs) outputs_.push_back(expand(output, -1));
-    for (const Syntax::Note& note : rule_.notes) apply(note);
-    for (const Syntax::Equation& equation : rule_.equations) {
+    for (const ParsedRule::Tensor& output : rule_.outputs) outputs_.push_back(expand(output, -1));
+    for (const ParsedRule::Note& note : rule_.notes) apply(note);
+    for (const ParsedRule::Equation& equation : rule_.equations) {
       if (equation.parts.empty()) named(equation.name).length = equation.length;
     }
-    measure_inputs();
-    for (const Syntax::Equation& equation : rule_.equations) {
+    bind_input_lengths();
+    for (const ParsedRule::Equation& equation : rule_.equations) {
       if (!equation.parts.empty()) derive(equation);
     }
-    for (Factor& factor : bound_.factors) measure_by_argument(factor);
-    settle_roles();
+    for (Factor& factor : bound_.factors) bind_to_argument(factor);
+    mark_unshardable();
     for (const Term& input : inputs_) bound_.inputs.push_back(majors(input));
     for (const Term& output : outputs_) bound_.outputs.push_back(majors(output));
-    for (const Syntax::Note& note : rule_.notes) add_merge(note.role);
+    for (const ParsedRule::Note& note : rule_.notes) add_merge(note.role);
     bound_.linear = rule_.linear;
     bound_.biases = rule_.biases;
     bound_.indices = rule_.indices;
@@ -44,21 +44,18 @@ class Binder {
     if (added) bound_.factors.push_back({name});
     return entry->second;
   }
-  Factor& named(const std::string& name) {
-    const int number = number_of(name);
-    return bound_.factors[number];
-  }
+  Factor& named(const std::string& name) { return bound_.factors[number_of(name)]; }
 
-  static int ellipsis_in(const Syntax::Tensor& tensor) {
+  static int ellipsis_in(const ParsedRule::Tensor& tensor) {
     const auto found =
-        std::find(tensor.begin(), tensor.end(), Syntax::Dimension{std::string(ellipsis)});
+        std::find(tensor.begin(), tensor.end(), ParsedRule::Dimension{std::string(ellipsis)});
     return found == tensor.end() ? -1 : static_cast<int>(found - tensor.begin());
   }
 
   // The dimensions under "..." broadcast, and become the first factors, the rightmost first.
-  void measure_ellipsis() {
+  void bind_ellipsis() {
     for (int input = 0; input < count_of(rule_.inputs); ++input) {
-      const Extents& shape = request_.shapes[input];
+      const Extents& shape = call_.shapes[input];
       const int start = ellipsis_in(rule_.inputs[input]);
       const int written = count_of(rule_.inputs[input]) - (start >= 0 ? 1 : 0);
       const int covered = count_of(shape) - written;
@@ -82,7 +79,7 @@ class Binder {
     }
   }
 
-  Term expand(const Syntax::Tensor& tensor, int input) {
+  Term expand(const ParsedRule::Tensor& tensor, int input) {
     const int start = ellipsis_in(tensor);
     Term term;
     for (int index = 0; index < count_of(tensor); ++index) {
@@ -91,65 +88,65 @@ class Binder {
         for (const std::string& name : tensor[index]) factors.push_back(number_of(name));
         continue;
       }
-      int back = input < 0 ? broadcast_ : request_.rank(input) - count_of(tensor) + 1;
+      int back = input < 0 ? broadcast_ : call_.ndim(input) - count_of(tensor) + 1;
       while (back-- > 0) {
-        const bool stretched =
-            input >= 0 && request_.shapes[input][term.size()] != bound_.factors[back].length;
-        term.emplace_back(stretched ? 0 : 1, back);
+        const bool is_broadcast =
+            input >= 0 && call_.shapes[input][term.size()] != bound_.factors[back].length;
+        term.emplace_back(is_broadcast ? 0 : 1, back);
       }
     }
     return term;
   }
 
-  void apply(const Syntax::Note& note) {
+  void apply(const ParsedRule::Note& note) {
     if (note.name != ellipsis) named(note.name).role = note.role;
     for (int back = 0; back < broadcast_ && note.name == ellipsis; ++back) {
       bound_.factors[back].role = note.role;
     }
   }
 
-  void measure_by_argument(Factor& factor) const {
+  void bind_to_argument(Factor& factor) const {
     if (factor.length >= 0) return;
-    factor.length = request_.integer(factor.name);
+    factor.length = call_.integer(factor.name);
     if (factor.length < 0)
       refuse("{} must not be negative, but is {}.", factor.name, factor.length);
   }
 
-  // The one factor whose length is unknown gets what the others leave.
-  void measure(int input, int dimension) {
+  // Checks a dimension's length against its factors. One factor may be unknown, and is solved for.
+  void bind_length(int input, int dimension) {
     const std::vector<int>& factors = inputs_[input][dimension];
-    const std::int64_t length = request_.shapes[input][dimension];
+    const std::int64_t length = call_.shapes[input][dimension];
     Factor* unknown = nullptr;
     Extents known;
     for (const int number : factors) {
       Factor& factor = bound_.factors[number];
-      if (factors.size() > 1 && request_.find(factor.name) != nullptr) measure_by_argument(factor);
+      if (factors.size() > 1 && call_.find(factor.name) != nullptr) bind_to_argument(factor);
       if (factor.length < 0 && unknown == nullptr) {
         unknown = &factor;
         continue;
       }
-      measure_by_argument(factor);
+      bind_to_argument(factor);
       known.push_back(factor.length);
     }
     const std::int64_t product = element_count(known);
     if (unknown != nullptr) unknown->length = product == 0 ? 0 : length / product;
     if (product * (unknown != nullptr ? unknown->length : 1) == length) return;
     refuse("dimension {} of input {} ({}) has length {}, but must have {}{}.", dimension, input,
-           shape_text(request_.shapes[input]), length, unknown != nullptr ? "a multiple of " : "",
+           shape_text(call_.shapes[input]), length, unknown != nullptr ? "a multiple of " : "",
            product);
   }
 
-  void measure_inputs() {
+  void bind_input_lengths() {
     for (const bool composite : {false, true}) {
       for (int input = 0; input < count_of(inputs_); ++input) {
         for (int dimension = 0; dimension < count_of(inputs_[input]); ++dimension) {
-          if ((inputs_[input][dimension].size() > 1) == composite) measure(input, dimension);
+          if ((inputs_[input][dimension].size() > 1) == composite) bind_length(input, dimension);
         }
       }
     }
   }
 
-  void derive(const Syntax::Equation& equation) {
+  void derive(const ParsedRule::Equation& equation) {
     const int derived = number_of(equation.name);
     std::vector<int> parts;
     for (const std::string& name : equation.parts) {
@@ -183,17 +180,17 @@ class Binder {
     factor.follows = from;
     factor.slice = slice;
     if (source.role.kind != Role::whole) source.role = {Role::range};
-    // What a step leaves of several segments is no slice of the local tensor.
+    // With several segments, a strided slice would not be one slice of the local tensor.
     if (slice.step > 1) source.allows_segments = false;
   }
 
-  // Makes whole each factor that the notes and the tensors give no way to shard.
-  void settle_roles() {
+  // Gives the role `whole` to each factor that the rule gives no way to shard.
+  void mark_unshardable() {
     std::vector<Factor>& factors = bound_.factors;
     std::vector<int> in_inputs(factors.size());
     std::vector<int> in_outputs(factors.size());
-    for (const Term& input : inputs_) tally(input, in_inputs);
-    for (const Term& output : outputs_) tally(output, in_outputs);
+    for (const Term& input : inputs_) count_uses(input, in_inputs);
+    for (const Term& output : outputs_) count_uses(output, in_outputs);
     for (int number = 0; number < count_of(factors); ++number) {
       Factor& factor = factors[number];
       const Role::Kind kind = factor.role.kind;
@@ -208,13 +205,13 @@ class Binder {
     }
   }
 
-  // A slice counts for its source, and a part for its whole.
-  void tally(const Term& term, std::vector<int>& counts) {
+  // Counts the tensor once for each factor's leader. A factor that is minor, that repeats, or whose
+  // minor factors are empty cannot be sharded.
+  void count_uses(const Term& term, std::vector<int>& counts) {
     std::vector<int> seen;
     for (const std::vector<int>& dimension : term) {
       for (int index = 0; index < count_of(dimension); ++index) {
-        const int follows = bound_.factors[dimension[index]].follows;
-        const int leader = follows >= 0 ? follows : dimension[index];
+        const int leader = bound_.leader_of(dimension[index]);
         const bool mixes_empty = dimension.size() > 1 && stride_of(dimension) == 0;
         if (index > 0 || mixes_empty || has(seen, leader))
           bound_.factors[leader].role = {Role::whole};
@@ -249,7 +246,7 @@ class Binder {
     }
     OperatorPlan::Merge merge{role.summary};
     if (role.summary == Summary::best) {
-      if (!role.count.empty()) measure_by_argument(named(role.count));
+      if (!role.count.empty()) bind_to_argument(named(role.count));
       merge.count = role.count.empty() ? 1 : named(role.count).length;
     }
     for (int dimension = 0; dimension < count_of(inputs_[0]); ++dimension) {
@@ -262,8 +259,8 @@ class Binder {
     bound_.merges.push_back(std::move(merge));
   }
 
-  const Syntax& rule_;
-  const Request& request_;
+  const ParsedRule& rule_;
+  const OperatorCall& call_;
   BoundRule bound_;
   std::map<std::string, int> numbers_;
   int broadcast_ = 0;  // How many dimensions "..." stands for.
@@ -277,10 +274,7 @@ void check_first_input_leads(const BoundRule& rule) {
     const Factor& factor = rule.factors[number];
     if (!factor.role.masked && factor.role.kind != Role::merge && !factor.slice) continue;
     const int needed = factor.slice ? factor.follows : number;
-    const auto is_it = [&](const BoundRule::Dimension& dimension) {
-      return dimension.factor == needed && dimension.stride == 1;
-    };
-    if (std::none_of(rule.inputs[0].begin(), rule.inputs[0].end(), is_it)) {
+    if (!has(rule.inputs[0], BoundRule::Dimension{needed, 1})) {
       refuse(
           "the rule masks, merges or slices {}, which must then be a dimension of the first input.",
           rule.factors[needed].name);
@@ -295,12 +289,12 @@ Extents BoundRule::shape(const Tensor& tensor) const {
   for (const auto& [factor, stride] : tensor) {
     lengths.push_back(factor < 0 ? 1 : element_count({factors[factor].length, stride}));
   }
-  element_count(lengths);
+  element_count(lengths);  // Refuses a shape that is too large.
   return lengths;
 }
 
-BoundRule bind_rule(const Syntax& rule, const Request& request) {
-  BoundRule bound = Binder(rule, request).bind();
+BoundRule bind_rule(const ParsedRule& rule, const OperatorCall& call) {
+  BoundRule bound = RuleBinder(rule, call).bind();
   check_first_input_leads(bound);
   return bound;
 }

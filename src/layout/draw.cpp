@@ -1,23 +1,24 @@
-// Pictures of which ranks hold what.
+// Draws which ranks hold each block of a tensor, as text or as SVG.
 #include <map>
 
 #include "layout/pieces.hpp"
 #include "layout/text.hpp"
+#include "support/svg.hpp"
 
 namespace shoal {
 namespace layouts {
 namespace {
 
-using Table = std::vector<std::vector<std::string>>;
+using TextTable = std::vector<std::vector<std::string>>;
 
-// The blocks of a tensor, in rows and columns. Each has one set of holders.
-struct Grid {
-  // Headings come first in each row and column. A block's `tint` is its first holder's position.
-  Table labels;
-  std::vector<std::vector<int>> tints;
+// The blocks of a tensor, in rows and columns.
+struct BlockGrid {
+  // A heading starts each row and column. The other cells list a block's ranks.
+  TextTable labels;
+  std::vector<std::vector<int>> first_ranks;  // Of each block. They pick its colour.
 };
 
-// A row or column: a piece of each of some dimensions.
+// A row or column of the grid: one index range in each of the dimensions that run that way.
 struct Band {
   std::string label;
   int shard = 0;  // Over the axes of all those dimensions.
@@ -57,8 +58,8 @@ std::string holders_text(std::vector<int> ranks, bool partial) {
   return text;
 }
 
-// The last sharded dimension runs across, and the others down. A matrix is drawn as it lies.
-Grid grid_of(const TensorSpec& tensor) {
+// The last sharded dimension runs across, and the others down. A matrix keeps its orientation.
+BlockGrid grid_of(const TensorSpec& tensor) {
   tensor.check();
   const Mesh& mesh = tensor.layout.mesh();
   std::vector<int> down;
@@ -77,25 +78,26 @@ Grid grid_of(const TensorSpec& tensor) {
   const std::vector<Band> columns = bands_of(tensor, across, column_axes);
   std::map<std::pair<int, int>, std::vector<int>> holders;
   for (const int rank : mesh.ranks()) {
-    const Coordinate place = mesh.coordinate(rank);
-    holders[{shard_at(mesh, axes, place), shard_at(mesh, column_axes, place)}].push_back(rank);
+    const Coordinate coordinate = mesh.coordinate(rank);
+    holders[{shard_at(mesh, axes, coordinate), shard_at(mesh, column_axes, coordinate)}].push_back(
+        rank);
   }
   const std::string corner = (down.empty() ? "" : join(down, ",") + " \\ ") + join(across, "");
-  Grid grid{{{corner.empty() ? "" : "dim " + corner}}, {}};
+  BlockGrid grid{{{corner.empty() ? "" : "dim " + corner}}, {}};
   for (const Band& column : columns) grid.labels[0].push_back(column.label);
   for (const Band& row : rows) {
     grid.labels.push_back({row.label});
-    grid.tints.emplace_back();
+    grid.first_ranks.emplace_back();
     for (const Band& column : columns) {
       const std::vector<int>& ranks = holders[{row.shard, column.shard}];
       grid.labels.back().push_back(holders_text(ranks, !tensor.layout.partial_axes().empty()));
-      grid.tints.back().push_back(ranks[0]);
+      grid.first_ranks.back().push_back(ranks[0]);
     }
   }
   return grid;
 }
 
-std::vector<int> column_widths(const Table& table) {
+std::vector<int> column_widths(const TextTable& table) {
   std::vector<int> widths(table[0].size());
   for (const auto& row : table) {
     for (int column = 0; column < count_of(row); ++column) {
@@ -109,67 +111,11 @@ std::string caption_of(const TensorSpec& tensor) {
   return fmt::format("{} on {}", to_string(tensor), to_string(tensor.layout.mesh()));
 }
 
-class Drawing {
- public:
-  void add(const TensorSpec& tensor, const std::string& title) {
-    const Grid grid = grid_of(tensor);
-    const std::string caption = (title.empty() ? "" : title + ": ") + caption_of(tensor);
-    text(margin, top_ + 14, "start", caption);
-    width_ = std::max(width_, margin + letter * count_of(caption));
-    top_ += 22;
-    const std::vector<int> widths = column_widths(grid.labels);
-    for (int row = 0; row < count_of(grid.labels); ++row) {
-      const int height = row == 0 ? 20 : 36;
-      int left = margin;
-      for (int column = 0; column < count_of(widths); ++column) {
-        const int width = std::max(letter * widths[column] + 16, 64);
-        if (row > 0 && column > 0) block(left, width, height, grid.tints[row - 1][column - 1]);
-        text(left + width / 2, top_ + height / 2 + 4, "middle", grid.labels[row][column]);
-        left += width;
-      }
-      width_ = std::max(width_, left);
-      top_ += height;
-    }
-    top_ += margin;
-  }
-
-  std::string svg() const {
-    return fmt::format(
-        R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1}" viewBox="0 0 {0} {1}" )"
-        R"(font-family="monospace" font-size="13"><rect width="100%" height="100%" fill="white"/>)"
-        "\n{2}</svg>\n",
-        width_ + margin, top_, body_);
-  }
-
- private:
-  static constexpr int margin = 12;
-  static constexpr int letter = 8;
-
-  void text(int x, int y, std::string_view anchor, std::string_view words) {
-    body_ += fmt::format(R"(<text x="{}" y="{}" text-anchor="{}">)", x, y, anchor);
-    for (const char c : words) {
-      body_ += c == '<' ? "&lt;" : c == '>' ? "&gt;" : c == '&' ? "&amp;" : std::string(1, c);
-    }
-    body_ += "</text>\n";
-  }
-
-  void block(int left, int width, int height, int tint) {
-    constexpr const char* colours[] = {"#a6cee3", "#fdbf6f", "#b2df8a", "#fb9a99",
-                                       "#cab2d6", "#ffed8f", "#8dd3c7", "#d9d9d9"};
-    body_ += fmt::format(R"(<rect x="{}" y="{}" width="{}" height="{}" fill="{}" stroke="#444"/>)",
-                         left, top_, width, height, colours[tint % 8]);
-  }
-
-  std::string body_;
-  int width_ = 0;
-  int top_ = margin;
-};
-
 }  // namespace
 }  // namespace layouts
 
 std::string draw_text(const TensorSpec& tensor) {
-  const layouts::Table table = layouts::grid_of(tensor).labels;
+  const layouts::TextTable table = layouts::grid_of(tensor).labels;
   const std::vector<int> widths = layouts::column_widths(table);
   std::string rule(widths[0] + 1, ' ');
   for (std::size_t column = 1; column < widths.size(); ++column) {
@@ -189,11 +135,41 @@ std::string draw_text(const TensorSpec& tensor) {
 }
 
 std::string draw_svg(std::span<const TensorSpec> tensors, std::span<const std::string> titles) {
-  layouts::Drawing drawing;
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    drawing.add(tensors[index], index < titles.size() ? titles[index] : "");
+  using namespace layouts;
+  constexpr int margin = 12;
+  constexpr int letter_width = 8;
+  constexpr const char* colours[] = {"#a6cee3", "#fdbf6f", "#b2df8a", "#fb9a99",
+                                     "#cab2d6", "#ffed8f", "#8dd3c7", "#d9d9d9"};
+  Svg svg;
+  double right = 0;
+  double top = margin;
+  for (std::size_t index = 0; index < tensors.size(); ++index, top += margin) {
+    const BlockGrid grid = grid_of(tensors[index]);
+    const bool has_title = index < titles.size() && !titles[index].empty();
+    const std::string caption =
+        (has_title ? titles[index] + ": " : "") + caption_of(tensors[index]);
+    svg.text(margin, top + 14, caption);
+    right = std::max<double>(right, margin + letter_width * count_of(caption));
+    top += 22;
+    const std::vector<int> widths = column_widths(grid.labels);
+    for (int row = 0; row < count_of(grid.labels); ++row) {
+      const double height = row == 0 ? 20 : 36;
+      double left = margin;
+      for (int column = 0; column < count_of(widths); ++column) {
+        const double width = std::max(letter_width * widths[column] + 16, 64);
+        if (row > 0 && column > 0) {
+          const char* colour = colours[grid.first_ranks[row - 1][column - 1] % std::size(colours)];
+          svg.rect(left, top, width, height, {.fill = colour, .stroke = "#444"});
+        }
+        svg.text(left + width / 2, top + height / 2 + 4, grid.labels[row][column],
+                 {.anchor = "middle"});
+        left += width;
+      }
+      right = std::max(right, left);
+      top += height;
+    }
   }
-  return drawing.svg();
+  return svg.document(right + margin, top, {.font = "monospace", .font_size = 13});
 }
 
 }  // namespace shoal

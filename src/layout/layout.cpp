@@ -1,4 +1,4 @@
-// Layouts, their text, and a tensor's local parts.
+// `Layout` and `TensorSpec`: their checks, their text form, and each rank's part of a tensor.
 #include <numeric>
 
 #include "base/hash.hpp"
@@ -68,18 +68,11 @@ Sharding read_sharding(const Mesh& mesh, Scanner& scanner) {
   return sharding;
 }
 
-Reduce read_partial_op(Scanner& scanner) {
-  for (const Reduce op : {Reduce::sum, Reduce::prod, Reduce::min, Reduce::max}) {
-    if (scanner.accept_word(to_string(op))) return op;
-  }
-  scanner.expected("sum, prod, min or max");
-}
-
 }  // namespace
 
 Layout::Layout(Mesh mesh, std::vector<Sharding> dimensions, std::vector<int> partial_axes,
                Reduce partial_op) {
-  if (partial_op > Reduce::max) refuse("partial values are reduced by sum, prod, min or max.");
+  if (!has(partial_ops, partial_op)) refuse("partial values are reduced by sum, prod, min or max.");
   if (partial_axes.empty()) partial_op = Reduce::sum;
   std::sort(partial_axes.begin(), partial_axes.end());
   detail::Hash hash;
@@ -87,13 +80,13 @@ Layout::Layout(Mesh mesh, std::vector<Sharding> dimensions, std::vector<int> par
   Axes used;
   for (int dimension = 0; dimension < count_of(dimensions); ++dimension) {
     const Sharding& sharding = dimensions[dimension];
-    for (const int axis : sharding.axes) claim_axis(mesh, axis, used);
+    for (const int axis : sharding.axes) add_unique_axis(mesh, axis, used);
     check_sharding(mesh, sharding, dimension);
     hash.add(sharding.axes.size()).add(sharding.segments.size());
     for (const std::int64_t length : sharding.segments) hash.add(length);
     for (const std::int64_t cut : sharding.cuts) hash.add(cut);
   }
-  for (const int axis : partial_axes) claim_axis(mesh, axis, used);
+  for (const int axis : partial_axes) add_unique_axis(mesh, axis, used);
   for (const int axis : used) hash.add(axis);
   data_ = std::make_shared<const Data>(Data{std::move(mesh), std::move(dimensions),
                                             std::move(partial_axes), partial_op, hash.value()});
@@ -131,16 +124,17 @@ Layout Mesh::layout(std::string_view text) const {
     } while (scanner.accept(","));
   }
   Axes partial;
-  Reduce op = Reduce::sum;
+  std::optional<Reduce> op;
   if (scanner.accept(";")) {
-    op = read_partial_op(scanner);
+    op = scanner.accept_partial_op();
+    if (!op) scanner.expected("sum, prod, min or max");
     scanner.expect("(");
     partial = read_axes(*this, scanner);
     scanner.expect(")");
   }
   if (bracketed) scanner.expect("]");
   scanner.expect_end();
-  return {*this, std::move(dimensions), std::move(partial), op};
+  return {*this, std::move(dimensions), std::move(partial), op.value_or(Reduce::sum)};
 }
 
 std::string to_string(const Layout& layout) {
@@ -214,12 +208,13 @@ std::vector<Interval> TensorSpec::intervals(int dimension, int rank) const {
 
 Extents TensorSpec::local_shape(int rank) const {
   check();
-  const Coordinate place = layout.mesh().coordinate(rank);
+  const Coordinate coordinate = layout.mesh().coordinate(rank);
   Extents local = shape;
   for (int dimension = 0; dimension < count_of(shape); ++dimension) {
     const Axes& axes = layout.dimensions()[dimension].axes;
     if (axes.empty()) continue;
-    local[dimension] = Pieces::of(*this, dimension).length(shard_at(layout.mesh(), axes, place));
+    local[dimension] =
+        Pieces::of(*this, dimension).length(shard_at(layout.mesh(), axes, coordinate));
   }
   return local;
 }

@@ -1,3 +1,4 @@
+// `Mesh`: its checks, its text form, and the coordinates and groups of its ranks.
 #include <climits>
 #include <numeric>
 
@@ -13,7 +14,7 @@ struct Mesh::Data {
   std::vector<int> shape;
   std::vector<std::string> names;
   std::vector<int> ranks;
-  std::vector<int> by_rank{};  // The positions in `ranks`, in the order of the ranks there.
+  std::vector<int> by_rank{};  // Indices into `ranks`, sorted by the rank at each.
   std::size_t hash = 0;
 
   int position_of(int rank) const {
@@ -115,23 +116,23 @@ int Mesh::axis(std::string_view name) const {
 std::vector<int> Mesh::coordinate(int rank) const {
   int position = data_->position_of(rank);
   if (position < 0) refuse("rank {} is not in the mesh {}.", rank, to_string(*this));
-  Coordinate place(shape().size());
-  for (int axis = count_of(place); axis-- > 0; position /= shape()[axis]) {
-    place[axis] = position % shape()[axis];
+  Coordinate point(shape().size());
+  for (int axis = count_of(point); axis-- > 0; position /= shape()[axis]) {
+    point[axis] = position % shape()[axis];
   }
-  return place;
+  return point;
 }
 
 std::vector<int> Mesh::group(int rank, std::span<const int> axes) const {
   std::vector<int> used;
-  for (const int axis : axes) claim_axis(*this, axis, used);
-  Coordinate place = coordinate(rank);
+  for (const int axis : axes) add_unique_axis(*this, axis, used);
+  Coordinate point = coordinate(rank);
   std::vector<int> members(shard_count(*this, used));
   for (int member = 0; member < count_of(members); ++member) {
-    move_to_shard(*this, used, member, place);
+    move_to_shard(*this, used, member, point);
     int position = 0;
-    for (int axis = 0; axis < count_of(place); ++axis) {
-      position = position * shape()[axis] + place[axis];
+    for (int axis = 0; axis < count_of(point); ++axis) {
+      position = position * shape()[axis] + point[axis];
     }
     members[member] = ranks()[position];
   }

@@ -23,7 +23,7 @@ Pieces with_fewest_segments(const Pieces& pieces) {
 }
 
 template <class Visit>
-void for_common_runs(const Pieces& a, int i, const Pieces& b, int j, const Visit& visit) {
+void for_each_overlap(const Pieces& a, int i, const Pieces& b, int j, const Visit& visit) {
   std::int64_t a_held = 0;
   std::int64_t b_held = 0;
   while (i < a.count() && j < b.count()) {
@@ -31,7 +31,8 @@ void for_common_runs(const Pieces& a, int i, const Pieces& b, int j, const Visit
     const Interval second = b.piece(j);
     const std::int64_t start = std::max(first.start, second.start);
     const std::int64_t length = std::min(first.stop, second.stop) - start;
-    if (length > 0) visit(Run{a_held + start - first.start, b_held + start - second.start, length});
+    if (length > 0)
+      visit(Overlap{a_held + start - first.start, b_held + start - second.start, length});
     if (first.stop <= second.stop) {
       a_held += first.length();
       i += a.shards;
@@ -54,7 +55,7 @@ std::int64_t element_count(const Extents& shape) {
   return has(shape, 0) ? 0 : count;
 }
 
-void claim_axis(const Mesh& mesh, int axis, Axes& used) {
+void add_unique_axis(const Mesh& mesh, int axis, Axes& used) {
   if (axis < 0 || axis >= count_of(mesh.shape())) {
     refuse("unknown mesh axis {}. The mesh {} has {}.", axis, to_string(mesh), mesh.shape().size());
   }
@@ -64,7 +65,7 @@ void claim_axis(const Mesh& mesh, int axis, Axes& used) {
   used.push_back(axis);
 }
 
-Axes long_axes(const Mesh& mesh, Axes axes) {
+Axes nontrivial_axes(const Mesh& mesh, Axes axes) {
   std::erase_if(axes, [&](int axis) { return mesh.shape()[axis] == 1; });
   return axes;
 }
@@ -83,16 +84,16 @@ int shard_count(const Mesh& mesh, const Axes& axes) {
   return count;
 }
 
-int shard_at(const Mesh& mesh, const Axes& axes, const Coordinate& place) {
+int shard_at(const Mesh& mesh, const Axes& axes, const Coordinate& coordinate) {
   int shard = 0;
-  for (const int axis : axes) shard = shard * mesh.shape()[axis] + place[axis];
+  for (const int axis : axes) shard = shard * mesh.shape()[axis] + coordinate[axis];
   return shard;
 }
 
-void move_to_shard(const Mesh& mesh, const Axes& axes, int shard, Coordinate& place) {
+void move_to_shard(const Mesh& mesh, const Axes& axes, int shard, Coordinate& coordinate) {
   for (int index = count_of(axes); index-- > 0;) {
     const int size = mesh.shape()[axes[index]];
-    place[axes[index]] = shard % size;
+    coordinate[axes[index]] = shard % size;
     shard /= size;
   }
 }
@@ -159,23 +160,25 @@ Sharding Pieces::sharding(const Mesh& mesh, const Axes& axes) const {
   return simplest;
 }
 
-std::vector<Run> common_runs(const Pieces& a, int a_shard, const Pieces& b, int b_shard) {
-  std::vector<Run> runs;
-  for_common_runs(a, a_shard, b, b_shard, [&](const Run& run) {
-    const bool continues = !runs.empty() && runs.back().first + runs.back().length == run.first &&
-                           runs.back().second + runs.back().length == run.second;
+std::vector<Overlap> overlaps_of(const Pieces& a, int a_shard, const Pieces& b, int b_shard) {
+  std::vector<Overlap> overlaps;
+  for_each_overlap(a, a_shard, b, b_shard, [&](const Overlap& overlap) {
+    const bool continues = !overlaps.empty() &&
+                           overlaps.back().first + overlaps.back().length == overlap.first &&
+                           overlaps.back().second + overlaps.back().length == overlap.second;
     if (continues) {
-      runs.back().length += run.length;
+      overlaps.back().length += overlap.length;
     } else {
-      runs.push_back(run);
+      overlaps.push_back(overlap);
     }
   });
-  return runs;
+  return overlaps;
 }
 
 std::int64_t common_length(const Pieces& a, int a_shard, const Pieces& b, int b_shard) {
   std::int64_t length = 0;
-  for_common_runs(a, a_shard, b, b_shard, [&](const Run& run) { length += run.length; });
+  for_each_overlap(a, a_shard, b, b_shard,
+                   [&](const Overlap& overlap) { length += overlap.length; });
   return length;
 }
 

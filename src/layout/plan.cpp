@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "layout/route.hpp"
+#include "layout/step_transfers.hpp"
 #include "layout/text.hpp"
 
 namespace shoal {
@@ -17,7 +17,7 @@ Sharding scaled(const Mesh& mesh, const Sharding& sharding, std::int64_t length,
   return pieces.sharding(mesh, sharding.axes);
 }
 
-// Each rank keeps what it holds of the slice.
+// The sharding of a slice, if each rank keeps the elements of it that it holds.
 Sharding sliced(const Mesh& mesh, const Sharding& sharding, std::int64_t length,
                 const OperatorPlan::Range& slice) {
   Pieces pieces = Pieces::of(mesh, sharding, length);
@@ -27,7 +27,7 @@ Sharding sliced(const Mesh& mesh, const Sharding& sharding, std::int64_t length,
   return pieces.sharding(mesh, sharding.axes);
 }
 
-// Each part keeps its own cuts if it has the right axes, and becomes segments of the whole.
+// Each part keeps its own cuts if it has the result's axes, and becomes segments of the result.
 void concatenate(const BoundRule& rule, std::span<const TensorSpec> inputs, int whole,
                  std::vector<Sharding>& shardings) {
   const Mesh& mesh = inputs[0].layout.mesh();
@@ -65,14 +65,14 @@ void shard_followers(const BoundRule& rule, std::span<const TensorSpec> inputs,
   }
 }
 
-// A float before any integer, and then the widest.
+// The widest float type of the inputs, or else their widest type.
 DataType result_type(std::span<const TensorSpec> inputs) {
-  const auto merit = [](DataType type) {
+  const auto score = [](DataType type) {
     return type == DataType::boolean ? 0 : size_of(type) + (is_float(type) ? 8 : 0);
   };
   DataType type = inputs[0].type;
   for (const TensorSpec& input : inputs) {
-    if (merit(input.type) > merit(type)) type = input.type;
+    if (score(input.type) > score(type)) type = input.type;
   }
   return type;
 }
@@ -111,11 +111,12 @@ void add_reductions(const BoundRule& rule, const Assignment& assignment, Operato
   if (divides) plan.divisor = element_count(averaged);
 }
 
-OperatorPlan::Merge placed(OperatorPlan::Merge merge, const TensorSpec& input) {
+// Adds what depends on the input's layout: the mesh axes, and the size of a summary.
+OperatorPlan::Merge with_layout(OperatorPlan::Merge merge, const TensorSpec& input) {
   Extents longest;
   for (const int dimension : merge.dimensions) {
     const Axes& axes = input.layout.dimensions()[dimension].axes;
-    for (const int axis : long_axes(input.layout.mesh(), axes)) merge.axes.push_back(axis);
+    for (const int axis : nontrivial_axes(input.layout.mesh(), axes)) merge.axes.push_back(axis);
     longest.push_back(Pieces::of(input, dimension).longest());
   }
   merge.count = std::min(merge.count, element_count(longest));
@@ -202,7 +203,7 @@ std::optional<OperatorPlan> make_plan(const BoundRule& rule, std::span<const Ten
                             has(rule.indices, output) ? DataType::int64 : result_type(inputs)});
   }
   for (const OperatorPlan::Merge& merge : rule.merges) {
-    plan.merges.push_back(placed(merge, plan.inputs[0].to));
+    plan.merges.push_back(with_layout(merge, plan.inputs[0].to));
   }
   add_ranges(rule, plan);
   add_reductions(rule, assignment, plan);

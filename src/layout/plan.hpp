@@ -1,4 +1,4 @@
-// From a choice of how each factor is sharded to the plan that follows from it.
+// Makes an operator's plan from a sharding of its rule's factors, and finds the cheapest plan.
 #pragma once
 
 #include <optional>
@@ -11,22 +11,23 @@
 namespace shoal::layouts {
 
 struct Assignment {
-  // For each factor, in its own units. Those that follow another are left empty.
+  // One for each factor, in that factor's indices. Empty for a factor that follows another.
   std::vector<Sharding> shardings;
-  // The partial values that pass through: of which inputs, over which axes and by which operator.
+  // The inputs that stay partial through the operator, over which axes and by which reduction.
   std::vector<int> partial_inputs{};
   Axes partial_axes{};
   Reduce partial_op = Reduce::sum;
 };
 
-// How an input's dimension shards its major factor. In chunks, if its cuts fall within the minors.
+// The sharding that an input's dimension implies for its major factor. If a boundary between shards
+// is no multiple of `stride`, the result is plain chunks.
 Sharding factor_sharding(const TensorSpec& input, int dimension, std::int64_t stride);
 
-// None if the outputs would be partial by two operators.
+// Returns nothing if the outputs would be partial by two different reductions.
 std::optional<OperatorPlan> make_plan(const BoundRule& rule, std::span<const TensorSpec> inputs,
                                       Assignment assignment);
 
-// The cheapest plan that the policy allows, or a refusal.
+// Returns the cheapest plan that the policy allows, or throws why there is none.
 OperatorPlan choose_plan(const BoundRule& rule, std::span<const TensorSpec> inputs, Policy policy);
 
 }  // namespace shoal::layouts

@@ -1,4 +1,4 @@
-// The rules by name, and the cache of plans.
+// `infer` and `register_rule`: the rules by operator name, and the cache of plans.
 #include <bit>
 #include <map>
 #include <mutex>
@@ -15,25 +15,26 @@ namespace {
 using SharedPlan = std::shared_ptr<const OperatorPlan>;
 using SharedWriter = std::shared_ptr<const RuleWriter>;
 
-struct Question {
+// The arguments of `infer`.
+struct PlanKey {
   std::string_view op;
   std::span<const TensorSpec> inputs;
   const OperatorArguments& arguments;
   Policy policy;
 };
 
-std::uint64_t hash_of(const Question& question) {
-  auto hash = static_cast<std::uint64_t>(question.policy);
+std::uint64_t hash_of(const PlanKey& key) {
+  auto hash = static_cast<std::uint64_t>(key.policy);
   const auto add = [&](std::uint64_t word) {
     hash = (std::rotl(hash, 23) ^ word) * 0x9e3779b97f4a7c15;
   };
   const std::hash<std::string_view> hash_text;
-  add(hash_text(question.op));
-  for (const TensorSpec& input : question.inputs) {
+  add(hash_text(key.op));
+  for (const TensorSpec& input : key.inputs) {
     add(input.layout.hash() + static_cast<int>(input.type));
     for (const std::int64_t length : input.shape) add(length);
   }
-  for (const auto& [name, value] : question.arguments) {
+  for (const auto& [name, value] : key.arguments) {
     add(hash_text(name) + value.index());
     if (const auto* integer = std::get_if<std::int64_t>(&value)) add(*integer);
     if (const auto* flag = std::get_if<bool>(&value)) add(*flag ? 1 : 2);
@@ -46,13 +47,12 @@ std::uint64_t hash_of(const Question& question) {
   return hash;
 }
 
-// The plan itself holds the rest of its question.
-struct Answer {
-  bool is_to(const Question& question) const {
+// The rest of the key, the operator and the inputs, is in the plan itself.
+struct CachedPlan {
+  bool matches(const PlanKey& key) const {
     const auto same = [](const TensorSpec& a, const Redistribution& b) { return a == b.from; };
-    return policy == question.policy && plan->op == question.op &&
-           arguments == question.arguments &&
-           std::equal(question.inputs.begin(), question.inputs.end(), plan->inputs.begin(),
+    return policy == key.policy && plan->op == key.op && arguments == key.arguments &&
+           std::equal(key.inputs.begin(), key.inputs.end(), plan->inputs.begin(),
                       plan->inputs.end(), same);
   }
 
@@ -62,12 +62,12 @@ struct Answer {
 };
 
 // A user's writer may take locks of its own, so none is called or destroyed under the mutex.
-class Rulebook {
+class RuleRegistry {
  public:
-  // Never destroyed: threads may infer during exit, and a writer may belong to an interpreter.
-  static Rulebook& shared() {
-    static Rulebook& book = *new Rulebook;
-    return book;
+  // Never destroyed: threads may infer during exit, and a writer may be a Python object.
+  static RuleRegistry& shared() {
+    static RuleRegistry& registry = *new RuleRegistry;
+    return registry;
   }
 
   SharedWriter find(std::string_view op) {
@@ -91,7 +91,7 @@ class Rulebook {
     return all;
   }
 
-  SharedPlan recall(const Question& question, std::uint64_t hash) {
+  SharedPlan find_plan(const PlanKey& key, std::uint64_t hash) {
     const std::lock_guard lock(mutex_);
     auto found = young_.find(hash);
     if (found == young_.end()) {
@@ -100,24 +100,24 @@ class Rulebook {
       make_room();
       found = young_.insert(std::move(node)).position;
     }
-    return found->second.is_to(question) ? found->second.plan : nullptr;
+    return found->second.matches(key) ? found->second.plan : nullptr;
   }
 
-  void remember(std::uint64_t hash, Answer answer, const SharedWriter& writer) {
+  void cache_plan(std::uint64_t hash, CachedPlan entry, const SharedWriter& writer) {
     const std::lock_guard lock(mutex_);
-    if (writers_[answer.plan->op] != writer) return;  // The rule was replaced meanwhile.
+    if (writers_[entry.plan->op] != writer) return;  // The rule was replaced meanwhile.
     make_room();
-    young_[hash] = std::move(answer);
+    young_[hash] = std::move(entry);
   }
 
  private:
-  Rulebook() {
+  RuleRegistry() {
     for (const auto table : {arithmetic_rules, row_rules, shape_rules}) {
-      for (const BuiltIn& rule : table()) add_built_in(rule);
+      for (const BuiltInRule& rule : table()) add_built_in(rule);
     }
   }
 
-  void add_built_in(const BuiltIn& rule) {
+  void add_built_in(const BuiltInRule& rule) {
     const auto writer = std::make_shared<const RuleWriter>(
         [rule](std::span<const Extents> shapes, const OperatorArguments& arguments) {
           if (rule.write == nullptr) return std::string(rule.text);
@@ -126,7 +126,8 @@ class Rulebook {
     for (Scanner names("names", rule.names); !names.at_end();) writers_[names.name()] = writer;
   }
 
-  // A plan that goes unused for a whole generation is dropped.
+  // The cache approximates LRU with two generations. A hit moves a plan to `young_`. When that is
+  // full it replaces `old_`, whose plans are dropped.
   void make_room() {
     constexpr std::size_t generation = 4096;
     if (young_.size() < generation) return;
@@ -136,26 +137,26 @@ class Rulebook {
 
   std::mutex mutex_;
   std::map<std::string, SharedWriter, std::less<>> writers_;
-  std::unordered_map<std::uint64_t, Answer> young_;
-  std::unordered_map<std::uint64_t, Answer> old_;
+  std::unordered_map<std::uint64_t, CachedPlan> young_;
+  std::unordered_map<std::uint64_t, CachedPlan> old_;
 };
 
-OperatorPlan work_out(const Question& question, const RuleWriter& writer) {
-  if (question.inputs.empty()) refuse("it needs a tensor with a layout, but was given none.");
+OperatorPlan infer_uncached(const PlanKey& key, const RuleWriter& writer) {
+  if (key.inputs.empty()) refuse("it needs a tensor with a layout, but was given none.");
   std::vector<Extents> shapes;
-  for (const TensorSpec& input : question.inputs) {
+  for (const TensorSpec& input : key.inputs) {
     input.check();
-    const Mesh& first = question.inputs[0].layout.mesh();
+    const Mesh& first = key.inputs[0].layout.mesh();
     if (input.layout.mesh() != first) {
       refuse("input {} is on the mesh {}, but input 0 is on {}. All must be on one mesh.",
              shapes.size(), to_string(input.layout.mesh()), to_string(first));
     }
     shapes.push_back(input.shape);
   }
-  std::string text = writer(shapes, question.arguments);
-  const BoundRule rule = bind_rule(parse_rule(text), {shapes, question.arguments});
-  OperatorPlan plan = choose_plan(rule, question.inputs, question.policy);
-  plan.op = question.op;
+  std::string text = writer(shapes, key.arguments);
+  const BoundRule rule = bind_rule(parse_rule(text), {shapes, key.arguments});
+  OperatorPlan plan = choose_plan(rule, key.inputs, key.policy);
+  plan.op = key.op;
   plan.rule = std::move(text);
   return plan;
 }
@@ -167,19 +168,19 @@ using namespace layouts;
 
 std::shared_ptr<const OperatorPlan> infer(std::string_view op, std::span<const TensorSpec> inputs,
                                           const OperatorArguments& arguments, Policy policy) {
-  Rulebook& book = Rulebook::shared();
-  const Question question{op, inputs, arguments, policy};
-  const std::uint64_t hash = hash_of(question);
-  SharedPlan plan = book.recall(question, hash);
+  RuleRegistry& registry = RuleRegistry::shared();
+  const PlanKey key{op, inputs, arguments, policy};
+  const std::uint64_t hash = hash_of(key);
+  SharedPlan plan = registry.find_plan(key, hash);
   if (plan) return plan;
-  const SharedWriter writer = book.find(op);
+  const SharedWriter writer = registry.find(op);
   if (!writer) refuse("there is no rule for the operator \"{}\". register_rule adds one.", op);
   try {
-    plan = std::make_shared<const OperatorPlan>(work_out(question, *writer));
+    plan = std::make_shared<const OperatorPlan>(infer_uncached(key, *writer));
   } catch (const LayoutError& error) {
     refuse("{}: {}", op, error.what());
   }
-  book.remember(hash, {arguments, policy, plan}, writer);
+  registry.cache_plan(hash, {arguments, policy, plan}, writer);
   return plan;
 }
 
@@ -192,12 +193,12 @@ void register_rule(std::string_view op, std::string_view text) {
 
 void register_rule(std::string_view op, RuleWriter writer) {
   if (op.empty() || !writer) refuse("register_rule needs an operator's name and a rule.");
-  Rulebook::shared().add(op, std::make_shared<const RuleWriter>(std::move(writer)));
+  RuleRegistry::shared().add(op, std::make_shared<const RuleWriter>(std::move(writer)));
 }
 
-bool has_rule(std::string_view op) { return Rulebook::shared().find(op) != nullptr; }
+bool has_rule(std::string_view op) { return RuleRegistry::shared().find(op) != nullptr; }
 
-std::vector<std::string> rule_names() { return Rulebook::shared().names(); }
+std::vector<std::string> rule_names() { return RuleRegistry::shared().names(); }
 
 std::string_view to_string(Policy policy) {
   return policy == Policy::strict ? "strict" : policy == Policy::merge ? "merge" : "auto";

@@ -50,6 +50,12 @@ bool Scanner::accept_word(std::string_view word) {
   return at(word) && name_length(rest_) == word.size() && accept(word);
 }
 
+std::optional<Reduce> Scanner::accept_partial_op() {
+  for (const Reduce op : partial_ops) {
+    if (accept_word(to_string(op))) return op;
+  }
+  return std::nullopt;
+}
 void Scanner::expect(std::string_view symbol) {
   if (!accept(symbol)) expected(fmt::format("\"{}\"", symbol));
 }

@@ -1,9 +1,11 @@
-// Refusals, and the reading and writing of short texts.
+// What all of the layout code shares: its errors, helpers for lists, and a scanner for short texts.
 #pragma once
 
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,6 +14,7 @@
 
 namespace shoal::layouts {
 
+// Throws a `LayoutError`.
 template <class... Args>
 [[noreturn, gnu::cold]] void refuse(fmt::format_string<const Args&...> format,
                                     const Args&... args) {
@@ -23,6 +26,15 @@ bool has(const Range& range, const Value& value) {
   return std::find(range.begin(), range.end(), value) != range.end();
 }
 
+// The items of `all` that are in `others`, and those that are not. Both keep the order of `all`.
+inline std::vector<int> among(std::vector<int> all, const std::vector<int>& others) {
+  std::erase_if(all, [&](int item) { return !has(others, item); });
+  return all;
+}
+inline std::vector<int> without(std::vector<int> all, const std::vector<int>& others) {
+  std::erase_if(all, [&](int item) { return has(others, item); });
+  return all;
+}
 template <class Range>
 int count_of(const Range& range) {
   return static_cast<int>(range.size());
@@ -45,7 +57,10 @@ std::string shape_text(const Extents& shape);
 std::string axes_text(const Mesh& mesh, const std::vector<int>& axes);
 bool is_name(std::string_view text);
 
-// Reads a text from left to right, skipping white space. Its refusals show where it has got to.
+// The operators by which values can be partial.
+inline constexpr std::array partial_ops = {Reduce::sum, Reduce::prod, Reduce::min, Reduce::max};
+
+// Reads a text from left to right, skipping white space. Its errors quote the unread rest.
 class Scanner {
  public:
   Scanner(std::string_view kind, std::string_view text) : kind_(kind), text_(text), rest_(text) {}
@@ -57,11 +72,12 @@ class Scanner {
   bool accept(std::string_view symbol);
   // Unlike `accept`, does not take the start of a longer name.
   bool accept_word(std::string_view word);
+  std::optional<Reduce> accept_partial_op();
   void expect(std::string_view symbol);
   void expect_end();
   std::string name();
   std::int64_t integer();
-  // In parentheses, parted by spaces or commas.
+  // Reads a list in parentheses, separated by spaces or commas.
   Extents integers();
   [[noreturn]] void expected(std::string_view what);
 

@@ -8,14 +8,14 @@
 namespace shoal::layouts {
 namespace {
 
-// Calls `visit(offset, count)` for each stretch of the box whose elements lie end to end.
+// Calls `visit(offset, count)` for each contiguous range of the box.
 template <class Visit>
-void for_stretches(const Extents& shape, const Box& box, const Visit& visit) {
+void for_contiguous_ranges(const Extents& shape, const Box& box, const Visit& visit) {
   if (volume(box) == 0) return;
   int outer = count_of(box);
-  std::size_t stretch = 1;
+  std::size_t length = 1;
   for (bool whole = true; outer > 0 && whole; whole = box[outer].length() == shape[outer]) {
-    stretch *= box[--outer].length();
+    length *= box[--outer].length();
   }
   Extents index;
   for (const Interval& interval : box) index.push_back(interval.start);
@@ -24,7 +24,7 @@ void for_stretches(const Extents& shape, const Box& box, const Visit& visit) {
     for (int dimension = 0; dimension < count_of(box); ++dimension) {
       offset = offset * shape[dimension] + index[dimension];
     }
-    visit(offset, stretch);
+    visit(offset, length);
     for (carry = outer - 1; carry >= 0 && ++index[carry] == box[carry].stop; --carry) {
       index[carry] = box[carry].start;
     }
@@ -68,7 +68,7 @@ std::size_t volume(const Box& box) {
 
 std::byte* pack(Input tensor, const Extents& shape, const Box& box, std::byte* to) {
   const std::size_t width = size_of(tensor.type);
-  for_stretches(shape, box, [&](std::size_t offset, std::size_t count) {
+  for_contiguous_ranges(shape, box, [&](std::size_t offset, std::size_t count) {
     std::memcpy(to, static_cast<const std::byte*>(tensor.data) + offset * width, count * width);
     to += count * width;
   });
@@ -78,7 +78,7 @@ std::byte* pack(Input tensor, const Extents& shape, const Box& box, std::byte* t
 const std::byte* unpack(const std::byte* from, const Extents& shape, const Box& box,
                         Output tensor) {
   const std::size_t width = size_of(tensor.type);
-  for_stretches(shape, box, [&](std::size_t offset, std::size_t count) {
+  for_contiguous_ranges(shape, box, [&](std::size_t offset, std::size_t count) {
     std::memcpy(static_cast<std::byte*>(tensor.data) + offset * width, from, count * width);
     from += count * width;
   });

@@ -1,4 +1,4 @@
-// Local tensors as memory: checks of what a caller passes, and copies of boxes.
+// Local tensors in host memory: checks of a caller's buffers, and copies of boxes (sub-arrays).
 #pragma once
 
 #include <cstddef>
@@ -14,13 +14,13 @@ void expect_buffer(std::string_view what, Input buffer, std::size_t count, DataT
 void expect_float(std::string_view op, DataType type);
 
 std::size_t volume(const Box& box);
-// Between a box of a tensor of `shape` and its elements end to end. Each returns the end of those.
+// These copy a box of a tensor to or from a contiguous buffer, and return the buffer's new end.
 std::byte* pack(Input tensor, const Extents& shape, const Box& box, std::byte* to);
 const std::byte* unpack(const std::byte* from, const Extents& shape, const Box& box, Output tensor);
-// Where the box starts, if its elements lie end to end in the tensor.
+// The box's offset in elements, if it is contiguous in the tensor.
 std::optional<std::size_t> dense_offset(const Extents& shape, const Box& box);
 
-// With the value that leaves others as they are under `op`.
+// Fills the tensor with the identity element of `op`.
 void fill_identity(Output tensor, Reduce op);
 
 // A plan's first input on one rank, as `outer` x `length` x `inner`, with rows along the middle.

@@ -1,10 +1,11 @@
-// Shards exchange means and squared deviations, which combine without the cancellation that sums of
-// squares suffer when the mean is large.
+// layer_norm over sharded rows. Shards all-gather means and squared deviations, which combine
+// without the cancellation that sums of squares suffer when the mean is large.
 #include <cmath>
 #include <cstring>
 #include <type_traits>
 
 #include "base/float_mode.hpp"
+#include "kernels/kernels.hpp"
 #include "layout/text.hpp"
 #include "sharded/buffers.hpp"
 #include "sharded/loops.hpp"
@@ -19,12 +20,14 @@ struct Moments {
   double squares = 0;
 };
 
-// Rows of any float type as `Real`s: where they lie, or widened into a buffer.
+// Reads and writes rows of any float type as `Real`s. 16-bit rows go through a float32 buffer.
 template <class Real>
 class RealRows {
  public:
   RealRows(DataType type, std::size_t length)
-      : type_(type), length_(length), wide_(size_of(type) == 2 ? length : 0) {}
+      : convert_(detail::best_kernels().rows[static_cast<int>(type)]),
+        length_(length),
+        wide_(size_of(type) == 2 ? length : 0) {}
 
   const RealLoops<Real>& loops() const {
     if constexpr (std::is_same_v<Real, float>) {
@@ -37,8 +40,8 @@ class RealRows {
   const Real* read(Input tensor, std::size_t row) {
     if constexpr (std::is_same_v<Real, float>) {
       if (!wide_.empty()) {
-        loops_.widen(type_, static_cast<const std::uint16_t*>(tensor.data) + row * length_, length_,
-                     wide_.data());
+        convert_.widen(static_cast<const std::byte*>(tensor.data) + 2 * row * length_, wide_.data(),
+                       length_);
         return wide_.data();
       }
     }
@@ -50,20 +53,20 @@ class RealRows {
     if (wide_.empty()) return fill(static_cast<Real*>(tensor.data) + row * length_);
     if constexpr (std::is_same_v<Real, float>) {
       fill(wide_.data());
-      loops_.narrow(type_, wide_.data(), length_,
-                    static_cast<std::uint16_t*>(tensor.data) + row * length_);
+      convert_.narrow(wide_.data(), static_cast<std::byte*>(tensor.data) + 2 * row * length_,
+                      length_);
     }
   }
 
  private:
   const Loops& loops_ = best_loops();
-  DataType type_;
+  const detail::RowKernels& convert_;
   std::size_t length_;
   std::vector<Real> wide_;
 };
 
-// Deviations are taken from the first element, so few of a double's digits cancel, and a float has
-// none to lose. Doubles get a second pass, from their mean.
+// Deviations are summed in doubles, from the row's first element, so cancellation costs a float
+// input no precision. A double input gets a second pass, from the mean that the first found.
 template <class Real>
 void summarise_rows(const Rows& rows, Input in, std::byte* summary) {
   RealRows<Real> reals(rows.type, rows.length);

@@ -1,5 +1,4 @@
-// Highway compiles this file once for each instruction set. The compiler vectorises the plain
-// loops.
+// Highway compiles this file once for each instruction set. The compiler vectorises plain loops.
 #include "sharded/loops.hpp"
 
 #include <cstring>
@@ -19,9 +18,10 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 
 template <class Bits>
-std::size_t find_better(const std::byte* floats, std::size_t count, Order<Bits> order, Bits bar) {
+std::size_t find_better(const std::byte* floats, std::size_t count, FloatOrder<Bits> order,
+                        Bits threshold) {
   const hn::ScalableTag<Bits> d;
-  const auto magnitude = hn::Set(d, Order<Bits>::magnitude);
+  const auto magnitude = hn::Set(d, FloatOrder<Bits>::magnitude);
   std::size_t index = 0;
   for (; index + hn::Lanes(d) <= count; index += hn::Lanes(d)) {
     const auto bits = hn::LoadU(d, reinterpret_cast<const Bits*>(floats) + index);
@@ -30,13 +30,13 @@ std::size_t find_better(const std::byte* floats, std::size_t count, Order<Bits> 
     const auto key =
         hn::IfThenElse(size > hn::Set(d, order.infinity), magnitude, (size ^ sign) - sign);
     const std::intptr_t lane =
-        hn::FindFirstTrue(d, (key ^ hn::Set(d, order.flip)) > hn::Set(d, bar));
+        hn::FindFirstTrue(d, (key ^ hn::Set(d, order.flip)) > hn::Set(d, threshold));
     if (lane >= 0) return index + lane;
   }
   for (; index < count; ++index) {
     Bits bits;
     std::memcpy(&bits, floats + index * sizeof bits, sizeof bits);
-    if (order.key(bits) > bar) break;
+    if (order.key(bits) > threshold) break;
   }
   return index;
 }
@@ -77,7 +77,7 @@ Deviations deviations(const Real* x, std::size_t count, double from) {
   return total;
 }
 
-// The mean is taken off in two parts, since a large one has more digits than a float holds.
+// The mean is subtracted in two parts, since a large one has more digits than a float holds.
 template <class Real>
 void normalise(const Real* x, const Real* weight, const Real* bias, std::size_t count,
                Normalisation by, Real* out) {
@@ -88,54 +88,6 @@ void normalise(const Real* x, const Real* weight, const Real* bias, std::size_t 
     out[i] = (x[i] - high - low) * scale * weight[i] + bias[i];
 }
 
-template <class To, class From>
-HWY_INLINE To same_bits(From from) {
-  return __builtin_bit_cast(To, from);
-}
-
-// Masks in place of branches, which would keep the loops from being vectorised.
-HWY_INLINE std::uint32_t choose(bool first, std::uint32_t a, std::uint32_t b) {
-  return b ^ ((a ^ b) & -static_cast<std::uint32_t>(first));
-}
-
-HWY_INLINE float from_float16(std::uint32_t half) {
-  const std::uint32_t size = half & 0x7fff;
-  const std::uint32_t normal = (size << 13) + choose(size >= 0x7c00, 224 << 23, 112 << 23);
-  const auto tiny = same_bits<std::uint32_t>(static_cast<float>(static_cast<int>(size)) * 0x1p-24F);
-  return same_bits<float>(choose(size < 0x400, tiny, normal) | (half & 0x8000) << 16);
-}
-
-HWY_INLINE std::uint32_t to_float16(std::uint32_t bits) {
-  const std::uint32_t size = bits & 0x7fffffff;
-  const std::uint32_t normal = (size - (112 << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
-  // Beside 0.5, a float's last place is that of a subnormal float16.
-  const std::uint32_t tiny = same_bits<std::uint32_t>(same_bits<float>(size) + 0.5F) - (126 << 23);
-  const std::uint32_t finite =
-      choose(size < (113 << 23), tiny, choose(size >= (143 << 23), 0x7c00, normal));
-  return choose(size > 0x7f800000, 0x7e00, finite | ((bits >> 16) & 0x8000));
-}
-
-HWY_INLINE std::uint32_t to_bfloat16(std::uint32_t bits) {
-  return choose((bits & 0x7fffffff) > 0x7f800000, 0x7fc0,
-                (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
-}
-
-void widen(DataType type, const std::uint16_t* from, std::size_t count, float* to) {
-  if (type == DataType::float16) {
-    for (std::size_t i = 0; i < count; ++i) to[i] = from_float16(from[i]);
-  } else {
-    for (std::size_t i = 0; i < count; ++i) to[i] = same_bits<float>(std::uint32_t{from[i]} << 16);
-  }
-}
-
-void narrow(DataType type, const float* from, std::size_t count, std::uint16_t* to) {
-  if (type == DataType::float16) {
-    for (std::size_t i = 0; i < count; ++i) to[i] = to_float16(same_bits<std::uint32_t>(from[i]));
-  } else {
-    for (std::size_t i = 0; i < count; ++i) to[i] = to_bfloat16(same_bits<std::uint32_t>(from[i]));
-  }
-}
-
 }  // namespace
 
 const Loops& loops() {
@@ -143,9 +95,7 @@ const Loops& loops() {
                                   find_better<std::int32_t>,
                                   find_better<std::int64_t>,
                                   {deviations<float>, normalise<float>},
-                                  {deviations<double>, normalise<double>},
-                                  widen,
-                                  narrow};
+                                  {deviations<double>, normalise<double>}};
   return table;
 }
 

@@ -1,17 +1,15 @@
-// The loops of topk and layer_norm. Their results do not depend on the instruction set.
+// The SIMD loops of topk and layer_norm. Their results do not depend on the instruction set.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <limits>
 
-#include "shoal/types.hpp"
-
 namespace shoal::layouts {
 
 // Orders floats by their bits, seen as a signed integer. NaN is the largest, and -0 equals +0.
 template <class Bits>
-struct Order {
+struct FloatOrder {
   static constexpr Bits magnitude = std::numeric_limits<Bits>::max();
 
   // The better value has the greater key.
@@ -24,10 +22,10 @@ struct Order {
   Bits flip;  // 0 where the largest is best, and -1 where the smallest is.
 };
 
-// The index of the first of `count` floats whose key exceeds `bar`, or `count`.
+// The index of the first of `count` floats whose key exceeds `threshold`, or `count`.
 template <class Bits>
-using FindBetter = std::size_t (*)(const std::byte* floats, std::size_t count, Order<Bits> order,
-                                   Bits bar);
+using FindBetter = std::size_t (*)(const std::byte* floats, std::size_t count,
+                                   FloatOrder<Bits> order, Bits threshold);
 
 struct Deviations {
   double sum = 0;
@@ -53,9 +51,6 @@ struct Loops {
   FindBetter<std::int64_t> find_better64;
   RealLoops<float> floats;
   RealLoops<double> doubles;
-  // For float16 and bfloat16. Narrowing rounds to nearest even.
-  void (*widen)(DataType type, const std::uint16_t* from, std::size_t count, float* to);
-  void (*narrow)(DataType type, const float* from, std::size_t count, std::uint16_t* to);
 };
 
 const Loops& best_loops();

@@ -1,3 +1,4 @@
+// `MeshCommunicator`: runs redistributions and operators' plans on host buffers.
 #include <cstring>
 
 #include "layout/pieces.hpp"

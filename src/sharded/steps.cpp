@@ -11,11 +11,11 @@ namespace {
 
 using Transfer = Redistribution::Transfer;
 
-// One direction of a step: some peers' boxes, end to end.
-class Messages {
+// The boxes that a step sends, or those that it receives, as the one buffer of its collective.
+class PackedBoxes {
  public:
-  Messages(std::span<const Transfer> transfers, std::vector<Box> Transfer::*side, Extents shape,
-           DataType type)
+  PackedBoxes(std::span<const Transfer> transfers, std::vector<Box> Transfer::*side, Extents shape,
+              DataType type)
       : shape_(std::move(shape)), type_(type) {
     for (const Transfer& transfer : transfers) {
       const std::size_t before = total_;
@@ -35,7 +35,7 @@ class Messages {
     return {staging_.get(), total_, type_};
   }
 
-  // To be followed by `deliver`.
+  // Call `deliver` once the collective has filled the result.
   Output received_for(Output tensor) const {
     return {
         start_ ? static_cast<std::byte*>(tensor.data) + *start_ * size_of(type_) : staging_.get(),
@@ -62,7 +62,7 @@ class Messages {
   std::vector<const Box*> boxes_;
   std::vector<std::size_t> counts_;
   std::size_t total_ = 0;
-  // Set where the boxes already lie end to end in the tensor, so that nothing is staged.
+  // Set if the boxes are already contiguous in the tensor, so that nothing is staged.
   std::optional<std::size_t> start_ = 0;
   std::unique_ptr<std::byte[]> staging_;
 };
@@ -80,29 +80,29 @@ std::int64_t run_step(const Redistribution::Step& step, int rank, const Communic
     return width * 2 * peers * divide_up(static_cast<std::int64_t>(in.count), group.size());
   }
   const bool gathers = step.collective == all_gather || step.collective == all_gather_v;
-  const bool reduces = step.collective == reduce_scatter || step.collective == reduce_scatter_v;
+  const bool reduces = step.collective && traits_of(*step.collective).reduces;
   const std::vector<Transfer> transfers = step.transfers(rank);
   const std::span all(transfers);
-  const Messages outgoing(gathers ? all.first(1) : all, &Transfer::send,
-                          step.from.local_shape(rank), in.type);
-  const Messages incoming(reduces ? all.first(1) : all, &Transfer::receive,
-                          step.to.local_shape(rank), in.type);
+  const PackedBoxes outgoing(gathers ? all.first(1) : all, &Transfer::send,
+                             step.from.local_shape(rank), in.type);
+  const PackedBoxes incoming(reduces ? all.first(1) : all, &Transfer::receive,
+                             step.to.local_shape(rank), in.type);
   if (step.fills) fill_identity(out, step.to.layout.partial_op());
   const Input sent = outgoing.sent_from(in);
   const Output received = incoming.received_for(out);
   if (!step.collective) {
     if (sent.count > 0) std::memcpy(received.data, sent.data, sent.count * width);
   } else {
-    const auto parts = [](bool uneven, const Messages& messages) {
-      return uneven ? Parts(messages.counts()) : Parts();
+    const CollectiveTraits& traits = traits_of(*step.collective);
+    const auto parts = [&](BufferTraits buffer, const PackedBoxes& messages) {
+      return traits.is_uneven && buffer.has_all_parts ? Parts(messages.counts()) : Parts();
     };
-    const Collective call = *step.collective;
-    group.run(Call{.collective = call,
+    group.run(Call{.collective = traits.value,
                    .in = sent,
                    .out = received,
                    .op = reduces ? op : Reduce::sum,
-                   .in_parts = parts(call == reduce_scatter_v || call == all_to_all_v, outgoing),
-                   .out_parts = parts(call == all_gather_v || call == all_to_all_v, incoming)});
+                   .in_parts = parts(traits.input, outgoing),
+                   .out_parts = parts(traits.output, incoming)});
   }
   incoming.deliver(out);
   if (!step.collective) return 0;

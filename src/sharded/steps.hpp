@@ -1,3 +1,4 @@
+// Runs one step of a redistribution on host buffers.
 #pragma once
 
 #include "shoal/communicator.hpp"
@@ -5,8 +6,7 @@
 
 namespace shoal::layouts {
 
-// Runs one step of a redistribution in `group`, which a local step does not use. Returns how many
-// bytes it took from other ranks.
+// Returns the bytes received from other ranks. A step without a collective does not use `group`.
 std::int64_t run_step(const Redistribution::Step& step, int rank, const Communicator& group,
                       Input in, Output out);
 

@@ -1,4 +1,4 @@
-// The best k of a row are among the best k of each of its shards.
+// topk over sharded rows. The best k of a row are among the best k of each of its shards.
 #include <cstring>
 
 #include "layout/text.hpp"
@@ -12,12 +12,12 @@ namespace {
 
 // A row's summary is `Merge::count` of these, each an index and then a value, without padding.
 template <class Bits>
-struct Candidate {
+struct TopkCandidate {
   static constexpr std::size_t bytes = sizeof(std::int64_t) + sizeof(Bits);
   static constexpr std::int64_t none = -1;
 
   // The better comes first.
-  bool operator<(const Candidate& other) const {
+  bool operator<(const TopkCandidate& other) const {
     return key != other.key ? key > other.key : index < other.index;
   }
 
@@ -40,11 +40,11 @@ std::byte* write_at(std::byte* to, T value) {
 }
 
 template <class Bits>
-class Selector {
+class TopkSelector {
  public:
-  using Entry = Candidate<Bits>;
+  using Entry = TopkCandidate<Bits>;
 
-  Selector(const Rows& rows, Order<Bits> order, FindBetter<Bits> find_better)
+  TopkSelector(const Rows& rows, FloatOrder<Bits> order, FindBetter<Bits> find_better)
       : rows_(rows), count_(rows.merge->count), order_(order), find_better_(find_better) {}
 
   void summarise(const std::byte* in, const std::vector<Interval>& held, std::byte* summary) {
@@ -84,7 +84,7 @@ class Selector {
     return row / rows_.inner * length * rows_.inner + row % rows_.inner;
   }
 
-  // Leaves the worst of them last.
+  // Keeps the best `count` candidates, with the worst of those last.
   void keep(std::size_t count) {
     if (best_.size() < count) return;
     std::nth_element(best_.begin(), best_.begin() + count - 1, best_.end());
@@ -92,20 +92,20 @@ class Selector {
   }
 
   // Once there are enough candidates, only a value above the worst of them can count. Few are, so
-  // most of the row is passed over a vector at a time. Indices ascend, so a tie always loses.
+  // a SIMD search skips most of the row. Indices ascend, so a tie always loses.
   void scan(const std::byte* row, const std::vector<Interval>& held) {
     best_.clear();
-    std::optional<Bits> bar;
+    std::optional<Bits> threshold;
     for (const Interval& interval : held) {
       const std::size_t length = interval.length();
       for (std::size_t at = 0; at < length; ++at) {
-        if (bar) at += find_better_(row + at * sizeof(Bits), length - at, order_, *bar);
+        if (threshold) at += find_better_(row + at * sizeof(Bits), length - at, order_, *threshold);
         if (at == length) break;
         const auto value = read_at<Bits>(row + at * sizeof(Bits));
         best_.push_back({interval.start + static_cast<std::int64_t>(at), value, order_.key(value)});
         if (best_.size() < 2 * count_) continue;
         keep(count_);
-        bar = best_.back().key;
+        threshold = best_.back().key;
       }
       row += length * sizeof(Bits);
     }
@@ -122,7 +122,7 @@ class Selector {
 
   const Rows& rows_;
   std::size_t count_;
-  Order<Bits> order_;
+  FloatOrder<Bits> order_;
   FindBetter<Bits> find_better_;
   std::vector<Entry> best_;
 };
@@ -133,12 +133,12 @@ void with_selector(const Rows& rows, bool largest, const Use& use) {
   const Loops& loops = best_loops();
   const std::int16_t flip = largest ? 0 : -1;
   if (rows.type == DataType::float64) {
-    use(Selector<std::int64_t>(rows, {0x7ff0000000000000, flip}, loops.find_better64));
+    use(TopkSelector<std::int64_t>(rows, {0x7ff0000000000000, flip}, loops.find_better64));
   } else if (rows.type == DataType::float32) {
-    use(Selector<std::int32_t>(rows, {0x7f800000, flip}, loops.find_better32));
+    use(TopkSelector<std::int32_t>(rows, {0x7f800000, flip}, loops.find_better32));
   } else {
     const std::int16_t infinity = rows.type == DataType::float16 ? 0x7c00 : 0x7f80;
-    use(Selector<std::int16_t>(rows, {infinity, flip}, loops.find_better16));
+    use(TopkSelector<std::int16_t>(rows, {infinity, flip}, loops.find_better16));
   }
 }
 

@@ -10,7 +10,7 @@ endforeach()
 set(programs TEST_SHOAL=$<TARGET_FILE:shoal_cli> TEST_FAILING_JOB=$<TARGET_FILE:failing_job>
              TEST_FAULTY_LIBRARY=$<TARGET_FILE:faulty_library>
              TEST_STAND_IN=${PROJECT_BINARY_DIR}/stand_in)
-foreach(suite main.CommandLine run.Starting run.Pinning run.Labels run.Stopping run.Blame
+foreach(suite main.CommandLine run.Starting run.Pinning run.Labels run.Stopping run.FailureCause
               signals.Signals bench.Output bench.Results bench.BadInput bench.OnGpu)
   add_test(NAME Command.${suite} COMMAND Python3::Interpreter -B -m unittest -v test_${suite}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})

@@ -15,7 +15,7 @@ from typing import Any
 
 SHOAL = os.environ["TEST_SHOAL"]
 # Only a hang takes this long.
-PATIENCE = 60
+TIMEOUT_SECONDS = 60
 
 
 def environment(**extra: str) -> dict[str, str]:
@@ -25,7 +25,12 @@ def environment(**extra: str) -> dict[str, str]:
 
 
 def shoal(*arguments: object, **options: Any) -> subprocess.CompletedProcess[str]:
-    defaults = {"env": environment(), "input": "", "capture_output": True, "timeout": PATIENCE}
+    defaults = {
+        "env": environment(),
+        "input": "",
+        "capture_output": True,
+        "timeout": TIMEOUT_SECONDS,
+    }
     return subprocess.run([SHOAL, *map(str, arguments)], text=True, **(defaults | options))
 
 
@@ -56,7 +61,9 @@ class Terminal:
 
     def read_until(self, done: Callable[[str], bool]) -> None:
         with contextlib.suppress(OSError):  # How a terminal says that its programs have ended.
-            while not done(self.screen) and select.select([self.keyboard], [], [], PATIENCE)[0]:
+            while (
+                not done(self.screen) and select.select([self.keyboard], [], [], TIMEOUT_SECONDS)[0]
+            ):
                 self.screen += os.read(self.keyboard, 4096).decode()
 
     def wait(self) -> int:
@@ -99,7 +106,7 @@ class CommandTest(unittest.TestCase):
                 self.assertIn(phrase, result.stderr)
 
     def assert_soon(self, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not condition():
             self.assertLess(time.monotonic(), deadline)
             time.sleep(0.005)

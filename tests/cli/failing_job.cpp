@@ -1,5 +1,5 @@
-// failing_job VICTIM kill|exit|return catch|abort: one rank fails, and the others fail for want of
-// it.
+// A job in which one rank fails, and the others fail because they have lost it.
+// Usage: failing_job VICTIM kill|exit|return catch|abort
 #include <sys/resource.h>
 
 #include <csignal>

@@ -1,11 +1,14 @@
+"""`shoal bench`: its output, its checks of results, and its errors."""
+
 import json
 import math
 import os
 import re
+import signal
 import xml.etree.ElementTree as ElementTree
 from typing import Any
 
-from command import SHOAL, CommandTest, Terminal, environment, shoal
+from command import SHOAL, TIMEOUT_SECONDS, CommandTest, Terminal, environment, shoal
 
 SVG = "{http://www.w3.org/2000/svg}"
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -65,6 +68,11 @@ class Output(BenchTest):
     def test_under_a_launcher_each_process_is_a_rank(self) -> None:
         output = self.succeed("run", "-n", 3, SHOAL, "bench", "-e", 8, "--json")
         self.assertEqual(json.loads(output)["ranks"], 3)
+
+    def test_a_reader_that_leaves_ends_ranks_that_are_threads(self) -> None:
+        job = self.start("bench", "-n", 2, "--threads", "-f", 1.01)
+        job.stdout.close()
+        self.assertEqual(job.wait(TIMEOUT_SECONDS), -signal.SIGPIPE)
 
     def test_a_terminal_shows_progress(self) -> None:
         terminal = Terminal("bench", "-n", 2, "-e", 16)

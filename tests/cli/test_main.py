@@ -1,3 +1,5 @@
+"""The `shoal` command's help, exit statuses and `status` subcommand."""
+
 import os
 import signal
 

@@ -1,3 +1,5 @@
+"""`shoal run`: starting, pinning, labelling and stopping ranks, and naming the failed one."""
+
 import itertools
 import os
 import re
@@ -7,7 +9,16 @@ import socket
 import subprocess
 from pathlib import Path
 
-from command import PATIENCE, SHOAL, CommandTest, Terminal, environment, is_alive, shoal, state_of
+from command import (
+    SHOAL,
+    TIMEOUT_SECONDS,
+    CommandTest,
+    Terminal,
+    environment,
+    is_alive,
+    shoal,
+    state_of,
+)
 
 FAILING_JOB = os.environ["TEST_FAILING_JOB"]
 
@@ -160,14 +171,14 @@ class Labels(CommandTest):
     def test_a_reader_that_leaves_ends_the_job(self) -> None:
         job = self.start("run", "-n", 2, "--label", "yes")
         job.stdout.close()
-        self.assertEqual(job.wait(PATIENCE), 128 + signal.SIGPIPE)
+        self.assertEqual(job.wait(TIMEOUT_SECONDS), 128 + signal.SIGPIPE)
 
     def test_a_stalled_reader_does_not_keep_the_job_alive(self) -> None:
         job = self.start(*script(1, "echo $$; head -c 1100000 /dev/zero; sleep 600", "--label"))
         pid = int(job.stdout.readline().split()[1])
         job.stdout.read(1)
         job.terminate()
-        self.assertEqual(job.wait(PATIENCE), 128 + signal.SIGTERM)
+        self.assertEqual(job.wait(TIMEOUT_SECONDS), 128 + signal.SIGTERM)
         self.assertFalse(is_alive(pid))
 
     def test_a_ranks_daemon_is_neither_awaited_nor_killed(self) -> None:
@@ -178,10 +189,12 @@ class Labels(CommandTest):
 
 class Stopping(CommandTest):
     # A rank with a child, and with an orphan in a session of its own.
-    FAMILY = "sleep 600 & echo $RANK $PPID $$ $! $(setsid sleep 600 >/dev/null & echo $!); wait"
+    PROCESS_TREE = (
+        "sleep 600 & echo $RANK $PPID $$ $! $(setsid sleep 600 >/dev/null & echo $!); wait"
+    )
 
-    def family(self, ranks: int, prelude: str = "", *options: str) -> subprocess.Popen[str]:
-        job = self.start(*script(ranks, prelude + self.FAMILY, *options))
+    def start_tree(self, ranks: int, prelude: str = "", *options: str) -> subprocess.Popen[str]:
+        job = self.start(*script(ranks, prelude + self.PROCESS_TREE, *options))
         table = sorted([int(word) for word in job.stdout.readline().split()] for _ in range(ranks))
         self.supervisor = table[0][1]
         self.ranks = [row[2] for row in table]
@@ -189,26 +202,26 @@ class Stopping(CommandTest):
         return job
 
     def assert_ends(self, job: subprocess.Popen[str], status: int, *phrases: str) -> None:
-        self.assertEqual(job.wait(PATIENCE), status)
+        self.assertEqual(job.wait(TIMEOUT_SECONDS), status)
         self.assertEqual([pid for pid in self.everyone if is_alive(pid)], [])
         errors = job.stderr.read()
         for phrase in phrases:
             self.assertIn(phrase, errors)
 
     def test_a_killed_rank_is_named_and_nothing_is_left(self) -> None:
-        job = self.family(3)
+        job = self.start_tree(3)
         os.kill(self.ranks[1], signal.SIGKILL)
         first = f"rank 1 (pid {self.ranks[1]}) failed first: killed by SIGKILL"
         self.assert_ends(job, 128 + signal.SIGKILL, first, "stopped 2 other ranks")
 
-    def test_a_ranks_status_is_passed_on_after_its_last_words(self) -> None:
+    def test_a_ranks_status_is_passed_on_after_its_last_output(self) -> None:
         text = "[ $RANK = 2 ] && echo broken >&2 && exit 42; [ $RANK = 0 ] || sleep 600"
         result = shoal(*script(3, text, "--label"))
         self.assertEqual(result.returncode, 42)
         self.assertRegex(result.stderr, r"^\[2\] broken\nshoal: rank 2 .* first: .* status 42")
 
     def test_the_order_of_failures_survives_a_late_launcher(self) -> None:
-        job = self.family(4, "trap 'exit 1$RANK' USR1; ")
+        job = self.start_tree(4, "trap 'exit 1$RANK' USR1; ")
         os.kill(self.supervisor, signal.SIGSTOP)
         self.assert_soon(lambda: state_of(self.supervisor) == "T")
         for rank in (2, 0, 3):
@@ -218,18 +231,18 @@ class Stopping(CommandTest):
         self.assert_ends(job, 12, "then rank 0: exited with status 10", "stopped 1 other rank.")
 
     def test_ranks_get_sigterm_first_even_when_stopped(self) -> None:
-        job = self.family(2, "trap 'echo tidied $RANK >&2; exit' TERM; ", "--grace", "600")
+        job = self.start_tree(2, "trap 'echo tidied $RANK >&2; exit' TERM; ", "--grace", "600")
         os.kill(self.ranks[1], signal.SIGSTOP)
         job.terminate()
         self.assert_ends(job, 128 + signal.SIGTERM, "tidied 0", "tidied 1", "on SIGTERM")
 
     def test_sigkill_follows_the_grace_period(self) -> None:
-        job = self.family(2, "trap '' TERM; ", "--grace", "0.1")
+        job = self.start_tree(2, "trap '' TERM; ", "--grace", "0.1")
         job.send_signal(signal.SIGINT)
         self.assert_ends(job, 128 + signal.SIGINT, "on SIGINT")
 
     def test_ctrl_c_blames_no_rank(self) -> None:
-        terminal = Terminal(*script(3, self.FAMILY))
+        terminal = Terminal(*script(3, self.PROCESS_TREE))
         terminal.read_until(lambda screen: screen.count("\n") == 3)
         pids = [int(pid) for row in rows(terminal.screen) for pid in row[1:]]
         terminal.type("\x03")
@@ -239,14 +252,14 @@ class Stopping(CommandTest):
         self.assertEqual([pid for pid in pids if is_alive(pid)], [])
 
     def test_nothing_outlives_a_killed_launcher(self) -> None:
-        self.family(3, "trap '' TERM HUP; ", "--grace", "600").kill()
+        self.start_tree(3, "trap '' TERM HUP; ", "--grace", "600").kill()
         self.assert_soon(lambda: not any(map(is_alive, self.everyone)))
 
     def test_no_rank_outlives_a_killed_supervisor(self) -> None:
         job = self.start(*script(1, "echo $PPID $$; exec sleep 600"))
         supervisor, rank = map(int, job.stdout.readline().split())
         os.kill(supervisor, signal.SIGKILL)
-        self.assertEqual(job.wait(PATIENCE), 128 + signal.SIGKILL)
+        self.assertEqual(job.wait(TIMEOUT_SECONDS), 128 + signal.SIGKILL)
         self.assert_soon(lambda: not is_alive(rank))
 
     def test_keep_going_lets_the_survivors_finish(self) -> None:
@@ -256,7 +269,7 @@ class Stopping(CommandTest):
         self.assertRegex(result.stderr, "rank 1 .* the others go on")
 
 
-class Blame(CommandTest):
+class FailureCause(CommandTest):
     def test_the_cause_is_named_and_not_the_survivors_that_fail_with_it(self) -> None:
         endings = {"kill": 128 + signal.SIGKILL, "exit": 3, "return": 3}
         for how, survivors, victim in itertools.product(endings, ("catch", "abort"), (0, 3)):

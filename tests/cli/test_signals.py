@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from command import PATIENCE, CommandTest, Terminal
+from command import TIMEOUT_SECONDS, CommandTest, Terminal
 
 # Reports each signal that it gets. After the first it "saves" for argv[1] seconds times its rank.
 RANK = """
@@ -45,7 +45,7 @@ class Signals(CommandTest):
         return job
 
     def assert_saved(self, job: subprocess.Popen[str], sent: signal.Signals, status: int) -> None:
-        self.assertEqual(job.wait(PATIENCE), status)
+        self.assertEqual(job.wait(TIMEOUT_SECONDS), status)
         self.assertEqual(sorted(job.stdout.read().split()), [sent.name] * 2 + ["saved"] * 2)
 
     def test_ranks_get_the_launchers_signal_once(self) -> None:
@@ -102,7 +102,7 @@ class Signals(CommandTest):
             send(job.pid, signal.SIGINT)
             self.assertEqual(job.stdout.readline(), "SIGINT\n")
             send(job.pid, signal.SIGINT)
-            self.assertEqual(job.wait(PATIENCE), 128 + signal.SIGINT)
+            self.assertEqual(job.wait(TIMEOUT_SECONDS), 128 + signal.SIGINT)
 
     def test_sigint_stops_a_background_job_that_inherited_it_ignored(self) -> None:
         job = self.start(
@@ -111,4 +111,4 @@ class Signals(CommandTest):
         )
         job.stdout.readline()
         job.send_signal(signal.SIGINT)
-        self.assertEqual(job.wait(PATIENCE), 128 + signal.SIGINT)
+        self.assertEqual(job.wait(TIMEOUT_SECONDS), 128 + signal.SIGINT)

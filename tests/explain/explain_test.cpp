@@ -1,3 +1,4 @@
+// `shoal explain` and `shoal::explain`, against the selector and the verifier.
 #include "shoal/explain.hpp"
 
 #include <gmock/gmock.h>
@@ -158,15 +159,15 @@ TEST(Explain, TakesAVariantOfMeshAndFittedCosts) {
   unsetenv("SHOAL_COSTS");
 }
 
-std::vector<detail::StepOperand> ends_from(const Json& list) {
+std::vector<detail::StepOperand> operands_from(const Json& list) {
   const std::map<std::string, detail::StepOperand> buffers = {
       {"input", detail::input}, {"output", detail::output}, {"scratch", detail::scratch}};
-  std::vector<detail::StepOperand> ends;
+  std::vector<detail::StepOperand> operands;
   for (const Json& end : list) {
-    ends.push_back(end.is_string() ? buffers.at(end.get<std::string>())
-                                   : detail::peer(end.get<int>()));
+    operands.push_back(end.is_string() ? buffers.at(end.get<std::string>())
+                                       : detail::peer(end.get<int>()));
   }
-  return ends;
+  return operands;
 }
 
 detail::Schedule schedule_from(const Json& answer, int lane = 0) {
@@ -182,7 +183,7 @@ detail::Schedule schedule_from(const Json& answer, int lane = 0) {
         {step["round"].get<int>() - 1,
          slices.is_array() ? detail::Slices::of(slices)
                            : detail::Slices{slices["first"], slices["count"], slices["stride"]},
-         ends_from(step["from"]), ends_from(step["to"]), step["completes"]});
+         operands_from(step["from"]), operands_from(step["to"]), step["completes"]});
   }
   return schedule;
 }
@@ -367,7 +368,7 @@ Whom each rank sends to:
   round 3  1  0  |  3  2  |  5  4   copy 3 slices in hosts
 )"));
   const std::string picture = read_file(file);
-  EXPECT_THAT(picture, HasSubstr("mesh carries 75% of each slice over a&#60;b at 3 Gbit/s"));
+  EXPECT_THAT(picture, HasSubstr("mesh carries 75% of each slice over a&lt;b at 3 Gbit/s"));
   EXPECT_EQ(occurrences(picture, R"(class="message")"), 2 * 6 * 3);
   EXPECT_EQ(occurrences(picture, R"(class="boundary")"), 2 * 2);
 

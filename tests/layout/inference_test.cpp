@@ -1,4 +1,4 @@
-// Plans as data. tests/python runs every rule against torch.
+// The plans that `infer` makes, with no rank started. tests/python runs every rule against torch.
 #include <algorithm>
 
 #include "layout/samples.hpp"
@@ -131,30 +131,31 @@ TEST(Inference, AutoTakesTheCheaperOfMergingAndMoving) {
             "[-, dp+mp] all_to_all_v");
 }
 
-// A shape with as many elements: the prime factors, dealt out anew and perhaps in another order.
-Extents refactored(Dice& dice, const Extents& shape) {
-  Extents other(1 + dice.below(4), 1);
+// A shape with as many elements: the same prime factors, in random dimensions.
+Extents reshaped(LayoutRandom& random, const Extents& shape) {
+  Extents other(1 + random.below(4), 1);
   for (std::int64_t length : shape) {
     if (length == 0) other[0] = 0;
     for (int prime = 2; length > 1; ++prime) {
       for (; length % prime == 0; length /= prime)
-        other[dice.below(static_cast<std::int64_t>(other.size()))] *= prime;
+        other[random.below(static_cast<std::int64_t>(other.size()))] *= prime;
     }
   }
   return other;
 }
 
 TEST(Inference, ReshapeAndSliceLeaveEachElementOnItsRank) {
-  Dice dice(3);
+  LayoutRandom random(3);
   for (const Mesh& mesh : sample_meshes()) {
     for (int round = 0; round < 200; ++round) {
-      const Extents shape = dice.shape(dice.below(4));
-      const TensorSpec x{shape, dice.layout(mesh, shape)};
-      const auto reshape = infer("reshape", {&x, 1}, {{"shape", refactored(dice, shape)}});
-      const TensorSpec line{{23}, dice.layout(mesh, {23})};
-      const auto slice = infer(
-          "slice", {&line, 1},
-          {{"start", dice.below(30) - 15}, {"end", dice.below(30)}, {"step", 1 + dice.below(3)}});
+      const Extents shape = random.shape(random.below(4));
+      const TensorSpec x{shape, random.layout(mesh, shape)};
+      const auto reshape = infer("reshape", {&x, 1}, {{"shape", reshaped(random, shape)}});
+      const TensorSpec line{{23}, random.layout(mesh, {23})};
+      const auto slice = infer("slice", {&line, 1},
+                               {{"start", random.below(30) - 15},
+                                {"end", random.below(30)},
+                                {"step", 1 + random.below(3)}});
       for (const int rank : mesh.ranks()) {
         ASSERT_EQ(positions_of(reshape->inputs[0].to, rank),
                   positions_of(reshape->outputs[0], rank))
@@ -174,24 +175,24 @@ TEST(Inference, ReshapeAndSliceLeaveEachElementOnItsRank) {
 
 TEST(Inference, EveryRuleKeepsToItsPolicyOrRefusesAnyArguments) {
   const std::vector<Mesh> meshes = sample_meshes();
-  Dice dice(5);
+  LayoutRandom random(5);
   for (const std::string& op : rule_names()) {
     int planned = 0;
     for (int round = 0; round < 30 || (planned < 3 && round < 3000); ++round) {
-      const Mesh mesh = dice.among(meshes);
-      const std::int64_t length = 1 + dice.below(4);
+      const Mesh mesh = random.among(meshes);
+      const std::int64_t length = 1 + random.below(4);
       std::vector<TensorSpec> inputs;
-      for (int count = dice.among<int>({1, 1, 2, 2, 3, 4}); count > 0; --count) {
+      for (int count = random.among<int>({1, 1, 2, 2, 3, 4}); count > 0; --count) {
         const Extents shape =
-            dice.below(4) == 0 ? dice.shape(dice.below(4)) : Extents(dice.below(4), length);
-        inputs.push_back({shape, dice.layout(mesh, shape, {Reduce::sum, Reduce::max})});
+            random.below(4) == 0 ? random.shape(random.below(4)) : Extents(random.below(4), length);
+        inputs.push_back({shape, random.layout(mesh, shape, {Reduce::sum, Reduce::max})});
       }
       OperatorArguments arguments;
       for (const char* name :
            {"dim", "dims", "dim0", "dim1", "k", "keepdim", "chunks", "start", "length", "step",
             "index", "size", "sizes", "split_size", "normalized_shape", "enable_gqa"}) {
         arguments.emplace_back(
-            name, dice.among<OperatorArgument>(
+            name, random.among<OperatorArgument>(
                       {{}, 0, 1, -1, length, INT64_MAX, INT64_MIN, Extents{length, -1}}));
       }
       std::int64_t least = 0;

@@ -1,3 +1,4 @@
+// Meshes and layouts: how they cut a tensor, their text, their errors and their pictures.
 #include <algorithm>
 
 #include "layout/samples.hpp"
@@ -38,11 +39,11 @@ TEST(Layouts, AMeshKnowsItsRanksPlacesAndGroups) {
 }
 
 TEST(Layouts, TextParsesBackAndShardsCoverTheTensorEvenly) {
-  Dice dice(1);
+  LayoutRandom random(1);
   for (const Mesh& mesh : sample_meshes()) {
     for (int round = 0; round < 100; ++round) {
-      const Extents shape = dice.shape(dice.below(4));
-      const TensorSpec tensor{shape, dice.layout(mesh, shape, {Reduce::sum, Reduce::max})};
+      const Extents shape = random.shape(random.below(4));
+      const TensorSpec tensor{shape, random.layout(mesh, shape, {Reduce::sum, Reduce::max})};
       SCOPED_TRACE(to_string(tensor));
       const Layout again = Mesh::parse(to_string(mesh)).layout(to_string(tensor.layout));
       EXPECT_TRUE(again == tensor.layout && again.hash() == tensor.layout.hash());
@@ -109,5 +110,17 @@ TEST(Layouts, ADrawingShowsWhoHoldsEachBlock) {
   EXPECT_TRUE(contains(draw_svg({&tensor, 1}, {&title, 1}), {"<svg", "a&lt;b", ">5,7<", ">5:10<"}));
 }
 
+TEST(Layouts, ATitleOfAnyBytesGivesAWellFormedPicture) {
+  const TensorSpec tensor{{4}, Mesh::parse("x=2").layout("x")};
+  const std::pair<std::string, std::string> titles[] = {
+      {"<\"&>", "&lt;&quot;&amp;&gt;"},
+      {"\u00b5 \u2026 \U0001f41f", "\u00b5 \u2026 \U0001f41f"},
+      {"\x01 \xff \xe2\x80 \x80", "? ? ?? ?"},
+      {"\xc0\xbc \xed\xa0\x80", "?? ???"}};
+  for (const auto& [title, written] : titles) {
+    EXPECT_NE(draw_svg({&tensor, 1}, {&title, 1}).find(">" + written + ": "), std::string::npos)
+        << written;
+  }
+}
 }  // namespace
 }  // namespace shoal::test

@@ -11,17 +11,17 @@
 namespace shoal::test {
 namespace {
 
-constexpr double endless = INFINITY;
+constexpr double infinite = INFINITY;
 const std::vector<DataType> float_types = {DataType::float16, DataType::bfloat16, DataType::float32,
                                            DataType::float64};
 
 struct Sample {
-  // Rows of any length lie along `dim`.
-  Sample(Dice& dice, MeshCommunicator& ranks) : shape(dice.shape(1 + dice.below(3))) {
-    dim = dice.below(static_cast<std::int64_t>(shape.size()));
-    if (dice.below(3) == 0) shape[dim] = dice.among<int>({37, 64, 211});
-    type = dice.among(float_types);
-    policy = dice.among<Policy>({Policy::merge, Policy::automatic});
+  // A random tensor shape, type and policy. The operator works along `dim`.
+  Sample(LayoutRandom& random, MeshCommunicator& ranks) : shape(random.shape(1 + random.below(3))) {
+    dim = random.below(static_cast<std::int64_t>(shape.size()));
+    if (random.below(3) == 0) shape[dim] = random.among<int>({37, 64, 211});
+    type = random.among(float_types);
+    policy = random.among<Policy>({Policy::merge, Policy::automatic});
     ranks.set_policy(policy);
     length = shape[dim];
     inner = count_in({shape.begin() + dim + 1, shape.end()});
@@ -32,13 +32,13 @@ struct Sample {
     return (row / inner * row_length + index) * inner + row % inner;
   }
 
-  // Rounds `whole` to the type, and deals it out in some layout.
-  DistTensor spread(Dice& dice, MeshCommunicator& ranks, std::vector<double>& whole,
+  // Rounds `whole` to the type, and distributes it in a random layout.
+  DistTensor spread(LayoutRandom& random, MeshCommunicator& ranks, std::vector<double>& whole,
                     const Extents& own) const {
     const Encoded encoded(whole, type);
     whole = decoded(encoded.input());
     const std::vector<Reduce> ops(policy == Policy::automatic ? 1 : 0, Reduce::sum);
-    return ranks.distribute(encoded.input(), own, dice.layout(ranks.mesh(), own, ops));
+    return ranks.distribute(encoded.input(), own, random.layout(ranks.mesh(), own, ops));
   }
 
   Extents shape;
@@ -61,25 +61,25 @@ bool holds(const DistTensor& x, const std::vector<double>& whole, int rank, doub
   return near(decoded(x.local()), part_of(whole, x.spec(), rank), tolerance);
 }
 
-std::vector<double> with_ties(Dice& dice, std::int64_t count) {
-  const int kind = dice.below(4);
-  std::vector<double> values(count, -endless);
+std::vector<double> with_ties(LayoutRandom& random, std::int64_t count) {
+  const int kind = random.below(4);
+  std::vector<double> values(count, -infinite);
   for (double& value : values) {
-    if (kind == 0) value = dice.among<double>({NAN, -NAN, endless, -endless, 0.0, -0.0, 1, -1});
-    if (kind == 1) value = dice.below(5) - 2;
-    if (kind == 2) value = (dice.below(20001) - 10000) / 64.0;
+    if (kind == 0) value = random.among<double>({NAN, -NAN, infinite, -infinite, 0.0, -0.0, 1, -1});
+    if (kind == 1) value = random.below(5) - 2;
+    if (kind == 2) value = (random.below(20001) - 10000) / 64.0;
   }
   return values;
 }
 
-// Whether this rank's results are right. Its bytes must be in any case.
-bool topk_is_right(Dice& dice, MeshCommunicator& ranks) {
-  const Sample sample(dice, ranks);
+// Returns whether this rank's results are right. A wrong count of bytes fails the test at once.
+bool topk_is_right(LayoutRandom& random, MeshCommunicator& ranks) {
+  const Sample sample(random, ranks);
   const std::int64_t k =
-      dice.below(1 + (dice.below(2) == 0 ? sample.length : std::min(sample.length, 4L)));
-  const bool largest = dice.below(2) == 0;
-  std::vector<double> whole = with_ties(dice, count_in(sample.shape));
-  const DistTensor x = sample.spread(dice, ranks, whole, sample.shape);
+      random.below(1 + (random.below(2) == 0 ? sample.length : std::min(sample.length, 4L)));
+  const bool largest = random.below(2) == 0;
+  std::vector<double> whole = with_ties(random, count_in(sample.shape));
+  const DistTensor x = sample.spread(random, ranks, whole, sample.shape);
   std::vector<double> values(sample.outer * k * sample.inner);
   std::vector<double> indices(values.size());
   for (std::int64_t row = 0; row < sample.outer * sample.inner; ++row) {
@@ -105,9 +105,9 @@ bool topk_is_right(Dice& dice, MeshCommunicator& ranks) {
 
 TEST(ShardedOperators, TopkEqualsAStableSortOfTheWholeRow) {
   on_meshes([](MeshCommunicator& ranks) {
-    Dice dice(11);
+    LayoutRandom random(11);
     for (int round = 0; round < 150; ++round) {
-      EXPECT_TRUE(topk_is_right(dice, ranks)) << to_string(ranks.mesh()) << ", round " << round;
+      EXPECT_TRUE(topk_is_right(random, ranks)) << to_string(ranks.mesh()) << ", round " << round;
     }
   });
 }
@@ -131,27 +131,27 @@ std::vector<double> normalised(const std::vector<double>& x, const std::vector<d
   return out;
 }
 
-std::vector<double> scattered(Dice& dice, std::int64_t count, double mean) {
+std::vector<double> scattered(LayoutRandom& random, std::int64_t count, double mean) {
   std::vector<double> values(count);
-  for (double& value : values) value = mean + (dice.below(2001) - 1000) / 500.0;
+  for (double& value : values) value = mean + (random.below(2001) - 1000) / 500.0;
   return values;
 }
 
 // Whether this rank's results are right, even where the mean dwarfs the deviations.
-bool layer_norm_is_right(Dice& dice, MeshCommunicator& ranks) {
-  const Sample sample(dice, ranks);
+bool layer_norm_is_right(LayoutRandom& random, MeshCommunicator& ranks) {
+  const Sample sample(random, ranks);
   const Extents row(sample.shape.begin() + sample.dim, sample.shape.end());
-  const double mean = dice.among<double>({0, size_of(sample.type) == 2 ? 100 : 1e6});
-  std::vector<double> whole = scattered(dice, count_in(sample.shape), mean);
-  if (!whole.empty() && dice.below(8) == 0) whole.back() = dice.among<double>({NAN, endless});
-  const DistTensor x = sample.spread(dice, ranks, whole, sample.shape);
+  const double mean = random.among<double>({0, size_of(sample.type) == 2 ? 100 : 1e6});
+  std::vector<double> whole = scattered(random, count_in(sample.shape), mean);
+  if (!whole.empty() && random.below(8) == 0) whole.back() = random.among<double>({NAN, infinite});
+  const DistTensor x = sample.spread(random, ranks, whole, sample.shape);
   std::vector<TensorSpec> specs = {x.spec()};
-  LayerNormOptions options{.eps = dice.among<double>({1e-5, 0.5})};
+  LayerNormOptions options{.eps = random.among<double>({1e-5, 0.5})};
   const auto parameter = [&](std::optional<DistTensor>& option, double absent) {
     std::vector<double> values(count_in(row), absent);
-    if (dice.below(3) == 0) return values;
-    values = scattered(dice, count_in(row), 0);
-    option = sample.spread(dice, ranks, values, row);
+    if (random.below(3) == 0) return values;
+    values = scattered(random, count_in(row), 0);
+    option = sample.spread(random, ranks, values, row);
     if (sample.policy == Policy::merge) option = ranks.full(*option);
     specs.push_back(option->spec());
     return values;
@@ -170,16 +170,17 @@ bool layer_norm_is_right(Dice& dice, MeshCommunicator& ranks) {
 
 TEST(ShardedOperators, LayerNormEqualsThatOfTheWholeRow) {
   on_meshes([](MeshCommunicator& ranks) {
-    Dice dice(12);
+    LayoutRandom random(12);
     for (int round = 0; round < 150; ++round) {
-      EXPECT_TRUE(layer_norm_is_right(dice, ranks))
+      EXPECT_TRUE(layer_norm_is_right(random, ranks))
           << to_string(ranks.mesh()) << ", round " << round;
     }
   });
 }
 
 // Each of two shards offers only half of the k candidates.
-std::string stingy_topk(std::span<const Extents> shapes, const OperatorArguments& arguments) {
+std::string topk_with_too_few_candidates(std::span<const Extents> shapes,
+                                         const OperatorArguments& arguments) {
   const auto k = std::get<std::int64_t>(arguments[0].second);
   std::string after;
   for (auto dim = std::get<std::int64_t>(arguments[1].second) + 1; dim < std::ssize(shapes[0]);
@@ -192,14 +193,14 @@ std::string stingy_topk(std::span<const Extents> shapes, const OperatorArguments
 
 TEST(ShardedOperators, TheCheckNoticesABrokenRule) {
   isolated([] {
-    register_rule("topk", stingy_topk);
+    register_rule("topk", topk_with_too_few_candidates);
     on_threads(2, [](const Communicator& world) {
       MeshCommunicator ranks(world, Mesh::parse("x=2"));
       int wrong = 0;
       for (int seed = 0; seed < 150; ++seed) {
-        Dice dice(seed);
-        // Where there are not even k candidates in all, the kernel itself objects.
-        throws([&] { wrong += topk_is_right(dice, ranks) ? 0 : 1; }, {});
+        LayoutRandom random(seed);
+        // Where there are not even k candidates in all, the kernel throws.
+        throws([&] { wrong += topk_is_right(random, ranks) ? 0 : 1; }, {});
       }
       EXPECT_GT(wrong, 0);
     });
@@ -210,10 +211,10 @@ TEST(ShardedOperators, EveryInstructionSetGivesTheSameBits) {
   on_threads(1, [](const Communicator& world) {
     MeshCommunicator ranks(world, Mesh::parse("x=1"));
     const auto results = [&] {
-      Dice dice(14);
+      LayoutRandom random(14);
       std::vector<std::vector<double>> all;
       for (const DataType type : float_types) {
-        const Encoded whole(scattered(dice, 3 * 1003, 0.5), type);
+        const Encoded whole(scattered(random, 3 * 1003, 0.5), type);
         const DistTensor x = ranks.borrow(whole.input(), {3, 1003}, ranks.mesh().layout("-, -"));
         const DistTensor row =
             ranks.borrow({whole.bytes.data(), 1003, type}, {1003}, ranks.mesh().layout("-"));
@@ -259,16 +260,16 @@ TEST(ShardedOperators, SixteenBitResultsAreRoundedToNearestEven) {
 
 TEST(ShardedOperators, SplitMovesNothingAlongAnyDimension) {
   on_meshes([](MeshCommunicator& ranks) {
-    Dice dice(13);
+    LayoutRandom random(13);
     for (int round = 0; round < 60; ++round) {
-      const Sample sample(dice, ranks);
-      std::vector<double> whole = scattered(dice, count_in(sample.shape), 0);
-      const DistTensor x = sample.spread(dice, ranks, whole, sample.shape);
+      const Sample sample(random, ranks);
+      std::vector<double> whole = scattered(random, count_in(sample.shape), 0);
+      const DistTensor x = sample.spread(random, ranks, whole, sample.shape);
       SCOPED_TRACE(to_string(x.spec()));
-      const std::int64_t size = sample.length / 4 + 1 + dice.below(sample.length + 1);
-      Extents sections = {dice.below(sample.length + 1), 0};
+      const std::int64_t size = sample.length / 4 + 1 + random.below(sample.length + 1);
+      Extents sections = {random.below(sample.length + 1), 0};
       sections.push_back(sample.length - sections[0]);
-      const bool by_size = dice.below(2) == 0;
+      const bool by_size = random.below(2) == 0;
       const std::int64_t before = ranks.bytes_received();
       const auto parts = ranks.split(x, by_size ? OperatorArgument(size) : sections, sample.dim);
       EXPECT_EQ(ranks.bytes_received(), before);

@@ -1,3 +1,4 @@
+// Redistribution between any two layouts on real ranks, against the whole tensor.
 #include <algorithm>
 #include <cmath>
 
@@ -9,10 +10,11 @@ namespace {
 // Small integers of both signs that differ by position and by partial term, so results are exact.
 std::vector<double> term_of(const Extents& shape, const Layout& layout, int rank) {
   const std::vector<int> terms = layout.mesh().group(rank, layout.partial_axes());
-  Dice dice(std::find(terms.begin(), terms.end(), rank) - terms.begin());
+  LayoutRandom random(std::find(terms.begin(), terms.end(), rank) - terms.begin());
   std::vector<double> values(count_in(shape));
   const bool product = layout.partial_op() == Reduce::prod;
-  for (double& value : values) value = product ? dice.among<int>({-1, 1, 2}) : dice.below(31) - 15;
+  for (double& value : values)
+    value = product ? random.among<int>({-1, 1, 2}) : random.below(31) - 15;
   return values;
 }
 
@@ -49,14 +51,14 @@ void check_redistribution(const Mesh& mesh, std::uint64_t seed, int rounds) {
   on_threads(mesh.size(), [&](const Communicator& world) {
     MeshCommunicator ranks(world, mesh);
     const int rank = world.rank();
-    Dice dice(seed);
+    LayoutRandom random(seed);
     for (int round = 0; round < rounds; ++round) {
-      const Extents shape = dice.shape(dice.below(4));
-      const auto some_ops = [&] { return dice.below(2) == 0 ? ops : std::vector<Reduce>(); };
+      const Extents shape = random.shape(random.below(4));
+      const auto some_ops = [&] { return random.below(2) == 0 ? ops : std::vector<Reduce>(); };
       const TensorSpec from{
-          shape, dice.layout(mesh, shape, some_ops()),
-          dice.among<DataType>({DataType::int32, DataType::float16, DataType::float64})};
-      const Redistribution plan = plan_redistribution(from, dice.layout(mesh, shape, some_ops()));
+          shape, random.layout(mesh, shape, some_ops()),
+          random.among<DataType>({DataType::int32, DataType::float16, DataType::float64})};
+      const Redistribution plan = plan_redistribution(from, random.layout(mesh, shape, some_ops()));
       SCOPED_TRACE(to_string(mesh) + ": " + to_string(from) + " to " + to_string(plan.to.layout));
       const Encoded local(part_of(term_of(shape, from.layout, rank), from, rank), from.type);
       const std::int64_t before = ranks.bytes_received();

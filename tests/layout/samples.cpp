@@ -38,26 +38,27 @@ void on_meshes(const std::function<void(MeshCommunicator&)>& body) {
   }
 }
 
-int Dice::below(std::int64_t limit) {
+int LayoutRandom::below(std::int64_t limit) {
   state_ = state_ * 6364136223846793005 + 1442695040888963407;
   return static_cast<int>((state_ >> 33) % limit);
 }
 
-Extents Dice::shape(int rank) {
+Extents LayoutRandom::shape(int rank) {
   Extents lengths(rank);
   for (std::int64_t& length : lengths)
     length = below(40) == 0 ? 0 : among<int>({1, 2, 3, 5, 7, 8, 12});
   return lengths;
 }
 
-Extents Dice::points(int count, std::int64_t start, std::int64_t stop) {
+Extents LayoutRandom::points(int count, std::int64_t start, std::int64_t stop) {
   Extents all(count);
   for (std::int64_t& point : all) point = start + below(stop - start + 1);
   std::sort(all.begin(), all.end());
   return all;
 }
 
-Layout Dice::layout(const Mesh& mesh, const Extents& shape, const std::vector<Reduce>& ops) {
+Layout LayoutRandom::layout(const Mesh& mesh, const Extents& shape,
+                            const std::vector<Reduce>& ops) {
   const int rank = static_cast<int>(shape.size());
   std::vector<Sharding> dimensions(rank);
   std::vector<int> partial;

@@ -15,10 +15,10 @@ std::vector<Mesh> sample_meshes();
 // Runs `body` on a thread for each rank of each sample mesh.
 void on_meshes(const std::function<void(MeshCommunicator&)>& body);
 
-// Every rank that starts from the same seed draws the same.
-class Dice {
+// Ranks that start from the same seed draw the same values.
+class LayoutRandom {
  public:
-  explicit Dice(std::uint64_t seed) : state_(seed) {}
+  explicit LayoutRandom(std::uint64_t seed) : state_(seed) {}
 
   int below(std::int64_t limit);
   template <class T>

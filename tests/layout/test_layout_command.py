@@ -1,3 +1,5 @@
+"""`shoal layout`: its operands, its output and its errors."""
+
 import json
 from xml.etree import ElementTree
 

@@ -5,31 +5,31 @@
 #include <string>
 #include <vector>
 
-#include "layout/request.hpp"
+#include "layout/operator_call.hpp"
 #include "layout/text.hpp"
 
 namespace shoal::layouts {
 
-struct BuiltIn {
-  std::string_view names;  // Parted by spaces.
-  std::string_view text;   // The rule, or what `write` is told.
-  std::string (*write)(const Request&, std::string_view text) = nullptr;
+struct BuiltInRule {
+  std::string_view names;  // Of the operators, separated by spaces.
+  std::string_view text;   // The rule itself, or if there is a `write`, its parameter.
+  std::string (*write)(const OperatorCall&, std::string_view text) = nullptr;
 };
 
-std::span<const BuiltIn> arithmetic_rules();
-std::span<const BuiltIn> row_rules();
-std::span<const BuiltIn> shape_rules();
+std::span<const BuiltInRule> arithmetic_rules();
+std::span<const BuiltInRule> row_rules();
+std::span<const BuiltInRule> shape_rules();
 
 // One tensor of a rule, whose dimensions start out as d0, d1 and so on.
-struct Names {
-  explicit Names(int rank) {
-    for (int dimension = 0; dimension < rank; ++dimension)
+struct DimensionNames {
+  explicit DimensionNames(int ndim) {
+    for (int dimension = 0; dimension < ndim; ++dimension)
       each.push_back(fmt::format("d{}", dimension));
   }
 
-  // With one dimension renamed, or removed for "". A scalar stays as it is.
-  Names with(int dimension, std::string name) const {
-    Names other = *this;
+  // A copy with one dimension renamed, or removed if `name` is empty. A scalar stays as it is.
+  DimensionNames with(int dimension, std::string name) const {
+    DimensionNames other = *this;
     if (!each.empty()) other.each[dimension] = std::move(name);
     return other;
   }
@@ -43,13 +43,13 @@ struct Names {
 };
 
 // As "0 1 2".
-inline std::string all_inputs(const Request& request) {
+inline std::string all_inputs(const OperatorCall& call) {
   std::string text = "0";
-  for (int input = 1; input < request.inputs(); ++input) text += fmt::format(" {}", input);
+  for (int input = 1; input < call.inputs(); ++input) text += fmt::format(" {}", input);
   return text;
 }
 
-// Every input is "...", and `notes` follow.
-std::string pointwise_rule(const Request& request, std::string_view notes);
+// A rule in which all inputs broadcast together, followed by `notes`.
+std::string pointwise_rule(const OperatorCall& call, std::string_view notes);
 
 }  // namespace shoal::layouts

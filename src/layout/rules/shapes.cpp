@@ -1,4 +1,4 @@
-// Operators that only move elements, so that any partial value passes through them.
+// The rules of operators that only move elements, so that any partial value passes through them.
 #include <numeric>
 
 #include "layout/pieces.hpp"
@@ -10,14 +10,14 @@ namespace {
 // A plan holds a layout for each output.
 constexpr std::int64_t max_outputs = 1 << 20;
 
-std::string moving(const std::string& input, const std::string& output,
-                   std::string_view notes = "") {
+std::string movement_rule(const std::string& input, const std::string& output,
+                          std::string_view notes = "") {
   return fmt::format("{} -> {}{}; moves: 0", input, output, notes);
 }
 
-int cut_dimension(const Request& request, std::optional<std::int64_t> fallback = 0) {
-  const int dimension = request.dimension("dim", fallback);
-  if (request.rank() == 0) refuse("the input must have at least one dimension.");
+int cut_dimension(const OperatorCall& call, std::optional<std::int64_t> fallback = 0) {
+  const int dimension = call.dimension("dim", fallback);
+  if (call.ndim() == 0) refuse("the input must have at least one dimension.");
   return dimension;
 }
 
@@ -25,8 +25,8 @@ void expect_few_outputs(std::int64_t count) {
   if (count > max_outputs) refuse("{} outputs are more than the {} allowed.", count, max_outputs);
 }
 
-std::string sections_rule(const Request& request, int dimension, const Extents& sections) {
-  const Names names = Names(request.rank()).with(dimension, "v");
+std::string sections_rule(const OperatorCall& call, int dimension, const Extents& sections) {
+  const DimensionNames names = DimensionNames(call.ndim()).with(dimension, "v");
   std::vector<std::string> outputs;
   std::string notes;
   std::int64_t start = 0;
@@ -36,7 +36,7 @@ std::string sections_rule(const Request& request, int dimension, const Extents& 
     notes += fmt::format("; {} = v[{}:{}]", name, start, start + length);
     start += length;
   }
-  return moving(names.text(), join(outputs, ", "), notes);
+  return movement_rule(names.text(), join(outputs, ", "), notes);
 }
 
 Extents sections_of(std::int64_t length, std::int64_t size) {
@@ -47,16 +47,16 @@ Extents sections_of(std::int64_t length, std::int64_t size) {
   return sections;
 }
 
-std::string split_rule(const Request& request, std::string_view) {
-  const int dimension = cut_dimension(request);
-  const std::int64_t length = request.shapes[0][dimension];
+std::string split_rule(const OperatorCall& call, std::string_view) {
+  const int dimension = cut_dimension(call);
+  const std::int64_t length = call.shapes[0][dimension];
   const std::string_view name =
-      request.spelling({"split_size_or_sections", "split_size", "split_sizes"});
-  const Extents sections = request.integers(name);
-  if (std::holds_alternative<std::int64_t>(*request.find(name))) {
+      call.name_used({"split_size_or_sections", "split_size", "split_sizes"});
+  const Extents sections = call.integers(name);
+  if (std::holds_alternative<std::int64_t>(*call.find(name))) {
     if (sections[0] < (length > 0 ? 1 : 0))
       refuse("{} must be positive, but is {}.", name, sections[0]);
-    return sections_rule(request, dimension, sections_of(length, sections[0]));
+    return sections_rule(call, dimension, sections_of(length, sections[0]));
   }
   std::int64_t left = length;
   for (const std::int64_t each : sections) left = each < 0 || each > left ? -1 : left - each;
@@ -64,153 +64,153 @@ std::string split_rule(const Request& request, std::string_view) {
     refuse("the sections ({}) must be lengths that sum to {}, that of dimension {}.",
            join(sections, ", "), length, dimension);
   }
-  return sections_rule(request, dimension, sections);
+  return sections_rule(call, dimension, sections);
 }
 
-std::string chunk_rule(const Request& request, std::string_view) {
-  const int dimension = cut_dimension(request);
-  const std::int64_t length = request.shapes[0][dimension];
-  const std::int64_t chunks = request.integer("chunks");
+std::string chunk_rule(const OperatorCall& call, std::string_view) {
+  const int dimension = cut_dimension(call);
+  const std::int64_t length = call.shapes[0][dimension];
+  const std::int64_t chunks = call.integer("chunks");
   if (chunks < 1) refuse("chunks must be positive, but is {}.", chunks);
   if (length == 0) expect_few_outputs(chunks);
   return sections_rule(
-      request, dimension,
+      call, dimension,
       length == 0 ? Extents(chunks) : sections_of(length, divide_up(length, chunks)));
 }
 
-std::string slice_of(const Request& request, const OperatorPlan::Range& range) {
-  const Names names = Names(request.rank()).with(range.dimension, "v");
+std::string slice_of(const OperatorCall& call, const OperatorPlan::Range& range) {
+  const DimensionNames names = DimensionNames(call.ndim()).with(range.dimension, "v");
   const std::string step = range.step == 1 ? "" : fmt::format(":{}", range.step);
-  return moving(names.text(), names.with(range.dimension, "w").text(),
-                fmt::format("; w = v[{}:{}{}]", range.start, range.stop, step));
+  return movement_rule(names.text(), names.with(range.dimension, "w").text(),
+                       fmt::format("; w = v[{}:{}{}]", range.start, range.stop, step));
 }
 
-std::string slice_rule(const Request& request, std::string_view) {
-  const int dimension = cut_dimension(request);
-  const std::int64_t length = request.shapes[0][dimension];
+std::string slice_rule(const OperatorCall& call, std::string_view) {
+  const int dimension = cut_dimension(call);
+  const std::int64_t length = call.shapes[0][dimension];
   const auto bound = [&](std::string_view name, std::int64_t fallback) {
-    const std::int64_t index = request.integer(name, fallback);
+    const std::int64_t index = call.integer(name, fallback);
     return std::clamp<std::int64_t>(index < 0 ? index + length : index, 0, length);
   };
   const std::int64_t start = bound("start", 0);
-  const std::int64_t step = request.integer("step", 1);
+  const std::int64_t step = call.integer("step", 1);
   if (step < 1) refuse("step must be positive, but is {}.", step);
-  return slice_of(request, {dimension, start, std::max(start, bound("end", length)),
-                            std::min(step, length + 1)});
+  return slice_of(
+      call, {dimension, start, std::max(start, bound("end", length)), std::min(step, length + 1)});
 }
 
-std::string narrow_rule(const Request& request, std::string_view) {
-  const int dimension = cut_dimension(request, std::nullopt);
-  const std::int64_t whole = request.shapes[0][dimension];
-  const std::int64_t given = request.integer("start");
+std::string narrow_rule(const OperatorCall& call, std::string_view) {
+  const int dimension = cut_dimension(call, std::nullopt);
+  const std::int64_t whole = call.shapes[0][dimension];
+  const std::int64_t given = call.integer("start");
   const std::int64_t start = given < 0 ? given + whole : given;
-  const std::int64_t length = request.integer("length");
+  const std::int64_t length = call.integer("length");
   if (start < 0 || length < 0 || length > whole - start) {
     refuse("start {} with length {} is out of range for a length of {}.", given, length, whole);
   }
-  return slice_of(request, {dimension, start, start + length});
+  return slice_of(call, {dimension, start, start + length});
 }
 
-std::string select_rule(const Request& request, std::string_view) {
-  const int dimension = cut_dimension(request, std::nullopt);
-  const std::int64_t length = request.shapes[0][dimension];
-  const std::int64_t index = request.integer("index");
+std::string select_rule(const OperatorCall& call, std::string_view) {
+  const int dimension = cut_dimension(call, std::nullopt);
+  const std::int64_t length = call.shapes[0][dimension];
+  const std::int64_t index = call.integer("index");
   if (index < -length || index >= length) {
     refuse("index {} is out of range for dimension {}, of length {}.", index, dimension, length);
   }
-  const Names names(request.rank());
-  return moving(names.text(), names.with(dimension, "").text());
+  const DimensionNames names(call.ndim());
+  return movement_rule(names.text(), names.with(dimension, "").text());
 }
 
-std::string unbind_rule(const Request& request, std::string_view) {
-  const int dimension = cut_dimension(request);
-  const std::int64_t length = request.shapes[0][dimension];
+std::string unbind_rule(const OperatorCall& call, std::string_view) {
+  const int dimension = cut_dimension(call);
+  const std::int64_t length = call.shapes[0][dimension];
   if (length == 0) refuse("dimension {} is empty, so there is no output.", dimension);
   expect_few_outputs(length);
-  const Names names(request.rank());
+  const DimensionNames names(call.ndim());
   const std::vector<std::string> outputs(length, names.with(dimension, "").text());
-  return moving(names.text(), join(outputs, ", "));
+  return movement_rule(names.text(), join(outputs, ", "));
 }
 
-std::string cat_rule(const Request& request, std::string_view) {
+std::string cat_rule(const OperatorCall& call, std::string_view) {
   // torch lets an empty vector join tensors of any rank.
-  int rank = 0;
-  for (int input = 0; input < request.inputs(); ++input) rank = std::max(rank, request.rank(input));
-  if (rank == 0) refuse("scalars cannot be concatenated.");
-  const int dimension = wrap_dimension(request.integer("dim", 0), rank);
-  const Names names(rank);
+  int ndim = 0;
+  for (int input = 0; input < call.inputs(); ++input) ndim = std::max(ndim, call.ndim(input));
+  if (ndim == 0) refuse("scalars cannot be concatenated.");
+  const int dimension = wrap_dimension(call.integer("dim", 0), ndim);
+  const DimensionNames names(ndim);
   std::vector<std::string> inputs;
   std::vector<std::string> parts;
-  for (const Extents& shape : request.shapes) {
-    const bool skipped = rank > 1 && shape == Extents{0};
+  for (const Extents& shape : call.shapes) {
+    const bool skipped = ndim > 1 && shape == Extents{0};
     if (!skipped) parts.push_back(fmt::format("v{}", inputs.size()));
     inputs.push_back(skipped ? "e" : names.with(dimension, parts.back()).text());
   }
   return fmt::format("{} -> {}; v = {}; moves: {}", join(inputs, ", "),
-                     names.with(dimension, "v").text(), join(parts, " + "), all_inputs(request));
+                     names.with(dimension, "v").text(), join(parts, " + "), all_inputs(call));
 }
 
-Names with_inserted(const Request& request, std::optional<std::int64_t> fallback,
-                    const char* name) {
-  Names names(request.rank());
-  const int dimension = wrap_dimension(request.integer("dim", fallback), request.rank() + 1);
+DimensionNames with_inserted(const OperatorCall& call, std::optional<std::int64_t> fallback,
+                             const char* name) {
+  DimensionNames names(call.ndim());
+  const int dimension = wrap_dimension(call.integer("dim", fallback), call.ndim() + 1);
   names.each.insert(names.each.begin() + dimension, name);
   return names;
 }
 
-std::string stack_rule(const Request& request, std::string_view) {
-  const std::vector<std::string> inputs(request.inputs(), Names(request.rank()).text());
+std::string stack_rule(const OperatorCall& call, std::string_view) {
+  const std::vector<std::string> inputs(call.inputs(), DimensionNames(call.ndim()).text());
   return fmt::format("{} -> {}; n = {}; moves: {}", join(inputs, ", "),
-                     with_inserted(request, 0, "n").text(), request.inputs(), all_inputs(request));
+                     with_inserted(call, 0, "n").text(), call.inputs(), all_inputs(call));
 }
 
-std::string unsqueeze_rule(const Request& request, std::string_view) {
-  return moving(Names(request.rank()).text(), with_inserted(request, std::nullopt, "1").text());
+std::string unsqueeze_rule(const OperatorCall& call, std::string_view) {
+  return movement_rule(DimensionNames(call.ndim()).text(),
+                       with_inserted(call, std::nullopt, "1").text());
 }
 
-std::string squeeze_rule(const Request& request, std::string_view) {
-  const Names names(request.rank());
-  Names left = names;
-  const bool none = request.find("dim") != nullptr && request.integers("dim").empty();
-  for (const int dimension : request.dimensions("dim")) {
-    if (!none && request.shapes[0][dimension] == 1) left.each[dimension].clear();
+std::string squeeze_rule(const OperatorCall& call, std::string_view) {
+  const DimensionNames names(call.ndim());
+  DimensionNames left = names;
+  const bool none = call.find("dim") != nullptr && call.integers("dim").empty();
+  for (const int dimension : call.dimensions("dim")) {
+    if (!none && call.shapes[0][dimension] == 1) left.each[dimension].clear();
   }
-  return moving(names.text(), left.text());
+  return movement_rule(names.text(), left.text());
 }
 
-std::string swapped(const Request& request, int a, int b) {
-  const Names names(request.rank());
-  Names after = names;
+std::string swapped(const OperatorCall& call, int a, int b) {
+  const DimensionNames names(call.ndim());
+  DimensionNames after = names;
   if (a != b) std::swap(after.each[a], after.each[b]);
-  return moving(names.text(), after.text());
+  return movement_rule(names.text(), after.text());
 }
 
-std::string transpose_rule(const Request& request, std::string_view) {
-  return swapped(request, request.dimension("dim0"), request.dimension("dim1"));
+std::string transpose_rule(const OperatorCall& call, std::string_view) {
+  return swapped(call, call.dimension("dim0"), call.dimension("dim1"));
 }
 
-std::string t_rule(const Request& request, std::string_view) {
-  if (request.rank() > 2) refuse("the input has {} dimensions, but may have 2.", request.rank());
-  return swapped(request, 0, request.rank() == 2 ? 1 : 0);
+std::string t_rule(const OperatorCall& call, std::string_view) {
+  if (call.ndim() > 2) refuse("the input has {} dimensions, but may have 2.", call.ndim());
+  return swapped(call, 0, call.ndim() == 2 ? 1 : 0);
 }
 
-std::string permute_rule(const Request& request, std::string_view) {
-  if (count_of(request.integers("dims")) != request.rank()) {
-    refuse("dims must list each of the input's {} dimensions.", request.rank());
+std::string permute_rule(const OperatorCall& call, std::string_view) {
+  if (count_of(call.integers("dims")) != call.ndim()) {
+    refuse("dims must list each of the input's {} dimensions.", call.ndim());
   }
-  const Names names(request.rank());
-  Names after(0);
-  for (const int dimension : request.dimensions("dims"))
-    after.each.push_back(names.each[dimension]);
-  return moving(names.text(), after.text());
+  const DimensionNames names(call.ndim());
+  DimensionNames after(0);
+  for (const int dimension : call.dimensions("dims")) after.each.push_back(names.each[dimension]);
+  return movement_rule(names.text(), after.text());
 }
 
-std::string expand_rule(const Request& request, std::string_view) {
-  const Extents& shape = request.shapes[0];
-  const Extents wanted = request.integers(request.spelling({"size", "sizes", "shape"}));
+std::string expand_rule(const OperatorCall& call, std::string_view) {
+  const Extents& shape = call.shapes[0];
+  const Extents wanted = call.integers(call.name_used({"size", "sizes", "shape"}));
   const int added = count_of(wanted) - count_of(shape);
-  const Names names(request.rank());
-  Names after(0);
+  const DimensionNames names(call.ndim());
+  DimensionNames after(0);
   std::string notes;
   bool fits = added >= 0;
   for (int index = 0; index < count_of(wanted) && fits; ++index) {
@@ -224,13 +224,14 @@ std::string expand_rule(const Request& request, std::string_view) {
     notes += fmt::format("; e{} = {}", index, wanted[index]);
   }
   if (!fits) refuse("{} cannot be expanded to ({}).", shape_text(shape), join(wanted, ", "));
-  return moving(names.text(), after.text(), notes);
+  return movement_rule(names.text(), after.text(), notes);
 }
 
-// Writes two shapes of one size as products of the same factors, as far as they have any in common.
-class Refactoring {
+// Writes two shapes of one size as products of common factors, as far as they have any. For
+// example, 6x4 to 2x12 becomes "(f0 f1) f2 -> f0 (f1 f2)".
+class ReshapeFactorizer {
  public:
-  Refactoring(const Extents& from, const Extents& to) : from_{from}, to_{to} {
+  ReshapeFactorizer(const Extents& from, const Extents& to) : from_{from}, to_{to} {
     if (has(from, 0)) {
       while (!from_.done()) take(from_);
       while (!to_.done()) take(to_);
@@ -238,7 +239,7 @@ class Refactoring {
     while (!from_.done() || !to_.done()) advance();
   }
 
-  std::string rule() const { return moving(from_.text(), to_.text(), notes_); }
+  std::string rule() const { return movement_rule(from_.text(), to_.text(), notes_); }
 
  private:
   struct Side {
@@ -256,7 +257,7 @@ class Refactoring {
     }
     std::string text() const { return join(dimensions, " "); }
 
-    Extents left;
+    Extents left;  // For each dimension, what remains to be factored.
     std::size_t at = 0;
     std::vector<std::string> open{};
     std::vector<std::string> dimensions{};
@@ -315,33 +316,33 @@ Extents with_count(const Extents& wanted, std::int64_t count) {
   return shape;
 }
 
-// Replaces the dimensions from `first` up to `last`.
+// The rule that reshapes the dimensions [first, last) to `wanted`.
 std::string reshaping(const Extents& shape, int first, int last, const Extents& wanted) {
   Extents after(shape.begin(), shape.begin() + first);
   const std::int64_t count = element_count({shape.begin() + first, shape.begin() + last});
   for (const std::int64_t length : with_count(wanted, count)) after.push_back(length);
   for (int rest = last; rest < count_of(shape); ++rest) after.push_back(shape[rest]);
-  return Refactoring(shape, after).rule();
+  return ReshapeFactorizer(shape, after).rule();
 }
 
-std::string reshape_rule(const Request& request, std::string_view) {
-  return reshaping(request.shapes[0], 0, request.rank(),
-                   request.integers(request.spelling({"shape", "size"})));
+std::string reshape_rule(const OperatorCall& call, std::string_view) {
+  return reshaping(call.shapes[0], 0, call.ndim(),
+                   call.integers(call.name_used({"shape", "size"})));
 }
 
-std::string flatten_rule(const Request& request, std::string_view) {
-  const int first = request.dimension("start_dim", 0);
-  const int last = request.dimension("end_dim", -1);
+std::string flatten_rule(const OperatorCall& call, std::string_view) {
+  const int first = call.dimension("start_dim", 0);
+  const int last = call.dimension("end_dim", -1);
   if (first > last) refuse("start_dim {} comes after end_dim {}.", first, last);
-  return reshaping(request.shapes[0], first, std::min(last + 1, request.rank()), {-1});
+  return reshaping(call.shapes[0], first, std::min(last + 1, call.ndim()), {-1});
 }
 
-std::string unflatten_rule(const Request& request, std::string_view) {
-  const int dimension = cut_dimension(request, std::nullopt);
-  return reshaping(request.shapes[0], dimension, dimension + 1, request.integers("sizes"));
+std::string unflatten_rule(const OperatorCall& call, std::string_view) {
+  const int dimension = cut_dimension(call, std::nullopt);
+  return reshaping(call.shapes[0], dimension, dimension + 1, call.integers("sizes"));
 }
 
-constexpr BuiltIn shape_table[] = {
+constexpr BuiltInRule shape_table[] = {
     {"split split_with_sizes", "", split_rule},
     {"chunk", "", chunk_rule},
     {"slice", "", slice_rule},
@@ -363,6 +364,6 @@ constexpr BuiltIn shape_table[] = {
 
 }  // namespace
 
-std::span<const BuiltIn> shape_rules() { return shape_table; }
+std::span<const BuiltInRule> shape_rules() { return shape_table; }
 
 }  // namespace shoal::layouts

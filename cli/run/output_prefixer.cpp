@@ -1,10 +1,15 @@
-#include "run/labeller.hpp"
+#include "run/output_prefixer.hpp"
 
 #include <poll.h>
 #include <sys/ioctl.h>
 
 #include <algorithm>
+#include <array>
+#include <cerrno>
 #include <string_view>
+
+#include "errors.hpp"
+#include "run/signals.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -29,40 +34,40 @@ bool write_all(int destination, std::string_view text) {
 
 }  // namespace
 
-Labeller::~Labeller() {
+OutputPrefixer::~OutputPrefixer() {
   stop_.writer = {};
   if (thread_.joinable()) thread_.join();
 }
 
-Descriptor Labeller::add(int rank, int destination) {
+Descriptor OutputPrefixer::add(int rank, int destination) {
   Pipe pipe = Pipe::make();
   sources_.push_back({std::move(pipe.reader), destination, fmt::format("[{:{}}] ", rank, digits_)});
   return std::move(pipe.writer);
 }
 
-void Labeller::start() {
+void OutputPrefixer::start() {
   stop_ = Pipe::make();
-  thread_ = std::thread([this] { relay_all(); });
+  thread_ = start_thread_keeping_mask("rank-output", [this] { forward_all(); });
 }
 
-void Labeller::relay_all() {
+void OutputPrefixer::forward_all() {
   std::vector<pollfd> waits(sources_.size() + 1, {stop_.reader.get(), POLLIN, 0});
   while (waits.back().revents == 0) {
     for (std::size_t i = 0; i < sources_.size(); ++i) waits[i].fd = sources_[i].input.get();
     if (poll(waits.data(), waits.size(), -1) < 0) continue;
     for (std::size_t i = 0; i < sources_.size(); ++i) {
-      if (waits[i].revents != 0) sources_[i].relay();
+      if (waits[i].revents != 0) sources_[i].forward();
     }
   }
-  for (Source& source : sources_) {
+  for (RankOutput& source : sources_) {
     int left = 0;
     if (source.input) ioctl(source.input.get(), FIONREAD, &left);
-    while (left > 0 && source.input) left -= static_cast<int>(source.relay());
+    while (left > 0 && source.input) left -= static_cast<int>(source.forward());
     source.emit(source.pending.size());
   }
 }
 
-std::size_t Labeller::Source::relay() {
+std::size_t OutputPrefixer::RankOutput::forward() {
   std::array<char, 65536> buffer;
   const ssize_t bytes = read(input.get(), buffer.data(), buffer.size());
   if (bytes <= 0) {
@@ -76,15 +81,15 @@ std::size_t Labeller::Source::relay() {
   return bytes;
 }
 
-void Labeller::Source::emit(std::size_t bytes) {
+void OutputPrefixer::RankOutput::emit(std::size_t bytes) {
   std::string lines;
   for (std::string_view rest(pending.data(), bytes); !rest.empty();) {
     const std::size_t length = std::min(rest.find('\n'), rest.size());
-    lines.append(label).append(rest.substr(0, length)).push_back('\n');
+    lines.append(prefix).append(rest.substr(0, length)).push_back('\n');
     rest.remove_prefix(std::min(length + 1, rest.size()));
   }
   pending.erase(0, bytes);
-  // The rank then meets a broken pipe, as it would without labels.
+  // If the reader has gone, the rank gets a broken pipe, as it would without --label.
   if (!write_all(destination, lines)) input = {};
 }
 

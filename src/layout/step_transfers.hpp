@@ -1,4 +1,4 @@
-// Who gives what to whom in one step of a redistribution.
+// Which elements each rank sends to each other rank in one step of a redistribution.
 #pragma once
 
 #include <vector>
@@ -8,18 +8,18 @@
 
 namespace shoal::layouts {
 
-// The axes, longer than 1, over which `to` is partial and `from` is not.
+// The axes of size above 1 over which `to` is partial and `from` is not.
 Axes newly_partial_axes(const Layout& from, const Layout& to);
 
 // A rank takes each element from the holder that is nearest to it: the one with its own coordinates
 // on every axis that `from` does not shard over. So replicas share the sending.
-class Route {
+class StepTransfers {
  public:
-  explicit Route(const Redistribution::Step& step);
+  explicit StepTransfers(const Redistribution::Step& step);
 
   Redistribution::Transfer transfer(int rank, int peer) const;
   std::int64_t bytes_received(int rank) const;
-  // Whether all the messages within a group have one length. May miss a coincidence.
+  // True only if all messages within a group have one length. It may be false though they do.
   bool is_even() const;
 
  private:
@@ -30,12 +30,12 @@ class Route {
     Pieces to;
   };
 
-  // Of the ranks that could give a replicated value to a new partial one, only the first does.
-  bool keeps_values(const Coordinate& place) const;
-  std::int64_t supplied_length(const Dimension& dimension, const Coordinate& place) const;
+  // When a replicated value becomes partial, only the first replica keeps it.
+  bool keeps_values(const Coordinate& coordinate) const;
+  std::int64_t supplied_length(const Dimension& dimension, const Coordinate& coordinate) const;
   bool is_even(const Dimension& dimension) const;
   std::vector<Redistribution::Box> boxes(const Coordinate& sender, const Coordinate& receiver,
-                                         std::int64_t Run::*side) const;
+                                         std::int64_t Overlap::*side) const;
 
   const Redistribution::Step& step_;
   const Mesh& mesh_;

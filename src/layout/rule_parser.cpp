@@ -1,15 +1,15 @@
-#include "layout/syntax.hpp"
+#include "layout/rule_parser.hpp"
 
 #include "layout/text.hpp"
 
 namespace shoal::layouts {
 namespace {
 
-class RuleReader {
+class RuleParser {
  public:
-  explicit RuleReader(std::string_view text) : scanner_("rule", text) {}
+  explicit RuleParser(std::string_view text) : scanner_("rule", text) {}
 
-  Syntax read() {
+  ParsedRule read() {
     rule_.inputs = tensors();
     scanner_.expect("->");
     rule_.outputs = tensors();
@@ -35,16 +35,17 @@ class RuleReader {
     return found;
   }
 
-  Syntax::Tensor tensor() {
-    Syntax::Tensor dimensions;
+  ParsedRule::Tensor tensor() {
+    ParsedRule::Tensor dimensions;
     while (!at_note()) {
       if (at_label()) {
-        if (scanner_.at(ellipsis) && has(dimensions, Syntax::Dimension{std::string(ellipsis)})) {
+        if (scanner_.at(ellipsis) &&
+            has(dimensions, ParsedRule::Dimension{std::string(ellipsis)})) {
           scanner_.expected("no second \"...\" in one tensor");
         }
         dimensions.push_back({label()});
       } else if (scanner_.accept("(")) {
-        Syntax::Dimension& names = dimensions.emplace_back();
+        ParsedRule::Dimension& names = dimensions.emplace_back();
         do {
           names.push_back(scanner_.name());
         } while (!scanner_.accept(")"));
@@ -57,15 +58,15 @@ class RuleReader {
     return dimensions;
   }
 
-  std::vector<Syntax::Tensor> tensors() {
-    std::vector<Syntax::Tensor> all;
+  std::vector<ParsedRule::Tensor> tensors() {
+    std::vector<ParsedRule::Tensor> all;
     do {
       all.push_back(tensor());
     } while (scanner_.accept(","));
     return all;
   }
 
-  // Numbers of inputs or outputs, of which there are `count`.
+  // Reads a list of the numbers of inputs or outputs, each below `count`.
   std::vector<int> numbers(int count) {
     std::vector<int> all;
     do {
@@ -94,9 +95,9 @@ class RuleReader {
     }
   }
 
-  static bool names(const std::vector<Syntax::Tensor>& tensors, const std::string& name) {
-    for (const Syntax::Tensor& tensor : tensors) {
-      for (const Syntax::Dimension& dimension : tensor) {
+  static bool names(const std::vector<ParsedRule::Tensor>& tensors, const std::string& name) {
+    for (const ParsedRule::Tensor& tensor : tensors) {
+      for (const ParsedRule::Dimension& dimension : tensor) {
         if (has(dimension, name)) return true;
       }
     }
@@ -109,13 +110,14 @@ class RuleReader {
       rule_.linear.push_back({numbers(count_of(rule_.inputs)), op});
     } while (scanner_.accept(","));
     if (!op || !scanner_.accept_word("under")) return;
-    const std::optional<Reduce> other = reduction();
-    if (!other || other == Reduce::avg) scanner_.expected("sum, prod, min or max");
+    const std::optional<Reduce> other = scanner_.accept_partial_op();
+    if (!other) scanner_.expected("sum, prod, min or max");
     for (Linearity& each : std::span(rule_.linear).subspan(earlier)) each.op = other;
   }
 
   void equation(std::string name) {
-    Syntax::Equation& equation = rule_.equations.emplace_back(Syntax::Equation{std::move(name)});
+    ParsedRule::Equation& equation =
+        rule_.equations.emplace_back(ParsedRule::Equation{std::move(name)});
     if (scanner_.at_integer()) {
       equation.length = scanner_.integer();
       return;
@@ -132,18 +134,12 @@ class RuleReader {
     scanner_.expect("]");
   }
 
-  std::optional<Reduce> reduction() {
-    for (const Reduce op : {Reduce::sum, Reduce::prod, Reduce::min, Reduce::max}) {
-      if (scanner_.accept_word(to_string(op))) return op;
-    }
-    return scanner_.accept_word("mean") ? std::optional(Reduce::avg) : std::nullopt;
-  }
-
   Role role() {
     if (scanner_.accept_word("whole")) return {Role::whole};
     if (scanner_.accept_word("range")) return {Role::range};
     if (scanner_.accept_word("merge")) return merge();
-    const std::optional<Reduce> op = reduction();
+    const std::optional<Reduce> op =
+        scanner_.accept_word("mean") ? Reduce::avg : scanner_.accept_partial_op();
     if (!op) scanner_.expected("sum, mean, prod, min, max, merge, range or whole");
     const bool masked = op == Reduce::sum && scanner_.accept(",");
     if (masked) scanner_.expect("masked by offset");
@@ -170,11 +166,11 @@ class RuleReader {
   }
 
   Scanner scanner_;
-  Syntax rule_;
+  ParsedRule rule_;
 };
 
 }  // namespace
 
-Syntax parse_rule(std::string_view text) { return RuleReader(text).read(); }
+ParsedRule parse_rule(std::string_view text) { return RuleParser(text).read(); }
 
 }  // namespace shoal::layouts

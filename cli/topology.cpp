@@ -1,13 +1,13 @@
+// `shoal topology`: checks a rank table, and shows which ranks and devices each host has.
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <string>
 #include <vector>
 
 #include "commands.hpp"
 #include "shoal/rank_table.hpp"
-#include "words.hpp"
+#include "text.hpp"
 
 namespace shoal::cli {
 namespace {
@@ -21,28 +21,17 @@ void print_json(const RankTable& table) {
   fmt::print("\n]}}\n");
 }
 
-constexpr std::size_t columns = 7;
-using RankRow = std::array<std::string, columns>;
-
 // Leaves out the columns that are empty below the heading.
-void print_rows(const RankRow& heading, const std::vector<RankRow>& rows) {
-  constexpr std::size_t widest = 40;  // One long cell must not push every other row apart.
-  std::array<std::size_t, columns> widths{};
-  for (const RankRow& row : rows) {
-    for (std::size_t i = 0; i < columns; ++i) {
-      if (row[i].empty()) continue;
-      widths[i] = std::max({widths[i], heading[i].size(), std::min(row[i].size(), widest)});
+void print_used_columns(const std::vector<TableRow>& rows) {
+  std::vector<TableRow> shown(rows.size());
+  for (std::size_t column = 0; column < rows[0].size(); ++column) {
+    const auto is_empty = [&](const TableRow& row) { return row[column].empty(); };
+    if (std::all_of(rows.begin() + 1, rows.end(), is_empty)) continue;
+    for (std::size_t row = 0; row < rows.size(); ++row) {
+      shown[row].push_back(is_empty(rows[row]) ? "-" : rows[row][column]);
     }
   }
-  const auto print = [&](const RankRow& row) {
-    std::string line;
-    for (std::size_t i = 0; i < columns; ++i) {
-      if (widths[i] > 0) line += fmt::format("{:{}}  ", row[i].empty() ? "-" : row[i], widths[i]);
-    }
-    fmt::print("{}\n", line.erase(line.find_last_not_of(' ') + 1));
-  };
-  print(heading);
-  for (const RankRow& row : rows) print(row);
+  print_table(shown, std::string(rows[0].size(), 'l'), "", 40);
 }
 
 void print_summary(const std::string& file, const RankTable& table) {
@@ -52,16 +41,17 @@ void print_summary(const std::string& file, const RankTable& table) {
     ranks[host].push_back(rank++);
     devices[host].push_back(device);
   }
-  std::vector<RankRow> rows;
+  std::vector<TableRow> rows{
+      {"host", "server", "address", "port", "super pod", "ranks", "devices"}};
   for (std::size_t i = 0; i < table.hosts.size(); ++i) {
     const RankTable::Host& host = table.hosts[i];
     rows.push_back({std::to_string(i), host.id, host.address,
-                    host.port ? std::to_string(*host.port) : "", host.super_pod, as_runs(ranks[i]),
-                    as_runs(devices[i])});
+                    host.port ? std::to_string(*host.port) : "", host.super_pod,
+                    format_ranges(ranks[i]), format_ranges(devices[i])});
   }
   fmt::print("{}: {} on {}\n\n", file, counted(table.ranks.size(), "rank"),
              counted(table.hosts.size(), "host"));
-  print_rows({"host", "server", "address", "port", "super pod", "ranks", "devices"}, rows);
+  print_used_columns(rows);
   if (table.hosts.size() > 1 && table.hosts[table.ranks[0].host].address.empty()) {
     fmt::print(
         "\nThe table has no address for the host of rank 0. Give that server a \"host_ip\", or set "

@@ -1,4 +1,4 @@
-// A rule as it is written. docs/layouts.md gives the grammar.
+// Parses a sharding rule, as "m k, k n -> m n; k: sum". docs/layouts.md gives the grammar.
 #pragma once
 
 #include <optional>
@@ -9,29 +9,29 @@
 
 namespace shoal::layouts {
 
-// What it takes to shard a factor.
+// What it means to shard one of a rule's names.
 struct Role {
   enum Kind {
-    free,    // Nothing.
-    whole,   // It cannot be.
+    free,    // The shards are independent.
+    whole,   // It cannot be sharded.
     reduce,  // The outputs become partial.
-    merge,   // The shards exchange summaries.
-    range,   // The outputs are slices of it, or it is the inputs end to end.
+    merge,   // The shards all-gather a summary of each row.
+    range,   // The outputs are slices of it, or it is a concatenation of the inputs.
   };
   Kind kind = free;
   Reduce op = Reduce::sum;  // `avg` for a mean.
-  bool masked = false;
+  bool masked = false;      // It indexes a table, as in an embedding.
   Summary summary = Summary::best;
   std::string count{};  // The name whose length is the k of `best`, or none for 1.
 };
 
-// Inputs whose partial values pass through together, while the other inputs are whole.
+// Inputs in which the operator is jointly linear, so that they may stay partial together.
 struct Linearity {
   std::vector<int> inputs;
-  std::optional<Reduce> op;  // None for any.
+  std::optional<Reduce> op;  // Empty if any reduction will do.
 };
 
-struct Syntax {
+struct ParsedRule {
   // The names that make a dimension, the major one first. None for "1".
   using Dimension = std::vector<std::string>;
   using Tensor = std::vector<Dimension>;
@@ -58,6 +58,6 @@ struct Syntax {
 
 inline constexpr std::string_view ellipsis = "...";
 
-Syntax parse_rule(std::string_view text);
+ParsedRule parse_rule(std::string_view text);
 
 }  // namespace shoal::layouts

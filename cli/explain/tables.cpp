@@ -1,66 +1,48 @@
+// `shoal explain` as text: the candidates, the choice, the rounds and one rank's steps.
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "explain/report.hpp"
-#include "sizes.hpp"
-#include "words.hpp"
+#include "text.hpp"
 
 namespace shoal::cli {
 namespace {
 
 using Candidate = Explanation::Candidate;
 using Place = Explanation::Place;
-using Row = std::vector<std::string>;
 
 constexpr std::size_t max_steps_in_full = 32;
 constexpr std::size_t max_listed_slices = 8;
 constexpr std::size_t first_steps = 12;
 constexpr std::size_t last_steps = 6;
 
-// `alignments` has an 'l' or an 'r' for each column. A row of one cell spans them all.
-void print_table(const std::vector<Row>& rows, const std::string& alignments) {
-  std::vector<std::size_t> widths(alignments.size());
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; row.size() > 1 && i < row.size(); ++i) {
-      widths[i] = std::max(widths[i], row[i].size());
-    }
-  }
-  for (const Row& row : rows) {
-    std::string line;
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - std::min(widths[i], row[i].size()), ' ');
-      line += "  " + (alignments[i] == 'l' ? row[i] + padding : padding + row[i]);
-    }
-    line.erase(line.find_last_not_of(' ') + 1);
-    fmt::print("{}\n", line);
-  }
-}
-
-void print_candidates(const Answer& answer) {
-  const Explanation& explanation = answer.explanation;
+void print_candidates(const ExplainReport& report) {
+  const Explanation& explanation = report.explanation;
   fmt::print("\nPredicted for the busiest rank, {}with a core for each rank",
-             answer.spans_hosts() ? "" : "in one host ");
+             report.spans_hosts() ? "" : "in one host ");
   for (std::size_t index = 0; index < explanation.networks.size(); ++index) {
-    fmt::print("{} {}", index == 0 ? ", over" : " and", answer.network(index));
+    fmt::print("{} {}", index == 0 ? ", over" : " and", report.network(index));
   }
-  if (answer.has_data() && explanation.priced_bytes != answer.request.bytes) {
+  if (report.has_data() && explanation.priced_bytes != report.request.bytes) {
     fmt::print(",\nat {}, since all sizes from there to the next power of two share a choice",
                format_size(static_cast<double>(explanation.priced_bytes)));
   }
   fmt::print(":\n");
 
-  std::vector<Row> rows{{"  algorithm", "time", "= waiting", "+ moving", "+ computing", "rounds",
-                         "passes", "sent", "received"}};
-  if (answer.spans_hosts()) rows.back().emplace_back("host's link");
+  std::vector<TableRow> rows{{"  algorithm", "time", "= waiting", "+ moving", "+ computing",
+                              "rounds", "passes", "sent", "received"}};
+  if (report.spans_hosts()) rows.back().emplace_back("host's link");
   for (const Candidate& each : explanation.candidates) {
-    const char* mark = &each == &explanation.chosen() ? "* " : each.excluded.empty() ? "  " : "x ";
-    rows.push_back({mark + each.algorithm, format_duration(each.seconds()),
+    const char* marker = &each == &explanation.chosen() ? "* "
+                         : each.excluded.empty()        ? "  "
+                                                        : "x ";
+    rows.push_back({marker + each.algorithm, format_duration(each.seconds()),
                     format_duration(each.waiting), format_duration(each.moving),
                     format_duration(each.computing), std::to_string(each.rounds),
                     std::to_string(each.passes), format_size(each.bytes_sent),
                     format_size(each.bytes_received)});
-    if (answer.spans_hosts()) rows.back().push_back(format_size(each.link_bytes));
+    if (report.spans_hosts()) rows.back().push_back(format_size(each.link_bytes));
   }
   print_table(rows, "lrrrrrrrrr");
 
@@ -79,29 +61,29 @@ void print_candidates(const Answer& answer) {
 
 std::string reason_for_choice(const Explanation& explanation) {
   const Candidate& chosen = explanation.chosen();
-  const Candidate* rival = nullptr;
+  const Candidate* runner_up = nullptr;
   for (const Candidate& each : explanation.candidates) {
     if (&each == &chosen || !each.excluded.empty()) continue;
-    if (rival == nullptr || each.seconds() < rival->seconds()) rival = &each;
+    if (runner_up == nullptr || each.seconds() < runner_up->seconds()) runner_up = &each;
   }
   const bool forced = !explanation.forced.empty() && explanation.forcing_ignored.empty();
-  if (rival == nullptr) {
+  if (runner_up == nullptr) {
     if (forced) return "which is forced";
     return explanation.candidates.size() == 1 ? "the only candidate" : "the only one allowed";
   }
-  const double ratio = rival->seconds() / chosen.seconds();
-  if (ratio < 1.005) return fmt::format("about level with {}", rival->algorithm);
-  return fmt::format("the quickest allowed; {} takes {:.2f} times as long", rival->algorithm,
+  const double ratio = runner_up->seconds() / chosen.seconds();
+  if (ratio < 1.005) return fmt::format("about level with {}", runner_up->algorithm);
+  return fmt::format("the quickest allowed; {} takes {:.2f} times as long", runner_up->algorithm,
                      ratio);
 }
 
-void print_choice(const Answer& answer) {
-  const Candidate& chosen = answer.explanation.chosen();
-  fmt::print("\nChoice: {}, {}.\n", chosen.algorithm, reason_for_choice(answer.explanation));
-  if (!answer.has_data()) return;
+void print_choice(const ExplainReport& report) {
+  const Candidate& chosen = report.explanation.chosen();
+  fmt::print("\nChoice: {}, {}.\n", chosen.algorithm, reason_for_choice(report.explanation));
+  if (!report.has_data()) return;
   fmt::print("The data is {} of {}. A pass takes {}, over a chunk of each slice.\n",
              counted(chosen.slices, "slice"),
-             format_size(static_cast<double>(answer.request.bytes) / chosen.slices),
+             format_size(static_cast<double>(report.request.bytes) / chosen.slices),
              counted(chosen.rounds, "round"));
 }
 
@@ -118,17 +100,17 @@ std::string receivers(const Explanation::Round& round, int sender, int ranks) {
 }
 
 // As "reduce 2 slices between hosts".
-std::string describe_round(const Answer& answer, const Explanation::Round& round) {
+std::string describe_round(const ExplainReport& report, const Explanation::Round& round) {
   if (round.messages.empty()) return "";
   std::string text;
-  if (answer.has_data()) {
+  if (report.has_data()) {
     text = fmt::format(" {} {}", round.messages.front().reduced ? "reduce" : "copy",
                        message_sizes(round));
   }
-  if (!answer.spans_hosts()) return text;
+  if (!report.spans_hosts()) return text;
   const auto crossing = std::count_if(
       round.messages.begin(), round.messages.end(),
-      [&](const auto& each) { return answer.host_of(each.from) != answer.host_of(each.to); });
+      [&](const auto& each) { return report.host_of(each.from) != report.host_of(each.to); });
   if (crossing == 0) return text + " in hosts";
   return text +
          (crossing == std::ssize(round.messages) ? " between hosts" : " in and between hosts");
@@ -136,39 +118,39 @@ std::string describe_round(const Answer& answer, const Explanation::Round& round
 
 // A cell for each pictured rank, with a bar between hosts.
 template <class Cell>
-Row row_of_ranks(const Answer& answer, const std::string& heading, Cell cell) {
-  Row row{heading};
-  const std::vector<int>& ranks = answer.explanation.pictured_ranks;
+TableRow row_of_ranks(const ExplainReport& report, const std::string& heading, Cell cell) {
+  TableRow row{heading};
+  const std::vector<int>& ranks = report.explanation.pictured_ranks;
   for (std::size_t position = 0; position < ranks.size(); ++position) {
-    if (position > 0 && answer.starts_host(position)) row.emplace_back("|");
+    if (position > 0 && report.starts_host(position)) row.emplace_back("|");
     row.push_back(cell(ranks[position]));
   }
   return row;
 }
 
-void print_rounds(const Answer& answer, const Explanation::Lane& lane) {
-  const Explanation& explanation = answer.explanation;
-  const int ranks = answer.request.ranks;
+void print_rounds(const ExplainReport& report, const Explanation::Lane& lane) {
+  const Explanation& explanation = report.explanation;
+  const int ranks = report.request.ranks;
   const std::size_t shown = explanation.pictured_ranks.size();
   fmt::print("\nWhom each rank sends to{}:\n",
              std::ssize(explanation.pictured_ranks) < ranks
                  ? fmt::format(", for {} of the {} ranks", shown, ranks)
                  : "");
-  std::vector<Row> rows;
-  if (answer.spans_hosts()) {
-    rows.push_back(row_of_ranks(answer, "host",
-                                [&](int rank) { return std::to_string(answer.host_of(rank)); }));
+  std::vector<TableRow> rows;
+  if (report.spans_hosts()) {
+    rows.push_back(row_of_ranks(report, "host",
+                                [&](int rank) { return std::to_string(report.host_of(rank)); }));
   }
-  rows.push_back(row_of_ranks(answer, "rank", [](int rank) { return std::to_string(rank); }));
+  rows.push_back(row_of_ranks(report, "rank", [](int rank) { return std::to_string(rank); }));
   int previous = 0;
   for (const Explanation::Round& round : lane.pictured_rounds) {
     if (round.number > previous + 1) {
       rows.push_back({fmt::format("... {} more rounds ...", round.number - previous - 1)});
     }
     previous = round.number;
-    rows.push_back(row_of_ranks(answer, fmt::format("round {}", round.number),
+    rows.push_back(row_of_ranks(report, fmt::format("round {}", round.number),
                                 [&](int rank) { return receivers(round, rank, ranks); }));
-    rows.back().push_back(describe_round(answer, round));
+    rows.back().push_back(describe_round(report, round));
   }
   print_table(rows, "l" + std::string(rows.front().size() - 1, 'r') + "l");
 }
@@ -179,7 +161,7 @@ std::string describe_slices(const Explanation::Step& step, int total) {
     return listed.empty() ? (step.first_slice + index * step.slice_stride) % total : listed[index];
   };
   if (step.slice_count == total) return "all";
-  // A list follows no rule that dots could stand for.
+  // Listed slices have no stride, so "..." would mislead.
   if (listed.size() > max_listed_slices) {
     return fmt::format("{}, {}, {} and {} more", at(0), at(1), at(2), listed.size() - 3);
   }
@@ -192,25 +174,25 @@ std::string describe_slices(const Explanation::Step& step, int total) {
 }
 
 // Consecutive peers become a range.
-std::string describe_ends(const std::vector<Explanation::End>& ends) {
+std::string describe_operands(const std::vector<Explanation::End>& operands) {
   std::string text;
-  for (std::size_t first = 0, last = 0; first < ends.size(); first = ++last) {
+  for (std::size_t first = 0, last = 0; first < operands.size(); first = ++last) {
     if (first > 0) text += ", ";
-    if (ends[first].place != Place::peer) {
-      text += name_of(ends[first].place);
+    if (operands[first].place != Place::peer) {
+      text += name_of(operands[first].place);
       continue;
     }
-    while (last + 1 < ends.size() && ends[last + 1].peer == ends[last].peer + 1) ++last;
-    text += last == first ? fmt::format("rank {}", ends[first].peer)
-                          : fmt::format("ranks {}-{}", ends[first].peer, ends[last].peer);
+    while (last + 1 < operands.size() && operands[last + 1].peer == operands[last].peer + 1) ++last;
+    text += last == first ? fmt::format("rank {}", operands[first].peer)
+                          : fmt::format("ranks {}-{}", operands[first].peer, operands[last].peer);
   }
   return text;
 }
 
-void print_steps(const Answer& answer, const std::vector<Explanation::Step>& steps) {
-  fmt::print("\nSteps of rank {}{}:\n", answer.request.rank,
-             answer.has_data() ? "" : ", on buffers of no bytes");
-  std::vector<Row> rows{{"round", "slices", "step"}};
+void print_steps(const ExplainReport& report, const std::vector<Explanation::Step>& steps) {
+  fmt::print("\nSteps of rank {}{}:\n", report.request.rank,
+             report.has_data() ? "" : ", on buffers of no bytes");
+  std::vector<TableRow> rows{{"round", "slices", "step"}};
   for (std::size_t index = 0; index < steps.size(); ++index) {
     if (steps.size() > max_steps_in_full && index == first_steps) {
       index = steps.size() - last_steps;
@@ -218,28 +200,28 @@ void print_steps(const Answer& answer, const std::vector<Explanation::Step>& ste
           {fmt::format("... {} more steps, which --json lists ...", index - first_steps)});
     }
     const Explanation::Step& step = steps[index];
-    std::string sources = describe_ends(step.sources);
+    std::string sources = describe_operands(step.sources);
     if (step.sources.size() > 1) sources = fmt::format("reduce({})", sources);
     rows.push_back({std::to_string(step.round),
-                    describe_slices(step, answer.explanation.chosen().slices),
-                    sources + " -> " + describe_ends(step.destinations)});
+                    describe_slices(step, report.explanation.chosen().slices),
+                    sources + " -> " + describe_operands(step.destinations)});
   }
   print_table(rows, "rll");
 }
 
 }  // namespace
 
-void print_explanation(const Answer& answer) {
-  fmt::print("{}\n", answer.call());
-  for (const std::string& note : answer.notes) fmt::print("{}\n", note);
-  print_candidates(answer);
-  print_choice(answer);
-  const auto& lanes = answer.explanation.lanes;
+void print_explanation(const ExplainReport& report) {
+  fmt::print("{}\n", report.call());
+  for (const std::string& note : report.notes) fmt::print("{}\n", note);
+  print_candidates(report);
+  print_choice(report);
+  const auto& lanes = report.explanation.lanes;
   for (std::size_t index = 0; index < lanes.size(); ++index) {
     if (lanes.size() > 1)
-      fmt::print("\n{}{}.\n", answer.lane(index), index > 0 ? ", at the same time" : "");
-    if (answer.request.ranks > 1) print_rounds(answer, lanes[index]);
-    print_steps(answer, lanes[index].steps);
+      fmt::print("\n{}{}.\n", report.lane(index), index > 0 ? ", at the same time" : "");
+    if (report.request.ranks > 1) print_rounds(report, lanes[index]);
+    print_steps(report, lanes[index].steps);
   }
 }
 

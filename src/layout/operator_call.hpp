@@ -1,4 +1,4 @@
-// A call as a rule sees it: shapes and arguments, read as torch reads them.
+// An operator's call as a rule sees it: input shapes, and arguments read as torch reads them.
 #pragma once
 
 #include <optional>
@@ -9,24 +9,24 @@
 
 namespace shoal::layouts {
 
-struct Request {
+struct OperatorCall {
   int inputs() const { return static_cast<int>(shapes.size()); }
-  int rank(int input = 0) const { return static_cast<int>(shapes[input].size()); }
+  int ndim(int input = 0) const { return static_cast<int>(shapes[input].size()); }
   void expect_inputs(int least, int most) const;
 
-  // Null if it is absent or None.
+  // Null if the argument is absent or None.
   const OperatorArgument* find(std::string_view name) const;
-  // The first of the names that is given, or else the first.
-  std::string_view spelling(std::initializer_list<std::string_view> names) const;
+  // Of an argument's alternative names, the first that the call uses, or else the first.
+  std::string_view name_used(std::initializer_list<std::string_view> names) const;
   // Without a fallback, a missing argument is refused.
   std::int64_t integer(std::string_view name, std::optional<std::int64_t> fallback = {}) const;
   // A lone integer is a list of one.
   Extents integers(std::string_view name) const;
   bool flag(std::string_view name) const;
   std::string word(std::string_view name, std::string_view fallback) const;
-  // One of the first input's dimensions.
+  // An argument that names a dimension of the first input.
   int dimension(std::string_view name, std::optional<std::int64_t> fallback = {}) const;
-  // Several of them, none repeated. All, if none is given.
+  // An argument that names several, none repeated. If it names none, the result is all of them.
   std::vector<int> dimensions(std::string_view name) const;
 
   std::span<const Extents> shapes;
@@ -34,6 +34,6 @@ struct Request {
 };
 
 // Negative dimensions count from the end. As in torch, a scalar takes 0 and -1.
-int wrap_dimension(std::int64_t dimension, int rank);
+int wrap_dimension(std::int64_t dimension, int ndim);
 
 }  // namespace shoal::layouts

@@ -1,19 +1,15 @@
-// Inference, for every rule alike: tries the ways to shard the factors that the inputs suggest.
+// Finds the cheapest plan for any rule, by trying the shardings that the inputs give its factors.
 #include "layout/plan.hpp"
 #include "layout/text.hpp"
 
 namespace shoal::layouts {
 namespace {
 
-// A merge leaves rows where their user put them. Dealing them out anew must save this many bytes.
-constexpr std::int64_t least_saving = 4096;
+// A merge keeps the user's layout, so resharding in its place must save at least this many bytes.
+constexpr std::int64_t min_saving = 4096;
 
 bool overlap(const Axes& a, const Axes& b) {
   return std::find_first_of(a.begin(), a.end(), b.begin(), b.end()) != a.end();
-}
-
-int leader_of(const BoundRule& rule, int factor) {
-  return factor >= 0 && rule.factors[factor].follows >= 0 ? rule.factors[factor].follows : factor;
 }
 
 const Redistribution::Step* first_collective(const Redistribution& redistribution) {
@@ -30,7 +26,7 @@ bool moves_a_tensor(const OperatorPlan& plan) {
 }
 
 // What reduce-scattering the partial outputs will cost later.
-std::int64_t debt_of(const OperatorPlan& plan) {
+std::int64_t deferred_reduction_bytes(const OperatorPlan& plan) {
   std::int64_t bytes = 0;
   for (const TensorSpec& output : plan.outputs) {
     const Mesh& mesh = output.layout.mesh();
@@ -42,13 +38,13 @@ std::int64_t debt_of(const OperatorPlan& plan) {
   return bytes;
 }
 
-class Search {
+class PlanSearch {
  public:
-  Search(const BoundRule& rule, std::span<const TensorSpec> inputs, bool may_move)
+  PlanSearch(const BoundRule& rule, std::span<const TensorSpec> inputs, bool may_move)
       : rule_(rule), inputs_(inputs), may_move_(may_move), shardings_(rule.factors.size()) {
     for (int input = 0; input < count_of(inputs); ++input) {
       for (int dimension = 0; dimension < count_of(inputs[input].shape); ++dimension) {
-        note_sharding(input, dimension);
+        add_candidate(input, dimension);
       }
     }
   }
@@ -59,14 +55,14 @@ class Search {
   }
 
  private:
-  struct Options {
+  struct FactorShardings {
     int factor;
     std::vector<Sharding> shardings;
   };
 
-  void note_sharding(int input, int dimension) {
+  void add_candidate(int input, int dimension) {
     const auto [own, stride] = rule_.inputs[input][dimension];
-    const int factor = leader_of(rule_, own);
+    const int factor = rule_.leader_of(own);
     Sharding sharding = factor_sharding(inputs_[input], dimension, stride);
     for (const int axis : sharding.axes) {
       if (!has(sharded_, axis)) sharded_.push_back(axis);
@@ -78,7 +74,7 @@ class Search {
       sharding = {sharding.axes};
     }
     auto options = std::find_if(options_.begin(), options_.end(),
-                                [&](const Options& each) { return each.factor == factor; });
+                                [&](const FactorShardings& each) { return each.factor == factor; });
     if (options == options_.end()) options = options_.insert(options, {factor, {}});
     if (!has(options->shardings, sharding)) options->shardings.push_back(std::move(sharding));
   }
@@ -88,10 +84,10 @@ class Search {
     if (best_ && best_->collectives.empty()) return;
     if (next == count_of(options_)) {
       try_partials(used, 0);
-      if (may_move_) try_displacing(used);
+      if (may_move_) try_other_dimensions(used);
       return;
     }
-    const Options& options = options_[next];
+    const FactorShardings& options = options_[next];
     for (const Sharding& sharding : options.shardings) {
       if (overlap(sharding.axes, used)) continue;
       Axes more = used;
@@ -103,19 +99,19 @@ class Search {
     assign(next + 1, used);
   }
 
-  // Axes that have lost their dimension may take another: an all-to-all moves less than a gather.
-  void try_displacing(const Axes& used) {
-    Axes homeless = sharded_;
-    std::erase_if(homeless, [&](int axis) { return has(used, axis); });
-    for (int factor = 0; factor < count_of(rule_.factors) && !homeless.empty(); ++factor) {
+  // A mesh axis that can no longer shard its dimension may shard another, since an all-to-all moves
+  // fewer bytes than an all-gather.
+  void try_other_dimensions(const Axes& used) {
+    const Axes unassigned = without(sharded_, used);
+    for (int factor = 0; factor < count_of(rule_.factors) && !unassigned.empty(); ++factor) {
       if (rule_.factors[factor].role.kind != Role::free) continue;
       const Sharding before = shardings_[factor];
       shardings_[factor] = {before.axes};
-      for (const int axis : homeless) shardings_[factor].axes.push_back(axis);
+      for (const int axis : unassigned) shardings_[factor].axes.push_back(axis);
       // Fewer indices than shards would leave ranks idle.
       if (rule_.factors[factor].length >=
           shard_count(inputs_[0].layout.mesh(), shardings_[factor].axes)) {
-        try_partials(sharded_, overlap(homeless, merged_) ? least_saving : 0);
+        try_partials(sharded_, overlap(unassigned, merged_) ? min_saving : 0);
       }
       shardings_[factor] = before;
     }
@@ -123,13 +119,15 @@ class Search {
 
   void try_partials(const Axes& used, std::int64_t penalty) {
     for (const Linearity& linear : rule_.linear) {
-      Assignment assignment = passing(linear, used);
+      Assignment assignment = keeping_partials(linear, used);
       if (!assignment.partial_axes.empty()) consider(std::move(assignment), penalty);
     }
     consider({shardings_}, penalty);
   }
 
-  Assignment passing(const Linearity& linear, Axes taken) const {
+  // The current shardings, with the partial values of `linear`'s inputs left unreduced on every
+  // axis that is not `taken`.
+  Assignment keeping_partials(const Linearity& linear, Axes taken) const {
     Assignment assignment{shardings_, linear.inputs};
     for (const int input : linear.inputs) {
       for (const int axis : sharded_axes(inputs_[input].layout)) taken.push_back(axis);
@@ -156,10 +154,10 @@ class Search {
     if (best_ && best_->collectives.empty()) return;
     std::optional<OperatorPlan> plan = make_plan(rule_, inputs_, std::move(assignment));
     if (!plan || (!may_move_ && moves_a_tensor(*plan))) return;
-    const Cost cost =
-        plan->collectives.empty()
-            ? Cost()
-            : Cost(plan->bytes_received + debt_of(*plan) + penalty, plan->collectives.size());
+    const Cost cost = plan->collectives.empty()
+                          ? Cost()
+                          : Cost(plan->bytes_received + deferred_reduction_bytes(*plan) + penalty,
+                                 plan->collectives.size());
     if (best_ && cost >= best_cost_) return;
     best_ = std::move(plan);
     best_cost_ = cost;
@@ -170,8 +168,8 @@ class Search {
   const BoundRule& rule_;
   std::span<const TensorSpec> inputs_;
   bool may_move_;
-  std::vector<Options> options_;
-  Axes sharded_;  // By any input.
+  std::vector<FactorShardings> options_;
+  Axes sharded_;  // The mesh axes that any input is sharded over.
   Axes merged_;   // Those of them that shard a factor with a merge.
   std::vector<Sharding> shardings_;
   std::optional<OperatorPlan> best_;
@@ -187,23 +185,23 @@ void refuse_operator_dimensions(const BoundRule& rule, const TensorSpec& tensor,
   const Layout& layout = tensor.layout;
   for (int dimension = 0; dimension < count_of(tensor.shape); ++dimension) {
     const Axes& axes = layout.dimensions()[dimension].axes;
-    const int factor = leader_of(rule, rule.inputs[input][dimension].factor);
+    const int factor = rule.leader_of(rule.inputs[input][dimension].factor);
     if (axes.empty() || factor < 0) continue;
     const Role& role = rule.factors[factor].role;
     if (role.kind == Role::free || role.kind == Role::reduce) continue;
     const bool normalised = role.summary == Summary::moments || role.summary == Summary::squares;
-    std::vector<Sharding> way_out = layout.dimensions();
-    way_out[dimension] = {};
+    std::vector<Sharding> suggested = layout.dimensions();
+    suggested[dimension] = {};
     refuse(
         "{}dimension {} is sharded over {} in input {}, and the policy \"strict\" needs it whole. "
         "Use the policy {}\"auto\", or redistribute the input to [{}] first.",
         normalised ? "normalised " : "", dimension, mesh_axes(layout.mesh(), axes), input,
         role.kind == Role::whole ? "" : "\"merge\" or ",
-        to_string(Layout(layout.mesh(), way_out, layout.partial_axes(), layout.partial_op())));
+        to_string(Layout(layout.mesh(), suggested, layout.partial_axes(), layout.partial_op())));
   }
 }
 
-std::string obstacle(const Redistribution::Step& step) {
+std::string reason_to_move(const Redistribution::Step& step) {
   const Layout& layout = step.from.layout;
   if (overlap(step.axes, layout.partial_axes())) {
     return fmt::format("is a partial {} over {}, which cannot pass through here",
@@ -222,8 +220,8 @@ std::string obstacle(const Redistribution::Step& step) {
   refuse(
       "input {} [{}] {}, and the policy \"{}\" moves no tensor. Use the policy \"auto\", or "
       "redistribute the input to [{}] first.",
-      input, to_string(move.from.layout), obstacle(*first_collective(move)), to_string(policy),
-      to_string(move.to.layout));
+      input, to_string(move.from.layout), reason_to_move(*first_collective(move)),
+      to_string(policy), to_string(move.to.layout));
 }
 
 }  // namespace
@@ -232,9 +230,10 @@ OperatorPlan choose_plan(const BoundRule& rule, std::span<const TensorSpec> inpu
   for (int input = 0; input < count_of(inputs) && policy == Policy::strict; ++input) {
     refuse_operator_dimensions(rule, inputs[input], input);
   }
-  std::optional<OperatorPlan> plan = Search(rule, inputs, policy == Policy::automatic).cheapest();
-  // With leave to move there is always a plan, since everything can be gathered.
-  if (!plan) refuse_to_move(*Search(rule, inputs, true).cheapest(), policy);
+  std::optional<OperatorPlan> plan =
+      PlanSearch(rule, inputs, policy == Policy::automatic).cheapest();
+  // If tensors may move there is always a plan, since everything can be gathered.
+  if (!plan) refuse_to_move(*PlanSearch(rule, inputs, true).cheapest(), policy);
   return std::move(*plan);
 }
 

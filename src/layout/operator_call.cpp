@@ -1,4 +1,4 @@
-#include "layout/request.hpp"
+#include "layout/operator_call.hpp"
 
 #include <numeric>
 
@@ -17,22 +17,22 @@ const T& value_of(const OperatorArgument* argument, std::string_view name, std::
 
 }  // namespace
 
-int wrap_dimension(std::int64_t dimension, int rank) {
-  const int count = std::max(rank, 1);
+int wrap_dimension(std::int64_t dimension, int ndim) {
+  const int count = std::max(ndim, 1);
   if (dimension < -count || dimension >= count) {
     refuse("dimension {} is out of range. It must be from {} to {}.", dimension, -count, count - 1);
   }
   return static_cast<int>(dimension < 0 ? dimension + count : dimension);
 }
 
-void Request::expect_inputs(int least, int most) const {
+void OperatorCall::expect_inputs(int least, int most) const {
   if (inputs() >= least && inputs() <= most) return;
   refuse("it takes {} tensor{}, but was given {}.",
          least == most ? std::to_string(least) : fmt::format("{} to {}", least, most),
          most == 1 ? "" : "s", inputs());
 }
 
-const OperatorArgument* Request::find(std::string_view name) const {
+const OperatorArgument* OperatorCall::find(std::string_view name) const {
   // torch takes NumPy's names too.
   const std::string_view alias = name == "dim" ? "axis" : name == "keepdim" ? "keepdims" : name;
   for (const auto& [key, value] : arguments) {
@@ -42,50 +42,51 @@ const OperatorArgument* Request::find(std::string_view name) const {
   return nullptr;
 }
 
-std::string_view Request::spelling(std::initializer_list<std::string_view> names) const {
+std::string_view OperatorCall::name_used(std::initializer_list<std::string_view> names) const {
   for (const std::string_view name : names) {
     if (find(name) != nullptr) return name;
   }
   return *names.begin();
 }
 
-std::int64_t Request::integer(std::string_view name, std::optional<std::int64_t> fallback) const {
+std::int64_t OperatorCall::integer(std::string_view name,
+                                   std::optional<std::int64_t> fallback) const {
   const OperatorArgument* argument = find(name);
   if (argument == nullptr && fallback) return *fallback;
   return value_of<std::int64_t>(argument, name, "an integer");
 }
 
-Extents Request::integers(std::string_view name) const {
+Extents OperatorCall::integers(std::string_view name) const {
   const OperatorArgument* argument = find(name);
   if (const auto* one = std::get_if<std::int64_t>(argument)) return {*one};
   return value_of<Extents>(argument, name, "an integer or a list of integers");
 }
 
-bool Request::flag(std::string_view name) const {
+bool OperatorCall::flag(std::string_view name) const {
   const OperatorArgument* argument = find(name);
   if (const auto* number = std::get_if<std::int64_t>(argument)) return *number != 0;
   return argument != nullptr && value_of<bool>(argument, name, "true or false");
 }
 
-std::string Request::word(std::string_view name, std::string_view fallback) const {
+std::string OperatorCall::word(std::string_view name, std::string_view fallback) const {
   const OperatorArgument* argument = find(name);
   return argument == nullptr ? std::string(fallback)
                              : value_of<std::string>(argument, name, "a string");
 }
 
-int Request::dimension(std::string_view name, std::optional<std::int64_t> fallback) const {
-  return wrap_dimension(integer(name, fallback), rank());
+int OperatorCall::dimension(std::string_view name, std::optional<std::int64_t> fallback) const {
+  return wrap_dimension(integer(name, fallback), ndim());
 }
 
-std::vector<int> Request::dimensions(std::string_view name) const {
+std::vector<int> OperatorCall::dimensions(std::string_view name) const {
   std::vector<int> chosen;
   for (const std::int64_t each : find(name) != nullptr ? integers(name) : Extents()) {
-    const int dimension = wrap_dimension(each, rank());
+    const int dimension = wrap_dimension(each, ndim());
     if (has(chosen, dimension)) refuse("dimension {} is repeated in {}.", dimension, name);
     chosen.push_back(dimension);
   }
-  if (chosen.empty() || rank() == 0) {
-    chosen.resize(rank());
+  if (chosen.empty() || ndim() == 0) {
+    chosen.resize(ndim());
     std::iota(chosen.begin(), chosen.end(), 0);
   }
   return chosen;

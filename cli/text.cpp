@@ -1,11 +1,13 @@
-#include "sizes.hpp"
+#include "text.hpp"
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <fstream>
 #include <optional>
 
 #include "errors.hpp"
@@ -52,6 +54,47 @@ std::string format_size(double bytes) {
   std::size_t power = 0;
   for (; bytes >= 1024 && power + 1 < units.size(); ++power) bytes /= 1024;
   return fmt::format("{:.4g} {}", bytes, units[power]);
+}
+
+std::string counted(std::size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string format_ranges(const std::vector<int>& numbers) {
+  std::string text;
+  for (std::size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] - 1 == numbers[last]) ++last;
+    text += fmt::format("{}{}", first == 0 ? "" : ",", numbers[first]);
+    if (last > first) text += fmt::format("-{}", numbers[last]);
+  }
+  return text;
+}
+
+void print_table(const std::vector<TableRow>& rows, std::string_view alignments,
+                 std::string_view indent, std::size_t max_width) {
+  std::vector<std::size_t> widths(alignments.size());
+  for (const TableRow& row : rows) {
+    for (std::size_t i = 0; row.size() > 1 && i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], std::min(row[i].size(), max_width));
+    }
+  }
+  for (const TableRow& row : rows) {
+    std::string line(indent);
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - std::min(widths[i], row[i].size()), ' ');
+      line += (alignments[i] == 'l' ? row[i] + padding : padding + row[i]) + "  ";
+    }
+    line.erase(line.find_last_not_of(' ') + 1);
+    fmt::print("{}\n", line);
+  }
+}
+
+void write_plot(const std::string& path, const std::string& svg) {
+  std::ofstream file(path);
+  if (!file) refuse("--plot: cannot write {}: {}.", path, std::strerror(errno));
+  file << svg;
+  file.close();
+  checked(file ? 0 : -1, ("write " + path).c_str());
 }
 
 }  // namespace shoal::cli

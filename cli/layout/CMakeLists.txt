@@ -1,1 +1,0 @@
-target_sources(shoal_cli PRIVATE layout.cpp words.cpp)
