@@ -1,4 +1,4 @@
-# Each mpi.cpp is built by peers.py, once for each MPI that it finds.
+# Each mpi.cpp is built by harness/mpis.py, once for each MPI that it finds.
 add_executable(grid_shoal grid/shoal.cpp)
 target_link_libraries(grid_shoal PRIVATE shoal Threads::Threads)
 
@@ -10,13 +10,13 @@ target_link_libraries(fused_add PRIVATE shoal)
 add_executable(fused_matmul fused/matmul.cpp)
 target_link_libraries(fused_matmul PRIVATE shoal ${CMAKE_DL_LIBS})
 
-add_executable(hccl_cost ascend_cost.cpp)
+add_executable(hccl_cost ascend/cost.cpp)
 target_link_libraries(hccl_cost PRIVATE shoal hccl Threads::Threads)
 
 add_subdirectory(cuda)
 
-add_executable(layout_inference layout_inference.cpp)
+add_executable(layout_inference layouts/inference.cpp)
 target_link_libraries(layout_inference PRIVATE shoal)
 
-add_executable(scale scale.cpp)
+add_executable(scale scale/scale.cpp)
 target_link_libraries(scale PRIVATE shoal Threads::Threads)

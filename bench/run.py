@@ -1,19 +1,18 @@
 """Runs the benchmarks and rewrites their figures in docs/performance.md."""
 
 import argparse
+import os
+import sys
+from pathlib import Path
 
-import across_hosts
-import ascend_cost
-import baseline
-import choice
-import fusions
-import inference
-import layouts
-import one_host
-import pytorch
-import scale
-from page import BUILD
-from peers import Peers
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from bench.ascend import report as ascend
+from bench.fused import report as fused
+from bench.grid import across_hosts, baseline, choice, one_host
+from bench.harness.page import ROOT
+from bench.layouts import report as layouts
+from bench.pytorch import report as pytorch
+from bench.scale import report as scale
 
 BENCHMARKS = {
     "grid": one_host.grid,
@@ -28,12 +27,12 @@ BENCHMARKS = {
     "two-networks": across_hosts.two_networks,
     "hierarchy": across_hosts.hierarchy,
     "predictions": across_hosts.predictions,
-    "fused-add": fusions.adds,
-    "fused-matmul": fusions.products,
-    "hccl": ascend_cost.cost,
+    "fused-add": fused.adds,
+    "fused-matmul": fused.products,
+    "hccl": ascend.cost,
     "pytorch": pytorch.backends,
     "layouts": layouts.operators,
-    "inference": inference.plans,
+    "inference": layouts.plans,
 }
 
 
@@ -49,15 +48,15 @@ def main() -> None:
         parser.error(f"no benchmark is called {unknown.pop()}. Choose from {', '.join(BENCHMARKS)}")
     if arguments.rounds < 2:
         parser.error("a spread takes at least 2 rounds")
+    os.chdir(ROOT)  # For `python -m bench...`.
     if arguments.against:
         if set(arguments.names) - set(baseline.BENCHMARKS):
             parser.error(f"--against takes only {' and '.join(baseline.BENCHMARKS)}")
         for name in arguments.names or baseline.BENCHMARKS:
             baseline.compare(name, arguments.against, arguments.rounds)
         return
-    peers = Peers(BUILD)
     for name in arguments.names or BENCHMARKS:
-        BENCHMARKS[name](peers, arguments.rounds)
+        BENCHMARKS[name](arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ Memory allocate(std::size_t bytes, cudaStream_t pool = nullptr) {
   return {static_cast<char*>(memory), cudaFree};
 }
 
-enum class Way {
+enum class Variant {
   back_to_back,
   one_by_one,
   async,
@@ -63,13 +63,13 @@ enum class Way {
 struct Cell {
   Collective collective;
   std::size_t bytes;  // Of a rank's larger buffer.
-  Way way = Way::back_to_back;
+  Variant variant = Variant::back_to_back;
   DataType type = DataType::float32;
 };
 
-constexpr std::array way_names = {"back to back", "one by one",   "asynchronous",
-                                  "own kernels",  "new buffers",  "pool memory",
-                                  "unaligned",    "through host", "fused add"};
+constexpr std::array variant_names = {"back to back", "one by one",   "asynchronous",
+                                      "own kernels",  "new buffers",  "pool memory",
+                                      "unaligned",    "through host", "fused add"};
 
 // Small enough that sums of eight are exact in every type.
 int value_of(int rank, std::size_t position) {
@@ -104,15 +104,18 @@ class Bench {
     std::vector<T> values(in_count_);
     for (std::size_t i = 0; i < in_count_; ++i) values[i] = from_int<T>(value_of(rank_, i));
 
-    const bool is_slow = cell.way == Way::own_kernels || cell.way == Way::host;
-    const int calls = cell.way == Way::new_buffers ? 1 : is_slow ? 5 : cell.bytes > mib ? 40 : 200;
-    if (cell.way == Way::fused_add) make_addend<T>();
+    const bool is_slow = cell.variant == Variant::own_kernels || cell.variant == Variant::host;
+    const int calls = cell.variant == Variant::new_buffers ? 1
+                      : is_slow                            ? 5
+                      : cell.bytes > mib                   ? 40
+                                                           : 200;
+    if (cell.variant == Variant::fused_add) make_addend<T>();
     const std::size_t moved = bytes_that_must_move(cell);
     std::vector<double> times;
     std::vector<double> limits;
     // The first sample warms up.
     for (int sample = 0; sample <= samples; ++sample) {
-      if (sample == 0 || cell.way == Way::new_buffers) make_buffers(cell, values.data());
+      if (sample == 0 || cell.variant == Variant::new_buffers) make_buffers(cell, values.data());
       const double time = slowest_mean(calls, [&] { call(cell); });
       const double limit = slowest_mean(40, [&] {
         if (rank_ != 0) return;
@@ -131,7 +134,7 @@ class Bench {
   // Every input is read once, and every output written once.
   std::size_t bytes_that_must_move(const Cell& cell) const {
     const std::size_t readers = cell.collective == Collective::broadcast ? 1 : size_;
-    const std::size_t wholes = cell.way == Way::fused_add ? 2 * size_ : size_;
+    const std::size_t wholes = cell.variant == Variant::fused_add ? 2 * size_ : size_;
     return (readers * in_count_ + wholes * out_count_) * size_of(cell.type);
   }
 
@@ -147,10 +150,11 @@ class Bench {
 
   void make_buffers(const Cell& cell, const void* values) {
     const std::size_t element = size_of(cell.type);
-    const std::size_t offset = cell.way == Way::unaligned ? element : 0;
+    const std::size_t offset = cell.variant == Variant::unaligned ? element : 0;
     for (Memory* buffer : {&in_, &out_}) {
       *buffer = nullptr;
-      const Memory whole = allocate(cell.bytes + offset, cell.way == Way::pool ? stream_ : nullptr);
+      const Memory whole =
+          allocate(cell.bytes + offset, cell.variant == Variant::pool ? stream_ : nullptr);
       *buffer = {whole, whole.get() + offset};
     }
     check(cudaMemcpyAsync(in_.get(), values, in_count_ * element, cudaMemcpyHostToDevice, stream_));
@@ -161,17 +165,17 @@ class Bench {
   void call(const Cell& cell) const {
     const shoal::Call call{
         cell.collective, {in_.get(), in_count_, cell.type}, {out_.get(), out_count_, cell.type}};
-    if (cell.way == Way::own_kernels) {
+    if (cell.variant == Variant::own_kernels) {
       const shoal::Output own(scratch_.get(), kib, DataType::float32);
       alone_.on(stream_).all_reduce(own, own);
     }
-    if (cell.way == Way::fused_add) {
+    if (cell.variant == Variant::fused_add) {
       return gpu_.on(stream_).all_gather_add(call.in, {addend_.get(), out_count_, cell.type},
                                              call.out);
     }
-    if (cell.way == Way::async) return gpu_.after(stream_).run(call).wait(stream_);
-    (cell.way == Way::host ? through_host_ : gpu_).on(stream_).run(call);
-    if (cell.way == Way::one_by_one) gpu_.synchronize(stream_);
+    if (cell.variant == Variant::async) return gpu_.after(stream_).run(call).wait(stream_);
+    (cell.variant == Variant::host ? through_host_ : gpu_).on(stream_).run(call);
+    if (cell.variant == Variant::one_by_one) gpu_.synchronize(stream_);
   }
 
   // In microseconds, until the GPU has finished.
@@ -193,7 +197,7 @@ class Bench {
       case Collective::broadcast: return value_of(0, position);
       case Collective::all_gather:
         return value_of(sender, position % part) +
-               (cell.way == Way::fused_add ? value_of(rank_, position) : 0);
+               (cell.variant == Variant::fused_add ? value_of(rank_, position) : 0);
       case Collective::all_to_all: return value_of(sender, rank_ * part + position % part);
       case Collective::reduce_scatter: position += rank_ * part; break;
       default: break;
@@ -222,8 +226,8 @@ class Bench {
     std::printf("%-14s %-8s %8zu %-12s %8.1f %8.1f %8.1f %7.1f %4.0f%%\n",
                 std::string(to_string(cell.collective)).c_str(),
                 std::string(to_string(cell.type)).c_str(), cell.bytes,
-                way_names.at(static_cast<int>(cell.way)), time, times.front(), times.back(), limit,
-                100 * limit / time);
+                variant_names.at(static_cast<int>(cell.variant)), time, times.front(), times.back(),
+                limit, 100 * limit / time);
     std::fflush(stdout);
   }
 
@@ -259,14 +263,15 @@ void run(const shoal::Communicator& world, const char* kind) {
       bench.measure<float>({collective, bytes});
     }
   }
-  for (const Way way : {Way::one_by_one, Way::async, Way::own_kernels, Way::new_buffers, Way::pool,
-                        Way::unaligned, Way::host}) {
+  for (const Variant variant :
+       {Variant::one_by_one, Variant::async, Variant::own_kernels, Variant::new_buffers,
+        Variant::pool, Variant::unaligned, Variant::host}) {
     for (const std::size_t bytes : {4 * kib, largest}) {
-      bench.measure<float>({Collective::all_reduce, bytes, way});
+      bench.measure<float>({Collective::all_reduce, bytes, variant});
     }
   }
-  bench.measure<float>({Collective::all_gather, largest, Way::fused_add});
-  bench.measure<shoal::Float16>({Collective::all_gather, largest, Way::fused_add});
+  bench.measure<float>({Collective::all_gather, largest, Variant::fused_add});
+  bench.measure<shoal::Float16>({Collective::all_gather, largest, Variant::fused_add});
   bench.measure<shoal::BFloat16>({Collective::all_reduce, largest});
   bench.measure<std::int8_t>({Collective::all_reduce, largest});
 }

@@ -24,7 +24,7 @@ if "${SHOAL_PYTHON:-false}" -c 'import torch; assert torch.cuda.is_available()';
   for ranks in 2 4; do
     # Gloo's threads need cores too.
     part "$ranks processes through PyTorch" \
-      ./dev python -m shoal run --no-pin -n $ranks python bench/cuda/through_pytorch.py
+      ./dev python -m shoal run --no-pin -n $ranks python -m bench.cuda.through_pytorch
   done
 else
   failed+=("PyTorch, since SHOAL_PYTHON names none that has CUDA")

@@ -1,17 +1,15 @@
 """Times processes that share a GPU through PyTorch: Shoal's two paths, Gloo and a device copy.
 
-shoal run -n 2 python bench/cuda/through_pytorch.py
+shoal run -n 2 python -m bench.cuda.through_pytorch
 """
 
 import argparse
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,9 +17,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-sys.path.append(str(Path(__file__).resolve().parent.parent))
-from jobs import COLLECTIVES, SIZES
-from pytorch_ranks import SECONDS_PER_SAMPLE, Call, checked_call
+from bench.harness.jobs import COLLECTIVES, SIZES
+from bench.pytorch.timing import SECONDS_PER_SAMPLE, Call, checked_call
 
 
 @dataclass

@@ -5,9 +5,9 @@
 
 int main(int /*argc*/, char** argv) {
   using fused::Halves;
-  const std::string_view way = argv[1];
-  const bool is_pair = way == "pair";
-  const bool gathers = way != "sum-only";
+  const std::string_view variant = argv[1];
+  const bool is_pair = variant == "pair";
+  const bool gathers = variant != "sum-only";
   const shoal::Communicator world = shoal::init();
   fused::AddBench bench;
   bench.serve(world, argv[2], gathers,

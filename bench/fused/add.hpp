@@ -2,10 +2,12 @@
 #pragma once
 
 #include <array>
+#include <cstdlib>
 #include <memory>
 #include <shoal/shoal.hpp>
+#include <span>
 
-#include "../grid/driver.hpp"
+#include "../harness/worker.hpp"
 
 namespace fused {
 
@@ -27,8 +29,8 @@ class AddBench {
   // `call` takes the part, the addend, the sum and the gather output.
   template <class Library, class Call>
   void serve(Library& library, const std::string& socket, bool gathers, Call call) {
-    grid::answer_orders(socket, [&](const grid::Order& order) {
-      const std::size_t count = static_cast<std::size_t>(order.bytes) / sizeof(shoal::Float16);
+    harness::serve_requests(socket, [&](const harness::SampleRequest& request) {
+      const std::size_t count = static_cast<std::size_t>(request.bytes) / sizeof(shoal::Float16);
       const Halves part = buffer(0, count / library.size());
       const Halves addend = buffer(1, count);
       const Halves sum = buffer(2, count);
@@ -38,9 +40,9 @@ class AddBench {
         const std::size_t shift = number + library.rank();
         for (std::size_t i = 0; i < part.size(); ++i) part[i] = numbers_[(i + shift) % 512];
       };
-      grid::Reply reply{
-          grid::mean_seconds(library, order, refresh, [&] { call(part, addend, sum, gathered); }),
-          0};
+      harness::Reply reply{harness::mean_seconds(library, request, refresh,
+                                                 [&] { call(part, addend, sum, gathered); }),
+                           0};
       for (std::size_t i = 0; i < count; ++i) {
         const std::size_t sent = (i % part.size() + i / part.size()) % 512;
         const bool right = sum[i].bits == numbers_[sent + i % 509].bits &&
@@ -54,13 +56,14 @@ class AddBench {
  private:
   Halves buffer(std::size_t index, std::size_t count) const {
     // The buffers lie a few lines apart in their pages, as separate allocations would.
-    return {memory_.get() + index * (grid::largest_bytes + 1088) / sizeof(shoal::Float16), count};
+    return {memory_.get() + index * (harness::largest_bytes + 1088) / sizeof(shoal::Float16),
+            count};
   }
 
   shoal::Communicator alone_ = shoal::init_all(1).front();
   std::array<shoal::Float16, 1024> numbers_{};
   std::unique_ptr<shoal::Float16, decltype(&std::free)> memory_{
-      static_cast<shoal::Float16*>(std::aligned_alloc(64, 4 * grid::largest_bytes + 4096)),
+      static_cast<shoal::Float16*>(std::aligned_alloc(64, 4 * harness::largest_bytes + 4096)),
       std::free};
 };
 

@@ -3,17 +3,19 @@
 #include <dlfcn.h>
 
 #include <cmath>
+#include <cstdlib>
 #include <shoal/shoal.hpp>
+#include <span>
 #include <string_view>
 #include <vector>
 
-#include "../grid/driver.hpp"
+#include "../harness/worker.hpp"
 
 namespace {
 
 using Floats = std::span<float>;
 
-// In the order of MATMULS in fusions.py.
+// In the order of MATMULS in report.py.
 enum class Kind : std::int64_t { all_gather, reduce_scatter, all_reduce };
 
 void multiply(Floats left, Floats right, Floats out, std::int64_t n) {
@@ -35,11 +37,11 @@ float left_value(int rank, std::size_t index, int call) {
 
 class Bench {
  public:
-  explicit Bench(std::string_view way) : way_(way) {}
+  explicit Bench(std::string_view variant) : variant_(variant) {}
 
-  grid::Reply sample(const grid::Order& order) {
-    kind_ = static_cast<Kind>(order.collective);
-    const std::size_t count = order.bytes / sizeof(float);
+  harness::Reply sample(const harness::SampleRequest& request) {
+    kind_ = static_cast<Kind>(request.operation);
+    const std::size_t count = request.bytes / sizeof(float);
     n_ = static_cast<std::size_t>(std::sqrt(count));
     const std::size_t part = count / world_.size();
     left_ = buffer(0, kind_ == Kind::all_gather ? part : count);
@@ -50,14 +52,14 @@ class Bench {
     const auto refresh = [&](int call) {
       for (std::size_t i = 0; i < left_.size(); ++i) left_[i] = left_value(world_.rank(), i, call);
     };
-    const double seconds =
-        grid::mean_seconds(world_, order, refresh, [&] { way_ == "fused" ? fused() : apart(); });
-    return {seconds, way_ == "fused" || way_ == "pair" ? count_wrong() : 0};
+    const double seconds = harness::mean_seconds(world_, request, refresh,
+                                                 [&] { variant_ == "fused" ? fused() : apart(); });
+    return {seconds, variant_ == "fused" || variant_ == "pair" ? count_wrong() : 0};
   }
 
  private:
   Floats buffer(std::size_t index, std::size_t count) {
-    return Floats(memory_).subspan(index * grid::largest_bytes / sizeof(float), count);
+    return Floats(memory_).subspan(index * harness::largest_bytes / sizeof(float), count);
   }
 
   void fused() const {
@@ -68,9 +70,9 @@ class Bench {
   }
 
   void apart() const {
-    const bool transfers = way_ != "product";
+    const bool transfers = variant_ != "product";
     if (transfers && kind_ == Kind::all_gather) world_.all_gather(left_, between_);
-    if (way_ != "transfer") {
+    if (variant_ != "transfer") {
       multiply(kind_ == Kind::all_gather ? between_ : left_, right_,
                kind_ == Kind::reduce_scatter ? between_ : out_, static_cast<std::int64_t>(n_));
     }
@@ -100,9 +102,9 @@ class Bench {
     return wrong;
   }
 
-  std::string_view way_;
+  std::string_view variant_;
   shoal::Communicator world_ = shoal::init();
-  std::vector<float> memory_ = std::vector<float>(grid::largest_bytes);
+  std::vector<float> memory_ = std::vector<float>(harness::largest_bytes);
   Kind kind_ = Kind::all_gather;
   std::size_t n_ = 0;
   Floats left_, right_, between_, out_;
@@ -111,7 +113,8 @@ class Bench {
 }  // namespace
 
 int main(int /*argc*/, char** argv) {
-  if (const char* rank = std::getenv("RANK")) grid::pin_to_core(std::atoi(rank));
+  if (const char* rank = std::getenv("RANK")) harness::pin_to_core(std::atoi(rank));
   Bench bench(argv[1]);
-  grid::answer_orders(argv[2], [&](const grid::Order& order) { return bench.sample(order); });
+  harness::serve_requests(
+      argv[2], [&](const harness::SampleRequest& request) { return bench.sample(request); });
 }

@@ -9,10 +9,10 @@ struct World {
   static int rank() { return ask(MPI_Comm_rank); }
   static int size() { return ask(MPI_Comm_size); }
   static void barrier() { MPI_Barrier(MPI_COMM_WORLD); }
-  static int ask(int (*question)(MPI_Comm, int*)) {
-    int answer = 0;
-    question(MPI_COMM_WORLD, &answer);
-    return answer;
+  static int ask(int (*query)(MPI_Comm, int*)) {
+    int value = 0;
+    query(MPI_COMM_WORLD, &value);
+    return value;
   }
 };
 

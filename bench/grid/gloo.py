@@ -1,15 +1,16 @@
-"""The grid's all_reduce on Gloo, taking orders as driver.hpp does. Gloo works in place."""
+"""The grid's all_reduce on Gloo, timed as driver.hpp times it. Gloo works in place."""
 
-import socket
-import struct
-import sys
 import time
 
 import torch
 import torch.distributed as dist
 
+from bench.harness.worker import serve
 
-def sample(size: int, calls: int) -> tuple[float, int]:
+
+def sample(collective: int, size: int, calls: int) -> tuple[float, int]:
+    if collective != 0:
+        raise SystemExit("this driver has only all_reduce")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     base = (torch.arange(size // 4) % 65536).float()
     data, spent, warm_up = torch.empty_like(base), 0.0, 1 + calls // 8
@@ -26,13 +27,7 @@ def sample(size: int, calls: int) -> tuple[float, int]:
 def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
-        line.connect(sys.argv[1])
-        while order := line.recv(24):
-            collective, size, calls = struct.unpack("qqq", order)
-            if collective != 0:
-                raise SystemExit("this driver has only all_reduce")
-            line.send(struct.pack("dq", *sample(size, calls)))
+    serve(sample)
     dist.destroy_process_group()
 
 

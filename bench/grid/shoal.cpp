@@ -10,7 +10,7 @@ namespace {
 class Shoal {
  public:
   Shoal(shoal::Communicator world, std::string_view mode)
-      : world_(std::move(world)), mode_(mode), everybody_(world_.world_ranks()) {}
+      : world_(std::move(world)), mode_(mode), all_ranks_(world_.world_ranks()) {}
 
   int rank() const { return world_.rank(); }
   int size() const { return world_.size(); }
@@ -29,7 +29,7 @@ class Shoal {
  private:
   shoal::Communicator new_group() const {
     if (mode_ == "--split") return *world_.split(0, rank());
-    if (mode_ != "--full-start") return world_.subgroup(everybody_);
+    if (mode_ != "--full-start") return world_.subgroup(all_ranks_);
     shoal::RootInfo root = rank() == 0 ? shoal::make_root_info() : shoal::RootInfo();
     world_.broadcast(root.bytes, 0);
     return shoal::init(root, rank(), size());
@@ -37,14 +37,14 @@ class Shoal {
 
   shoal::Communicator world_;
   std::string_view mode_;
-  std::vector<int> everybody_;
+  std::vector<int> all_ranks_;
 };
 
 void serve_as_threads(int ranks, const std::string& socket) {
   std::vector<std::thread> threads;
   for (const shoal::Communicator& world : shoal::init_all(ranks)) {
     threads.emplace_back([world, socket] {
-      grid::pin_to_core(world.rank());
+      harness::pin_to_core(world.rank());
       Shoal library(world, "");
       grid::serve(library, socket);
     });
@@ -63,7 +63,7 @@ int main(int argc, char** argv) {
   }
   Shoal library(shoal::init(), mode);
   if (mode == "--allocator") {
-    shoal::Vector<float> input(grid::largest_bytes / sizeof(float));
+    shoal::Vector<float> input(harness::largest_bytes / sizeof(float));
     shoal::Vector<float> output(input.size());
     grid::serve(library, socket, input.data(), output.data());
   } else {

@@ -85,16 +85,18 @@ class Yardstick {
   static int size() { return 2; }
   void barrier() { swap(nullptr, 0); }
   void all_reduce(std::span<float> in, std::span<float> out) {
-    exchange(in.data(), in.size(), [&](const float* theirs, std::size_t at, std::size_t count) {
+    sendrecv(in.data(), in.size(), [&](const float* theirs, std::size_t at, std::size_t count) {
       add(&out[at], &in[at], theirs, count, out.size() >= streamed);
     });
   }
-  void all_gather(std::span<float> in, std::span<float> out) { trade(in.data(), in.data(), out); }
+  void all_gather(std::span<float> in, std::span<float> out) {
+    swap_halves(in.data(), in.data(), out);
+  }
   void all_to_all(std::span<float> in, std::span<float> out) {
-    trade(half(in, 1 - rank_), half(in, rank_), out);
+    swap_halves(half(in, 1 - rank_), half(in, rank_), out);
   }
   void reduce_scatter(std::span<float> in, std::span<float> out) {
-    exchange(half(in, 1 - rank_), out.size(),
+    sendrecv(half(in, 1 - rank_), out.size(),
              [&](const float* theirs, std::size_t at, std::size_t count) {
                add(&out[at], half(in, rank_) + at, theirs, count, out.size() >= streamed);
              });
@@ -131,15 +133,15 @@ class Yardstick {
   }
 
   template <class Use>
-  void exchange(const float* data, std::size_t total, Use use) {
+  void sendrecv(const float* data, std::size_t total, Use use) {
     for (std::size_t at = 0; at < total; at += slot) {
       const std::size_t count = std::min(slot, total - at);
       use(swap(data + at, count), at, count);
     }
   }
 
-  void trade(const float* given, const float* kept, std::span<float> out) {
-    exchange(given, out.size() / 2, [&](const float* theirs, std::size_t at, std::size_t count) {
+  void swap_halves(const float* given, const float* kept, std::span<float> out) {
+    sendrecv(given, out.size() / 2, [&](const float* theirs, std::size_t at, std::size_t count) {
       copy(half(out, rank_) + at, kept + at, count, out.size() >= streamed);
       copy(half(out, 1 - rank_) + at, theirs, count, out.size() >= streamed);
     });
@@ -157,7 +159,7 @@ int main(int argc, char** argv) {
   void* memory =
       mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   const int rank = fork() == 0 ? 1 : 0;
-  grid::pin_to_core(rank);
+  harness::pin_to_core(rank);
   Yardstick library(*static_cast<Shared*>(memory), rank);
   grid::serve(library, argv[argc - 1]);
   wait(nullptr);

@@ -8,11 +8,10 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from jobs import Cell, measure
-from one_host import CROWD, GRID, cores, shoal
-from page import BUILD, machine, publish
-from peers import Peers
-from results import Results, size_text, table
+from bench.grid.one_host import CROWDED_RANKS, GRID, cores, shoal
+from bench.harness.jobs import Cell, measure
+from bench.harness.page import BUILD, machine, publish
+from bench.harness.results import Results, size_text, table
 
 PARTS = ("waiting", "moving", "computing")
 FORCED = ("mesh one-shot", "mesh two-shot", "mesh star", "ring", "rhd", "nhr")
@@ -49,10 +48,10 @@ def fit(equations: Sequence[Equation]) -> list[float]:
     return factors
 
 
-def choice(_peers: Peers, rounds: int) -> None:
+def choice(rounds: int) -> None:
     rows = []
     equations: list[Equation] = []
-    for ranks in sorted({2, CROWD, *(each for each in (4, 16) if each <= cores())}):
+    for ranks in sorted({2, CROWDED_RANKS, *(each for each in (4, 16) if each <= cores())}):
         options = {cell: found for cell in GRID if len(found := allowed(cell, ranks)) > 1}
         ours = [
             replace(shoal(name, ranks), environment={"SHOAL_ALGORITHM": name}) for name in FORCED

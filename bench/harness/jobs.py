@@ -15,10 +15,12 @@ from pathlib import Path
 # In the order of grid::Collective in grid/driver.hpp.
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 NEW_GROUP = "new_group"
-ORDERS = (*COLLECTIVES, NEW_GROUP)
+OPERATIONS = (*COLLECTIVES, NEW_GROUP)
 SIZES = (64, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
 SECONDS_PER_SAMPLE = 0.004
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
+# As SampleRequest and Reply in worker.hpp.
+REQUEST, REPLY = struct.Struct("qqq"), struct.Struct("dq")
 
 Cell = tuple[str, int]
 Samples = dict[Cell, dict[str, list[float]]]
@@ -31,7 +33,7 @@ class Contender:
     name: str
     command: Sequence[str]
     environment: dict[str, str] = field(default_factory=dict)
-    orders: Sequence[str] = ORDERS
+    operations: Sequence[str] = OPERATIONS
 
 
 class Job:
@@ -39,10 +41,10 @@ class Job:
 
     def __init__(self, contender: Contender, ranks: int, stack: ExitStack) -> None:
         self.name = contender.name
-        self._orders = contender.orders
-        path = str(Path(stack.enter_context(tempfile.TemporaryDirectory())) / "orders")
+        self._operations = contender.operations
+        path = str(Path(stack.enter_context(tempfile.TemporaryDirectory())) / "requests")
         listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        listener.settimeout(PATIENCE_SECONDS)
+        listener.settimeout(TIMEOUT_SECONDS)
         listener.bind(path)
         listener.listen(ranks)
         self._process = subprocess.Popen(
@@ -51,9 +53,9 @@ class Job:
             stdin=subprocess.DEVNULL,
         )
         stack.callback(self._stop)
-        self._lines = [stack.enter_context(listener.accept()[0]) for _ in range(ranks)]
-        for line in self._lines:
-            line.settimeout(PATIENCE_SECONDS)
+        self._connections = [stack.enter_context(listener.accept()[0]) for _ in range(ranks)]
+        for connection in self._connections:
+            connection.settimeout(TIMEOUT_SECONDS)
 
     def _stop(self) -> None:
         try:
@@ -63,9 +65,9 @@ class Job:
 
     def sample(self, cell: Cell, calls: int) -> float:
         """The slowest rank's mean time, in seconds."""
-        for line in self._lines:
-            line.send(struct.pack("qqq", self._orders.index(cell[0]), cell[1], calls))
-        replies = [struct.unpack("dq", line.recv(16)) for line in self._lines]
+        for connection in self._connections:
+            connection.send(REQUEST.pack(self._operations.index(cell[0]), cell[1], calls))
+        replies = [REPLY.unpack(connection.recv(REPLY.size)) for connection in self._connections]
         if wrong := sum(reply[1] for reply in replies):
             raise RuntimeError(f"{self.name} gave {wrong} wrong elements in {cell}")
         return float(max(reply[0] for reply in replies))

@@ -3,27 +3,19 @@
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-import chart
-from cluster import Cluster, cluster
-from jobs import Cell, Contender, measure
-from one_host import GRID, HEAP, ratios, shoal
-from page import BUILD, PAGE, ROOT, machine, publish
-from peers import Peers
-from results import Results, size_text, table, time_text
+from bench.grid.one_host import GRID, HEAP, ratios, shoal
+from bench.harness import chart, mpis
+from bench.harness.cluster import Cluster, cluster, may_make_hosts
+from bench.harness.jobs import Cell, Contender, measure
+from bench.harness.page import BUILD, PAGE, ROOT, machine, publish
+from bench.harness.results import Results, size_text, table, time_text
 
 # Each sample takes seconds. With this many, the median outlasts a stall of the machine.
 ROUNDS = 5
 LARGE = 8 << 20
-
-
-def may_make_hosts() -> bool:
-    if os.geteuid() != 0:
-        print("Skipping the shaped links: only root can make namespaces.", file=sys.stderr)
-    return os.geteuid() == 0
 
 
 def times(ours: Sequence[Contender], hosts: Cluster, cell: Cell) -> dict[str, float]:
@@ -46,7 +38,7 @@ def predicted(hosts: Cluster, cell: Cell) -> float:
     return explain(cell, size, size, hosts.bandwidth(range(len(hosts.rates))))[1]
 
 
-def predictions(_peers: Peers, _rounds: int) -> None:
+def predictions(_rounds: int) -> None:
     sizes = (64 << 10, 64 << 20)
     rows = []
     for ranks in (64, 256, 1024, 4096):
@@ -55,23 +47,20 @@ def predictions(_peers: Peers, _rounds: int) -> None:
     publish("predictions", [table(["Ranks", *map(size_text, sizes)], rows)])
 
 
-def hierarchy(peers: Peers, rounds: int) -> None:
+def hierarchy(rounds: int) -> None:
     if not may_make_hosts():
         return
     rate, cells = 1000, [("all_reduce", 64 << 10), ("all_reduce", 16 << 20)]
     find_python = [str(ROOT / "dev"), "python", "-c", "import sys; print(sys.executable)"]
-    gloo = [
-        subprocess.check_output(find_python, text=True).strip(),
-        str(ROOT / "bench/grid/gloo.py"),
-    ]
+    gloo = [subprocess.check_output(find_python, text=True).strip(), "-m", "bench.grid.gloo"]
     with cluster(2, [rate]) as hosts:
         rivals = [
             hosts.job("Gloo", gloo, 2, GLOO_SOCKET_IFNAME="net0"),
-            *peers.on_two_hosts(*hosts.hosts),
+            *mpis.on_two_hosts(*hosts.hosts),
         ]
         samples = measure([*rivals, hosts.shoal(HEAP, [0], each=2)], 4, cells, rounds)
     results = Results(samples, [each.name for each in rivals])
-    names = [*results.peers, HEAP]
+    names = [*results.rivals, HEAP]
     rows = [
         [
             size_text(cell[1]),
@@ -84,7 +73,7 @@ def hierarchy(peers: Peers, rounds: int) -> None:
     publish("hierarchy", [intro, table(["", *names, "Over the better"], rows)])
 
 
-def two_networks(_peers: Peers, _rounds: int) -> None:
+def two_networks(_rounds: int) -> None:
     if not may_make_hosts():
         return
     rows, bars = [], {}
@@ -103,11 +92,11 @@ def two_networks(_peers: Peers, _rounds: int) -> None:
         bars[f"Networks of {label} Mbit/s"] = (sum(rates), reached)
         rows.append([label, *(f"{each:.0f}" for each in reached), share, f"{model:.2f}"])
     head = ["Mbit/s", "Mesh on the first", "NHR on the second", "Both, as chosen", "Of the sum"]
-    (PAGE.parent / "networks.svg").write_text(chart.draw_rates(bars, head[1:4]))
+    chart.draw_rates(PAGE.parent / "networks.svg", bars, head[1:4])
     publish("two-networks", [f"On {machine()}.", table([*head, "Predicted / measured"], rows)])
 
 
-def one_network(_peers: Peers, _rounds: int) -> None:
+def one_network(_rounds: int) -> None:
     if not may_make_hosts():
         return
     rate, rows = 200, []
@@ -125,8 +114,8 @@ def one_network(_peers: Peers, _rounds: int) -> None:
     publish("one-network", [f"At {rate} Mbit/s, on {machine()}.", table(head, rows)])
 
 
-def tcp(peers: Peers, rounds: int) -> None:
-    rivals = peers.on_tcp(2)
+def tcp(rounds: int) -> None:
+    rivals = mpis.on_tcp(2)
     if not rivals:
         return
     ours = replace(shoal(HEAP, 2), environment={"SHOAL_TRANSPORT": "tcp"})

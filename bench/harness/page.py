@@ -1,10 +1,10 @@
-"""The page of figures. Each benchmark rewrites its own section, between a pair of comments."""
+"""Writes docs/performance.md. Each benchmark has a section there, between a pair of comments."""
 
 import os
 import re
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build/release"
 PAGE = ROOT / "docs/performance.md"
 

@@ -7,10 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from jobs import COLLECTIVES, NEW_GROUP, Samples
-from page import ROOT, machine, publish
-from peers import Peers
-from results import Results, size_text, table, time_text
+from bench.harness.jobs import COLLECTIVES, NEW_GROUP, Samples
+from bench.harness.page import ROOT, machine, publish
+from bench.harness.results import Results, size_text, table, time_text
 
 PYTHON = [str(ROOT / "dev"), "python"]
 
@@ -56,11 +55,11 @@ def figures(version: str, samples: Samples) -> list[str]:
     return [intro, table(["", "Gloo", "Shoal", "Speed", "Quartiles"], jobs), table(head, rows)]
 
 
-def run_ranks(program: str, rounds: int) -> Any:
-    """The report of a job of two ranks."""
+def run_ranks(module: str, rounds: int) -> Any:
+    """Runs the module as a job of two ranks, and returns what its `write_report` wrote."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
-        job = [str(ROOT / "bench" / program), str(rounds), str(report)]
+        job = ["-m", module, str(rounds), str(report)]
         variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         subprocess.run(
             [*PYTHON, "-m", "shoal", "run", "-n", "2", "python", *job], env=variables, check=True
@@ -68,8 +67,8 @@ def run_ranks(program: str, rounds: int) -> Any:
         return json.loads(report.read_text())
 
 
-def backends(_peers: Peers, rounds: int) -> None:
+def backends(rounds: int) -> None:
     subprocess.run([*PYTHON, "-m", "pip", "install", "--quiet", "transformers"], check=True)
-    run = run_ranks("pytorch_ranks.py", rounds)
+    run = run_ranks("bench.pytorch.ranks", rounds)
     samples = {(name, size): times for name, size, times in run["cells"]}
     publish("pytorch", figures(run["version"], samples))

@@ -1,10 +1,10 @@
-"""Samples turned into ratios and tables."""
+"""Turns samples into ratios and Markdown tables."""
 
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from jobs import Cell, Samples
+from bench.harness.jobs import Cell, Samples
 
 
 def size_text(size: int) -> str:
@@ -27,16 +27,16 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 @dataclass(frozen=True)
 class Results:
-    """One interleaved run. In each cell, the rival is the quickest of `peers`."""
+    """One interleaved run. In each cell, the rival is the quickest of `rivals`."""
 
     samples: Samples
-    peers: Sequence[str]
+    rivals: Sequence[str]
 
     def time(self, cell: Cell, name: str) -> float:
         return statistics.median(self.samples[cell][name])
 
     def rival(self, cell: Cell) -> str:
-        return min(self.peers, key=lambda name: self.time(cell, name))
+        return min(self.rivals, key=lambda name: self.time(cell, name))
 
     def ratio(self, cell: Cell, name: str) -> float:
         return self.time(cell, self.rival(cell)) / self.time(cell, name)

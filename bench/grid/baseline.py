@@ -4,9 +4,9 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from jobs import COLLECTIVES, SIZES, Contender, measure
-from page import ROOT
-from results import size_text, table
+from bench.harness.jobs import COLLECTIVES, SIZES, Contender, measure
+from bench.harness.page import ROOT
+from bench.harness.results import size_text, table
 
 # Where a job's memory happens to lie changes its speed, so each side has several.
 JOBS = 4
@@ -35,7 +35,7 @@ def pytorch_command(root: Path) -> list[str]:
     find = "import sys, shoal.pytorch as p; p._adapter(); print(sys.executable, sys.path[1])"
     python, site = subprocess.check_output([root / "dev", "python", "-c", find], text=True).split()
     launcher = ["env", f"PYTHONPATH={site}", "OMP_NUM_THREADS=1", python, "-m", "shoal", "run"]
-    return [*launcher, "-n", "2", python, str(ROOT / "bench/baseline_ranks.py")]
+    return [*launcher, "-n", "2", python, "-m", "bench.grid.pytorch"]
 
 
 def compare(benchmark: str, commit: str, rounds: int) -> None:

@@ -7,15 +7,14 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
 
-import chart
-from jobs import COLLECTIVES, NEW_GROUP, SIZES, Cell, Contender, measure
-from page import BUILD, PAGE, machine, publish
-from peers import Peers
-from results import Results, size_text, table, time_text
+from bench.harness import chart, mpis
+from bench.harness.jobs import COLLECTIVES, NEW_GROUP, SIZES, Cell, Contender, measure
+from bench.harness.page import BUILD, PAGE, machine, publish
+from bench.harness.results import Results, size_text, table, time_text
 
 GRID = [(collective, size) for collective in COLLECTIVES for size in SIZES]
 HEAP, OWN, THREADS, YARDSTICK = "Shoal", "Shoal's buffers", "Threads", "Yardstick"
-CROWD = 8
+CROWDED_RANKS = 8
 
 
 def shoal(name: str, ranks: int, *flags: str) -> Contender:
@@ -27,29 +26,26 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def mpis(peers: Peers, ranks: int) -> list[Contender]:
-    crowded = ranks > cores()
-    found = peers.with_too_few_cores(ranks) if crowded else peers.with_a_core_each(ranks)
+def mpi_rivals(ranks: int, program: str = "grid") -> list[Contender]:
+    found = (mpis.with_too_few_cores if ranks > cores() else mpis.with_a_core_each)(ranks, program)
     if not found:
         raise SystemExit("There is no MPI to compare with. `shoal bench` times Shoal alone.")
     return found
 
 
-def compare(
-    peers: Peers, ours: Sequence[Contender], ranks: int, cells: Sequence[Cell], rounds: int
-) -> Results:
-    rivals = mpis(peers, ranks)
+def compare(ours: Sequence[Contender], ranks: int, cells: Sequence[Cell], rounds: int) -> Results:
+    rivals = mpi_rivals(ranks)
     return Results(measure([*rivals, *ours], ranks, cells, rounds), [each.name for each in rivals])
 
 
-def grid(peers: Peers, rounds: int) -> None:
+def grid(rounds: int) -> None:
     ours = [
         shoal(HEAP, 2),
         shoal(OWN, 2, "--allocator"),
         Contender(THREADS, [str(BUILD / "bin/grid_shoal"), "--threads", "2"]),
         Contender(YARDSTICK, [str(BUILD / "bin/grid_yardstick")]),
     ]
-    results = compare(peers, ours, 2, GRID, rounds)
+    results = compare(ours, 2, GRID, rounds)
     names = [each.name for each in ours]
     all_reduce = GRID[: len(SIZES)]
     means = [
@@ -72,9 +68,9 @@ def grid(peers: Peers, rounds: int) -> None:
         for cell in GRID
     ]
     title = f"Speed over the best MPI in each cell: 2 processes on {machine()}"
-    (PAGE.parent / "grid.svg").write_text(chart.draw(results, [HEAP, OWN], title))
+    chart.draw_grid(PAGE.parent / "grid.svg", results, [HEAP, OWN], title)
     head = ["Cell", "Best MPI", "Its µs", "Shoal's µs", HEAP, "Quartiles", *names[1:]]
-    intro = f"{rounds} rounds on {machine()}, against {', '.join(results.peers)}."
+    intro = f"{rounds} rounds on {machine()}, against {', '.join(results.rivals)}."
     publish("grid", [intro, table(["Geometric mean", *names], summary), table(head, rows)])
 
 
@@ -87,7 +83,7 @@ def ratios(results: Results, name: str = HEAP) -> str:
     return table(["", *map(size_text, SIZES)], rows)
 
 
-def halves(_peers: Peers, rounds: int) -> None:
+def halves(rounds: int) -> None:
     def seconds(kind: str, size: int) -> float:
         arguments = f"bench all_reduce -n 2 -b {size} -e {size} -d {kind} --json"
         report = json.loads(subprocess.check_output([BUILD / "bin/shoal", *arguments.split()]))
@@ -105,26 +101,26 @@ def halves(_peers: Peers, rounds: int) -> None:
     publish("halves", [intro, table(["", *map(size_text, sizes)], rows)])
 
 
-def more_cores(peers: Peers, rounds: int) -> None:
+def more_cores(rounds: int) -> None:
     paragraphs = []
     for ranks in (each for each in (4, 8, 16) if each <= cores()):
         ours = [shoal(HEAP, ranks), shoal(OWN, ranks, "--allocator")]
-        results = compare(peers, ours, ranks, GRID, rounds)
+        results = compare(ours, ranks, GRID, rounds)
         means = f"**{results.mean(HEAP):.2f}x**, and {results.mean(OWN):.2f}x with Shoal's buffers"
         paragraphs += [f"{ranks} ranks, {rounds} rounds on {machine()}: {means}.", ratios(results)]
     if (threads := min(cores() // 2, 8)) > 1:
-        crew = replace(shoal("crew", 2), environment={"SHOAL_THREADS": str(threads)})
-        results = Results(measure([shoal(HEAP, 2), crew], 2, GRID, rounds), [HEAP])
+        pooled = replace(shoal("pooled", 2), environment={"SHOAL_THREADS": str(threads)})
+        results = Results(measure([shoal(HEAP, 2), pooled], 2, GRID, rounds), [HEAP])
         intro = f"2 ranks with `SHOAL_THREADS={threads}`, over the same with one thread."
-        paragraphs += [intro, ratios(results, "crew")]
+        paragraphs += [intro, ratios(results, "pooled")]
     publish("more-cores", paragraphs or [f"Not measured: the machine had {machine()}."])
 
 
-def crowded(peers: Peers, rounds: int) -> None:
+def crowded(rounds: int) -> None:
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(allowed)[:2])
     try:
-        results = compare(peers, [shoal(HEAP, CROWD)], CROWD, GRID, rounds)
+        results = compare([shoal(HEAP, CROWDED_RANKS)], CROWDED_RANKS, GRID, rounds)
         where = machine()
     finally:
         os.sched_setaffinity(0, allowed)
@@ -132,13 +128,13 @@ def crowded(peers: Peers, rounds: int) -> None:
     publish("crowded", [intro, ratios(results)])
 
 
-def groups(peers: Peers, rounds: int) -> None:
+def groups(rounds: int) -> None:
     cell = (NEW_GROUP, 64)
     ways = {"`subgroup`": [], "`split`": ["--split"], "Full start": ["--full-start"]}
     rows = []
-    for ranks in (2, CROWD):
+    for ranks in (2, CROWDED_RANKS):
         ours = [shoal(name, ranks, *flags) for name, flags in ways.items()]
-        results = compare(peers, ours, ranks, [cell], rounds)
+        results = compare(ours, ranks, [cell], rounds)
         times = [results.time(cell, name) for name in (*ways, results.rival(cell))]
         rows.append([str(ranks), *map(time_text, times), results.rival(cell)])
     head = ["Ranks", *ways, "`MPI_Comm_split`", "Best MPI"]

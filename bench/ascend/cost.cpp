@@ -8,9 +8,10 @@
 #include <chrono>
 #include <cstdio>
 #include <shoal/shoal.hpp>
+#include <span>
 #include <thread>
 
-#include "grid/driver.hpp"
+#include "../harness/worker.hpp"
 
 namespace {
 
@@ -74,7 +75,7 @@ int main(int argc, char** argv) {
   std::vector<std::jthread> threads;
   for (const shoal::Communicator& world : shoal::init_all(2)) {
     threads.emplace_back([=] {
-      grid::pin_to_core(world.rank());
+      harness::pin_to_core(world.rank());
       measure(world, rounds);
     });
   }

@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-from across_hosts import may_make_hosts
-from cluster import cluster
-from jobs import Contender, measure
-from one_host import mpis
-from page import BUILD, machine, publish
-from peers import Peers
-from results import Results, size_text, table, time_text
+from bench.grid.one_host import mpi_rivals
+from bench.harness.cluster import cluster, may_make_hosts
+from bench.harness.jobs import Contender, measure
+from bench.harness.page import BUILD, machine, publish
+from bench.harness.results import Results, size_text, table, time_text
 
-# In the order of Kind in fused/matmul.cpp.
+# In the order of Kind in matmul.cpp.
 MATMULS = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
 SIDE = 2048
 MATRIX_BYTES = SIDE * SIDE * 4
@@ -24,10 +22,10 @@ def in_one_host(program: str, way: str) -> Contender:
     return Contender(way, command, ONE_THREAD)
 
 
-def adds(_peers: Peers, rounds: int) -> None:
+def adds(rounds: int) -> None:
     sizes = (480 * 256 * 2, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
     cells = [("all_gather", size) for size in sizes]
-    rivals = mpis(Peers(BUILD, "fused"), 2)
+    rivals = mpi_rivals(2, "fused")
     ours = [in_one_host("fused_add", way) for way in ("pair", "fused", "sum-only")]
     samples = measure([*rivals, *ours], 2, cells, rounds)
     own, mpi = Results(samples, ["pair"]), Results(samples, [each.name for each in rivals])
@@ -48,12 +46,12 @@ def adds(_peers: Peers, rounds: int) -> None:
     publish("fused-add", [f"{rounds} rounds on {machine()}.", table(head, rows)])
 
 
-def products(_peers: Peers, rounds: int) -> None:
+def products(rounds: int) -> None:
     if not may_make_hosts():
         return
     cells = [(name, MATRIX_BYTES) for name in MATMULS]
     ways = ("product", "pair", "fused")
-    ours = [replace(in_one_host("fused_matmul", way), orders=MATMULS) for way in ways]
+    ours = [replace(in_one_host("fused_matmul", way), operations=MATMULS) for way in ways]
     near = Results(measure(ours, 2, cells, rounds, calls=1), ["pair"])
     rows = []
     for cell in cells:
@@ -63,7 +61,7 @@ def products(_peers: Peers, rounds: int) -> None:
             settings = ONE_THREAD | {"SHOAL_BANDWIDTH": hosts.bandwidth([0])}
             program = str(BUILD / "bin/fused_matmul")
             jobs = (hosts.job(way, [program, way], 1, **settings) for way in (*ways, "transfer"))
-            ours = [replace(job, orders=MATMULS) for job in jobs]
+            ours = [replace(job, operations=MATMULS) for job in jobs]
             far = Results(measure(ours, 2, [cell], min(rounds, 5), calls=1), ["pair"])
         times = (far.time(cell, way) for way in ("product", "transfer", "pair", "fused"))
         ratios = (f"**{each.ratio(cell, 'fused'):.2f}x**" for each in (far, near))

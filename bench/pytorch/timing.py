@@ -1,6 +1,5 @@
-"""The ranks of the PyTorch benchmark. One job holds every backend, and they take turns."""
+"""Times and checks calls through torch.distributed, in the ranks of any benchmark that uses it."""
 
-import argparse
 import json
 import sys
 import time
@@ -11,15 +10,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.testing._internal.distributed.fake_pg
-from jobs import COLLECTIVES, NEW_GROUP, SIZES
-
-sys.path.append(str(Path(__file__).resolve().parent.parent / "examples/pytorch"))
-import ddp
-import decode
 
 SECONDS_PER_SAMPLE = 0.02
-TOKENS = 32
 Call = Callable[[], object]
 
 # PyTorch is renaming these, and the old names then cost a warning on every call.
@@ -74,63 +66,11 @@ def checked_call(collective: str, size: int, group: Any, check: bool, device: An
     return partial(call, group=group)
 
 
-def new_groups(rounds: int) -> dict[str, list[float]]:
-    """A new group and its first all-reduce. Destroying it is not timed."""
-    made, data = [], torch.zeros(16)
-
-    def call(backend: str) -> None:
-        made.append(dist.new_group(backend=backend))
-        dist.all_reduce(data, group=made[-1])
-
-    samples: dict[str, list[float]] = {"shoal": [], "gloo": []}
-    for _ in range(rounds):
-        for backend, times in samples.items():
-            times.append(sample(partial(call, backend), 10))
-            while made:
-                dist.destroy_process_group(made.pop())
-    return samples
-
-
-def decoders(groups: dict[str, Any]) -> dict[str, Call]:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    whole = AutoModelForCausalLM.from_pretrained(decode.MODEL)
-    prompt = AutoTokenizer.from_pretrained(decode.MODEL).encode("A shoal of fish moves")
-    weights, heads = whole.transformer.state_dict(), whole.config.n_head
-    calls: dict[str, Call] = {
-        name: partial(decode.Gpt2(weights, heads, group).generate, prompt, TOKENS)
-        for name, group in groups.items()
-    }
-    if calls["shoal"]() != calls["gloo"]():
-        raise SystemExit("the backends gave different tokens")
-    return calls
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rounds", type=int)
-    parser.add_argument("report", type=Path)
-    arguments = parser.parse_args()
-    rounds = arguments.rounds
-
+def write_report(measure: Callable[[int], Any]) -> None:
+    """The main function of ranks that `run_ranks` starts. `measure` takes the number of rounds."""
+    rounds, report = sys.argv[1:]
     dist.init_process_group("shoal")
-    real = {backend: dist.new_group(backend=backend) for backend in ("shoal", "gloo")}
-    with_fake = real | {"fake": dist.new_group(backend="fake")}
-    cells = []
-    for collective in COLLECTIVES:
-        for size in SIZES:
-            groups = with_fake if size <= 4 << 10 else real
-            calls = {n: checked_call(collective, size, g, n in real) for n, g in groups.items()}
-            cells.append((collective, size, take_turns(calls, rounds)))
-
-    steps: dict[str, Call] = {name: ddp.Trainer(group).step for name, group in real.items()}
-    cells.append(("ddp", 0, take_turns(steps, rounds, least=5)))
-    cells.append(("decode", TOKENS, take_turns(decoders(real), rounds, least=1)))
-    cells.append((NEW_GROUP, 64, new_groups(rounds)))
+    cells = measure(int(rounds))
     if dist.get_rank() == 0:
-        arguments.report.write_text(json.dumps({"version": torch.__version__, "cells": cells}))
+        Path(report).write_text(json.dumps({"version": torch.__version__, "cells": cells}))
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

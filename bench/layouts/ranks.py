@@ -1,22 +1,20 @@
 """The ranks of the layout benchmark: DistTensor, and DTensor on each backend, taking turns."""
 
-import argparse
-import json
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import shoal
 import torch
 import torch.distributed as dist
-from pytorch_ranks import Call, take_turns
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from bench.pytorch.timing import Call, take_turns, write_report
 
 # Each input is sharded along its last dimension.
 CASES: dict[str, tuple[Callable[..., Any], list[tuple[int, ...]]]] = {
@@ -30,7 +28,7 @@ CASES: dict[str, tuple[Callable[..., Any], list[tuple[int, ...]]]] = {
 }
 
 
-class Meter(TorchDispatchMode):  # type: ignore[misc]
+class ByteCounter(TorchDispatchMode):  # type: ignore[misc]
     """Counts the bytes that collectives bring to this rank from the other one."""
 
     received = 0
@@ -47,11 +45,11 @@ class Meter(TorchDispatchMode):  # type: ignore[misc]
 
 
 def checked_bytes(call: Call, expected: Any) -> int:
-    with Meter() as meter:
+    with ByteCounter() as counter:
         results = tree_leaves(call())
     wholes = [x.full_tensor() if isinstance(x, DTensor) else x.full() for x in results]
     torch.testing.assert_close(wholes, tree_leaves(expected))
-    return int(meter.received)
+    return int(counter.received)
 
 
 def contenders(wholes: list[Tensor], meshes: dict[str, DeviceMesh]) -> dict[str, list[Tensor]]:
@@ -65,13 +63,7 @@ def contenders(wholes: list[Tensor], meshes: dict[str, DeviceMesh]) -> dict[str,
     return {**theirs, "layouts": ours}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rounds", type=int)
-    parser.add_argument("report", type=Path)
-    arguments = parser.parse_args()
-
-    dist.init_process_group("shoal")
+def measure(rounds: int) -> Any:
     torch.manual_seed(0)
     meshes = {
         backend: DeviceMesh.from_group(
@@ -86,11 +78,9 @@ def main() -> None:
             name: partial(function, *inputs) for name, inputs in contenders(wholes, meshes).items()
         }
         received = {name: checked_bytes(call, function(*wholes)) for name, call in calls.items()}
-        cells.append((title, received, take_turns(calls, arguments.rounds, least=5)))
-    if dist.get_rank() == 0:
-        arguments.report.write_text(json.dumps({"version": torch.__version__, "cells": cells}))
-    dist.destroy_process_group()
+        cells.append((title, received, take_turns(calls, rounds, least=5)))
+    return cells
 
 
 if __name__ == "__main__":
-    main()
+    write_report(measure)

@@ -25,9 +25,9 @@ using Clock = std::chrono::steady_clock;
 using Floats = std::vector<float>;
 constexpr int max_ranks = 1024;
 
-// Shared by the ranks, which meet here without the library.
-struct Board {
-  pthread_barrier_t gate;
+// Memory that the ranks share, so that they can synchronise and report without the library.
+struct SharedState {
+  pthread_barrier_t barrier;
   shoal::RootInfo root;
   std::array<Clock::time_point, max_ranks> starts;
   std::array<Clock::time_point, max_ranks> ends;
@@ -68,29 +68,29 @@ void expect_all(const Floats& values, int wanted) {
 // Make the buffers first: only the memory that is taken after this counts.
 class Rank {
  public:
-  Rank(Board& board, int rank, int size) : board_(board), rank_(rank), size_(size) {}
+  Rank(SharedState& state, int rank, int size) : state_(state), rank_(rank), size_(size) {}
 
   shoal::Communicator join() const {
-    if (rank_ == 0) board_.root = shoal::make_root_info();
-    meet();
-    return shoal::init(board_.root, rank_, size_);
+    if (rank_ == 0) state_.root = shoal::make_root_info();
+    synchronize();
+    return shoal::init(state_.root, rank_, size_);
   }
 
   // From the first rank's start to the last one's end.
   void time(const char* stage, int repeats, const std::function<void()>& work) const {
-    meet();
-    board_.starts[rank_] = Clock::now();
+    synchronize();
+    state_.starts[rank_] = Clock::now();
     for (int turn = 0; turn < repeats; ++turn) work();
-    board_.ends[rank_] = Clock::now();
-    meet();
-    board_.private_bytes += private_bytes() - at_first_;
-    meet();
+    state_.ends[rank_] = Clock::now();
+    synchronize();
+    state_.private_bytes += private_bytes() - at_first_;
+    synchronize();
     if (rank_ != 0) return;
     const std::chrono::duration<double> taken =
-        *std::max_element(board_.ends.begin(), board_.ends.begin() + size_) -
-        *std::min_element(board_.starts.begin(), board_.starts.begin() + size_);
+        *std::max_element(state_.ends.begin(), state_.ends.begin() + size_) -
+        *std::min_element(state_.starts.begin(), state_.starts.begin() + size_);
     std::printf("{\"stage\": \"%s\", \"seconds\": %g, \"bytes\": %ld}\n", stage,
-                taken.count() / repeats, board_.private_bytes.exchange(0) + shared_bytes());
+                taken.count() / repeats, state_.private_bytes.exchange(0) + shared_bytes());
   }
 
   void time_warm(const char* stage, int repeats, const std::function<void()>& work) const {
@@ -99,18 +99,18 @@ class Rank {
   }
 
  private:
-  void meet() const { pthread_barrier_wait(&board_.gate); }
+  void synchronize() const { pthread_barrier_wait(&state_.barrier); }
 
-  Board& board_;
+  SharedState& state_;
   int rank_;
   int size_;
   long at_first_ = private_bytes();
 };
 
-void large_messages(Board& board, int rank, std::size_t mebibytes) {
+void large_messages(SharedState& state, int rank, std::size_t mebibytes) {
   const Floats in((mebibytes << 20) / sizeof(float), 1);
   Floats out(in.size());
-  const Rank self(board, rank, 2);
+  const Rank self(state, rank, 2);
   const shoal::Communicator world = self.join();
   self.time_warm("all_reduce", 2, [&] { world.all_reduce(in, out); });
   expect_all(out, 2);
@@ -118,12 +118,12 @@ void large_messages(Board& board, int rank, std::size_t mebibytes) {
   expect_all(out, 1);
 }
 
-void many_groups(Board& board, int rank, std::size_t count) {
+void many_groups(SharedState& state, int rank, std::size_t count) {
   std::vector<shoal::Communicator> groups;
   std::vector<shoal::Handle> handles(count);
   Floats sums(count, 1);
   const auto sum = [&](std::size_t index) { return std::span(sums).subspan(index, 1); };
-  const Rank self(board, rank, 2);
+  const Rank self(state, rank, 2);
   const shoal::Communicator world = self.join();
   world.all_reduce(sums, sums, shoal::Reduce::max);
   self.time("create, and call once", 1, [&] {
@@ -147,14 +147,14 @@ void many_groups(Board& board, int rank, std::size_t count) {
   self.time("destroy", 1, [&] { groups.clear(); });
 }
 
-void many_ranks(Board& board, int rank, int size) {
+void many_ranks(SharedState& state, int rank, int size) {
   constexpr std::size_t part = 1024;
   const Floats in(std::max<std::size_t>(1 << 18, part * size), 1);
   Floats small(16);
   Floats large(1 << 18);
   Floats parts(part * size);
   const auto input_for = [&](const Floats& out) { return std::span(in).first(out.size()); };
-  const Rank self(board, rank, size);
+  const Rank self(state, rank, size);
   std::optional<shoal::Communicator> world;
   self.time("start", 1, [&] { world = self.join(); });
   const auto reduce_small = [&] { world->all_reduce(input_for(small), small); };
@@ -168,11 +168,11 @@ void many_ranks(Board& board, int rank, int size) {
   expect_all(parts, 1);
 }
 
-int run_rank(Board& board, const std::string& what, int number, int rank) try {
+int run_rank(SharedState& state, const std::string& what, int number, int rank) try {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (what == "size") large_messages(board, rank, number);
-  if (what == "groups") many_groups(board, rank, number);
-  if (what == "ranks") many_ranks(board, rank, number);
+  if (what == "size") large_messages(state, rank, number);
+  if (what == "groups") many_groups(state, rank, number);
+  if (what == "ranks") many_ranks(state, rank, number);
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "rank %d: %s\n", rank, error.what());
@@ -190,17 +190,17 @@ int main(int count, char** words) {
     return 2;
   }
   void* memory =
-      mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+      mmap(nullptr, sizeof(SharedState), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return 1;
-  Board& board = *new (memory) Board;
+  SharedState& state = *new (memory) SharedState;
   pthread_barrierattr_t shared;
   pthread_barrierattr_init(&shared);
   pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-  pthread_barrier_init(&board.gate, &shared, size);
+  pthread_barrier_init(&state.barrier, &shared, size);
   for (int rank = 0; rank < size; ++rank) {
     const pid_t pid = fork();
     if (pid < 0) return 1;
-    if (pid == 0) return run_rank(board, what, number, rank);
+    if (pid == 0) return run_rank(state, what, number, rank);
   }
   for (int status = 0; wait(&status) > 0;) {
     if (status != 0) return 1;

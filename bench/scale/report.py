@@ -5,9 +5,8 @@ import statistics
 import subprocess
 from dataclasses import dataclass
 
-from page import BUILD, machine, publish
-from peers import Peers
-from results import table, time_text
+from bench.harness.page import BUILD, machine, publish
+from bench.harness.results import table, time_text
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def rows_of(step: Step, rounds: int) -> list[list[str]]:
     return rows
 
 
-def growth(_: Peers, rounds: int) -> None:
+def growth(rounds: int) -> None:
     rows = [row for step in STEPS for row in rows_of(step, rounds)]
     head = ["", "Work", "Time", "Memory", "µs", "MiB"]
     publish("scale", [table(head, rows), f"Medians of {rounds} runs on {machine()}."])

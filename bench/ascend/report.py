@@ -3,9 +3,8 @@
 import statistics
 import subprocess
 
-from page import BUILD, machine, publish
-from peers import Peers
-from results import size_text, table, time_text
+from bench.harness.page import BUILD, machine, publish
+from bench.harness.results import size_text, table, time_text
 
 
 def rows_of(ranks: str, command: list[str]) -> list[list[str]]:
@@ -23,7 +22,7 @@ def rows_of(ranks: str, command: list[str]) -> list[list[str]]:
     return rows
 
 
-def cost(_peers: Peers, rounds: int) -> None:
+def cost(rounds: int) -> None:
     program = [str(BUILD / "bin/hccl_cost"), str(rounds)]
     rows = rows_of("Processes", [str(BUILD / "bin/shoal"), "run", "-n", "2", *program])
     rows += rows_of("Threads", [*program, "threads"])

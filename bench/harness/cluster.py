@@ -1,17 +1,24 @@
-"""Hosts played by network namespaces, on switches of their own, with shaped links."""
+"""Simulates hosts with network namespaces, on bridges of their own, with rate-limited links."""
 
 import os
 import shlex
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
-from jobs import Contender
-from page import BUILD
+from bench.harness.jobs import Contender
+from bench.harness.page import BUILD
 
 PORTS = count(20000, 2)
+
+
+def may_make_hosts() -> bool:
+    if os.geteuid() != 0:
+        print("Skipping the shaped links: only root can make namespaces.", file=sys.stderr)
+    return os.geteuid() == 0
 
 
 def run(*commands: str) -> None:
