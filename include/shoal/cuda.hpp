@@ -17,10 +17,10 @@
 struct CUstream_st;
 
 namespace shoal::detail::gpu {
-class Device;
+class CallQueue;
+class DeviceApi;
 class IpcMemory;
-class Member;
-struct Task;
+struct GpuTask;
 }  // namespace shoal::detail::gpu
 
 namespace shoal::cuda {
@@ -37,33 +37,34 @@ class SHOAL_API Device {
  public:
   /// Throws an error that says what is missing: the kernels, the driver or this GPU.
   explicit Device(int number);
-  /// On another implementation of the device.
-  explicit Device(const std::shared_ptr<detail::gpu::Device>& device);
+  /// Uses another implementation of the device, as the tests do.
+  explicit Device(const std::shared_ptr<detail::gpu::DeviceApi>& device);
 
   struct Capacity {
     std::size_t free;
     std::size_t total;
   };
-  /// In bytes.
+  /// Free and total device memory, in bytes.
   Capacity capacity() const;
-  /// Null for no bytes. Other processes use this memory in place, and any other through copies.
+  /// Returns null for no bytes. Other processes use this memory in place, whereas memory from any
+  /// other allocator is copied to a staging buffer.
   void* allocate(std::size_t bytes) const;
-  /// As `cudaFree`, once other processes have closed it. If that takes them over a second, this
-  /// returns, and the memory is freed later.
+  /// As `cudaFree`, but first waits for other processes to close the memory. If that takes them
+  /// over a second, this returns, and the memory is freed later.
   void deallocate(void* memory) const noexcept;
   /// A stream that does not wait for the default one.
   Stream make_stream() const;
   void destroy(Stream stream) const noexcept;
   /// Adds a copy to the stream. Either end may be host memory, which must live until it has run.
   void copy(Stream stream, const void* from, void* to, std::size_t bytes) const;
-  /// Likewise, but only for device memory.
+  /// Adds a fill of device memory to the stream.
   void fill(Stream stream, void* to, std::byte value, std::size_t bytes) const;
   /// Blocks until the stream is idle.
   void synchronize(Stream stream) const;
 
  private:
-  friend class detail::gpu::Device;
-  std::shared_ptr<detail::gpu::Device> device_;
+  friend class detail::gpu::DeviceApi;
+  std::shared_ptr<detail::gpu::DeviceApi> device_;
   std::shared_ptr<detail::gpu::IpcMemory> memory_;
 };
 
@@ -85,9 +86,10 @@ struct Options {
   bool host_staging = false;
 };
 
-/// An asynchronous call. It is *enqueued* once its ranks have met and it is in the GPU's hands, and
-/// *completes* later. It goes on whether or not anybody waits, and keeps its communicator alive.
-/// Any thread may use it. `test`, the waits and `synchronize` throw the call's error, if any.
+/// An asynchronous call. It is *enqueued* once all its ranks have made it and its work is in a CUDA
+/// stream, and it *completes* when the GPU has run that. It goes on whether or not anybody waits,
+/// and keeps its communicator alive. Any thread may use it. `test`, the waits and `synchronize`
+/// throw the call's error, if any.
 class SHOAL_API Work {
  public:
   /// A call that has already completed.
@@ -110,12 +112,12 @@ class SHOAL_API Work {
  private:
   friend class AsyncCalls;
 
-  std::shared_ptr<detail::gpu::Member> member_;
-  std::shared_ptr<detail::gpu::Task> task_;
+  std::shared_ptr<detail::gpu::CallQueue> queue_;
+  std::shared_ptr<detail::gpu::GpuTask> task_;
 };
 
-/// Calls that take their place in a stream. Each blocks until its peers have made it too, and not
-/// until the GPU has run it. So a `send` waits for its `recv`: put both directions in a `Batch`.
+/// Calls that are enqueued on a stream. Each blocks until its peers have made it too, but not until
+/// the GPU has run it. So a `send` waits for its `recv`: put both directions in a `Batch`.
 class SHOAL_API StreamCalls : public Calls<StreamCalls> {
  public:
   void run(const Call& call) const;
@@ -123,14 +125,14 @@ class SHOAL_API StreamCalls : public Calls<StreamCalls> {
 
  private:
   friend class Communicator;
-  StreamCalls(std::shared_ptr<detail::gpu::Member> member, Stream stream)
-      : member_(std::move(member)), stream_(stream) {}
+  StreamCalls(std::shared_ptr<detail::gpu::CallQueue> queue, Stream stream)
+      : queue_(std::move(queue)), stream_(stream) {}
 
-  std::shared_ptr<detail::gpu::Member> member_;
+  std::shared_ptr<detail::gpu::CallQueue> queue_;
   Stream stream_;
 };
 
-/// Calls that follow what a stream holds now, run beside it, and never wait for a peer.
+/// Calls that run on a side stream, after the work that a stream holds now. None waits for a peer.
 class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
  public:
   Work run(const Call& call) const;
@@ -138,11 +140,11 @@ class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
 
  private:
   friend class Communicator;
-  AsyncCalls(std::shared_ptr<detail::gpu::Member> member, Stream stream)
-      : member_(std::move(member)), stream_(stream) {}
+  AsyncCalls(std::shared_ptr<detail::gpu::CallQueue> queue, Stream stream)
+      : queue_(std::move(queue)), stream_(stream) {}
   Work start(std::span<const Call> calls) const;
 
-  std::shared_ptr<detail::gpu::Member> member_;
+  std::shared_ptr<detail::gpu::CallQueue> queue_;
   Stream stream_;
 };
 
@@ -161,22 +163,22 @@ class SHOAL_API Communicator {
   /// The ranks, name and timeout are those of `host`, but the order of calls and the failures are
   /// its own. All members make one, in the same order, and none waits for another.
   Communicator(const shoal::Communicator& host, int device, const Options& options = {});
-  /// On another implementation of the device.
-  Communicator(const shoal::Communicator& host, const std::shared_ptr<detail::gpu::Device>& device,
-               const Options& options = {});
+  /// Uses another implementation of the device, as the tests do.
+  Communicator(const shoal::Communicator& host,
+               const std::shared_ptr<detail::gpu::DeviceApi>& device, const Options& options = {});
 
   int rank() const;
   int size() const;
 
   /// `gpu.on(stream).all_reduce(in, out)`
-  StreamCalls on(Stream stream) const { return {member_, stream}; }
+  StreamCalls on(Stream stream) const { return {queue_, stream}; }
   /// `Work work = gpu.after(stream).all_reduce(in, out)`
-  AsyncCalls after(Stream stream) const { return {member_, stream}; }
+  AsyncCalls after(Stream stream) const { return {queue_, stream}; }
 
   /// Blocks until the stream is idle. Throws if the communicator has failed, which is how a program
   /// learns of a rank that died after a call was enqueued.
   void synchronize(Stream stream) const;
-  /// For this rank's unfinished and later calls.
+  /// Sets the timeout of this rank's unfinished and later calls.
   void set_timeout(std::chrono::duration<double> timeout) const;
   /// Fails the communicator without the peers' help. Calls that are enqueued still run.
   void abort() const;
@@ -184,7 +186,7 @@ class SHOAL_API Communicator {
   std::exception_ptr error() const;
 
  private:
-  std::shared_ptr<detail::gpu::Member> member_;
+  std::shared_ptr<detail::gpu::CallQueue> queue_;
 };
 
 }  // namespace shoal::cuda

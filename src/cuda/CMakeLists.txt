@@ -3,8 +3,9 @@ set(SHOAL_CUDA_ARCHITECTURES 80 90 CACHE STRING
     "GPUs that get machine code. The driver compiles for any other from 7.5 on, at first use")
 
 shoal_layer(
-  SOURCES board.cpp capture.cpp communicator.cpp event_queue.cpp loan.cpp lowering.cpp meeting.cpp
-          member.cpp polling.cpp pools.cpp sharing.cpp site.cpp
+  SOURCES buffer_export.cpp call_queue.cpp call_state.cpp capture.cpp comm_resources.cpp
+          communicator.cpp copy_poller.cpp device_pools.cpp executor.cpp ipc_memory.cpp lowering.cpp
+          polling.cpp sync_state.cpp
   USES shoal_algorithms shoal_comm ${CMAKE_DL_LIBS})
 
 # The driver does not run under the sanitizers, so their builds are spared the kernels.
@@ -25,13 +26,13 @@ set(targets -gencode=arch=compute_75,code=compute_75)
 foreach(gpu ${SHOAL_CUDA_ARCHITECTURES})
   list(APPEND targets -gencode=arch=compute_${gpu},code=sm_${gpu})
 endforeach()
-# A fused multiply-add would round otherwise than the CPU kernels do.
+# A fused multiply-add would round differently from the CPU kernels.
 add_custom_command(
   OUTPUT ${image}
   COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 -fatbin -fmad=false -Xfatbin=-compress-all
           ${targets} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
           ${CMAKE_CURRENT_SOURCE_DIR}/driver/kernels.cu -o ${image}
-  DEPENDS driver/kernels.cu driver/fused.cuh driver/packs.cuh table.hpp
+  DEPENDS driver/kernels.cu driver/fused.cuh driver/packs.cuh kernel_args.hpp
           ${PROJECT_SOURCE_DIR}/include/shoal/types.hpp ${PROJECT_SOURCE_DIR}/include/shoal/traits.hpp
   COMMENT "Compiling the CUDA kernels"
   VERBATIM)

@@ -1,15 +1,15 @@
-// The public classes, which only pass calls on to a device or a member.
-#include "cuda/member.hpp"
+// The public classes of shoal/cuda.hpp, which only forward to `DeviceApi` and `CallQueue`.
+#include "cuda/call_queue.hpp"
 #include "engine/progress/callbacks.hpp"
 #include "shoal/cuda.hpp"
 
 namespace shoal::cuda {
 
-using detail::gpu::Member;
+using detail::gpu::CallQueue;
 
 Device::Device(int number) : Device(detail::gpu::open_device(number)) {}
 
-Device::Device(const std::shared_ptr<detail::gpu::Device>& device)
+Device::Device(const std::shared_ptr<detail::gpu::DeviceApi>& device)
     : device_(device), memory_(detail::gpu::IpcMemory::of(device)) {}
 
 Device::Capacity Device::capacity() const { return device_->capacity(); }
@@ -45,51 +45,51 @@ Communicator::Communicator(const shoal::Communicator& host, int device, const Op
     : Communicator(host, detail::gpu::open_device(device), options) {}
 
 Communicator::Communicator(const shoal::Communicator& host,
-                           const std::shared_ptr<detail::gpu::Device>& device,
+                           const std::shared_ptr<detail::gpu::DeviceApi>& device,
                            const Options& options)
-    : member_(Member::open(host, device, options)) {}
+    : queue_(CallQueue::open(host, device, options)) {}
 
-int Communicator::rank() const { return member_->site().rank; }
-int Communicator::size() const { return member_->site().size; }
+int Communicator::rank() const { return queue_->resources().rank; }
+int Communicator::size() const { return queue_->resources().size; }
 
 void Communicator::synchronize(Stream stream) const {
   detail::check_may_block();
-  member_->synchronize(stream);
+  queue_->synchronize(stream);
 }
 
 void Communicator::set_timeout(std::chrono::duration<double> timeout) const {
-  detail::gpu::Site& site = member_->site();
-  site.carrier.set_timeout(timeout);
-  site.answers.set_timeout(timeout);
-  site.board.set_timeout(timeout);
+  detail::gpu::CommResources& comm = queue_->resources();
+  comm.control.set_timeout(timeout);
+  comm.replies.set_timeout(timeout);
+  comm.sync.set_timeout(timeout);
 }
 
-void Communicator::abort() const { member_->abort("the communicator"); }
-std::exception_ptr Communicator::error() const { return member_->site().error(); }
+void Communicator::abort() const { queue_->abort("the communicator"); }
+std::exception_ptr Communicator::error() const { return queue_->resources().error(); }
 
-void StreamCalls::run(const Call& call) const { member_->run({&call, 1}, stream_); }
-void StreamCalls::run(const Batch& batch) const { member_->run(batch.calls(), stream_); }
+void StreamCalls::run(const Call& call) const { queue_->run({&call, 1}, stream_); }
+void StreamCalls::run(const Batch& batch) const { queue_->run(batch.calls(), stream_); }
 
 Work AsyncCalls::run(const Call& call) const { return start({&call, 1}); }
 Work AsyncCalls::run(const Batch& batch) const { return start(batch.calls()); }
 
 Work AsyncCalls::start(std::span<const Call> calls) const {
   Work work;
-  work.member_ = member_;
-  work.task_ = member_->start(calls, stream_);
+  work.queue_ = queue_;
+  work.task_ = queue_->start(calls, stream_);
   return work;
 }
 
 bool Work::test() const {
-  return !task_ || (member_->has_ended(*task_) && member_->has_passed(task_->end.get()));
+  return !task_ || (queue_->has_ended(*task_) && queue_->has_passed(task_->end.get()));
 }
 
 void Work::wait(Stream stream) const {
-  if (task_) member_->join(*task_, stream);
+  if (task_) queue_->join(*task_, stream);
 }
 
 bool Work::wait_for(Stream stream, std::chrono::duration<double> limit) const {
-  if (task_ && !member_->wait(*task_, deadline_after(limit))) return false;
+  if (task_ && !queue_->wait(*task_, deadline_after(limit))) return false;
   wait(stream);
   return true;
 }
@@ -97,15 +97,15 @@ bool Work::wait_for(Stream stream, std::chrono::duration<double> limit) const {
 void Work::synchronize() const {
   if (!task_) return;
   detail::check_may_block();
-  member_->wait(*task_);
-  member_->synchronize(task_->end.get());
+  queue_->wait(*task_);
+  queue_->synchronize(task_->end.get());
 }
 
 void Work::then(const std::function<void(std::exception_ptr)>& callback) const {
   if (!task_) return detail::run_completion(callback, nullptr);
   // The callback may destroy this object.
   const Work self = *this;
-  self.member_->call_at_end(*self.task_, callback);
+  self.queue_->add_callback(*self.task_, callback);
 }
 
 }  // namespace shoal::cuda

@@ -1,4 +1,4 @@
-// From every rank's schedule to the jobs of one kernel. Pure.
+// Lowers all ranks' schedules to the work items of one kernel. It calls no device.
 //
 // Where one rank can reach all buffers, no message needs to travel. So the schedules are run on
 // symbols, to learn which inputs end up in which outputs, and only that is left for the device.
@@ -10,32 +10,33 @@
 #include <vector>
 
 #include "call/extents.hpp"
-#include "cuda/table.hpp"
+#include "cuda/kernel_args.hpp"
 
 namespace shoal::detail::gpu {
 
-struct Piece {
+struct RankSlice {
   int rank;
-  int slice;
+  int index;
 
-  bool operator<(const Piece& other) const {
-    return rank != other.rank ? rank < other.rank : slice < other.slice;
+  bool operator<(const RankSlice& other) const {
+    return rank != other.rank ? rank < other.rank : index < other.index;
   }
 };
 
-// Slices of inputs, and the slices of outputs that get their reduction, or a copy of the only one.
-struct Flow {
-  std::vector<Piece> sources;
-  std::vector<Piece> destinations;
+// Input slices, and the output slices that get their reduction, or a copy if there is only one.
+struct Dataflow {
+  std::vector<RankSlice> sources;
+  std::vector<RankSlice> destinations;
   bool reduces = false;
-  // The flow that reads what this one overwrites in place, and overwrites what it reads; or -1.
-  int mirror = -1;
+  // The index of the flow that copies between the same two slices the other way, or -1. In place,
+  // each would overwrite the other's source, so they become one swap.
+  int opposite = -1;
 };
 
-std::vector<Flow> fuse(Collective collective, int size, int root);
+std::vector<Dataflow> flatten_schedules(Collective collective, int size, int root);
 
 // One rank's buffers, at the addresses that the kernel is to use.
-struct Side {
+struct RankBuffers {
   std::byte* in;
   std::byte* out;
   std::span<const Extent> extents;
@@ -49,12 +50,14 @@ struct UnequalParts {
   std::size_t expected_bytes;
 };
 
-// As few tables as hold the jobs. None if nothing has to move.
-std::vector<Table> make_tables(std::span<const Flow> flows, std::span<const Side> sides,
-                               DataType type, Reduce op);
+// As few launches as hold the work items, and none if nothing has to move.
+std::vector<KernelArgs> make_kernel_args(std::span<const Dataflow> flows,
+                                         std::span<const RankBuffers> ranks, DataType type,
+                                         Reduce op);
 
-// For an all-gather whose parts have `in_bytes`, or else for an all-reduce of that many, in rows.
-FusedTable make_fused_table(std::span<const FusedTable::Rank> ranks, DataType type,
-                            std::size_t in_bytes, std::optional<std::size_t> row_bytes);
+// With `row_bytes`, an all-reduce and norm of `in_bytes`. Otherwise an all-gather of parts that
+// long.
+FusedKernelArgs make_fused_args(std::span<const FusedRankArgs> ranks, DataType type,
+                                std::size_t in_bytes, std::optional<std::size_t> row_bytes);
 
 }  // namespace shoal::detail::gpu

@@ -1,16 +1,12 @@
 #include "cuda/polling.hpp"
 
-#include <pthread.h>
-
 #include <condition_variable>
-#include <csignal>
 #include <mutex>
-#include <system_error>
 #include <utility>
 
-#include "base/fail.hpp"
 #include "base/interrupt.hpp"
 #include "base/log.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::detail::gpu {
 namespace {
@@ -59,11 +55,7 @@ void PollingThread::wake() {
   if (state_->is_stopped) return;
   state_->is_woken = true;
   if (state_->thread.joinable()) return state_->changed.notify_one();
-  try {
-    state_->thread = std::thread(run, state_);
-  } catch (const std::system_error& error) {
-    fail(ErrorCode::system, "cannot start a thread: {}", error.what());
-  }
+  state_->thread = start_thread(state_->name, [state = state_] { run(*state); });
 }
 
 void PollingThread::stop() {
@@ -79,29 +71,23 @@ void PollingThread::stop() {
   thread.get_id() == std::this_thread::get_id() ? thread.detach() : thread.join();
 }
 
-void PollingThread::run(const std::shared_ptr<State>& state) {
-  pthread_setname_np(pthread_self(), state->name);
-  sigset_t signals;
-  sigfillset(&signals);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-
-  const auto has_news = [&] { return state->is_woken || state->is_stopped; };
-  std::unique_lock lock(state->mutex);
-  while (!state->is_stopped) {
-    state->is_woken = false;
+void PollingThread::run(State& state) {
+  const auto is_signalled = [&] { return state.is_woken || state.is_stopped; };
+  std::unique_lock lock(state.mutex);
+  while (!state.is_stopped) {
+    state.is_woken = false;
     lock.unlock();
     std::optional<Seconds> pause = Seconds(0.025);
     try {
-      pause = state->poll();
+      pause = state.poll();
     } catch (const std::exception& error) {
       warn(error.what());
     }
     lock.lock();
     if (pause) {
-      state->changed.wait_for(lock, *pause, has_news);
+      state.changed.wait_for(lock, *pause, is_signalled);
     } else {
-      state->changed.wait(lock, has_news);
+      state.changed.wait(lock, is_signalled);
     }
   }
 }

@@ -1,4 +1,4 @@
-// Waiting for what gives no notice: a GPU's progress, and words that other processes write.
+// Polling, for what sends no notification: a GPU's progress, and words that other processes write.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 namespace shoal::detail::gpu {
 
-// The pause before the next look. It lengthens a wait by no more than a sixteenth.
+// The pause before the next poll. It lengthens a wait by no more than a sixteenth.
 inline Seconds pause_after(Seconds waited) { return std::min(waited / 16, Seconds(0.002)); }
 
 // Blocks until `condition` holds. Calls `check_interrupt`, and so may throw anything.
@@ -20,7 +20,7 @@ void poll_interruptibly(const std::function<bool()>& condition);
 // Whether `condition` holds within `limit`.
 bool poll_for(Seconds limit, const std::function<bool()>& condition);
 
-// A thread that starts at the first `wake`, and takes none of the program's signals.
+// A thread that calls a function again and again. It starts at the first `wake`.
 class PollingThread {
  public:
   // Returns the pause before its next call, or nothing to sleep until `wake`. It may destroy this
@@ -34,12 +34,12 @@ class PollingThread {
 
   // Any thread may call it. Throws if the thread cannot start.
   void wake();
-  // For good. Waits for a poll that is under way on another thread.
+  // Stops the thread for good. Waits for a poll that is under way on another thread.
   void stop();
 
  private:
   struct State;
-  static void run(const std::shared_ptr<State>& state);
+  static void run(State& state);
 
   const ForkCheck fork_;
   const std::shared_ptr<State> state_;

@@ -1,3 +1,4 @@
+// A map that shares one object for each key, for as long as somebody holds it.
 #pragma once
 
 #include <map>
@@ -6,7 +7,7 @@
 
 namespace shoal::detail::gpu {
 
-// One object for each key, for as long as somebody holds it. Any thread may use it.
+// Any thread may use it.
 template <class Key, class T>
 class WeakCache {
  public:

@@ -1,3 +1,4 @@
+// The results and the ordering of calls on device memory.
 #include <list>
 #include <random>
 
@@ -32,7 +33,7 @@ TEST_P(Results, EveryCallIsExactBetweenProcesses) {
 TEST_P(Results, RanksMayBeThreadsOfSeveralProcesses) {
   Job(2, [](const Job::Self& self) {
     const RootInfo root = self.root_info();
-    const std::shared_ptr<Device> device = open();
+    const std::shared_ptr<DeviceApi> device = open();
     in_parallel(2, [&](int thread) {
       Rig rig(init(root, 2 * thread + self.rank, 4), device);
       rig.sweep({100});
@@ -41,7 +42,7 @@ TEST_P(Results, RanksMayBeThreadsOfSeveralProcesses) {
 }
 
 TEST_P(Results, TheLargestGroupWorks) {
-  on(Ranks::threads, detail::gpu::max_members, [](Rig& rig) {
+  on(Ranks::threads, detail::gpu::max_kernel_ranks, [](Rig& rig) {
     for (const Collective collective : {Collective::all_reduce, Collective::all_to_all}) {
       rig.run({.collective = collective, .count = 5, .in_place = rig.rank % 2 == 0});
     }
@@ -82,8 +83,8 @@ TEST_P(Results, EveryTypeAndOperatorHasTheBitsOfTheCpu) {
 TEST_P(Results, OneRankCanSendAllThroughTheHost) {
   for (const Ranks kind : {Ranks::threads, Ranks::processes}) {
     on(kind, 3, [](Rig& outer) {
-      for (const int odd_one : {0, 2}) {
-        Rig rig(outer.world, outer.device, {.host_staging = outer.rank == odd_one});
+      for (const int staging_rank : {0, 2}) {
+        Rig rig(outer.world, outer.device, {.host_staging = outer.rank == staging_rank});
         rig.sweep({1000});
       }
     });
@@ -94,7 +95,7 @@ TEST(CudaResults, BuffersMayExceedFourGibibytes) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU, or the build has no CUDA";
   isolated([] {
     on_threads(2, [](const Communicator& world) {
-      Rig rig(world, Device::behind(cuda::Device(0)));
+      Rig rig(world, DeviceApi::of(cuda::Device(0)));
       const std::size_t bytes = 4096 * mib + 21;
       std::byte* data = rig.allocate(bytes);
       const std::array places = {std::size_t{0}, 2048 * mib - 8, 4096 * mib - 8, bytes - 8};
@@ -135,7 +136,7 @@ std::byte* map_virtual_memory(std::size_t block) {
 TEST(CudaResults, VirtualAndManagedMemoryWork) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU, or the build has no CUDA";
   const Body body = [](const Communicator& world) {
-    Rig rig(world, Device::behind(cuda::Device(0)));
+    Rig rig(world, DeviceApi::of(cuda::Device(0)));
     make_context_current();
     std::byte* managed = nullptr;
     const unsigned attach_global = 1;
@@ -203,13 +204,13 @@ TEST_P(Order, ACallReturnsBeforeItRunsAndKeepsItsPlace) {
     const Output stale = rig.floats(1000, -1);
     const Output data = rig.floats(1000, -1);
     const Output result = rig.floats(1000, -1);
-    Gate gate(rig);
+    StreamBlocker blocker(rig);
     // The first call may pin memory, for which the driver waits.
     rig.calls().all_reduce(data, data);
     for (int round = 0; round < 2 * rig.size; ++round) {
       rig.copy(stale.data, data.data, 4000);
       rig.world.barrier();
-      if (rig.rank == round / 2) gate.close();
+      if (rig.rank == round / 2) blocker.block();
       rig.device->copy(rig.stream, as_bytes(fresh), as_bytes(data), 4000);
       if (round % 2 == 0) {
         rig.calls().all_reduce(data, data);
@@ -221,13 +222,14 @@ TEST_P(Order, ACallReturnsBeforeItRunsAndKeepsItsPlace) {
       rig.device->copy(rig.stream, as_bytes(data), as_bytes(result), 4000);
       sleep_for(5ms);
       rig.world.barrier();
-      gate.open();
+      blocker.release();
       EXPECT_TRUE(rig.holds(result, 6));
     }
   });
 }
 
-// With no wait between them, so that slots and events are reused while streams are behind.
+// The calls have no wait between them, so that slots and events are reused while streams are
+// behind.
 TEST_P(Order, EachCallSeesTheResultOfTheOneBefore) {
   on_both(2, [](Rig& rig) {
     const Output data = rig.floats(4, 0);
@@ -243,7 +245,7 @@ TEST_P(Order, EachCallSeesTheResultOfTheOneBefore) {
   });
 }
 
-TEST_P(Order, MoreSendsMayBeOpenThanASheetHasSlots) {
+TEST_P(Order, MoreSendsMayBeOpenThanASlabHasSlots) {
   on(Ranks::processes, 2, [](Rig& rig) {
     const std::size_t count = 1100;
     const Output data = rig.floats(count, static_cast<float>(rig.rank));
@@ -261,8 +263,8 @@ TEST_P(Order, MoreSendsMayBeOpenThanASheetHasSlots) {
 }
 
 TEST_P(Order, OneThreadCanStartTheCallsOfAllRanks) {
-  apart([] {
-    const std::shared_ptr<Device> device = open();
+  in_driver_process([] {
+    const std::shared_ptr<DeviceApi> device = open();
     std::list<Rig> rigs;
     for (const Communicator& world : init_all(4)) rigs.emplace_back(world, device);
     std::vector<cuda::Communicator> seconds;
@@ -327,7 +329,7 @@ TEST_P(Order, TransfersMatchByTagAndSource) {
 TEST(CudaOrder, TheDefaultStreamsWork) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU, or the build has no CUDA";
   const Body body = [](const Communicator& world) {
-    Rig rig(world, Device::behind(cuda::Device(0)));
+    Rig rig(world, DeviceApi::of(cuda::Device(0)));
     const cuda::Communicator gpu(world, 0);
     // The default stream, the legacy one by name, and the one for each thread.
     for (const std::uintptr_t name : {0, 1, 2}) {

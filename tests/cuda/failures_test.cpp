@@ -1,3 +1,4 @@
+// Bad arguments, mismatches, aborts, timeouts, killed ranks and device faults.
 #include <thread>
 
 #include "cuda/rig.hpp"
@@ -50,7 +51,7 @@ TEST_P(Failures, BadArgumentsChangeNothing) {
 }
 
 TEST(CudaFailures, TooManyRanksAreRefused) {
-  const Communicator world = init_all(detail::gpu::max_members + 1)[0];
+  const Communicator world = init_all(detail::gpu::max_kernel_ranks + 1)[0];
   EXPECT_TRUE(throws([&] { const cuda::Communicator gpu(world, HostDevice::make({})); },
                      ErrorCode::unsupported, {"65 ranks", "at most 64"}));
 }
@@ -109,7 +110,7 @@ TEST_P(Failures, AMismatchIsToldInTheWordsOfTheCpu) {
 TEST_P(Failures, AnAbsentRankIsNamed) {
   on_both(3, [](Rig& rig) {
     const Output data = rig.floats(100, 1);
-    const auto meet = [&](const cuda::Communicator& gpu) {
+    const auto call_on = [&](const cuda::Communicator& gpu) {
       gpu.on(rig.stream).all_reduce(data, data);
     };
     const cuda::Communicator late(rig.world, rig.device);
@@ -127,7 +128,7 @@ TEST_P(Failures, AnAbsentRankIsNamed) {
     if (rig.rank == 2) {
       leaving.reset();
     } else {
-      EXPECT_TRUE(throws([&] { meet(*leaving); }, ErrorCode::peer_left, {"rank 2 left"}));
+      EXPECT_TRUE(throws([&] { call_on(*leaving); }, ErrorCode::peer_left, {"rank 2 left"}));
     }
     rig.world.barrier();
 
@@ -135,7 +136,7 @@ TEST_P(Failures, AnAbsentRankIsNamed) {
       sleep_for(20ms);
       rig.gpu.abort();
     }
-    EXPECT_TRUE(throws([&] { meet(rig.gpu); }, ErrorCode::aborted, {"rank 2 aborted"}));
+    EXPECT_TRUE(throws([&] { call_on(rig.gpu); }, ErrorCode::aborted, {"rank 2 aborted"}));
     EXPECT_TRUE(rig.holds(data, 1));
   });
 }
@@ -223,13 +224,13 @@ TEST_P(Failures, SurvivorsNameAKilledRankAndNoStreamStaysStuck) {
   for (const int victim : {0, 2}) {
     for (const bool after_enqueuing : {false, true}) {
       Job(3, [&](const Job::Self& self) {
-        const std::shared_ptr<Device> device = open();
+        const std::shared_ptr<DeviceApi> device = open();
         Rig rig(self.join(), device);
         const Output data = rig.floats(is_real() ? mib : 100, 1);
-        Gate gate(rig);
+        StreamBlocker blocker(rig);
         rig.calls().all_reduce(data, data);
         rig.gpu.synchronize(rig.stream);
-        if (rig.rank == victim) gate.close();
+        if (rig.rank == victim) blocker.block();
         if (after_enqueuing) rig.calls().all_reduce(data, data);
         rig.world.barrier();
         if (rig.rank == victim) self.die();
@@ -253,10 +254,10 @@ TEST_P(Failures, AStreamThatNeverArrivesTimesOut) {
   on(Ranks::processes, 2, [](Rig& rig) {
     const cuda::Communicator& gpu = rig.gpu;
     const Output data = rig.floats(100, 1);
-    Gate gate(rig);
+    StreamBlocker blocker(rig);
     gpu.on(rig.stream).barrier();
     gpu.synchronize(rig.stream);
-    if (rig.rank == 1) gate.close();
+    if (rig.rank == 1) blocker.block();
     gpu.on(rig.stream).all_reduce(data, data);
     if (rig.rank == 0) {
       gpu.set_timeout(100ms);
@@ -270,16 +271,17 @@ TEST_P(Failures, AStreamThatNeverArrivesTimesOut) {
 TEST_P(Failures, AFaultOnOneRanksDeviceReachesItsPeers) {
   on(Ranks::processes, 2, [](Rig& rig) {
     const Output data = rig.floats(100, 1);
-    Gate gate(rig);
+    StreamBlocker blocker(rig);
     rig.calls().all_reduce(data, data);
     if (rig.rank == 1) {
-      using detail::gpu::Job;
-      gate.close();
+      using detail::gpu::WorkItem;
+      blocker.block();
       rig.device->launch(
-          rig.stream, detail::gpu::Table{{}, {}, 1, 2, {{16, Job::Kind::copy, 0, 1, 1, true}}, {}});
+          rig.stream,
+          detail::gpu::KernelArgs{{}, {}, 1, 2, {{16, WorkItem::Kind::copy, 0, 1, 1, true}}, {}});
     }
     rig.calls().all_reduce(data, data);
-    gate.open();
+    blocker.release();
     EXPECT_TRUE(throws([&] { rig.gpu.synchronize(rig.stream); }, ErrorCode::system,
                        {"rank 1 failed", "illegal memory access"}));
     rig.world.barrier();

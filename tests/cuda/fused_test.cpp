@@ -11,9 +11,9 @@ using Fused = OnDevice;
 SHOAL_ON_BOTH_DEVICES(Fused);
 
 // The same bytes on the host and on the device, for one call on each.
-class Twins {
+class MirroredBuffers {
  public:
-  Twins(Rig& rig, DataType type, std::size_t count, std::uint64_t seed)
+  MirroredBuffers(Rig& rig, DataType type, std::size_t count, std::uint64_t seed)
       : rig_(rig), type_(type), host_(count * size_of(type) + 2 * margin) {
     std::mt19937_64 random(mix(seed, rig.rank));
     start_ = margin - (mix(seed, rig.rank, 1) % 4 == 0 ? 1 : 0);
@@ -50,10 +50,10 @@ class Twins {
 
   void store(float value, std::byte* to) const {
     const Float16 half(value);
-    const BFloat16 brain(value);
+    const BFloat16 bfloat(value);
     if (type_ == DataType::float32) std::memcpy(to, &value, 4);
     if (type_ == DataType::float16) std::memcpy(to, &half, 2);
-    if (type_ == DataType::bfloat16) std::memcpy(to, &brain, 2);
+    if (type_ == DataType::bfloat16) std::memcpy(to, &bfloat, 2);
   }
 
   Rig& rig_;
@@ -67,7 +67,7 @@ class Twins {
 void check_gather_add(Rig& rig, DataType type, std::size_t part, std::uint64_t seed) {
   const std::size_t whole = part * rig.size;
   const std::size_t way = (seed + rig.rank) % 4;
-  Twins(rig, type, 4 * whole, seed)
+  MirroredBuffers(rig, type, 4 * whole, seed)
       .compare("way " + std::to_string(way), [&](const auto& calls, auto at) {
         const std::size_t own = (way == 2 ? 3 * whole : 0) + rig.rank * part;
         calls.all_gather_add(at(own, part), at(way == 3 ? 2 * whole : whole, whole),
@@ -78,10 +78,10 @@ void check_gather_add(Rig& rig, DataType type, std::size_t part, std::uint64_t s
 
 void check_norm(Rig& rig, DataType type, std::size_t rows, std::size_t length, std::uint64_t seed) {
   const std::size_t count = rows * length;
-  // Of the output and the sum, where the input is 0 and the residual 1.
+  // The positions of the output and the sum, where the input is at 0 and the residual at 1.
   constexpr std::pair<int, int> places[] = {{2, 3}, {2, -1}, {0, 1}, {1, 0}, {0, -1}, {1, -1}};
   const std::size_t way = (seed + rig.rank) % std::size(places);
-  Twins(rig, type, 4 * count + length, seed)
+  MirroredBuffers(rig, type, 4 * count + length, seed)
       .compare("way " + std::to_string(way), [&](const auto& calls, auto at) {
         const auto [out, sum] = places[way];
         calls.all_reduce_add_rms_norm(at(0, count), at(count, count), at(4 * count, length),

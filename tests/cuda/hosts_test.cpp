@@ -22,15 +22,15 @@ TEST_P(Hosts, CallsFollowTheStreamAndTransfersMatchByTagAndSource) {
     const Output fresh = rig.floats(500, static_cast<float>(rig.rank + 1));
     const Output a = rig.floats(500, -1);
     const Output b = rig.floats(500, 7);
-    Gate gate(rig);
-    gate.close();
+    StreamBlocker blocker(rig);
+    blocker.block();
     rig.device->copy(rig.stream, static_cast<std::byte*>(fresh.data),
                      static_cast<std::byte*>(a.data), 2000);
     const cuda::Work work = rig.gpu.after(rig.stream).all_reduce(a, a);
     // Neither this thread nor the engine waits for the stream.
     rig.world.async().barrier().wait();
     EXPECT_FALSE(work.wait_for(rig.stream, 20ms));
-    gate.open();
+    blocker.release();
     work.wait(rig.stream);
     EXPECT_TRUE(rig.holds(a, 3));
 
@@ -46,14 +46,14 @@ TEST_P(Hosts, CallsFollowTheStreamAndTransfersMatchByTagAndSource) {
 TEST_P(Hosts, ErrorsReachEveryRank) {
   across_hosts(2, [](Rig& rig) {
     const Output data = rig.floats(100, 1);
-    const auto meet = [&](const cuda::Communicator& gpu, Reduce op) {
+    const auto call_on = [&](const cuda::Communicator& gpu, Reduce op) {
       return [&, op] { gpu.on(rig.stream).all_reduce(data, data, op); };
     };
-    EXPECT_TRUE(throws(meet(rig.gpu, rig.rank == 0 ? Reduce::sum : Reduce::max),
+    EXPECT_TRUE(throws(call_on(rig.gpu, rig.rank == 0 ? Reduce::sum : Reduce::max),
                        ErrorCode::mismatch, {"all_reduce #1", "100 x float32 (max)"}));
     const cuda::Communicator aborted(rig.world, rig.device);
     if (rig.rank == 1) aborted.abort();
-    EXPECT_TRUE(throws(meet(aborted, Reduce::sum), ErrorCode::aborted, {"rank 1 aborted"}));
+    EXPECT_TRUE(throws(call_on(aborted, Reduce::sum), ErrorCode::aborted, {"rank 1 aborted"}));
     EXPECT_TRUE(rig.holds(data, 1));
 
     if (!is_real()) {
@@ -70,7 +70,7 @@ TEST_P(Hosts, ErrorsReachEveryRank) {
 TEST_P(Hosts, SurvivorsNameAKilledRank) {
   Job(3, [](const Job::Self& self) {
     setenv("SHOAL_TRANSPORT", "tcp", 1);
-    const std::shared_ptr<Device> device = open();
+    const std::shared_ptr<DeviceApi> device = open();
     Rig rig(self.join(), device);
     const Output data = rig.floats(100, 1);
     rig.calls().all_reduce(data, data);

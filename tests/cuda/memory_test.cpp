@@ -122,15 +122,15 @@ TEST_P(DeviceMemory, StagingTiesNoStreamToAnother) {
     Rig second(first.world, first.device);
     const Output a = first.floats(100, 1, Allocator::driver);
     const Output b = second.floats(100, 2, Allocator::driver);
-    Gate gate(first);
+    StreamBlocker blocker(first);
     first.calls().all_reduce(a, a);
     second.calls().all_reduce(b, b);
     first.drain();
-    if (first.rank == 0) gate.close();
+    if (first.rank == 0) blocker.block();
     first.calls().all_reduce(a, a);
     second.calls().all_reduce(b, b);
     EXPECT_TRUE(second.holds(b, 8));
-    gate.open();
+    blocker.release();
     EXPECT_TRUE(first.holds(a, 4));
   });
 }

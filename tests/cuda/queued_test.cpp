@@ -13,11 +13,11 @@ TEST_P(Queued, AKernelThatIsQueuedWhenItsCallTimesOutDoesNothing) {
     on(Ranks::processes, 2, [&](Rig& rig) {
       const Output in = rig.floats(1000, 1);
       const Output out = rig.floats(1000, 7);
-      Gate gate(rig);
+      StreamBlocker blocker(rig);
       rig.calls().all_reduce(in, in);
       rig.gpu.synchronize(rig.stream);
       rig.world.barrier();
-      if (rig.rank == late) gate.close();
+      if (rig.rank == late) blocker.block();
       rig.calls().all_reduce(in, out);
       const cuda::Work fused =
           rig.gpu.after(rig.stream)
@@ -32,7 +32,7 @@ TEST_P(Queued, AKernelThatIsQueuedWhenItsCallTimesOutDoesNothing) {
       rig.world.barrier();
       // The failure is known, but the GPU has yet to pass the call.
       EXPECT_TRUE(rig.gpu.error() && (rig.rank != late || !fused.test()));
-      gate.open();
+      blocker.release();
       rig.drain();
       rig.world.barrier();
       EXPECT_TRUE(rig.holds(out, 7));
@@ -60,14 +60,14 @@ TEST(CudaQueued, AKernelThatHasStartedIsWaitedFor) {
   });
 }
 
-// It has claimed rank 1's buffers, and its stream is held.
+// Rank 0 stops after it has claimed rank 1's buffers, with its stream held.
 TEST(CudaQueued, ARankThatIsStoppedWhileItEnqueuesLaunchesNothingLater) {
   const auto stage = make_shared_across_fork<std::atomic<int>>();
   on_processes(2, [&](const Communicator& world) {
     Rig rig(world, HostDevice::make({}));
     const Output data = rig.floats(1000, 1);
-    Gate gate(rig);
-    if (rig.rank == 0) gate.close();
+    StreamBlocker blocker(rig);
+    if (rig.rank == 0) blocker.block();
     rig.stand_in()->before_launch = [&] {
       *stage = 1;
       await([&] { return *stage == 2; });
@@ -76,11 +76,11 @@ TEST(CudaQueued, ARankThatIsStoppedWhileItEnqueuesLaunchesNothingLater) {
       const cuda::Work work = rig.gpu.after(rig.stream).all_reduce(data, data);
       if (rig.rank == 1) await([&] { return *stage == 1; }), rig.gpu.abort();
       work.wait(rig.stream);
-      gate.open();
+      blocker.release();
       work.synchronize();
     };
     EXPECT_TRUE(throws(call, ErrorCode::aborted, {"rank 1 aborted"}));
-    gate.open();
+    blocker.release();
     rig.drain();
     if (rig.rank == 1) *stage = 2;
     world.barrier();

@@ -9,10 +9,10 @@
 namespace shoal::test {
 namespace {
 
-using detail::gpu::Residence;
+using detail::gpu::MemoryKind;
 
 constexpr std::size_t arena_bytes = 32 * mib;
-// What a trial has on both sides of a buffer.
+// A trial has this many guard bytes on each side of a buffer.
 constexpr std::size_t guard_bytes = 64;
 
 struct Collector {
@@ -82,7 +82,7 @@ void make_context_current() {
   EXPECT_EQ(call_driver("cuCtxSetCurrent", context), 0);
 }
 
-Rig::Rig(const Communicator& world, std::shared_ptr<Device> device, const cuda::Options& options)
+Rig::Rig(const Communicator& world, std::shared_ptr<DeviceApi> device, const cuda::Options& options)
     : world(world),
       rank(world.rank()),
       size(world.size()),
@@ -112,7 +112,7 @@ std::byte* Rig::allocate(std::size_t bytes, Allocator allocator) {
   if (allocator == Allocator::shoal) {
     made = static_cast<std::byte*>(memory.allocate(bytes));
   } else if (allocator == Allocator::driver) {
-    made = device->allocate(bytes, Residence::device);
+    made = device->allocate(bytes, MemoryKind::device);
   } else if (stand_in() != nullptr) {
     made = stand_in()->allocate_unshareable(bytes);
   } else if (call_driver("cuMemAllocAsync", &made, bytes, stream) != 0) {
@@ -131,7 +131,7 @@ Output Rig::floats(std::size_t count, float value, Allocator allocator) {
 void Rig::free(void* buffer) {
   const auto freed = allocations_.extract(static_cast<std::byte*>(buffer));
   freed.mapped() == Allocator::shoal ? memory.deallocate(buffer)
-                                     : device->free(freed.key(), Residence::device);
+                                     : device->free(freed.key(), MemoryKind::device);
 }
 
 void Rig::copy(const void* from, void* to, std::size_t bytes) const {
@@ -206,20 +206,20 @@ void Rig::sweep(std::initializer_list<std::size_t> counts, Floats floats) {
   }
 }
 
-Gate::Gate(const Rig& rig)
+StreamBlocker::StreamBlocker(const Rig& rig)
     : rig_(rig),
       page_(map_across_fork(getpagesize())),
       word_(new (page_.get()) std::atomic<std::uint32_t>(0)),
       address_(rig.device->pin(static_cast<std::byte*>(page_.get()), getpagesize())) {}
 
-Gate::~Gate() {
-  open();
+StreamBlocker::~StreamBlocker() {
+  release();
   rig_.drain();
   rig_.device->unpin(static_cast<std::byte*>(page_.get()));
 }
 
-void Gate::close() {
-  const detail::gpu::Flag flag{address_, ++turn_};
+void StreamBlocker::block() {
+  const detail::gpu::Flag flag{address_, ++epoch_};
   rig_.device->signal(rig_.stream, {&flag, 1}, {});
 }
 
@@ -227,30 +227,32 @@ void OnDevice::SetUp() {
   if (is_real() && !has_gpu()) GTEST_SKIP() << "there is no GPU, or the build has no CUDA";
 }
 
-std::shared_ptr<Device> OnDevice::open() {
-  if (is_real()) return Device::behind(cuda::Device(0));
+std::shared_ptr<DeviceApi> OnDevice::open() {
+  if (is_real()) return DeviceApi::of(cuda::Device(0));
   return HostDevice::make({});
 }
 
-void OnDevice::apart(const std::function<void()>& body) { is_real() ? isolated(body) : body(); }
+void OnDevice::in_driver_process(const std::function<void()>& body) {
+  is_real() ? isolated(body) : body();
+}
 
 void OnDevice::on(Ranks kind, int size, const std::function<void(Rig&)>& body,
                   const Options& options) {
-  const auto run = [&](const Communicator& world, const std::shared_ptr<Device>& device) {
+  const auto run = [&](const Communicator& world, const std::shared_ptr<DeviceApi>& device) {
     Rig rig(world, device);
     body(rig);
   };
   if (kind == Ranks::processes) {
-    // The device first, so that its slow start counts against no timeout.
+    // Open the device first, so that its slow start counts against no timeout.
     return Job(size,
                [&](const Job::Self& self) {
-                 const std::shared_ptr<Device> device = open();
+                 const std::shared_ptr<DeviceApi> device = open();
                  run(self.join(options), device);
                })
         .finish();
   }
-  apart([&] {
-    const std::shared_ptr<Device> device = open();
+  in_driver_process([&] {
+    const std::shared_ptr<DeviceApi> device = open();
     on_threads(
         size, [&](const Communicator& world) { run(world, device); }, options);
   });
@@ -264,7 +266,7 @@ void OnDevice::on_both(int size, const std::function<void(Rig&)>& body, const Op
 void OnDevice::across_hosts(int size, const std::function<void(Rig&)>& body) {
   Job(size, [&](const Job::Self& self) {
     setenv("SHOAL_TRANSPORT", "tcp", 1);
-    const std::shared_ptr<Device> device = open();
+    const std::shared_ptr<DeviceApi> device = open();
     Rig rig(self.join(), device);
     body(rig);
   }).finish();

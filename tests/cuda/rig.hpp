@@ -14,14 +14,14 @@
 
 namespace shoal::test {
 
-using detail::gpu::Device;
+using detail::gpu::DeviceApi;
 
 enum class Hardware : bool { host, gpu };
 enum class Ranks : bool { threads, processes };
-// Memory from `cuda::Device`, from the driver as by `cudaMalloc`, and from a pool.
+// Where a buffer comes from: `cuda::Device`, the driver as by `cudaMalloc`, or a pool.
 enum class Allocator : std::uint8_t { shoal, driver, pool };
 
-// Asks in a child, since a process that has started the driver cannot fork ranks.
+// Asks in a child process, since one that has started the driver cannot fork ranks.
 bool has_gpu();
 
 // A function of the real driver, for what `Device` does not offer.
@@ -32,13 +32,13 @@ int call_driver(const char* name, Arguments... arguments) {
 }
 
 void make_context_current();
-// Whether the driver is the stand-in.
 bool is_stand_in_driver();
 
-// One rank, with a stream.
+// One rank's GPU communicator, stream and buffers.
 class Rig {
  public:
-  Rig(const Communicator& world, std::shared_ptr<Device> device, const cuda::Options& options = {});
+  Rig(const Communicator& world, std::shared_ptr<DeviceApi> device,
+      const cuda::Options& options = {});
   Rig(const Rig&) = delete;
   Rig& operator=(const Rig&) = delete;
   ~Rig();
@@ -60,13 +60,13 @@ class Rig {
   // Makes the call on copies of the trial's buffers, at the same alignment, and checks it. The seed
   // chooses the kind of each buffer's memory, and whether the call is asynchronous.
   void run(const Case& what);
-  // Every call, in and out of place and of alignment, with each of these numbers of elements.
+  // Runs every collective, in and out of place, aligned and not, with each of these counts.
   void sweep(std::initializer_list<std::size_t> counts, Floats floats = Floats::any);
 
   const Communicator world;
   const int rank;
   const int size;
-  const std::shared_ptr<Device> device;
+  const std::shared_ptr<DeviceApi> device;
   const cuda::Device memory;
   const cuda::Communicator gpu;
   cuda::Stream stream;
@@ -76,37 +76,38 @@ class Rig {
   std::array<std::byte*, 3> arenas_{};
 };
 
-// Holds back a stream from `close` until `open`. Making and destroying it may wait for the device.
-class Gate {
+// Holds back a stream from `block` until `release`. Making and destroying it may wait for the
+// device.
+class StreamBlocker {
  public:
-  explicit Gate(const Rig& rig);
-  Gate(const Gate&) = delete;
-  Gate& operator=(const Gate&) = delete;
-  ~Gate();
+  explicit StreamBlocker(const Rig& rig);
+  StreamBlocker(const StreamBlocker&) = delete;
+  StreamBlocker& operator=(const StreamBlocker&) = delete;
+  ~StreamBlocker();
 
-  void close();
-  void open() { *word_ = turn_; }
+  void block();
+  void release() { *word_ = epoch_; }
 
  private:
   const Rig& rig_;
   std::shared_ptr<void> page_;
   std::atomic<std::uint32_t>* word_;
   std::byte* address_;
-  std::uint32_t turn_ = 0;
+  std::uint32_t epoch_ = 0;
 };
 
 class OnDevice : public testing::TestWithParam<Hardware> {
  protected:
   void SetUp() override;
   static bool is_real() { return GetParam() == Hardware::gpu; }
-  static std::shared_ptr<Device> open();
+  static std::shared_ptr<DeviceApi> open();
 
-  // In a process that may start the driver.
-  static void apart(const std::function<void()>& body);
+  // Runs `body` in a process that may start the driver.
+  static void in_driver_process(const std::function<void()>& body);
   static void on(Ranks kind, int size, const std::function<void(Rig&)>& body,
                  const Options& options = {});
   static void on_both(int size, const std::function<void(Rig&)>& body, const Options& options = {});
-  // Processes with TCP forced.
+  // Runs ranks as processes with TCP forced.
   static void across_hosts(int size, const std::function<void(Rig&)>& body);
 };
 

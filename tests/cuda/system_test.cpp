@@ -1,4 +1,4 @@
-// Living with the rest of a program, and with systems that lack a feature.
+// How the layer coexists with the rest of a program, and with systems that lack a feature.
 #include <thread>
 
 #include "cuda/rig.hpp"
@@ -18,9 +18,9 @@ std::size_t occurrences(const std::string& text, const std::string& word) {
 
 // Returns what each rank has written.
 std::vector<std::string> logs_of(int size,
-                                 const std::function<std::shared_ptr<Device>(int)>& make) {
+                                 const std::function<std::shared_ptr<DeviceApi>(int)>& make) {
   Job job(size, [&](const Job::Self& self) {
-    const std::shared_ptr<Device> device = make(self.rank);
+    const std::shared_ptr<DeviceApi> device = make(self.rank);
     const Communicator world = self.join();
     Rig rig(world, device);
     Rig(world, device).sweep({100});
@@ -43,10 +43,10 @@ TEST(CudaSystem, AnUnreachableGpuGetsOneWarning) {
 }
 
 TEST(CudaSystem, ARankWhoseStreamsCannotSignalGoesThroughTheHost) {
-  for (const int odd_one : {0, 1}) {
+  for (const int staging_rank : {0, 1}) {
     const auto logs =
-        logs_of(2, [&](int rank) { return HostDevice::make({.has_flags = rank != odd_one}); });
-    EXPECT_EQ(occurrences(logs[odd_one], "cuMemHostRegister"), 1) << logs[odd_one];
+        logs_of(2, [&](int rank) { return HostDevice::make({.has_flags = rank != staging_rank}); });
+    EXPECT_EQ(occurrences(logs[staging_rank], "cuMemHostRegister"), 1) << logs[staging_rank];
   }
 }
 
@@ -57,7 +57,7 @@ TEST(CudaSystem, ADriverThatLacksAFeatureGoesThroughTheHost) {
     const auto logs = logs_of(2, [&](int /*rank*/) {
       setenv("STAND_IN_LACKS", feature, 1);
       *is_lacking = is_stand_in_driver();
-      return Device::behind(cuda::Device(0));
+      return DeviceApi::of(cuda::Device(0));
     });
     EXPECT_EQ(occurrences(logs[1], "cuMemHostRegister"), *is_lacking ? 1 : 0) << feature;
   }
@@ -136,20 +136,20 @@ TEST_P(System, AnInterruptEndsEveryWaitAndIsToldToThePeer) {
   enum class Wait : std::uint8_t { call, work, copies, stream, completion };
   for (const Wait wait : {Wait::call, Wait::work, Wait::copies, Wait::stream, Wait::completion}) {
     Job(2, [&](const Job::Self& self) {
-      const std::shared_ptr<Device> device = open();
+      const std::shared_ptr<DeviceApi> device = open();
       Rig rig(self.join(), device, {.host_staging = wait == Wait::copies});
       const Output data = rig.floats(100, 1);
-      const bool meets = wait != Wait::call && wait != Wait::work;
-      Gate gate(rig);
+      const bool peer_calls = wait != Wait::call && wait != Wait::work;
+      StreamBlocker blocker(rig);
       if (rig.rank == 1) {
         const cuda::Work work =
-            meets ? rig.gpu.after(rig.stream).all_reduce(data, data) : cuda::Work();
+            peer_calls ? rig.gpu.after(rig.stream).all_reduce(data, data) : cuda::Work();
         await([&] { return rig.gpu.error() != nullptr; });
         EXPECT_TRUE(
             throws([&] { rig.calls().barrier(); }, ErrorCode::aborted, {"rank 0", "interrupted"}));
         return;
       }
-      gate.close();
+      blocker.block();
       set_interrupt_check([] { throw Interrupted(); });
       const auto block = [&] {
         if (wait == Wait::work) return rig.gpu.after(rig.stream).barrier().wait(rig.stream);

@@ -56,14 +56,14 @@ namespace shoal::detail::gpu {
   F(cuEventSynchronize)
 
 struct Driver {
-  // Loads and starts it the first time. Throws an error that says what is missing.
+  // The first call loads and initializes the driver. Throws an error that says what is missing.
   static const Driver& get();
 
   // Reports a failure as "cannot <action>: <reason>".
   void check(CUresult result, std::string_view action) const;
 
-  // In the default capture mode, a call that allocates, frees or waits would break the graph that
-  // any other thread is capturing.
+  // Calls a function in the relaxed capture mode. In the default mode, a call that allocates, frees
+  // or waits would break the graph that any other thread is capturing.
   template <class... Parameters>
   CUresult relaxed(CUresult (*function)(Parameters...),
                    std::type_identity_t<Parameters>... arguments) const {

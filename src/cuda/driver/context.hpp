@@ -27,7 +27,7 @@ class PrimaryContext {
 
   CUdevice device() const { return device_; }
 
-  // In this context, leaving the thread's own as it was.
+  // Calls a driver function in this context, and then restores the thread's own.
   template <class... Parameters>
   CUresult call(CUresult (*function)(Parameters...),
                 std::type_identity_t<Parameters>... arguments) const {
@@ -41,7 +41,7 @@ class PrimaryContext {
     return result;
   }
 
-  // After a fault every call returns it, and this one has no other reason to fail.
+  // After a fault every call returns its error, and these calls have no other reason to fail.
   bool is_broken() const noexcept {
     CUevent event = nullptr;
     CUresult result = call(cu_.cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);

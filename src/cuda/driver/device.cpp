@@ -1,5 +1,5 @@
-// `Device` on the CUDA driver.
-#include "cuda/device.hpp"
+// Implements `DeviceApi` with the CUDA driver.
+#include "cuda/device_api.hpp"
 
 #include <bit>
 #include <map>
@@ -23,7 +23,7 @@ extern "C" [[gnu::visibility("hidden")]] const char shoal_cuda_kernels[];
 namespace shoal::detail::gpu {
 namespace {
 
-class CudaDevice final : public Device {
+class CudaDevice final : public DeviceApi {
  public:
   explicit CudaDevice(int number) : number_(number), context_(number) {}
   CudaDevice(const CudaDevice&) = delete;
@@ -36,7 +36,7 @@ class CudaDevice final : public Device {
     }
   }
 
-  // All at once: loading a kernel may wait for the whole device, which no call should.
+  // Loads all kernels now: loading one may wait for the whole device, which no call should do.
   void load_kernels() {
     cu_.check(context_.call(cu_.cuModuleLoadData, &module_, shoal_cuda_kernels),
               "load Shoal's kernels");
@@ -57,7 +57,7 @@ class CudaDevice final : public Device {
 
   Uuid uuid() const override { return uuid_; }
 
-  bool reach(const Uuid& other) override {
+  bool enable_peer_access(const Uuid& other) override {
     const std::lock_guard lock(mutex_);
     if (!peers_.contains(other)) peers_[other] = enable_access(other);
     return peers_[other].has_value();
@@ -65,7 +65,7 @@ class CudaDevice final : public Device {
 
   bool is_broken() noexcept override { return context_.is_broken(); }
 
-  std::optional<Allocation> find(const void* address) override {
+  std::optional<DeviceAllocation> find(const void* address) override {
     std::array names{
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE,
@@ -73,7 +73,7 @@ class CudaDevice final : public Device {
     unsigned type = 0;
     int number = -1;
     unsigned shareable = 0;
-    Allocation found{};
+    DeviceAllocation found{};
     std::array<void*, names.size()> values{&type,        &number,   &found.base,
                                            &found.bytes, &found.id, &shareable};
     cu_.check(context_.call(cu_.cuPointerGetAttributes, names.size(), names.data(), values.data(),
@@ -91,8 +91,8 @@ class CudaDevice final : public Device {
     return found;
   }
 
-  std::byte* allocate(std::size_t bytes, Residence residence) override {
-    if (residence == Residence::pinned_host) {
+  std::byte* allocate(std::size_t bytes, MemoryKind kind) override {
+    if (kind == MemoryKind::pinned_host) {
       void* memory = nullptr;
       cu_.check(context_.call(cu_.cuMemHostAlloc, &memory, bytes, 0),
                 fmt::format("allocate {} bytes of pinned host memory", bytes));
@@ -104,8 +104,8 @@ class CudaDevice final : public Device {
     return on_host(memory);
   }
 
-  void free(std::byte* memory, Residence residence) noexcept override {
-    if (residence == Residence::pinned_host) {
+  void free(std::byte* memory, MemoryKind kind) noexcept override {
+    if (kind == MemoryKind::pinned_host) {
       context_.call(cu_.cuMemFreeHost, memory);
     } else {
       context_.call(cu_.cuMemFree, on_device(memory));
@@ -137,7 +137,7 @@ class CudaDevice final : public Device {
   std::byte* pin(std::byte* pages, std::size_t bytes) override { return flags_.pin(pages, bytes); }
   void unpin(std::byte* pages) noexcept override { flags_.unpin(pages); }
 
-  // Peers wait for its kernels, so they go before the rank's own.
+  // The stream has the highest priority, since peers wait for its kernels.
   Stream make_stream() override {
     int lowest = 0;
     int highest = 0;
@@ -179,8 +179,9 @@ class CudaDevice final : public Device {
     cu_.check(context_.call(cu_.cuStreamWaitEvent, stream, event, 0), "make a stream wait");
   }
 
-  void signal(Stream stream, std::span<const Flag> awaited, std::span<const Flag> raised) override {
-    cu_.check(flags_.signal(stream, awaited, raised), "signal between processes");
+  void signal(Stream stream, std::span<const Flag> awaited,
+              std::span<const Flag> written) override {
+    cu_.check(flags_.signal(stream, awaited, written), "signal between processes");
   }
 
   void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) override {
@@ -194,15 +195,14 @@ class CudaDevice final : public Device {
               "fill device memory");
   }
 
-  void launch(Stream stream, const Table& table) override {
-    const bool reduces = table.jobs[0].kind == Job::Kind::reduce;
-    launch(stream, reduces ? reduce_.at(static_cast<int>(table.type)) : move_, grid_of(table),
-           &table);
+  void launch(Stream stream, const KernelArgs& args) override {
+    const bool reduces = args.items[0].kind == WorkItem::Kind::reduce;
+    launch(stream, reduces ? reduce_.at(static_cast<int>(args.type)) : move_, grid_of(args), &args);
   }
 
-  void launch(Stream stream, const FusedTable& table) override {
-    const auto& kernels = table.normalizes ? normalize_ : gather_add_;
-    launch(stream, kernels.at(static_cast<int>(table.type)), grid_of(table), &table);
+  void launch(Stream stream, const FusedKernelArgs& args) override {
+    const auto& kernels = args.normalizes ? normalize_ : gather_add_;
+    launch(stream, kernels.at(static_cast<int>(args.type)), grid_of(args), &args);
   }
 
   void synchronize(Stream stream) override {
@@ -214,14 +214,14 @@ class CudaDevice final : public Device {
   }
 
  private:
-  void launch(Stream stream, CUfunction kernel, Grid grid, const void* table) {
-    void* argument = const_cast<void*>(table);
+  void launch(Stream stream, CUfunction kernel, LaunchGrid grid, const void* args) {
+    void* argument = const_cast<void*>(args);
     cu_.check(context_.call(cu_.cuLaunchKernel, kernel, grid.columns, grid.rows, 1, block_threads,
                             1, 1, 0, stream, &argument, nullptr),
               "launch a kernel");
   }
 
-  // The way through the host is slow enough for its reason to be worth telling, once.
+  // Whether an IPC call worked. If the system refused it, warns once, since the fallback is slow.
   bool allowed(CUresult result, std::string_view action) {
     try {
       cu_.check(result, action);
@@ -241,7 +241,7 @@ class CudaDevice final : public Device {
     return std::bit_cast<Uuid>(uuid);
   }
 
-  // Returns the peer, whose context is then retained. One that this process cannot see is no peer.
+  // Returns the peer GPU, with its context retained, or nothing if it is hidden or out of reach.
   std::optional<CUdevice> enable_access(const Uuid& other) {
     for (int number = 0; number < cuda::device_count(); ++number) {
       CUdevice peer = 0;
@@ -284,12 +284,12 @@ int count_devices() {
 
 }  // namespace
 
-std::shared_ptr<Device> open_device(int number) {
+std::shared_ptr<DeviceApi> open_device(int number) {
   if (const int count = count_devices(); number < 0 || number >= count) {
     fail(ErrorCode::invalid_argument, "there is no GPU {}: this process sees {}.", number, count);
   }
   // Never destroyed, since communicators may outlive static objects.
-  static auto& devices = *new WeakCache<int, Device>;
+  static auto& devices = *new WeakCache<int, DeviceApi>;
   return devices.get(number, [&] {
     auto device = std::make_shared<CudaDevice>(number);
     device->load_kernels();

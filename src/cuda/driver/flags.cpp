@@ -9,7 +9,7 @@
 namespace shoal::detail::gpu {
 namespace {
 
-// Pinning is for all of a process's contexts at once, and the driver does not count.
+// A pin holds for all of a process's contexts, and the driver does not count pins, so we do.
 struct Pins {
   std::mutex mutex;
   std::map<std::byte*, int> counts;
@@ -49,8 +49,8 @@ void StreamFlags::unpin(std::byte* pages) noexcept {
 }
 
 CUresult StreamFlags::signal(Stream stream, std::span<const Flag> awaited,
-                             std::span<const Flag> raised) {
-  std::array<CUstreamBatchMemOpParams, max_members> steps;
+                             std::span<const Flag> written) {
+  std::array<CUstreamBatchMemOpParams, max_kernel_ranks> steps;
   unsigned count = 0;
   for (const Flag flag : awaited) {
     auto& wait = (steps.at(count++) = {}).waitValue;
@@ -59,7 +59,7 @@ CUresult StreamFlags::signal(Stream stream, std::span<const Flag> awaited,
     wait.value = flag.value;
     wait.flags = CU_STREAM_WAIT_VALUE_GEQ;
   }
-  for (const Flag flag : raised) {
+  for (const Flag flag : written) {
     auto& write = (steps.at(count++) = {}).writeValue;
     write.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
     write.address = on_device(flag.address);
@@ -68,7 +68,7 @@ CUresult StreamFlags::signal(Stream stream, std::span<const Flag> awaited,
   return context_.call(cu_.cuStreamBatchMemOp, stream, count, steps.data(), 0);
 }
 
-// No attribute tells of the 32-bit memory operations of CUDA 12, so this tries them.
+// No attribute reports the 32-bit stream memory operations of CUDA 12, so this tries them.
 bool StreamFlags::probe() {
   for (const CUdevice_attribute attribute :
        {CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY,

@@ -6,12 +6,12 @@
 #include <mutex>
 #include <span>
 
-#include "cuda/device.hpp"
+#include "cuda/device_api.hpp"
 #include "cuda/driver/context.hpp"
 
 namespace shoal::detail::gpu {
 
-// Its functions are those of `Device`. Any thread may use it.
+// Implements the flag functions of `DeviceApi`. Any thread may use it.
 class StreamFlags {
  public:
   explicit StreamFlags(const PrimaryContext& context) : context_(context) {}
@@ -22,7 +22,7 @@ class StreamFlags {
   bool are_supported();
   std::byte* pin(std::byte* pages, std::size_t bytes);
   void unpin(std::byte* pages) noexcept;
-  CUresult signal(Stream stream, std::span<const Flag> awaited, std::span<const Flag> raised);
+  CUresult signal(Stream stream, std::span<const Flag> awaited, std::span<const Flag> written);
 
  private:
   bool probe();
@@ -32,7 +32,7 @@ class StreamFlags {
   const PrimaryContext& context_;
   std::once_flag probed_;
   bool are_supported_ = false;
-  // Kept until the end, since giving them back may wait for the whole device.
+  // The probe's resources are kept, since releasing them may wait for the whole device.
   struct {
     std::byte* page = nullptr;
     std::byte* address = nullptr;

@@ -10,20 +10,20 @@ template <class Format>
 __device__ __forceinline__ Pack add(Pack a, Pack b) {
   Total<Format> total(a);
   total.add(Reduce::sum, b);
-  return total.close();
+  return total.result();
 }
 
 // A part is read once, and added for every rank.
 template <class Format>
-__device__ void gather_add(const FusedTable& table) {
-  const std::uint64_t at = own_place();
-  if (at >= table.row_bytes) return;
-  const std::uint64_t start = blockIdx.y * table.row_bytes;
-  with_access(at, table.row_bytes, table.aligned, [&](auto access) {
-    const Pack part = access.load(table.ranks[blockIdx.y].buffers[role::in]);
+__device__ void gather_add(const FusedKernelArgs& args) {
+  const std::uint64_t at = thread_offset();
+  if (at >= args.row_bytes) return;
+  const std::uint64_t start = blockIdx.y * args.row_bytes;
+  with_access(at, args.row_bytes, args.aligned, [&](auto access) {
+    const Pack part = access.load(args.ranks[blockIdx.y].buffers[role::in]);
 #pragma unroll 1
-    for (int rank = 0; rank < table.rank_count; ++rank) {
-      std::byte* const* own = table.ranks[rank].buffers;
+    for (int rank = 0; rank < args.rank_count; ++rank) {
+      std::byte* const* own = args.ranks[rank].buffers;
       const Pack addend = access.load(own[role::operand] + start);
       if (own[role::intermediate] != nullptr) access.store(part, own[role::intermediate] + start);
       access.store(add<Format>(part, addend), own[role::out] + start);
@@ -31,19 +31,19 @@ __device__ void gather_add(const FusedTable& table) {
   });
 }
 
-// One row of every rank, by one block. Its later passes find the sums in the cache.
+// The work of one block on one row of every rank. Its later passes find the sums in the cache.
 template <class Format>
-class Row {
+class NormRow {
  public:
-  // As on the CPU, element i's square goes to accumulator i modulo this.
+  // As on the CPU, the square of element i goes to accumulator i % accumulators.
   static constexpr int accumulators = 64;
   static constexpr int ranks_at_once = block_threads / accumulators;
 
-  __device__ Row(const FusedTable& table, std::uint64_t row)
-      : table_(table), start_(row * table.row_bytes), length_(table.row_bytes / sizeof(Bits)) {}
+  __device__ NormRow(const FusedKernelArgs& args, std::uint64_t row)
+      : table_(args), start_(row * args.row_bytes), length_(args.row_bytes / sizeof(Bits)) {}
 
   __device__ void write_sums() const {
-    for_own_packs([&](auto access) {
+    for_thread_packs([&](auto access) {
       const Pack total = reduce<Format>(Reduce::sum, table_.rank_count, access,
                                         [&](int rank) { return of(rank, role::in); });
 #pragma unroll 1
@@ -58,13 +58,13 @@ class Row {
     float total = 0;
 #pragma unroll 8
     for (std::uint64_t i = accumulator; i < length_; i += accumulators) {
-      const float value = Format::open(element(sums, i));
+      const float value = Format::decode(element(sums, i));
       total += value * value;
     }
     return total;
   }
 
-  // Adds the accumulators in halves, which destroys them.
+  // Sums the accumulators pairwise, in place, and returns the row's scale.
   __device__ float scale(int rank, float* squares) const {
     for (int half = accumulators / 2; half > 0; half /= 2) {
       for (int i = 0; i < half; ++i) squares[i] += squares[i + half];
@@ -73,14 +73,14 @@ class Row {
   }
 
   __device__ void write_output(int rank, float scale) const {
-    for_own_packs([&](auto access) {
-      auto sums = cast_bits<Lanes<Format>>(access.load(sums_of(rank)));
+    for_thread_packs([&](auto access) {
+      auto sums = cast_bits<Elements<Format>>(access.load(sums_of(rank)));
       const auto weights =
-          cast_bits<Lanes<Format>>(access.load(table_.ranks[rank].buffers[role::per_column]));
+          cast_bits<Elements<Format>>(access.load(table_.ranks[rank].buffers[role::per_column]));
 #pragma unroll
-      for (int i = 0; i < Lanes<Format>::count; ++i) {
+      for (int i = 0; i < Elements<Format>::count; ++i) {
         sums.bits[i] =
-            Format::close(Format::open(sums.bits[i]) * scale * Format::open(weights.bits[i]));
+            Format::encode(Format::decode(sums.bits[i]) * scale * Format::decode(weights.bits[i]));
       }
       access.store(cast_bits<Pack>(sums), of(rank, role::out));
     });
@@ -92,7 +92,7 @@ class Row {
   __device__ std::byte* of(int rank, int role) const {
     return table_.ranks[rank].buffers[role] + start_;
   }
-  // If the rank does not want them, they wait in its output.
+  // If the rank did not ask for the sums, its output holds them until they are scaled.
   __device__ std::byte* sums_of(int rank) const {
     return of(rank, table_.ranks[rank].buffers[role::intermediate] != nullptr ? role::intermediate
                                                                               : role::out);
@@ -104,39 +104,39 @@ class Row {
     return bits;
   }
   template <class Work>
-  __device__ void for_own_packs(Work work) const {
+  __device__ void for_thread_packs(Work work) const {
     constexpr std::uint64_t stride = std::uint64_t{block_threads} * pack_bytes;
     for (std::uint64_t at = threadIdx.x * pack_bytes; at < table_.row_bytes; at += stride) {
       with_access(at, table_.row_bytes, table_.aligned, work);
     }
   }
 
-  const FusedTable& table_;
+  const FusedKernelArgs& table_;
   std::uint64_t start_;
   std::uint64_t length_;
 };
 
 template <class Format>
-__device__ void normalize(const FusedTable& table) {
-  constexpr int accumulators = Row<Format>::accumulators;
+__device__ void normalize(const FusedKernelArgs& args) {
+  constexpr int accumulators = NormRow<Format>::accumulators;
   __shared__ float squares[block_threads];
-  __shared__ float scales[max_members];
+  __shared__ float scales[max_kernel_ranks];
   const int thread = threadIdx.x;
 
-  for (std::uint64_t number = blockIdx.x; number < table.rows; number += gridDim.x) {
-    const Row<Format> row(table, number);
+  for (std::uint64_t number = blockIdx.x; number < args.rows; number += gridDim.x) {
+    const NormRow<Format> row(args, number);
     row.write_sums();
-    // Also keeps the last row's scales until all have used them.
+    // This barrier also protects the previous row's scales until all threads have used them.
     __syncthreads();
-    for (int first = 0; first < table.rank_count; first += Row<Format>::ranks_at_once) {
+    for (int first = 0; first < args.rank_count; first += NormRow<Format>::ranks_at_once) {
       const int rank = first + thread / accumulators;
-      const bool has_rank = rank < table.rank_count;
+      const bool has_rank = rank < args.rank_count;
       if (has_rank) squares[thread] = row.add_squares(rank, thread % accumulators);
       __syncthreads();
       if (has_rank && thread % accumulators == 0) scales[rank] = row.scale(rank, &squares[thread]);
       __syncthreads();
     }
-    for (int rank = 0; rank < table.rank_count; ++rank) row.write_output(rank, scales[rank]);
+    for (int rank = 0; rank < args.rank_count; ++rank) row.write_output(rank, scales[rank]);
   }
 }
 

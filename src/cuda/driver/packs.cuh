@@ -1,5 +1,5 @@
-// What a thread does to 16 bytes: loads, stores, and arithmetic with the bits that
-// kernels/kernels.hpp defines.
+// What a thread does to a pack of 16 bytes: loads, stores, and arithmetic that gives the same bits
+// as the CPU's in kernels/kernels.hpp.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -8,7 +8,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "cuda/table.hpp"
+#include "cuda/kernel_args.hpp"
 
 namespace shoal::detail::gpu::device_code {
 
@@ -21,7 +21,7 @@ __device__ __forceinline__ To cast_bits(From from) {
   return to;
 }
 
-// For a whole pack at an aligned address.
+// Accesses a whole pack at an aligned address.
 struct Aligned {
   // Loads that a thread has in flight at once.
   static constexpr int batch = 4;
@@ -44,13 +44,13 @@ __device__ __forceinline__ void copy_words(const void* from, void* to, unsigned 
   }
 }
 
-// In the widest words that `address` and `bytes` allow.
+// Copies in the widest words that `address` and `bytes` allow.
 __device__ __forceinline__ void copy_any(const void* from, void* to, const void* address,
                                          unsigned bytes) {
-  const auto misfit = reinterpret_cast<std::uintptr_t>(address) | bytes;
-  if (misfit % 16 == 0) return copy_words<Pack>(from, to, bytes);
-  if (misfit % 4 == 0) return copy_words<std::uint32_t>(from, to, bytes);
-  if (misfit % 2 == 0) return copy_words<std::uint16_t>(from, to, bytes);
+  const auto low_bits = reinterpret_cast<std::uintptr_t>(address) | bytes;
+  if (low_bits % 16 == 0) return copy_words<Pack>(from, to, bytes);
+  if (low_bits % 4 == 0) return copy_words<std::uint32_t>(from, to, bytes);
+  if (low_bits % 2 == 0) return copy_words<std::uint16_t>(from, to, bytes);
   copy_words<std::uint8_t>(from, to, bytes);
 }
 
@@ -64,7 +64,7 @@ inline __device__ __noinline__ void store_any(Pack pack, std::byte* to, unsigned
   copy_any(&pack, to, to, bytes);
 }
 
-// For tails, and for buffers at any address.
+// Accesses a partial pack, or one at any address.
 struct Unaligned {
   static constexpr int batch = 1;
 
@@ -75,7 +75,7 @@ struct Unaligned {
   unsigned bytes;
 };
 
-// Gives `work` the access to the pack at `at`, which is within `bytes`.
+// Calls `work` with the accessor for the pack at offset `at` of a buffer of `bytes`.
 template <class Work>
 __device__ __forceinline__ void with_access(std::uint64_t at, std::uint64_t bytes, bool aligned,
                                             Work work) {
@@ -84,19 +84,19 @@ __device__ __forceinline__ void with_access(std::uint64_t at, std::uint64_t byte
   work(Unaligned{at, is_whole ? pack_bytes : unsigned(bytes - at)});
 }
 
-// In a row of blocks that has a pack for each thread.
-__device__ __forceinline__ std::uint64_t own_place() {
+// The byte offset of this thread's pack, in a row of blocks that has a thread for each pack.
+__device__ __forceinline__ std::uint64_t thread_offset() {
   return (std::uint64_t{blockIdx.x} * block_threads + threadIdx.x) * pack_bytes;
 }
 
-// A format has `Bits` in memory, and a `Value` to work on.
+// A format stores `Bits` in memory, and decodes them to a `Value` for arithmetic.
 template <class T>
 struct Integer {
   using Bits = T;
   // At least as wide as a register, so that no step has to narrow it.
   using Value = std::conditional_t<sizeof(T) >= 4, T, std::int32_t>;
 
-  static __device__ Value open(Bits bits) { return bits; }
+  static __device__ Value decode(Bits bits) { return bits; }
 
   template <Reduce op>
   static __device__ Value combine(Value a, Value b) {
@@ -110,7 +110,7 @@ struct Integer {
     if constexpr (op == Reduce::bit_xor) return a ^ b;
   }
 
-  // Wide enough for the sum of `max_members`.
+  // Wide enough for the sum of `max_kernel_ranks`.
   using Sum = std::conditional_t<sizeof(T) <= 2, std::int32_t,
                                  std::conditional_t<sizeof(T) == 4, std::int64_t, __int128>>;
 
@@ -121,13 +121,13 @@ struct Integer {
     return static_cast<Value>(((sum ^ flip) / divisor) ^ flip);
   }
 
-  static __device__ Bits close(Value value) { return static_cast<Bits>(value); }
+  static __device__ Bits encode(Value value) { return static_cast<Bits>(value); }
 };
 
-// Any byte but zero is true. A sum of at most `max_members` cannot wrap.
+// Any byte but zero is true. A sum of at most `max_kernel_ranks` cannot wrap.
 struct Bool : Integer<std::uint8_t> {
-  static __device__ Value open(Bits bits) { return bits != 0; }
-  static __device__ Bits close(Value value) { return value != 0; }
+  static __device__ Value decode(Bits bits) { return bits != 0; }
+  static __device__ Bits encode(Value value) { return value != 0; }
 };
 
 template <class Real>
@@ -147,7 +147,7 @@ struct Arithmetic {
     }
   }
 
-  // The second serves where the first overflows.
+  // `scaled` is used if `plain` overflows.
   struct Sum {
     __device__ void operator+=(Sum other) {
       plain += other.plain;
@@ -171,19 +171,19 @@ template <class Stored, class Real, class Unsigned, Unsigned plain_nan>
 struct Float : Arithmetic<Real> {
   using Bits = Unsigned;
 
-  static __device__ Real open(Bits bits) { return static_cast<Real>(cast_bits<Stored>(bits)); }
-  static __device__ Bits close(Real value) {
+  static __device__ Real decode(Bits bits) { return static_cast<Real>(cast_bits<Stored>(bits)); }
+  static __device__ Bits encode(Real value) {
     return isnan(value) ? plain_nan : cast_bits<Bits>(static_cast<Stored>(value));
   }
 };
 
-using Half = Float<__half, float, std::uint16_t, 0x7e00>;
-using BrainHalf = Float<__nv_bfloat16, float, std::uint16_t, 0x7fc0>;
-using Single = Float<float, float, std::uint32_t, 0x7fc00000>;
-using Double = Float<double, double, std::uint64_t, 0x7ff8000000000000>;
+using Float16Format = Float<__half, float, std::uint16_t, 0x7e00>;
+using BFloat16Format = Float<__nv_bfloat16, float, std::uint16_t, 0x7fc0>;
+using Float32Format = Float<float, float, std::uint32_t, 0x7fc00000>;
+using Float64Format = Float<double, double, std::uint64_t, 0x7ff8000000000000>;
 
 template <class Format>
-struct Lanes {
+struct Elements {
   static constexpr int count = pack_bytes / sizeof(typename Format::Bits);
   typename Format::Bits bits[count];
 };
@@ -193,9 +193,9 @@ template <class Format>
 class Total {
  public:
   __device__ explicit Total(Pack first) {
-    const auto lanes = cast_bits<Lanes<Format>>(first);
+    const auto elements = cast_bits<Elements<Format>>(first);
 #pragma unroll
-    for (int i = 0; i < count; ++i) values_[i] = Format::open(lanes.bits[i]);
+    for (int i = 0; i < count; ++i) values_[i] = Format::decode(elements.bits[i]);
   }
 
   __device__ void add(Reduce op, Pack pack) {
@@ -210,22 +210,22 @@ class Total {
     }
   }
 
-  __device__ Pack close() const {
-    Lanes<Format> lanes;
+  __device__ Pack result() const {
+    Elements<Format> elements;
 #pragma unroll
-    for (int i = 0; i < count; ++i) lanes.bits[i] = Format::close(values_[i]);
-    return cast_bits<Pack>(lanes);
+    for (int i = 0; i < count; ++i) elements.bits[i] = Format::encode(values_[i]);
+    return cast_bits<Pack>(elements);
   }
 
  private:
-  static constexpr int count = Lanes<Format>::count;
+  static constexpr int count = Elements<Format>::count;
 
   template <Reduce op>
   __device__ void add(Pack pack) {
-    const auto lanes = cast_bits<Lanes<Format>>(pack);
+    const auto elements = cast_bits<Elements<Format>>(pack);
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      values_[i] = Format::template combine<op>(values_[i], Format::open(lanes.bits[i]));
+      values_[i] = Format::template combine<op>(values_[i], Format::decode(elements.bits[i]));
     }
   }
 
@@ -237,26 +237,27 @@ template <class Format>
 class Average {
  public:
   __device__ explicit Average(Pack first) {
-    const auto lanes = cast_bits<Lanes<Format>>(first);
+    const auto elements = cast_bits<Elements<Format>>(first);
 #pragma unroll
-    for (int i = 0; i < count; ++i) sums_[i] = Format::term(Format::open(lanes.bits[i]));
+    for (int i = 0; i < count; ++i) sums_[i] = Format::term(Format::decode(elements.bits[i]));
   }
 
   __device__ void add(Pack pack) {
-    const auto lanes = cast_bits<Lanes<Format>>(pack);
+    const auto elements = cast_bits<Elements<Format>>(pack);
 #pragma unroll
-    for (int i = 0; i < count; ++i) sums_[i] += Format::term(Format::open(lanes.bits[i]));
+    for (int i = 0; i < count; ++i) sums_[i] += Format::term(Format::decode(elements.bits[i]));
   }
 
-  __device__ Pack close(int ranks) const {
-    Lanes<Format> lanes;
+  __device__ Pack result(int ranks) const {
+    Elements<Format> elements;
 #pragma unroll
-    for (int i = 0; i < count; ++i) lanes.bits[i] = Format::close(Format::divide(sums_[i], ranks));
-    return cast_bits<Pack>(lanes);
+    for (int i = 0; i < count; ++i)
+      elements.bits[i] = Format::encode(Format::divide(sums_[i], ranks));
+    return cast_bits<Pack>(elements);
   }
 
  private:
-  static constexpr int count = Lanes<Format>::count;
+  static constexpr int count = Elements<Format>::count;
 
   typename Format::Sum sums_[count];
 };
@@ -278,18 +279,18 @@ __device__ __forceinline__ void add_rest(int count, Access access, Source source
   }
 }
 
-// Of `count` packs, of which `source(i)` gives the buffers.
+// Reduces one pack of each of `count` buffers, which `source(i)` gives.
 template <class Format, class Access, class Source>
 __device__ __forceinline__ Pack reduce(Reduce op, int count, Access access, Source source) {
   const Pack first = access.load(source(0));
   if (op == Reduce::avg) {
     Average<Format> average(first);
     add_rest(count, access, source, [&](Pack pack) { average.add(pack); });
-    return average.close(count);
+    return average.result(count);
   }
   Total<Format> total(first);
   add_rest(count, access, source, [&](Pack pack) { total.add(op, pack); });
-  return total.close();
+  return total.result();
 }
 
 }  // namespace shoal::detail::gpu::device_code

@@ -1,5 +1,5 @@
-// For builds without nvcc.
-#include "cuda/device.hpp"
+// Takes the place of driver/ in builds without nvcc.
+#include "cuda/device_api.hpp"
 
 #include "base/fail.hpp"
 
@@ -7,7 +7,7 @@ namespace shoal {
 
 int cuda::device_count() { return 0; }
 
-std::shared_ptr<detail::gpu::Device> detail::gpu::open_device(int number) {
+std::shared_ptr<detail::gpu::DeviceApi> detail::gpu::open_device(int number) {
   fail(ErrorCode::unsupported,
        "cannot use GPU {}: this build of Shoal has no CUDA kernels. Build it with nvcc on the "
        "PATH, and with SHOAL_CUDA on.",

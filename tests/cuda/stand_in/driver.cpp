@@ -36,7 +36,7 @@ HostDevice& gpu() { return *context().device; }
 thread_local CUcontext current = nullptr;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
-// One at a time. It records nothing, and only notes whether it was broken.
+// The one graph capture that may be under way. It records nothing, and only notes if it was broken.
 struct Capture {
   std::atomic<CUstream> stream{nullptr};
   std::atomic<CUstreamCaptureMode> mode{};
@@ -99,7 +99,7 @@ CUresult unless_capturing(Action action) {
 CUresult release(std::byte* memory) {
   return unless_capturing([&] {
     gpu().drain();
-    gpu().free(memory, Residence::device);
+    gpu().free(memory, MemoryKind::device);
   });
 }
 
@@ -182,17 +182,17 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned columns, unsigned rows, unsi
   const Function& function = *reinterpret_cast<Function*>(handle);
   return in_context([&] {
     if (function.is_fused) {
-      FusedTable table = *static_cast<FusedTable*>(arguments[0]);
-      for (FusedTable::Rank& rank : table.ranks) {
+      FusedKernelArgs args = *static_cast<FusedKernelArgs*>(arguments[0]);
+      for (FusedRankArgs& rank : args.ranks) {
         for (std::byte*& buffer : rank.buffers) buffer = behind(buffer);
       }
-      table.cancellation.word = behind(table.cancellation.word);
-      return gpu().run(real(stream), function.kernel, {columns, rows}, table);
+      args.cancellation.word = behind(args.cancellation.word);
+      return gpu().run(real(stream), function.kernel, {columns, rows}, args);
     }
-    Table table = *static_cast<Table*>(arguments[0]);
-    for (std::byte*& pointer : table.pointers) pointer = behind(pointer);
-    table.cancellation.word = behind(table.cancellation.word);
-    gpu().run(real(stream), function.kernel, {columns, rows}, table);
+    KernelArgs args = *static_cast<KernelArgs*>(arguments[0]);
+    for (std::byte*& pointer : args.pointers) pointer = behind(pointer);
+    args.cancellation.word = behind(args.cancellation.word);
+    gpu().run(real(stream), function.kernel, {columns, rows}, args);
   });
 }
 
@@ -204,7 +204,7 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void** values,
                                 CUdeviceptr address) {
   const auto found = (address & device_bit) != 0 ? gpu().find(real(address)) : std::nullopt;
-  const Allocation block = found.value_or(Allocation{});
+  const DeviceAllocation block = found.value_or(DeviceAllocation{});
   for (unsigned i = 0; i < count; ++i) {
     const auto give = [&](auto value) { std::memcpy(values[i], &value, sizeof value); };
     switch (names[i]) {
@@ -227,13 +227,13 @@ CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
 }
 CUresult cuMemAlloc(CUdeviceptr* memory, std::size_t bytes) {
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
-  return unless_capturing([&] { *memory = shown(gpu().allocate(bytes, Residence::device)); });
+  return unless_capturing([&] { *memory = shown(gpu().allocate(bytes, MemoryKind::device)); });
 }
 CUresult cuMemAllocAsync(CUdeviceptr* memory, std::size_t bytes, CUstream) {
   return *memory = shown(gpu().allocate_unshareable(bytes)), CUDA_SUCCESS;
 }
 CUresult cuMemHostAlloc(void** memory, std::size_t bytes, unsigned) {
-  return unless_capturing([&] { *memory = gpu().allocate(bytes, Residence::pinned_host); });
+  return unless_capturing([&] { *memory = gpu().allocate(bytes, MemoryKind::pinned_host); });
 }
 CUresult cuMemFree(CUdeviceptr memory) { return release(real(memory)); }
 CUresult cuMemFreeHost(void* memory) { return release(static_cast<std::byte*>(memory)); }
@@ -323,7 +323,7 @@ CUresult cuEventQuery(CUevent event) {
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
-// What CUDA cannot be asked.
+// Lets the tests ask what a real driver cannot tell.
 extern "C" [[gnu::visibility("default")]] int stand_in_undefined_frees() {
   return static_cast<int>(gpu().undefined_frees);
 }

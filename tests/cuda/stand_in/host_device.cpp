@@ -78,7 +78,7 @@ namespace {
 using namespace detail::gpu;
 
 struct Block {
-  Allocation allocation;
+  DeviceAllocation allocation;
   int gpu;
   int file;  // Negative if it is another process's.
 };
@@ -134,14 +134,14 @@ class Implementation final : public HostDevice {
   explicit Implementation(const Traits& traits) : traits_(traits) {}
 
   Uuid uuid() const override { return {static_cast<std::byte>(traits_.number)}; }
-  bool reach(const Uuid& other) override {
+  bool enable_peer_access(const Uuid& other) override {
     const std::lock_guard lock(mutex_);
     if (traits_.has_peer_access) reached_.insert(static_cast<int>(other[0]));
     return traits_.has_peer_access;
   }
   bool is_broken() noexcept override { return broken_; }
 
-  std::optional<Allocation> find(const void* address) override {
+  std::optional<DeviceAllocation> find(const void* address) override {
     const std::optional<Block> block = address_space.find(address);
     if (!block || block->gpu != traits_.number) return std::nullopt;
     return block->allocation;
@@ -150,13 +150,13 @@ class Implementation final : public HostDevice {
     const std::size_t page = getpagesize();
     return {sysconf(_SC_AVPHYS_PAGES) * page, sysconf(_SC_PHYS_PAGES) * page};
   }
-  std::byte* allocate(std::size_t bytes, Residence residence) override {
-    return allocate(bytes, residence == Residence::device ? traits_.number : -1, true);
+  std::byte* allocate(std::size_t bytes, MemoryKind kind) override {
+    return allocate(bytes, kind == MemoryKind::device ? traits_.number : -1, true);
   }
   std::byte* allocate_unshareable(std::size_t bytes) override {
     return allocate(bytes, traits_.number, false);
   }
-  void free(std::byte* memory, Residence /*residence*/) noexcept override {
+  void free(std::byte* memory, MemoryKind /*kind*/) noexcept override {
     const Block block = address_space.find(memory).value_or(Block{});
     if (flock(block.file, LOCK_EX | LOCK_NB) != 0) {
       ++undefined_frees;
@@ -224,7 +224,8 @@ class Implementation final : public HostDevice {
   void wait(Stream stream, Event event) override {
     add(stream, [point = *event] { point.await(); });
   }
-  void signal(Stream stream, std::span<const Flag> awaited, std::span<const Flag> raised) override {
+  void signal(Stream stream, std::span<const Flag> awaited,
+              std::span<const Flag> written) override {
     for (const Flag flag : awaited) {
       add(stream, [this, flag] {
         while (may_use(flag) && static_cast<std::int32_t>(word_of(flag) - flag.value) < 0) {
@@ -232,7 +233,7 @@ class Implementation final : public HostDevice {
         }
       });
     }
-    for (const Flag flag : raised) {
+    for (const Flag flag : written) {
       add(stream, [this, flag] {
         if (may_use(flag)) word_of(flag) = flag.value;
       });
@@ -244,14 +245,14 @@ class Implementation final : public HostDevice {
   void fill(Stream stream, std::byte* to, std::byte value, std::size_t bytes) override {
     add(stream, [=] { std::memset(to, static_cast<int>(value), bytes); });
   }
-  void launch(Stream stream, const Table& table) override {
-    const bool reduces = table.jobs[0].kind == Job::Kind::reduce;
-    run(stream, reduces ? kernel_for("shoal_reduce_", table.type) : find_kernel("shoal_move"),
-        grid_of(table), table);
+  void launch(Stream stream, const KernelArgs& args) override {
+    const bool reduces = args.items[0].kind == WorkItem::Kind::reduce;
+    run(stream, reduces ? kernel_for("shoal_reduce_", args.type) : find_kernel("shoal_move"),
+        grid_of(args), args);
   }
-  void launch(Stream stream, const FusedTable& table) override {
-    const char* family = table.normalizes ? "shoal_normalize_" : "shoal_gather_add_";
-    run(stream, kernel_for(family, table.type), grid_of(table), table);
+  void launch(Stream stream, const FusedKernelArgs& args) override {
+    const char* family = args.normalizes ? "shoal_normalize_" : "shoal_gather_add_";
+    run(stream, kernel_for(family, args.type), grid_of(args), args);
   }
 
   void add(Stream stream, const std::function<void()>& item) override {
@@ -260,32 +261,31 @@ class Implementation final : public HostDevice {
       if (!broken_) item();
     });
   }
-  void run(Stream stream, Kernel kernel, Grid grid, const Table& table) override {
-    if (is_pinned(table.pointers[0])) return copy_from_host(stream, kernel, grid, table);
+  void run(Stream stream, Kernel kernel, LaunchGrid grid, const KernelArgs& args) override {
+    if (is_pinned(args.pointers[0])) return copy_from_host(stream, kernel, grid, args);
     if (before_launch) before_launch();
     ++launches;
     add(stream, [=, this] {
-      const int jobs = starts(table.cancellation) ? table.job_count : 0;
-      for (const Job& job : std::span(table.jobs, jobs)) {
-        for (int i = 0; i < job.sources + job.destinations; ++i)
-          touch(table.pointers[job.first + i], job.bytes, job.aligned);
+      const int count = starts(args.cancellation) ? args.item_count : 0;
+      for (const WorkItem& item : std::span(args.items, count)) {
+        for (int i = 0; i < item.sources + item.destinations; ++i)
+          touch(args.pointers[item.first + i], item.bytes, item.aligned);
       }
-      if (!broken_) run_kernel(kernel, grid, &table, false);
+      if (!broken_) run_kernel(kernel, grid, &args, false);
     });
   }
-  void run(Stream stream, Kernel kernel, Grid grid, const FusedTable& table) override {
+  void run(Stream stream, Kernel kernel, LaunchGrid grid, const FusedKernelArgs& args) override {
     if (before_launch) before_launch();
     ++launches;
     add(stream, [=, this] {
-      const int ranks = starts(table.cancellation) ? table.rank_count : 0;
+      const int ranks = starts(args.cancellation) ? args.rank_count : 0;
       for (int i = 0; i < ranks * role::count; ++i) {
         const int each = i % role::count;
-        const std::byte* data = table.ranks[i / role::count].buffers[each];
-        const bool is_row = each == (table.normalizes ? role::per_column : role::in);
-        if (data != nullptr)
-          touch(data, table.row_bytes * (is_row ? 1 : table.rows), table.aligned);
+        const std::byte* data = args.ranks[i / role::count].buffers[each];
+        const bool is_row = each == (args.normalizes ? role::per_column : role::in);
+        if (data != nullptr) touch(data, args.row_bytes * (is_row ? 1 : args.rows), args.aligned);
       }
-      if (!broken_) run_kernel(kernel, grid, &table, table.normalizes);
+      if (!broken_) run_kernel(kernel, grid, &args, args.normalizes);
     });
   }
 
@@ -327,18 +327,18 @@ class Implementation final : public HostDevice {
   }
 
   // The host may write the word meanwhile, so the kernel gets an atomic reading of it.
-  void copy_from_host(Stream stream, Kernel kernel, Grid grid, Table table) {
+  void copy_from_host(Stream stream, Kernel kernel, LaunchGrid grid, KernelArgs args) {
     add(stream, [=, this]() mutable {
-      const Flag source{table.pointers[0], 0};
+      const Flag source{args.pointers[0], 0};
       std::uint32_t value = 0;
-      if (table.jobs[0].bytes != sizeof value ||
-          !may_touch(table.pointers[1], sizeof value, false)) {
+      if (args.items[0].bytes != sizeof value ||
+          !may_touch(args.pointers[1], sizeof value, false)) {
         broken_ = true;
       }
       if (!may_use(source)) return;
       value = word_of(source);
-      table.pointers[0] = reinterpret_cast<std::byte*>(&value);
-      run_kernel(kernel, grid, &table, false);
+      args.pointers[0] = reinterpret_cast<std::byte*>(&value);
+      run_kernel(kernel, grid, &args, false);
     });
   }
 

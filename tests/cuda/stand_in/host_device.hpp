@@ -8,12 +8,12 @@
 #include <limits>
 #include <memory>
 
-#include "cuda/device.hpp"
+#include "cuda/device_api.hpp"
 #include "cuda/stand_in/kernels.hpp"
 
 namespace shoal::test {
 
-class HostDevice : public detail::gpu::Device {
+class HostDevice : public detail::gpu::DeviceApi {
  public:
   struct Traits {
     int number = 0;  // Devices with one number are one GPU, in any process.
@@ -29,10 +29,10 @@ class HostDevice : public detail::gpu::Device {
   virtual void drain() noexcept = 0;
   // These add to a stream, and return.
   virtual void add(cuda::Stream stream, const std::function<void()>& item) = 0;
-  virtual void run(cuda::Stream stream, Kernel kernel, detail::gpu::Grid grid,
-                   const detail::gpu::Table& table) = 0;
-  virtual void run(cuda::Stream stream, Kernel kernel, detail::gpu::Grid grid,
-                   const detail::gpu::FusedTable& table) = 0;
+  virtual void run(cuda::Stream stream, Kernel kernel, detail::gpu::LaunchGrid grid,
+                   const detail::gpu::KernelArgs& args) = 0;
+  virtual void run(cuda::Stream stream, Kernel kernel, detail::gpu::LaunchGrid grid,
+                   const detail::gpu::FusedKernelArgs& args) = 0;
 
   std::atomic<std::size_t> largest_allocation{std::numeric_limits<std::size_t>::max()};
   std::atomic<std::size_t> largest_pinned_allocation{std::numeric_limits<std::size_t>::max()};
@@ -40,10 +40,10 @@ class HostDevice : public detail::gpu::Device {
   std::function<void()> before_launch;
   std::function<void()> before_kernel;
 
-  // Of the kernels that do not read the host's memory.
+  // These two leave out the kernel that copies the cancellation word from the host.
   std::atomic<std::size_t> launches{0};
   std::atomic<std::size_t> kernel_bytes{0};  // Read and written.
-  // Of this process's device memory. What is freed while it is open elsewhere never comes back.
+  // This process's device memory. What is freed while it is open elsewhere stays counted.
   std::atomic<std::size_t> bytes_in_use{0};
   // Frees of memory that another process has open, which CUDA leaves undefined.
   std::atomic<std::size_t> undefined_frees{0};

@@ -51,17 +51,17 @@ using namespace detail::gpu::device_code;
 Kernel find_kernel(std::string_view name) {
 #define SHOAL_MATCH(kernel, Argument, body) \
   if (name == "shoal_" #kernel)             \
-    return [](const void* table) { shoal_##kernel(*static_cast<const Argument*>(table)); };
+    return [](const void* args) { shoal_##kernel(*static_cast<const Argument*>(args)); };
   SHOAL_KERNELS(SHOAL_MATCH)
   return nullptr;
 }
 
-void run_kernel(Kernel kernel, Grid grid, const void* table, bool has_barriers) {
+void run_kernel(Kernel kernel, LaunchGrid grid, const void* args, bool has_barriers) {
   const auto run_threads = [&](unsigned first, unsigned end) {
     gridDim = {grid.columns, grid.rows};
     for (unsigned block = 0; block < grid.columns * grid.rows; ++block) {
       blockIdx = {block % grid.columns, block / grid.columns};
-      for (threadIdx.x = first; threadIdx.x < end; ++threadIdx.x) kernel(table);
+      for (threadIdx.x = first; threadIdx.x < end; ++threadIdx.x) kernel(args);
     }
   };
   if (!has_barriers) return run_threads(0, block_threads);

@@ -3,16 +3,16 @@
 
 #include <string_view>
 
-#include "cuda/table.hpp"
+#include "cuda/kernel_args.hpp"
 
 namespace shoal::test {
 
 // One thread's work.
-using Kernel = void (*)(const void* table);
+using Kernel = void (*)(const void* args);
 
 // Null if there is none.
 Kernel find_kernel(std::string_view name);
 // Only if `has_barriers` do a block's threads run side by side.
-void run_kernel(Kernel kernel, detail::gpu::Grid grid, const void* table, bool has_barriers);
+void run_kernel(Kernel kernel, detail::gpu::LaunchGrid grid, const void* args, bool has_barriers);
 
 }  // namespace shoal::test

@@ -1,5 +1,6 @@
-// Resumes calls whose streams have copied their inputs to the host. Waiting for that in a callback
-// would hold up the engine, and a caller of `after` for as long as its stream is busy.
+// Resumes calls once their streams have copied the inputs to the host. It has a thread, since
+// waiting in a step would block the engine, or a caller of `after`, for as long as the stream is
+// busy.
 #pragma once
 
 #include <deque>
@@ -8,18 +9,18 @@
 #include <mutex>
 #include <optional>
 
+#include "cuda/comm_resources.hpp"
 #include "cuda/polling.hpp"
-#include "cuda/site.hpp"
 
 namespace shoal::detail::gpu {
 
 // Callbacks run in the order of adding, since that is how transfers between hosts are matched.
 // Any thread may use it.
-class EventQueue {
+class CopyPoller {
  public:
   using Resume = std::function<void(std::exception_ptr)>;
 
-  explicit EventQueue(Site& site);
+  explicit CopyPoller(CommResources& comm);
 
   // Whether a callback that was added now could run at once.
   bool is_due(const SharedEvent& event);
@@ -28,7 +29,7 @@ class EventQueue {
   void stop() { thread_.stop(); }
 
  private:
-  struct Item {
+  struct PendingCopy {
     SharedEvent event;
     Resume resume;
     Clock::time_point added;
@@ -36,9 +37,9 @@ class EventQueue {
   bool is_over(const SharedEvent& event);
   std::optional<Seconds> poll();
 
-  Site& site_;
+  CommResources& comm_;
   std::mutex mutex_;
-  std::deque<Item> items_;  // The first stays until its callback has returned.
+  std::deque<PendingCopy> pending_;  // The first stays until its callback has returned.
   PollingThread thread_;
 };
 

@@ -1,4 +1,4 @@
-#include "cuda/pools.hpp"
+#include "cuda/device_pools.hpp"
 
 #include <fmt/core.h>
 
@@ -10,35 +10,35 @@
 namespace shoal::detail::gpu {
 namespace {
 
-// The driver's own unit. Rounding up to it spares a slowly growing call most new blocks.
+// The driver's allocation unit. Rounding up to it lets a slowly growing call reuse its block.
 constexpr std::size_t block_unit = std::size_t{2} << 20;
-// A larger block is freed when it has been idle for a while, so that the program can have the
-// memory. Making it again takes a small part of that while.
-constexpr std::size_t largest_kept_block = std::size_t{32} << 20;
-constexpr std::chrono::seconds longest_idling(1);
+// A larger block is freed after `max_idle_time`, so that the program can have the memory.
+// Allocating it again takes a small part of that time.
+constexpr std::size_t max_kept_bytes = std::size_t{32} << 20;
+constexpr std::chrono::seconds max_idle_time(1);
 
 }  // namespace
 
-std::shared_ptr<Pools> Pools::of(const std::shared_ptr<Device>& device) {
+std::shared_ptr<DevicePools> DevicePools::of(const std::shared_ptr<DeviceApi>& device) {
   // Never destroyed, since communicators may outlive static objects.
-  static auto& all = *new WeakCache<const Device*, Pools>;
-  return all.get(device.get(), [&] { return std::make_shared<Pools>(device); });
+  static auto& all = *new WeakCache<const DeviceApi*, DevicePools>;
+  return all.get(device.get(), [&] { return std::make_shared<DevicePools>(device); });
 }
 
-Pools::Pools(std::shared_ptr<Device> device)
+DevicePools::DevicePools(std::shared_ptr<DeviceApi> device)
     : device_(std::move(device)), ipc_(IpcMemory::of(device_)), trimmer_("shoal-trim", [this] {
         trim(Clock::now());
         return Seconds(0.25);
       }) {}
 
-// Every communicator has waited for its calls.
-Pools::~Pools() {
+// No stream uses the pools by now, since every communicator has waited for its calls.
+DevicePools::~DevicePools() {
   trimmer_.stop();
-  for (const Block& block : idle_blocks_) release(block);
+  for (const StagingBlock& block : idle_blocks_) release(block);
   for (Event event : idle_events_) device_->destroy(event);
 }
 
-void Pools::warn_of_host_path(std::string_view cause) {
+void DevicePools::warn_of_host_path(std::string_view cause) {
   std::unique_lock lock(mutex_);
   if (warnings_.contains(cause)) return;
   warnings_.emplace(cause);
@@ -46,7 +46,7 @@ void Pools::warn_of_host_path(std::string_view cause) {
   warn(fmt::format("{}, so such calls go through host memory, which is far slower.", cause));
 }
 
-SharedEvent Pools::record(Stream stream) {
+SharedEvent DevicePools::record(Stream stream) {
   Event event = nullptr;
   if (const std::lock_guard lock(mutex_); !idle_events_.empty()) {
     event = idle_events_.back();
@@ -61,9 +61,9 @@ SharedEvent Pools::record(Stream stream) {
   return shared;
 }
 
-std::shared_ptr<std::byte> Pools::stage(Stream stream, std::size_t bytes, Residence residence) {
+std::shared_ptr<std::byte> DevicePools::stage(Stream stream, std::size_t bytes, MemoryKind kind) {
   if (bytes == 0) return nullptr;
-  const Block taken = take_block(stream, bytes, residence);
+  const StagingBlock taken = take_block(stream, bytes, kind);
   auto give_back = [self = shared_from_this(), stream, block = taken](auto*) mutable {
     try {
       self->device_->record(stream, block.last_use);
@@ -72,7 +72,7 @@ std::shared_ptr<std::byte> Pools::stage(Stream stream, std::size_t bytes, Reside
     }
     block.last_stream = stream;
     block.expiry =
-        block.bytes > largest_kept_block ? Clock::now() + longest_idling : Clock::time_point::max();
+        block.bytes > max_kept_bytes ? Clock::now() + max_idle_time : Clock::time_point::max();
     const std::lock_guard lock(self->mutex_);
     self->idle_blocks_.push_back(block);
   };
@@ -81,68 +81,70 @@ std::shared_ptr<std::byte> Pools::stage(Stream stream, std::size_t bytes, Reside
   return memory;
 }
 
-// The smallest idle block that will do. If none does, a new one replaces those that are too small.
-Pools::Block Pools::take_block(Stream stream, std::size_t bytes, Residence residence) {
+// Takes the smallest idle block that fits. If none does, a new one replaces those that are too
+// small.
+DevicePools::StagingBlock DevicePools::take_block(Stream stream, std::size_t bytes,
+                                                  MemoryKind kind) {
   std::unique_lock lock(mutex_);
   std::sort(idle_blocks_.begin(), idle_blocks_.end(),
-            [](const Block& a, const Block& b) { return a.bytes < b.bytes; });
+            [](const StagingBlock& a, const StagingBlock& b) { return a.bytes < b.bytes; });
   // Waiting for another stream's use would tie together calls that the program has kept apart.
-  const auto fit = std::find_if(idle_blocks_.begin(), idle_blocks_.end(), [&](const Block& idle) {
-    return idle.residence == residence && idle.bytes >= bytes &&
-           (idle.last_stream == stream || device_->has_passed(idle.last_use));
-  });
+  const auto fit =
+      std::find_if(idle_blocks_.begin(), idle_blocks_.end(), [&](const StagingBlock& idle) {
+        return idle.kind == kind && idle.bytes >= bytes &&
+               (idle.last_stream == stream || device_->has_passed(idle.last_use));
+      });
   if (fit != idle_blocks_.end()) {
-    const Block block = *fit;
+    const StagingBlock block = *fit;
     idle_blocks_.erase(fit);
     return block;
   }
-  bool needs_trimming = bytes > largest_kept_block;
-  for (Block& idle : idle_blocks_) {
-    if (idle.residence != residence || idle.bytes >= bytes) continue;
+  bool needs_trimming = bytes > max_kept_bytes;
+  for (StagingBlock& idle : idle_blocks_) {
+    if (idle.kind != kind || idle.bytes >= bytes) continue;
     idle.expiry = Clock::now();
     needs_trimming = true;
   }
   lock.unlock();
   if (needs_trimming) trimmer_.wake();
   try {
-    return make_block(bytes, residence);
+    return make_block(bytes, kind);
   } catch (const Error&) {
     trim(Clock::time_point::max());
-    return make_block(bytes, residence);
+    return make_block(bytes, kind);
   }
 }
 
-Pools::Block Pools::make_block(std::size_t bytes, Residence residence) {
+DevicePools::StagingBlock DevicePools::make_block(std::size_t bytes, MemoryKind kind) {
   bytes = (bytes + block_unit - 1) / block_unit * block_unit;
   Event event = device_->make_event();
   try {
-    return {residence == Residence::device ? ipc_->allocate(bytes)
-                                           : device_->allocate(bytes, residence),
-            bytes, residence, event};
+    return {kind == MemoryKind::device ? ipc_->allocate(bytes) : device_->allocate(bytes, kind),
+            bytes, kind, event};
   } catch (const Error&) {
     device_->destroy(event);
     throw;
   }
 }
 
-void Pools::trim(Clock::time_point time) {
-  std::vector<Block> expired;
+void DevicePools::trim(Clock::time_point time) {
+  std::vector<StagingBlock> expired;
   const std::lock_guard trimming(trimming_mutex_);
   std::unique_lock lock(mutex_);
-  std::erase_if(idle_blocks_, [&](const Block& idle) {
+  std::erase_if(idle_blocks_, [&](const StagingBlock& idle) {
     if (idle.expiry > time || !is_over(*device_, idle.last_use)) return false;
     expired.push_back(idle);
     return true;
   });
   lock.unlock();
-  for (const Block& block : expired) release(block);
+  for (const StagingBlock& block : expired) release(block);
 }
 
-void Pools::release(const Block& block) noexcept {
-  if (block.residence == Residence::device) {
+void DevicePools::release(const StagingBlock& block) noexcept {
+  if (block.kind == MemoryKind::device) {
     ipc_->free(block.data);
   } else {
-    device_->free(block.data, block.residence);
+    device_->free(block.data, block.kind);
   }
   device_->destroy(block.last_use);
 }

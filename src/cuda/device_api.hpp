@@ -1,4 +1,5 @@
-// All that the layer asks of a GPU. driver/ implements it with CUDA, and the tests with threads.
+// Everything that this layer needs from a GPU. driver/ implements it with the CUDA driver, and the
+// tests implement it with host threads.
 #pragma once
 
 #include <array>
@@ -8,7 +9,7 @@
 #include <optional>
 #include <span>
 
-#include "cuda/table.hpp"
+#include "cuda/kernel_args.hpp"
 #include "shoal/cuda.hpp"
 #include "shoal/error.hpp"
 
@@ -18,54 +19,54 @@ namespace shoal::detail::gpu {
 
 using cuda::Stream;
 using Event = CUevent_st*;
-// The same in every process, which a device's number is not.
+// Identifies a GPU across processes, which may number their devices differently.
 using Uuid = std::array<std::byte, 16>;
 using IpcHandle = std::array<std::byte, 64>;
 
-enum class Residence : bool { device, pinned_host };
+enum class MemoryKind : bool { device, pinned_host };
 
-struct Allocation {
+struct DeviceAllocation {
   std::byte* base;
   std::size_t bytes;
   std::uint64_t id;  // Never reused in its process, though the address may be.
-  bool shareable;    // By IPC and peer access. Pools, virtual and managed memory are not.
+  bool shareable;    // IPC and peer access reach it. They do not reach pool, virtual or managed
+                     // memory.
 };
 
-// A word of pinned host memory as the device sees it, and a value that it is to reach.
+// A word of pinned host memory, by its device address, and the value to wait for or to write.
 struct Flag {
   std::byte* address;
   std::uint32_t value;
 };
 
-// Any thread may use it, also while another captures a graph. A failure throws `Error`, except in
-// what gives a resource back.
-class Device {
+// Any thread may use it, even while another captures a graph. Failures throw `Error`, except in the
+// functions that release a resource.
+class DeviceApi {
  public:
-  // For the tests, which reach the library only through its exported symbols.
-  static std::shared_ptr<Device> behind(const cuda::Device& handle) { return handle.device_; }
+  // Lets the tests get the real device through the library's exported symbols.
+  static std::shared_ptr<DeviceApi> of(const cuda::Device& handle) { return handle.device_; }
 
-  virtual ~Device() = default;
+  virtual ~DeviceApi() = default;
 
   virtual Uuid uuid() const = 0;
-  // Whether kernels here can use the shareable memory of another GPU. If so, it lets them.
-  virtual bool reach(const Uuid& other) = 0;
+  // Lets kernels here use the shareable memory of another GPU. False if that is impossible.
+  virtual bool enable_peer_access(const Uuid& other) = 0;
   // Whether a fault has ended all work on the device.
   virtual bool is_broken() noexcept = 0;
 
-  // Nothing unless the address is in this device's memory.
-  virtual std::optional<Allocation> find(const void* address) = 0;
+  // Returns nothing unless the address is in this device's memory.
+  virtual std::optional<DeviceAllocation> find(const void* address) = 0;
   virtual cuda::Device::Capacity capacity() = 0;
-  virtual std::byte* allocate(std::size_t bytes, Residence residence) = 0;
-  virtual void free(std::byte* memory, Residence residence) noexcept = 0;
-  // Both give nothing where the system does not allow it.
+  virtual std::byte* allocate(std::size_t bytes, MemoryKind kind) = 0;
+  virtual void free(std::byte* memory, MemoryKind kind) noexcept = 0;
+  // CUDA IPC. `share` and `open` return nothing where the system does not allow it.
   virtual std::optional<IpcHandle> share(std::byte* base) = 0;
   virtual std::byte* open(const IpcHandle& handle) = 0;
   virtual void close(std::byte* base) noexcept = 0;
-  // Whether streams can raise and wait for flags in shared memory. Only then may `pin` and `signal`
-  // be called.
+  // Whether streams can write and wait for flags in shared memory, which `pin` and `signal` need.
   virtual bool supports_flags() = 0;
-  // Returns the device's address for whole pages of the host, or null where the system does not
-  // allow it. Calls for the same pages nest.
+  // Pins whole pages of host memory, and returns their device address, or null where the system
+  // does not allow it. Pins of the same pages are counted.
   virtual std::byte* pin(std::byte* pages, std::size_t bytes) = 0;
   virtual void unpin(std::byte* pages) noexcept = 0;
 
@@ -76,16 +77,16 @@ class Device {
   virtual void destroy(Event event) noexcept = 0;
   virtual bool has_passed(Event event) = 0;
 
-  // These add to a stream, and return.
+  // These enqueue work on a stream, and do not wait for it.
   virtual void record(Stream stream, Event event) = 0;
   virtual void wait(Stream stream, Event event) = 0;
-  // Waits for the first flags, and then raises the others.
+  // The stream waits until each `awaited` flag has reached its value, and then writes the others.
   virtual void signal(Stream stream, std::span<const Flag> awaited,
-                      std::span<const Flag> raised) = 0;
+                      std::span<const Flag> written) = 0;
   virtual void copy(Stream stream, const std::byte* from, std::byte* to, std::size_t bytes) = 0;
   virtual void fill(Stream stream, std::byte* to, std::byte value, std::size_t bytes) = 0;
-  virtual void launch(Stream stream, const Table& table) = 0;
-  virtual void launch(Stream stream, const FusedTable& table) = 0;
+  virtual void launch(Stream stream, const KernelArgs& args) = 0;
+  virtual void launch(Stream stream, const FusedKernelArgs& args) = 0;
 
   // These block. Nothing waits for the whole device, which would break any graph capture on it.
   virtual void synchronize(Stream stream) = 0;
@@ -93,7 +94,7 @@ class Device {
 };
 
 // Whether the event has passed, or a fault has ended the work before it.
-inline bool is_over(Device& device, Event event) {
+inline bool is_over(DeviceApi& device, Event event) {
   try {
     return device.has_passed(event);
   } catch (const Error&) {
@@ -102,6 +103,6 @@ inline bool is_over(Device& device, Event event) {
 }
 
 // The one object for this GPU in this process. Throws an error that says what is missing.
-std::shared_ptr<Device> open_device(int number);
+std::shared_ptr<DeviceApi> open_device(int number);
 
 }  // namespace shoal::detail::gpu
