@@ -95,12 +95,12 @@ class CudaDevice final : public DeviceApi {
     if (kind == MemoryKind::pinned_host) {
       void* memory = nullptr;
       cu_.check(context_.call(cu_.cuMemHostAlloc, &memory, bytes, 0),
-                fmt::format("allocate {} bytes of pinned host memory", bytes));
+                fmt::format("get {} bytes of pinned host memory", bytes));
       return static_cast<std::byte*>(memory);
     }
     CUdeviceptr memory = 0;
     cu_.check(context_.call(cu_.cuMemAlloc, &memory, bytes),
-              fmt::format("allocate {} bytes of the memory of GPU {}", bytes, number_));
+              fmt::format("get {} bytes of the memory of GPU {}", bytes, number_));
     return on_host(memory);
   }
 
