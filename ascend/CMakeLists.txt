@@ -12,23 +12,26 @@ include(forward.cmake)
 shoal_forward(${entries} ${names})
 
 add_library(shoal_ascend SHARED
-            src/collectives.cpp src/communicator.cpp src/cpu.cpp src/cuda.cpp src/cuda_queue.cpp
-            src/device.cpp src/errors.cpp src/event.cpp src/memory.cpp src/operators.cpp
-            src/settings.cpp src/stream.cpp src/tensor.cpp src/unsupported.cpp ${entries})
-target_include_directories(shoal_ascend PRIVATE include)
+            src/errors.cpp src/settings.cpp src/unsupported.cpp
+            src/backend/cpu.cpp src/backend/cuda.cpp src/backend/cuda_queue.cpp
+            src/acl/allocations.cpp src/acl/context.cpp src/acl/event.cpp src/acl/memory_api.cpp
+            src/acl/stream.cpp src/acl/stream_api.cpp
+            src/hccl/collectives.cpp src/hccl/communicator.cpp
+            src/aclnn/operators.cpp src/aclnn/tensor.cpp ${entries})
+target_include_directories(shoal_ascend PRIVATE include src)
 target_link_libraries(shoal_ascend PRIVATE shoal shoal_support fmt::fmt)
 target_compile_options(shoal_ascend PRIVATE -fno-semantic-interposition)
 if(SHOAL_SANITIZE)
   # In C, any number is a value of an enum.
   target_compile_options(shoal_ascend PRIVATE -fno-sanitize=enum)
 endif()
-# nodelete: the state, and threads that copy, outlive a dlclose.
+# nodelete: the state, and the library's threads, outlive a dlclose.
 target_link_options(shoal_ascend PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
 set_target_properties(shoal_ascend PROPERTIES LINK_DEPENDS ${exports}
                                               INSTALL_RPATH "$ORIGIN/../../lib")
 
-# The libraries that programs name each forward every function, and so share one state. Links would
-# not, once the tree had been copied without them.
+# Each library that programs link forwards every function to shoal_ascend, so all share one state.
+# Symbolic links would not do: a tree that is copied without them would have several states.
 add_library(ascend_names OBJECT ${names})
 set(libraries hccl ascendcl acl_rt nnopbase opapi msprofiler)
 foreach(name IN LISTS libraries)

@@ -1,4 +1,5 @@
-// Inside the leaf a failure is an exception. At the boundary it becomes a code and a sentence.
+// Argument checks and errors. Inside this library a failure is an exception, which the C functions
+// turn into a result code and a message.
 #pragma once
 
 #include <acl/acl.h>
@@ -7,17 +8,20 @@
 #include <hccl/hccl.h>
 
 #include <exception>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
+#include "support/handles.hpp"
+
 namespace shoal::ascend {
 
-// Each has a code in each of the three interfaces.
-enum class Fault {
+// Each kind has a code in each of ACL, HCCL and aclnn.
+enum class ErrorKind {
   null,
   invalid,
-  unfit,  // A handle or buffer that is not what the call needs, or ranks that disagree.
+  unusable,  // A handle or buffer that is not what the call needs, or ranks that disagree.
   no_such_device,
   no_context,
   repeated,
@@ -30,41 +34,60 @@ enum class Fault {
   internal,
 };
 
-struct Refusal : std::runtime_error {
-  Refusal(Fault fault, const std::string& sentence) : std::runtime_error(sentence), fault(fault) {}
-  Fault fault;
+struct ApiError : std::runtime_error {
+  ApiError(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind(kind) {}
+  ErrorKind kind;
 };
 
 template <class... Args>
-[[noreturn, gnu::cold, gnu::noinline]] void refuse(Fault fault,
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(ErrorKind kind,
                                                    fmt::format_string<const Args&...> format,
                                                    const Args&... args) {
-  throw Refusal(fault, fmt::vformat(format, fmt::make_format_args(args...)));
+  throw ApiError(kind, fmt::vformat(format, fmt::make_format_args(args...)));
 }
 
 template <class T>
 T& require(T* pointer, std::string_view name) {
-  if (pointer == nullptr) refuse(Fault::null, "{} is null.", name);
+  if (pointer == nullptr) refuse(ErrorKind::null, "{} is null.", name);
   return *pointer;
 }
 
-// For an enum whose values run from 0 to `last`.
+// Checks a value of an enum that runs from 0 to `last`.
 inline void check_enum(int value, int last, std::string_view type) {
-  if (value < 0 || value > last) refuse(Fault::invalid, "{} is not a valid {}.", value, type);
+  if (value < 0 || value > last) refuse(ErrorKind::invalid, "{} is not a valid {}.", value, type);
 }
 
-struct Codes {
+template <class T>
+[[noreturn]] void refuse_handle(const void* handle) {
+  if (handle == nullptr) refuse(ErrorKind::null, "the {} is null.", T::kind);
+  refuse(ErrorKind::unusable, "{} is not a valid {}: it was destroyed, or never was one.", handle,
+         T::kind);
+}
+
+// These two refuse a handle that is not in `HandleTable<T>`. `T::kind` names the type in the error.
+template <class T>
+std::shared_ptr<T> object_of(const void* handle) {
+  if (auto object = HandleTable<T>::find(handle)) return object;
+  refuse_handle<T>(handle);
+}
+template <class T>
+std::shared_ptr<T> remove_object(const void* handle) {
+  if (auto object = HandleTable<T>::remove(handle)) return object;
+  refuse_handle<T>(handle);
+}
+
+struct ResultCodes {
   aclError acl;
   HcclResult hccl;
   aclnnStatus aclnn;
 };
 
-// Keeps its sentence for `aclGetRecentErrMsg`.
-Codes report(std::string_view function, const std::exception& error) noexcept;
+// Returns the error's codes, and keeps its message for `aclGetRecentErrMsg`.
+ResultCodes report(std::string_view function, const std::exception& error) noexcept;
 
-// Only the cancellation of the thread passes through.
+// Runs the body of a C function. Only the thread's cancellation unwinds through it.
 template <class Body>
-Codes guarded(const char* function, const Body& body) {
+ResultCodes guarded(const char* function, const Body& body) {
   try {
     body();
     return {ACL_SUCCESS, HCCL_SUCCESS, ACLNN_SUCCESS};

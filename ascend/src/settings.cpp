@@ -25,17 +25,16 @@ constexpr int max_devices = 1024;
 
 std::atomic<bool> deterministic_by_default{false};
 
-// Nothing if the variable is unset.
+// Returns nothing if the variable is unset. `valid` describes the range in the error.
 template <class Number>
-std::optional<Number> number_in(const char* name, Number least, Number most,
-                                std::string_view valid) {
+std::optional<Number> number_in(const char* name, Number min, Number max, std::string_view valid) {
   const auto text = variable(name);
   if (!text) return std::nullopt;
   Number number{};
   const char* const end = text->data() + text->size();
   const auto [stop, error] = std::from_chars(text->data(), end, number);
-  if (error == std::errc() && stop == end && number >= least && number <= most) return number;
-  refuse(Fault::invalid, "\"{}\" is not a valid {}. Give {}.", *text, name, valid);
+  if (error == std::errc() && stop == end && number >= min && number <= max) return number;
+  refuse(ErrorKind::invalid, "\"{}\" is not a valid {}. Give {}.", *text, name, valid);
 }
 
 Seconds timeout_in(const char* name, Seconds fallback) {
@@ -43,14 +42,14 @@ Seconds timeout_in(const char* name, Seconds fallback) {
   return !seconds ? fallback : *seconds == 0 ? Seconds::max() : Seconds(*seconds);
 }
 
-// In lower case, and without spaces.
-std::string plain(std::string text) {
+// Returns the text in lower case, and without spaces.
+std::string normalized(std::string text) {
   std::erase_if(text, [](unsigned char each) { return std::isspace(each); });
   for (char& each : text) each = static_cast<char>(std::tolower(static_cast<unsigned char>(each)));
   return text;
 }
 
-// The pieces that are not empty.
+// Leaves out empty pieces.
 std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> pieces;
   for (std::size_t from = 0, to = 0; from < text.size(); from = to + 1) {
@@ -67,7 +66,7 @@ void warn_once(const std::string& text) {
   if (given.insert(text).second) std::fputs(("shoal warn: " + text + "\n").c_str(), stderr);
 }
 
-// Reads "level0:NA;level1:ring/broadcast=level1:NHR".
+// Parses HCCL_ALGO, such as "level0:NA;level1:ring/broadcast=level1:NHR".
 class AlgorithmReader {
  public:
   explicit AlgorithmReader(std::string setting) : setting_(std::move(setting)) {}
@@ -78,9 +77,9 @@ class AlgorithmReader {
     std::stable_partition(entries.begin(), entries.end(),
                           [](const std::string& each) { return each.find('=') == each.npos; });
     for (const std::string& entry : entries) read_entry(entry);
-    if (!lacking_.empty()) {
+    if (!unsupported_.empty()) {
       warn_once(fmt::format(
-          "HCCL_ALGO asks for {}, which Shoal lacks. It chooses for itself there.", lacking_));
+          "HCCL_ALGO asks for {}, which Shoal lacks. It chooses for itself there.", unsupported_));
     }
     return choices_;
   }
@@ -104,7 +103,7 @@ class AlgorithmReader {
 
   void read_entry(const std::string& entry) {
     const std::size_t equals = entry.find('=');
-    const std::string only = equals == entry.npos ? "" : plain(entry.substr(0, equals));
+    const std::string only = equals == entry.npos ? "" : normalized(entry.substr(0, equals));
     std::array<std::string, 2> levels;
     for (const std::string& level : split(entry.substr(equals + 1), ';')) read_level(level, levels);
     const std::size_t before = choices_.size();
@@ -113,22 +112,22 @@ class AlgorithmReader {
       choices_.push_back({collective, levels[0], levels[1]});
       for (const std::string& level : levels) {
         if (!only.empty() && !level.empty() && !has_algorithm(collective, level)) {
-          lack(fmt::format("{} in {}", level, only));
+          note_unsupported(fmt::format("{} in {}", level, only));
         }
       }
     }
     if (choices_.size() != before) return;
     std::string valid;
     for (const auto& each : operators) valid.append(valid.empty() ? "" : ", ").append(each.first);
-    refuse(Fault::invalid, "\"{}\" in HCCL_ALGO is no operator. Choose from {}.", only, valid);
+    refuse(ErrorKind::invalid, "\"{}\" in HCCL_ALGO is no operator. Choose from {}.", only, valid);
   }
 
   void read_level(const std::string& given, std::array<std::string, 2>& levels) {
-    const std::string text = plain(given);
+    const std::string text = normalized(given);
     if (text.empty()) return;
     if (text.size() < 8 || !text.starts_with("level") || text[5] < '0' || text[5] > '3' ||
         text[6] != ':') {
-      refuse(Fault::invalid,
+      refuse(ErrorKind::invalid,
              "\"{}\" is not a valid HCCL_ALGO. Write it as level0:NA;level1:ring or "
              "broadcast=level1:NHR, with / between operators.",
              setting_);
@@ -141,17 +140,19 @@ class AlgorithmReader {
       levels[level] = ours;
       return;
     }
-    lack(given);
+    note_unsupported(given);
   }
 
-  void lack(const std::string& what) { lacking_.append(lacking_.empty() ? "" : ", ").append(what); }
+  void note_unsupported(const std::string& what) {
+    unsupported_.append(unsupported_.empty() ? "" : ", ").append(what);
+  }
 
   std::string setting_;
   std::vector<Options::Choice> choices_;
-  std::string lacking_;
+  std::string unsupported_;
 };
 
-// As the library writes it.
+// The variable's IP address in canonical form, as libshoal compares it.
 std::string address_in(const char* name) {
   const std::string given = *variable(name);
   const std::string text = given.substr(0, given.find('%'));
@@ -162,16 +163,17 @@ std::string address_in(const char* name) {
       return inet_ntop(family, &address, written.data(), written.size());
     }
   }
-  refuse(Fault::invalid, "\"{}\" is not a valid {}. Give an IP address of this host.", given, name);
+  refuse(ErrorKind::invalid, "\"{}\" is not a valid {}. Give an IP address of this host.", given,
+         name);
 }
 
 std::optional<bool> deterministic_in(const char* name) {
   const auto given = variable(name);
   if (!given) return std::nullopt;
-  const std::string text = plain(*given);
+  const std::string text = normalized(*given);
   if (text == "true" || text == "strict" || text == "1") return true;
   if (text == "false" || text == "0") return false;
-  refuse(Fault::invalid, "\"{}\" is not a valid {}. Choose from true, false, strict.", *given,
+  refuse(ErrorKind::invalid, "\"{}\" is not a valid {}. Choose from true, false, strict.", *given,
          name);
 }
 
@@ -183,11 +185,11 @@ std::optional<std::string> variable(const char* name) {
   return value;
 }
 
-Backend& chosen_backend() {
+DeviceBackend& chosen_backend() {
   const std::string name = variable("SHOAL_DEVICE").value_or("cpu");
   if (name == "cpu") return cpu_backend();
   if (name == "cuda") return cuda_backend();
-  refuse(Fault::invalid, "\"{}\" is not a valid SHOAL_DEVICE. Choose from cpu, cuda.", name);
+  refuse(ErrorKind::invalid, "\"{}\" is not a valid SHOAL_DEVICE. Choose from cpu, cuda.", name);
 }
 
 int device_count() {

@@ -1,25 +1,25 @@
-// The environment. It is read whenever a device or a communicator is set up.
+// Settings from the environment, which is read whenever a device or a communicator is set up.
 #pragma once
 
 #include <optional>
 #include <string>
 
-#include "backend.hpp"
+#include "backend/backend.hpp"
 
 namespace shoal::ascend {
 
 // An empty variable counts as unset.
 std::optional<std::string> variable(const char* name);
 
-Backend& chosen_backend();
+DeviceBackend& chosen_backend();
 int device_count();
-// How long a wait may last.
+// How long a call, or a wait for an unrecorded event, may last.
 Seconds execution_timeout();
 
-// What HCCL's variables ask for, less what SHOAL_ variables overrule. `deterministic` is the
-// communicator's own setting, if it has one.
+// The options that HCCL's variables ask for, except where SHOAL_ variables overrule them.
+// `deterministic` is the communicator's own setting, if it has one.
 Options hccl_options(std::optional<bool> deterministic = std::nullopt);
-// For where neither a communicator nor the environment says.
+// Sets the default, for when neither a communicator nor the environment has a setting.
 void set_deterministic(bool deterministic);
 // The name of the variable that chooses the interfaces.
 const char* interface_variable();

@@ -213,7 +213,7 @@ TEST(HcclFailures, WorkInFlightOutlivesItsBuffersStreamAndCommunicator) {
       const DeviceInts data(values_of(npu.rank, result.size()));
       ok(HcclAllReduce(data, result.data(), result.size(), int32, sum, npu.comm, npu.stream));
     }
-    const DeviceInts usurper{Ints(result.size())};
+    const DeviceInts next_allocation{Ints(result.size())};
     ok(npu.rank == 0 ? aclrtDestroyStream(npu.stream) : HcclCommDestroy(npu.comm));
     ok(aclrtSynchronizeDevice());
     EXPECT_TRUE(result == sum_of({0, 1, 2}, result.size()));

@@ -178,10 +178,10 @@ TEST(Hccl, OneBufferMayHoldBothSidesAndItsArraysMayBeReusedAtOnce) {
 
 TEST(Hccl, CallsOnSeveralStreamsAreMatchedInTheOrderInWhichTheyWereMade) {
   const Npus npus(2);
-  aclrtEvent gate = nullptr;
-  ok(aclrtCreateEventWithFlag(&gate, ACL_EVENT_SYNC));
+  aclrtEvent sync_event = nullptr;
+  ok(aclrtCreateEventWithFlag(&sync_event, ACL_EVENT_SYNC));
   aclrtStream held = new_stream();
-  ok(aclrtStreamWaitEvent(held, gate));
+  ok(aclrtStreamWaitEvent(held, sync_event));
   Ints ours = {1, 2, 3, 4};
   Ints theirs = {10, 20, 0, 0};
   for (const int at : {0, 1}) {
@@ -194,7 +194,7 @@ TEST(Hccl, CallsOnSeveralStreamsAreMatchedInTheOrderInWhichTheyWereMade) {
     ok(HcclSend(&ours[at], 1, int32, 1, npus[0].comm, at == 2 ? held : nullptr));
     ok(HcclRecv(&theirs[at], 1, int32, 0, npus[1].comm, npus[1].stream));
   }
-  ok(aclrtRecordEvent(gate, new_stream()));
+  ok(aclrtRecordEvent(sync_event, new_stream()));
   ok(aclrtSynchronizeDevice());
   npus[1].synchronize();
   EXPECT_TRUE(ours == Ints({11, 22, 3, 4}) && theirs == ours);
@@ -296,7 +296,7 @@ TEST(Hccl, ADeviceMaySaturate) {
   });
 }
 
-// Of the ranks' floats: only a sum in rank order gives 0 in every element.
+// Reduces floats whose sum is 0 in every element only if they are added in rank order.
 bool sums_in_rank_order() {
   std::atomic<bool> in_order = true;
   Npus(4).on_threads([&](const Npu& npu) {

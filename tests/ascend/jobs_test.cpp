@@ -5,7 +5,7 @@
 namespace shoal::test {
 namespace {
 
-// Rank 0 makes it, and the folder carries it to the others.
+// Rank 0 makes the root info, and the others read it from the folder.
 HcclComm join_by_root_info(Folder& folder, int rank, int size) {
   HcclRootInfo root;
   if (rank == 0) {
@@ -78,7 +78,7 @@ TEST(HcclJobs, StartAcrossHostsOnTheInterfaceThatHcclsVariablesName) {
   });
 }
 
-TEST(HcclJobs, ATableAcrossHostsMeetsAtMasterAddrOrItsOwnAddressOrSaysWhatIsMissing) {
+TEST(HcclJobs, ATableAcrossHostsJoinsAtMasterAddrOrItsOwnAddressOrSaysWhatIsMissing) {
   Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
     const Folder folder;
     const auto server = [](const std::string& id) { return text(R"("server_id": ")", id, '"'); };

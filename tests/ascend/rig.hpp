@@ -1,4 +1,4 @@
-// The Ascend interfaces, as a host program uses them.
+// Helpers for tests that use the Ascend interfaces as a host program does.
 #pragma once
 
 #include <hccl/hccl.h>
@@ -18,7 +18,7 @@ inline void ok(int code) {
   if (code != 0) throw std::runtime_error(std::to_string(code) + " from " + aclGetRecentErrMsg());
 }
 
-// Checks a call's code, and the words of its sentence.
+// Checks a call's code, and the words of its message.
 inline void refused(int code, int expected, Words words = {}, int line = __builtin_LINE(),
                     const char* file = __builtin_FILE()) {
   const testing::ScopedTrace trace(file, line, aclGetRecentErrMsg());
@@ -26,7 +26,7 @@ inline void refused(int code, int expected, Words words = {}, int line = __built
   EXPECT_TRUE(contains(aclGetRecentErrMsg(), words));
 }
 
-// Sets a variable for its own life.
+// Sets an environment variable while it lives.
 struct Variable {
   Variable(const char* name, const std::string& value) : name(name) {
     setenv(name, value.c_str(), 1);

@@ -9,7 +9,7 @@ namespace shoal::test {
 namespace {
 
 constexpr int invalid = ACL_ERROR_INVALID_PARAM;
-constexpr int unfit = ACL_ERROR_RT_PARAM_INVALID;
+constexpr int unusable = ACL_ERROR_RT_PARAM_INVALID;
 constexpr int no_context = ACL_ERROR_RT_CONTEXT_NULL;
 constexpr int timed_out = ACL_ERROR_RT_STREAM_SYNC_TIMEOUT;
 
@@ -71,7 +71,7 @@ TEST(Acl, TheCurrentDeviceAndTheLastErrorBelongToTheThread) {
   ok(aclrtMemsetAsync(&id, 4, 0, 4, stream));
   ok(aclrtResetDevice(2));
   refused(aclrtSynchronizeDevice(), no_context);
-  refused(aclrtMemsetAsync(&id, 4, 0, 4, stream), unfit, {"reset"});
+  refused(aclrtMemsetAsync(&id, 4, 0, 4, stream), unusable, {"reset"});
   ok(aclrtDestroyStream(stream));
 }
 
@@ -80,7 +80,7 @@ TEST(Acl, ContextsPassBetweenThreadsAndLapseWhenDestroyed) {
   aclrtContext current = nullptr;
   ok(aclrtSetDevice(0));
   ok(aclrtGetCurrentContext(&current));
-  refused(aclrtDestroyContext(current), unfit, {"default"});
+  refused(aclrtDestroyContext(current), unusable, {"default"});
   ok(aclrtCreateContext(&context, 5));
   ok(aclrtGetCurrentContext(&current));
   EXPECT_EQ(current, context);
@@ -92,7 +92,7 @@ TEST(Acl, ContextsPassBetweenThreadsAndLapseWhenDestroyed) {
     ok(aclrtDestroyContext(context));
   });
   refused(aclrtGetCurrentContext(&current), no_context);
-  refused(aclrtSetCurrentContext(context), unfit, {"context", "destroyed"});
+  refused(aclrtSetCurrentContext(context), unusable, {"context", "destroyed"});
   ok(aclrtResetDevice(0));
 }
 
@@ -102,18 +102,18 @@ class Runtime : public testing::Test {
     ok(aclrtSetDevice(0));
     stream = new_stream();
     ok(aclrtCreateStreamWithConfig(&other, 0, ACL_STREAM_FAST_LAUNCH));
-    gate = new_event(ACL_EVENT_SYNC);
+    sync_event = new_event(ACL_EVENT_SYNC);
   }
   ~Runtime() override {
-    aclrtDestroyEvent(gate);
+    aclrtDestroyEvent(sync_event);
     aclrtResetDevice(0);
   }
   aclrtStream stream = nullptr;
   aclrtStream other = nullptr;
-  aclrtEvent gate = nullptr;
+  aclrtEvent sync_event = nullptr;
 };
 
-TEST_F(Runtime, CopiesAndFillsTakeTheirTurnWhateverTheirSize) {
+TEST_F(Runtime, CopiesAndFillsKeepTheirOrderWhateverTheirSize) {
   for (const std::size_t count : {3, 1 << 18}) {
     const Ints source = values_of(0, count);
     const DeviceInts first{Ints(count)};
@@ -121,19 +121,19 @@ TEST_F(Runtime, CopiesAndFillsTakeTheirTurnWhateverTheirSize) {
     const std::size_t bytes = first.bytes();
     void* pinned = nullptr;
     ok(aclrtMallocHost(&pinned, bytes));
-    ok(aclrtStreamWaitEvent(stream, gate));
+    ok(aclrtStreamWaitEvent(stream, sync_event));
     ok(aclrtMemcpyAsync(first, bytes, source.data(), bytes, ACL_MEMCPY_HOST_TO_DEVICE, stream));
     ok(aclrtMemcpyAsync(second, bytes, first, bytes, ACL_MEMCPY_DEVICE_TO_DEVICE, stream));
     ok(aclrtMemsetAsync(first, bytes, 0xFF, bytes, stream));
     ok(aclrtMemcpyAsync(pinned, bytes, second, bytes, ACL_MEMCPY_DEFAULT, stream));
     EXPECT_TRUE(is_held_up(stream) && second.read() == Ints(count));
-    ok(aclrtRecordEvent(gate, nullptr));
+    ok(aclrtRecordEvent(sync_event, nullptr));
     ok(aclrtSynchronizeDevice());
     EXPECT_EQ(std::memcmp(pinned, source.data(), bytes), 0);
     EXPECT_TRUE(first.read() == Ints(count, -1));
     ok(aclrtMemset(first, bytes, 0, bytes));
     EXPECT_TRUE(first.read() == Ints(count));
-    ok(aclrtResetEvent(gate, stream));
+    ok(aclrtResetEvent(sync_event, stream));
     ok(aclrtFreeHost(pinned));
   }
 }
@@ -146,15 +146,15 @@ TEST_F(Runtime, EventsOrderStreamsAndTellTheTime) {
   EXPECT_FALSE(is_complete(end));
   ok(aclrtStreamWaitEvent(other, end));
   ok(aclrtSynchronizeStream(other));
-  refused(aclrtEventElapsedTime(&ms, start, end), unfit, {"start", "recorded"});
+  refused(aclrtEventElapsedTime(&ms, start, end), unusable, {"start", "recorded"});
 
   ok(aclrtRecordEvent(start, stream));
-  ok(aclrtStreamWaitEvent(stream, gate));
+  ok(aclrtStreamWaitEvent(stream, sync_event));
   ok(aclrtRecordEvent(end, stream));
   ok(aclrtStreamWaitEvent(other, end));
   EXPECT_TRUE(is_held_up(other) && is_complete(start) && !is_complete(end));
-  refused(aclrtEventElapsedTime(&ms, start, end), unfit, {"end", "completed"});
-  ok(aclrtRecordEvent(gate, nullptr));
+  refused(aclrtEventElapsedTime(&ms, start, end), unusable, {"end", "completed"});
+  ok(aclrtRecordEvent(sync_event, nullptr));
   ok(aclrtSynchronizeEvent(end));
   ok(aclrtSynchronizeStreamWithTimeout(other, -1));
   ok(aclrtEventElapsedTime(&ms, start, end));
@@ -166,46 +166,46 @@ TEST_F(Runtime, EventsOrderStreamsAndTellTheTime) {
 TEST_F(Runtime, EachWaitAndResetOfASyncEventTakesARecordOfItsOwn) {
   Ints cells(3);
   for (int& cell : cells) {
-    ok(aclrtStreamWaitEvent(stream, gate));
-    ok(aclrtResetEvent(gate, stream));
+    ok(aclrtStreamWaitEvent(stream, sync_event));
+    ok(aclrtResetEvent(sync_event, stream));
     ok(aclrtMemsetAsync(&cell, 4, 0xFF, 4, stream));
   }
   for (std::size_t done = 0; done < cells.size(); ++done) {
     EXPECT_TRUE(is_held_up(stream));
     EXPECT_EQ(std::accumulate(cells.begin(), cells.end(), 0), -done);
-    ok(aclrtRecordEvent(gate, other));
+    ok(aclrtRecordEvent(sync_event, other));
   }
   ok(aclrtSynchronizeStream(stream));
   EXPECT_EQ(cells, Ints(3, -1));
 }
 
 TEST_F(Runtime, AnAbortedStreamsWaitAndResetTakeNoRecord) {
-  ok(aclrtStreamWaitEvent(other, gate));
-  ok(aclrtResetEvent(gate, other));
+  ok(aclrtStreamWaitEvent(other, sync_event));
+  ok(aclrtResetEvent(sync_event, other));
   EXPECT_TRUE(is_held_up(other));
   ok(aclrtDestroyStream(other));
 
-  ok(aclrtStreamWaitEvent(stream, gate));
+  ok(aclrtStreamWaitEvent(stream, sync_event));
   EXPECT_TRUE(is_held_up(stream));
-  ok(aclrtRecordEvent(gate, nullptr));
+  ok(aclrtRecordEvent(sync_event, nullptr));
   ok(aclrtSynchronizeStreamWithTimeout(stream, 5000));
-  EXPECT_TRUE(is_complete(gate));
+  EXPECT_TRUE(is_complete(sync_event));
 }
 
 TEST_F(Runtime, AWaitForAnEventThatNeverComesEnds) {
   unsetenv("SHOAL_TIMEOUT");
   const Variable timeout("HCCL_EXEC_TIMEOUT", "0.05");
-  ok(aclrtStreamWaitEvent(stream, gate));
+  ok(aclrtStreamWaitEvent(stream, sync_event));
   refused(aclrtSynchronizeStream(stream), timed_out, {"0.05 s", "event", "recorded"});
-  ok(aclrtStreamWaitEvent(other, gate));
-  ok(aclrtDestroyEvent(gate));
+  ok(aclrtStreamWaitEvent(other, sync_event));
+  ok(aclrtDestroyEvent(sync_event));
   refused(aclrtSynchronizeDevice(), ACL_ERROR_INTERNAL_ERROR, {"destroyed"});
   ok(aclrtSynchronizeDevice());
 }
 
 TEST_F(Runtime, AWaitForAnEventThatComesAfterItEnds) {
-  ok(aclrtStreamWaitEvent(stream, gate));
-  ok(aclrtRecordEvent(gate, stream));
+  ok(aclrtStreamWaitEvent(stream, sync_event));
+  ok(aclrtRecordEvent(sync_event, stream));
   refused(aclrtSynchronizeStreamWithTimeout(stream, 5000), timed_out, {"ring"});
   ok(aclrtSynchronizeDevice());
 }
@@ -215,15 +215,15 @@ TEST_F(Runtime, FreedMemoryIsKeptWhileAStreamUsesIt) {
   Ints copy(1000);
   void* pinned = nullptr;
   ok(aclrtMallocHost(&pinned, 4000));
-  ok(aclrtStreamWaitEvent(stream, gate));
+  ok(aclrtStreamWaitEvent(stream, sync_event));
   {
     const DeviceInts data(source);
     ok(aclrtMemcpyAsync(pinned, 4000, data, 4000, ACL_MEMCPY_DEVICE_TO_HOST, stream));
     ok(aclrtMemcpyAsync(copy.data(), 4000, pinned, 4000, ACL_MEMCPY_HOST_TO_HOST, stream));
     ok(aclrtFreeHost(pinned));
   }
-  const DeviceInts usurper(Ints(1000, -1));
-  ok(aclrtRecordEvent(gate, other));
+  const DeviceInts next_allocation(Ints(1000, -1));
+  ok(aclrtRecordEvent(sync_event, other));
   ok(aclrtSynchronizeStream(stream));
   EXPECT_EQ(copy, source);
 }
@@ -242,8 +242,9 @@ TEST_F(Runtime, RefusesBadArgumentsAndHandles) {
         aclrtMemcpy(data, 8, nullptr, 8, up), aclrtMemset(nullptr, 8, 0, 8),
         aclrtGetMemInfo(ACL_HBM_MEM, nullptr, &total), aclrtCreateStream(nullptr),
         aclrtDestroyStream(nullptr), aclrtCreateEvent(nullptr), aclrtRecordEvent(nullptr, stream),
-        aclrtQueryEventStatus(gate, nullptr), aclrtEventElapsedTime(nullptr, gate, gate),
-        aclrtGetDevice(nullptr), aclrtGetDeviceCount(nullptr), aclrtCreateContext(nullptr, 0),
+        aclrtQueryEventStatus(sync_event, nullptr),
+        aclrtEventElapsedTime(nullptr, sync_event, sync_event), aclrtGetDevice(nullptr),
+        aclrtGetDeviceCount(nullptr), aclrtCreateContext(nullptr, 0),
         aclrtSetCurrentContext(nullptr), aclrtGetCurrentContext(nullptr)}) {
     refused(code, invalid, {"null"});
   }
@@ -256,25 +257,25 @@ TEST_F(Runtime, RefusesBadArgumentsAndHandles) {
   refused(aclrtSetStreamFailureMode(stream, 2), invalid, {"mode"});
   refused(aclrtSynchronizeStreamWithTimeout(stream, -2), invalid, {"timeout"});
 
-  refused(aclrtMemcpy(data, 8, host.data(), 9, up), unfit, {"aclrtMemcpy", "9 bytes", "8"});
-  refused(aclrtMemsetAsync(data, 8, 1, 9, stream), unfit, {"9 bytes"});
-  refused(aclrtMemcpyAsync(data.at(1), 32, host.data(), 16, up, stream), unfit, {"only 12"});
-  refused(aclrtMemcpy(host.data(), 32, data, 17, ACL_MEMCPY_DEFAULT), unfit, {"source", "16"});
-  refused(aclrtFree(host.data()), unfit, {"aclrtMalloc"});
-  refused(aclrtFree(data.at(1)), unfit);
-  refused(aclrtFreeHost(data), unfit, {"aclrtMallocHost"});
+  refused(aclrtMemcpy(data, 8, host.data(), 9, up), unusable, {"aclrtMemcpy", "9 bytes", "8"});
+  refused(aclrtMemsetAsync(data, 8, 1, 9, stream), unusable, {"9 bytes"});
+  refused(aclrtMemcpyAsync(data.at(1), 32, host.data(), 16, up, stream), unusable, {"only 12"});
+  refused(aclrtMemcpy(host.data(), 32, data, 17, ACL_MEMCPY_DEFAULT), unusable, {"source", "16"});
+  refused(aclrtFree(host.data()), unusable, {"aclrtMalloc"});
+  refused(aclrtFree(data.at(1)), unusable);
+  refused(aclrtFreeHost(data), unusable, {"aclrtMallocHost"});
   ok(aclrtMalloc(&pointer, 8, policy));
   ok(aclrtFree(pointer));
-  refused(aclrtFree(pointer), unfit, {"already freed"});
+  refused(aclrtFree(pointer), unusable, {"already freed"});
   EXPECT_EQ(data.read(), Ints(4));
 
   ok(aclrtDestroyStream(other));
   new_stream();
-  for (void* wrong : {other, gate, static_cast<void*>(&free)}) {
-    refused(aclrtSynchronizeStream(wrong), unfit, {"not a valid stream"});
-    refused(aclrtDestroyStream(wrong), unfit);
+  for (void* wrong : {other, sync_event, static_cast<void*>(&free)}) {
+    refused(aclrtSynchronizeStream(wrong), unusable, {"not a valid stream"});
+    refused(aclrtDestroyStream(wrong), unusable);
   }
-  refused(aclrtStreamWaitEvent(stream, stream), unfit, {"not a valid event"});
+  refused(aclrtStreamWaitEvent(stream, stream), unusable, {"not a valid event"});
   ok(aclrtGetMemInfo(ACL_HBM_MEM, &free, &total));
   EXPECT_TRUE(0 < free && free <= total);
 }

@@ -24,7 +24,7 @@ enum class Allocator : std::uint8_t { shoal, driver, pool };
 // Asks in a child process, since one that has started the driver cannot fork ranks.
 bool has_gpu();
 
-// A function of the real driver, for what `Device` does not offer.
+// A function of the real driver, for what `DeviceApi` does not offer.
 void* driver_function(const char* name);
 template <class... Arguments>
 int call_driver(const char* name, Arguments... arguments) {

@@ -12,7 +12,7 @@ extern "C" {
 /* Optional. The configuration file is not read. */
 aclError aclInit(const char* configPath);
 aclError aclFinalize(void);
-/* A sentence on this thread's latest failure in any of the interfaces, or "". */
+/* The message of this thread's latest failure in any of the interfaces, or "". */
 const char* aclGetRecentErrMsg(void);
 
 #ifdef __cplusplus

@@ -1,3 +1,4 @@
+/* Programs include this name for the contents of acl_meta.h. */
 #ifndef SHOAL_ACLNN_BASE_H_
 #define SHOAL_ACLNN_BASE_H_
 

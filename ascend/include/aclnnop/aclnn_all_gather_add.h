@@ -1,3 +1,4 @@
+/* The AllGatherAdd operator. */
 #ifndef SHOAL_ACLNN_ALL_GATHER_ADD_H_
 #define SHOAL_ACLNN_ALL_GATHER_ADD_H_
 

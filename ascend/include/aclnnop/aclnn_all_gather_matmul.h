@@ -1,3 +1,4 @@
+/* The AllGatherMatmul operator. */
 #ifndef SHOAL_ACLNN_ALL_GATHER_MATMUL_H_
 #define SHOAL_ACLNN_ALL_GATHER_MATMUL_H_
 

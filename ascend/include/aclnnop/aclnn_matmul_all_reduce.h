@@ -1,3 +1,4 @@
+/* The MatmulAllReduce operator. */
 #ifndef SHOAL_ACLNN_MATMUL_ALL_REDUCE_H_
 #define SHOAL_ACLNN_MATMUL_ALL_REDUCE_H_
 

@@ -1,3 +1,4 @@
+/* The MatmulReduceScatter operator. */
 #ifndef SHOAL_ACLNN_MATMUL_REDUCE_SCATTER_H_
 #define SHOAL_ACLNN_MATMUL_REDUCE_SCATTER_H_
 

@@ -39,7 +39,7 @@ HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms);
 HcclResult HcclCreateSubCommConfig(HcclComm* comm, uint32_t rankNum, uint32_t* rankIds,
                                    uint64_t subCommId, uint32_t subCommRankId,
                                    HcclCommConfig* config, HcclComm* subComm);
-/* Gives unfinished operators two seconds, and then aborts them. */
+/* Waits for unfinished operators. If their stream has timed out, aborts them after two seconds. */
 HcclResult HcclCommDestroy(HcclComm comm);
 
 HcclResult HcclGetRankSize(HcclComm comm, uint32_t* rankSize);
@@ -52,7 +52,7 @@ const char* HcclGetErrorString(HcclResult code);
 HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue);
 uint32_t HcclGetCommConfigCapability(void);
 
-/* Operators take their place in a stream, and never wait. With a null stream, on a thread that has
+/* Operators are enqueued on a stream, and never wait. With a null stream, on a thread that has
  * no device, they block instead. Counts are in elements. Arrays of counts and displacements hold
  * uint64_t, and may be reused on return. */
 

@@ -1,3 +1,4 @@
+/* The types and result codes of the HCCL interface. */
 #ifndef SHOAL_HCCL_TYPES_H_
 #define SHOAL_HCCL_TYPES_H_
 

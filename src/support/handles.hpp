@@ -1,3 +1,4 @@
+// Opaque handles for the objects of a C API.
 #pragma once
 
 #include <array>
@@ -8,17 +9,15 @@
 #include <unordered_map>
 #include <vector>
 
-#include "errors.hpp"
+namespace shoal::inline support {
 
-namespace shoal::ascend {
-
-// Of all kinds. It starts above every address, so no pointer is taken for a handle.
+// Shared by all tables. It starts above every address, so no pointer is mistaken for a handle.
 inline std::atomic<std::uintptr_t> last_handle{std::uintptr_t{0x5A} << 56};
 
-// The objects of one kind, which `T::kind` names. A handle is a number that is never used again,
-// so a stale or foreign one is always noticed. Any thread may use it.
+// The process's live objects of type `T`. A handle is a number that is never used again, so a stale
+// one, or one of another type, is never found. Any thread may use it, also during exit.
 template <class T>
-class Handles {
+class HandleTable {
  public:
   static void* add(std::shared_ptr<T> object) {
     void* const handle = reinterpret_cast<void*>(++last_handle);
@@ -28,7 +27,7 @@ class Handles {
     return handle;
   }
 
-  // Null if there is none.
+  // Returns null if there is none.
   static std::shared_ptr<T> find(const void* handle) {
     Shard& shard = shard_of(handle);
     const std::lock_guard lock(shard.mutex);
@@ -36,16 +35,12 @@ class Handles {
     return found == shard.objects.end() ? nullptr : found->second;
   }
 
-  static std::shared_ptr<T> get(const void* handle) {
-    if (auto object = find(handle)) return object;
-    refuse_handle(handle);
-  }
-
+  // Returns the object, or null if there is none.
   static std::shared_ptr<T> remove(const void* handle) {
     Shard& shard = shard_of(handle);
     const std::lock_guard lock(shard.mutex);
-    if (const auto node = shard.objects.extract(handle)) return std::move(node.mapped());
-    refuse_handle(handle);
+    const auto node = shard.objects.extract(handle);
+    return node ? std::move(node.mapped()) : nullptr;
   }
 
   static std::vector<std::shared_ptr<T>> all() {
@@ -58,7 +53,7 @@ class Handles {
   }
 
  private:
-  // Ranks that are threads then seldom share a lock, or its cache line.
+  // Sharded, so that ranks that are threads seldom share a lock or its cache line.
   struct alignas(128) Shard {
     std::mutex mutex;
     std::unordered_map<const void*, std::shared_ptr<T>> objects;
@@ -72,11 +67,6 @@ class Handles {
   static Shard& shard_of(const void* handle) {
     return shards()[reinterpret_cast<std::uintptr_t>(handle) % shards().size()];
   }
-  [[noreturn]] static void refuse_handle(const void* handle) {
-    if (handle == nullptr) refuse(Fault::null, "the {} is null.", T::kind);
-    refuse(Fault::unfit, "{} is not a valid {}: it was destroyed, or never was one.", handle,
-           T::kind);
-  }
 };
 
-}  // namespace shoal::ascend
+}  // namespace shoal::inline support

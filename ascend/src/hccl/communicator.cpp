@@ -1,4 +1,5 @@
-#include "communicator.hpp"
+// HCCL's functions that create, query and destroy communicators.
+#include "hccl/communicator.hpp"
 
 #include <unistd.h>
 
@@ -8,9 +9,8 @@
 #include <set>
 #include <system_error>
 
-#include "device.hpp"
-#include "handles.hpp"
-#include "memory.hpp"
+#include "acl/allocations.hpp"
+#include "acl/context.hpp"
 #include "settings.hpp"
 #include "shoal/init.hpp"
 #include "shoal/rank_table.hpp"
@@ -19,46 +19,46 @@ namespace shoal::ascend {
 namespace {
 
 // The first bytes of a `HcclCommConfig`.
-struct ConfigHead {
+struct ConfigHeader {
   std::size_t size;
   std::uint32_t magic;
   std::uint32_t version;
   std::uint64_t zero;
 };
-static_assert(sizeof(ConfigHead) == sizeof(HcclCommConfig::reserved));
+static_assert(sizeof(ConfigHeader) == sizeof(HcclCommConfig::reserved));
 static_assert(sizeof(RootInfo) <= sizeof(HcclRootInfo));
 
 constexpr std::uint32_t unset = 0xFFFFFFFF;
-// What callers look for before they set hcclWorldRankID and hcclJobID.
+// Callers check for this value before they set hcclWorldRankID and hcclJobID.
 constexpr std::uint32_t config_capability = 7;
 
-struct Config {
+struct CommConfig {
   std::string name{};
   std::optional<bool> deterministic{};
 };
 
-// 2 asks for a strict order, which 1 gives as well.
+// Level 2 asks for a strict order, which level 1 already gives here.
 bool is_deterministic(std::int64_t level) {
   if (level < 0 || level > 2) {
-    refuse(Fault::invalid, "{} is not a valid deterministic setting. Give 0, 1 or 2.", level);
+    refuse(ErrorKind::invalid, "{} is not a valid deterministic setting. Give 0, 1 or 2.", level);
   }
   return level != 0;
 }
 
 // The caller's structure may be shorter than ours.
-Config read_config(const HcclCommConfig* given) {
-  if (given == nullptr) refuse(Fault::null, "config is null.");
-  ConfigHead head{};
-  std::memcpy(&head, given, sizeof head);
-  if (head.magic != HCCL_COMM_CONFIG_MAGIC_WORD || head.size < sizeof head) {
-    refuse(Fault::invalid, "the config has no valid head. Fill it in with HcclCommConfigInit.");
+CommConfig read_config(const HcclCommConfig* given) {
+  if (given == nullptr) refuse(ErrorKind::null, "config is null.");
+  ConfigHeader header{};
+  std::memcpy(&header, given, sizeof header);
+  if (header.magic != HCCL_COMM_CONFIG_MAGIC_WORD || header.size < sizeof header) {
+    refuse(ErrorKind::invalid, "the config has no valid head. Fill it in with HcclCommConfigInit.");
   }
   HcclCommConfig all;
   HcclCommConfigInit(&all);
-  std::memcpy(&all, given, std::min(head.size, offsetof(HcclCommConfig, hcclUdi)));
-  Config config{{all.hcclCommName, strnlen(all.hcclCommName, COMM_NAME_MAX_LENGTH)}};
+  std::memcpy(&all, given, std::min(header.size, offsetof(HcclCommConfig, hcclUdi)));
+  CommConfig config{{all.hcclCommName, strnlen(all.hcclCommName, COMM_NAME_MAX_LENGTH)}};
   if (config.name.size() == COMM_NAME_MAX_LENGTH) {
-    refuse(Fault::invalid, "hcclCommName does not end within {} bytes.", COMM_NAME_MAX_LENGTH);
+    refuse(ErrorKind::invalid, "hcclCommName does not end within {} bytes.", COMM_NAME_MAX_LENGTH);
   }
   if (all.hcclDeterministic != unset) {
     config.deterministic = is_deterministic(all.hcclDeterministic);
@@ -66,7 +66,7 @@ Config read_config(const HcclCommConfig* given) {
   return config;
 }
 
-// The same on all ranks, and another each time that a rank uses the seed.
+// Makes a name that is the same on all ranks, and differs each time that a rank reuses the seed.
 std::string make_name(std::string_view way, const std::string& seed, int rank) {
   static std::mutex mutex;
   static auto& uses = *new std::map<std::pair<std::size_t, int>, int>;
@@ -75,39 +75,39 @@ std::string make_name(std::string_view way, const std::string& seed, int rank) {
   return fmt::format("{}_{:x}_{}", way, hash, uses[{hash, rank}]++);
 }
 
-// The library's messages name its own variable.
+// Runs `start`, and rewords an error about SHOAL_SOCKET_IFNAME for the variable that was set.
 template <class Start>
-auto with_our_names(const Start& start) {
+auto with_hccl_names(const Start& start) {
   try {
     return start();
   } catch (const Error& error) {
     constexpr std::string_view its = "SHOAL_SOCKET_IFNAME";
     const std::string_view text = error.what();
     if (!text.starts_with(its)) throw;
-    refuse(Fault::invalid, "{}{}", interface_variable(), text.substr(its.size()));
+    refuse(ErrorKind::invalid, "{}{}", interface_variable(), text.substr(its.size()));
   }
 }
 
 // `start` takes the options, and returns the group.
 template <class Start>
-HcclComm join(const Config& config, const std::string& default_name, const Start& start) {
-  const std::shared_ptr<Context> context = Context::find_current();
-  Backend& backend = context ? context->device->backend : chosen_backend();
+HcclComm join(const CommConfig& config, const std::string& default_name, const Start& start) {
+  const std::shared_ptr<AclContext> context = AclContext::find_current();
+  DeviceBackend& backend = context ? context->device->backend : chosen_backend();
   Chip::from_environment();
   Options options = hccl_options(config.deterministic);
   options.name = config.name.empty() ? default_name : config.name;
-  return Handles<Comm>::add(std::make_shared<Comm>(with_our_names([&] { return start(options); }),
-                                                   options.name, backend,
-                                                   context ? context->device->id : Backend::host));
+  return HandleTable<Comm>::add(
+      std::make_shared<Comm>(with_hccl_names([&] { return start(options); }), options.name, backend,
+                             context ? context->device->id : DeviceBackend::host));
 }
 
 int checked_number(std::uint32_t number, std::string_view name) {
-  if (number > INT32_MAX) refuse(Fault::invalid, "{} is {}; was it negative?", name, number);
+  if (number > INT32_MAX) refuse(ErrorKind::invalid, "{} is {}; was it negative?", name, number);
   return static_cast<int>(number);
 }
 
 void join_by_root_info(std::uint32_t ranks, const HcclRootInfo* info, std::uint32_t rank,
-                       const Config& config, HcclComm* comm) {
+                       const CommConfig& config, HcclComm* comm) {
   require(comm, "comm");
   RootInfo root{};
   std::memcpy(&root, require(info, "rootInfo").internal, sizeof root);
@@ -117,18 +117,19 @@ void join_by_root_info(std::uint32_t ranks, const HcclRootInfo* info, std::uint3
                [&](const Options& options) { return init(root, own, size, options); });
 }
 
-void join_by_table(const char* given, std::uint32_t rank, const Config& config, HcclComm* comm) {
+void join_by_table(const char* given, std::uint32_t rank, const CommConfig& config,
+                   HcclComm* comm) {
   require(comm, "comm");
   const auto path = given != nullptr && *given != '\0' ? given : variable("RANK_TABLE_FILE");
   if (!path) {
-    refuse(given == nullptr ? Fault::null : Fault::invalid,
+    refuse(given == nullptr ? ErrorKind::null : ErrorKind::invalid,
            "the rank table's path is null or empty, and RANK_TABLE_FILE is not set.");
   }
   if (access(path->c_str(), R_OK) != 0) {
-    refuse(Fault::file, "cannot read the rank table {}: {}.", *path,
+    refuse(ErrorKind::file, "cannot read the rank table {}: {}.", *path,
            std::generic_category().message(errno));
   }
-  // Of the contents, since ranks may read their own copies.
+  // The name comes from the table's contents, since ranks may read their own copies.
   const RankTable table = read_rank_table(*path);
   std::string seed;
   for (const auto& each : table.ranks) {
@@ -143,21 +144,22 @@ void make_all(std::span<const std::int32_t> devices, HcclComm* comms) {
   std::set<int> seen;
   for (const int device : devices) {
     check_device(device);
-    if (!seen.insert(device).second) refuse(Fault::invalid, "device {} is listed twice.", device);
+    if (!seen.insert(device).second)
+      refuse(ErrorKind::invalid, "device {} is listed twice.", device);
   }
   Options options = hccl_options();
   options.name = make_name("all", std::to_string(getpid()), 0);
   const int size = static_cast<int>(devices.size());
   std::vector<std::shared_ptr<Comm>> made;
-  for (const Communicator& group : with_our_names([&] { return init_all(size, options); })) {
+  for (const Communicator& group : with_hccl_names([&] { return init_all(size, options); })) {
     made.push_back(
         std::make_shared<Comm>(group, options.name, chosen_backend(), devices[group.rank()]));
   }
-  for (int rank = 0; rank < size; ++rank) comms[rank] = Handles<Comm>::add(made[rank]);
+  for (int rank = 0; rank < size; ++rank) comms[rank] = HandleTable<Comm>::add(made[rank]);
 }
 
 HcclComm make_sub(const Comm& parent, std::span<const std::uint32_t> members, std::uint64_t id,
-                  std::uint32_t own, const Config& config) {
+                  std::uint32_t own, const CommConfig& config) {
   std::vector<int> ranks;
   std::string seed = fmt::format("{}/{}", parent.name, id);
   for (const std::uint32_t member : members) {
@@ -165,10 +167,10 @@ HcclComm make_sub(const Comm& parent, std::span<const std::uint32_t> members, st
     seed += fmt::format(",{}", member);
   }
   if (own >= ranks.size()) {
-    refuse(Fault::invalid, "subCommRankId is {}, but rankNum is {}.", own, ranks.size());
+    refuse(ErrorKind::invalid, "subCommRankId is {}, but rankNum is {}.", own, ranks.size());
   }
   if (ranks[own] != parent.rank) {
-    refuse(Fault::invalid,
+    refuse(ErrorKind::invalid,
            "rankIds[{}] is {}, but this is rank {} of the parent. Only members call, each with its "
            "own place in the list.",
            own, ranks[own], parent.rank);
@@ -176,67 +178,68 @@ HcclComm make_sub(const Comm& parent, std::span<const std::uint32_t> members, st
   Options options{.name = config.name, .id = id};
   if (!variable("SHOAL_REPRODUCIBLE")) options.reproducible = config.deterministic;
   const Communicator group = parent.group.subgroup(ranks, options);
-  return Handles<Comm>::add(std::make_shared<Comm>(
+  return HandleTable<Comm>::add(std::make_shared<Comm>(
       group, config.name.empty() ? make_name("sub", seed, group.rank()) : config.name,
       parent.backend, parent.device));
 }
 
 }  // namespace
 
-Comm::Comm(Communicator group, std::string name, Backend& backend, int device)
+Comm::Comm(Communicator group, std::string name, DeviceBackend& backend, int device)
     : group(std::move(group)),
       rank(this->group.rank()),
       size(this->group.size()),
       name(std::move(name)),
       backend(backend),
       device(device),
-      link(backend.make_link(this->group, device)) {}
+      comm_backend(backend.make_comm(this->group, device)) {}
 
 std::shared_ptr<Comm> Comm::named(const char* name) {
   require(name, "group");
-  const std::shared_ptr<Context> context = Context::find_current();
-  std::vector<std::shared_ptr<Comm>> found = Handles<Comm>::all();
+  const std::shared_ptr<AclContext> context = AclContext::find_current();
+  std::vector<std::shared_ptr<Comm>> found = HandleTable<Comm>::all();
   std::erase_if(found, [&](const auto& each) { return each->name != name; });
   if (found.empty()) {
-    refuse(Fault::invalid,
+    refuse(ErrorKind::invalid,
            "no communicator is called \"{:.128}\". HcclGetCommName gives the group.", name);
   }
   if (context) {
     const int device = context->device->id;
     std::erase_if(found, [&](const auto& each) {
-      return each->device != device && each->device != Backend::host;
+      return each->device != device && each->device != DeviceBackend::host;
     });
-    if (found.empty()) refuse(Fault::invalid, "\"{}\" has no rank on device {}.", name, device);
+    if (found.empty()) refuse(ErrorKind::invalid, "\"{}\" has no rank on device {}.", name, device);
   }
   if (found.size() > 1) {
     std::erase_if(found,
-                  [](const auto& each) { return each->maker != std::this_thread::get_id(); });
+                  [](const auto& each) { return each->creator != std::this_thread::get_id(); });
   }
   if (found.size() == 1) return found.front();
   refuse(
-      Fault::invalid,
+      ErrorKind::invalid,
       "several communicators of this process are called \"{}\", and the thread's device does not "
       "tell them apart.",
       name);
 }
 
-Extent Comm::checked(std::string_view what, Input buffer) const {
+AddressRange Comm::checked(std::string_view what, Input buffer) const {
   return checked_buffer(what, buffer.data, buffer.count * size_of(buffer.type), chip, device);
 }
 
 int Comm::checked_rank(std::uint32_t number, std::string_view role) const {
   if (number < static_cast<std::uint32_t>(size)) return static_cast<int>(number);
-  refuse(Fault::invalid, "{} is rank {}, but the ranks are 0 to {}.", role, number, size - 1);
+  refuse(ErrorKind::invalid, "{} is rank {}, but the ranks are 0 to {}.", role, number, size - 1);
 }
 
 std::shared_ptr<AclStream> Comm::checked_stream(aclrtStream handle) const {
-  std::shared_ptr<AclStream> stream = AclStream::find(handle);
+  std::shared_ptr<AclStream> stream = find_stream(handle);
   if (!stream) return nullptr;
   if (&stream->device->backend != &backend) {
-    refuse(Fault::unfit, "the stream and the communicator were made under different SHOAL_DEVICE.");
+    refuse(ErrorKind::unusable,
+           "the stream and the communicator were made under different SHOAL_DEVICE.");
   }
-  if (chip != nullptr && device != Backend::host && stream->device->id != device) {
-    refuse(Fault::unfit,
+  if (chip != nullptr && device != DeviceBackend::host && stream->device->id != device) {
+    refuse(ErrorKind::unusable,
            "the stream is on device {}. {}, which SHOAL_SOC names, needs it on the communicator's, "
            "{}.",
            stream->device->id, chip->name, device);
@@ -244,33 +247,14 @@ std::shared_ptr<AclStream> Comm::checked_stream(aclrtStream handle) const {
   return stream;
 }
 
-void Comm::submit(const Call& call, Extent buffers, aclrtStream stream, Output computed) const {
-  const std::shared_ptr<AclStream> found = checked_stream(stream);
-  if (!found) return link->run(call, nullptr);
-  found->add(
-      buffers,
-      [&](Queue& queue) {
-        link->run(call, &queue);
-        if (is_float(computed.type) && found->device->saturates) queue.saturate(computed);
-      },
-      link.get());
-}
-
-void Comm::submit(const Batch& batch, Extent buffers, aclrtStream stream) const {
-  const std::shared_ptr<AclStream> found = checked_stream(stream);
-  if (!found) return link->run(batch, nullptr);
-  found->add(
-      buffers, [&](Queue& queue) { link->run(batch, &queue); }, link.get());
-}
-
 // A program that has stopped waiting for a call is cleaning up, and must not be made to wait again.
 void Comm::close() const {
   constexpr Seconds grace_after_timeout{2};
   const std::vector<std::shared_ptr<AclStream>> streams = AclStream::all();
   const bool has_given_up = std::any_of(streams.begin(), streams.end(), [&](const auto& each) {
-    return each->has_given_up_on(*link);
+    return each->has_given_up_on(*comm_backend);
   });
-  link->close(has_given_up ? grace_after_timeout : Seconds::max());
+  comm_backend->close(has_given_up ? grace_after_timeout : Seconds::max());
   release_freed_memory();
 }
 
@@ -281,10 +265,10 @@ using namespace shoal::ascend;
 void(HcclCommConfigInit)(HcclCommConfig* config) {
   if (config == nullptr) return;
   // Clients that declare the structure themselves end it here, and we read nothing later.
-  const ConfigHead head{offsetof(HcclCommConfig, hcclSymWinMaxMemSizePerRank),
-                        HCCL_COMM_CONFIG_MAGIC_WORD, 1, 0};
-  std::memset(config, 0, head.size);
-  std::memcpy(config->reserved, &head, sizeof head);
+  const ConfigHeader header{offsetof(HcclCommConfig, hcclSymWinMaxMemSizePerRank),
+                            HCCL_COMM_CONFIG_MAGIC_WORD, 1, 0};
+  std::memset(config, 0, header.size);
+  std::memcpy(config->reserved, &header, sizeof header);
   config->hcclBufferSize = config->hcclDeterministic = unset;
   config->hcclRdmaTrafficClass = config->hcclRdmaServiceLevel = unset;
 }
@@ -292,7 +276,7 @@ void(HcclCommConfigInit)(HcclCommConfig* config) {
 HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo) {
   return hccl_call(__func__, [&] {
     require(rootInfo, "rootInfo") = {};
-    const auto root = with_our_names([] { return shoal::make_root_info(hccl_options()); });
+    const auto root = with_hccl_names([] { return shoal::make_root_info(hccl_options()); });
     std::memcpy(rootInfo->internal, &root, sizeof root);
   });
 }
@@ -321,9 +305,9 @@ HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms) {
   return hccl_call(__func__, [&] {
     require(devices, "devices");
     require(comms, "comms");
-    if (const auto most = static_cast<uint32_t>(device_count()); ndev == 0 || ndev > most) {
-      refuse(Fault::invalid, "ndev is {}, but must be from 1 to {}; SHOAL_DEVICE_COUNT gives more.",
-             ndev, most);
+    if (const auto max = static_cast<uint32_t>(device_count()); ndev == 0 || ndev > max) {
+      refuse(ErrorKind::invalid,
+             "ndev is {}, but must be from 1 to {}; SHOAL_DEVICE_COUNT gives more.", ndev, max);
     }
     make_all({devices, ndev}, comms);
   });
@@ -335,30 +319,30 @@ HcclResult HcclCreateSubCommConfig(HcclComm* comm, uint32_t rankNum, uint32_t* r
   return hccl_call(__func__, [&] {
     require(rankIds, "rankIds");
     require(subComm, "subComm");
-    const auto parent = Handles<Comm>::get(require(comm, "comm"));
+    const auto parent = object_of<Comm>(require(comm, "comm"));
     if (rankNum > static_cast<uint32_t>(parent->size)) {
-      refuse(Fault::invalid, "rankNum is {}, but the parent has {} ranks.", rankNum, parent->size);
+      refuse(ErrorKind::invalid, "rankNum is {}, but the parent has {} ranks.", rankNum,
+             parent->size);
     }
     *subComm = make_sub(*parent, {rankIds, rankNum}, subCommId, subCommRankId, read_config(config));
   });
 }
 
 HcclResult HcclCommDestroy(HcclComm comm) {
-  return hccl_call(__func__, [&] { Handles<Comm>::remove(comm)->close(); });
+  return hccl_call(__func__, [&] { remove_object<Comm>(comm)->close(); });
 }
 
 HcclResult HcclGetRankSize(HcclComm comm, uint32_t* rankSize) {
-  return hccl_call(__func__,
-                   [&] { require(rankSize, "rankSize") = Handles<Comm>::get(comm)->size; });
+  return hccl_call(__func__, [&] { require(rankSize, "rankSize") = object_of<Comm>(comm)->size; });
 }
 
 HcclResult HcclGetRankId(HcclComm comm, uint32_t* rank) {
-  return hccl_call(__func__, [&] { require(rank, "rank") = Handles<Comm>::get(comm)->rank; });
+  return hccl_call(__func__, [&] { require(rank, "rank") = object_of<Comm>(comm)->rank; });
 }
 
 HcclResult HcclGetCommName(HcclComm comm, char* commName) {
   return hccl_call(__func__, [&] {
-    const auto found = Handles<Comm>::get(comm);
+    const auto found = object_of<Comm>(comm);
     std::memcpy(&require(commName, "commName"), found->name.c_str(), found->name.size() + 1);
   });
 }
@@ -367,7 +351,7 @@ HcclResult HcclGetCommAsyncError(HcclComm comm, HcclResult* asyncError) {
   const char* const function = __func__;
   return hccl_call(function, [&] {
     require(asyncError, "asyncError");
-    const std::exception_ptr error = Handles<Comm>::get(comm)->link->error();
+    const std::exception_ptr error = object_of<Comm>(comm)->comm_backend->error();
     *asyncError = hccl_call(function, [&] {
       if (error) std::rethrow_exception(error);
     });

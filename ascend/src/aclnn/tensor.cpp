@@ -1,14 +1,14 @@
-#include "tensor.hpp"
+#include "aclnn/tensor.hpp"
 
 #include <algorithm>
 
-#include "handles.hpp"
+#include "errors.hpp"
 
 namespace shoal::ascend {
 namespace {
 
 constexpr std::uint64_t max_dimensions = 64;
-constexpr std::int64_t largest_tensor = std::int64_t{1} << 52;
+constexpr std::int64_t max_tensor_elements = std::int64_t{1} << 52;
 
 DataType type_of(aclDataType type) {
   switch (type) {
@@ -25,19 +25,19 @@ DataType type_of(aclDataType type) {
     case ACL_DOUBLE: return DataType::float64;
     case ACL_BOOL: return DataType::boolean;
     case ACL_BF16: return DataType::bfloat16;
-    default: refuse(Fault::invalid, "{} is not a valid aclDataType.", static_cast<int>(type));
+    default: refuse(ErrorKind::invalid, "{} is not a valid aclDataType.", static_cast<int>(type));
   }
 }
 
 Sizes read_sizes(const std::int64_t* given, std::uint64_t count, std::string_view name) {
-  if (count > max_dimensions) refuse(Fault::invalid, "{} has {} dimensions.", name, count);
+  if (count > max_dimensions) refuse(ErrorKind::invalid, "{} has {} dimensions.", name, count);
   if (count != 0) require(given, name);
   Sizes sizes(given, given + count);
   std::int64_t product = 1;
   for (const std::int64_t size : sizes) {
     if (size < 0 || __builtin_mul_overflow(product, std::max<std::int64_t>(size, 1), &product) ||
-        product > largest_tensor) {
-      refuse(Fault::invalid, "{} is {}, which is no tensor's shape.", name, text_of(sizes));
+        product > max_tensor_elements) {
+      refuse(ErrorKind::invalid, "{} is {}, which is no tensor's shape.", name, text_of(sizes));
     }
   }
   return sizes;
@@ -74,9 +74,9 @@ std::string text_of(const Sizes& sizes) {
   return "[" + text + "]";
 }
 
-bool Tensor::is_contiguous() const { return is_row_major(sizes, strides); }
+bool TensorView::is_contiguous() const { return is_row_major(sizes, strides); }
 
-bool Tensor::is_transposed() const {
+bool TensorView::is_transposed() const {
   return sizes.size() == 2 && is_row_major({sizes[1], sizes[0]}, {strides[1], strides[0]});
 }
 
@@ -90,10 +90,11 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
   void* handle = nullptr;
   guarded(__func__, [&] {
     if (format != ACL_FORMAT_ND && format != ACL_FORMAT_NCHW) {
-      refuse(Fault::invalid, "{} is not a valid aclFormat.", static_cast<int>(format));
+      refuse(ErrorKind::invalid, "{} is not a valid aclFormat.", static_cast<int>(format));
     }
-    if (offset < 0 || offset > largest_tensor) refuse(Fault::invalid, "the offset is {}.", offset);
-    const auto tensor = std::make_shared<Tensor>();
+    if (offset < 0 || offset > max_tensor_elements)
+      refuse(ErrorKind::invalid, "the offset is {}.", offset);
+    const auto tensor = std::make_shared<TensorView>();
     tensor->sizes = read_sizes(viewDims, viewDimsNum, "viewDims");
     tensor->strides = strides ? Sizes(strides, strides + viewDimsNum) : row_major(tensor->sizes);
     const std::int64_t count = product_of(tensor->sizes);
@@ -103,7 +104,7 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
     if (storageDims != nullptr) read_sizes(storageDims, storageDimsNum, "storageDims");
     auto* const first = data ? static_cast<std::byte*>(data) + offset * size_of(type) : nullptr;
     tensor->elements = {first, static_cast<std::size_t>(count), type};
-    handle = Handles<Tensor>::add(tensor);
+    handle = shoal::HandleTable<TensorView>::add(tensor);
   });
   return static_cast<aclTensor*>(handle);
 }
@@ -111,5 +112,5 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
 aclnnStatus aclDestroyTensor(const aclTensor* tensor) {
   // Programs destroy optional tensors whether or not they made them.
   if (tensor == nullptr) return ACLNN_SUCCESS;
-  return aclnn_call(__func__, [&] { Handles<Tensor>::remove(tensor); });
+  return aclnn_call(__func__, [&] { remove_object<TensorView>(tensor); });
 }

@@ -1,3 +1,4 @@
+// The object behind an `aclTensor`.
 #pragma once
 
 #include <acl/acl.h>
@@ -13,11 +14,11 @@ namespace shoal::ascend {
 
 using Sizes = std::vector<std::int64_t>;
 
-// As "[240, 256]".
+// Formats sizes as "[240, 256]".
 std::string text_of(const Sizes& sizes);
 
-// What an `aclTensor` describes. It owns no memory, and never changes.
-struct Tensor {
+// It owns no memory, and never changes.
+struct TensorView {
   static constexpr std::string_view kind = "tensor";
 
   bool is_contiguous() const;
@@ -26,7 +27,7 @@ struct Tensor {
 
   Sizes sizes;
   Sizes strides;
-  Output elements;  // From the first on. They lie end to end only in those two cases.
+  Output elements;  // Meaningful as a buffer only if it is contiguous or transposed.
 };
 
 }  // namespace shoal::ascend

@@ -1,12 +1,10 @@
-// Records, resets and waits take effect in the order in which the program makes them.
-#include "event.hpp"
-
+// ACL's events. Records, resets and waits take effect in the order in which the program makes them.
 #include <deque>
+#include <optional>
 
-#include "device.hpp"
-#include "handles.hpp"
+#include "acl/context.hpp"
+#include "acl/stream.hpp"
 #include "settings.hpp"
-#include "stream.hpp"
 
 namespace shoal::ascend {
 namespace {
@@ -15,45 +13,44 @@ class AclEvent {
  public:
   static constexpr std::string_view kind = "event";
 
-  AclEvent(Backend& backend, bool is_sync) : backend_(backend), is_sync_(is_sync) {}
+  AclEvent(DeviceBackend& backend, bool is_sync) : backend_(backend), is_sync_(is_sync) {}
 
   void record(AclStream& stream) {
     check_backend(stream);
     const std::lock_guard lock(mutex_);
     forget_abandoned_waits();
-    stream.add({}, [&](Queue& queue) { mark_ = queue.record(true); });
+    stream.add({}, [&](DeviceQueue& queue) { record_ = queue.record(); });
     if (waits_.empty()) return;
-    waits_.front().gate->open(*mark_);
-    if (waits_.front().is_reset_after) mark_ = nullptr;
+    waits_.front().event.resolve(record_->event);
+    if (waits_.front().is_reset_after) record_.reset();
     waits_.pop_front();
   }
 
-  // A reset that follows a wait for a record to come also follows that record.
+  // If streams still wait for a future record, the reset takes effect after that record.
   void reset() {
     const std::lock_guard lock(mutex_);
-    mark_ = nullptr;
+    record_.reset();
     if (!waits_.empty()) waits_.back().is_reset_after = true;
   }
 
-  void hold_up(const std::shared_ptr<AclStream>& stream) {
+  void make_wait(const std::shared_ptr<AclStream>& stream) {
     check_backend(*stream);
     const std::lock_guard lock(mutex_);
     forget_abandoned_waits();
-    stream->add({}, [&](Queue& queue) {
-      if (mark_) return queue.wait(*mark_);
+    stream->add({}, [&](DeviceQueue& queue) {
+      if (record_) return queue.wait(record_->event);
       if (!is_sync_) return;
       if (waits_.empty() || waits_.back().is_reset_after) {
-        waits_.push_back({backend_.make_gate(), execution_timeout()});
+        waits_.push_back({execution_timeout()});
       }
       waits_.back().streams.push_back(stream);
-      queue.wait(waits_.back().gate->mark());
+      queue.wait(waits_.back().event);
     });
   }
 
-  // Null unless it is recorded.
-  std::shared_ptr<const Mark> mark() {
+  std::optional<EventRecord> last_record() {
     const std::lock_guard lock(mutex_);
-    return mark_;
+    return record_;
   }
 
   void expire() {
@@ -73,10 +70,14 @@ class AclEvent {
   }
 
  private:
-  // For a record that has not been made yet.
-  struct Wait {
-    std::unique_ptr<Gate> gate;
+  // A record that streams wait for, but that the program has not made yet.
+  struct PendingEvent {
+    void fail(const Error& error) const {
+      event.resolve(event_with(std::make_exception_ptr(error)));
+    }
+
     Seconds limit;
+    Event event = Event::pending();
     Clock::time_point began = Clock::now();
     bool is_reset_after = false;
     std::vector<std::weak_ptr<AclStream>> streams{};
@@ -84,49 +85,50 @@ class AclEvent {
 
   void check_backend(const AclStream& stream) const {
     if (&stream.device->backend == &backend_) return;
-    refuse(Fault::unfit, "the event and the stream were made under different SHOAL_DEVICE.");
+    refuse(ErrorKind::unusable, "the event and the stream were made under different SHOAL_DEVICE.");
   }
-  // A stream that has gone must not take the record that a later one waits for.
+  // A destroyed stream must not use up the record that a later stream waits for.
   void forget_abandoned_waits() {
-    std::erase_if(waits_, [](const Wait& wait) {
+    std::erase_if(waits_, [](const PendingEvent& wait) {
       for (const auto& each : wait.streams) {
         if (const auto stream = each.lock(); stream && !stream->is_gone()) return false;
       }
-      wait.gate->fail({ErrorCode::aborted, "the stream was aborted."});
+      wait.fail({ErrorCode::aborted, "the stream was aborted."});
       return true;
     });
   }
   void fail_waits(const Error& error) {
-    for (; !waits_.empty(); waits_.pop_front()) waits_.front().gate->fail(error);
+    for (; !waits_.empty(); waits_.pop_front()) waits_.front().fail(error);
   }
 
-  Backend& backend_;
+  DeviceBackend& backend_;
   const bool is_sync_;
   std::mutex mutex_;
-  std::shared_ptr<const Mark> mark_;
-  std::deque<Wait> waits_;
+  std::optional<EventRecord> record_;
+  std::deque<PendingEvent> waits_;
 };
 
 void create_event(aclrtEvent* handle, std::uint32_t flag) {
   require(handle, "event");
   if ((flag & ~(ACL_EVENT_SYNC | ACL_EVENT_TIME_LINE)) != 0) {
-    refuse(Fault::invalid, "{:#x} is not a valid flag. Use ACL_EVENT_SYNC and ACL_EVENT_TIME_LINE.",
-           flag);
+    refuse(ErrorKind::invalid,
+           "{:#x} is not a valid flag. Use ACL_EVENT_SYNC and ACL_EVENT_TIME_LINE.", flag);
   }
-  *handle = Handles<AclEvent>::add(std::make_shared<AclEvent>(Context::current()->device->backend,
-                                                              (flag & ACL_EVENT_SYNC) != 0));
+  *handle = HandleTable<AclEvent>::add(std::make_shared<AclEvent>(
+      AclContext::current()->device->backend, (flag & ACL_EVENT_SYNC) != 0));
 }
 
-std::shared_ptr<const Mark> reached_mark(aclrtEvent event, std::string_view which) {
-  std::shared_ptr<const Mark> mark = Handles<AclEvent>::get(event)->mark();
-  if (mark && mark->wait_for(Seconds(0))) return mark;
-  refuse(Fault::unfit, "the {} event has not {}.", which, mark ? "completed" : "been recorded");
+Clock::time_point time_of(aclrtEvent event, std::string_view which) {
+  const auto record = object_of<AclEvent>(event)->last_record();
+  if (record && record->event.test()) return *record->time;
+  refuse(ErrorKind::unusable, "the {} event has not {}.", which,
+         record ? "completed" : "been recorded");
 }
 
 }  // namespace
 
 void expire_event_waits() {
-  for (const auto& event : Handles<AclEvent>::all()) event->expire();
+  for (const auto& event : HandleTable<AclEvent>::all()) event->expire();
 }
 
 }  // namespace shoal::ascend
@@ -142,46 +144,44 @@ aclError aclrtCreateEventWithFlag(aclrtEvent* event, uint32_t flag) {
 }
 
 aclError aclrtDestroyEvent(aclrtEvent event) {
-  return acl_call(__func__, [&] { Handles<AclEvent>::remove(event)->destroy(); });
+  return acl_call(__func__, [&] { remove_object<AclEvent>(event)->destroy(); });
 }
 
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
-  return acl_call(__func__,
-                  [&] { Handles<AclEvent>::get(event)->record(*AclStream::get(stream)); });
+  return acl_call(__func__, [&] { object_of<AclEvent>(event)->record(*get_stream(stream)); });
 }
 
 aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream) {
   return acl_call(__func__, [&] {
-    const auto found = Handles<AclEvent>::get(event);
-    AclStream::get(stream);
+    const auto found = object_of<AclEvent>(event);
+    get_stream(stream);
     found->reset();
   });
 }
 
 aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
-  return acl_call(__func__,
-                  [&] { Handles<AclEvent>::get(event)->hold_up(AclStream::get(stream)); });
+  return acl_call(__func__, [&] { object_of<AclEvent>(event)->make_wait(get_stream(stream)); });
 }
 
 aclError aclrtSynchronizeEvent(aclrtEvent event) {
   return acl_call(__func__, [&] {
-    const std::shared_ptr<const Mark> mark = Handles<AclEvent>::get(event)->mark();
-    if (mark) wait_in_turns(*mark, Seconds::max());
+    const auto record = object_of<AclEvent>(event)->last_record();
+    if (record) wait_with_timeouts(record->event);
   });
 }
 
 aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
   return acl_call(__func__, [&] {
     require(status, "status") = ACL_EVENT_RECORDED_STATUS_NOT_READY;
-    const std::shared_ptr<const Mark> mark = Handles<AclEvent>::get(event)->mark();
-    if (mark && mark->wait_for(Seconds(0))) *status = ACL_EVENT_RECORDED_STATUS_COMPLETE;
+    const auto record = object_of<AclEvent>(event)->last_record();
+    if (record && record->event.test()) *status = ACL_EVENT_RECORDED_STATUS_COMPLETE;
   });
 }
 
 aclError aclrtEventElapsedTime(float* ms, aclrtEvent start, aclrtEvent end) {
   return acl_call(__func__, [&] {
     require(ms, "ms");
-    const std::shared_ptr<const Mark> first = reached_mark(start, "start");
-    *ms = static_cast<float>(reached_mark(end, "end")->since(*first).count() * 1e3);
+    const auto first = time_of(start, "start");
+    *ms = static_cast<float>(shoal::Seconds(time_of(end, "end") - first).count() * 1e3);
   });
 }

@@ -1,49 +1,51 @@
-// The aclnn operators, as Shoal's fused calls. None needs a workspace.
+// The aclnn operators, translated to Shoal's fused calls. Each has two phases: GetWorkspaceSize
+// checks the arguments and returns an executor, and the second function runs that. None needs a
+// workspace.
 #include <aclnnop/aclnn_all_gather_add.h>
 #include <aclnnop/aclnn_all_gather_matmul.h>
 #include <aclnnop/aclnn_matmul_all_reduce.h>
 #include <aclnnop/aclnn_matmul_reduce_scatter.h>
 
-#include "communicator.hpp"
-#include "handles.hpp"
-#include "tensor.hpp"
+#include "acl/context.hpp"
+#include "aclnn/tensor.hpp"
+#include "hccl/communicator.hpp"
 
 namespace shoal::ascend {
 namespace {
 
-// A tensor in its role. An optional one that is absent has no elements.
-struct Operand : Tensor {
-  static Operand required(const aclTensor* handle, std::string_view name) {
-    if (handle == nullptr) refuse(Fault::null, "{} is null.", name);
-    return {*Handles<Tensor>::get(handle), name, true};
+// A tensor argument, with its name for errors. An optional one that is absent has no elements.
+struct OpTensor : TensorView {
+  static OpTensor required(const aclTensor* handle, std::string_view name) {
+    if (handle == nullptr) refuse(ErrorKind::null, "{} is null.", name);
+    return {*object_of<TensorView>(handle), name, true};
   }
-  static Operand optional(const aclTensor* handle, std::string_view name) {
-    return handle != nullptr ? required(handle, name) : Operand{{}, name, false};
+  static OpTensor optional(const aclTensor* handle, std::string_view name) {
+    return handle != nullptr ? required(handle, name) : OpTensor{{}, name, false};
   }
 
   void check_is_float() const {
     if (is_float(elements.type) && elements.type != DataType::float64) return;
-    refuse(Fault::invalid, "{} is {}, but must be float16, bfloat16 or float32.", name,
+    refuse(ErrorKind::invalid, "{} is {}, but must be float16, bfloat16 or float32.", name,
            to_string(elements.type));
   }
-  void check_dimensions(std::size_t least, std::size_t most) const {
-    if (sizes.size() >= least && sizes.size() <= most) return;
-    refuse(Fault::invalid, "{} is {}, which has too {} dimensions.", name, text_of(sizes),
-           sizes.size() < least ? "few" : "many");
+  void check_dimensions(std::size_t min, std::size_t max) const {
+    if (sizes.size() >= min && sizes.size() <= max) return;
+    refuse(ErrorKind::invalid, "{} is {}, which has too {} dimensions.", name, text_of(sizes),
+           sizes.size() < min ? "few" : "many");
   }
   // It must have this shape and the type of `model`, with no gaps.
-  void check(const Sizes& expected, const Operand& model, bool may_be_transposed = false) const {
+  void check(const Sizes& expected, const OpTensor& model, bool may_be_transposed = false) const {
     if (!is_given) return;
     if (elements.type != model.elements.type) {
-      refuse(Fault::invalid, "{} is {}, but {} is {}.", name, to_string(elements.type), model.name,
-             to_string(model.elements.type));
+      refuse(ErrorKind::invalid, "{} is {}, but {} is {}.", name, to_string(elements.type),
+             model.name, to_string(model.elements.type));
     }
     if (sizes != expected) {
-      refuse(Fault::invalid, "{} has the shape {}, but must have {}.", name, text_of(sizes),
+      refuse(ErrorKind::invalid, "{} has the shape {}, but must have {}.", name, text_of(sizes),
              text_of(expected));
     }
     if (!is_contiguous() && !(may_be_transposed && is_transposed())) {
-      refuse(Fault::invalid, "{} has the strides {}, but must be contiguous{}.", name,
+      refuse(ErrorKind::invalid, "{} has the strides {}, but must be contiguous{}.", name,
              text_of(strides), may_be_transposed ? " or a transposed view" : "");
     }
   }
@@ -53,31 +55,31 @@ struct Operand : Tensor {
 };
 
 // A checked call, between an operator's two phases.
-struct Executor {
+struct OpExecutor {
   static constexpr std::string_view kind = "executor";
 
   std::string_view function;  // The name of the second phase.
   std::weak_ptr<Comm> comm;
   OwnedCall call;
-  Extent buffers;
+  AddressRange buffers;
 };
 
-// An operator's first phase. It keeps the fused call that it is given.
-class Planner : public Calls<Planner> {
+// An operator's first phase. It stores the fused call that is made on it in a new executor.
+class OpBuilder : public Calls<OpBuilder> {
  public:
-  Planner(std::string_view function, std::uint64_t* workspace, aclOpExecutor** executor)
+  OpBuilder(std::string_view function, std::uint64_t* workspace, aclOpExecutor** executor)
       : function_(function),
         workspace_(require(workspace, "workspaceSize")),
         executor_(require(executor, "executor")) {}
 
   const Comm& find_group(const char* name) { return *(comm_ = Comm::named(name)); }
-  void use(std::initializer_list<const Operand*> operands) {
-    for (const Operand* each : operands) buffers_ |= comm_->checked(each->name, each->elements);
+  void use(std::initializer_list<const OpTensor*> operands) {
+    for (const OpTensor* each : operands) buffers_ |= comm_->checked(each->name, each->elements);
   }
   void run(const Call& call) const {
     const auto made =
-        std::make_shared<Executor>(Executor{function_, comm_, OwnedCall(call), buffers_});
-    executor_ = static_cast<aclOpExecutor*>(Handles<Executor>::add(made));
+        std::make_shared<OpExecutor>(OpExecutor{function_, comm_, OwnedCall(call), buffers_});
+    executor_ = static_cast<aclOpExecutor*>(HandleTable<OpExecutor>::add(made));
     workspace_ = 0;
   }
 
@@ -86,38 +88,39 @@ class Planner : public Calls<Planner> {
   std::uint64_t& workspace_;
   aclOpExecutor*& executor_;
   std::shared_ptr<Comm> comm_;
-  Extent buffers_;
+  AddressRange buffers_;
 };
 
 aclnnStatus execute(const char* function, aclOpExecutor* handle, aclrtStream stream) {
   return aclnn_call(function, [&] {
-    if (const std::string_view own = Handles<Executor>::get(handle)->function; own != function) {
-      refuse(Fault::unfit, "the executor is one of {}.", own);
+    if (const std::string_view own = object_of<OpExecutor>(handle)->function; own != function) {
+      refuse(ErrorKind::unusable, "the executor is one of {}.", own);
     }
-    // First, so that a bad handle does not use the executor up.
-    AclStream::find(stream);
-    const std::shared_ptr<Executor> executor = Handles<Executor>::remove(handle);
+    // Check the stream first, so that a bad handle does not use the executor up.
+    find_stream(stream);
+    const std::shared_ptr<OpExecutor> executor = remove_object<OpExecutor>(handle);
     const std::shared_ptr<Comm> comm = executor->comm.lock();
-    if (!comm) refuse(Fault::unfit, "the executor's communicator has been destroyed.");
+    if (!comm) refuse(ErrorKind::unusable, "the executor's communicator has been destroyed.");
     comm->submit(*executor->call, executor->buffers, stream, executor->call->out);
   });
 }
 
-// The ranks' tensors of this shape, joined along dimension 0.
+// The shape of the ranks' tensors, joined along dimension 0.
 Sizes joined(Sizes sizes, int ranks) {
   if (__builtin_mul_overflow(sizes[0], ranks, sizes.data())) {
-    refuse(Fault::invalid, "the gathered tensor would be too large.");
+    refuse(ErrorKind::invalid, "the gathered tensor would be too large.");
   }
   return sizes;
 }
 
 // The operands of x1 times x2 plus bias. All but the last dimension of x1 are its rows.
-struct Product {
-  Product(const aclTensor* x1, const aclTensor* x2, const aclTensor* bias, const aclTensor* output)
-      : left(Operand::required(x1, "x1")),
-        right(Operand::required(x2, "x2")),
-        bias(Operand::optional(bias, "bias")),
-        out(Operand::required(output, "output")) {}
+struct MatmulOperands {
+  MatmulOperands(const aclTensor* x1, const aclTensor* x2, const aclTensor* bias,
+                 const aclTensor* output)
+      : left(OpTensor::required(x1, "x1")),
+        right(OpTensor::required(x2, "x2")),
+        bias(OpTensor::optional(bias, "bias")),
+        out(OpTensor::required(output, "output")) {}
 
   Matmul checked(std::size_t max_dimensions) const {
     left.check_is_float();
@@ -127,7 +130,7 @@ struct Product {
     right.check({left.sizes.back(), right.sizes[1]}, left, true);
     bias.check({right.sizes[1]}, left);
     if (!has_matmul()) {
-      refuse(Fault::unsupported, "matrix products need oneDNN, which cannot be loaded here.");
+      refuse(ErrorKind::unsupported, "matrix products need oneDNN, which cannot be loaded here.");
     }
     std::size_t rows = 1;
     for (const std::int64_t size : std::span(left.sizes).first(left.sizes.size() - 1)) rows *= size;
@@ -145,15 +148,15 @@ struct Product {
     return sizes;
   }
 
-  Operand left;
-  Operand right;
-  Operand bias;
-  Operand out;
+  OpTensor left;
+  OpTensor right;
+  OpTensor bias;
+  OpTensor out;
 };
 
 void check_is_sum(const char* op) {
   if (std::string_view(&require(op, "reduceOp")) == "sum") return;
-  refuse(Fault::invalid, R"(reduceOp is "{:.32}", but must be "sum".)", op);
+  refuse(ErrorKind::invalid, R"(reduceOp is "{:.32}", but must be "sum".)", op);
 }
 
 }  // namespace
@@ -167,16 +170,17 @@ aclnnStatus aclnnAllGatherAddGetWorkspaceSize(const aclTensor* a, const aclTenso
                                               aclOpExecutor** executor) {
   const char* const function = __func__;
   return aclnn_call(function, [&] {
-    Planner planner("aclnnAllGatherAdd", workspaceSize, executor);
-    const auto part = Operand::required(a, "a");
-    const auto addend = Operand::required(b, "b");
-    const auto sum = Operand::required(cOut, "cOut");
-    const auto gathered = Operand::optional(gatherOut, "gatherOut");
+    OpBuilder builder("aclnnAllGatherAdd", workspaceSize, executor);
+    const auto part = OpTensor::required(a, "a");
+    const auto addend = OpTensor::required(b, "b");
+    const auto sum = OpTensor::required(cOut, "cOut");
+    const auto gathered = OpTensor::optional(gatherOut, "gatherOut");
     part.check_is_float();
     part.check_dimensions(1, SIZE_MAX);
-    const Comm& comm = planner.find_group(group);
+    const Comm& comm = builder.find_group(group);
     if (rankSize != comm.size) {
-      refuse(Fault::invalid, "rankSize is {}, but the group has {} ranks.", rankSize, comm.size);
+      refuse(ErrorKind::invalid, "rankSize is {}, but the group has {} ranks.", rankSize,
+             comm.size);
     }
     if (comm.chip != nullptr) {
       comm.chip->check_all_gather_add(function, part.elements.type, part.sizes, comm.size,
@@ -184,11 +188,11 @@ aclnnStatus aclnnAllGatherAddGetWorkspaceSize(const aclTensor* a, const aclTenso
                                           sum.is_contiguous() && gathered.is_contiguous());
     }
     part.check(part.sizes, part);
-    for (const Operand* whole : {&addend, &sum, &gathered}) {
+    for (const OpTensor* whole : {&addend, &sum, &gathered}) {
       whole->check(joined(part.sizes, comm.size), part);
     }
-    planner.use({&part, &addend, &sum, &gathered});
-    planner.all_gather_add(part.elements, addend.elements, sum.elements, gathered.elements);
+    builder.use({&part, &addend, &sum, &gathered});
+    builder.all_gather_add(part.elements, addend.elements, sum.elements, gathered.elements);
   });
 }
 
@@ -197,20 +201,21 @@ aclnnStatus aclnnAllGatherMatmulGetWorkspaceSize(
     int64_t gatherIndex, int64_t /*commTurn*/, int64_t /*streamMode*/, const aclTensor* output,
     const aclTensor* gatherOut, uint64_t* workspaceSize, aclOpExecutor** executor) {
   return aclnn_call(__func__, [&] {
-    Planner planner("aclnnAllGatherMatmul", workspaceSize, executor);
-    const Product product(x1, x2, bias, output);
-    const auto gathered = Operand::optional(gatherOut, "gatherOut");
-    const int ranks = planner.find_group(group).size;
+    OpBuilder builder("aclnnAllGatherMatmul", workspaceSize, executor);
+    const MatmulOperands product(x1, x2, bias, output);
+    const auto gathered = OpTensor::optional(gatherOut, "gatherOut");
+    const int ranks = builder.find_group(group).size;
     if (gatherIndex != 0) {
-      refuse(Fault::invalid, "gatherIndex is {}, but only x1 (0) can be gathered.", gatherIndex);
+      refuse(ErrorKind::invalid, "gatherIndex is {}, but only x1 (0) can be gathered.",
+             gatherIndex);
     }
     const shoal::Matmul matmul = product.checked(2);
     product.out.check(joined(product.sizes(), ranks), product.left);
     // Frameworks pass an empty tensor when they want none.
     if (gathered.elements.count != 0)
       gathered.check(joined(product.left.sizes, ranks), product.left);
-    planner.use({&product.left, &product.right, &product.bias, &product.out, &gathered});
-    planner.all_gather_matmul(matmul, product.out.elements, gathered.elements);
+    builder.use({&product.left, &product.right, &product.bias, &product.out, &gathered});
+    builder.all_gather_matmul(matmul, product.out.elements, gathered.elements);
   });
 }
 
@@ -219,19 +224,19 @@ aclnnStatus aclnnMatmulReduceScatterGetWorkspaceSize(
     const char* reduceOp, int64_t /*commTurn*/, int64_t /*streamMode*/, const aclTensor* output,
     uint64_t* workspaceSize, aclOpExecutor** executor) {
   return aclnn_call(__func__, [&] {
-    Planner planner("aclnnMatmulReduceScatter", workspaceSize, executor);
-    const Product product(x1, x2, bias, output);
-    const int ranks = planner.find_group(group).size;
+    OpBuilder builder("aclnnMatmulReduceScatter", workspaceSize, executor);
+    const MatmulOperands product(x1, x2, bias, output);
+    const int ranks = builder.find_group(group).size;
     check_is_sum(reduceOp);
     const shoal::Matmul matmul = product.checked(2);
     const Sizes whole = product.sizes();
     if (whole[0] % ranks != 0) {
-      refuse(Fault::invalid, "x1 has {} rows, which do not divide among {} ranks.", whole[0],
+      refuse(ErrorKind::invalid, "x1 has {} rows, which do not divide among {} ranks.", whole[0],
              ranks);
     }
     product.out.check({whole[0] / ranks, whole[1]}, product.left);
-    planner.use({&product.left, &product.right, &product.bias, &product.out});
-    planner.matmul_reduce_scatter(matmul, product.out.elements);
+    builder.use({&product.left, &product.right, &product.bias, &product.out});
+    builder.matmul_reduce_scatter(matmul, product.out.elements);
   });
 }
 
@@ -242,14 +247,14 @@ aclnnStatus aclnnMatmulAllReduceGetWorkspaceSize(const aclTensor* x1, const aclT
                                                  uint64_t* workspaceSize,
                                                  aclOpExecutor** executor) {
   return aclnn_call(__func__, [&] {
-    Planner planner("aclnnMatmulAllReduce", workspaceSize, executor);
-    const Product product(x1, x2, bias, output);
-    planner.find_group(group);
+    OpBuilder builder("aclnnMatmulAllReduce", workspaceSize, executor);
+    const MatmulOperands product(x1, x2, bias, output);
+    builder.find_group(group);
     check_is_sum(reduceOp);
     const shoal::Matmul matmul = product.checked(3);
     product.out.check(product.sizes(), product.left);
-    planner.use({&product.left, &product.right, &product.bias, &product.out});
-    planner.matmul_all_reduce(matmul, product.out.elements);
+    builder.use({&product.left, &product.right, &product.bias, &product.out});
+    builder.matmul_all_reduce(matmul, product.out.elements);
   });
 }
 

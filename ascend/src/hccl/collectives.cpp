@@ -1,9 +1,8 @@
-// HCCL's operators, as Shoal's calls.
+// HCCL's collectives, sends and receives, translated to Shoal's calls.
 #include <array>
 #include <cstring>
 
-#include "communicator.hpp"
-#include "handles.hpp"
+#include "hccl/communicator.hpp"
 
 namespace shoal::ascend {
 namespace {
@@ -14,7 +13,7 @@ using D = DataType;
 // No machine holds more, and no size in bytes can then overflow.
 constexpr std::uint64_t max_elements = std::uint64_t{1} << 52;
 
-// An HCCL type. One that Shoal lacks travels as `width` elements of another.
+// An HCCL type. One that Shoal lacks is moved as `width` elements of another.
 struct ElementType {
   static ElementType of(HcclDataType type) {
     static constexpr std::array<ElementType, HCCL_DATA_TYPE_RESERVED> types{
@@ -42,23 +41,23 @@ struct ElementType {
     const ElementType type = of(sent);
     const ElementType other = of(received);
     if (sent == received) return type;
-    refuse(Fault::invalid, "sendType is {}, but recvType is {}.", type.name(), other.name());
+    refuse(ErrorKind::invalid, "sendType is {}, but recvType is {}.", type.name(), other.name());
   }
 
-  std::string_view name() const { return foreign_name ? foreign_name : to_string(carrier); }
-  std::size_t carried(std::uint64_t count, std::uint64_t times = 1) const {
+  std::string_view name() const { return foreign_name ? foreign_name : to_string(stored_as); }
+  std::size_t stored_count(std::uint64_t count, std::uint64_t times = 1) const {
     std::uint64_t all = 0;
     if (__builtin_mul_overflow(count, times, &all) || all > max_elements) {
-      refuse(Fault::invalid, "a count or displacement is {}; was it negative?", count);
+      refuse(ErrorKind::invalid, "a count or displacement is {}; was it negative?", count);
     }
     return all * width;
   }
   // The all-to-alls declare their outputs const.
   Output at(const void* data, std::uint64_t count, std::uint64_t times = 1) const {
-    return {const_cast<void*>(data), carried(count, times), carrier};
+    return {const_cast<void*>(data), stored_count(count, times), stored_as};
   }
 
-  DataType carrier;
+  DataType stored_as;
   std::uint8_t width = 1;
   const char* foreign_name = nullptr;
 };
@@ -69,7 +68,7 @@ std::uint64_t number_at(const void* array, std::size_t index) {
   return number;
 }
 
-// A buffer with a part for each rank. It is cut down to what the parts span, so that one
+// A buffer with a part for each rank. It is trimmed to the range that the parts cover, so that one
 // allocation can hold both what is sent and what is received.
 class UnevenBuffer {
  public:
@@ -80,17 +79,18 @@ class UnevenBuffer {
     std::size_t begin = SIZE_MAX;
     std::size_t end = 0;
     for (int rank = 0; rank < ranks; ++rank) {
-      counts_[rank] = type.carried(number_at(counts, first + rank * stride));
+      counts_[rank] = type.stored_count(number_at(counts, first + rank * stride));
       if (counts_[rank] == 0) continue;
-      offsets_[rank] = displacements ? type.carried(number_at(displacements, rank)) : end;
+      offsets_[rank] = displacements ? type.stored_count(number_at(displacements, rank)) : end;
       begin = std::min(begin, offsets_[rank]);
       end = std::max(end, offsets_[rank] + counts_[rank]);
-      if (end > 4 * max_elements) refuse(Fault::invalid, "the counts add up to {} or more.", end);
+      if (end > 4 * max_elements)
+        refuse(ErrorKind::invalid, "the counts add up to {} or more.", end);
     }
     begin = std::min(begin, end);
     for (std::size_t& offset : offsets_) offset -= std::min(offset, begin);
     auto* const base = static_cast<std::byte*>(const_cast<void*>(data));
-    whole_ = {base ? base + begin * size_of(type.carrier) : nullptr, end - begin, type.carrier};
+    whole_ = {base ? base + begin * size_of(type.stored_as) : nullptr, end - begin, type.stored_as};
   }
 
   Output whole() const { return whole_; }
@@ -102,43 +102,42 @@ class UnevenBuffer {
   Output whole_;
 };
 
-// Takes the calls of one HCCL function, in the library's own terms.
-class Operator : public Calls<Operator> {
+// Gives one HCCL function the methods of `Calls`, and submits the call that it makes.
+class HcclCalls : public Calls<HcclCalls> {
  public:
-  Operator(const char* function, const Comm& comm, aclrtStream stream)
+  HcclCalls(const char* function, const Comm& comm, aclrtStream stream)
       : comm(comm), function_(function), stream_(stream) {}
 
   void run(const Call& call) const {
-    Extent buffers = comm.checked("the send buffer", call.in);
+    AddressRange buffers = comm.checked("the send buffer", call.in);
     buffers |= comm.checked("the receive buffer", call.out);
-    comm.submit(call, buffers, stream_, reduces_ ? call.out : Output());
+    comm.submit(call, buffers, stream_, traits_of(call.collective).reduces ? call.out : Output());
   }
   void run(const Batch& batch) const {
-    Extent buffers;
+    AddressRange buffers;
     for (const Call& call : batch.calls()) {
       buffers |= comm.checked("an item's buffer", call.collective == C::send ? call.in : call.out);
     }
     comm.submit(batch, buffers, stream_);
   }
 
-  Reduce reduction(HcclReduceOp op, ElementType type) {
+  Reduce reduction(HcclReduceOp op, ElementType type) const {
     check_enum(op, HCCL_REDUCE_MIN, "HcclReduceOp");
     if (type.foreign_name != nullptr) {
-      refuse(Fault::unsupported, "{} can be moved, but not reduced.", type.name());
+      refuse(ErrorKind::unsupported, "{} can be moved, but not reduced.", type.name());
     }
     if (comm.chip != nullptr) {
-      const bool is_double = type.carrier == D::float64;
+      const bool is_double = type.stored_as == D::float64;
       comm.chip->check_reduces(is_double ? fmt::format("{} of fp64", function_) : function_,
-                               type.carrier);
+                               type.stored_as);
     }
-    reduces_ = true;
     return std::array{Reduce::sum, Reduce::prod, Reduce::max, Reduce::min}[op];
   }
 
   UnevenBuffer uneven(const void* data, ElementType type, const void* counts,
                       const void* displacements) const {
-    if (counts == nullptr) refuse(Fault::null, "an array of counts is null.");
-    if (displacements == nullptr) refuse(Fault::null, "an array of displacements is null.");
+    if (counts == nullptr) refuse(ErrorKind::null, "an array of counts is null.");
+    if (displacements == nullptr) refuse(ErrorKind::null, "an array of displacements is null.");
     return {data, type, comm.size, counts, displacements};
   }
 
@@ -147,15 +146,13 @@ class Operator : public Calls<Operator> {
  private:
   const char* function_;
   aclrtStream stream_;
-  bool reduces_ = false;
 };
 
 template <class Body>
 HcclResult operate(const char* function, HcclComm comm, aclrtStream stream, const Body& body) {
   return hccl_call(function, [&] {
-    const std::shared_ptr<Comm> found = Handles<Comm>::get(comm);
-    Operator calls(function, *found, stream);
-    body(calls);
+    const std::shared_ptr<Comm> found = object_of<Comm>(comm);
+    body(HcclCalls(function, *found, stream));
   });
 }
 
@@ -166,7 +163,7 @@ using namespace shoal::ascend;
 
 HcclResult HcclAllReduce(void* sendBuf, void* recvBuf, uint64_t count, HcclDataType dataType,
                          HcclReduceOp op, HcclComm comm, aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(dataType);
     calls.all_reduce(type.at(sendBuf, count), type.at(recvBuf, count), calls.reduction(op, type));
   });
@@ -174,7 +171,7 @@ HcclResult HcclAllReduce(void* sendBuf, void* recvBuf, uint64_t count, HcclDataT
 
 HcclResult HcclReduce(void* sendBuf, void* recvBuf, uint64_t count, HcclDataType dataType,
                       HcclReduceOp op, uint32_t root, HcclComm comm, aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(dataType);
     const int to = calls.comm.checked_rank(root, "the root");
     calls.reduce(type.at(sendBuf, count), type.at(recvBuf, to == calls.comm.rank ? count : 0), to,
@@ -185,7 +182,7 @@ HcclResult HcclReduce(void* sendBuf, void* recvBuf, uint64_t count, HcclDataType
 HcclResult HcclReduceScatter(void* sendBuf, void* recvBuf, uint64_t recvCount,
                              HcclDataType dataType, HcclReduceOp op, HcclComm comm,
                              aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(dataType);
     calls.reduce_scatter(type.at(sendBuf, recvCount, calls.comm.size), type.at(recvBuf, recvCount),
                          calls.reduction(op, type));
@@ -195,7 +192,7 @@ HcclResult HcclReduceScatter(void* sendBuf, void* recvBuf, uint64_t recvCount,
 HcclResult HcclReduceScatterV(void* sendBuf, const void* sendCounts, const void* sendDispls,
                               void* recvBuf, uint64_t recvCount, HcclDataType dataType,
                               HcclReduceOp op, HcclComm comm, aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(dataType);
     const UnevenBuffer in = calls.uneven(sendBuf, type, sendCounts, sendDispls);
     calls.reduce_scatter_v(in.whole(), in.parts(), type.at(recvBuf, recvCount),
@@ -205,7 +202,7 @@ HcclResult HcclReduceScatterV(void* sendBuf, const void* sendCounts, const void*
 
 HcclResult HcclAllGather(void* sendBuf, void* recvBuf, uint64_t sendCount, HcclDataType dataType,
                          HcclComm comm, aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(dataType);
     calls.all_gather(type.at(sendBuf, sendCount), type.at(recvBuf, sendCount, calls.comm.size));
   });
@@ -214,7 +211,7 @@ HcclResult HcclAllGather(void* sendBuf, void* recvBuf, uint64_t sendCount, HcclD
 HcclResult HcclAllGatherV(void* sendBuf, uint64_t sendCount, void* recvBuf, const void* recvCounts,
                           const void* recvDispls, HcclDataType dataType, HcclComm comm,
                           aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(dataType);
     const UnevenBuffer out = calls.uneven(recvBuf, type, recvCounts, recvDispls);
     calls.all_gather_v(type.at(sendBuf, sendCount), out.whole(), out.parts());
@@ -223,7 +220,7 @@ HcclResult HcclAllGatherV(void* sendBuf, uint64_t sendCount, void* recvBuf, cons
 
 HcclResult HcclBroadcast(void* buf, uint64_t count, HcclDataType dataType, uint32_t root,
                          HcclComm comm, aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     calls.broadcast(ElementType::of(dataType).at(buf, count),
                     calls.comm.checked_rank(root, "the root"));
   });
@@ -231,7 +228,7 @@ HcclResult HcclBroadcast(void* buf, uint64_t count, HcclDataType dataType, uint3
 
 HcclResult HcclScatter(void* sendBuf, void* recvBuf, uint64_t recvCount, HcclDataType dataType,
                        uint32_t root, HcclComm comm, aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(dataType);
     const int from = calls.comm.checked_rank(root, "the root");
     calls.scatter(type.at(sendBuf, recvCount, from == calls.comm.rank ? calls.comm.size : 0),
@@ -242,10 +239,10 @@ HcclResult HcclScatter(void* sendBuf, void* recvBuf, uint64_t recvCount, HcclDat
 HcclResult HcclAlltoAll(const void* sendBuf, uint64_t sendCount, HcclDataType sendType,
                         const void* recvBuf, uint64_t recvCount, HcclDataType recvType,
                         HcclComm comm, aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(sendType, recvType);
     if (sendCount != recvCount) {
-      refuse(Fault::invalid, "sendCount is {}, but recvCount is {}.", sendCount, recvCount);
+      refuse(ErrorKind::invalid, "sendCount is {}, but recvCount is {}.", sendCount, recvCount);
     }
     calls.all_to_all(type.at(sendBuf, sendCount, calls.comm.size),
                      type.at(recvBuf, recvCount, calls.comm.size));
@@ -256,7 +253,7 @@ HcclResult HcclAlltoAllV(const void* sendBuf, const void* sendCounts, const void
                          HcclDataType sendType, const void* recvBuf, const void* recvCounts,
                          const void* recvDispls, HcclDataType recvType, HcclComm comm,
                          aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(sendType, recvType);
     const UnevenBuffer in = calls.uneven(sendBuf, type, sendCounts, sendDispls);
     const UnevenBuffer out = calls.uneven(recvBuf, type, recvCounts, recvDispls);
@@ -267,9 +264,9 @@ HcclResult HcclAlltoAllV(const void* sendBuf, const void* sendCounts, const void
 HcclResult HcclAlltoAllVC(const void* sendBuf, const void* sendCountMatrix, HcclDataType sendType,
                           const void* recvBuf, HcclDataType recvType, HcclComm comm,
                           aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(sendType, recvType);
-    if (sendCountMatrix == nullptr) refuse(Fault::null, "the matrix of counts is null.");
+    if (sendCountMatrix == nullptr) refuse(ErrorKind::null, "the matrix of counts is null.");
     const int size = calls.comm.size;
     const std::size_t rank = calls.comm.rank;
     const UnevenBuffer in(sendBuf, type, size, sendCountMatrix, nullptr, rank * size);
@@ -280,7 +277,7 @@ HcclResult HcclAlltoAllVC(const void* sendBuf, const void* sendCountMatrix, Hccl
 
 HcclResult HcclSend(void* sendBuf, uint64_t count, HcclDataType dataType, uint32_t destRank,
                     HcclComm comm, aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     calls.send(ElementType::of(dataType).at(sendBuf, count),
                calls.comm.checked_rank(destRank, "the destination"));
   });
@@ -288,7 +285,7 @@ HcclResult HcclSend(void* sendBuf, uint64_t count, HcclDataType dataType, uint32
 
 HcclResult HcclRecv(void* recvBuf, uint64_t count, HcclDataType dataType, uint32_t srcRank,
                     HcclComm comm, aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     calls.recv(ElementType::of(dataType).at(recvBuf, count),
                calls.comm.checked_rank(srcRank, "the source"));
   });
@@ -296,7 +293,7 @@ HcclResult HcclRecv(void* recvBuf, uint64_t count, HcclDataType dataType, uint32
 
 HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, HcclComm comm,
                              aclrtStream stream) {
-  return operate(__func__, comm, stream, [&](Operator& calls) {
+  return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     if (itemNum != 0) require(sendRecvInfo, "sendRecvInfo");
     shoal::Batch batch;
     for (const HcclSendRecvItem& item : std::span(sendRecvInfo, itemNum)) {
@@ -310,5 +307,5 @@ HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, H
 }
 
 HcclResult HcclBarrier(HcclComm comm, aclrtStream stream) {
-  return operate(__func__, comm, stream, [](Operator& calls) { calls.barrier(); });
+  return operate(__func__, comm, stream, [](const HcclCalls& calls) { calls.barrier(); });
 }

@@ -1,17 +1,17 @@
-#include "device.hpp"
+#include "acl/context.hpp"
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
-#include "handles.hpp"
-#include "memory.hpp"
+#include "acl/allocations.hpp"
 #include "settings.hpp"
 #include "shoal/chip.hpp"
 
 namespace shoal::ascend {
 namespace {
 
-// A handle, so that it lapses when any thread destroys the context.
+// A handle and not a pointer, so that it becomes invalid when any thread destroys the context.
 thread_local void* current_context = nullptr;
 std::atomic<bool> initialized{false};
 
@@ -26,18 +26,18 @@ class Devices {
 
   void set(int id) {
     const std::lock_guard lock(mutex_);
-    Use& use = use_of(id);
+    DeviceUse& use = use_of(id);
     if (use.sets.empty()) use.default_context = add_context(use);
     ++use.sets[std::this_thread::get_id()];
     current_context = use.default_context;
   }
 
-  // A thread may also undo another's.
+  // Undoes one `set`: this thread's, or else another's.
   void reset(int id) {
     std::unique_lock lock(mutex_);
     const auto found = uses_.find(id);
     if (found == uses_.end() || found->second.sets.empty()) return;
-    Use& use = found->second;
+    DeviceUse& use = found->second;
     auto set = use.sets.find(std::this_thread::get_id());
     const bool is_own = set != use.sets.end();
     if (!is_own) set = use.sets.begin();
@@ -54,37 +54,38 @@ class Devices {
 
   void destroy_context(void* handle) {
     std::unique_lock lock(mutex_);
-    if (uses_.at(Handles<Context>::get(handle)->device->id).default_context == handle) {
-      refuse(Fault::unfit, "that is a device's default context, which aclrtResetDevice ends.");
+    if (uses_.at(object_of<AclContext>(handle)->device->id).default_context == handle) {
+      refuse(ErrorKind::unusable,
+             "that is a device's default context, which aclrtResetDevice ends.");
     }
     remove_context(handle, lock);
   }
 
  private:
-  struct Use {
+  struct DeviceUse {
     std::shared_ptr<AclStream> default_stream;
     int contexts = 0;
     void* default_context = nullptr;
     std::map<std::thread::id, int> sets{};
   };
 
-  Use& use_of(int id) {
+  DeviceUse& use_of(int id) {
     if (!uses_.contains(id)) {
-      uses_[id] = {AclStream::make(std::make_shared<Device>(id, chosen_backend()), nullptr)};
+      uses_[id] = {AclStream::make(std::make_shared<AclDevice>(id, chosen_backend()), nullptr)};
     }
     return uses_[id];
   }
 
-  static void* add_context(Use& use) {
-    const auto context = std::make_shared<Context>();
+  static void* add_context(DeviceUse& use) {
+    const auto context = std::make_shared<AclContext>();
     context->device = use.default_stream->device;
     context->default_stream = use.default_stream;
     ++use.contexts;
-    return context->handle = Handles<Context>::add(context);
+    return context->handle = HandleTable<AclContext>::add(context);
   }
 
   void remove_context(void* handle, std::unique_lock<std::mutex>& lock) {
-    const std::shared_ptr<Device> device = Handles<Context>::remove(handle)->device;
+    const std::shared_ptr<AclDevice> device = remove_object<AclContext>(handle)->device;
     const bool is_last = --uses_.at(device->id).contexts == 0;
     if (is_last) uses_.erase(device->id);
     lock.unlock();
@@ -92,7 +93,7 @@ class Devices {
     std::erase_if(ending, [&](const auto& stream) {
       return stream->device != device || (!is_last && stream->context != handle);
     });
-    // First those whose work is aborted, since the others may be waiting for it.
+    // Close first the streams whose work will be aborted, since the others may be waiting for it.
     std::partition(ending.begin(), ending.end(),
                    [](const auto& each) { return each->has_timed_out(); });
     for (const auto& stream : ending) stream->close();
@@ -100,10 +101,10 @@ class Devices {
   }
 
   std::mutex mutex_;
-  std::map<int, Use> uses_;
+  std::map<int, DeviceUse> uses_;
 };
 
-void synchronize_device(const std::shared_ptr<Device>& device) {
+void synchronize_device(const std::shared_ptr<AclDevice>& device) {
   std::exception_ptr first;
   for (const auto& stream : AclStream::all()) {
     try {
@@ -118,19 +119,29 @@ void synchronize_device(const std::shared_ptr<Device>& device) {
 
 }  // namespace
 
-std::shared_ptr<Context> Context::find_current() {
-  return current_context != nullptr ? Handles<Context>::find(current_context) : nullptr;
+std::shared_ptr<AclContext> AclContext::find_current() {
+  return current_context != nullptr ? HandleTable<AclContext>::find(current_context) : nullptr;
 }
 
-std::shared_ptr<Context> Context::current() {
+std::shared_ptr<AclContext> AclContext::current() {
   if (auto context = find_current()) return context;
-  refuse(Fault::no_context,
+  refuse(ErrorKind::no_context,
          "this thread has no context. Call aclrtSetDevice or aclrtSetCurrentContext first.");
+}
+
+std::shared_ptr<AclStream> find_stream(aclrtStream handle) {
+  if (handle != nullptr) return object_of<AclStream>(handle);
+  const std::shared_ptr<AclContext> context = AclContext::find_current();
+  return context ? context->default_stream : nullptr;
+}
+
+std::shared_ptr<AclStream> get_stream(aclrtStream handle) {
+  return handle != nullptr ? object_of<AclStream>(handle) : AclContext::current()->default_stream;
 }
 
 void check_device(int id) {
   if (const int count = device_count(); id < 0 || id >= count) {
-    refuse(Fault::no_such_device,
+    refuse(ErrorKind::no_such_device,
            "there is no device {}. The devices are 0 to {}; SHOAL_DEVICE_COUNT gives more.", id,
            count - 1);
   }
@@ -142,11 +153,11 @@ using namespace shoal::ascend;
 
 aclError aclInit(const char* /*configPath*/) {
   return acl_call(__func__, [] {
-    // A misspelt setting is best told at once.
+    // Read the settings now, so that a bad one is reported at once.
     chosen_backend();
     device_count();
     shoal::Chip::from_environment();
-    if (initialized.exchange(true)) refuse(Fault::repeated, "ACL is already initialized.");
+    if (initialized.exchange(true)) refuse(ErrorKind::repeated, "ACL is already initialized.");
   });
 }
 
@@ -190,21 +201,21 @@ aclError aclrtResetDevice(int32_t deviceId) {
 aclError aclrtGetDevice(int32_t* deviceId) {
   return acl_call(__func__, [&] {
     require(deviceId, "deviceId");
-    *deviceId = Context::current()->device->id;
+    *deviceId = AclContext::current()->device->id;
   });
 }
 
 aclError aclrtSynchronizeDevice() {
-  return acl_call(__func__, [] { synchronize_device(Context::current()->device); });
+  return acl_call(__func__, [] { synchronize_device(AclContext::current()->device); });
 }
 
 aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode) {
   return acl_call(__func__, [&] {
     check_enum(mode, ACL_RT_OVERFLOW_MODE_INFNAN, "aclrtFloatOverflowMode");
-    const std::shared_ptr<Device> device = Context::current()->device;
+    const std::shared_ptr<AclDevice> device = AclContext::current()->device;
     const bool saturates = mode == ACL_RT_OVERFLOW_MODE_SATURATION;
     if (saturates && !device->backend.can_saturate()) {
-      refuse(Fault::unsupported, "this kind of device cannot saturate.");
+      refuse(ErrorKind::unsupported, "this kind of device cannot saturate.");
     }
     device->saturates = saturates;
   });
@@ -223,12 +234,12 @@ aclError aclrtDestroyContext(aclrtContext context) {
 }
 
 aclError aclrtSetCurrentContext(aclrtContext context) {
-  return acl_call(__func__, [&] { current_context = Handles<Context>::get(context)->handle; });
+  return acl_call(__func__, [&] { current_context = object_of<AclContext>(context)->handle; });
 }
 
 aclError aclrtGetCurrentContext(aclrtContext* context) {
   return acl_call(__func__, [&] {
     require(context, "context");
-    *context = Context::current()->handle;
+    *context = AclContext::current()->handle;
   });
 }

@@ -1,0 +1,33 @@
+// The registry of memory from `aclrtMalloc` and `aclrtMallocHost`. Any thread may use it.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "acl/stream.hpp"
+#include "shoal/chip.hpp"
+
+namespace shoal::ascend {
+
+// An allocation, or with no back end, the gap between two.
+struct MemoryRegion {
+  bool holds(std::uintptr_t address) const { return begin <= address && address < end; }
+
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+  DeviceBackend* backend = nullptr;
+  int device = DeviceBackend::host;
+};
+
+void* allocate_memory(DeviceBackend& backend, std::size_t bytes, int device);
+// Never waits. Memory that a stream may still use is kept for a later `release_freed_memory`.
+void free_memory(void* memory, bool is_host);
+void release_freed_memory();
+MemoryRegion find_region(const void* address);
+
+// Refuses a buffer that is null, or that runs past the end of the allocation in which it starts.
+// Given a chip, it also refuses host memory, and unless `device` is `host`, another device's.
+AddressRange checked_buffer(std::string_view name, const void* data, std::size_t bytes,
+                            const Chip* chip = nullptr, int device = DeviceBackend::host);
+
+}  // namespace shoal::ascend

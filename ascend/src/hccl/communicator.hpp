@@ -1,0 +1,57 @@
+// The object behind an `HcclComm`.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "acl/stream.hpp"
+#include "backend/backend.hpp"
+#include "shoal/chip.hpp"
+
+namespace shoal::ascend {
+
+// Any thread may use it.
+struct Comm {
+  static constexpr std::string_view kind = "communicator";
+
+  Comm(Communicator group, std::string name, DeviceBackend& backend, int device);
+  // Finds a communicator by name. If there are several, the thread's device decides, or else which
+  // thread created them.
+  static std::shared_ptr<Comm> named(const char* name);
+
+  // Checks a buffer of a call, as `checked_buffer` does.
+  AddressRange checked(std::string_view what, Input buffer) const;
+  // `role` names the rank in the error, as in "the root".
+  int checked_rank(std::uint32_t number, std::string_view role) const;
+  // Adds a `Call` or a `Batch` to the stream, or with no stream, runs it. `computed` is what it
+  // writes by arithmetic, if anything.
+  template <class Work>
+  void submit(const Work& work, AddressRange buffers, aclrtStream stream,
+              Output computed = {}) const {
+    const std::shared_ptr<AclStream> found = checked_stream(stream);
+    if (!found) return comm_backend->run(work, nullptr);
+    const auto add = [&](DeviceQueue& queue) {
+      comm_backend->run(work, &queue);
+      if (is_float(computed.type) && found->device->saturates) queue.saturate(computed);
+    };
+    found->add(buffers, add, comm_backend.get());
+  }
+  // Blocks until its calls have ended.
+  void close() const;
+
+  const Communicator group;
+  const int rank;
+  const int size;
+  const std::string name;
+  DeviceBackend& backend;
+  const int device;  // `DeviceBackend::host`, if its thread had set none.
+  const Chip* const chip = Chip::from_environment();
+  const std::thread::id creator = std::this_thread::get_id();
+  const std::unique_ptr<CommBackend> comm_backend;
+
+ private:
+  std::shared_ptr<AclStream> checked_stream(aclrtStream handle) const;
+};
+
+}  // namespace shoal::ascend
