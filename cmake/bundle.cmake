@@ -1,4 +1,4 @@
-# Installs the shared libraries that `program` needs, but for those that every Linux has.
+# Installs the shared libraries that `program` needs, except those that every Linux has.
 file(GET_RUNTIME_DEPENDENCIES EXECUTABLES ${program} RESOLVED_DEPENDENCIES_VAR libraries
      PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+)\\.so")
 list(FILTER libraries EXCLUDE REGEX "/libshoal\\.so$")
@@ -8,7 +8,7 @@ foreach(library IN LISTS libraries)
   file(REAL_PATH ${library} file)
   file(INSTALL ${file} DESTINATION ${CMAKE_INSTALL_PREFIX}/lib RENAME ${soname})
 
-  # Its licence goes with it, where the system can tell which that is.
+  # Installs the library's licence too, if dpkg knows it.
   get_filename_component(name ${file} NAME)
   execute_process(COMMAND dpkg-query --search "*/${name}" OUTPUT_VARIABLE owner ERROR_QUIET)
   string(REGEX MATCH "^[^:]+" package "${owner}")

@@ -1,4 +1,4 @@
-# The installed tree as a part of the Python package, with the shared libraries that it needs.
+# Puts the installed tree inside the Python package, with the shared libraries that it needs.
 if(NOT SKBUILD_PROJECT_VERSION VERSION_EQUAL PROJECT_VERSION)
   message(FATAL_ERROR "pyproject.toml and CMakeLists.txt give different versions.")
 endif()
@@ -6,7 +6,7 @@ endif()
 # A wheel cannot hold symbolic links.
 set_property(TARGET shoal PROPERTY SOVERSION)
 set_target_properties(shoal PROPERTIES INSTALL_RPATH "$ORIGIN")
-# RPATH, unlike RUNPATH, also serves what the bundled libraries need in their turn.
+# RPATH, unlike RUNPATH, also serves the bundled libraries' own dependencies.
 target_link_options(shoal PRIVATE LINKER:--disable-new-dtags)
 target_link_options(shoal_cli PRIVATE LINKER:--disable-new-dtags)
 
@@ -23,6 +23,9 @@ set_target_properties(shoal_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$
 # RPATH lets conda's Python supply its own C++ library, which a later `import torch` needs.
 target_link_options(shoal_python PRIVATE LINKER:--disable-new-dtags)
 install(TARGETS shoal_python LIBRARY DESTINATION .)
+
+# The PyTorch adapter is compiled on the user's machine, and needs these. They are not public.
+install(DIRECTORY src/support DESTINATION internal FILES_MATCHING PATTERN "*.hpp")
 
 install(CODE "set(program $<TARGET_FILE:shoal_cli>)")
 install(SCRIPT cmake/bundle.cmake)

@@ -1,6 +1,6 @@
 """Runs on every `import torch`, and must neither fail nor change anything for other backends.
 
-It stands outside `shoal`, so that a program's own module of that name cannot break the import.
+It is outside the package `shoal`, so that a program's own module of that name cannot break it.
 """
 
 import functools
@@ -11,8 +11,8 @@ from typing import Any
 def on_import() -> None:
     """From 2.14 on, PyTorch loads a backend's entry point when a job names it. This does the same
     for earlier versions, in which registering any backend changes how "cpu:gloo" is set up."""
-    if hasattr(sys.modules.get("shoal"), "_HOMES"):
-        # Shoal was imported first, when it could not yet do this.
+    if hasattr(sys.modules.get("shoal"), "_LAZY_NAMES"):
+        # Shoal was imported before torch, and so could not register its names then.
         from shoal._loading import allow_loading
 
         allow_loading()
@@ -34,5 +34,5 @@ def on_import() -> None:
         configure(config, backend, *args, **kwargs)
 
     c10d.BackendConfig.__init__ = register_if_named
-    # What `is_backend_available` looks for.
+    # `is_backend_available` looks for this function.
     vars(sys.modules["torch.distributed"]).setdefault("is_shoal_available", lambda: True)

@@ -1,4 +1,4 @@
-// shoal._core: meshes, layouts and plans. python/shoal/_core.pyi describes it.
+// The Python module shoal._core, which binds meshes, layouts and plans. See python/shoal/_core.pyi.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -10,7 +10,7 @@
 
 namespace py = pybind11;
 
-// What has no behaviour crosses as a tuple, since each bound class costs compile time.
+// Plain data is passed as tuples, since each bound class costs compile time.
 template <>
 struct py::detail::type_caster<shoal::Interval> {
   PYBIND11_TYPE_CASTER(shoal::Interval, const_name("tuple[int, int]"));
@@ -24,7 +24,7 @@ namespace {
 
 using Step = Redistribution::Step;
 using Dimension = std::tuple<std::vector<int>, Extents, Extents>;
-/// An address and a count of elements, which the caller vouches for.
+/// An address, a count of elements and their type. Nothing checks that they are valid.
 using Memory = std::tuple<std::uintptr_t, std::size_t, std::string>;
 
 Output view_of(const Memory& memory) {

@@ -15,14 +15,15 @@ if TYPE_CHECKING:
     from shoal._tensor import DistTensor as DistTensor
     from shoal._tensor import distribute as distribute
 
-# Those that need PyTorch are left out, so that `import *` works without it.
+# Names that need PyTorch are left out, so that `import *` works without it.
 __all__ = ["Layout", "LayoutError", "Mesh", "Plan", "infer", "policy", "register_rule"]
 
-# The installed tree: the command in `bin`, the C++ headers in `include`, and `lib`.
-_PREFIX = Path(__file__).resolve().parent
+# What CMake installed: `bin`, `include` and `lib`. In an editable install the package has two
+# folders, and these are not in the one that holds this file.
+_PREFIX = Path(max(__path__, key=lambda folder: Path(folder, "bin").is_dir())).resolve()
 
-# Each is imported on first use, so that the command and the backend start quickly.
-_HOMES = {
+# Each name's module is imported on first use, so that the command and the backend start quickly.
+_LAZY_NAMES = {
     **dict.fromkeys(("Layout", "LayoutError", "Mesh"), "shoal._layouts"),
     **dict.fromkeys(("Plan", "infer", "policy", "register_rule"), "shoal._plans"),
     **dict.fromkeys(("DistTensor", "distribute"), "shoal._tensor"),
@@ -33,8 +34,8 @@ if "torch.serialization" in sys.modules:
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return globals().setdefault(name, getattr(import_module(_HOMES[name]), name))
+    if name in _LAZY_NAMES:
+        return globals().setdefault(name, getattr(import_module(_LAZY_NAMES[name]), name))
     if name == "fused":
         return import_module("shoal.fused")
     if name == "__version__":
@@ -45,4 +46,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*_HOMES, "fused", "__version__"})
+    return sorted({*_LAZY_NAMES, "fused", "__version__"})

@@ -1,4 +1,4 @@
-"""The `shoal` command: the native program, with the subcommands that concern this package."""
+"""The `shoal` command: runs the native program, and adds the Python package's subcommands."""
 
 import argparse
 import os
@@ -60,7 +60,7 @@ def main() -> int:
             file=sys.stdout if arguments else sys.stderr,
         )
         return status
-    # Python ignores these, and the ranks of `shoal run` would inherit that.
+    # Python ignores these signals, and the ranks of `shoal run` would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execv(PROGRAM, ["shoal", *arguments])

@@ -1,4 +1,4 @@
-"""The C++ layouts and rules. include/shoal/{layout,redistribution,infer,summaries}.hpp say more."""
+"""Stubs for the C++ bindings. See include/shoal/{layout,redistribution,infer,summaries}.hpp."""
 
 from collections.abc import Sequence
 from typing import TypeAlias, TypedDict
@@ -29,7 +29,7 @@ class Layout:
         /,
     ) -> None: ...
     def dimensions(self) -> list[tuple[list[int], list[int], list[int]]]:
-        """The axes, segments and cuts of each."""
+        """Each dimension's axes, segments and cuts."""
     def partial_axes(self) -> list[int]: ...
     def partial_op(self) -> str: ...
     def tensor_map(self) -> list[list[int]]: ...
@@ -63,7 +63,7 @@ class OperatorPlan:
     ) -> None: ...
     def facts(self) -> _Facts: ...
     def merges(self, rank: int, /) -> list[tuple[list[int], list[int], int, int]]:
-        """The dimensions, axes and count of each, and the bytes of the rank's summary."""
+        """Each merge's dimensions, axes and count, and the bytes of the rank's summary."""
     def ranges(self, rank: int, /) -> list[tuple[int, int, int, int]]:
         """For each output a dimension, and a local start, stop and step."""
     def bytes_received_by(self, rank: int, /) -> int: ...
@@ -71,7 +71,7 @@ class OperatorPlan:
 def steps(
     source: TensorSpec, target: Layout, rank: int, /
 ) -> list[tuple[str, list[_Transfer], TensorSpec, TensorSpec, bool]]:
-    """For each its collective or "", its transfers, its source and target, and whether it fills."""
+    """Each step's collective or "", transfers, source and target, and whether it fills gaps."""
 
 def draw_svg(tensors: Sequence[TensorSpec], titles: Sequence[str], /) -> str: ...
 def register_rule(op: str, text: str, /) -> None: ...

@@ -90,7 +90,7 @@ class Mesh:
             by_dimension(cuts, "cuts"),
         )
         core = _core.Layout(self._core, list(zip(*parts, strict=True)), axes(partial), op)
-        return adopt(self, core)
+        return from_core(self, core)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self._core == other._core
@@ -164,7 +164,7 @@ class Layout:
         return f"Layout({self._mesh!r}, {str(self)!r})"
 
 
-def adopt(mesh: Mesh, core: _core.Layout) -> Layout:
+def from_core(mesh: Mesh, core: _core.Layout) -> Layout:
     layout = Layout.__new__(Layout)
     layout._mesh, layout._core = mesh, core
     return layout

@@ -14,7 +14,7 @@ def _call(path: str, *arguments: Any) -> Any:
 
 @functools.cache
 def allow_loading() -> None:
-    """Imports nothing of Shoal's until a file needs it."""
+    """Registers the names that saved files refer to. Each is imported only when a file uses it."""
     from torch.serialization import add_safe_globals
 
     add_safe_globals([(functools.partial(_call, path), path) for path in _SAVED_NAMES])

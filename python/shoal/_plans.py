@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from shoal import _core
-from shoal._layouts import Layout, LayoutError, Mesh, adopt, integers, tensor_spec
+from shoal._layouts import Layout, LayoutError, Mesh, from_core, integers, tensor_spec
 
 POLICIES = ("strict", "merge", "auto")
 current_policy = ContextVar("shoal.policy", default="auto")
@@ -39,10 +39,10 @@ class Plan:
     __module__ = "shoal"
 
     inputs: tuple[Layout, ...]
-    """The layouts that the inputs are brought to first."""
+    """The layouts to which the inputs are redistributed first."""
     outputs: tuple[Layout, ...]
     shapes: tuple[tuple[int, ...], ...]
-    """Of the outputs."""
+    """The outputs' shapes."""
     collectives: tuple[str, ...]
     bytes_received: int
     """The most that any rank receives."""
@@ -50,8 +50,8 @@ class Plan:
     def __init__(self, core: _core.OperatorPlan, mesh: Mesh, given: list[_core.TensorSpec]) -> None:
         facts = core.facts()
         self._core, self._tensors = core, {"input": given, "output": facts["outputs"]}
-        self.inputs = tuple(adopt(mesh, each.layout()) for each in facts["inputs"])
-        self.outputs = tuple(adopt(mesh, each.layout()) for each in facts["outputs"])
+        self.inputs = tuple(from_core(mesh, each.layout()) for each in facts["inputs"])
+        self.outputs = tuple(from_core(mesh, each.layout()) for each in facts["outputs"])
         self.shapes = tuple(tuple(each.shape()) for each in facts["outputs"])
         self.collectives = tuple(facts["collectives"])
         self.bytes_received = facts["bytes_received"]
@@ -125,5 +125,5 @@ def register_rule(op: Operator, text: str) -> None:
     """
     _core.register_rule(name_of(op), text)
     user_rules.add(name_of(op))
-    for forget in on_new_rule:
-        forget()
+    for clear_cache in on_new_rule:
+        clear_cache()

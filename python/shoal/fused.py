@@ -4,7 +4,7 @@ Each call blocks, and all ranks of the group make it. Ranks' parts are joined or
 dimension 0. None is differentiable.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,20 +24,20 @@ __all__ = [
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
-class _Call:
+class _Checker:
     """Checks a call's tensors against its input, before anything is sent."""
 
-    def __init__(self, name: str, input: Tensor, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, name: str, input: Tensor, group: Any, any_type: bool = False) -> None:
         self._name, self._input = name, input
         self.check("input", input, input.shape)
-        if name != "all_gather_add" and input.dtype not in _FLOATS:
+        if not any_type and input.dtype not in _FLOATS:
             raise self.refusal(f"the input is {input.dtype}, not float16, bfloat16 or float32")
         if not dist.is_initialized():
             raise self.refusal('call torch.distributed.init_process_group("shoal") first')
         if dist.get_rank(group) < 0:
             raise self.refusal("this rank is not in the group")
-        self._backend: Any = _backend_of(group or dist.group.WORLD)
-        if self._backend is None:
+        self.backend: Any = _backend_of(group or dist.group.WORLD)
+        if self.backend is None:
             raise self.refusal(f'the group\'s backend is "{dist.get_backend(group)}", not "shoal"')
         self.ranks: int = dist.get_world_size(group)
 
@@ -62,25 +62,13 @@ class _Call:
         self.check("out", out, shape)
         return self._input.new_empty(shape) if out is None else out
 
-    def gathered(self) -> tuple[int, ...]:
+    def gathered_shape(self) -> tuple[int, ...]:
         first, *rest = self._input.shape or (1,)
         return (first * self.ranks, *rest)
 
-    def run(
-        self,
-        operand: Tensor,
-        per_column: Tensor | None,
-        out: Tensor,
-        intermediate: Tensor | None,
-        transposed: bool = False,
-        eps: float = 0,
-    ) -> Tensor:
-        tensors = (self._input, operand, per_column, out, intermediate)
-        self._backend.fuse(self._name, *tensors, transposed, eps)
-        return out
-
     def multiply(
         self,
+        method: Callable[..., None],
         leading: Sequence[int],
         other: Tensor,
         bias: Tensor | None,
@@ -94,7 +82,8 @@ class _Call:
         self.check("bias", bias, other.shape[1:])
         out = self.output(out, (*leading, other.shape[1]))
         transposed = not other.is_contiguous()
-        return self.run(other.t() if transposed else other, bias, out, gather_out, transposed)
+        method(self._input, other.t() if transposed else other, transposed, bias, out, gather_out)
+        return out
 
 
 def all_gather_add(
@@ -106,10 +95,12 @@ def all_gather_add(
     gather_out: Tensor | None = None,
 ) -> Tensor:
     """`all_gather(input) + other`. `gather_out` gets the all-gather, and `out` may be `other`."""
-    call = _Call("all_gather_add", input, group)
-    call.check("other", other, call.gathered())
-    call.check("gather_out", gather_out, call.gathered())
-    return call.run(other, None, call.output(out, call.gathered()), gather_out)
+    call = _Checker("all_gather_add", input, group, any_type=True)
+    call.check("other", other, call.gathered_shape())
+    call.check("gather_out", gather_out, call.gathered_shape())
+    out = call.output(out, call.gathered_shape())
+    call.backend.all_gather_add(input, other, out, gather_out)
+    return out
 
 
 def all_reduce_add_rms_norm(
@@ -126,12 +117,13 @@ def all_reduce_add_rms_norm(
 
     `out` and `sum_out` may each be `input` or `residual`.
     """
-    call = _Call("all_reduce_add_rms_norm", input, group)
+    call = _Checker("all_reduce_add_rms_norm", input, group)
     call.check("residual", residual, input.shape)
     call.check("weight", weight, input.shape[-1:])
     call.check("sum_out", sum_out, input.shape)
-    total = call.output(sum_out, input.shape)
-    return call.run(residual, weight, call.output(out, input.shape), total, eps=eps), total
+    total, out = call.output(sum_out, input.shape), call.output(out, input.shape)
+    call.backend.all_reduce_add_rms_norm(input, residual, weight, eps, out, total)
+    return out, total
 
 
 def all_gather_matmul(
@@ -144,9 +136,10 @@ def all_gather_matmul(
     gather_out: Tensor | None = None,
 ) -> Tensor:
     """`all_gather(input) @ other + bias`. `gather_out` gets the all-gather."""
-    call = _Call("all_gather_matmul", input, group)
-    call.check("gather_out", gather_out, call.gathered())
-    return call.multiply(call.gathered()[:-1], other, bias, out, gather_out)
+    call = _Checker("all_gather_matmul", input, group)
+    call.check("gather_out", gather_out, call.gathered_shape())
+    leading = call.gathered_shape()[:-1]
+    return call.multiply(call.backend.all_gather_matmul, leading, other, bias, out, gather_out)
 
 
 def matmul_reduce_scatter(
@@ -158,11 +151,12 @@ def matmul_reduce_scatter(
     out: Tensor | None = None,
 ) -> Tensor:
     """This rank's part of the sum of every rank's `input @ other + bias`."""
-    call = _Call("matmul_reduce_scatter", input, group)
+    call = _Checker("matmul_reduce_scatter", input, group)
     first, *rest = input.shape[:-1] or (0,)
     if first % call.ranks != 0:
         raise call.refusal(f"dimension 0, of {first}, does not divide among {call.ranks} ranks")
-    return call.multiply((first // call.ranks, *rest), other, bias, out)
+    leading = first // call.ranks, *rest
+    return call.multiply(call.backend.matmul_reduce_scatter, leading, other, bias, out)
 
 
 def matmul_all_reduce(
@@ -174,4 +168,5 @@ def matmul_all_reduce(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum of every rank's `input @ other + bias`."""
-    return _Call("matmul_all_reduce", input, group).multiply(input.shape[:-1], other, bias, out)
+    call = _Checker("matmul_all_reduce", input, group)
+    return call.multiply(call.backend.matmul_all_reduce, input.shape[:-1], other, bias, out)

@@ -1,4 +1,4 @@
-"""The tests run against the installed package: `./dev python -m pytest` sets that up."""
+"""The tests need an installed package: a wheel from `./dev test`, or `./dev python`'s."""
 
 import os
 import sys

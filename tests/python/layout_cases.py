@@ -11,8 +11,8 @@ def size(random):
     return random.choice([1, 2, 3, 4, 5, 6, 7])
 
 
-def sizes(random, least=1, most=3):
-    return [size(random) for _ in range(random.randint(least, most))]
+def sizes(random, least=1, maximum=3):
+    return [size(random) for _ in range(random.randint(least, maximum))]
 
 
 def with_dim(random, least=1):

@@ -9,7 +9,7 @@ from unittest import mock
 import shoal
 import torch
 import torch.distributed as dist
-from shoal._tensor import wire
+from shoal._tensor import collectives
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -58,13 +58,13 @@ def scatter(random, whole, layout):
     axes = [mesh.names.index(name) for name in layout.partial]
     coordinates = list(itertools.product(*map(range, mesh.shape)))
     own = coordinates[mesh.ranks.index(dist.get_rank())]
-    seats = sorted({tuple(each[axis] for axis in axes) for each in coordinates})
-    noise = quarters(random, len(seats), *whole.shape).to(whole.dtype)
+    positions = sorted({tuple(each[axis] for axis in axes) for each in coordinates})
+    noise = quarters(random, len(positions), *whole.shape).to(whole.dtype)
     if "sum(" in str(layout):
         parts = torch.cat([noise[1:], (whole - noise[1:].sum(0, dtype=whole.dtype))[None]])
     else:
         parts = whole - (noise - noise.amin(0))
-    part = parts[seats.index(tuple(own[axis] for axis in axes))]
+    part = parts[positions.index(tuple(own[axis] for axis in axes))]
     shards = shoal.distribute(part, shoal.Layout(mesh, str(layout).partition(";")[0]))
     return shoal.DistTensor(shards.local, layout, whole.shape)
 
@@ -86,8 +86,8 @@ def counting():
     measures = {
         "all_reduce": all_reduce,
         "all_to_all_single": all_to_all,
-        wire.ALL_GATHER: lambda whole, part, group: whole.nbytes - part.nbytes,
-        wire.REDUCE_SCATTER: lambda part, whole, op, group: whole.nbytes - part.nbytes,
+        collectives.ALL_GATHER: lambda whole, part, group: whole.nbytes - part.nbytes,
+        collectives.REDUCE_SCATTER: lambda part, whole, op, group: whole.nbytes - part.nbytes,
     }
     spies = {name: counted(measure, getattr(dist, name)) for name, measure in measures.items()}
     with mock.patch.multiple(dist, **spies):
@@ -140,9 +140,9 @@ def check(random, case, layouts, policy="auto", gradients=True, **tolerance):
     if plan:
         assert tuple(each.sharding for each in results) == plan.outputs
         assert sum(received) == plan._core.bytes_received_by(dist.get_rank())
-        most = torch.tensor(sum(received))
-        dist.all_reduce(most, dist.ReduceOp.MAX)
-        assert most == plan.bytes_received
+        maximum = torch.tensor(sum(received))
+        dist.all_reduce(maximum, dist.ReduceOp.MAX)
+        assert maximum == plan.bytes_received
 
     pairs = [pair for pair in zip(found, expected, strict=True) if pair[1].requires_grad]
     if pairs:

@@ -16,7 +16,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples/pytorch"
-PATIENCE = timedelta(seconds=60)
+JOB_TIMEOUT = timedelta(seconds=60)
 
 
 def need_onednn():
@@ -69,11 +69,11 @@ def statuses(pids, limit=240):
     return [found[pid] for pid in pids]
 
 
-def run_job(body, size, backend="shoal", killed=(), timeout=PATIENCE, prepare=lambda: None):
+def run_job(body, size, backend="shoal", killed=(), timeout=JOB_TIMEOUT, prepare=lambda: None):
     """Runs `body` in each rank of a new default group. The `killed` ranks must kill themselves."""
     import torch.distributed as dist
 
-    def be(rank, store):
+    def run_rank(rank, store):
         prepare()
         dist.init_process_group(backend, store, timeout, size, rank)
         body()
@@ -81,7 +81,10 @@ def run_job(body, size, backend="shoal", killed=(), timeout=PATIENCE, prepare=la
             dist.destroy_process_group()
 
     with tempfile.TemporaryDirectory() as folder:
-        pids = [fork(functools.partial(be, rank, f"file://{folder}/store")) for rank in range(size)]
+        pids = [
+            fork(functools.partial(run_rank, rank, f"file://{folder}/store"))
+            for rank in range(size)
+        ]
         assert statuses(pids) == [-signal.SIGKILL if rank in killed else 0 for rank in range(size)]
 
 
@@ -100,7 +103,7 @@ def on_ranks(*sizes, **options):
     return decorate
 
 
-def meet(name):
+def store_barrier(name):
     """A barrier through the store, which works when Shoal has failed or must not be driven."""
     import torch.distributed as dist
 

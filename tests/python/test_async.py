@@ -1,6 +1,7 @@
 """Work, futures, sends and receives, and the profiler."""
 
 import gc
+import signal
 import sys
 import threading
 import weakref
@@ -8,23 +9,23 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import ROOT, command, eventually, meet, on_ranks
-from values import all_gather_single, assert_same, noise, reduced, seat
+from ranks import ROOT, command, eventually, on_ranks, store_barrier
+from values import all_gather_single, assert_same, noise, rank_and_size, reduced
 
 
 def late_on_rank_1(name, start):
     """Rank 0 has started the call, and made sure that it is pending, before rank 1 starts it."""
     if dist.get_rank() == 1:
-        meet(name)
+        store_barrier(name)
     result = start()
     if dist.get_rank() == 0:
-        meet(name)
+        store_barrier(name)
     return result
 
 
 @on_ranks(2)
 def test_a_call_completes_with_nobody_waiting():
-    rank, size = seat()
+    rank, size = rank_and_size()
     total = reduced([noise(each, 300, 40) for each in range(size)]).t()
 
     def start():
@@ -45,6 +46,21 @@ def test_a_call_completes_with_nobody_waiting():
     data = noise(rank, 300, 40).t()
     late_on_rank_1("dropped", lambda: bool(start()))
     eventually(lambda: torch.equal(data, total))
+
+
+@on_ranks(2)
+def test_a_callback_runs_with_the_programs_signal_mask():
+    """A process that it starts inherits the mask, and would otherwise ignore SIGTERM."""
+
+    def blocked(_future=None):
+        return sorted(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+
+    def start():
+        return dist.all_reduce(torch.ones(3), async_op=True).get_future().then(blocked)
+
+    future = late_on_rank_1("mask", start)
+    eventually(future.done)
+    assert future.value() == blocked()
 
 
 @on_ranks(2)
@@ -95,7 +111,7 @@ def test_tensors_are_kept_while_in_use_and_then_released():
 
 @on_ranks(3)
 def test_many_calls_are_in_flight_together():
-    rank, size = seat()
+    rank, size = rank_and_size()
     tensors = [noise([rank, i], 1 + 997 * (i % 7)) for i in range(60)]
     works = [dist.broadcast(each, i % size, async_op=True) for i, each in enumerate(tensors)]
     futures = [work.get_future() for work in works[::2]]
@@ -126,7 +142,7 @@ def test_a_callback_may_make_calls_and_wait_for_their_futures():
 
 @on_ranks(2)
 def test_threads_use_their_own_groups_at_once():
-    rank, _ = seat()
+    rank, _ = rank_and_size()
     groups, sums = [dist.new_group() for _ in range(3)], {}
 
     def work(index):
@@ -149,10 +165,10 @@ def test_threads_use_their_own_groups_at_once():
 
 @on_ranks(2)
 def test_sends_never_block_and_tags_choose_the_message():
-    rank, _ = seat()
+    rank, _ = rank_and_size()
     peer = 1 - rank
     sends = [dist.isend(torch.full((4 << 20,), 10.0 * rank + tag), peer, tag=tag) for tag in (1, 2)]
-    meet("sent")
+    store_barrier("sent")
     for tag in (2, 1):
         assert dist.recv(out := torch.empty(4 << 20), peer, tag=tag) == peer
         assert out.unique().tolist() == [10 * peer + tag]
@@ -161,7 +177,7 @@ def test_sends_never_block_and_tags_choose_the_message():
 
 @on_ranks(3)
 def test_a_receive_from_any_source_names_it():
-    rank, _ = seat()
+    rank, _ = rank_and_size()
     if rank != 1:
         dist.send(noise(rank, 7), 1)
         return
@@ -173,7 +189,7 @@ def test_a_receive_from_any_source_names_it():
 
 @on_ranks(3)
 def test_batched_and_coalesced_transfers():
-    rank, size = seat()
+    rank, size = rank_and_size()
     ahead, behind = (rank + 1) % size, (rank - 1) % size
     data, expected = noise(rank, 300, 400), noise(behind, 300, 400)
 
@@ -194,7 +210,7 @@ def test_batched_and_coalesced_transfers():
 
 @on_ranks(2)
 def test_the_profiler_sees_each_call_with_its_shapes():
-    rank, _ = seat()
+    rank, _ = rank_and_size()
     with torch.profiler.profile(record_shapes=True) as profile:
         dist.all_reduce(torch.ones(2, 3))
         dist.broadcast(torch.ones(4), 0, async_op=True).wait()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -72,6 +73,20 @@ def test_each_version_of_pytorch_has_its_own_build(cache, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.10.0")
     with pytest.raises(build.BuildError, match=r"PyTorch 2\.11 or later, not 2\.10\.0"):
         build.ahead_of_time()
+
+
+def test_an_edit_to_the_adapter_or_to_any_header_gives_a_new_build(cache, monkeypatch):
+    (cache / "go").touch()
+    adapter, *headers = (
+        shutil.copytree(each, cache / each.name) for each in (build.ADAPTER, *build.HEADER_FOLDERS)
+    )
+    monkeypatch.setattr(build, "ADAPTER", adapter)
+    monkeypatch.setattr(build, "HEADER_FOLDERS", headers)
+    builds = {build.ahead_of_time()}
+    for name in ("adapter/run.cpp", "include/shoal/call.hpp", "internal/support/clock.hpp"):
+        (cache / name).write_text((cache / name).read_text() + "// Edited.\n")
+        builds.add(build.ahead_of_time())
+    assert len(builds) == 4
 
 
 def test_a_build_ahead_of_time_serves_users_without_a_compiler(cache, monkeypatch):

@@ -11,10 +11,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import eventually, meet, on_ranks
-from values import seat
+from ranks import eventually, on_ranks, store_barrier
+from values import rank_and_size
 
-BRIEF = timedelta(seconds=0.6)
+SHORT_TIMEOUT = timedelta(seconds=0.6)
 
 
 def start(value, group=None):
@@ -53,7 +53,7 @@ class Interpreter:
         self.results, self.callbacks = [], []
 
     def run(self, program, futures):
-        rank, size = seat()
+        rank, size = rank_and_size()
         futures = list(futures)
         for kind, label, first, second, callback in program:
             if self.delays.random() < 0.2:
@@ -119,7 +119,7 @@ def test_random_programs_match_a_rank_that_completes_each_future_first():
 @on_ranks(2)
 def test_later_calls_queue_without_blocking_and_read_their_inputs_in_turn():
     if dist.get_rank() == 1:
-        meet("queued")
+        store_barrier("queued")
     strided, scaled = torch.zeros(3, 2)[:, 0], torch.zeros(2)
 
     def callback(_future):
@@ -141,7 +141,7 @@ def test_later_calls_queue_without_blocking_and_read_their_inputs_in_turn():
             works[0].wait(timedelta(milliseconds=10))
         with pytest.raises(dist.DistBackendError, match="ranks are 0 to 1"):
             dist.group.WORLD.send([data], 2, 0)
-        meet("queued")
+        store_barrier("queued")
     barrier.wait()
     assert (strided.tolist(), scaled.tolist(), data.item()) == ([10] * 3, [28] * 2, 1)
     manager.wait()
@@ -163,13 +163,13 @@ def test_a_sparse_sum_does_not_block_its_caller():
 def test_a_callback_that_raises_or_whose_call_fails_holds_nothing_up():
     group = dist.new_group()
     if dist.get_rank() == 1:
-        meet("attached")
+        store_barrier("attached")
     raised = start(1).then(lambda _: 1 / 0)
     failed = start(2, group).then(lambda _: dist.barrier(group))
     queued, later = start(3, group), start(4)
     if dist.get_rank() == 0:
         group.abort()
-        meet("attached")
+        store_barrier("attached")
     check_future(later, 4)
     for future, words in ((raised, "ZeroDivision"), (failed, "aborted"), (queued, "aborted")):
         with pytest.raises(RuntimeError, match=words):
@@ -179,24 +179,24 @@ def test_a_callback_that_raises_or_whose_call_fails_holds_nothing_up():
 @on_ranks(2)
 def test_a_call_behind_a_callback_that_never_returns_times_out():
     group, release = dist.new_group(), threading.Event()
-    group.set_timeout(BRIEF)
-    meet("made")
+    group.set_timeout(SHORT_TIMEOUT)
+    store_barrier("made")
     if dist.get_rank() == 0:
         stuck = start(1, group).then(lambda _: release.wait())
-        meet("attached")
+        store_barrier("attached")
         with pytest.raises(dist.DistBackendError, match="behind an earlier future's callback"):
             check_sum(2, group)
         release.set()
         stuck.wait()
     else:
-        meet("attached")
+        store_barrier("attached")
         start(1, group).wait()
-    meet("timed out")
+    store_barrier("timed out")
 
 
 @on_ranks(2)
 def test_a_callback_on_an_open_receive_stops_nothing():
-    rank, _ = seat()
+    rank, _ = rank_and_size()
     dist.group.WORLD.set_timeout(timedelta(seconds=3))
     for step in range(20):
         inbox = torch.zeros(1)
@@ -220,7 +220,7 @@ def test_a_callback_may_listen_for_messages_without_end():
         dist.send(torch.tensor([step]), 0)
     if dist.get_rank() == 0:
         eventually(lambda: received == list(range(300)))
-    meet("received")
+    store_barrier("received")
 
 
 @on_ranks(2)
@@ -240,19 +240,19 @@ def test_groups_used_in_opposite_orders_complete_despite_callbacks():
 @on_ranks(2)
 def test_a_callbacks_call_is_refused_once_it_has_been_overtaken():
     group = dist.new_group()
-    meet("made")
+    store_barrier("made")
     if dist.get_rank() == 0:
-        group.set_timeout(BRIEF)
+        group.set_timeout(SHORT_TIMEOUT)
         unnamed = [check_sum]
         late = start(1).then(lambda _: unnamed[0](2, group))
         dist.broadcast(torch.ones(1), 0, group)
-        meet("overtaken")
+        store_barrier("overtaken")
         with pytest.raises(RuntimeError, match="after later calls had overtaken it"):
             late.wait()
     else:
-        meet("overtaken")
+        store_barrier("overtaken")
         start(1).wait()
-    meet("refused")
+    store_barrier("refused")
 
 
 class Hook:
@@ -280,7 +280,7 @@ def test_a_late_rank_outside_a_callbacks_group_pairs_no_calls_wrongly(form):
     if rank < 2 and form == "ran at once before":
         (done := torch.futures.Future()).set_result(None)
         done.then(callback).wait()
-    meet("made")
+    store_barrier("made")
     if rank == 2:
         time.sleep(1.1)
         return dist.reduce(torch.ones(1), 0)
@@ -293,12 +293,12 @@ def test_a_late_rank_outside_a_callbacks_group_pairs_no_calls_wrongly(form):
 
 @on_ranks(2)
 def test_a_send_stays_behind_that_of_a_callback_however_late_the_peer():
-    meet("started")
+    store_barrier("started")
     if dist.get_rank() == 0:
-        (group := dist.new_group()).set_timeout(BRIEF)
+        (group := dist.new_group()).set_timeout(SHORT_TIMEOUT)
         start(1).then(lambda _: dist.send(torch.tensor([1]), 1, group))
         sent = dist.isend(torch.tensor([2]), 1, group)
-        meet("received")
+        store_barrier("received")
         sent.wait()
     else:
         group = dist.new_group()
@@ -307,18 +307,18 @@ def test_a_send_stays_behind_that_of_a_callback_however_late_the_peer():
         for expected in (1, 2):
             dist.recv(found := torch.tensor([0]), 0, group)
             assert found.item() == expected
-        meet("received")
+        store_barrier("received")
 
 
 @on_ranks(2)
 def test_a_wait_for_the_future_of_a_receive_times_out():
     group = dist.new_group()
-    meet("made")
+    store_barrier("made")
     if dist.get_rank() == 0:
-        group.set_timeout(BRIEF)
+        group.set_timeout(SHORT_TIMEOUT)
         with pytest.raises(RuntimeError, match="timed out"):
             dist.irecv(torch.ones(1), 1, group).get_future().then(lambda f: f.value()).wait()
-    meet("timed out")
+    store_barrier("timed out")
 
 
 @on_ranks(1)
@@ -338,12 +338,12 @@ def test_a_callback_that_has_called_on_a_group_is_never_overtaken_there():
     group = dist.new_group()
     for delay in (0, 1):
         if dist.get_rank() == 1:
-            meet(f"attached {delay}")
+            store_barrier(f"attached {delay}")
             time.sleep(delay)
         first = start(1).then(lambda _: check_sum(2, group))
         second = start(3, group)
         if dist.get_rank() == 0:
-            meet(f"attached {delay}")
+            store_barrier(f"attached {delay}")
         check_future(second, 3)
         first.wait()
         if dist.get_rank() == 0:
@@ -360,10 +360,10 @@ def test_threads_with_their_own_groups_do_not_wait_for_each_others_callbacks():
     with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
         if dist.get_rank() == 0:
             futures = [one.submit(begin, 0).result(), other.submit(begin, 1).result()]
-            meet("begun")
+            store_barrier("begun")
             torch.futures.wait_all(futures)
         else:
-            meet("begun")
+            store_barrier("begun")
             begin(1).wait()
             begin(0).wait()
 
@@ -371,11 +371,11 @@ def test_threads_with_their_own_groups_do_not_wait_for_each_others_callbacks():
 @on_ranks(2)
 def test_destroying_a_group_lets_its_callbacks_make_their_calls():
     if dist.get_rank() == 1:
-        meet("attached")
+        store_barrier("attached")
         time.sleep(0.2)
     future = start(1).then(lambda _: start(2).wait()).then(lambda _: start(3).wait())
     later = start(4)
     if dist.get_rank() == 0:
-        meet("attached")
+        store_barrier("attached")
     dist.destroy_process_group()
     assert (future.wait()[0].item(), later.wait()[0].item()) == (6, 8)

@@ -17,9 +17,9 @@ from values import (
     assert_same,
     noise,
     operators_for,
+    rank_and_size,
     reduce_scatter_single,
     reduced,
-    seat,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -42,7 +42,7 @@ WAYS = [blocking, asynchronous, by_future]
 
 def check_reductions(way, dtype, op, shape, lay=torch.clone):
     """`lay` copies a tensor into the layout under test."""
-    rank, size = seat()
+    rank, size = rank_and_size()
     note = (way.__name__, dtype, op, shape)
     wholes = [noise(each, size * shape[0], *shape[1:], dtype=dtype) for each in range(size)]
     own, total = wholes[rank], reduced(wholes, op)
@@ -60,7 +60,7 @@ def check_reductions(way, dtype, op, shape, lay=torch.clone):
 
 
 def check_moves(way, dtype, shape, lay=torch.clone):
-    rank, size = seat()
+    rank, size = rank_and_size()
     note, root = (way.__name__, dtype, shape), size - 1
     wholes = [noise(each, size * shape[0], *shape[1:], dtype=dtype) for each in range(size)]
     parts = [each.tensor_split(size) for each in wholes]
@@ -158,7 +158,7 @@ def test_strided_tensors_get_the_logical_result_and_keep_their_gaps():
 
 @on_ranks(2)
 def test_views_parameters_and_inference_tensors():
-    rank, size = seat()
+    rank, size = rank_and_size()
     values = [noise(each, 4, 3, dtype=torch.complex64) for each in range(size)]
     for way in WAYS:
         out = torch.empty(8, 3, dtype=torch.complex64)
@@ -179,7 +179,7 @@ def test_views_parameters_and_inference_tensors():
 
 @on_ranks(2, 3)
 def test_in_place_and_overlapping_buffers():
-    rank, size = seat()
+    rank, size = rank_and_size()
     wholes = [noise(each, size * 6) for each in range(size)]
     own = slice(6 * rank, 6 * rank + 6)
     for way, part in itertools.product(WAYS, [own, slice(0, 6), slice(1, 7)]):
@@ -198,7 +198,7 @@ def test_in_place_and_overlapping_buffers():
 
 @on_ranks(2, 3)
 def test_uneven_splits():
-    rank, size = seat()
+    rank, size = rank_and_size()
     ranks = range(size)
     for way, dtype in zip(WAYS, [torch.float64, torch.complex64, torch.uint64], strict=True):
         # Some blocks are empty, and those of rank 0 are all alike.
@@ -227,7 +227,7 @@ def test_uneven_splits():
 
 @on_ranks(3)
 def test_premul_sum_scales_each_input_by_its_own_factor():
-    rank, size = seat()
+    rank, size = rank_and_size()
     wholes = [noise(each, 12) for each in range(size)]
     total = sum(whole * (each + 0.5) for each, whole in enumerate(wholes))
     for way, factor in zip(WAYS, [rank + 0.5, torch.tensor([rank + 0.5]), rank + 0.5], strict=True):
@@ -242,7 +242,7 @@ def test_premul_sum_scales_each_input_by_its_own_factor():
 
 @on_ranks(2, 3)
 def test_coalesced_forms():
-    rank, size = seat()
+    rank, size = rank_and_size()
     small = [((2 * size,), torch.float32), ((size, 0), torch.float32), ((size, 5), torch.float32)]
     for kinds in (small, small[:1], [*small, ((size * 9000,), torch.int64)]):
         every = [
@@ -281,7 +281,7 @@ def test_coalesced_forms():
 
 @on_ranks(1, 3)
 def test_sparse_tensors_are_summed():
-    rank, size = seat()
+    rank, size = rank_and_size()
 
     def sparse(each):
         # Rank 1 has no entries, and the others have one index twice.
@@ -296,7 +296,7 @@ def test_sparse_tensors_are_summed():
 
 @on_ranks(3)
 def test_object_collectives():
-    rank, size = seat()
+    rank, size = rank_and_size()
     objects = [{"rank": each, "text": "x" * 1000 * each} for each in range(size)]
     dist.all_gather_object(found := [None] * size, objects[rank])
     assert found == objects

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import meet, on_ranks
+from ranks import on_ranks, store_barrier
 from torch.distributed.algorithms.ddp_comm_hooks import (
     ddp_zero_hook,
     default_hooks,
@@ -120,10 +120,10 @@ def test_buckets_are_in_flight_while_backward_goes_on(name):
 
     def at_first_layer(_gradient):
         assert backend._get_sequence_number_for_group() > before + 2
-        meet("rank 0 is at its first layer")
+        store_barrier("rank 0 is at its first layer")
 
     if dist.get_rank() == 0:
         model.module[0].weight.register_hook(at_first_layer)
     else:
-        meet("rank 0 is at its first layer")
+        store_barrier("rank 0 is at its first layer")
     loss.backward()

@@ -36,7 +36,7 @@ def check_backend(names):
 CHECKS = {"fused/in-python": check_fused, "layouts/in-python": check_layouts}
 
 
-def be_rank(code, port, rank):
+def run_rank(code, port, rank):
     os.environ.update(
         RANK=str(rank), WORLD_SIZE=str(SIZE), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
     )
@@ -62,7 +62,7 @@ def test_a_snippet_runs(block):
         need_onednn()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    pids = [fork(functools.partial(be_rank, code, port, rank)) for rank in range(SIZE)]
+    pids = [fork(functools.partial(run_rank, code, port, rank)) for rank in range(SIZE)]
     assert statuses(pids) == [0] * SIZE
 
 

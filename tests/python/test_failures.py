@@ -9,11 +9,11 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import PATIENCE, fork, meet, on_ranks, run_job, statuses
+from ranks import JOB_TIMEOUT, fork, on_ranks, run_job, statuses, store_barrier
 from torch.distributed import ReduceOp
 from values import all_gather_single, reduce_scatter_single
 
-BRIEF = timedelta(seconds=0.5)
+SHORT_TIMEOUT = timedelta(seconds=0.5)
 SUCCESS, TIMEOUT, COMM_ERROR, REMOTE_ERROR = range(4)
 
 
@@ -136,15 +136,19 @@ def test_a_mismatch_is_named_by_a_call_a_work_and_a_future():
 @on_ranks(2)
 def test_each_kind_of_timeout_fails_its_group():
     # A brief timeout also bounds the making of a group.
-    meet("started")
-    os.environ["SHOAL_TIMEOUT"] = str(BRIEF.total_seconds())
+    store_barrier("started")
+    os.environ["SHOAL_TIMEOUT"] = str(SHORT_TIMEOUT.total_seconds())
     by_variable = dist.new_group()
     del os.environ["SHOAL_TIMEOUT"]
-    meet("made")
-    own, changed, by_call = dist.new_group(timeout=BRIEF), dist.new_group(), dist.new_group()
-    changed.set_timeout(BRIEF)
+    store_barrier("made")
+    own, changed, by_call = (
+        dist.new_group(timeout=SHORT_TIMEOUT),
+        dist.new_group(),
+        dist.new_group(),
+    )
+    changed.set_timeout(SHORT_TIMEOUT)
     options = dist.BarrierOptions()
-    options.timeout = BRIEF
+    options.timeout = SHORT_TIMEOUT
     calls = {
         by_variable: lambda: dist.barrier(by_variable),
         own: lambda: dist.recv(torch.ones(1), 1, own),
@@ -155,7 +159,7 @@ def test_each_kind_of_timeout_fails_its_group():
         with fails("rank 0.* timed out after 0.5 s"):
             call()
         assert error_of(group) == TIMEOUT
-    meet("timed out")
+    store_barrier("timed out")
     check_works()
 
 
@@ -163,28 +167,28 @@ def test_each_kind_of_timeout_fails_its_group():
 def test_a_timeout_can_be_lengthened_for_a_group_or_a_call():
     changed, by_call = dist.new_group(), dist.new_group()
     for group in (changed, by_call):
-        group.set_timeout(BRIEF)
-    changed.set_timeout(PATIENCE)
+        group.set_timeout(SHORT_TIMEOUT)
+    changed.set_timeout(JOB_TIMEOUT)
     options = dist.BarrierOptions()
-    options.timeout, options.asyncOp = PATIENCE, False
+    options.timeout, options.asyncOp = JOB_TIMEOUT, False
     for call in (lambda: dist.barrier(changed), lambda: by_call.barrier(options)):
-        time.sleep(dist.get_rank() * 2 * BRIEF.total_seconds())
+        time.sleep(dist.get_rank() * 2 * SHORT_TIMEOUT.total_seconds())
         call()
     if dist.get_rank() == 0:
         with fails("timed out after 0.5 s"):
             dist.barrier(by_call)
-    meet("timed out")
+    store_barrier("timed out")
 
 
 @on_ranks(2)
 def test_a_wait_that_times_out_leaves_the_call_running():
     if dist.get_rank() == 1:
-        meet("timed out")
+        store_barrier("timed out")
     work = dist.all_reduce(data := torch.tensor([dist.get_rank() + 1]), async_op=True)
     if dist.get_rank() == 0:
         with fails("timed out after 0.05 s"):
             work.wait(timedelta(milliseconds=50))
-        meet("timed out")
+        store_barrier("timed out")
     work.wait()
     assert data.item() == 3
 
@@ -192,7 +196,7 @@ def test_a_wait_that_times_out_leaves_the_call_running():
 @on_ranks(2)
 def test_abort_frees_a_blocked_thread_and_spares_other_groups():
     group = dist.new_group()
-    meet("made")
+    store_barrier("made")
     if dist.get_rank() == 0:
         future = dist.barrier(group, async_op=True).get_future()
         threading.Timer(0.1, group.abort).start()
@@ -207,7 +211,7 @@ def test_abort_frees_a_blocked_thread_and_spares_other_groups():
 @on_ranks(3, killed=[1])
 def test_survivors_name_the_killed_rank_and_shrink():
     check_works()
-    meet("checked")
+    store_barrier("checked")
     if dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     with fails("rank 1"):
@@ -231,7 +235,7 @@ def test_destroying_a_group_finishes_collectives_and_drops_receives():
     rank = dist.get_rank()
     if rank == 0:
         receive = dist.irecv(torch.ones(1), 1)
-    meet("posted")
+    store_barrier("posted")
     held = dist.all_reduce(data := torch.full((1 << 20,), rank + 1.0), async_op=True)
     dist.destroy_process_group()
     assert data.unique().tolist() == [3] and held.is_completed()
@@ -247,12 +251,12 @@ def test_a_monitored_barrier_names_the_absent_ranks():
     groups[0].monitored_barrier(timedelta(seconds=60))
     if dist.get_rank() == 0:
         with fails("Ranks 1, 2 failed to pass"):
-            groups[0].monitored_barrier(BRIEF, wait_all_ranks=True)
-    meet("first")
+            groups[0].monitored_barrier(SHORT_TIMEOUT, wait_all_ranks=True)
+    store_barrier("first")
     if dist.get_rank() != 1:
         with fails("Rank 2 successfully" if dist.get_rank() else "Rank 1 failed to pass"):
-            groups[1].monitored_barrier(BRIEF)
-    meet("second")
+            groups[1].monitored_barrier(SHORT_TIMEOUT)
+    store_barrier("second")
 
 
 @on_ranks(2)

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from gpus import RealGpu, StandIn
-from ranks import eventually, meet, run_job
+from ranks import eventually, run_job, store_barrier
 from test_collectives import LAYOUTS, WAYS, check_moves, check_reductions
 from test_jobs import batches, network, own_share, train
 from torch.distributed import DistBackendError, ReduceOp
@@ -26,7 +26,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, layer_norm, rms_norm
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
-from values import all_gather_single, assert_same, noise, reduce_scatter_single, reduced, seat
+from values import (
+    all_gather_single,
+    assert_same,
+    noise,
+    rank_and_size,
+    reduce_scatter_single,
+    reduced,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -74,7 +81,7 @@ def check_every_call(gpu):
 
 
 def check_other_forms(gpu):
-    rank, size = seat()
+    rank, size = rank_and_size()
     wholes = [noise(each, 6 * size) for each in range(size)]
     total, own = reduced(wholes), slice(6 * rank, 6 * rank + 6)
 
@@ -127,7 +134,7 @@ def check_other_forms(gpu):
 
 
 def check_fused_calls(gpu):
-    rank, size = seat()
+    rank, size = rank_and_size()
     inputs, other = [noise(each, 3, 8) for each in range(size)], noise([rank, 1], 3 * size, 8)
     own, weight = inputs[rank].to(gpu.device), noise(7, 8)
     out = shoal.fused.all_gather_add(own, other.to(gpu.device))
@@ -151,7 +158,7 @@ def test_every_call_works_between_hosts(gpu, run, monkeypatch):
 
 def check_stream_order(gpu):
     """One rank's stream is late in writing the input, and each reads the output on another."""
-    rank, size = seat()
+    rank, size = rank_and_size()
     total = reduced([noise(each, 40, 30) for each in range(size)])
     fresh = noise(rank, 40, 30).to(gpu.device)
     writer, reader = torch.Stream(gpu.device), torch.Stream(gpu.device)
@@ -184,7 +191,7 @@ def check_stream_order(gpu):
 
 def check_freed_memory(gpu):
     """Rank 0 frees its input and fills new tensors while the call still waits for rank 1."""
-    rank, size = seat()
+    rank, size = rank_and_size()
     parts = [noise(each, 1000) for each in range(size)]
     junk = torch.full((2000,), 99.0).to(gpu.device)
     for stride in (1, 2):
@@ -218,7 +225,7 @@ def check_freed_output(gpu):
 
 
 def check_order_of_calls(gpu):
-    rank, size = seat()
+    rank, size = rank_and_size()
     data = torch.ones(100).to(gpu.device)
     if rank == 1:
         gpu.hold_stream(30)
@@ -242,7 +249,7 @@ def check_order_of_calls(gpu):
         assert not work.is_completed()
         with pytest.raises(DistBackendError, match="The call goes on"):
             work.wait(timedelta(milliseconds=10))
-    meet("started")
+    store_barrier("started")
     if rank != 0:
         work = dist.all_reduce(data, async_op=True)
     work.wait()
@@ -258,7 +265,7 @@ def test_streams_and_the_allocator_are_respected(gpu, run, monkeypatch, capfd):
 
 def test_a_mismatch_a_timeout_and_a_killed_rank_are_named(gpu, run):
     def body():
-        rank, _ = seat()
+        rank, _ = rank_and_size()
         data = torch.ones(100).to(gpu.device)
         first, second = dist.new_group(), dist.new_group(timeout=timedelta(milliseconds=200))
         with pytest.raises(DistBackendError, match=r"99 x float32"):
@@ -268,7 +275,7 @@ def test_a_mismatch_a_timeout_and_a_killed_rank_are_named(gpu, run):
                 dist.all_reduce(data, group=second)
         dist.all_reduce(data)
         dist.barrier()
-        meet("all done")
+        store_barrier("all done")
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(DistBackendError, match="rank 1 died"):
@@ -288,12 +295,12 @@ def test_a_call_that_ends_during_a_graph_capture_does_not_break_it(gpu, run):
             future.add_done_callback(lambda _: has_ended.set())
             assert driver.cuStreamCreateWithPriority(ctypes.byref(stream), 1, 0) == 0
             assert driver.cuStreamBeginCapture_v2(stream, global_mode) == 0
-            meet("capturing")
+            store_barrier("capturing")
             assert has_ended.wait(60)
             assert driver.cuStreamEndCapture(stream, ctypes.byref(graph)) == 0
             future.wait()
         else:
-            meet("capturing")
+            store_barrier("capturing")
             dist.all_reduce(data)
         assert data.cpu().tolist() == [2] * 100
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import meet, on_ranks, run_job
+from ranks import on_ranks, run_job, store_barrier
 from torch.distributed._shard import sharded_tensor
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -46,7 +46,7 @@ def test_a_new_group_starts_afresh_if_the_world_has_failed(capfd):
     def body():
         if dist.get_rank() == 0:
             dist.group.WORLD.abort()
-        meet("aborted")
+        store_barrier("aborted")
         assert members_of(dist.new_group()) == [0, 1, 2]
 
     run_job(body, 3)

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-from values import seat
+from values import rank_and_size
 
 sys.path.append(str(EXAMPLES))
 import ddp
@@ -35,7 +35,7 @@ def batches():
 
 
 def own_share(batch):
-    rank, size = seat()
+    rank, size = rank_and_size()
     return batch[rank::size]
 
 
@@ -117,7 +117,7 @@ def test_dtensor_redistributes():
 
 @on_ranks(3)
 def test_a_pipeline_schedule():
-    rank, size = seat()
+    rank, size = rank_and_size()
     own = slice(2 * rank, 2 * rank + 2)
     inputs, targets, _ = batches()
     alone, part = network(), network()[own]

@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from layouts import line, mesh_of, numbers, quarters, random_layout, scatter
 from ranks import command, on_ranks, run_job
 from shoal import DistTensor, LayoutError, distribute
-from shoal._tensor import storing
+from shoal._tensor import serialization
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
@@ -256,4 +256,4 @@ def test_a_writers_gathered_copies_go_when_it_returns(tmp_path):
     safetensors.torch.save_file({"x": x}, tmp_path / str(dist.get_rank()))
     dcp.save({"x": x}, checkpoint_id=tmp_path / f"alone {dist.get_rank()}", no_dist=True)
     gc.collect()
-    assert not storing._kept
+    assert not serialization._kept

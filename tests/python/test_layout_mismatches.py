@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from layouts import line, mesh_of, numbers
-from ranks import meet, on_ranks, run_job
+from ranks import on_ranks, run_job, store_barrier
 from shoal import distribute
 from torch.nn import functional
 
@@ -25,7 +25,7 @@ def mismatch():
     """No rank leaves early, which would end its peers' wait for another reason."""
     with pytest.raises(dist.DistBackendError, match="same call"):
         yield
-    meet("failed")
+    store_barrier("failed")
 
 
 def loss_on(mesh, axis="a"):
@@ -138,7 +138,7 @@ def test_a_bad_value_in_one_shard_fails_the_peers(call):
     if dist.get_rank() == 1:
         with own_error:
             BAD_VALUES[call](once)
-        meet("failed")
+        store_barrier("failed")
     else:
         with mismatch():
             BAD_VALUES[call](once).full()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from layout_cases import FAMILIES, named, stable_topk
 from layouts import MESHES, Case, check, counting, mesh_of, quarters, random_layout, scatter
 from ranks import on_ranks, run_job
-from shoal._tensor import normalising, ranking
+from shoal._tensor.ops import normalization, sorting
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -133,7 +133,7 @@ def hard_cases(dtype):
 @pytest.mark.parametrize("kernels", [True, False], ids=["host kernels", "as on a GPU"])
 def test_merges_survive_the_known_traps(kernels):
     if not kernels:
-        for module in (normalising, ranking):
+        for module in (normalization, sorting):
             mock.patch.object(module, "suits_kernels", lambda _: False).start()
     random, mesh = Random(3), mesh_of((3,))
     texts = "-, a", "-, a cuts(0 5)", "-, a segments(2 5)"

@@ -4,12 +4,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from values import all_gather_single, assert_same, noise, reduce_scatter_single, reduced, seat
+from values import (
+    all_gather_single,
+    assert_same,
+    noise,
+    rank_and_size,
+    reduce_scatter_single,
+    reduced,
+)
 
 
 @on_ranks(3)
 def test_even_splits_match_whether_stated_left_out_or_given_as_lists():
-    rank, size = seat()
+    rank, size = rank_and_size()
     data, out = noise(rank, 6, 5), torch.empty(6, 5)
     [
         lambda: dist.all_to_all_single(out, data),
@@ -21,7 +28,7 @@ def test_even_splits_match_whether_stated_left_out_or_given_as_lists():
 
 @on_ranks(2)
 def test_lists_match_tensors():
-    rank, size = seat()
+    rank, size = rank_and_size()
     parts, whole, part = [noise(each, 4) for each in range(size)], torch.empty(8), torch.empty(2)
     if rank == 0:
         all_gather_single(whole, parts[rank])
@@ -34,7 +41,7 @@ def test_lists_match_tensors():
 
 @on_ranks(3)
 def test_empty_tensors_match_whatever_their_types():
-    rank, size = seat()
+    rank, size = rank_and_size()
     empty = torch.empty(0, dtype=[torch.float32, torch.int64, torch.bool][rank])
     dist.all_reduce(empty)
     dist.reduce(empty, 1)
@@ -54,7 +61,7 @@ def test_empty_tensors_match_whatever_their_types():
 
 @on_ranks(3)
 def test_a_rank_with_nothing_to_exchange_may_use_any_type():
-    rank, _ = seat()
+    rank, _ = rank_and_size()
     data = torch.tensor([rank] * 2) if rank else torch.empty(0)
     rows = [0, 1, 1] if rank else [0, 0, 0]
     dist.all_to_all_single(out := torch.empty_like(data), data, rows, rows)
@@ -63,7 +70,7 @@ def test_a_rank_with_nothing_to_exchange_may_use_any_type():
 
 @on_ranks(2)
 def test_parts_with_elements_must_agree_in_type_and_count():
-    rank, _ = seat()
+    rank, _ = rank_and_size()
     data = torch.ones(2, dtype=[torch.float32, torch.int32][rank])
     with pytest.raises(dist.DistBackendError, match=r"(?=.*float32)(?=.*of int32)"):
         dist.all_to_all_single(torch.empty_like(data), data, group=dist.new_group())

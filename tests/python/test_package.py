@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 
@@ -15,6 +16,12 @@ BUILD = ["--config-settings", "build-dir=build/wheel"]
 INFERENCE = """from shoal import *
 layout = Mesh((2, 4), ("dp", "tp")).layout("dp", "tp")
 print(infer("topk", [((8, 16), layout)], k=2).outputs[0].tensor_map)"""
+
+ONE_RANK = """import torch, torch.distributed as dist
+dist.init_process_group("shoal", store=dist.HashStore(), rank=0, world_size=1)
+dist.all_reduce(torch.ones(1))
+from shoal.pytorch import _build
+print(_build.ADAPTER)"""
 
 
 class Environment:
@@ -49,8 +56,11 @@ class Environment:
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """From the wheel that `./dev test` has built."""
-    (wheel,) = (ROOT / "build/python").glob("shoal-*.whl")
+    """The wheel is quick to build, since `./dev` has compiled everything in the same folder."""
+    folder = tmp_path_factory.mktemp("dist")
+    pip = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", *BUILD]
+    command(*pip, "-w", folder, ROOT, limit=900)
+    (wheel,) = folder.glob("shoal-*.whl")
     return Environment(tmp_path_factory.mktemp("wheel")).install("--no-index", wheel)
 
 
@@ -59,6 +69,8 @@ def check_whole(environment):
     assert prefix.is_relative_to(environment.folder)
     for name in ("py.typed", "_core.pyi", "include/shoal/shoal.hpp", "pytorch/adapter/module.cpp"):
         assert (prefix / name).is_file()
+    assert (prefix / "internal/support/completion.hpp").is_file()
+    assert [each.name for each in (prefix / "include").iterdir()] == ["shoal"]
     for binary in ("bin/shoal", "lib/libshoal.so"):
         for line in command("ldd", prefix / binary, env=environment.variables).stdout.splitlines():
             name, *rest = line.split()
@@ -71,6 +83,18 @@ def check_whole(environment):
 
 def test_a_wheel_installs(installed):
     check_whole(installed)
+
+
+@pytest.mark.usefixtures("first_use")
+def test_an_editable_install_uses_the_checkouts_files(tmp_path):
+    environment = Environment(tmp_path)
+    # This interpreter's packages supply the build tools and PyTorch.
+    environment.variables["PYTHONPATH"] = sysconfig.get_path("purelib")
+    environment.install("--no-build-isolation", "--ignore-installed", *BUILD, "-e", ROOT)
+    assert environment.path("prefix").is_relative_to(tmp_path)
+    assert environment.run("python", "-c", INFERENCE).stdout == "(1, -1)\n"
+    job = environment.run("shoal", "run", "-n", "1", tmp_path / "bin/python", "-c", ONE_RANK)
+    assert Path(job.stdout.strip()) == ROOT / "python/shoal/pytorch/adapter"
 
 
 def test_the_checkout_installs(tmp_path):

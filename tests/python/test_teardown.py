@@ -10,7 +10,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import ROOT, command, eventually, fork, meet, on_ranks, statuses
+from ranks import ROOT, command, eventually, fork, on_ranks, statuses, store_barrier
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -73,16 +73,16 @@ WAITS = {
 @on_ranks(2)
 def test_ctrl_c_ends_a_wait_and_the_peers_are_told(name):
     wait = WAITS[name]()
-    meet("ready")
+    store_barrier("ready")
     if dist.get_rank() == 0:
         signal_soon()
         with pytest.raises(KeyboardInterrupt):
             wait()
-    meet("interrupted")
+    store_barrier("interrupted")
     if dist.get_rank() == 1:
         with fails("rank 0.* interrupted"):
             dist.recv(torch.ones(1), 0)
-    meet("told")
+    store_barrier("told")
 
 
 @pytest.mark.usefixtures("first_use")
@@ -101,9 +101,9 @@ def test_ctrl_c_ends_a_start(rank, tmp_path):
 def test_a_handler_that_does_not_raise_runs_and_fails_nothing(name):
     wait = WAITS[name]()
     if dist.get_rank() == 0:
-        signal_soon(lambda *_: meet("handled"))
+        signal_soon(lambda *_: store_barrier("handled"))
     else:
-        meet("handled")
+        store_barrier("handled")
     wait()
     assert start().get_future().wait()[0].item() == 2
 
@@ -153,7 +153,7 @@ def test_destroying_a_group_cancels_only_its_unused_receive():
         dist.destroy_process_group(group)
         with fails("cancelled"):
             unused.wait()
-    meet("destroyed")
+    store_barrier("destroyed")
     if rank == 1:
         dist.send(torch.full((1 << 20,), 6.0), 2, group)
     if rank == 2:
@@ -166,7 +166,7 @@ def test_destroying_a_group_cancels_only_its_unused_receive():
 def test_open_transfers_never_time_out():
     rank = dist.get_rank()
     tensors = [torch.full((1 << 20,), float(rank)) for _ in range(8)]
-    meet("started")
+    store_barrier("started")
     if rank == 0:
         dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
         works = [(dist.isend, dist.irecv)[i % 2](each, 1, tag=i) for i, each in enumerate(tensors)]
@@ -176,25 +176,25 @@ def test_open_transfers_never_time_out():
             assert not any(work.is_completed() for work in works[:2])
             time.sleep(0.01)
         dist.group.WORLD.set_timeout(timedelta(seconds=60))
-    meet("idled")
+    store_barrier("idled")
     if rank == 0:
         assert all(each.wait() for each in works + futures)
     else:
         for i, each in enumerate(tensors):
             (dist.recv, dist.send)[i % 2](each, 0, tag=i)
     eventually(lambda: [each.unique().tolist() for each in tensors] == [[0], [1]] * 4)
-    meet("received")
+    store_barrier("received")
 
 
 @on_ranks(2)
 def test_many_dropped_transfers_need_few_threads():
     cells = torch.arange(20_000) * dist.get_rank()
     if dist.get_rank() == 1:
-        meet("posted")
+        store_barrier("posted")
     for cell in cells.split(1):
         (dist.irecv, dist.isend)[dist.get_rank()](cell, 1 - dist.get_rank())
     if dist.get_rank() == 0:
-        meet("posted")
+        store_barrier("posted")
     threads = []
 
     def has_arrived():
@@ -211,7 +211,7 @@ def test_a_job_with_row_and_column_groups_shrinks_after_a_death():
     rank = dist.get_rank()
     row, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
     column, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
-    meet("made")
+    store_barrier("made")
     with pytest.raises(dist.DistBackendError) as caught:
         for step in range(100):
             if (rank, step) == (3, 5):

@@ -26,7 +26,7 @@ from ranks import fork, statuses
 SUITE = "torch.testing._internal.distributed.distributed_test"
 SKIPPED = 77
 # What prevents a test, by the start of its name, and the first version of PyTorch that mends it.
-EXCUSES = {
+KNOWN_FAILURES = {
     "test_ddp_logging_data_cpu": ('PyTorch calls every plug-in\'s group "custom".', None),
     "test_monitored_barrier": ("dist.monitored_barrier refuses all but Gloo.", (2, 14)),
 }
@@ -59,7 +59,7 @@ def load_suite(backend):
     return module
 
 
-def be_rank(suite, case_type, name, rank, folder):
+def run_rank(suite, case_type, name, rank, folder):
     import torch.distributed as dist
     from torch.testing._internal.common_distributed import TEST_SKIPS
 
@@ -91,7 +91,7 @@ def run_test(suite, case_type, name):
         for part in ("barrier", "test_dir", "init_dir"):
             (folder / part).mkdir()
         ranks = range(int(os.environ["WORLD_SIZE"]))
-        pids = [fork(lambda r=rank: be_rank(suite, case_type, name, r, folder)) for rank in ranks]
+        pids = [fork(lambda r=rank: run_rank(suite, case_type, name, r, folder)) for rank in ranks]
         found = set(statuses(pids, limit=120))
         if found <= {0, SKIPPED}:
             return "skipped" if SKIPPED in found else "passed", ""
@@ -132,9 +132,9 @@ def outcomes_of(backend, arguments):
         return json.loads(report.read_text())
 
 
-def excuse_for(name):
+def known_failure_of(name):
     release = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
-    for start, (excuse, mended) in EXCUSES.items():
+    for start, (excuse, mended) in KNOWN_FAILURES.items():
         if name.startswith(start) and (mended is None or release < mended):
             return excuse
     return None
@@ -154,7 +154,7 @@ def main():
     faults = 0
     for name, (outcome, log) in shoal.items():
         if outcome not in ("passed", gloo[name][0]):
-            excuse = excuse_for(name)
+            excuse = known_failure_of(name)
             faults += excuse is None
             print(f"{name}: Gloo {gloo[name][0]}, Shoal {outcome}. {excuse or log}")
     for backend, outcomes in (("Gloo", gloo), ("Shoal", shoal)):

@@ -29,7 +29,7 @@ all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tens
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def seat():
+def rank_and_size():
     return dist.get_rank(), dist.get_world_size()
 
 

@@ -1,24 +1,12 @@
-"""`DistTensor`. The C++ rules plan each call, torch computes, and torch.distributed moves.
+"""`DistTensor`: the C++ rules plan each call, torch computes, and torch.distributed moves the data.
 
-A gradient lies as its tensor does, except that it is never partial: it is replicated where the
-tensor is partial. The gradient of that gradient is partial again. Autograd runs on the local
-tensors, and every rank records the same communication in the same order, even one whose shard is
-empty.
+A gradient has its tensor's layout, except that it is replicated where the tensor is partial. The
+gradient of that gradient is partial again. Autograd runs on the local tensors, and every rank
+records the same communication in the same order, even a rank whose shard is empty.
 """
 
 from shoal._loading import allow_loading
-
-# Each of these adds its handlers to the dispatcher's table.
-from shoal._tensor import (  # noqa: F401
-    attributes,
-    normalising,
-    pointwise,
-    products,
-    ranking,
-    reductions,
-    shapes,
-    storing,
-)
+from shoal._tensor import ops, serialization  # noqa: F401 (they register their handlers)
 from shoal._tensor.dispatch import dispatch
 from shoal._tensor.tensor import DistTensor, distribute
 

@@ -1,4 +1,4 @@
-"""From a torch function to its handler, or else to a gathered call."""
+"""`__torch_function__`: sends each torch function to its handler, or else to the fallback."""
 
 import re
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from shoal._layouts import LayoutError
 from shoal._plans import user_rules
-from shoal._tensor import wire
-from shoal._tensor.calls import overwrite
-from shoal._tensor.gathering import by_rule, gathered
+from shoal._tensor import collectives
+from shoal._tensor.fallback import run_gathered, run_user_rule
 from shoal._tensor.partials import RankLocalError
-from shoal._tensor.tags import UNKNOWN, argument_tag, derived, function_tag
+from shoal._tensor.planning import overwrite
+from shoal._tensor.tags import UNKNOWN, argument_tag, derive_tags, function_tag
 from shoal._tensor.tensor import DistTensor
 
 Function = Callable[..., Any]
@@ -33,14 +33,14 @@ _SEQUENCES = tuple, list
 _CLONES = {torch.clone, Tensor.clone}
 
 
-def handles(names: str, *spaces: Any) -> Callable[[Handler], Handler]:
-    """Makes a handler serve the functions and methods of these names, in those spaces that have
-    them. Not every version of PyTorch has every name."""
+def handles(names: str, *namespaces: Any) -> Callable[[Handler], Handler]:
+    """Registers a handler for the functions and methods with these names, in the namespaces that
+    have them. Not every version of PyTorch has every name."""
 
     def register(handler: Handler) -> Handler:
         for name in names.split():
-            for space in spaces or (torch, Tensor, functional, torch.special):
-                found = getattr(space, name, None)
+            for namespace in namespaces or (torch, Tensor, functional, torch.special):
+                found = getattr(namespace, name, None)
                 if hasattr(found, "__set__"):
                     HANDLERS[found.__get__] = handler  # type: ignore[union-attr]
                 elif callable(found):
@@ -70,9 +70,9 @@ def dispatch(
         _report(error, func, (args, kwargs))
         raise
     if type(result) is DistTensor:
-        _number(func, args, kwargs, (result,))
+        _tag_results(func, args, kwargs, (result,))
     elif isinstance(result, _SEQUENCES) and result and type(result[0]) is DistTensor:
-        _number(func, args, kwargs, result)
+        _tag_results(func, args, kwargs, result)
     return result
 
 
@@ -80,23 +80,24 @@ def _is_operator(func: Function) -> bool:
     return isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
-def _number(func: Function, args: Any, kwargs: Any, results: Any) -> None:
+def _tag_results(func: Function, args: Any, kwargs: Any, results: Any) -> None:
     source = args[0] if args else None
     if type(source) is not DistTensor:
         source = next((x for x in tree_leaves((args, kwargs)) if type(x) is DistTensor), None)
-    # With no other argument, a repeated call gives the same values. Clones are made to be changed.
+    # Repeating a call that has no other argument gives equal values, and so may give an equal tag.
+    # Clones are the exception, since they are made to be changed.
     counted = func is not Tensor.to if len(args) > 1 or kwargs else func in _CLONES
-    fresh = [x for x in results if type(x) is DistTensor and x._lineage is UNKNOWN]
+    fresh = [x for x in results if type(x) is DistTensor and x._tags is UNKNOWN]
     if source is None or not fresh:
         return
     others = argument_tag((*args, *kwargs.values()) if kwargs else args)
     tag = hash((function_tag(func), others, torch.is_grad_enabled()))
     for index, result in enumerate(fresh):
-        result._lineage = derived(source, tag + index, counted)
+        result._tags = derive_tags(source, tag + index, counted)
 
 
 def _report(error: Any, func: Function, arguments: Any) -> None:
-    """An error about a shard, such as a bad index in it, may arise on this rank alone."""
+    """Tells the peers, since an error such as a bad index in a shard may be this rank's alone."""
     if isinstance(error, dist.DistError) or hasattr(error, "_reported_to_peers"):
         return
     if getattr(func, "__name__", "") == "__get__":
@@ -104,7 +105,7 @@ def _report(error: Any, func: Function, arguments: Any) -> None:
     for each in tree_leaves(arguments):
         if type(each) is DistTensor and not each._spec.replicated:
             error._reported_to_peers = True
-            wire.report_failure(each._spec, each._local.device)
+            collectives.report_failure(each._spec, each._local.device)
             return
 
 
@@ -148,16 +149,16 @@ def _unhandled(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if _RESHAPING.fullmatch(name):
         raise LayoutError(f"{name} cannot change the shape of a DistTensor in place")
     if name in user_rules and func not in HANDLERS:
-        return by_rule(name, func, args, kwargs)
+        return run_user_rule(name, func, args, kwargs)
     if name.startswith("_foreach_") and hasattr(Tensor, method := name.removeprefix("_foreach_")):
         if method == "norm":
             return [torch.linalg.vector_norm(each, *args[1:], **kwargs) for each in args[0]]
         return _for_each(method, args, kwargs)
-    return gathered(name, func, args, kwargs)
+    return run_gathered(name, func, args, kwargs)
 
 
 def _for_each(method: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """The forms on lists that optimisers use."""
+    """Runs a `torch._foreach_*` function, as optimisers use, one tensor at a time."""
     count = max(len(each) for each in args if isinstance(each, list | tuple))
     columns = [each if isinstance(each, list | tuple) else [each] * count for each in args]
     results = []

@@ -1,5 +1,6 @@
-"""To and from PyTorch's DTensor, which is slow to import."""
+"""Converts local tensors to and from PyTorch's DTensor. Importing that is slow, so load lazily."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,16 +9,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from shoal._layouts import LayoutError, Mesh
-from shoal._tensor import wire
-from shoal._tensor.routes import from_replica, route
+from shoal._layouts import Layout, LayoutError, Mesh
+from shoal._tensor import collectives
+from shoal._tensor.redistribution import from_replica
 from shoal._tensor.spec import Spec
-from shoal._tensor.tensor import DistTensor, wrap
 
 _OPS = {"sum": "sum", "product": "prod", "min": "min", "max": "max"}
 
 
-def _settled(placements: list[Any]) -> list[Any]:
+def _without_partial(placements: Sequence[Any]) -> list[Any]:
     return [Replicate() if each.is_partial() else each for each in placements]
 
 
@@ -29,10 +29,11 @@ def _with_a_layout(placements: tuple[Any, ...]) -> list[Any]:
     ops = {
         each.reduce_op if type(each) is Partial else "" for each in placements if each.is_partial()
     }
-    return list(placements) if len(ops) < 2 and ops <= set(_OPS) else _settled(list(placements))
+    return list(placements) if len(ops) < 2 and ops <= set(_OPS) else _without_partial(placements)
 
 
-def convert_from(tensor: Any) -> DistTensor:
+def take_apart(tensor: Any) -> tuple[Tensor, Layout, torch.Size]:
+    """Returns a DTensor's local tensor, layout and shape."""
     if not isinstance(tensor, DTensor):
         raise LayoutError(f"a DTensor is needed, not {type(tensor).__name__}")
     grid = tensor.device_mesh
@@ -48,45 +49,41 @@ def convert_from(tensor: Any) -> DistTensor:
         partial=list(partial),
         op=next(iter(partial.values()), "sum"),
     )
-    return DistTensor(tensor.to_local(grad_placements=_settled(placements)), layout, tensor.shape)
+    return tensor.to_local(grad_placements=_without_partial(placements)), layout, tensor.shape
 
 
-def _device_mesh(spec: Spec, device_type: str) -> DeviceMesh:
+def device_mesh_for(spec: Spec, device_type: str, given: DeviceMesh | None) -> DeviceMesh:
+    """Checks the given `DeviceMesh` against the tensor's mesh, or else makes one."""
     mesh = spec.mesh
+    ranks = torch.tensor(mesh.ranks, dtype=torch.int).view(mesh.shape)
+    if any((ranks.diff(dim=axis) < 0).any() for axis in range(ranks.ndim)):
+        raise LayoutError(f"a DTensor needs ranks that ascend along each axis, unlike {mesh!r}")
+    if given is not None:
+        if given.mesh.tolist() != ranks.tolist():
+            raise LayoutError(f"{given} does not have the ranks of {mesh!r}")
+        return given
     groups = [
-        dist.group.WORLD if len(ranks) == dist.get_world_size() else wire.group_of(ranks)
-        for ranks in (spec.group([axis]) for axis in range(len(mesh.shape)))
+        dist.group.WORLD if len(members) == dist.get_world_size() else collectives.group_of(members)
+        for members in (spec.group([axis]) for axis in range(ranks.ndim))
     ]
     if len(groups) == 1:
         return DeviceMesh.from_group(groups[0], device_type, mesh_dim_names=mesh.names)
-    ranks = torch.tensor(mesh.ranks, dtype=torch.int).view(mesh.shape)
     return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=mesh.names)
 
 
-def convert_to(tensor: DistTensor, grid: Any) -> Any:
-    spec, mesh = tensor._spec, tensor._spec.mesh
-    ranks = torch.tensor(mesh.ranks).view(mesh.shape)
-    if any((ranks.diff(dim=axis) < 0).any() for axis in range(ranks.ndim)):
-        raise LayoutError(f"a DTensor needs ranks that ascend along each axis, unlike {mesh!r}")
-    if grid is None:
-        grid = _device_mesh(spec, tensor.device.type)
-    elif grid.mesh.tolist() != ranks.tolist():
-        raise LayoutError(f"{grid} does not have the ranks of {mesh!r}")
-    chunks = mesh.layout(
-        *([mesh.names[axis] for axis in sorted(axes)] for axes in spec.axes),
-        partial=tensor.sharding.partial,
-        op=spec.partial_op,
-    )
+def nearest_layout(spec: Spec) -> Layout:
+    """The nearest layout that placements can describe: no cuts or segments, and axes in order."""
+    dimensions = ([spec.mesh.names[axis] for axis in sorted(axes)] for axes in spec.axes)
+    return spec.mesh.layout(*dimensions, partial=spec.layout.partial, op=spec.partial_op)
+
+
+def assemble(local: Tensor, spec: Spec, grid: DeviceMesh) -> Any:
+    """Makes a DTensor. The layout must be one that `nearest_layout` gives."""
     placed = {axis: Shard(dim) for dim, axes in enumerate(spec.axes) for axis in axes}
     op = next(theirs for theirs, ours in _OPS.items() if ours == spec.partial_op)
     placed |= dict.fromkeys(spec.partial_axes, Partial(op))
-    placements = [placed.get(axis, Replicate()) for axis in range(ranks.ndim)]
-    # A DTensor could hold the parts of a float16 sum only in float16.
-    if spec.wide:
-        settled = spec.settled.with_width(False)
-        return convert_to(wrap(route(spec, settled).run(tensor.local), settled), grid)
-    chunked = tensor.redistribute(chunks)
-    return _ToDTensor.apply(chunked.local, grid, placements, chunked._spec)
+    placements = [placed.get(axis, Replicate()) for axis in range(grid.ndim)]
+    return _ToDTensor.apply(local, grid, placements, spec)
 
 
 class _ToDTensor(torch.autograd.Function):  # type: ignore[misc]
@@ -94,7 +91,7 @@ class _ToDTensor(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, grid: Any, placements: list[Any], spec: Spec) -> Any:
-        ctx.placements, ctx.spec, shape = _settled(placements), spec, spec.shape
+        ctx.placements, ctx.spec, shape = _without_partial(placements), spec, spec.shape
         stride = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(local.detach(), grid, placements, shape=shape, stride=stride)
 

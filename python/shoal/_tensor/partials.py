@@ -1,4 +1,4 @@
-"""Where arithmetic on each part of a partial sum would differ from arithmetic on the sum."""
+"""Guards the cases where arithmetic on each part of a partial sum differs from that on the sum."""
 
 import functools
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from shoal._layouts import LayoutError
 from shoal._plans import current_policy, user_rules
-from shoal._tensor import wire
-from shoal._tensor.routes import Travel, route
+from shoal._tensor import collectives
+from shoal._tensor.redistribution import Redistribute, redistributor
 from shoal._tensor.spec import Spec
 
 # The operands of each rule that are multiplied together.
@@ -35,24 +35,24 @@ def widen(
     """A part of a float16 sum or product may overflow where the whole does not, so such parts are
     computed and held in float32. Gives a plan's inputs and outputs accordingly."""
     stays_wide = rule not in user_rules and any(
-        source.wide and target.partial_axes
+        source.upcast and target.partial_axes
         for (source, _), target in zip(operands, inputs, strict=True)
     )
     if not (stays_wide or rule in _ARITHMETIC) or not any(
         each.partial_axes and each.partial_op in ("sum", "prod") for each in outputs
     ):
         return inputs, outputs
-    given = [(spec, torch.float16 if spec.wide else dtype) for spec, dtype in operands]
+    given = [(spec, torch.float16 if spec.upcast else dtype) for spec, dtype in operands]
     is_half = _result_type(given) == torch.float16
     widened = [
-        target.with_width(dtype == torch.float16 and (is_half or source.wide))
+        target.with_upcast(dtype == torch.float16 and (is_half or source.upcast))
         for (source, dtype), target in zip(given, inputs, strict=True)
     ]
-    return widened, [each.with_width(is_half) for each in outputs]
+    return widened, [each.with_upcast(is_half) for each in outputs]
 
 
 def factors_of(rule: str, inputs: list[Spec]) -> tuple[int, int] | None:
-    """The operand that is a partial sum, and the one that multiplies or divides it."""
+    """Returns the indices of the partial operand and of the one that multiplies or divides it."""
     if rule not in _FACTORS or len(inputs) < 2:
         return None
     first, second = _FACTORS[rule]
@@ -61,14 +61,14 @@ def factors_of(rule: str, inputs: list[Spec]) -> tuple[int, int] | None:
     return (second, first) if inputs[second].partial_axes else None
 
 
-def fit_for(rule: str, part: Tensor, spec: Spec, factor: Tensor, tag: int) -> Tensor:
+def guard_against_nan(rule: str, part: Tensor, spec: Spec, factor: Tensor, tag: int) -> Tensor:
     """Parts of mixed signs, times infinity or over zero, would add up to NaN. Before such a factor,
     the parts become positive fractions of their sum. All ranks that share a sum see one factor."""
     if factor.is_meta:
         return part
     if (policy := current_policy.get()) == "auto":
-        # That takes all ranks, and only some may go on to reduce.
-        wire.connect(spec, part.device)
+        # Creating groups takes all ranks, but only some may go on to reduce.
+        collectives.ensure_groups(spec, part.device)
     if not (factor == 0 if rule == "div" else factor.isinf()).any():
         return part
     if policy != "auto":
@@ -80,7 +80,7 @@ def fit_for(rule: str, part: Tensor, spec: Spec, factor: Tensor, tag: int) -> Te
     if not (part.is_floating_point() or part.is_complex()):
         inexact = factor.is_floating_point() or factor.is_complex()
         part = part.to(factor.dtype if inexact else torch.get_default_dtype())
-    return Travel.apply(part, [_Fractions(spec)], [], [], tag)
+    return Redistribute.apply(part, [_Fractions(spec)], [], [], tag)
 
 
 class RankLocalError(LayoutError):
@@ -89,7 +89,7 @@ class RankLocalError(LayoutError):
 
 class _Fractions:
     def __init__(self, spec: Spec) -> None:
-        self._reduction = route(spec, spec.settled)
+        self._reduction = redistributor(spec, spec.without_partial)
         group = spec.group(spec.partial_axes)
         # Powers of two that add up to 1, so that no fraction is rounded.
         units = 1 << (len(group) - 1).bit_length()

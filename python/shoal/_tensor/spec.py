@@ -1,4 +1,4 @@
-"""A distributed tensor without its data, as one rank sees it."""
+"""`Spec`: the shape, layout and strides of a distributed tensor, as one rank sees them."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal import _core
-from shoal._layouts import Layout, LayoutError, Mesh, adopt, tensor_spec
+from shoal._layouts import Layout, LayoutError, Mesh, from_core, tensor_spec
 from shoal._tensor.tags import tag_of
 
 CACHED = 4096
@@ -24,11 +24,11 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 class Spec:
-    """`spec_of` shares these, so that caches can hash them by identity.
+    """`spec_of` interns these, so that caches can hash them by identity.
 
     `strides` are those that torch would give the whole tensor, or None for row-major ones.
-    `is_slice` says that it may not start where its storage does. `wide` says that the tensor is of
-    float16, but the local one of float32.
+    `is_slice` says that it may not start where its storage does. `upcast` says that the tensor is
+    float16, but its local part is held in float32.
     """
 
     def __init__(
@@ -38,9 +38,9 @@ class Spec:
         rank: int,
         strides: tuple[int, ...] | None = None,
         is_slice: bool = False,
-        wide: bool = False,
+        upcast: bool = False,
     ) -> None:
-        self.strides, self.is_slice, self.wide = strides, is_slice, wide
+        self.strides, self.is_slice, self.upcast = strides, is_slice, upcast
         self.core = tensor_spec(shape, layout)
         self.shape, self.layout, self.mesh, self.rank = torch.Size(shape), layout, layout.mesh, rank
         if rank not in self.mesh.ranks:
@@ -55,24 +55,24 @@ class Spec:
     def partial_over(self, axes: Iterable[int]) -> "Spec":
         """The same shards, as partial sums over just these axes."""
         core = _core.Layout(self.mesh._core, self.layout._core.dimensions(), list(axes), "sum")
-        return self.laid_out(adopt(self.mesh, core))
+        return self.with_layout(from_core(self.mesh, core))
 
-    def laid_out(self, layout: Layout) -> "Spec":
+    def with_layout(self, layout: Layout) -> "Spec":
         if layout.mesh != self.mesh:
             raise LayoutError(f"a tensor on {self.mesh!r} cannot move to {layout.mesh!r}")
         return spec_of(self.shape, layout, self.rank)
 
     def with_strides(self, strides: Sequence[int], is_slice: bool = False) -> "Spec":
         given = None if _is_row_major(self.shape, strides) else tuple(strides)
-        return _variant(self.compact, given, is_slice, self.wide)
+        return _variant(self.compact, given, is_slice, self.upcast)
 
-    def like(self, whole: Tensor, is_slice: bool = False) -> "Spec":
+    def strided_like(self, whole: Tensor, is_slice: bool = False) -> "Spec":
         return self.with_strides(whole.stride(), is_slice)
 
-    def with_width(self, wide: bool) -> "Spec":
-        if wide == self.wide:
+    def with_upcast(self, upcast: bool) -> "Spec":
+        if upcast == self.upcast:
             return self
-        return _variant(self.compact, self.strides, self.is_slice, wide)
+        return _variant(self.compact, self.strides, self.is_slice, upcast)
 
     def has_strides_of(self, whole: Tensor) -> bool:
         return all(
@@ -99,18 +99,18 @@ class Spec:
 
     @functools.cached_property
     def dense(self) -> "Spec":
-        """Of a copy, which keeps the dimensions' order in memory but not the gaps."""
-        return self.like(self.meta.clone())
+        """The spec of a copy, which keeps the dimensions' order in memory but not the gaps."""
+        return self.strided_like(self.meta.clone())
 
     @functools.cached_property
-    def settled(self) -> "Spec":
-        """With nothing partial, as a gradient lies."""
+    def without_partial(self) -> "Spec":
+        """The same shards with no partial axes, which is a gradient's layout."""
         spec = self.partial_over(()) if self.partial_axes else self
-        return spec.like(self.dense.meta).with_width(self.wide)
+        return spec.strided_like(self.dense.meta).with_upcast(self.upcast)
 
     @functools.cached_property
     def compact(self) -> "Spec":
-        """Of a row-major copy."""
+        """The spec of a row-major copy."""
         return spec_of(self.shape, self.layout, self.rank)
 
     @functools.cached_property
@@ -158,10 +158,10 @@ def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 @functools.lru_cache(CACHED)
-def _variant(spec: Spec, strides: tuple[int, ...] | None, is_slice: bool, wide: bool) -> Spec:
-    if strides is None and not is_slice and not wide:
+def _variant(spec: Spec, strides: tuple[int, ...] | None, is_slice: bool, upcast: bool) -> Spec:
+    if strides is None and not is_slice and not upcast:
         return spec
-    return Spec(spec.shape, spec.layout, spec.rank, strides, is_slice, wide)
+    return Spec(spec.shape, spec.layout, spec.rank, strides, is_slice, upcast)
 
 
 @functools.lru_cache(CACHED)
@@ -170,7 +170,7 @@ def replicated(shape: tuple[int, ...], mesh: Mesh, rank: int) -> Spec:
 
 
 def local_indices(spec: Spec, dim: int, index: Tensor) -> Tensor:
-    """Where the rank holds each of these indices of a dimension, or -1."""
+    """Turns global indices of a dimension into local ones, or -1 where another rank holds them."""
     found, held = torch.full_like(index, -1), 0
     for start, stop in spec.intervals[dim]:
         found = torch.where((index >= start) & (index < stop), index + (held - start), found)
@@ -179,7 +179,7 @@ def local_indices(spec: Spec, dim: int, index: Tensor) -> Tensor:
 
 
 def check_indices(index: Tensor, length: int, what: str) -> None:
-    """A shard would take an index that is out of range for another shard's."""
+    """Without this check, each shard would assume that a bad index belongs to another shard."""
     valid = ((index >= 0) & (index < length)).all()
     message = f"{what} is out of range: it must be at least 0 and less than {length}"
     if not index.is_cpu:

@@ -1,4 +1,4 @@
-"""The strides that torch would give a whole result, which decide what is a view and what a copy.
+"""Computes the strides that torch would give a whole result, which decide between view and copy.
 
 The local tensors cannot decide that: a short shard may be contiguous where the whole is not.
 """
@@ -18,15 +18,15 @@ _POINTWISE = {"pointwise", "add", "sub", "mul", "div", "neg"}
 def of_output(
     rule: str, arguments: dict[str, Any], sources: list[Spec], output: Spec, ranges: list[Any]
 ) -> Spec | None:
-    """None for a reshape that must copy."""
+    """Returns `output` with its strides, or None for a reshape that must copy."""
     source = sources[0]
     if rule == "permute":
-        return output.like(source.meta.permute(arguments["dims"]), source.is_slice)
+        return output.strided_like(source.meta.permute(arguments["dims"]), source.is_slice)
     if rule == "expand":
-        return output.like(source.meta.expand(output.shape), source.is_slice)
+        return output.strided_like(source.meta.expand(output.shape), source.is_slice)
     if rule in RESHAPES:
         try:
-            return output.like(source.meta.view(output.shape), source.is_slice)
+            return output.strided_like(source.meta.view(output.shape), source.is_slice)
         except RuntimeError:
             return None
     strides = list(source.meta.stride())
@@ -42,7 +42,7 @@ def of_output(
     if rule in _POINTWISE:
         return output.with_strides(_of_pointwise([each.meta for each in sources], output.shape))
     if rule in ("to", "sort", "argsort"):
-        return output.like(source.dense.meta)
+        return output.strided_like(source.dense.meta)
     return output
 
 

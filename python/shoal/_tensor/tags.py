@@ -1,8 +1,8 @@
-"""Numbers that name a tensor or a call alike on all ranks, with no communication.
+"""Tags: numbers that identify a tensor or a call equally on all ranks, with no communication.
 
 Each collective carries one, so ranks that mean different tensors get a mismatch error and not each
-other's data. A tensor's number comes from the call that made it, so a call that one rank makes
-alone, as for a debugging print, renumbers only later results of that very call.
+other's data. A tensor's tag is derived from the call that made it. So a call that one rank makes
+alone, as for a debugging print, changes only the tags of later results of that same call.
 """
 
 import functools
@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-# A tensor's number under the key OWN, and under a call's tag how often that has used it.
-Lineage = dict[int, int]
+# Maps OWN to a tensor's tag, and each call's tag to how often that call has used the tensor.
+TagState = dict[int, int]
 OWN = -1
-UNKNOWN: Lineage = {OWN: 0}
+UNKNOWN: TagState = {OWN: 0}
 _MAX_COUNTS = 4093
 _SAMPLES = 32
 
@@ -33,8 +33,8 @@ def function_tag(func: Any) -> int:
 def argument_tag(value: Any) -> int:
     """Leaves out fractions and plain floats' values, which ranks may round differently."""
     if isinstance(value, torch.Tensor):
-        if lineage := getattr(value, "_lineage", None):
-            return int(lineage[OWN])
+        if tags := getattr(value, "_tags", None):
+            return int(tags[OWN])
         exact = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
         if not exact or value.is_floating_point() or value.is_complex():
             return hash(value.shape)
@@ -49,13 +49,13 @@ def argument_tag(value: Any) -> int:
     return 0
 
 
-def derived(source: Any, tag: int, counted: bool) -> Lineage:
-    """Of the result of a call on a DistTensor. `counted` tells repeated calls apart."""
-    lineage = source._lineage
+def derive_tags(source: Any, tag: int, counted: bool) -> TagState:
+    """Tags the result of a call on `source`. `counted` tells repeated calls apart."""
+    tags = source._tags
     if not counted:
-        return {OWN: hash((lineage[OWN], tag))}
-    if lineage is UNKNOWN:
-        lineage = source._lineage = dict(UNKNOWN)
+        return {OWN: hash((tags[OWN], tag))}
+    if tags is UNKNOWN:
+        tags = source._tags = dict(UNKNOWN)
     key = tag % _MAX_COUNTS
-    count = lineage[key] = lineage.get(key, 0) + 1
-    return {OWN: hash((lineage[OWN], tag, count))}
+    count = tags[key] = tags.get(key, 0) + 1
+    return {OWN: hash((tags[OWN], tag, count))}

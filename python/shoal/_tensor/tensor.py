@@ -1,4 +1,7 @@
-"""The class, and the explicit ways in and out of it."""
+"""The class `DistTensor`, and the conversions between it and plain tensors.
+
+Saved files refer to this module by name (see serialization.py), so it must not be renamed.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -9,11 +12,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from shoal._layouts import Layout, LayoutError, checked, integers
-from shoal._tensor import wire
-from shoal._tensor.origin import Origin
-from shoal._tensor.routes import route
+from shoal._tensor import collectives
+from shoal._tensor.aliasing import ViewSource
+from shoal._tensor.redistribution import redistributor
 from shoal._tensor.spec import Spec, replicated, spec_of
-from shoal._tensor.tags import OWN, UNKNOWN, Lineage, derived, tag_of
+from shoal._tensor.tags import OWN, UNKNOWN, TagState, derive_tags, tag_of
 
 
 class DistTensor(Tensor):  # type: ignore[misc]
@@ -25,19 +28,19 @@ class DistTensor(Tensor):  # type: ignore[misc]
 
     _local: Tensor
     _spec: Spec
-    _origin: Origin | None = None
-    _lineage: Lineage = UNKNOWN
+    _view_source: ViewSource | None = None
+    _tags: TagState = UNKNOWN
     __torch_function__: Any
 
     def __new__(cls, local: Tensor, layout: Layout, shape: Sequence[int]) -> "DistTensor":
-        rank = wire.own_rank(checked(layout).mesh)
+        rank = collectives.own_rank(checked(layout).mesh)
         spec = spec_of(integers(shape, "a tensor's shape"), layout, rank)
         if _plain(local).shape != spec.local_shape:
             raise LayoutError(
                 f"rank {rank} must hold {spec.local_shape} of a tensor of {tuple(spec.shape)} "
                 f"with the layout [{layout}], not {tuple(local.shape)}"
             )
-        return _numbered(wrap(local, spec.like(local) if spec.replicated else spec))
+        return _with_new_tag(wrap(local, spec.strided_like(local) if spec.replicated else spec))
 
     def __init__(self, local: Tensor, layout: Layout, shape: Sequence[int]) -> None:
         pass
@@ -58,21 +61,21 @@ class DistTensor(Tensor):  # type: ignore[misc]
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float16 if self._spec.wide else self._local.dtype
+        return torch.float16 if self._spec.upcast else self._local.dtype
 
     def full(self) -> Tensor:
         """The whole tensor, as a new plain one on every rank. Its gradient must be the same on all
         of them."""
-        return _copy_along(local_of(self), self._spec, self._spec.whole, self._lineage[OWN])
+        return _moved_copy(local_of(self), self._spec, self._spec.whole, self._tags[OWN])
 
     def redistribute(self, layout: Layout) -> "DistTensor":
         """The same values in another layout on the same mesh, whatever the policy."""
         if checked(layout) == self._spec.layout:
             return self
-        target = self._spec.laid_out(layout)
-        target = target.with_width(self._spec.wide and bool(target.partial_axes))
-        moved = wrap(_copy_along(local_of(self), self._spec, target, self._lineage[OWN]), target)
-        moved._lineage = derived(self, target.tag, counted=False)
+        target = self._spec.with_layout(layout)
+        target = target.with_upcast(self._spec.upcast and bool(target.partial_axes))
+        moved = wrap(_moved_copy(local_of(self), self._spec, target, self._tags[OWN]), target)
+        moved._tags = derive_tags(self, target.tag, counted=False)
         return moved
 
     @staticmethod
@@ -80,14 +83,20 @@ class DistTensor(Tensor):  # type: ignore[misc]
         """Shares the memory of a `DTensor`, unless it has a placement that no layout matches."""
         from shoal._tensor import dtensor
 
-        return dtensor.convert_from(tensor)
+        return DistTensor(*dtensor.take_apart(tensor))
 
     def to_dtensor(self, device_mesh: Any = None) -> Any:
         """Shares this tensor's memory, unless it has cuts or segments, or axes out of the mesh's
         order on one dimension. Without a `DeviceMesh`, this makes one."""
         from shoal._tensor import dtensor
 
-        return dtensor.convert_to(self, device_mesh)
+        tensor, grid = self, dtensor.device_mesh_for(self._spec, self.device.type, device_mesh)
+        if self._spec.upcast:
+            # A DTensor could hold the parts of a float16 sum only in float16.
+            reduced = self._spec.without_partial.with_upcast(False)
+            tensor = wrap(redistributor(self._spec, reduced).run(self.local), reduced)
+        tensor = tensor.redistribute(dtensor.nearest_layout(tensor._spec))
+        return dtensor.assemble(tensor.local, tensor._spec, grid)
 
     def __repr__(self) -> str:
         """Shows only this rank's part, so that one rank can print alone."""
@@ -106,14 +115,14 @@ class DistTensor(Tensor):  # type: ignore[misc]
         return object.__format__(self, form)
 
     def __copy__(self) -> "DistTensor":
-        twin = wrap(self._local.detach().requires_grad_(self._local.requires_grad), self._spec)
-        twin.__dict__ = self.__dict__ | twin.__dict__
-        return twin
+        duplicate = wrap(self._local.detach().requires_grad_(self._local.requires_grad), self._spec)
+        duplicate.__dict__ = self.__dict__ | duplicate.__dict__
+        return duplicate
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistTensor":
-        twin = memo[id(self)] = wrap(copy.deepcopy(local_of(self), memo), self._spec)
-        twin.__dict__ = copy.deepcopy(self.__dict__, memo)
-        return twin
+        duplicate = memo[id(self)] = wrap(copy.deepcopy(local_of(self), memo), self._spec)
+        duplicate.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return duplicate
 
     @classmethod
     def __torch_dispatch__(
@@ -141,30 +150,23 @@ NO_FORWARD_MODE = (
 _NO_MEMORY = "a DistTensor cannot be another tensor's .data. Make a Parameter of it, or use .local"
 
 
-def _unpickle(version: int, *parts: Any) -> Tensor:
-    """Saved files name this function and its module, so it must stay here."""
-    from shoal._tensor import storing
-
-    return storing.load(version, *parts)
-
-
 def wrap(local: Tensor, spec: Spec) -> DistTensor:
     dtype = local.dtype
-    if spec.wide:
+    if spec.upcast:
         # Autocast or a complex factor may have given another type.
         dtype, spec = (
-            (torch.float16, spec) if dtype == torch.float32 else (dtype, spec.with_width(False))
+            (torch.float16, spec) if dtype == torch.float32 else (dtype, spec.with_upcast(False))
         )
     tensor: DistTensor = _make_wrapper(DistTensor, spec.shape, dtype=dtype, device=local.device)
-    # `plain.data = tensor` asks nobody, and its next use would read a null pointer.
+    # `plain.data = tensor` cannot be intercepted, and its next use would read a null pointer.
     _forbid_access(_storage_of(tensor), _NO_MEMORY)
     tensor._local = local
     tensor._spec = spec
     return tensor
 
 
-def _numbered(tensor: DistTensor) -> DistTensor:
-    tensor._lineage = {OWN: wire.new_number(tensor._spec)}
+def _with_new_tag(tensor: DistTensor) -> DistTensor:
+    tensor._tags = {OWN: collectives.new_tag(tensor._spec)}
     return tensor
 
 
@@ -180,10 +182,10 @@ def _refuse_transforms(local: Tensor) -> None:
 
 
 def local_of(tensor: DistTensor) -> Tensor:
-    """For every use of a tensor's values."""
+    """Returns the local tensor, after the checks that every use of its values needs."""
     local = tensor._local
-    if tensor._origin:
-        tensor._origin.check_read()
+    if tensor._view_source:
+        tensor._view_source.check_read()
     if forward_ad._current_level >= 0 or _transformed():
         _refuse_transforms(local)
     # Only inference mode and a Function's forward turn forward-mode differentiation off.
@@ -199,29 +201,29 @@ def local_of(tensor: DistTensor) -> Tensor:
     return local
 
 
-def stand_in(value: Any) -> Any:
+def plain_like(value: Any) -> Any:
     """A plain tensor of a DistTensor's type and device. Other values stay as they are."""
     if not isinstance(value, DistTensor):
         return value
     local = value._local
-    return local.new_empty([0] * local.ndim, dtype=value.dtype) if value._spec.wide else local
+    return local.new_empty([0] * local.ndim, dtype=value.dtype) if value._spec.upcast else local
 
 
-def read(tensor: DistTensor) -> Tensor:
-    """The whole, for a call that does not look like a collective, and that one rank may well make
-    alone. It may be the local tensor itself."""
-    local, spec, tag = local_of(tensor), tensor._spec, tensor._lineage[OWN]
+def read_whole(tensor: DistTensor) -> Tensor:
+    """Gathers the whole tensor for a call such as `item`, which one rank may mistakenly make alone.
+    The result may be the local tensor itself."""
+    local, spec, tag = local_of(tensor), tensor._spec, tensor._tags[OWN]
     if not spec.replicated:
-        wire.check_in(spec, local.device, hash((tag, spec.tag, _READ)))
-    return route(spec, spec.whole).run(local, tag)
+        collectives.check_all_ranks_call(spec, local.device, hash((tag, spec.tag, _READ)))
+    return redistributor(spec, spec.whole).run(local, tag)
 
 
-def parts_of(tensor: Tensor, beside: Spec) -> tuple[Tensor, Spec]:
-    """A plain tensor counts as replicated."""
+def unwrap(tensor: Tensor, beside: Spec) -> tuple[Tensor, Spec]:
+    """Returns the local tensor and spec. A plain tensor is replicated on the mesh of `beside`."""
     if type(tensor) is DistTensor:
         return local_of(tensor), tensor._spec
     spec = replicated(_plain(tensor).shape, beside.mesh, beside.rank)
-    return tensor, spec if tensor.is_contiguous() else spec.like(tensor)
+    return tensor, spec if tensor.is_contiguous() else spec.strided_like(tensor)
 
 
 def _plain(tensor: object) -> Tensor:
@@ -236,9 +238,11 @@ def _plain(tensor: object) -> Tensor:
     return tensor
 
 
-def _copy_along(local: Tensor, source: Spec, target: Spec, tag: int = 0) -> Tensor:
-    way = route(source, target)
-    return way.run(local, tag) if way.copies else local.clone(memory_format=torch.contiguous_format)
+def _moved_copy(local: Tensor, source: Spec, target: Spec, tag: int = 0) -> Tensor:
+    move = redistributor(source, target)
+    if move.copies:
+        return move.run(local, tag)
+    return local.clone(memory_format=torch.contiguous_format)
 
 
 def distribute(tensor: Tensor, layout: Layout) -> DistTensor:
@@ -246,5 +250,5 @@ def distribute(tensor: Tensor, layout: Layout) -> DistTensor:
 
     It is differentiable: every rank gets the whole gradient.
     """
-    spec = spec_of(_plain(tensor).shape, checked(layout), wire.own_rank(layout.mesh))
-    return _numbered(wrap(_copy_along(tensor, spec.whole, spec), spec))
+    spec = spec_of(_plain(tensor).shape, checked(layout), collectives.own_rank(layout.mesh))
+    return _with_new_tag(wrap(_moved_copy(tensor, spec.whole, spec), spec))

@@ -23,7 +23,7 @@ _groups_made: weakref.WeakKeyDictionary[Any, Counter[frozenset[int]]] = weakref.
 
 
 def register() -> None:
-    """Makes "shoal" known to PyTorch. Only an installation without entry points needs to call."""
+    """Registers "shoal" with PyTorch. Needed only if the package's entry points are missing."""
     if "SHOAL" not in dist.Backend._plugins:
         # Parts of PyTorch use a GPU whenever a plug-in names one. Counting does not start CUDA.
         devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
@@ -58,7 +58,7 @@ def _adapter() -> ModuleType:
 
 
 def _correct_shrunk_groups(backend_class: type) -> None:
-    """PyTorch takes any shrunk group for Gloo's or NCCL's, and DDP then crashes in a cast."""
+    """PyTorch labels every shrunk group as Gloo's or NCCL's, and DDP then crashes in a cast."""
     c10d = vars(dist.distributed_c10d)
     if not (create := c10d.get("_create_shrunk_process_group")):
         return
@@ -83,7 +83,7 @@ def _finish_gpu_calls() -> None:
 
 
 def _backend_of(group: Any) -> Any:
-    """A process group's backend, if that is Shoal."""
+    """Returns a process group's backend if that is Shoal, and otherwise None."""
     for device in group._device_types:
         backend = group._get_backend(device)
         # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
@@ -102,7 +102,7 @@ def _create(group: Any, _options: object) -> Any:
     # The group's own name and store can differ between its members.
     world, store = dist.group.WORLD, dist.distributed_c10d._get_default_store()
     if group.group_id.startswith("shoal-"):
-        # A DistTensor's group, which another thread may be making in any order with the program's.
+        # Another thread may create a DistTensor's groups in any order, so they are not counted.
         number = -zlib.crc32(group.group_id.encode()) // 2
     else:
         made = _groups_made.setdefault(world, Counter())

@@ -22,6 +22,7 @@ from shoal import _PREFIX
 
 OLDEST_PYTORCH = (2, 11)
 ADAPTER = Path(__file__).resolve().parent / "adapter"
+HEADER_FOLDERS = [_PREFIX / "include", _PREFIX / "internal"]
 TORCH = Path(torch.__file__).resolve().parent
 ENVIRONMENT_CACHE = Path(sys.prefix) / "share/shoal/pytorch"
 FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
@@ -37,7 +38,7 @@ def load() -> ModuleType:
     path = ENVIRONMENT_CACHE / name
     if not path.exists():
         path = _provide(_user_cache() / name)
-    # The module finds libraries that are loaded, so it names no folder and can be moved.
+    # With the library loaded first, the module needs no RPATH, and so can be moved.
     ctypes.CDLL(str(_PREFIX / "lib/libshoal.so"))
     spec = importlib.util.spec_from_file_location("shoal_adapter", path)
     assert spec and spec.loader
@@ -68,9 +69,9 @@ def include_folders() -> list[Path]:
 
 
 def compiler_arguments() -> list[str]:
-    """One translation unit, since nearly all the time goes into PyTorch's headers."""
+    """The adapter is one translation unit, since most of the time goes into PyTorch's headers."""
     arguments = [*FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-    arguments += [f"-I{_PREFIX / 'include'}"]
+    arguments += [f"-I{folder}" for folder in HEADER_FOLDERS]
     arguments += [word for folder in include_folders() for word in ("-isystem", str(folder))]
     for source in sorted(ADAPTER.glob("*.cpp")):
         if source.name != "module.cpp":
@@ -84,11 +85,12 @@ def _user_cache() -> Path:
 
 
 def _file_name() -> str:
-    # The library's size tells apart builds of one version, as pip's and conda's.
+    # The library's size tells apart builds of one version, such as pip's and conda's.
     build = (torch.version.git_version, (TORCH / "lib/libtorch_cpu.so").stat().st_size, FLAGS)
     digest = hashlib.sha256(repr(build).encode())
-    for source in sorted(ADAPTER.glob("*.?pp")) + sorted(_PREFIX.glob("include/shoal/*.hpp")):
-        digest.update(source.read_bytes())
+    for folder in (ADAPTER, *HEADER_FOLDERS):
+        for source in sorted(folder.rglob("*.?pp")):
+            digest.update(source.read_bytes())
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}{suffix}"
 
@@ -99,7 +101,7 @@ def _provide(path: Path) -> Path:
     compiler = _checked_compiler()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _sole_builder(path):
+        with _build_lock(path):
             if not path.exists():
                 _build(compiler, path)
     except OSError as error:
@@ -133,7 +135,7 @@ def _checked_compiler() -> list[str]:
 
 
 @contextmanager
-def _sole_builder(path: Path) -> Iterator[None]:
+def _build_lock(path: Path) -> Iterator[None]:
     """The kernel releases the lock when its holder dies, so nothing stale can block a build."""
     with open(f"{path}.lock", "a") as lock:
         try:

@@ -1,4 +1,4 @@
-"""What a callback's code shows of the calls that it will make, before it has ever run."""
+"""Inspects a future's callback before it has run, to predict which kinds of call it makes."""
 
 import contextlib
 import functools
@@ -9,27 +9,27 @@ from typing import Any
 
 import torch.distributed as dist
 
-# How the names of collectives begin, as functions and as a process group's methods.
+# Prefixes of the collectives' names, both as functions and as a process group's methods.
 _COLLECTIVES = ("all", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
-_TRANSFERS = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
+_P2P = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
 _MAX_OBJECTS = 2000
 _known: dict[int, tuple[bool, bool]] = {}
 
 
 def identity(callback: Any) -> int:
-    """Equal for callbacks that run the same code."""
+    """Returns a number that is equal for callbacks that run the same code."""
     while isinstance(callback, functools.partial):
         callback = callback.func
     return hash(getattr(callback, "__code__", type(callback)))
 
 
 def named_calls(callback: Any) -> tuple[bool, bool]:
-    """Whether the code, or any that it reaches by name, names a collective, and a transfer."""
+    """Whether the code, or any that it reaches by name, names a collective, and a p2p call."""
     if (key := identity(callback)) not in _known:
         names = list(_calls_reached(callback))
         _known[key] = (
             any(each.startswith(_COLLECTIVES) for each in names),
-            any(each.startswith(_TRANSFERS) for each in names),
+            any(each.startswith(_P2P) for each in names),
         )
     return _known[key]
 
@@ -57,7 +57,7 @@ def _calls_reached(callback: Any) -> Iterator[str]:
 
 
 def _referred_to(value: Any, names: frozenset[str]) -> Iterator[tuple[Any, frozenset[str]]]:
-    """Runs none of the program's code, not even a property."""
+    """Yields what `value` refers to. It runs none of the program's code, not even a property."""
     if type(value) is functools.partial:
         yield from ((each, names) for each in (value.func, *value.args, *value.keywords.values()))
     elif type(value) is types.MethodType:
@@ -69,7 +69,7 @@ def _referred_to(value: Any, names: frozenset[str]) -> Iterator[tuple[Any, froze
         yield from ((value.__globals__[name], used) for name in used & value.__globals__.keys())
         yield from ((each, used) for each in value.__defaults__ or ())
         for cell in value.__closure__ or ():
-            # A variable that has no value yet.
+            # The cell is empty if its variable has no value yet.
             with contextlib.suppress(ValueError):
                 yield cell.cell_contents, used
     else:

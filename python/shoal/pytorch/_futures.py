@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from shoal.pytorch._callback_code import identity, named_calls
 
-# PyTorch keeps what a callback raises in a future, as a RuntimeError. Ctrl-C must not end there.
+# PyTorch stores a callback's exception in a future, as a RuntimeError, which would swallow Ctrl-C.
 _interrupts: list[KeyboardInterrupt] = []
 
 
@@ -40,7 +40,7 @@ def _attaching(adapter: ModuleType, method: Callable[..., Any]) -> Callable[...,
             return method(future, callback)
 
         def call(_trigger: Any) -> Any:
-            # It has completed, and this only makes the current streams follow it.
+            # The future is complete, so this only makes the current streams wait for its results.
             adapter.wait(future)
             try:
                 return callback(future)

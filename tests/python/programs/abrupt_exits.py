@@ -13,7 +13,7 @@ def busy_callback(_future):
         time.sleep(0.005)
 
 
-def be(job, rank):
+def run_rank(job, rank):
     dist.init_process_group("shoal", f"file://{sys.argv[1]}/{job}", world_size=2, rank=rank)
     dist.all_reduce(torch.ones(3))
     # Never matched, and the calls below end while Python shuts down, or not at all.
@@ -28,5 +28,5 @@ def be(job, rank):
 for job in range(4):
     pids = []
     for rank in range(2):
-        pids.append(os.fork() or be(job, rank))
+        pids.append(os.fork() or run_rank(job, rank))
     print(*(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids), flush=True)

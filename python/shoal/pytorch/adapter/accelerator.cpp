@@ -38,25 +38,25 @@ c10::Stream current_stream(c10::Device device) {
 
 }  // namespace
 
-void Carrier::set_timeout(std::chrono::milliseconds timeout) const {
+void Communicators::set_timeout(std::chrono::milliseconds timeout) const {
   host.set_timeout(timeout);
   if (gpu) gpu->set_timeout(timeout);
 }
 
-void Carrier::abort() const {
+void Communicators::abort() const {
   if (gpu) gpu->abort();
   host.abort();
 }
 
-std::exception_ptr Carrier::error() const {
+std::exception_ptr Communicators::error() const {
   const std::exception_ptr first = gpu ? gpu->error() : nullptr;
   return first ? first : host.error();
 }
 
-Arrival::Arrival(c10::Stream stream) : event_(stream.device_type()) { event_.record(stream); }
+ReadyEvent::ReadyEvent(c10::Stream stream) : event_(stream.device_type()) { event_.record(stream); }
 
 // Destroying an event starts a context on the thread's current GPU, which on our threads is GPU 0.
-Arrival::~Arrival() {
+ReadyEvent::~ReadyEvent() {
   try {
     const c10::DeviceGuard current(event_.device());
     const c10::Event last = std::move(event_);
@@ -65,22 +65,22 @@ Arrival::~Arrival() {
   }
 }
 
-void Arrival::join() const { event_.block(current_stream(event_.device())); }
+void ReadyEvent::block_current_stream() const { event_.block(current_stream(event_.device())); }
 
 Accelerator::Accelerator() : is_direct_(asks_for_direct_path()) {}
 
-Streams Accelerator::streams_of(c10::Device device) {
+StreamPair Accelerator::streams_of(c10::Device device) {
   const c10::impl::VirtualGuardImpl devices(device.type());
   const std::pair key(device.type(), device.index());
-  auto aside = asides_.find(key);
-  if (aside == asides_.end()) {
-    aside = asides_.emplace(key, devices.getStreamFromGlobalPool(device, true)).first;
+  auto side = side_streams_.find(key);
+  if (side == side_streams_.end()) {
+    side = side_streams_.emplace(key, devices.getStreamFromGlobalPool(device, true)).first;
   }
-  return {devices.getStream(device), aside->second};
+  return {devices.getStream(device), side->second};
 }
 
-Streams Accelerator::prepare(const char* call, c10::Device device, Carrier& carrier,
-                             std::chrono::milliseconds timeout) {
+StreamPair Accelerator::prepare(const char* call, c10::Device device, Communicators& comms,
+                                std::chrono::milliseconds timeout) {
   if (!at::accelerator::isAccelerator(device.type())) {
     refuse(call, "a tensor is on ", device, ", not on the CPU or a GPU");
   }
@@ -88,25 +88,25 @@ Streams Accelerator::prepare(const char* call, c10::Device device, Carrier& carr
   std::call_once(announced, announce_path, device, is_direct_);
 
   std::unique_lock lock(mutex_);
-  const Streams streams = streams_of(device);
+  const StreamPair streams = streams_of(device);
   if (!is_direct_) {
     lock.unlock();
     streams.caller.synchronize();
     return streams;
   }
   if (!gpu_) {
-    gpu_.emplace(carrier.host, device.index());
+    gpu_.emplace(comms.host, device.index());
     gpu_->set_timeout(timeout);
     gpu_device_ = device;
   } else if (device != gpu_device_) {
     refuse(call, "a tensor is on ", device, ", but this rank has used the group on ", gpu_device_,
            ". With SHOAL_DEVICE=cuda, each device needs a group of its own");
   }
-  carrier.gpu = gpu_;
+  comms.gpu = gpu_;
   lock.unlock();
-  if (const std::exception_ptr error = carrier.error()) {
-    // Peers may be waiting on the GPU's side, which does not see a failure of the host's.
-    carrier.gpu->abort();
+  if (const std::exception_ptr error = comms.error()) {
+    // Peers may be waiting in the GPU communicator, which does not see the host one fail.
+    comms.gpu->abort();
     std::rethrow_exception(error);
   }
   return streams;
@@ -117,7 +117,7 @@ std::optional<cuda::Communicator> Accelerator::gpu() {
   return gpu_;
 }
 
-std::optional<Streams> Accelerator::streams_in_use() {
+std::optional<StreamPair> Accelerator::streams_in_use() {
   const std::lock_guard lock(mutex_);
   return gpu_ ? std::optional(streams_of(gpu_device_)) : std::nullopt;
 }

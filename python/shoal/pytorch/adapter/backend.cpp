@@ -1,4 +1,4 @@
-// A process group's life.
+// Creating, splitting, shrinking and destroying a process group.
 #include "backend.hpp"
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 
 #include "shoal/init.hpp"
 #include "store.hpp"
+#include "support/clock.hpp"
 
 namespace shoal::pytorch {
 namespace {
@@ -17,8 +18,8 @@ constexpr Milliseconds shrink_grace(3000);
 
 std::atomic<sequencer::GroupId> groups_made = 0;
 
-// PyTorch always gives a timeout, so its default stands for none.
-Milliseconds with_setting(Milliseconds given) {
+// PyTorch always passes a timeout, so SHOAL_TIMEOUT applies only when that is PyTorch's default.
+Milliseconds effective_timeout(Milliseconds given) {
   const char* const text = std::getenv("SHOAL_TIMEOUT");
   if (given != kBackendDefaultTimeout || text == nullptr) return given;
   char* end = nullptr;
@@ -41,7 +42,7 @@ std::string group_name(const char* kind, int number, std::vector<int> ranks) {
   return name;
 }
 
-// Where a new group, and later its own groups, may meet if they must start afresh.
+// The keys through which a new group and its subgroups bootstrap if they have no working parent.
 StorePointer store_within(const StorePointer& store, const std::string& name) {
   return c10::make_intrusive<c10d::PrefixStore>(name, store);
 }
@@ -59,8 +60,8 @@ Backend::Backend(const Communicator& communicator, StorePointer store, Milliseco
 
 Backend::Pointer Backend::start(const StorePointer& store, int rank, int size,
                                 const std::string& name, Milliseconds timeout) {
-  timeout = with_setting(timeout);
-  return translating([&]() -> Pointer {
+  timeout = effective_timeout(timeout);
+  return with_torch_errors([&]() -> Pointer {
     const Chip* chip = Chip::from_environment();
     TorchStore keys(store, timeout);
     const Communicator world = shoal::init(keys, rank, size, {.name = name, .timeout = timeout});
@@ -73,13 +74,13 @@ Backend::Pointer Backend::derive(Backend* parent, const StorePointer& store,
                                  Milliseconds timeout) {
   const std::string name = group_name("group", number, ranks);
   return subgroup(parent, store_within(parent != nullptr ? parent->store_ : store, name), ranks,
-                  own_rank, name, with_setting(timeout));
+                  own_rank, name, effective_timeout(timeout));
 }
 
 Backend::Pointer Backend::subgroup(Backend* parent, const StorePointer& store,
                                    const std::vector<int>& ranks, int own_rank,
                                    const std::string& name, Milliseconds timeout) {
-  return translating([&]() -> Pointer {
+  return with_torch_errors([&]() -> Pointer {
     const Chip* chip = Chip::from_environment();
     const auto source = parent != nullptr ? parent->communicator_if_any() : std::nullopt;
     TorchStore keys(store, timeout);
@@ -98,22 +99,22 @@ Backend::Pointer Backend::split(const StorePointer& /*store*/, const std::vector
   const std::string name = group_name("split", ++splits_[members], members);
   lock.unlock();
   return subgroup(this, store_within(store_, name), ranks, rank_, name,
-                  with_setting(options->timeout));
+                  effective_timeout(options->timeout));
 }
 
 Backend::Pointer Backend::shrink(const Sizes& excluded, int flags,
                                  const c10::intrusive_ptr<Options>& options) {
-  return translating([&]() -> Pointer {
-    const Milliseconds timeout = options ? with_setting(options->timeout) : timeout_.load();
+  return with_torch_errors([&]() -> Pointer {
+    const Milliseconds timeout = options ? effective_timeout(options->timeout) : timeout_.load();
     const Communicator parent = communicator();
     const Communicator shrunk =
         parent.shrink(std::vector<int>(excluded.begin(), excluded.end()),
                       {.name = parent.name() + ", shrunk", .timeout = timeout});
-    // PyTorch destroys this group next, which must not wait for a call that awaits an excluded
-    // rank.
-    const Clock::time_point deadline = deadline_in(shrink_grace);
-    const auto ends = [&](const auto& job) { return job->wait_until(deadline); };
-    if ((flags & shrink_aborts) != 0 || !std::ranges::all_of(collective_jobs_->unsettled(), ends))
+    // PyTorch destroys this group next, which would hang on a call that needs an excluded rank.
+    const Clock::time_point deadline = deadline_after(shrink_grace);
+    const auto ends = [&](const auto& state) { return state->wait_until(deadline); };
+    if ((flags & shrink_aborts) != 0 ||
+        !std::ranges::all_of(pending_collectives_->unfinished(), ends))
       abort();
     const std::string place = group_name("shrunk", 1, shrunk.world_ranks());
     return c10::make_intrusive<Backend>(shrunk, store_within(store_, place), timeout, chip_);
@@ -125,19 +126,8 @@ c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
 }
 
 void Backend::setTimeout(Milliseconds timeout) {
-  translating([&] { Carrier{communicator(), accelerator_.gpu()}.set_timeout(timeout); });
+  with_torch_errors([&] { all_comms().set_timeout(timeout); });
   timeout_ = timeout;
-}
-
-Backend::Extension::Extension(const Backend& backend, const Carrier& carrier, Milliseconds limit)
-    : backend_(backend) {
-  if (limit <= backend.timeout_.load()) return;
-  carrier.set_timeout(limit);
-  extended_ = &carrier;
-}
-
-Backend::Extension::~Extension() {
-  if (extended_ != nullptr) extended_->set_timeout(backend_.timeout_.load());
 }
 
 std::optional<Communicator> Backend::communicator_if_any() {
@@ -145,9 +135,9 @@ std::optional<Communicator> Backend::communicator_if_any() {
   return communicator_;
 }
 
-std::optional<Carrier> Backend::carrier_if_any() {
+std::optional<Communicators> Backend::comms_if_any() {
   const auto host = communicator_if_any();
-  return host ? std::optional(Carrier{*host, accelerator_.gpu()}) : std::nullopt;
+  return host ? std::optional(Communicators{*host, accelerator_.gpu()}) : std::nullopt;
 }
 
 Communicator Backend::communicator() {
@@ -157,9 +147,9 @@ Communicator Backend::communicator() {
 }
 
 c10d::ErrorType Backend::getError() {
-  const auto present = carrier_if_any();
+  const auto comms = comms_if_any();
   try {
-    if (const auto error = present ? present->error() : nullptr) std::rethrow_exception(error);
+    if (const auto error = comms ? comms->error() : nullptr) std::rethrow_exception(error);
     return c10d::ErrorType::SUCCESS;
   } catch (const Error& error) {
     switch (error.code()) {
@@ -172,34 +162,34 @@ c10d::ErrorType Backend::getError() {
 }
 
 void Backend::abort() {
-  if (const auto present = carrier_if_any()) translating([&] { present->abort(); });
+  if (const auto comms = comms_if_any()) with_torch_errors([&] { comms->abort(); });
 }
 
-// Peers count on the collectives that have begun, and on those that earlier callbacks will make. A
-// receive may never be matched.
+// Waits for the collectives that have started, and for those that earlier callbacks will make,
+// since peers depend on them. Sends and receives are cancelled, since they may never be matched.
 void Backend::shutdown() {
-  const std::optional<Carrier> carrier = carrier_if_any();
-  if (!carrier) return;
+  const std::optional<Communicators> comms = comms_if_any();
+  if (!comms) return;
   try {
     if (!sequencer::is_idle()) {
-      const sequencer::Turn turn("destroy_process_group", id_, *carrier, timeout_,
-                                 /*is_last=*/true);
-      // The callbacks may await a peer that has yet to hear that this rank is leaving.
-      while (!turn.wait_until(deadline_in(Milliseconds(25)))) {
-        if (!collective_jobs_->unsettled().empty()) carrier->host.finalize();
+      const sequencer::OrderedLock ordered_lock("destroy_process_group", id_, *comms, timeout_,
+                                                /*is_shutdown=*/true);
+      // The callbacks may be waiting for a peer that must first learn that this rank is leaving.
+      while (!ordered_lock.wait_until(deadline_after(Milliseconds(25)))) {
+        if (!pending_collectives_->unfinished().empty()) comms->host.finalize();
       }
     }
   } catch (const Error&) {
-    // The group has failed, which is for its calls to report.
+    // The group has failed. Its calls report that.
   }
   std::unique_lock lock(mutex_);
   refuses_calls_ = true;
   lock.unlock();
-  translating([&] {
-    carrier->host.finalize();
-    for (const auto& job : collective_jobs_->unsettled()) job->wait();
-    // Only those on a GPU can still be open.
-    for (const auto& job : transfer_jobs_->unsettled()) job->abort();
+  with_torch_errors([&] {
+    comms->host.finalize();
+    for (const auto& state : pending_collectives_->unfinished()) state->wait();
+    // `finalize` has cancelled those on the host, so only GPU ones can be left.
+    for (const auto& state : pending_p2p_->unfinished()) state->abort();
   });
   accelerator_.close();
   lock.lock();

@@ -1,4 +1,7 @@
+// Shoal's implementation of c10d::Backend: one rank's view of a PyTorch process group.
 #pragma once
+
+#include <c10/util/ScopeExit.h>
 
 #include <map>
 #include <mutex>
@@ -8,10 +11,11 @@
 #include <vector>
 
 #include "errors.hpp"
-#include "pending_jobs.hpp"
+#include "ordered_lock.hpp"
 #include "request.hpp"
 #include "shoal/communicator.hpp"
 #include "work.hpp"
+#include "work_list.hpp"
 
 namespace shoal::pytorch {
 
@@ -22,22 +26,34 @@ using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 using StorePointer = c10::intrusive_ptr<c10d::Store>;
 using Milliseconds = std::chrono::milliseconds;
 
-// A process group on a communicator. No method needs the GIL, and most may block.
+// What PyTorch asks of one operation, and the tensors that its profile and its Work show.
+struct OpInfo {
+  c10d::OpType type;
+  const char* title;  // "shoal:" and the call's name.
+  at::TensorList inputs;
+  at::TensorList results;
+  bool is_async = true;
+  Milliseconds timeout = c10d::kUnsetTimeout;
+};
+
+using Lowering = c10::function_ref<void(OpRequest&)>;
+
+// No method needs the GIL, and most may block.
 class Backend final : public c10d::Backend {
  public:
   using Pointer = c10::intrusive_ptr<c10d::Backend>;
 
   static Pointer start(const StorePointer& store, int rank, int size, const std::string& name,
                        Milliseconds timeout);
-  // The group of `ranks` of `parent`, among which the caller is `own_rank`, and which is group
-  // `number` of those with these ranks. Without a sound parent it starts afresh, through the
-  // parent's store or else `store`.
+  // Creates the subgroup of `parent` with `ranks`, which include the caller's `own_rank`. `number`
+  // tells apart groups with equal ranks. If the parent is null or has failed, the group bootstraps
+  // by itself, through the parent's store or else through `store`.
   static Pointer derive(Backend* parent, const StorePointer& store, const std::vector<int>& ranks,
                         int own_rank, int number, Milliseconds timeout);
   Backend(const Communicator& communicator, StorePointer store, Milliseconds timeout,
           const Chip* chip);
 
-  // Of the collectives that this thread starts. They match only those with the same tag.
+  // The tag of the collectives that this thread starts. They match only those with the same tag.
   static inline thread_local int collective_tag = 0;
 
   // NOLINTNEXTLINE(readability-const-return-type)
@@ -88,12 +104,10 @@ class Backend final : public c10d::Backend {
   WorkPointer recv(Tensors& tensors, int from, int tag) override;
   WorkPointer recvAnysource(Tensors& tensors, int tag) override;
 
-  // Blocks. `name` is that of a fused call, and the tensors are as in `Fusion`.
-  void fuse(const std::string& name, const at::Tensor& in, const at::Tensor& operand,
-            const std::optional<at::Tensor>& per_column, const at::Tensor& out,
-            const std::optional<at::Tensor>& intermediate, bool is_transposed, float epsilon);
+  // Every operation goes through here. `lower` checks its arguments and adds its Shoal calls.
+  WorkPointer run(const OpInfo& info, Lowering lower);
 
-  // PyTorch is renaming these. Both names are here, and whichever a version has is overridden.
+  // PyTorch is renaming these. Both names are defined, so one overrides in every version.
   // NOLINTBEGIN(modernize-use-override)
   WorkPointer all_gather_single(at::Tensor& output, at::Tensor& input,
                                 const c10d::AllgatherOptions& options);
@@ -131,61 +145,42 @@ class Backend final : public c10d::Backend {
   // NOLINTEND(modernize-use-override)
 
  private:
-  // How PyTorch asks for a call, and what it is to see of it.
-  struct Order {
-    c10d::OpType type;
-    const char* title;  // "shoal:" and the call's name.
-    at::TensorList inputs;
-    at::TensorList results;
-    bool is_async = true;
-    Milliseconds timeout = c10d::kUnsetTimeout;
-  };
-  using Plan = c10::function_ref<void(Request&)>;
-
-  // Lets a blocking call wait longer than the group's timeout, for as long as this lives.
-  class Extension {
-   public:
-    Extension(const Backend& backend, const Carrier& carrier, Milliseconds limit);
-    Extension(const Extension&) = delete;
-    Extension& operator=(const Extension&) = delete;
-    ~Extension();
-
-   private:
-    const Backend& backend_;
-    const Carrier* extended_ = nullptr;
-  };
+  // Lets a blocking call wait longer than the group's timeout, until the returned guard goes.
+  [[nodiscard]] auto extend_timeout(const Communicators& comms, Milliseconds limit) const {
+    const bool extends = limit > timeout_.load();
+    if (extends) comms.set_timeout(limit);
+    return c10::make_scope_exit([this, &comms, extends] {
+      if (extends) comms.set_timeout(timeout_);
+    });
+  }
 
   template <class CallOptions>
   WorkPointer run(c10d::OpType type, const char* title, at::TensorList inputs,
-                  at::TensorList results, const CallOptions& options, Plan plan) {
-    return run({type, title, inputs, results, options.asyncOp, options.timeout}, plan);
+                  at::TensorList results, const CallOptions& options, Lowering lower) {
+    return run({type, title, inputs, results, options.asyncOp, options.timeout}, lower);
   }
-  WorkPointer run(const Order& order, Plan plan);
-  // Nothing if the tensors are on the CPU.
-  std::optional<Streams> prepare(const Order& order, Request& request, Carrier& carrier);
-  // Blocks until the calls and callbacks that precede a collective are out of its way.
-  std::unique_ptr<sequencer::Turn> await_turn(const char* call, Milliseconds timeout);
-  std::shared_ptr<Job> start_job(Request&& request, const Carrier& carrier,
-                                 const std::optional<Streams>& streams, std::optional<Hurry> hurry,
-                                 bool may_queue);
-  std::shared_ptr<Job> start_on_thread(Request&& request, const Carrier& carrier,
-                                       const std::optional<Streams>& streams,
-                                       std::optional<Hurry> hurry);
+  // Blocks until the sequencer lets this thread make collectives on the group.
+  std::unique_ptr<sequencer::OrderedLock> lock_group(const char* call, Milliseconds timeout);
+  StatePointer start_async(OpRequest& request, const OpContext& context);
+  StatePointer start_on_thread(OpRequest& request, const OpContext& context);
   static Pointer subgroup(Backend* parent, const StorePointer& store, const std::vector<int>& ranks,
                           int own_rank, const std::string& name, Milliseconds timeout);
-  WorkPointer transfer(c10d::OpType type, const char* title, Tensors& tensors, int peer, int tag);
+  WorkPointer point_to_point(c10d::OpType type, const char* title, Tensors& tensors, int peer,
+                             int tag);
 
-  void plan_all_reduce(Request& request, at::TensorList tensors, const c10d::ReduceOp& op) const;
-  void plan_all_gather(Request& request, at::TensorList whole, at::TensorList part) const;
-  void plan_reduce_scatter(Request& request, const at::Tensor& part, at::TensorList whole,
-                           const c10d::ReduceOp& op) const;
-  void plan_gather(Request& request, at::TensorList whole, const at::Tensor& part, int root) const;
+  void lower_all_reduce(OpRequest& request, at::TensorList tensors, const c10d::ReduceOp& op) const;
+  void lower_all_gather(OpRequest& request, at::TensorList whole, at::TensorList part) const;
+  void lower_reduce_scatter(OpRequest& request, const at::Tensor& part, at::TensorList whole,
+                            const c10d::ReduceOp& op) const;
+  void lower_gather(OpRequest& request, at::TensorList whole, const at::Tensor& part,
+                    int root) const;
 
   // Throws once the group has been shut down.
   Communicator communicator();
   std::optional<Communicator> communicator_if_any();
-  // With all that the group has used.
-  std::optional<Carrier> carrier_if_any();
+  // These two add the GPU communicator, if the group has used one.
+  Communicators all_comms() { return {communicator(), accelerator_.gpu()}; }
+  std::optional<Communicators> comms_if_any();
 
   const sequencer::GroupId id_;
   const StorePointer store_;
@@ -193,15 +188,15 @@ class Backend final : public c10d::Backend {
   Accelerator accelerator_;
   std::atomic<Milliseconds> timeout_;
   std::atomic<std::uint64_t> collectives_ = 0;
-  // Shared with the calls that have queued, which may outlive this.
-  const std::shared_ptr<PendingJobs> collective_jobs_ = std::make_shared<PendingJobs>();
-  const std::shared_ptr<PendingJobs> transfer_jobs_ = std::make_shared<PendingJobs>();
+  // Shared with queued operations, which may outlive the backend.
+  const std::shared_ptr<WorkList> pending_collectives_ = std::make_shared<WorkList>();
+  const std::shared_ptr<WorkList> pending_p2p_ = std::make_shared<WorkList>();
 
   std::mutex mutex_;
   std::optional<Communicator> communicator_;
   bool refuses_calls_ = false;
-  std::map<std::vector<int>, int> splits_;  // How many there have been of each set of ranks.
-  std::optional<Jobs> coalescing_;
+  std::map<std::vector<int>, int> splits_;  // Counts the splits of each set of ranks.
+  std::optional<WorkStates> coalescing_;
 };
 
 }  // namespace shoal::pytorch

@@ -18,13 +18,13 @@ bool is_plain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-// Where the tensors start, if they lie end to end.
+// Returns the tensors' first byte, if they are contiguous and adjacent.
 std::optional<std::byte*> start_of(at::TensorList tensors, bool is_written) {
   std::byte* start = nullptr;
   std::size_t bytes = 0;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() == 0) continue;
-    // Asking for a writable pointer would copy a tensor that is shared until it is written.
+    // Asking for a writable pointer would copy a copy-on-write tensor.
     const void* data = is_written ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
     if (bytes == 0) start = static_cast<std::byte*>(const_cast<void*>(data));
     if (!is_plain(tensor) || data != start + bytes) return std::nullopt;
@@ -33,36 +33,29 @@ std::optional<std::byte*> start_of(at::TensorList tensors, bool is_written) {
   return start;
 }
 
-// PyTorch cannot copy all of its one-byte types.
+// PyTorch cannot copy some of its one-byte types, so they are viewed as bytes.
 at::Tensor copyable(const at::Tensor& tensor) {
   return tensor.itemsize() == 1 && !tensor.is_neg() ? tensor.view(at::kByte) : tensor;
 }
 
 }  // namespace
 
-const at::Tensor& only(const char* call, at::TensorList tensors) {
+const at::Tensor& single_tensor(const char* call, at::TensorList tensors) {
   if (tensors.size() != 1) refuse(call, "it takes one tensor, not ", tensors.size());
   return tensors.front();
 }
 
-at::ScalarType type_of(at::TensorList tensors) {
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.numel() != 0) return tensor.scalar_type();
-  }
-  return tensors.front().scalar_type();
-}
-
 template <class Copy>
-void Buffers::copy_input(const Copy& copy) {
+void TensorBuffers::copy_input(const Copy& copy) {
   copy(*this);
-  if (is_repackable_) input_copies_.emplace_back(copy);
+  if (mode_ == StartMode::queued && device_.is_cpu()) input_copies_.emplace_back(copy);
 }
 
-void Buffers::repack() const {
+void TensorBuffers::repack() const {
   for (const auto& copy : input_copies_) copy(*this);
 }
 
-void Buffers::check(const at::Tensor& tensor, at::ScalarType scalar, bool is_written) const {
+void TensorBuffers::check(const at::Tensor& tensor, at::ScalarType scalar, bool is_written) const {
   if (tensor.device() != device_) {
     refuse(call_, "the tensors must be on one device, but are on ", device_, " and ",
            tensor.device());
@@ -82,77 +75,79 @@ void Buffers::check(const at::Tensor& tensor, at::ScalarType scalar, bool is_wri
   }
 }
 
-Output Buffers::place(at::TensorList tensors, bool is_read, bool is_written) {
+Output TensorBuffers::map(at::TensorList tensors, bool is_read, bool is_written) {
   const at::ScalarType scalar = type_of(tensors);
   std::size_t bytes = 0;
   for (const at::Tensor& tensor : tensors) {
     check(tensor, scalar, is_written);
     bytes += tensor.nbytes();
   }
-  const DataType type = Encoding(scalar).type;
-  if (const auto start = device_ == workplace_ ? start_of(tensors, is_written) : std::nullopt) {
-    held_.append(tensors.begin(), tensors.end());
+  const DataType type = DtypeInfo(scalar).type;
+  if (const auto start = device_ == buffer_device_ ? start_of(tensors, is_written) : std::nullopt) {
+    if (mode_ != StartMode::blocking) held_.append(tensors.begin(), tensors.end());
     return {*start, bytes / size_of(type), type};
   }
   std::byte* const start = allocate(bytes);
   std::byte* at = start;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() == 0) continue;
-    if (is_read) copy_input([tensor, at](const Buffers& self) { self.pack(tensor, at); });
-    if (is_written) deliveries_.emplace_back(tensor, at);
+    if (is_read) copy_input([tensor, at](const TensorBuffers& self) { self.pack(tensor, at); });
+    if (is_written) output_copies_.emplace_back(tensor, at);
     at += tensor.nbytes();
   }
   return {start, bytes / size_of(type), type};
 }
 
-std::byte* Buffers::allocate(std::size_t bytes) {
-  const Unobserved unobserved;
-  const auto options = at::dtype(at::kByte).device(workplace_).pinned_memory(device_ != workplace_);
+std::byte* TensorBuffers::allocate(std::size_t bytes) {
+  const NoAutogradGuard no_autograd;
+  const auto options =
+      at::dtype(at::kByte).device(buffer_device_).pinned_memory(device_ != buffer_device_);
   held_.push_back(at::empty({static_cast<std::int64_t>(bytes)}, options));
   return static_cast<std::byte*>(held_.back().mutable_data_ptr());
 }
 
-at::Tensor Buffers::view(const void* data, at::IntArrayRef sizes, at::ScalarType scalar) const {
+at::Tensor TensorBuffers::view(const void* data, at::IntArrayRef sizes,
+                               at::ScalarType scalar) const {
   return at::for_blob(const_cast<void*>(data), sizes)
-      .options(at::dtype(scalar).device(workplace_))
-      .target_device(workplace_)
+      .options(at::dtype(scalar).device(buffer_device_))
+      .target_device(buffer_device_)
       .make_tensor();
 }
 
-void Buffers::pack(const at::Tensor& tensor, std::byte* to) const {
+void TensorBuffers::pack(const at::Tensor& tensor, std::byte* to) const {
   if (device_.is_cpu() && is_plain(tensor)) {
     std::memcpy(to, tensor.const_data_ptr(), tensor.nbytes());
   } else {
-    const Unobserved unobserved;
+    const NoAutogradGuard no_autograd;
     const at::Tensor from = copyable(tensor);
     view(to, from.sizes(), from.scalar_type()).copy_(from);
   }
 }
 
-void Buffers::unpack(const std::byte* from, const at::Tensor& tensor) const {
+void TensorBuffers::unpack(const std::byte* from, const at::Tensor& tensor) const {
   if (device_.is_cpu() && is_plain(tensor)) {
     std::memcpy(tensor.mutable_data_ptr(), from, tensor.nbytes());
   } else {
-    const Unobserved unobserved;
+    const NoAutogradGuard no_autograd;
     const at::Tensor to = copyable(tensor);
     to.copy_(view(from, to.sizes(), to.scalar_type()));
   }
 }
 
-Input Buffers::scaled(Input in, at::ScalarType scalar, std::optional<double> factor) {
+Input TensorBuffers::scaled(Input in, at::ScalarType scalar, std::optional<double> factor) {
   if (!factor || in.count == 0) return in;
   const auto count = static_cast<std::int64_t>(in.count);
   const at::ScalarType real = c10::toRealValueType(scalar);
   std::byte* const product = allocate(in.count * size_of(in.type));
-  copy_input([=](const Buffers& self) {
-    const Unobserved unobserved;
+  copy_input([=](const TensorBuffers& self) {
+    const NoAutogradGuard no_autograd;
     at::Tensor to = self.view(product, count, real);
     at::mul_out(to, self.view(in.data, count, real), *factor);
   });
   return {product, in.count, in.type};
 }
 
-Input Buffers::apart(Input in, Output out, std::optional<std::ptrdiff_t> in_place) {
+Input TensorBuffers::without_overlap(Input in, Output out, std::optional<std::ptrdiff_t> in_place) {
   const auto size = static_cast<std::ptrdiff_t>(size_of(in.type));
   const auto bytes = static_cast<std::ptrdiff_t>(in.count) * size;
   const std::ptrdiff_t later =
@@ -160,24 +155,24 @@ Input Buffers::apart(Input in, Output out, std::optional<std::ptrdiff_t> in_plac
   const bool overlaps = -bytes < later && later < static_cast<std::ptrdiff_t>(out.count) * size;
   if (!overlaps || bytes == 0 || (in_place && later == *in_place * size)) return in;
   std::byte* const copy = allocate(bytes);
-  copy_input([=](const Buffers& self) {
-    const Unobserved unobserved;
+  copy_input([=](const TensorBuffers& self) {
+    const NoAutogradGuard no_autograd;
     self.view(copy, bytes, at::kByte).copy_(self.view(in.data, bytes, at::kByte));
   });
   return {copy, in.count, in.type};
 }
 
-void Buffers::deliver() const {
-  for (const auto& [tensor, from] : deliveries_) unpack(from, tensor);
+void TensorBuffers::copy_out() const {
+  for (const auto& [tensor, from] : output_copies_) unpack(from, tensor);
 }
 
-void Buffers::record(c10::Stream stream) const {
+void TensorBuffers::record(c10::Stream stream) const {
   const c10::impl::VirtualGuardImpl devices(stream.device_type());
   const auto record_one = [&](const at::Tensor& tensor) {
     if (!tensor.is_cpu()) devices.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
   };
   for (const at::Tensor& tensor : held_) record_one(tensor);
-  for (const auto& [tensor, from] : deliveries_) record_one(tensor);
+  for (const auto& [tensor, from] : output_copies_) record_one(tensor);
 }
 
 }  // namespace shoal::pytorch

@@ -1,4 +1,4 @@
-// Each of PyTorch's collectives, as calls of Shoal's.
+// Lowers each of PyTorch's collectives to Shoal's calls.
 #include <algorithm>
 #include <numeric>
 
@@ -8,7 +8,6 @@ namespace shoal::pytorch {
 namespace {
 
 using c10d::OpType;
-using Counts = std::vector<std::size_t>;
 
 // Coalesced tensors smaller than this on average are copied into one call, which saves latency.
 constexpr std::size_t largest_packed = std::size_t{16} << 10;
@@ -16,7 +15,7 @@ constexpr std::size_t largest_packed = std::size_t{16} << 10;
 Counts counts_of(at::TensorList tensors) {
   Counts counts;
   for (const at::Tensor& tensor : tensors) {
-    counts.push_back(tensor.numel() * Encoding(tensor.scalar_type()).units);
+    counts.push_back(tensor.numel() * DtypeInfo(tensor.scalar_type()).units);
   }
   return counts;
 }
@@ -53,7 +52,7 @@ at::TensorList one_for_each_rank(const char* call, at::TensorList tensors, std::
   return tensors;
 }
 
-// Empty where a rank has no list, as all but the root.
+// Returns an empty list if the rank passed none, as all but the root of a gather do.
 at::TensorList list_in(const TensorLists& lists) {
   return lists.size() == 1 ? at::TensorList(lists.front()) : at::TensorList();
 }
@@ -80,8 +79,8 @@ void check_same_size(const char* call, at::TensorList tensors) {
   if (!is_even(tensors)) refuse(call, "the tensors of the list differ in size");
 }
 
-// Each rank's share of `tensor`, from its number of rows. With none given, the shares are equal.
-Counts counts_of_rows(const char* call, const at::Tensor& tensor, Sizes rows, std::size_t ranks) {
+// Turns split sizes along dimension 0 into element counts. No sizes mean an even split.
+Counts counts_of_splits(const char* call, const at::Tensor& tensor, Sizes rows, std::size_t ranks) {
   if (tensor.dim() == 0) refuse(call, "a tensor with no dimensions cannot be split");
   const std::int64_t all_rows = tensor.size(0);
   if (rows.empty()) rows.assign(ranks, all_rows / static_cast<std::int64_t>(ranks));
@@ -91,11 +90,7 @@ Counts counts_of_rows(const char* call, const at::Tensor& tensor, Sizes rows, st
     refuse(call, "the split sizes ", at::IntArrayRef(rows), " do not divide ", all_rows,
            " rows among ", ranks, " ranks");
   }
-  const std::size_t row =
-      c10::multiply_integers(tensor.sizes().slice(1)) * Encoding(tensor.scalar_type()).units;
-  Counts counts(rows.begin(), rows.end());
-  for (std::size_t& count : counts) count *= row;
-  return counts;
+  return counts_of_rows(tensor, rows);
 }
 
 // A root beyond the range of int must not wrap into a valid one.
@@ -108,146 +103,147 @@ int root_of(const char* call, std::int64_t root, int ranks) {
 
 }  // namespace
 
-void Backend::plan_all_reduce(Request& request, at::TensorList tensors,
-                              const c10d::ReduceOp& op) const {
+void Backend::lower_all_reduce(OpRequest& request, at::TensorList tensors,
+                               const c10d::ReduceOp& op) const {
   const at::ScalarType scalar = type_of(tensors);
-  const Reduction reduction(request.name, op, scalar, chip_);
+  const ReduceSpec reduction(request.name, op, scalar, chip_);
   const Output data = request.buffers().update(tensors);
-  if (reduction.op == Reduce::avg || reduction.factor) request.overwrites(tensors);
+  if (reduction.op == Reduce::avg || reduction.factor) request.bumps_versions = true;
   request.all_reduce(request.buffers().scaled(data, scalar, reduction.factor), data, reduction.op);
 }
 
 WorkPointer Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   return run(
-      OpType::ALLREDUCE, "shoal:all_reduce", tensors, tensors, options, [&](Request& request) {
-        const at::Tensor& tensor = only(request.name, tensors);
-        if (!tensor.is_sparse()) return plan_all_reduce(request, tensor, options.reduceOp);
+      OpType::ALLREDUCE, "shoal:all_reduce", tensors, tensors, options, [&](OpRequest& request) {
+        const at::Tensor& tensor = single_tensor(request.name, tensors);
+        if (!tensor.is_sparse()) return lower_all_reduce(request, tensor, options.reduceOp);
         all_reduce_sparse(request, tensor,
-                          Reduction(request.name, options.reduceOp, tensor.scalar_type(), chip_));
+                          ReduceSpec(request.name, options.reduceOp, tensor.scalar_type(), chip_));
       });
 }
 
 WorkPointer Backend::allreduce_coalesced(Tensors& tensors,
                                          const c10d::AllreduceCoalescedOptions& options) {
-  const auto plan = [&](Request& request) {
-    request.overwrites(tensors);
-    if (is_worth_packing(tensors)) return plan_all_reduce(request, tensors, options.reduceOp);
-    for (const at::Tensor& tensor : tensors) plan_all_reduce(request, tensor, options.reduceOp);
+  const auto lower = [&](OpRequest& request) {
+    request.bumps_versions = true;
+    if (is_worth_packing(tensors)) return lower_all_reduce(request, tensors, options.reduceOp);
+    for (const at::Tensor& tensor : tensors) lower_all_reduce(request, tensor, options.reduceOp);
   };
-  return run(OpType::ALLREDUCE_COALESCED, "shoal:all_reduce", tensors, tensors, options, plan);
+  return run(OpType::ALLREDUCE_COALESCED, "shoal:all_reduce", tensors, tensors, options, lower);
 }
 
 WorkPointer Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return run(OpType::REDUCE, "shoal:reduce", tensors, tensors, options, [&](Request& request) {
-    const at::Tensor& tensor = only(request.name, tensors);
+  return run(OpType::REDUCE, "shoal:reduce", tensors, tensors, options, [&](OpRequest& request) {
+    const at::Tensor& tensor = single_tensor(request.name, tensors);
     const int root = root_of(request.name, options.rootRank, size_);
-    const Reduction reduction(request.name, options.reduceOp, tensor.scalar_type(), chip_);
-    Buffers& buffers = request.buffers();
+    const ReduceSpec reduction(request.name, options.reduceOp, tensor.scalar_type(), chip_);
+    TensorBuffers& buffers = request.buffers();
     const Output out = rank_ == root ? buffers.update(tensor) : Output();
-    if (reduction.op == Reduce::avg || reduction.factor) request.overwrites(tensor);
+    if (reduction.op == Reduce::avg || reduction.factor) request.bumps_versions = true;
     const Input in = rank_ == root ? Input(out) : buffers.read(tensor);
     request.reduce(buffers.scaled(in, tensor.scalar_type(), reduction.factor), out, root,
                    reduction.op);
   });
 }
 
-void Backend::plan_reduce_scatter(Request& request, const at::Tensor& part, at::TensorList whole,
-                                  const c10d::ReduceOp& op) const {
+void Backend::lower_reduce_scatter(OpRequest& request, const at::Tensor& part, at::TensorList whole,
+                                   const c10d::ReduceOp& op) const {
   check_same_type(request.name, whole, part);
-  const Reduction reduction(request.name, op, type_of(whole), chip_);
-  request.overwrites(part);
-  Buffers& buffers = request.buffers();
+  const ReduceSpec reduction(request.name, op, type_of(whole), chip_);
+  request.bumps_versions = true;
+  TensorBuffers& buffers = request.buffers();
   const Input in = buffers.scaled(buffers.read(whole), type_of(whole), reduction.factor);
   const Output out = buffers.write(part);
   if (is_even(whole)) {
     check_even_parts(request.name, whole, part, size_);
     const auto own = static_cast<std::ptrdiff_t>(out.count) * rank_;
-    return request.reduce_scatter(buffers.apart(in, out, -own), out, reduction.op);
+    return request.reduce_scatter(buffers.without_overlap(in, out, -own), out, reduction.op);
   }
   const Counts counts = counts_of(whole);
-  request.reduce_scatter_v(buffers.apart(in, out, -offset_of(counts, rank_)), request.keep(counts),
-                           out, reduction.op);
+  request.reduce_scatter_v(buffers.without_overlap(in, out, -offset_of(counts, rank_)),
+                           Parts(counts), out, reduction.op);
 }
 
 WorkPointer Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                     const c10d::ReduceScatterOptions& options) {
-  const auto plan = [&](Request& request) {
-    plan_reduce_scatter(request, only(request.name, outputs),
-                        one_for_each_rank(request.name, list_in(inputs), size_), options.reduceOp);
+  const auto lower = [&](OpRequest& request) {
+    lower_reduce_scatter(request, single_tensor(request.name, outputs),
+                         one_for_each_rank(request.name, list_in(inputs), size_), options.reduceOp);
   };
   return run(OpType::REDUCE_SCATTER, "shoal:reduce_scatter", list_in(inputs), outputs, options,
-             plan);
+             lower);
 }
 
 WorkPointer Backend::reduce_scatter_single(at::Tensor& output, at::Tensor& input,
                                            const c10d::ReduceScatterOptions& options) {
   return run(
       OpType::_REDUCE_SCATTER_BASE, "shoal:reduce_scatter", input, output, options,
-      [&](Request& request) { plan_reduce_scatter(request, output, input, options.reduceOp); });
+      [&](OpRequest& request) { lower_reduce_scatter(request, output, input, options.reduceOp); });
 }
 
 WorkPointer Backend::reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
                                                      const c10d::ReduceScatterOptions& options) {
-  const auto plan = [&](Request& request) {
+  const auto lower = [&](OpRequest& request) {
     check_pairs(request.name, outputs, inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      plan_reduce_scatter(request, outputs[i], inputs[i], options.reduceOp);
+      lower_reduce_scatter(request, outputs[i], inputs[i], options.reduceOp);
     }
   };
-  return run(OpType::COALESCED, "shoal:reduce_scatter", inputs, outputs, options, plan);
+  return run(OpType::COALESCED, "shoal:reduce_scatter", inputs, outputs, options, lower);
 }
 
 WorkPointer Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   return run(OpType::BROADCAST, "shoal:broadcast", tensors, tensors, options,
-             [&](Request& request) {
-               const at::Tensor& tensor = only(request.name, tensors);
+             [&](OpRequest& request) {
+               const at::Tensor& tensor = single_tensor(request.name, tensors);
                const int root = root_of(request.name, options.rootRank, size_);
                if (rank_ != root) return request.broadcast(request.buffers().write(tensor), root);
-               // In place, the root writes nothing.
+               // An in-place broadcast never writes to the root's buffer.
                const Input data = request.buffers().read(tensor);
                request.broadcast(Output(const_cast<void*>(data.data), data.count, data.type), root);
              });
 }
 
-void Backend::plan_all_gather(Request& request, at::TensorList whole, at::TensorList part) const {
+void Backend::lower_all_gather(OpRequest& request, at::TensorList whole,
+                               at::TensorList part) const {
   check_even_parts(request.name, whole, part, size_);
-  Buffers& buffers = request.buffers();
+  TensorBuffers& buffers = request.buffers();
   const Input in = buffers.read(part);
   const Output out = buffers.write(whole);
-  request.overwrites(whole);
-  request.all_gather(buffers.apart(in, out, in.count * rank_), out);
+  request.bumps_versions = true;
+  request.all_gather(buffers.without_overlap(in, out, in.count * rank_), out);
 }
 
 WorkPointer Backend::allgather(TensorLists& outputs, Tensors& inputs,
                                const c10d::AllgatherOptions& options) {
-  const auto plan = [&](Request& request) {
-    const at::Tensor& part = only(request.name, inputs);
+  const auto lower = [&](OpRequest& request) {
+    const at::Tensor& part = single_tensor(request.name, inputs);
     const at::TensorList whole = one_for_each_rank(request.name, list_in(outputs), size_);
-    if (is_even(whole)) return plan_all_gather(request, whole, part);
+    if (is_even(whole)) return lower_all_gather(request, whole, part);
     check_same_type(request.name, whole, part);
-    request.overwrites(whole);
-    Buffers& buffers = request.buffers();
+    request.bumps_versions = true;
+    TensorBuffers& buffers = request.buffers();
     const Counts counts = counts_of(whole);
     const Output out = buffers.write(whole);
-    request.all_gather_v(buffers.apart(buffers.read(part), out, offset_of(counts, rank_)), out,
-                         request.keep(counts));
+    request.all_gather_v(buffers.without_overlap(buffers.read(part), out, offset_of(counts, rank_)),
+                         out, Parts(counts));
   };
-  return run(OpType::ALLGATHER, "shoal:all_gather", inputs, list_in(outputs), options, plan);
+  return run(OpType::ALLGATHER, "shoal:all_gather", inputs, list_in(outputs), options, lower);
 }
 
 WorkPointer Backend::all_gather_single(at::Tensor& output, at::Tensor& input,
                                        const c10d::AllgatherOptions& options) {
   return run(OpType::_ALLGATHER_BASE, "shoal:all_gather", input, output, options,
-             [&](Request& request) { plan_all_gather(request, output, input); });
+             [&](OpRequest& request) { lower_all_gather(request, output, input); });
 }
 
 WorkPointer Backend::all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::AllgatherOptions& options) {
   return run(OpType::COALESCED, "shoal:all_gather", inputs, outputs, options,
-             [&](Request& request) {
+             [&](OpRequest& request) {
                check_pairs(request.name, outputs, inputs);
                for (std::size_t i = 0; i < inputs.size(); ++i)
-                 plan_all_gather(request, outputs[i], inputs[i]);
+                 lower_all_gather(request, outputs[i], inputs[i]);
              });
 }
 
@@ -256,7 +252,7 @@ WorkPointer Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                          const c10d::AllgatherOptions& options) {
   Tensors whole;
   for (const Tensors& list : outputs) whole.insert(whole.end(), list.begin(), list.end());
-  const auto plan = [&](Request& request) {
+  const auto lower = [&](OpRequest& request) {
     const auto is_like_inputs = [&](const Tensors& list) {
       return counts_of(list) == counts_of(inputs);
     };
@@ -264,103 +260,111 @@ WorkPointer Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
         !std::all_of(outputs.begin(), outputs.end(), is_like_inputs)) {
       refuse(request.name, "the outputs must be ", size_, " lists, each like the list of inputs");
     }
-    if (!inputs.empty()) plan_all_gather(request, whole, inputs);
+    if (!inputs.empty()) lower_all_gather(request, whole, inputs);
   };
-  return run(OpType::ALLGATHER_COALESCED, "shoal:all_gather", inputs, whole, options, plan);
+  return run(OpType::ALLGATHER_COALESCED, "shoal:all_gather", inputs, whole, options, lower);
 }
 
-void Backend::plan_gather(Request& request, at::TensorList whole, const at::Tensor& part,
-                          int root) const {
-  Buffers& buffers = request.buffers();
+void Backend::lower_gather(OpRequest& request, at::TensorList whole, const at::Tensor& part,
+                           int root) const {
+  TensorBuffers& buffers = request.buffers();
   const Input in = buffers.read(part);
   if (rank_ != root) return request.gather(in, Output(), root);
   check_same_size(request.name, whole);
   check_even_parts(request.name, whole, part, size_);
   const Output out = buffers.write(whole);
-  request.overwrites(whole);
-  request.gather(buffers.apart(in, out, in.count * rank_), out, root);
+  request.bumps_versions = true;
+  request.gather(buffers.without_overlap(in, out, in.count * rank_), out, root);
 }
 
 WorkPointer Backend::gather(TensorLists& outputs, Tensors& inputs,
                             const c10d::GatherOptions& options) {
   const at::TensorList whole = list_in(outputs);
-  return run(OpType::GATHER, "shoal:gather", inputs, whole, options, [&](Request& request) {
+  return run(OpType::GATHER, "shoal:gather", inputs, whole, options, [&](OpRequest& request) {
     const int root = root_of(request.name, options.rootRank, size_);
     if (rank_ == root) one_for_each_rank(request.name, whole, size_);
-    plan_gather(request, whole, only(request.name, inputs), root);
+    lower_gather(request, whole, single_tensor(request.name, inputs), root);
   });
 }
 
 WorkPointer Backend::gather_single(at::Tensor& output, at::Tensor& input,
                                    const c10d::GatherOptions& options) {
-  return run(OpType::GATHER, "shoal:gather", input, output, options, [&](Request& request) {
-    plan_gather(request, output, input, root_of(request.name, options.rootRank, size_));
+  return run(OpType::GATHER, "shoal:gather", input, output, options, [&](OpRequest& request) {
+    lower_gather(request, output, input, root_of(request.name, options.rootRank, size_));
   });
 }
 
 WorkPointer Backend::scatter(Tensors& outputs, TensorLists& inputs,
                              const c10d::ScatterOptions& options) {
   const at::TensorList whole = list_in(inputs);
-  return run(OpType::SCATTER, "shoal:scatter", whole, outputs, options, [&](Request& request) {
-    const at::Tensor& part = only(request.name, outputs);
+  return run(OpType::SCATTER, "shoal:scatter", whole, outputs, options, [&](OpRequest& request) {
+    const at::Tensor& part = single_tensor(request.name, outputs);
     const int root = root_of(request.name, options.rootRank, size_);
-    Buffers& buffers = request.buffers();
+    TensorBuffers& buffers = request.buffers();
     const Output out = buffers.write(part);
     if (rank_ != root) return request.scatter(Input(), out, root);
     check_same_size(request.name, one_for_each_rank(request.name, whole, size_));
     check_even_parts(request.name, whole, part, size_);
     const auto own = static_cast<std::ptrdiff_t>(out.count) * rank_;
-    request.scatter(buffers.apart(buffers.read(whole), out, -own), out, root);
+    request.scatter(buffers.without_overlap(buffers.read(whole), out, -own), out, root);
   });
 }
 
-// Every form is the uneven call: a rank whose own parts are even cannot know that the others' are.
+// Both forms always make the uneven call, since a rank whose own parts are even cannot know that
+// its peers' are. Their counts outlive `run`, so that no call allocates a copy of them.
 WorkPointer Backend::all_to_all_single(at::Tensor& output, at::Tensor& input, Sizes& output_rows,
                                        Sizes& input_rows, const c10d::AllToAllOptions& options) {
-  const auto plan = [&](Request& request) {
+  Counts sent, received;
+  const auto lower = [&](OpRequest& request) {
     check_same_type(request.name, input, output);
-    Buffers& buffers = request.buffers();
+    TensorBuffers& buffers = request.buffers();
     const Input in = buffers.read(input);
     const Output out = buffers.write(output);
+    request.borrow_parts();
     if (input_rows.empty() && output_rows.empty() && input.dim() > 0 &&
         input.size(0) % size_ == 0) {
       if (in.count != out.count) {
         refuse(request.name, "the input has ", input.numel(), " elements, but the output has ",
                output.numel());
       }
-      const Parts even = request.keep(Counts(size_, in.count / size_));
-      return request.all_to_all_v(buffers.apart(in, out, 0), even, out, even);
+      sent.assign(size_, in.count / size_);
+      return request.all_to_all_v(buffers.without_overlap(in, out, 0), Parts(sent), out,
+                                  Parts(sent));
     }
-    const Parts in_parts = request.keep(counts_of_rows(request.name, input, input_rows, size_));
-    const Parts out_parts = request.keep(counts_of_rows(request.name, output, output_rows, size_));
-    request.all_to_all_v(buffers.apart(in, out, std::nullopt), in_parts, out, out_parts);
+    sent = counts_of_splits(request.name, input, input_rows, size_);
+    received = counts_of_splits(request.name, output, output_rows, size_);
+    request.all_to_all_v(buffers.without_overlap(in, out, std::nullopt), Parts(sent), out,
+                         Parts(received));
   };
-  return run(OpType::ALLTOALL_BASE, "shoal:all_to_all", input, output, options, plan);
+  return run(OpType::ALLTOALL_BASE, "shoal:all_to_all", input, output, options, lower);
 }
 
 WorkPointer Backend::alltoall(Tensors& outputs, Tensors& inputs,
                               const c10d::AllToAllOptions& options) {
-  return run(OpType::ALLTOALL, "shoal:all_to_all", inputs, outputs, options, [&](Request& request) {
-    Buffers& buffers = request.buffers();
-    const Input in = buffers.read(one_for_each_rank(request.name, inputs, size_));
-    const Output out = buffers.write(one_for_each_rank(request.name, outputs, size_));
-    check_same_type(request.name, inputs, outputs);
-    request.overwrites(outputs);
-    request.all_to_all_v(buffers.apart(in, out, std::nullopt), request.keep(counts_of(inputs)), out,
-                         request.keep(counts_of(outputs)));
-  });
+  const Counts sent = counts_of(inputs), received = counts_of(outputs);
+  return run(OpType::ALLTOALL, "shoal:all_to_all", inputs, outputs, options,
+             [&](OpRequest& request) {
+               TensorBuffers& buffers = request.buffers();
+               const Input in = buffers.read(one_for_each_rank(request.name, inputs, size_));
+               const Output out = buffers.write(one_for_each_rank(request.name, outputs, size_));
+               check_same_type(request.name, inputs, outputs);
+               request.bumps_versions = true;
+               request.borrow_parts();
+               request.all_to_all_v(buffers.without_overlap(in, out, std::nullopt), Parts(sent),
+                                    out, Parts(received));
+             });
 }
 
-// As with Gloo, the results of all earlier collectives are there afterwards.
+// As with Gloo, the results of all earlier collectives are ready afterwards.
 WorkPointer Backend::barrier(const c10d::BarrierOptions& options) {
-  return run(OpType::BARRIER, "shoal:barrier", {}, {}, options, [&](Request& request) {
+  return run(OpType::BARRIER, "shoal:barrier", {}, {}, options, [&](OpRequest& request) {
     request.follows_earlier = true;
     request.barrier();
     const auto gpu = accelerator_.gpu();
     const auto streams = accelerator_.streams_in_use();
     if (!gpu || !streams) return;
-    request.remainder.last_step = [=] {
-      for (const c10::Stream each : {streams->aside, streams->caller})
+    request.finalizer.last_step = [=] {
+      for (const c10::Stream each : {streams->side, streams->caller})
         gpu->synchronize(native(each));
     };
   });

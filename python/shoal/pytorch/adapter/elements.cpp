@@ -1,5 +1,7 @@
 #include "elements.hpp"
 
+#include <c10/util/accumulate.h>
+
 #include "errors.hpp"
 
 namespace shoal::pytorch {
@@ -49,31 +51,39 @@ double factor_of(const char* call, const c10d::ReduceOp& op) {
 
 }  // namespace
 
-Encoding::Encoding(at::ScalarType scalar) {
+DtypeInfo::DtypeInfo(at::ScalarType scalar) {
   const auto known = counterpart_of(c10::toRealValueType(scalar));
   is_opaque = !known;
   type = known.value_or(DataType::uint8);
   units = c10::elementSize(scalar) / size_of(type);
 }
 
+Counts counts_of_rows(const at::Tensor& tensor, at::IntArrayRef rows) {
+  const std::size_t row =
+      c10::multiply_integers(tensor.sizes().slice(1)) * DtypeInfo(tensor.scalar_type()).units;
+  Counts counts(rows.begin(), rows.end());
+  for (std::size_t& count : counts) count *= row;
+  return counts;
+}
+
 std::string name_of(at::ScalarType scalar) { return std::string(c10::getDtypeNames(scalar).first); }
 
-Reduction::Reduction(const char* call, const c10d::ReduceOp& asked, at::ScalarType scalar,
-                     const Chip* chip)
+ReduceSpec::ReduceSpec(const char* call, const c10d::ReduceOp& asked, at::ScalarType scalar,
+                       const Chip* chip)
     : op(counterpart_of(call, asked.op_)) {
-  const Encoding encoding(scalar);
-  if (encoding.is_opaque) {
+  const DtypeInfo dtype(scalar);
+  if (dtype.is_opaque) {
     refuse(call, name_of(scalar), " can be moved but not reduced. Convert it to a wider type");
   }
   const bool is_linear = op == Reduce::sum || op == Reduce::avg;
-  if (!can_reduce(encoding.type, op) || (c10::isComplexType(scalar) && !is_linear)) {
+  if (!can_reduce(dtype.type, op) || (c10::isComplexType(scalar) && !is_linear)) {
     refuse(call, to_string(op), " is not defined for ", name_of(scalar));
   }
   if (asked.op_ == c10d::ReduceOp::PREMUL_SUM) {
-    if (!is_float(encoding.type)) refuse(call, "PREMUL_SUM is not defined for ", name_of(scalar));
+    if (!is_float(dtype.type)) refuse(call, "PREMUL_SUM is not defined for ", name_of(scalar));
     factor = factor_of(call, asked);
   }
-  if (chip != nullptr) chip->check_reduces(call, encoding.type);
+  if (chip != nullptr) chip->check_reduces(call, dtype.type);
 }
 
 }  // namespace shoal::pytorch

@@ -1,5 +1,8 @@
-// PyTorch's element types and operators in Shoal's terms.
+// Translates PyTorch's element types and reduction operators to Shoal's.
 #pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
 
 #include <optional>
 #include <string>
@@ -10,24 +13,31 @@
 
 namespace shoal::pytorch {
 
-// A complex number is a pair of floats, and a type that Shoal does not know is a run of bytes.
-struct Encoding {
-  explicit Encoding(at::ScalarType scalar);
+// How Shoal sees a dtype. A complex number is a pair of floats, and an unknown type is bytes.
+struct DtypeInfo {
+  explicit DtypeInfo(at::ScalarType scalar);
 
   DataType type = DataType::uint8;
-  std::size_t units;  // Of `type`, in one element.
+  std::size_t units;  // How many values of `type` make one element.
   bool is_opaque = false;
 };
 
-// As Python writes it, without "torch.".
+// Each rank's count of values in an uneven call.
+using Counts = c10::SmallVector<std::size_t, 16>;
+
+// The counts of parts that have `rows` slices along dimension 0 of a tensor like `tensor`.
+Counts counts_of_rows(const at::Tensor& tensor, at::IntArrayRef rows);
+
+// The dtype's name in Python, without "torch.".
 std::string name_of(at::ScalarType scalar);
 
-struct Reduction {
+struct ReduceSpec {
   // Refuses a type or an operator that cannot be reduced. `chip` may be null.
-  Reduction(const char* call, const c10d::ReduceOp& asked, at::ScalarType scalar, const Chip* chip);
+  ReduceSpec(const char* call, const c10d::ReduceOp& asked, at::ScalarType scalar,
+             const Chip* chip);
 
   Reduce op = Reduce::sum;
-  std::optional<double> factor;  // By which PREMUL_SUM multiplies the input.
+  std::optional<double> factor;  // PREMUL_SUM multiplies the input by this.
 };
 
 }  // namespace shoal::pytorch

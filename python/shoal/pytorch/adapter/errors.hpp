@@ -1,4 +1,4 @@
-// Whatever goes wrong reaches Python as torch.distributed.DistBackendError.
+// Throws Shoal's errors, and turns them into torch.distributed.DistBackendError for Python.
 #pragma once
 
 #include <c10/util/Exception.h>
@@ -15,7 +15,7 @@ template <class... Words>
   throw Error(code, c10::str(words...));
 }
 
-// For a bad argument, before anything is sent.
+// Rejects a bad argument, before anything is sent.
 template <class... Words>
 [[noreturn, gnu::cold]] void refuse(const char* call, const Words&... words) {
   fail(ErrorCode::invalid_argument, call, ": ", words..., ".");
@@ -23,7 +23,7 @@ template <class... Words>
 
 // Runs `body`, and turns Shoal's errors into PyTorch's.
 template <class Body>
-auto translating(const Body& body) {
+auto with_torch_errors(const Body& body) {
   try {
     return body();
   } catch (const Error& error) {
@@ -33,9 +33,9 @@ auto translating(const Body& body) {
   }
 }
 
-inline std::exception_ptr translated(const std::exception_ptr& error) {
+inline std::exception_ptr to_torch_error(const std::exception_ptr& error) {
   try {
-    if (error) translating([&] { std::rethrow_exception(error); });
+    if (error) with_torch_errors([&] { std::rethrow_exception(error); });
     return nullptr;
   } catch (...) {
     return std::current_exception();

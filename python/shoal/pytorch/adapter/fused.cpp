@@ -1,44 +1,100 @@
-// The fused calls, for shoal/fused.py, which has checked the tensors' shapes.
-#include <c10/util/accumulate.h>
+#include "fused.hpp"
 
-#include "backend.hpp"
+#include <c10/util/accumulate.h>
+#include <pybind11/stl.h>
 
 namespace shoal::pytorch {
+namespace {
 
-void Backend::fuse(const std::string& name, const at::Tensor& in, const at::Tensor& operand,
-                   const std::optional<at::Tensor>& per_column, const at::Tensor& out,
-                   const std::optional<at::Tensor>& intermediate, bool is_transposed,
-                   float epsilon) {
-  const std::string title = "shoal:" + name;
-  const auto plan = [&](Request& request) {
-    // Refuses a type that has no sum. A chip's limits are not about these calls.
-    [[maybe_unused]] const Reduction sum(request.name, c10d::ReduceOp::SUM, in.scalar_type(),
-                                         nullptr);
-    Buffers& buffers = request.buffers();
-    const Input first = buffers.read(in);
-    const Input second = buffers.read(operand);
-    const Input row = per_column ? buffers.read(*per_column) : Input();
-    const Output result = buffers.write(out);
-    const Output extra = intermediate ? buffers.write(*intermediate) : Output();
-    request.overwrites(out);
-    if (intermediate) request.overwrites(*intermediate);
-    if (name == "all_gather_add") return request.all_gather_add(first, second, result, extra);
-    if (name == "all_reduce_add_rms_norm") {
-      return request.all_reduce_add_rms_norm(first, second, row, epsilon, result, extra);
-    }
-    const Matmul matmul{
-        first,
-        second,
-        static_cast<std::size_t>(c10::multiply_integers(in.sizes().slice(0, in.dim() - 1))),
-        static_cast<std::size_t>(in.size(-1)),
-        static_cast<std::size_t>(out.size(-1)),
-        is_transposed,
-        row};
-    if (name == "all_gather_matmul") return request.all_gather_matmul(matmul, result, extra);
-    if (name == "matmul_all_reduce") return request.matmul_all_reduce(matmul, result);
-    request.matmul_reduce_scatter(matmul, result);
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+// What all fused calls have: this rank's contribution, the result, and perhaps the collective's own
+// result, from before the arithmetic.
+struct FusedBuffers {
+  Input in;
+  Output out;
+  Output intermediate;
+};
+
+void run_fused(Backend& backend, const char* title, const Tensor& in, const Tensor& out,
+               const OptionalTensor& intermediate,
+               c10::function_ref<void(OpRequest&, const FusedBuffers&)> add_call) {
+  c10::SmallVector<Tensor, 2> results{out};
+  if (intermediate) results.push_back(*intermediate);
+  const auto lower = [&](OpRequest& request) {
+    // Refuses a type that has no sum. A chip's limits do not apply to these calls.
+    [[maybe_unused]] const ReduceSpec sum(request.name, c10d::ReduceOp::SUM, in.scalar_type(),
+                                          nullptr);
+    request.bumps_versions = true;
+    TensorBuffers& buffers = request.buffers();
+    add_call(request, {buffers.read(in), buffers.write(out),
+                       intermediate ? buffers.write(*intermediate) : Output()});
   };
-  run({c10d::OpType::UNKNOWN, title.c_str(), in, out, /*is_async=*/false}, plan);
+  backend.run({c10d::OpType::UNKNOWN, title, in, results, /*is_async=*/false}, lower);
+}
+
+void all_gather_add(Backend& backend, const Tensor& part, const Tensor& addend, const Tensor& sum,
+                    const OptionalTensor& gathered) {
+  const auto add_call = [&](OpRequest& request, const FusedBuffers& data) {
+    request.all_gather_add(data.in, request.buffers().read(addend), data.out, data.intermediate);
+  };
+  run_fused(backend, "shoal:all_gather_add", part, sum, gathered, add_call);
+}
+
+void all_reduce_add_rms_norm(Backend& backend, const Tensor& in, const Tensor& residual,
+                             const Tensor& weight, float epsilon, const Tensor& out,
+                             const Tensor& sum) {
+  const auto add_call = [&](OpRequest& request, const FusedBuffers& data) {
+    TensorBuffers& buffers = request.buffers();
+    request.all_reduce_add_rms_norm(data.in, buffers.read(residual), buffers.read(weight), epsilon,
+                                    data.out, data.intermediate);
+  };
+  run_fused(backend, "shoal:all_reduce_add_rms_norm", in, out, sum, add_call);
+}
+
+// Returns the binding of a matrix fusion, which `add_call(request, matmul, data)` records.
+auto matmul_fusion(const char* title,
+                   void (*add_call)(OpRequest&, const Matmul&, const FusedBuffers&)) {
+  return [=](Backend& backend, const Tensor& left, const Tensor& right, bool is_transposed,
+             const OptionalTensor& bias, const Tensor& out, const OptionalTensor& gathered) {
+    const auto add_matmul = [&](OpRequest& request, const FusedBuffers& data) {
+      TensorBuffers& buffers = request.buffers();
+      const std::size_t rows = c10::multiply_integers(left.sizes().slice(0, left.dim() - 1));
+      const std::size_t inner = left.size(-1), columns = out.size(-1);
+      const Matmul matmul{data.in,
+                          buffers.read(right),
+                          rows,
+                          inner,
+                          columns,
+                          is_transposed,
+                          bias ? buffers.read(*bias) : Input()};
+      add_call(request, matmul, data);
+    };
+    run_fused(backend, title, left, out, gathered, add_matmul);
+  };
+}
+
+}  // namespace
+
+void bind_fused_calls(BackendClass& backend_class) {
+  const auto bind = [&](const char* name, auto method) {
+    backend_class.def(name, method, pybind11::call_guard<pybind11::gil_scoped_release>());
+  };
+  bind("all_gather_add", &all_gather_add);
+  bind("all_reduce_add_rms_norm", &all_reduce_add_rms_norm);
+  bind("all_gather_matmul",
+       matmul_fusion("shoal:all_gather_matmul", [](auto& request, auto& matmul, auto& data) {
+         request.all_gather_matmul(matmul, data.out, data.intermediate);
+       }));
+  bind("matmul_reduce_scatter",
+       matmul_fusion("shoal:matmul_reduce_scatter", [](auto& request, auto& matmul, auto& data) {
+         request.matmul_reduce_scatter(matmul, data.out);
+       }));
+  bind("matmul_all_reduce",
+       matmul_fusion("shoal:matmul_all_reduce", [](auto& request, auto& matmul, auto& data) {
+         request.matmul_all_reduce(matmul, data.out);
+       }));
 }
 
 }  // namespace shoal::pytorch

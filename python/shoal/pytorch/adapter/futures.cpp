@@ -1,7 +1,6 @@
 #include "futures.hpp"
 
 #include <c10/core/DeviceGuard.h>
-#include <pthread.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
@@ -11,8 +10,9 @@
 #include <typeinfo>
 #include <unordered_map>
 
-#include "completers.hpp"
+#include "completion_pool.hpp"
 #include "interrupts.hpp"
+#include "process_local.hpp"
 #include "sequencer.hpp"
 
 namespace shoal::pytorch::futures {
@@ -21,67 +21,60 @@ namespace {
 namespace py = pybind11;
 using Awaits = sequencer::Attachment::Awaits;
 
-// A call that a future awaits, directly or through other futures.
+// An operation that a future waits for, directly or through other futures.
 struct Dependency {
-  std::weak_ptr<Job> job;
+  std::weak_ptr<WorkState> state;
   sequencer::Sequence sequence;
-  Carrier carrier;
+  Communicators comms;
 };
 using Dependencies = std::shared_ptr<const std::vector<Dependency>>;
 
-struct Tracked {
+struct TrackedFuture {
   Dependencies dependencies;
-  std::shared_ptr<Event> completed;
+  std::shared_ptr<Completion> completed;
 };
 
-struct Registry {
+struct FutureRegistry {
   std::mutex mutex;
-  std::unordered_map<const Future*, Tracked> pending;
+  std::unordered_map<const Future*, TrackedFuture> pending;
 };
 
-// Never destroyed, since futures may outlive it. A forked child starts afresh.
-Registry& registry() {
-  static Registry* current = [] {
-    pthread_atfork(nullptr, nullptr, [] { current = new Registry; });
-    return new Registry;
-  }();
-  return *current;
-}
+FutureRegistry& registry() { return process_local<FutureRegistry>(); }
 
 thread_local bool is_in_comm_hook = false;
 
 void record(const Pointer& future, Dependencies dependencies) {
-  const auto completed = std::make_shared<Event>();
-  Registry& all = registry();
+  const auto completed = std::make_shared<Completion>();
+  FutureRegistry& all = registry();
   std::unique_lock lock(all.mutex);
   all.pending[future.get()] = {std::move(dependencies), completed};
   lock.unlock();
-  // A future drops its callbacks when it completes, or else when it is destroyed.
+  // The entry goes with the callback, which a future drops when it completes or is destroyed.
   const std::shared_ptr<const Future> entry(future.get(), [](const Future* key) {
     std::unique_lock erasing(registry().mutex);
     const auto erased = registry().pending.extract(key);
     erasing.unlock();
   });
-  future->addCallback([entry, completed](Future& /*future*/) { completed->set(); },
+  future->addCallback([entry, completed](Future& /*future*/) { mark_done(*completed); },
                       /*uses_future=*/false);
 }
 
-// Empty for a future that the program completes.
-Tracked find_tracked(const Pointer& future) {
-  Registry& all = registry();
+// The result is empty for a future that the program completes itself.
+TrackedFuture find_tracked(const Pointer& future) {
+  FutureRegistry& all = registry();
   const std::lock_guard lock(all.mutex);
   const auto found = all.pending.find(future.get());
-  return found != all.pending.end() ? found->second : Tracked();
+  return found != all.pending.end() ? found->second : TrackedFuture();
 }
 
-// All that a future of the program's could be waiting for.
+// Every collective that an untracked future could be waiting for.
 Dependencies pending_collectives() {
   auto found = std::make_shared<std::vector<Dependency>>();
-  Registry& all = registry();
+  FutureRegistry& all = registry();
   const std::lock_guard lock(all.mutex);
   for (const auto& [future, tracked] : all.pending) {
     std::ranges::copy_if(*tracked.dependencies, std::back_inserter(*found),
-                         [](const Dependency& each) { return !each.sequence.is_transfer(); });
+                         [](const Dependency& each) { return !each.sequence.is_p2p(); });
   }
   return found;
 }
@@ -90,27 +83,27 @@ sequencer::CallbackPointer reserve_place(const Pointer& future, const Dependenci
                                          std::int64_t code) {
   if (!dependencies) return sequencer::attach({future.get(), code, Awaits::unknown, {}});
   sequencer::Attachment attachment{future.get(), code, Awaits::collectives, {}};
-  Jobs jobs;
+  WorkStates states;
   for (const Dependency& each : *dependencies) {
-    if (auto job = each.job.lock()) jobs.push_back(std::move(job));
-    if (each.sequence.is_transfer()) {
-      attachment.awaits = Awaits::transfers;
+    if (auto state = each.state.lock()) states.push_back(std::move(state));
+    if (each.sequence.is_p2p()) {
+      attachment.awaits = Awaits::p2p;
     } else if (std::ranges::count(attachment.groups, each.sequence.group) == 0) {
       attachment.groups.push_back(each.sequence.group);
     }
   }
   auto callback = sequencer::attach(std::move(attachment));
-  const auto count_down = after_calls(jobs.size() + 1, [callback] { mark_due(callback); });
-  for (const auto& job : jobs) job->when_ended(count_down);
+  const auto count_down = countdown_to(states.size() + 1, [callback] { mark_due(callback); });
+  for (const auto& state : states) state->when_ended(count_down);
   count_down();
   return callback;
 }
 
-// Only a wait inside the library times a send or receive out, or learns that its peer shrinks.
-void await_transfers(const Pointer& future, const std::vector<Dependency>& dependencies) {
+// A send or receive times out, or learns that its peer shrinks, only during a wait in the library.
+void wait_for_p2p(const Pointer& future, const std::vector<Dependency>& dependencies) {
   for (const Dependency& each : dependencies) {
-    if (!each.sequence.is_transfer() || future->completed()) continue;
-    if (const auto job = each.job.lock()) job->wait();
+    if (!each.sequence.is_p2p() || future->completed()) continue;
+    if (const auto state = each.state.lock()) state->wait();
   }
 }
 
@@ -129,15 +122,15 @@ Pointer from_python(const py::handle& future) {
   return future.cast<const torch::jit::PythonFutureWrapper&>().fut;
 }
 
-void track(const Pointer& future, const std::shared_ptr<Job>& job) {
+void track(const Pointer& future, const StatePointer& state) {
   if (future->completed()) return;
   auto dependencies = std::make_shared<std::vector<Dependency>>();
-  for (const auto& each : job->is_joining() ? job->parts() : Jobs{job}) {
-    if (auto carrier = each->carrier()) dependencies->push_back({each, each->sequence(), *carrier});
+  for (const auto& each : state->is_coalesced() ? state->parts() : WorkStates{state}) {
+    if (auto comms = each->comms()) dependencies->push_back({each, each->sequence(), *comms});
   }
   record(future, std::move(dependencies));
   if (is_in_comm_hook || !is_in_reducer()) return;
-  torch::autograd::Engine::get_default_engine().queue_callback([job] { job->wait(); });
+  torch::autograd::Engine::get_default_engine().queue_callback([state] { state->wait(); });
 }
 
 void track_joined(const Pointer& future, const std::vector<Pointer>& parts) {
@@ -154,10 +147,11 @@ void track_joined(const Pointer& future, const std::vector<Pointer>& parts) {
 
 // The callback goes on a second future, which completes when the sequencer lets it run.
 py::object attach(const py::object& method, const py::object& future, const py::object& callback,
-                  std::int64_t code, bool names_collective, bool names_transfer) {
+                  std::int64_t code, bool names_collective, bool names_p2p) {
   const Pointer source = from_python(future);
   const Dependencies dependencies = find_tracked(source).dependencies;
-  if (source->completed() || (!dependencies && sequencer::is_idle()) || completers::are_closed()) {
+  if (source->completed() || (!dependencies && sequencer::is_idle()) ||
+      completion_pool::is_closed()) {
     const sequencer::InlineCallback runs_now(code);
     return method(future, callback);
   }
@@ -167,8 +161,8 @@ py::object attach(const py::object& method, const py::object& future, const py::
   {
     const py::gil_scoped_release release;
     if (derived && dependencies) record(derived, dependencies);
-    if (names_collective) sequencer::note_call(code, /*is_transfer=*/false);
-    if (names_transfer) sequencer::note_call(code, /*is_transfer=*/true);
+    if (names_collective) sequencer::note_call(code, /*is_p2p=*/false);
+    if (names_p2p) sequencer::note_call(code, /*is_p2p=*/true);
     const auto place = reserve_place(source, dependencies, code);
     const auto run = [place, trigger](Future& /*future*/) {
       sequencer::run(place, [trigger] {
@@ -187,23 +181,23 @@ void wait(const Pointer& future) {
     auto [dependencies, completed] = find_tracked(future);
     if (!dependencies) {
       if (sequencer::is_idle()) return;
-      completed = std::make_shared<Event>();
-      future->addCallback([event = completed](Future& /*future*/) { event->set(); }, false);
+      completed = std::make_shared<Completion>();
+      future->addCallback([event = completed](Future& /*future*/) { mark_done(*event); }, false);
     }
     try {
-      if (dependencies) await_transfers(future, *dependencies);
-      // The event comes late if the future has earlier callbacks.
+      if (dependencies) wait_for_p2p(future, *dependencies);
+      // This polls too, since `completed` is set only after the future's earlier callbacks.
       while (!future->completed())
-        completed->wait_until(Clock::now() + std::chrono::milliseconds(25));
+        wait_interruptibly(*completed, deadline_after(interrupt_check_period));
     } catch (const c10::Error&) {
       throw;
     } catch (const std::exception&) {
       if (!dependencies) dependencies = pending_collectives();
-      for (const Dependency& each : *dependencies) interrupt(each.carrier);
+      for (const Dependency& each : *dependencies) interrupt(each.comms);
       throw;
     }
   }
-  // This makes the current streams follow its results.
+  // This makes the current streams wait for the future's results.
   future->wait();
 }
 

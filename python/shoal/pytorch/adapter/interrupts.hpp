@@ -1,56 +1,47 @@
-// Python's signals and Python's exit, for threads that are blocked in the adapter.
+// Lets Python's signal handlers, and Python's exit, end the waits of threads in the adapter.
 #pragma once
 
-#include <atomic>
 #include <chrono>
-#include <condition_variable>
-#include <mutex>
+#include <exception>
 
 #include "accelerator.hpp"
 #include "shoal/error.hpp"
+#include "support/completion.hpp"
 
 namespace shoal::pytorch {
 
-using Clock = std::chrono::steady_clock;
+inline constexpr std::chrono::milliseconds interrupt_check_period(25);
 
-// The only thread on which Python runs signal handlers.
+// Python runs signal handlers only on the main thread.
 bool is_main_thread();
 
-// A blocked thread runs this every 25 ms. On the main thread it runs Python's signal handlers, and
+// A blocked thread runs this periodically. On the main thread it runs Python's signal handlers, and
 // throws what they raise. It also ends the waits of callbacks that would hold up Python's exit.
 void check_interrupts();
 
 // Fails the calls of a thread whose wait was interrupted, and tells the peers.
-void interrupt(const Carrier& carrier);
+void interrupt(const Communicators& comms);
 
-// Runs `wait`, and interrupts `carrier` if a signal handler raises meanwhile.
+// Runs `wait`, and interrupts `comms` if a signal handler raises meanwhile.
 template <class Wait>
-auto interrupting(const Carrier& carrier, const Wait& wait) {
+auto interruptible(const Communicators& comms, const Wait& wait) {
   try {
     return wait();
   } catch (const Error&) {
     throw;
   } catch (const std::exception&) {
-    interrupt(carrier);
+    interrupt(comms);
     throw;
   }
 }
 
-// For when all of Python's exit handlers have run, on the thread that ran them, without the GIL.
+// Call after all of Python's exit handlers, on the thread that ran them, without the GIL.
 void prepare_for_exit();
 
-// A flag that is set once. Any thread may use it.
-class Event {
- public:
-  void set();
-  bool is_set() const { return is_set_; }
-  // Whether it is set by `deadline`. Throws what `check_interrupts` does.
-  bool wait_until(Clock::time_point deadline);
+// Returns whether `completion` is done by `deadline`. Throws what `check_interrupts` throws.
+bool wait_interruptibly(const Completion& completion, Clock::time_point deadline);
 
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::atomic<bool> is_set_ = false;
-};
+// Ends `completion`, and runs its callbacks on this thread.
+void mark_done(Completion& completion, std::exception_ptr error = nullptr);
 
 }  // namespace shoal::pytorch

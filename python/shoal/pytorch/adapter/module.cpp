@@ -1,10 +1,11 @@
-// The Python module. PyTorch has already bound every method that a backend overrides.
+// The adapter's Python module. PyTorch has already bound every method that a backend overrides.
 #include <pybind11/chrono.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.hpp"
+#include "fused.hpp"
 #include "futures.hpp"
 #include "interrupts.hpp"
 #include "shoal/interrupt.hpp"
@@ -15,11 +16,11 @@ PYBIND11_MODULE(shoal_adapter, module) {
   using shoal::pytorch::Backend;
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "ProcessGroupShoal")
-      .def_static("start", &Backend::start, WithoutGil())
+  shoal::pytorch::BackendClass backend_class(module, "ProcessGroupShoal");
+  shoal::pytorch::bind_fused_calls(backend_class);
+  backend_class.def_static("start", &Backend::start, WithoutGil())
       .def_static("derive", &Backend::derive, WithoutGil())
       .def_static("set_collective_tag", [](int tag) { Backend::collective_tag = tag; })
-      .def("fuse", &Backend::fuse, WithoutGil())
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def(
           "get_error", [](Backend& backend) { return static_cast<int>(backend.getError()); },

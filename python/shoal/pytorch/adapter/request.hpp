@@ -1,39 +1,40 @@
+// One PyTorch operation, lowered to a list of Shoal's calls.
 #pragma once
 
-#include <list>
+#include <functional>
 #include <vector>
 
 #include "elements.hpp"
-#include "job.hpp"
 #include "shoal/call.hpp"
+#include "work_state.hpp"
 
 namespace shoal::pytorch {
 
-// One call of PyTorch's as Shoal's calls. They are only noted here, so that a bad argument in the
-// last one is refused before the first has sent anything.
-class Request : public Calls<Request> {
+// The methods of `Calls` only record a call here. So a bad argument in the last call is refused
+// before the first has sent anything.
+class OpRequest : public Calls<OpRequest> {
  public:
-  explicit Request(const char* name) : name(name), remainder(name) {}
+  OpRequest(const char* name, StartMode mode) : name(name), mode(mode), finalizer(name, mode) {}
 
   void run(const Call& call) const {
-    calls.push_back(call);
+    const bool needs_copy =
+        call.fusion != nullptr || (copies_parts_ && traits_of(call.collective).is_uneven);
+    calls.push_back(needs_copy ? *copies_.emplace_back(call) : call);
     if (call.in.count == 0 || call.out.count == 0) ignore_empty_types(calls.back());
-    if (call.fusion != nullptr) calls.back().fusion = &fusions_.emplace_back(*call.fusion);
   }
-  Buffers& buffers() { return remainder.buffers; }
-  // Raises their version counters at the end, so that autograd refuses to use a copy that it saved.
-  // Programs count on that not happening where Gloo does not do it, as DDP does for its buffers.
-  void overwrites(at::TensorList tensors) {
-    remainder.overwritten.append(tensors.begin(), tensors.end());
-  }
-  // Keeps the counts of an uneven call until it has started.
-  Parts keep(std::vector<std::size_t> counts) { return parts_.emplace_back(std::move(counts)); }
+  TensorBuffers& buffers() { return finalizer.buffers; }
+  // Promises that the arrays behind the calls' `Parts` outlive `Backend::run`.
+  void borrow_parts() { copies_parts_ = mode == StartMode::queued; }
 
   const char* const name;
-  Remainder remainder;
-  bool follows_earlier = false;  // The group's earlier collectives have settled when this one has.
-  // Makes blocking calls when the request's turn has come, and then notes the other calls.
-  std::function<void(Request&, const Communicator&)> first_step;
+  const StartMode mode;
+  Finalizer finalizer;
+  // Whether the results' version counters rise. They must rise only where Gloo's do, since programs
+  // depend on that, as DDP does for its buffers.
+  bool bumps_versions = false;
+  bool follows_earlier = false;  // It finishes only after the group's earlier collectives.
+  // If set, this runs at the operation's start. It makes blocking calls, and then records the rest.
+  std::function<void(OpRequest&, const Communicator&)> first_step;
   mutable c10::SmallVector<Call, 1> calls;
 
  private:
@@ -50,11 +51,11 @@ class Request : public Calls<Request> {
     }
   }
 
-  std::list<std::vector<std::size_t>> parts_;
-  mutable std::list<Fusion> fusions_;
+  bool copies_parts_ = true;
+  mutable std::vector<OwnedCall> copies_;  // They own the parts and fusions that `calls` point to.
 };
 
-// Plans the sum of a sparse COO tensor over all ranks.
-void all_reduce_sparse(Request& request, const at::Tensor& tensor, const Reduction& reduction);
+// Lowers the sum of a sparse COO tensor over all ranks.
+void all_reduce_sparse(OpRequest& request, const at::Tensor& tensor, const ReduceSpec& reduction);
 
 }  // namespace shoal::pytorch

@@ -1,7 +1,6 @@
 #include "sequencer.hpp"
 
 #include <c10/util/ScopeExit.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -9,114 +8,57 @@
 #include <deque>
 #include <map>
 #include <mutex>
-#include <set>
 #include <thread>
-#include <tuple>
 
-#include "completers.hpp"
+#include "call_order.hpp"
+#include "completion_pool.hpp"
 #include "errors.hpp"
-#include "interrupts.hpp"
+#include "process_local.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::pytorch::sequencer {
-
-// A place in the order. Those of a callback's calls have the callback's place as their prefix.
-using Position = std::vector<std::uint64_t>;
-
-struct Callback : Attachment {
-  explicit Callback(Attachment attachment) : Attachment(std::move(attachment)) {}
-
-  Position next_position() {
-    Position position = end;
-    position.back() = positions_used++;
-    return position;
-  }
-
-  std::thread::id thread;  // In whose order it is. A nested callback has that of the outer one.
-  Position end;            // After all that it does.
-  std::uint64_t positions_used = 0;
-  GroupId first_group = 0;
-  bool is_open = true;
-  bool is_due = false;
-  bool is_overtaken = false;  // It, or a callback that it is nested in.
-  std::function<void()> body;
-  std::optional<Clock::time_point> delays_shutdown_since;
-  Clock::time_point started = Clock::time_point::max();
-  std::atomic<Clock::time_point> last_seen_in_shoal = Clock::time_point::max();
-};
-
 namespace {
 
 using namespace std::chrono_literals;
 using Awaits = Attachment::Awaits;
 
-// How long a future may stay pending before calls overtake its callback.
-constexpr auto collective_grace = 5s;
-constexpr auto transfer_grace = 2s;
-constexpr auto shutdown_grace = 3s;
 constexpr auto inspection_period = 25ms;
-// Both bound the memory of a callback that listens for messages as long as the job lasts.
-constexpr std::size_t max_depth = 64;
-constexpr std::size_t max_overtaking_transfers = 1 << 16;
 
-struct ByPosition {
-  bool operator()(const CallbackPointer& a, const CallbackPointer& b) const {
-    return a->end < b->end;
-  }
-};
-using Callbacks = std::set<CallbackPointer, ByPosition>;
-
-struct QueuedCall : Submission {
-  std::thread::id thread;
-  Clock::time_point since;
+// Holds one group's collectives, or one thread's sends and receives in a group.
+struct SubmissionQueue {
+  std::map<OrderKey, QueuedCall> calls;
+  bool is_reserved = false;
 };
 
-// Of one group's collectives, or of one thread's transfers in a group.
-struct Queue {
-  std::map<Position, QueuedCall> calls;
-  bool is_taken = false;
-};
-
-thread_local Callback* running = nullptr;
+thread_local OrderedCallback* running = nullptr;
 thread_local std::optional<std::int64_t> inline_code;
 std::atomic<bool> is_active = false;
 
-template <class Key>
-CallbackPointer first_before(const std::map<Key, Callbacks>& index, const Key& key,
-                             const Position& position) {
-  const auto found = index.find(key);
-  if (found == index.end()) return nullptr;
-  const CallbackPointer& first = *found->second.begin();
-  return first->end < position ? first : nullptr;
-}
-
-template <class Key>
-void erase_from(std::map<Key, Callbacks>& index, const Key& key, const CallbackPointer& callback) {
-  const auto found = index.find(key);
-  if (found != index.end() && found->second.erase(callback) != 0 && found->second.empty()) {
-    index.erase(found);
-  }
-}
-
 template <class... Words>
 std::exception_ptr abort_for(const Submission& call, ErrorCode code, const Words&... words) {
-  const Error error(code,
-                    c10::str(call.name, " on \"", call.carrier.host.name(), "\": ", words...));
+  const Error error(code, c10::str(call.name, " on \"", call.comms.host.name(), "\": ", words...));
   // Other calls learn only of the abort, and a callback's error may never be read.
   std::fprintf(stderr, "shoal: %s\n", error.what());
-  call.carrier.abort();
+  call.comms.abort();
   return std::make_exception_ptr(error);
 }
 
 class Sequencer {
  public:
+  // A forked child makes a new one, and must forget its parent's callbacks.
+  Sequencer() {
+    is_active = false;
+    running = nullptr;
+  }
+
   void submit(Submission submission) {
-    const Update update(*this);
+    const LockedUpdate update(*this);
     const std::thread::id thread = current_thread();
     const Sequence sequence = submission.sequence;
-    Position position = next_position();
+    OrderKey key = order_.next_key(running);
     if (running != nullptr) {
       running->last_seen_in_shoal = Clock::now();
-      if (comes_too_late(sequence, position)) {
+      if (order_.comes_too_late(*running, sequence, key)) {
         submission.start(abort_for(submission, ErrorCode::mismatch,
                                    "a future's callback made this call after later calls had "
                                    "overtaken it, since the future was pending for seconds. Wait "
@@ -125,47 +67,29 @@ class Sequencer {
         return;
       }
     }
-    just_submitted_ = position;
-    queues_[{sequence.group, sequence.is_transfer() ? thread : std::thread::id()}].calls.emplace(
-        std::move(position), QueuedCall{std::move(submission), thread, Clock::now()});
+    just_submitted_ = key;
+    queues_[{sequence.group, sequence.is_p2p() ? thread : std::thread::id()}].calls.emplace(
+        std::move(key), QueuedCall{std::move(submission), thread, Clock::now()});
   }
 
   void release(GroupId group) {
-    const Update update(*this);
-    queues_[{group, {}}].is_taken = false;
-    last_progress_ = Clock::now();
+    const LockedUpdate update(*this);
+    queues_[{group, {}}].is_reserved = false;
+    order_.last_progress = Clock::now();
   }
 
   CallbackPointer attach(Attachment attachment) {
-    auto callback = std::make_shared<Callback>(std::move(attachment));
-    const Update update(*this);
+    auto callback = std::make_shared<OrderedCallback>(std::move(attachment));
+    const LockedUpdate update(*this);
     callback->thread = current_thread();
-    callback->end = next_position();
-    if (running != nullptr && running->is_overtaken) mark_overtaken(*callback);
-    const bool is_last = open_.size() == 1 && queues_.empty();
-    if (callback->end.size() > max_depth && (is_last || callback->is_overtaken)) {
-      callback->end = {positions_used_++};
-    }
-    callback->end.push_back(UINT64_MAX);
-    const std::vector<GroupId>& groups = callback->groups;
-    if (!groups.empty()) callback->first_group = groups.front();
-    for (const bool is_transfer : {false, true}) {
-      const bool may_wait = callback->awaits == Awaits::collectives ||
-                            (callback->awaits == Awaits::transfers && !is_transfer);
-      if (may_wait && calling_codes_.contains({callback->code, is_transfer})) {
-        by_calls_[{callback->thread, is_transfer}].insert(callback);
-      }
-    }
-    open_.insert(callback);
-    by_thread_[callback->thread].insert(callback);
-    for (const GroupId group : groups) by_group_[group].insert(callback);
+    order_.add(callback, running, !queues_.empty());
     if (callback->awaits != Awaits::unknown) by_future_[callback->future].push_back(callback);
     return callback;
   }
 
-  void note_call(std::int64_t code, bool is_transfer) {
+  void note_call(std::int64_t code, bool is_p2p) {
     const std::lock_guard lock(mutex_);
-    calling_codes_.emplace(code, is_transfer);
+    order_.note_call(code, is_p2p);
   }
 
   void mark_due(const CallbackPointer& callback) {
@@ -174,91 +98,56 @@ class Sequencer {
   }
 
   void run(const CallbackPointer& callback, std::function<void()> body) {
-    std::optional<Update> update(std::in_place, *this);
+    std::optional<LockedUpdate> update(std::in_place, *this);
     if (callback->awaits == Awaits::unknown &&
         !(callback->is_open && running != nullptr && running->end < callback->end)) {
-      // The future has completed after the callback's place, so that is where its calls belong.
-      remove(callback);
+      // The program completed the future later than the callback's place, so its calls go here.
+      order_.remove(callback);
       update.reset();
       return body();
     }
     callback->body = std::move(body);
-    become_due(callback);
+    order_.become_due(callback);
     const auto siblings = by_future_.find(callback->future);
     if (callback->awaits != Awaits::unknown && siblings->second.front() != callback) return;
     // Its calls may wait for earlier callbacks, which this thread may have yet to run or finish.
-    if (running != nullptr || *open_.begin() != callback) return post(callback);
+    if (running != nullptr || !order_.is_first(callback)) return post(callback);
     update.reset();
     execute(callback);
   }
 
   void close() {
-    const Update update(*this);
+    const LockedUpdate update(*this);
     is_closed_ = true;
   }
 
  private:
-  // Holds the lock for a change, and then starts the calls that the change has set free.
-  class Update {
+  // Holds the lock during a change, and then starts the calls that no longer have to wait.
+  class LockedUpdate {
    public:
-    explicit Update(Sequencer& all) : all_(all), lock_(all.mutex_) { is_active = true; }
-    Update(const Update&) = delete;
-    Update& operator=(const Update&) = delete;
+    explicit LockedUpdate(Sequencer& owner) : owner_(owner), lock_(owner.mutex_) {
+      is_active = true;
+    }
+    LockedUpdate(const LockedUpdate&) = delete;
+    LockedUpdate& operator=(const LockedUpdate&) = delete;
     // NOLINTNEXTLINE(bugprone-exception-escape): it only allocates a few nodes.
-    ~Update() {
-      if (!all_.is_closed_) all_.start_calls(started_);
-      is_active = !all_.is_closed_ && !(all_.open_.empty() && all_.queues_.empty());
+    ~LockedUpdate() {
+      if (!owner_.is_closed_) owner_.start_calls(started_);
+      is_active = !owner_.is_closed_ && !(owner_.order_.empty() && owner_.queues_.empty());
     }
 
    private:
-    Sequencer& all_;
-    std::vector<QueuedCall> started_;  // May hold the last copy of a communicator.
+    Sequencer& owner_;
+    std::vector<QueuedCall> started_;  // Outlives the lock, as it may destroy a communicator.
     const std::lock_guard<std::mutex> lock_;
   };
-  using HistoryKey = std::tuple<std::int64_t, std::thread::id, GroupId>;
 
   static std::thread::id current_thread() {
     return running != nullptr ? running->thread : std::this_thread::get_id();
   }
-  Position next_position() {
-    return running != nullptr ? running->next_position() : Position{positions_used_++};
-  }
-  static HistoryKey history_key(const Callback& callback) {
-    return {callback.code, callback.thread, callback.first_group};
-  }
-
-  // The transfers of a transfer's callback answer messages, whose order is that of their arrival.
-  bool comes_too_late(const Sequence& sequence, const Position& position) const {
-    if (!running->is_overtaken) return false;
-    if (sequence.is_transfer() && running->awaits == Awaits::transfers) return false;
-    const auto last = last_started_.find({running->thread, sequence});
-    return last != last_started_.end() && position < last->second;
-  }
-
-  void mark_overtaken(Callback& callback) {
-    if (!std::exchange(callback.is_overtaken, true)) ++overtaken_;
-  }
-
-  void become_due(const CallbackPointer& callback) {
-    if (!callback->is_open) return;
-    callback->is_due = true;
-    by_thread_[callback->thread].insert(callback);
-  }
-
-  void remove(const CallbackPointer& callback) {
-    if (!std::exchange(callback->is_open, false)) return;
-    open_.erase(callback);
-    erase_from(by_thread_, callback->thread, callback);
-    for (const bool is_transfer : {false, true}) {
-      erase_from(by_calls_, {callback->thread, is_transfer}, callback);
-    }
-    for (const GroupId group : callback->groups) erase_from(by_group_, group, callback);
-    if (callback->is_overtaken && --overtaken_ == 0) last_started_.clear();
-    last_progress_ = Clock::now();
-  }
 
   void post(const CallbackPointer& callback) {
-    completers::post([this, callback] { execute(callback); });
+    completion_pool::post([this, callback] { execute(callback); });
   }
 
   void execute(const CallbackPointer& callback) {
@@ -271,8 +160,8 @@ class Sequencer {
     running = callback.get();
     const auto finish = c10::make_scope_exit([&] {
       running = nullptr;
-      const Update update(*this);
-      remove(callback);
+      const LockedUpdate update(*this);
+      order_.remove(callback);
       if (callback->awaits == Awaits::unknown) return;
       const auto siblings = by_future_.find(callback->future);
       siblings->second.pop_front();
@@ -282,63 +171,17 @@ class Sequencer {
     body();
   }
 
-  // Whether `call` still has to wait for a callback of its own thread.
-  bool is_behind_callback(const Position& position, const QueuedCall& call) {
-    while (const CallbackPointer first = first_before(by_thread_, call.thread, position)) {
-      if (first->is_due) return true;
-      if (first->awaits == Awaits::unknown) {
-        // No earlier callback is left that could complete its future.
-        remove(first);
-        continue;
-      }
-      const Clock::duration grace = std::min<Clock::duration>(
-          first->awaits == Awaits::transfers ? transfer_grace : collective_grace,
-          std::min<std::chrono::milliseconds>(call.timeout, 1h) / 2);
-      if (!once_overtaken_.contains(history_key(*first)) && Clock::now() - call.since < grace) {
-        return true;
-      }
-      once_overtaken_.insert(history_key(*first));
-      mark_overtaken(*first);
-      erase_from(by_thread_, first->thread, first);
-    }
-    return false;
-  }
-
-  // A callback of another group's future might use this group. But it might also await a peer that
-  // is waiting here, and that only this group's end will release.
-  bool delays_shutdown(const Position& position, const QueuedCall& call) {
-    bool delays = false;
-    for (const CallbackPointer& each : open_) {
-      if (each->thread != call.thread || position < each->end) continue;
-      if (each->awaits != Awaits::collectives && !each->is_due) continue;
-      if (!each->delays_shutdown_since) each->delays_shutdown_since = Clock::now();
-      delays |= Clock::now() - *each->delays_shutdown_since < shutdown_grace;
-    }
-    return delays;
-  }
-
-  bool must_wait(const Position& position, const QueuedCall& call) {
-    const Sequence& sequence = call.sequence;
-    if (!sequence.is_transfer() && first_before(by_group_, sequence.group, position)) return true;
-    if (call.is_last) return delays_shutdown(position, call);
-    return first_before(by_calls_, {call.thread, sequence.is_transfer()}, position) ||
-           is_behind_callback(position, call);
-  }
-
   void start_calls(std::vector<QueuedCall>& started) {
     std::unique_lock due_lock(due_mutex_);
-    for (const CallbackPointer& callback : std::exchange(newly_due_, {})) become_due(callback);
+    for (const CallbackPointer& callback : std::exchange(newly_due_, {}))
+      order_.become_due(callback);
     due_lock.unlock();
-    for (auto& [key, queue] : queues_) {
-      while (!queue.is_taken && !queue.calls.empty()) {
-        auto& [position, call] = *queue.calls.begin();
-        if (must_wait(position, call)) break;
-        if (overtaken_ != 0 &&
-            (!call.sequence.is_transfer() || last_started_.size() < max_overtaking_transfers)) {
-          Position& last = last_started_[{call.thread, call.sequence}];
-          last = std::max(last, position);
-        }
-        queue.is_taken = call.start(nullptr, position != just_submitted_);
+    for (auto& [id, queue] : queues_) {
+      while (!queue.is_reserved && !queue.calls.empty()) {
+        auto& [key, call] = *queue.calls.begin();
+        if (order_.must_wait(key, call)) break;
+        order_.note_start(key, call);
+        queue.is_reserved = call.start(nullptr, key != just_submitted_);
         started.push_back(std::move(call));
         queue.calls.erase(queue.calls.begin());
       }
@@ -346,100 +189,80 @@ class Sequencer {
     }
     just_submitted_.clear();
     std::erase_if(queues_,
-                  [](auto& each) { return each.second.calls.empty() && !each.second.is_taken; });
+                  [](auto& each) { return each.second.calls.empty() && !each.second.is_reserved; });
   }
 
   void start_monitor() try {
     if (has_monitor_) return;
-    std::thread(&Sequencer::monitor, this).detach();
+    start_thread("shoal-sequencer", [this] { monitor(); }).detach();
     has_monitor_ = true;
-  } catch (const std::system_error&) {
+  } catch (const Error&) {
     // The next change tries again.
   }
 
-  // Does what depends on time alone. It lasts until no call has queued for a second.
+  // Applies the grace periods and timeouts. The thread ends once no call has queued for a second.
   void monitor() {
-    pthread_setname_np(pthread_self(), "shoal-order");
     for (Clock::time_point last_needed = Clock::now();;) {
       std::this_thread::sleep_for(inspection_period);
-      std::vector<std::map<Position, QueuedCall>> failed;
-      const Update update(*this);
+      std::vector<std::map<OrderKey, QueuedCall>> failed;
+      const LockedUpdate update(*this);
       if (!queues_.empty()) last_needed = Clock::now();
       if (is_closed_ || Clock::now() - last_needed > 1s) {
         has_monitor_ = false;
         return;
       }
-      for (auto& [key, queue] : queues_) {
-        if (queue.calls.empty() || queue.is_taken) continue;
-        admit_delegated_calls(key.first, queue);
+      for (auto& [id, queue] : queues_) {
+        if (queue.calls.empty() || queue.is_reserved) continue;
+        admit_delegated_calls(id.first, queue);
         if (const std::exception_ptr error = error_for(queue.calls.begin()->second)) {
-          for (auto& [position, call] : queue.calls) call.start(error, true);
+          for (auto& [key, call] : queue.calls) call.start(error, true);
           failed.push_back(std::exchange(queue.calls, {}));
         }
       }
     }
   }
 
-  // A callback that has long been waiting outside Shoal may have handed its calls to a thread.
-  void admit_delegated_calls(GroupId group, Queue& queue) {
-    const CallbackPointer first = first_before(by_group_, group, queue.calls.begin()->first);
+  // A callback that has long been blocked outside Shoal may be waiting for another thread to make
+  // its calls. Such calls move to the callback's place.
+  void admit_delegated_calls(GroupId group, SubmissionQueue& queue) {
+    const CallbackPointer first = order_.first_on_group(group, queue.calls.begin()->first);
     if (!first || first->last_seen_in_shoal.load() > Clock::now() - collective_grace) return;
     for (auto next = queue.calls.begin(); next != queue.calls.end();) {
       const auto each = next++;
       const QueuedCall& call = each->second;
-      if (call.sequence.is_transfer()) return;
+      if (call.sequence.is_p2p()) return;
       if (call.thread == first->thread || call.since < first->started) continue;
       auto node = queue.calls.extract(each);
-      node.key() = first->next_position();
+      node.key() = first->next_key();
       queue.calls.insert(std::move(node));
     }
   }
 
   std::exception_ptr error_for(const QueuedCall& call) const {
-    if (std::exception_ptr error = call.carrier.error()) return error;
-    // The second more lets a stalled call ahead of it time out first, and name the absent ranks.
+    if (std::exception_ptr error = call.comms.error()) return error;
+    // The extra second lets a stalled call ahead of it time out first, and name the absent ranks.
     const auto waited = std::chrono::duration_cast<std::chrono::milliseconds>(
-        Clock::now() - std::max(call.since, last_progress_) - 1s);
-    if (call.sequence.is_transfer() || waited < call.timeout) return nullptr;
+        Clock::now() - std::max(call.since, order_.last_progress) - 1s);
+    if (call.sequence.is_p2p() || waited < call.timeout) return nullptr;
     return abort_for(call, ErrorCode::timeout, "it timed out after ",
                      std::chrono::duration<double>(call.timeout).count(),
                      " s behind an earlier future's callback, which has not returned.");
   }
 
   std::mutex mutex_;
-  std::uint64_t positions_used_ = 0;
-  Callbacks open_;
-  std::map<std::thread::id, Callbacks> by_thread_;  // Without those that calls may overtake.
-  // Those known to make transfers (true) or collectives, which no call of that kind overtakes.
-  std::map<std::pair<std::thread::id, bool>, Callbacks> by_calls_;
-  std::map<GroupId, Callbacks> by_group_;
-  std::map<const void*, std::deque<CallbackPointer>> by_future_;  // These run one after another.
-  std::map<std::pair<GroupId, std::thread::id>, Queue> queues_;
-  Position just_submitted_;
-  std::set<std::pair<std::int64_t, bool>> calling_codes_;
-  std::set<HistoryKey> once_overtaken_;  // Calls do not wait for such a callback's future again.
-  std::size_t overtaken_ = 0;  // Of the open callbacks. While there are any, starts are noted.
-  std::map<std::pair<std::thread::id, Sequence>, Position> last_started_;
-  Clock::time_point last_progress_;
+  CallOrder order_;
+  std::map<const void*, std::deque<CallbackPointer>>
+      by_future_;  // Those of one future run serially.
+  std::map<std::pair<GroupId, std::thread::id>, SubmissionQueue> queues_;
+  OrderKey just_submitted_;
   bool has_monitor_ = false;
   bool is_closed_ = false;
 
-  std::mutex due_mutex_;  // Starting a call, under the other lock, can end one.
+  std::mutex due_mutex_;  // Separate, since starting a call under `mutex_` can make a callback due.
   std::vector<CallbackPointer> newly_due_;
 };
 
-// Never destroyed, since threads use it until the process ends. A forked child starts afresh.
-Sequencer& instance() {
-  static Sequencer* current = [] {
-    pthread_atfork(nullptr, nullptr, [] {
-      current = new Sequencer;
-      is_active = false;
-      running = nullptr;
-    });
-    return new Sequencer;
-  }();
-  return *current;
-}
+Sequencer& instance() { return process_local<Sequencer>(); }
 
 }  // namespace
 
@@ -454,11 +277,11 @@ void run(const CallbackPointer& callback, std::function<void()> body) {
   instance().run(callback, std::move(body));
 }
 
-void note_call(std::int64_t code, bool is_transfer) { instance().note_call(code, is_transfer); }
+void note_call(std::int64_t code, bool is_p2p) { instance().note_call(code, is_p2p); }
 
-void note_call(bool is_transfer) {
-  if (running != nullptr) note_call(running->code, is_transfer);
-  if (inline_code) note_call(*inline_code, is_transfer);
+void note_call(bool is_p2p) {
+  if (running != nullptr) note_call(running->code, is_p2p);
+  if (inline_code) note_call(*inline_code, is_p2p);
 }
 
 InlineCallback::InlineCallback(std::int64_t code) : outer_(std::exchange(inline_code, code)) {}

@@ -1,12 +1,8 @@
-// Starts calls in the order that they would have if each future's callback ran when it was
-// attached, which is the same on every rank. A callback keeps that place in its thread's order, its
-// own calls go there, and later calls queue until it has returned.
+// Makes all ranks start their calls in one order, although futures' callbacks run at varying times.
 //
-// A callback's future may depend on a call that queues behind it, as when a peer answers a receive
-// only after that call. So calls overtake a callback whose future stays pending for seconds. But no
-// collective overtakes one on its future's group, and no call one that is known to make calls of
-// its kind, but for a transfer that overtakes a transfer's callback.
-// If an overtaken callback makes a call that should have come first, that call's group fails.
+// The order is the one that the calls would have if each callback ran at the moment when it was
+// attached. A callback keeps that place in its thread's order, its own calls go there, and later
+// calls queue until it has returned. call_order.hpp has the exceptions, which avoid deadlock.
 #pragma once
 
 #include <chrono>
@@ -23,11 +19,11 @@ namespace shoal::pytorch::sequencer {
 
 using GroupId = std::uint64_t;
 
-// Calls of one sequence match their peers' by their order.
+// A stream of calls that match their peers' calls by order alone.
 struct Sequence {
   enum class Kind : std::uint8_t { collectives, sends, receives };
 
-  bool is_transfer() const { return kind != Kind::collectives; }
+  bool is_p2p() const { return kind != Kind::collectives; }
   // NOLINTNEXTLINE(modernize-use-nullptr): the compiler compares its result with 0.
   auto operator<=>(const Sequence&) const = default;
 
@@ -40,69 +36,51 @@ struct Sequence {
 struct Submission {
   const char* name;
   Sequence sequence;
-  Carrier carrier;
-  std::chrono::milliseconds timeout;  // A collective fails if nothing moves ahead of it so long.
+  Communicators comms;
+  std::chrono::milliseconds timeout;  // A queued collective fails after this long with no progress.
   // Runs once, under a lock, on any thread: it may not block, throw or take the GIL. It gets the
   // error that prevents the call, if any, and whether the call has had to queue. If it returns
   // true, the group's later collectives queue until `release`.
   std::function<bool(const std::exception_ptr& error, bool has_queued)> start;
-  // It destroys the group, and waits only briefly for callbacks that may have no use for that.
-  bool is_last = false;
+  // The call destroys the group, so it waits only briefly for callbacks of other groups' futures.
+  bool is_shutdown = false;
 };
 
-// Whether there is no callback and no queue, so that a call may start without being submitted.
+// Whether no callback is pending and no call is queued, so that calls need not be submitted.
 bool is_idle();
 void submit(Submission submission);
 void release(GroupId group);
-
-// A place among a group's collectives, for a thread that makes blocking calls there.
-class Turn {
- public:
-  Turn(const char* name, GroupId group, Carrier carrier, std::chrono::milliseconds timeout,
-       bool is_last = false);
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn();
-
-  // Whether the turn has come by `deadline`. Throws if it never will.
-  bool wait_until(std::chrono::steady_clock::time_point deadline) const;
-
- private:
-  struct State;
-  const GroupId group_;
-  const Carrier carrier_;
-  const std::shared_ptr<State> state_;
-};
 
 // A callback that is being attached to a pending future.
 struct Attachment {
   enum class Awaits : std::uint8_t {
     collectives,
-    transfers,  // At least one, which may stay open for ever.
-    unknown,    // The program completes the future, perhaps in an earlier callback.
+    p2p,      // At least one send or receive, which may never be matched.
+    unknown,  // The program completes the future, perhaps in an earlier callback.
   };
 
   const void* future;
   std::int64_t code;  // Equal for callbacks that run the same code.
   Awaits awaits;
-  std::vector<GroupId> groups;  // Of the collectives.
+  std::vector<GroupId> groups;  // The groups of the awaited collectives.
 };
 
-struct Callback;
-using CallbackPointer = std::shared_ptr<Callback>;
+struct OrderedCallback;
+using CallbackPointer = std::shared_ptr<OrderedCallback>;
 
 CallbackPointer attach(Attachment attachment);
-// The calls that its future awaits have ended. Never blocks, so Shoal's threads may call it.
+// Reports that the calls behind the callback's future have ended. Shoal's threads may call this,
+// since it never blocks.
 void mark_due(const CallbackPointer& callback);
-// Its future has completed. Runs `body` now, or on another thread if it might wait for this one.
+// Call when the future completes. `body` runs now, or in the pool if it might wait for this thread.
 void run(const CallbackPointer& callback, std::function<void()> body);
 
-// Callbacks with this code make collectives, or else sends or receives.
-void note_call(std::int64_t code, bool is_transfer);
-// The same for the callback that this thread is running, if any.
-void note_call(bool is_transfer);
+// Records that callbacks with this code make collectives, or else sends or receives.
+void note_call(std::int64_t code, bool is_p2p);
+// Records the same for the callback that this thread is running, if any.
+void note_call(bool is_p2p);
 
-// While it lives, this thread runs a callback of a future that had completed.
+// While it lives, this thread is running a callback whose future was complete when it was attached.
 class InlineCallback {
  public:
   explicit InlineCallback(std::int64_t code);
@@ -114,9 +92,9 @@ class InlineCallback {
   std::optional<std::int64_t> outer_;
 };
 
-// This thread is blocked in Shoal.
+// Reports that this thread is blocked in Shoal, and not in the program's own code.
 void note_blocked();
-// No callback will run any more. What has queued never starts, and nothing else queues.
+// For Python's exit, after which no callback runs. Queued calls never start, and no more queue.
 void close();
 
 }  // namespace shoal::pytorch::sequencer

@@ -1,4 +1,4 @@
-// A sparse all-reduce gathers every rank's entries, and then each rank adds them up alike.
+// Sparse all-reduce: every rank gathers all ranks' entries, and adds them up in the same order.
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
 
@@ -10,9 +10,9 @@
 namespace shoal::pytorch {
 namespace {
 
-// How many entries each rank has.
-std::vector<std::int64_t> exchange_entries(const char* call, const Communicator& communicator,
-                                           const at::Tensor& own) {
+// Returns every rank's number of entries, and checks that the shapes agree.
+std::vector<std::int64_t> gather_entry_counts(const char* call, const Communicator& communicator,
+                                              const at::Tensor& own) {
   std::uint64_t shape = own.sparse_dim();
   for (const std::int64_t size : own.sizes()) shape = c10::hash_combine(shape, size);
   const std::array mine{own._nnz(), static_cast<std::int64_t>(shape)};
@@ -30,30 +30,27 @@ std::vector<std::int64_t> exchange_entries(const char* call, const Communicator&
   return entries;
 }
 
-// Notes an all-gather along the first dimension, and returns the tensor that it will fill.
-at::Tensor gather_rows(Request& request, const at::Tensor& own,
+// Adds an all-gather along the first dimension, and returns the tensor that it will fill.
+at::Tensor gather_rows(OpRequest& request, const at::Tensor& own,
                        const std::vector<std::int64_t>& rows) {
   std::vector<std::int64_t> shape = own.sizes().vec();
-  const std::size_t row =
-      c10::multiply_integers(own.sizes().slice(1)) * Encoding(own.scalar_type()).units;
-  std::vector<std::size_t> counts(rows.begin(), rows.end());
-  for (std::size_t& count : counts) count *= row;
+  const Counts counts = counts_of_rows(own, rows);
   shape[0] = c10::sum_integers(rows);
   at::Tensor all = at::empty(shape, own.options());
-  request.all_gather_v(request.buffers().read(own), request.buffers().write(all),
-                       request.keep(std::move(counts)));
+  request.all_gather_v(request.buffers().read(own), request.buffers().write(all), Parts(counts));
   return all;
 }
 
-void plan_gathers(Request& request, const Communicator& communicator, const at::Tensor& tensor) {
-  const Unobserved unobserved;
+void lower_gathers(OpRequest& request, const Communicator& communicator, const at::Tensor& tensor) {
+  const NoAutogradGuard no_autograd;
   const at::Tensor own = tensor.coalesce();
-  const std::vector<std::int64_t> entries = exchange_entries(request.name, communicator, own);
+  const std::vector<std::int64_t> entries = gather_entry_counts(request.name, communicator, own);
   const at::Tensor indices = gather_rows(request, own._indices().t(), entries);
   const at::Tensor values = gather_rows(request, own._values(), entries);
-  // Releasing the entries that this replaces may take the GIL, so it must happen later.
-  request.remainder.last_step = [=, replaced = std::pair(tensor._indices(), tensor._values())] {
-    const Unobserved unobserved_here;
+  // The calls read `own`. Releasing the old entries may take the GIL, which `last_step` may not.
+  const std::array kept{own._indices(), own._values(), tensor._indices(), tensor._values()};
+  request.finalizer.last_step = [tensor, indices, values, kept] {
+    const NoAutogradGuard no_autograd_here;
     tensor.copy_(at::_sparse_coo_tensor_unsafe(indices.t(), values, tensor.sizes(),
                                                tensor.options(), /*is_coalesced=*/false)
                      .coalesce());
@@ -62,13 +59,13 @@ void plan_gathers(Request& request, const Communicator& communicator, const at::
 
 }  // namespace
 
-void all_reduce_sparse(Request& request, const at::Tensor& tensor, const Reduction& reduction) {
+void all_reduce_sparse(OpRequest& request, const at::Tensor& tensor, const ReduceSpec& reduction) {
   if (reduction.op != Reduce::sum || reduction.factor) {
     refuse(request.name, "a sparse tensor can only be summed");
   }
-  request.overwrites(tensor);
-  request.first_step = [tensor](Request& planned, const Communicator& communicator) {
-    plan_gathers(planned, communicator, tensor);
+  request.bumps_versions = true;
+  request.first_step = [tensor](OpRequest& started, const Communicator& communicator) {
+    lower_gathers(started, communicator, tensor);
   };
 }
 

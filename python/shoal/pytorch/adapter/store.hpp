@@ -1,4 +1,4 @@
-// PyTorch's key-value store, as the store through which Shoal starts a job.
+// Adapts PyTorch's key-value store to the interface through which Shoal bootstraps.
 #pragma once
 
 #include <chrono>

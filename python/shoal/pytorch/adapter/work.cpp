@@ -2,53 +2,50 @@
 
 #include <ATen/record_function.h>
 
-#include <system_error>
-
 #include "errors.hpp"
 #include "futures.hpp"
 
 namespace shoal::pytorch {
 
-Work::Work(c10d::OpType type, const char* title, at::TensorList inputs,
-           std::vector<at::Tensor> results)
+WorkShoal::WorkShoal(c10d::OpType type, const char* title, at::TensorList inputs,
+                     std::vector<at::Tensor> results)
     : c10d::Work(-1, type, at::hasCallbacks() ? title : nullptr,
                  at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt),
       title_(title),
       results_(std::move(results)) {}
 
-Work::~Work() {
+WorkShoal::~WorkShoal() {
   try {
-    if (job_) job_->watch();
+    if (state_) state_->finish_in_background();
   } catch (const Error&) {
-    // This is a forked child, in which nothing uses the job's buffers.
-  } catch (const std::system_error&) {
-    // No completer could start. The job's calls have ended, and it is kept for the next one.
+    // Either this is a forked child, in which nothing uses the buffers, or no pool thread could
+    // start. In that case the calls have ended, and the task stays queued for the next thread.
   }
 }
 
-void Work::follow(std::shared_ptr<Job> job) {
-  job_ = std::move(job);
-  stream_ = job_->stream();
+void WorkShoal::attach(StatePointer state) {
+  state_ = std::move(state);
+  stream_ = state_->stream();
 }
 
-void Work::follow(c10::Stream stream) {
+void WorkShoal::attach(c10::Stream stream) {
   stream_ = stream;
-  arrival_.emplace(stream);
+  ready_event_.emplace(stream);
 }
 
-const Arrival* Work::arrival() const {
-  if (job_) return job_->arrival();
-  return arrival_ ? &*arrival_ : nullptr;
+const ReadyEvent* WorkShoal::ready_event() const {
+  if (state_) return state_->ready_event();
+  return ready_event_ ? &*ready_event_ : nullptr;
 }
 
-void Work::join() const {
+void WorkShoal::use_results() const {
   if (const std::exception_ptr error = exception()) std::rethrow_exception(error);
-  if (const Arrival* results = arrival()) results->join();
+  if (const ReadyEvent* results = ready_event()) results->block_current_stream();
 }
 
-bool Work::ends_by(Clock::time_point deadline) {
-  if (!job_) return true;
-  if (!job_->wait_until(deadline)) return false;
+bool WorkShoal::ends_by(Clock::time_point deadline) {
+  if (!state_) return true;
+  if (!state_->wait_until(deadline)) return false;
   std::unique_lock lock(mutex_);
   const c10::intrusive_ptr<Future> future = future_;
   lock.unlock();
@@ -58,49 +55,50 @@ bool Work::ends_by(Clock::time_point deadline) {
   return true;
 }
 
-bool Work::isCompleted() {
-  return ends_by(Clock::time_point::min()) && (arrival() == nullptr || arrival()->has_passed());
+bool WorkShoal::isCompleted() {
+  return ends_by(Clock::time_point::min()) &&
+         (ready_event() == nullptr || ready_event()->is_reached());
 }
 
-bool Work::wait(std::chrono::milliseconds timeout) {
-  if (!ends_by(timeout == kNoTimeout ? Clock::time_point::max() : deadline_in(timeout))) {
-    translating([&] {
+bool WorkShoal::wait(std::chrono::milliseconds timeout) {
+  if (!ends_by(timeout == kNoTimeout ? Clock::time_point::max() : deadline_after(timeout))) {
+    with_torch_errors([&] {
       fail(ErrorCode::timeout, "the wait for ", title_, ": it timed out after ",
            std::chrono::duration<double>(timeout).count(), " s. The call goes on.");
     });
   }
-  join();
+  use_results();
   synchronize();
   return true;
 }
 
-int Work::sourceRank() const {
-  TORCH_CHECK(job_ && job_->is_settled() && job_->source() != any_source,
+int WorkShoal::sourceRank() const {
+  TORCH_CHECK(state_ && state_->is_finished() && state_->source() != any_source,
               "Shoal: only a completed receive has a source rank.");
-  return job_->source();
+  return state_->source();
 }
 
-std::vector<at::Tensor> Work::result() {
+std::vector<at::Tensor> WorkShoal::result() {
   TORCH_CHECK(ends_by(Clock::time_point::min()), "Shoal: ", title_,
               " has not completed. Wait for it first.");
-  join();
+  use_results();
   return results_;
 }
 
-void Work::abort() {
-  if (job_) translating([&] { job_->abort(); });
+void WorkShoal::abort() {
+  if (state_) with_torch_errors([&] { state_->abort(); });
 }
 
-c10::intrusive_ptr<Future> Work::getFuture() {
+c10::intrusive_ptr<Future> WorkShoal::getFuture() {
   std::unique_lock lock(mutex_);
   if (future_) return future_;
   future_ = c10::make_intrusive<Future>(
       c10::ListType::ofTensors(),
       stream_ ? std::vector{stream_->device()} : std::vector<c10::Device>());
   lock.unlock();
-  if (job_) {
-    job_->promise(future_, results_);
-    futures::track(future_, job_);
+  if (state_) {
+    state_->set_future(future_, results_);
+    futures::track(future_, state_);
   } else {
     complete(*future_, results_, nullptr, stream_);
   }

@@ -1,4 +1,4 @@
-"""A DistTensor in files: pickles, torch.distributed.checkpoint and safetensors."""
+"""Saves and loads a DistTensor: pickles, torch.distributed.checkpoint and safetensors."""
 
 import contextlib
 import itertools
@@ -16,19 +16,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal._layouts import Layout, LayoutError
-from shoal._tensor import wire
-from shoal._tensor.calls import writable, written
+from shoal._tensor import collectives
+from shoal._tensor.aliasing import WriteTracker
 from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.origin import Watch
-from shoal._tensor.routes import identity, route
+from shoal._tensor.planning import begin_write, end_write
+from shoal._tensor.redistribution import identity, redistributor
 from shoal._tensor.spec import Spec, spec_of
 from shoal._tensor.tags import tag_of
-from shoal._tensor.tensor import DistTensor, _unpickle, local_of, read, wrap
+from shoal._tensor.tensor import DistTensor, local_of, read_whole, wrap
 
-_PART, _ALL_PARTS = 1, 2  # The versions of a pickle.
-# These take a null address to mean that a tensor wraps others, which they then copy.
+_PART, _ALL_PARTS = 1, 2  # The versions of the pickle format.
+# These modules take a null address to mean that a tensor wraps others, which they then copy.
 _STAGERS = "torch.distributed._state_dict_utils", "torch.distributed.checkpoint."
-# These only read, and take a tensor to be one array at its address.
+# These modules only read, and take a tensor to be one array at its address.
 _EXPORTERS = "safetensors.", "huggingface_hub.serialization."
 
 
@@ -58,17 +58,17 @@ def _holds_the_values(spec: Spec) -> bool:
 
 
 def _pickle(tensor: DistTensor, protocol: int) -> tuple[Any, ...]:
-    """Every rank's part, as a tensor of its own. Loading then copies nothing, which torch's old
+    """Saves each rank's part as a tensor of its own. Loading then copies nothing, which torch's old
     format needs, since it fills the tensors only after it has unpickled them."""
     spec, local = tensor._spec, local_of(tensor)
     with torch.no_grad():
-        whole = read(tensor)
-    found = {} if spec.partial_axes or spec.wide else {repr(spec.intervals): local}
+        whole = read_whole(tensor)
+    found = {} if spec.partial_axes or spec.upcast else {repr(spec.intervals): local}
     parts = []
     for rank in spec.mesh.ranks:
-        theirs = spec_of(spec.shape, spec.settled.layout, rank)
+        theirs = spec_of(spec.shape, spec.without_partial.layout, rank)
         if (key := repr(theirs.intervals)) not in found:
-            part = route(theirs.whole, theirs).run(whole.detach())
+            part = redistributor(theirs.whole, theirs).run(whole.detach())
             found[key] = part.requires_grad_(local.requires_grad)
         parts.append(found[key])
     is_parameter = hasattr(tensor, "_is_param")
@@ -78,14 +78,19 @@ def _pickle(tensor: DistTensor, protocol: int) -> tuple[Any, ...]:
 def _pickle_for_a_child(tensor: DistTensor) -> tuple[Any, ...]:
     """multiprocessing shares this rank's memory, as with the process that writes a checkpoint."""
     spec, is_parameter = tensor._spec, hasattr(tensor, "_is_param")
-    parts = local_of(tensor), spec.layout, tuple(spec.shape), spec.rank, is_parameter, spec.wide
+    parts = local_of(tensor), spec.layout, tuple(spec.shape), spec.rank, is_parameter, spec.upcast
     return _unpickle, (_PART, *parts)
 
 
-def load(version: int, *parts: Any) -> Tensor:
+def _unpickle(version: int, *parts: Any) -> Tensor:
     if version not in (_PART, _ALL_PARTS):
         raise LayoutError(f"this DistTensor was saved in format {version}, by a newer Shoal")
     return _from_one_part(*parts) if version == _PART else _from_all_parts(*parts)
+
+
+# Saved files call it `shoal._tensor.tensor._unpickle`, which is therefore part of their format.
+_unpickle.__module__ = "shoal._tensor.tensor"
+vars(sys.modules[_unpickle.__module__])["_unpickle"] = _unpickle
 
 
 def _checked(local: Tensor, spec: Spec, is_parameter: bool) -> DistTensor:
@@ -98,14 +103,14 @@ def _checked(local: Tensor, spec: Spec, is_parameter: bool) -> DistTensor:
 
 
 def _from_one_part(
-    local: Tensor, layout: Layout, shape: Any, rank: int, is_parameter: bool, wide: bool = False
+    local: Tensor, layout: Layout, shape: Any, rank: int, is_parameter: bool, upcast: bool = False
 ) -> DistTensor:
-    spec = spec_of(tuple(shape), layout, wire.own_rank(layout.mesh))
+    spec = spec_of(tuple(shape), layout, collectives.own_rank(layout.mesh))
     if spec.intervals != spec_of(spec.shape, layout, rank).intervals or (
         layout.partial and rank != spec.rank
     ):
         raise LayoutError(f"rank {spec.rank} cannot load the part that rank {rank} saved")
-    return _checked(local, spec.with_width(wide), is_parameter)
+    return _checked(local, spec.with_upcast(upcast), is_parameter)
 
 
 def _from_all_parts(parts: list[Tensor], layout: Layout, shape: Any, is_parameter: bool) -> Tensor:
@@ -124,23 +129,23 @@ def _from_all_parts(parts: list[Tensor], layout: Layout, shape: Any, is_paramete
         for starts, where in _boxes(spec_of(tuple(shape), layout, rank)).items():
             box = part.detach()[where]
             whole[tuple(slice(s, s + n) for s, n in zip(starts, box.shape, strict=True))] = box
-    learns = parts[0].requires_grad
-    return torch.nn.Parameter(whole, learns) if is_parameter else whole.requires_grad_(learns)
+    whole.requires_grad_(parts[0].requires_grad)
+    return torch.nn.Parameter(whole, whole.requires_grad) if is_parameter else whole
 
 
-class _Kept:
-    """Values that a writer asks for in several steps. They took a collective to make."""
+class _Gathered:
+    """Values that took a collective to gather, kept because a writer asks for them repeatedly."""
 
     def __init__(self, values: Tensor, spec: Spec, local: Tensor) -> None:
-        self.values, self.spec, self.watch, self.used = values, spec, Watch(local), False
+        self.values, self.spec, self.tracker, self.used = values, spec, WriteTracker(local), False
 
 
-# By the id of their DistTensor. A writer's stack frame owns them, so they go when it returns.
-_kept: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
+# Keyed by the DistTensor's id. A writer's stack frame owns them, so they go when it returns.
+_kept: weakref.WeakValueDictionary[int, _Gathered] = weakref.WeakValueDictionary()
 
 
-def _keep(tensor: DistTensor, kept: _Kept, owner: FrameType) -> None:
-    # With the tensor, so that its id is not reused.
+def _keep(tensor: DistTensor, kept: _Gathered, owner: FrameType) -> None:
+    # The frame holds the tensor too, so that its id is not reused.
     owner.f_locals.setdefault("_shoal_kept", {})[id(tensor)] = tensor, kept
     _kept[id(tensor)] = kept
 
@@ -182,18 +187,18 @@ def _write_items(tensor: DistTensor, name: str, _: object) -> list[Any]:
     frames = _frames_in("torch.distributed.checkpoint.") or [sys._getframe(1)]
     group = _planning_group(frames)
     is_joint = group is not None and {*source.mesh.ranks} <= {*dist.get_process_group_ranks(group)}
-    spec = source.settled.with_width(False) if is_joint else source.whole
+    spec = source.without_partial.with_upcast(False) if is_joint else source.whole
     # `async_save` plans in a thread of its own, while the program goes on with its collectives.
     in_background = threading.current_thread() is not threading.main_thread()
     purpose = f"checkpoint {group.group_name if is_joint else ''}"
-    with wire.separate_groups(purpose) if in_background else contextlib.nullcontext():
+    with collectives.separate_groups(purpose) if in_background else contextlib.nullcontext():
         if not (is_joint or source.replicated):
-            wire.check_in(source, local.device, tag_of("checkpoint", name))
-        values = route(source, spec).run(local, tag_of(name))
+            collectives.check_all_ranks_call(source, local.device, tag_of("checkpoint", name))
+        values = redistributor(source, spec).run(local, tag_of(name))
     if values is local:
         _kept.pop(id(tensor), None)
     else:
-        _keep(tensor, _Kept(values, spec, local), frames[-1])
+        _keep(tensor, _Gathered(values, spec, local), frames[-1])
     properties = metadata.TensorProperties.create_from_tensor(values)
     return [
         planner.WriteItem(
@@ -206,10 +211,10 @@ def _write_items(tensor: DistTensor, name: str, _: object) -> list[Any]:
 
 
 def _chunks_to_load(tensor: DistTensor) -> list[Any]:
-    if tensor._origin:
+    if tensor._view_source:
         raise LayoutError("a checkpoint cannot be loaded into a copy that stands for a view")
-    local, spec = writable(tensor, tensor._spec)
-    _kept.pop(id(written(tensor)), None)
+    local, spec = begin_write(tensor, tensor._spec)
+    _kept.pop(id(end_write(tensor)), None)
     if _holds_the_values(spec):
         return _chunks(spec)
     local.detach().fill_(identity(spec.partial_op, local.dtype))
@@ -239,8 +244,8 @@ def _caller() -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def staged(like: Tensor, device: Any) -> DistTensor | None:
-    """The blank that a checkpoint's stager asks of `new_empty`, and fills with our attributes."""
+def staging_buffer(like: Tensor, device: Any) -> DistTensor | None:
+    """If a checkpoint's stager called `new_empty`, returns the DistTensor that it will fill in."""
     if not isinstance(like, DistTensor) or not _caller().startswith(_STAGERS):
         return None
     return wrap(like._local.new_empty(0, device=device), like._spec)
@@ -248,11 +253,11 @@ def staged(like: Tensor, device: Any) -> DistTensor | None:
 
 @handles("data_ptr const_data_ptr untyped_storage storage _typed_storage __dlpack__", Tensor)
 def _memory(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any) -> Any:
-    """Whoever takes these pairs them with the whole shape, and would reach past a shard's end."""
+    """Callers pair this memory with the whole shape, and so would read past a shard's end."""
     spec, local, caller = tensor._spec, local_of(tensor), _caller()
     if func is Tensor.data_ptr and caller.startswith(_STAGERS):
         return 0
-    if spec.replicated and not (tensor._origin or spec.wide) and spec.has_strides_of(local):
+    if spec.replicated and not (tensor._view_source or spec.upcast) and spec.has_strides_of(local):
         return func(local, *args, **kwargs)
     if not caller.startswith(_EXPORTERS):
         raise LayoutError(
@@ -261,10 +266,10 @@ def _memory(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any) -> An
         )
     # All ranks ask for the storage, but perhaps only the one that writes asks for the address.
     kept = _kept.get(id(tensor))
-    if not kept or kept.used or kept.watch.changed():
+    if not kept or kept.used or kept.tracker.changed():
         with torch.no_grad():
-            whole = read(tensor).detach().clone(memory_format=torch.contiguous_format)
-        kept = _Kept(whole, spec.whole, local)
+            whole = read_whole(tensor).detach().clone(memory_format=torch.contiguous_format)
+        kept = _Gathered(whole, spec.whole, local)
         _keep(tensor, kept, _frames_in((*_EXPORTERS, "transformers.modeling_utils"))[-1])
     kept.used = func is Tensor.data_ptr
     return func(kept.values, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""A plan of the library's, made ready for one rank and cached."""
+"""The C++ library's plan for an operator call, specialised for one rank and cached."""
 
 import functools
 import operator
@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal._layouts import LayoutError, adopt, tensor_spec
+from shoal._layouts import LayoutError, from_core, tensor_spec
 from shoal._plans import current_policy, on_new_rule, plan_call
-from shoal._tensor import partials, strides, wire
-from shoal._tensor.origin import Origin, note_write
-from shoal._tensor.routes import Route, route
+from shoal._tensor import collectives, partials, strides
+from shoal._tensor.aliasing import ViewSource, note_write
+from shoal._tensor.redistribution import Redistributor, redistributor
 from shoal._tensor.spec import CACHED, Spec, spec_of, type_name
-from shoal._tensor.tags import OWN, derived, tag_of
-from shoal._tensor.tensor import DistTensor, local_of, parts_of, wrap
+from shoal._tensor.tags import OWN, derive_tags, tag_of
+from shoal._tensor.tensor import DistTensor, local_of, unwrap, wrap
 
-# An operator may widen these, and partial sums that wrap or saturate do not survive that.
+# An operator may promote these types, which would change a partial sum that wraps or saturates.
 _NARROW = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
 
 
 class Merge:
-    """The all-gather of the summaries of rows that lie along `dims`."""
+    """All-gathers small per-row summaries, where the rows along `dims` span several shards."""
 
     def __init__(self, spec: Spec, dims: list[int], axes: list[int], count: int, size: int) -> None:
         self.spec, self.dims, self.count, self.summary_bytes = spec, dims, count, size
@@ -31,28 +31,27 @@ class Merge:
         self.ranks = tuple(sorted(self.shards))
         self.position = self.shards.index(spec.rank)
         self._order = [self.ranks.index(rank) for rank in self.shards]
-        # Of each shard of a row.
-        self.lengths = [spec.row_length(dims, rank) for rank in self.shards]
+        self.lengths = [spec.row_length(dims, rank) for rank in self.shards]  # Of a row, by shard.
 
     @property
     def length(self) -> int:
         return sum(self.lengths)
 
-    def exchange(self, summary: Tensor) -> Tensor:
-        """Every shard's summary, stacked in order."""
-        wire.refuse_batches(summary)
-        wire.connect(self.spec, summary.device)
-        flat = wire.all_gather(summary.contiguous().view(-1), self.ranks, self.tag)
+    def all_gather(self, summary: Tensor) -> Tensor:
+        """Returns every shard's summary, stacked in the order of the shards."""
+        collectives.refuse_batches(summary)
+        collectives.ensure_groups(self.spec, summary.device)
+        flat = collectives.all_gather(summary.contiguous().view(-1), self.ranks, self.tag)
         stacked = flat.resize_(len(self.ranks), *summary.shape)
         return stacked if self.shards == self.ranks else stacked[self._order]
 
-    def gather_as_is(self, summary: Tensor) -> Tensor:
-        """The same, differentiably, where the shards go on to compute different things."""
+    def gather_tensor(self, summary: Tensor) -> Tensor:
+        """A differentiable `all_gather`, for shards that go on to compute different things."""
         return _Gather.apply(summary, self, True)
 
     def gather(self, *fields: Tensor, varying: bool) -> tuple[Tensor, ...]:
-        """The same for each of some fields, in float64, and differentiably. `varying` says that the
-        shards go on to compute different things, and not replicas of one."""
+        """A differentiable `all_gather` of each field, in float64. `varying` says that the shards
+        go on to compute different things, and not replicas of one result."""
         summary = torch.stack([field.double() for field in fields])
         return tuple(_Gather.apply(summary, self, varying).unbind(1))
 
@@ -61,7 +60,7 @@ class _Gather(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, summary: Tensor, merge: Merge, varying: bool) -> Tensor:
         ctx.merge, ctx.varying = merge, varying
-        return merge.exchange(summary)
+        return merge.all_gather(summary)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -73,12 +72,12 @@ class _Scatter(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, stacked: Tensor, merge: Merge, varying: bool) -> Tensor:
-        wire.refuse_batches(stacked)
+        collectives.refuse_batches(stacked)
         ctx.merge, ctx.varying = merge, varying
         if not varying:
             return stacked[merge.position].clone()
-        by_rank = stacked[[merge.shards.index(rank) for rank in merge.ranks]]
-        own = wire.reduce_scatter(by_rank.contiguous().view(-1), "sum", merge.ranks, merge.tag)
+        by_rank = stacked[[merge.shards.index(rank) for rank in merge.ranks]].contiguous().view(-1)
+        own = collectives.reduce_scatter(by_rank, "sum", merge.ranks, merge.tag)
         return own.resize_(stacked.shape[1:])
 
     @staticmethod
@@ -87,12 +86,14 @@ class _Scatter(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _tagged(original: Any, tag: int) -> Any:
-    twin = object.__new__(type(original))
-    twin.__dict__ = original.__dict__ | {"tag": tag}
-    return twin
+    duplicate = object.__new__(type(original))
+    duplicate.__dict__ = original.__dict__ | {"tag": tag}
+    return duplicate
 
 
-class Call:
+class LocalPlan:
+    """How this rank redistributes a call's inputs, what it merges, and the outputs' specs."""
+
     def __init__(
         self,
         rule: str,
@@ -106,7 +107,7 @@ class Call:
         self.core = plan_call(rule, tensors, arguments, policy)
         facts = self.core.facts()
         self.inputs, self.outputs = (
-            [spec_of(tuple(each.shape()), adopt(mesh, each.layout()), self.rank) for each in side]
+            [spec_of(tuple(x.shape()), from_core(mesh, x.layout()), self.rank) for x in side]
             for side in (facts["inputs"], facts["outputs"])
         )
         self.masked_dimension, self.divisor = facts["masked_dimension"], facts["divisor"]
@@ -125,10 +126,10 @@ class Call:
             for spec in self.inputs + self.outputs
             for axis in spec.sharded_axes + spec.partial_axes
         ]
-        self.routes = [Route(*ends, varying) for ends in zip(sources, self.inputs, strict=True)]
+        self.moves = [Redistributor(*x, varying) for x in zip(sources, self.inputs, strict=True)]
         self._factors = partials.factors_of(rule, self.inputs)
-        self.direct = all(way.direct for way in self.routes) and not self._factors
-        self.communicates = any(x.communicates for x in self.routes) or any(
+        self.direct = all(move.direct for move in self.moves) and not self._factors
+        self.communicates = any(x.communicates for x in self.moves) or any(
             each.needed for each in self.merges
         )
         self.keeps_narrow_partial = any(
@@ -136,134 +137,135 @@ class Call:
             for (source, dtype), target in zip(operands, self.inputs, strict=True)
         )
 
-    def on(self, tensors: Sequence[Tensor]) -> "Call":
-        """The same plan, whose collectives match only those for the same tensors."""
-        tag = hash((self.tag, *[x._lineage[OWN] for x in tensors if type(x) is DistTensor]))
-        call: Call = _tagged(self, tag)
+    def for_tensors(self, tensors: Sequence[Tensor]) -> "LocalPlan":
+        """Returns a copy whose collectives match only those for the same tensors."""
+        tag = hash((self.tag, *[x._tags[OWN] for x in tensors if type(x) is DistTensor]))
+        call: LocalPlan = _tagged(self, tag)
         call.merges = [_tagged(merge, tag) for merge in self.merges]
         call.merge = self.merge and call.merges[0]
         return call
 
-    def bring(self, parts: list[Tensor]) -> list[Tensor]:
-        """The local operands as the plan wants them."""
+    def move_inputs(self, parts: list[Tensor]) -> list[Tensor]:
+        """Moves the local operands to the layouts that the plan needs."""
         if self.direct:
             return parts
-        parts = [way.run(local, self.tag) for way, local in zip(self.routes, parts, strict=True)]
+        parts = [move.run(local, self.tag) for move, local in zip(self.moves, parts, strict=True)]
         if self._factors:
             summed, factor = self._factors
             spec = self.inputs[summed]
-            parts[summed] = partials.fit_for(
+            parts[summed] = partials.guard_against_nan(
                 self.rule, parts[summed], spec, parts[factor], self.tag
             )
         return parts
 
 
-_call = functools.lru_cache(CACHED)(Call)
-on_new_rule.append(_call.cache_clear)
+PlannedCall = tuple[LocalPlan, list[Tensor]]  # With the local operands.
+_cached_plan = functools.lru_cache(CACHED)(LocalPlan)
+on_new_rule.append(_cached_plan.cache_clear)
 
 
 def first_spec(tensors: Sequence[Any]) -> Spec:
     return next(each._spec for each in tensors if type(each) is DistTensor)
 
 
-def plan(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> tuple[Call, list[Tensor]]:
-    """The plan for a call, and its local operands as they lie now."""
+def plan(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> PlannedCall:
+    """Returns the plan for a call, and its local operands in their present layouts."""
     parts, operands = [], []
     for tensor in tensors:
         if type(tensor) is DistTensor:
             local, spec = local_of(tensor), tensor._spec
         else:
-            local, spec = parts_of(tensor, first_spec(tensors))
+            local, spec = unwrap(tensor, first_spec(tensors))
         parts.append(local)
         operands.append((spec, local.dtype))
     for name, value in arguments.items():
         # A tensor hashes by identity, so its plan would outlive its value.
         if isinstance(value, Tensor):
             arguments[name] = operator.index(value)
-    call = _call(rule, current_policy.get(), tuple(arguments.items()), *operands)
-    return call.on(tensors) if call.communicates else call, parts
+    call = _cached_plan(rule, current_policy.get(), tuple(arguments.items()), *operands)
+    return call.for_tensors(tensors) if call.communicates else call, parts
 
 
-def prepare(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> tuple[Call, list[Tensor]]:
-    """The plan for a call, and its local operands as the plan wants them."""
+def prepare(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> PlannedCall:
+    """Returns the plan for a call, and its local operands in the layouts that the plan needs."""
     call, parts = plan(rule, tensors, **arguments)
-    return call, call.bring(parts)
+    return call, call.move_inputs(parts)
 
 
-def settle(tensor: Tensor) -> Tensor:
-    """Reduces what is partial, if the policy allows."""
+def reduce_partial(tensor: Tensor) -> Tensor:
+    """Reduces a partial tensor, if the policy allows."""
     if type(tensor) is not DistTensor or not tensor._spec.partial_axes:
         return tensor
     call, (local,) = prepare("pointwise", [tensor])
     return wrap(local, call.output)
 
 
-def prepare_arithmetic(
-    rule: str, tensors: Sequence[Tensor], **arguments: Any
-) -> tuple[Call, list[Tensor]]:
+def prepare_arithmetic(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> PlannedCall:
     """As `prepare`, for an operator whose result may have a wider type than an operand."""
     call, parts = plan(rule, tensors, **arguments)
     if call.keeps_narrow_partial:
-        settled = [settle(each) if each.dtype in _NARROW else each for each in tensors]
-        return prepare(rule, settled, **arguments)
-    return call, call.bring(parts)
+        reduced = [reduce_partial(each) if each.dtype in _NARROW else each for each in tensors]
+        return prepare(rule, reduced, **arguments)
+    return call, call.move_inputs(parts)
 
 
 def as_view(op: str, local: Tensor, spec: Spec, base: DistTensor, copied: bool) -> DistTensor:
-    """Wraps what torch promises to be a view of `base`."""
+    """Wraps a result that in torch is a view of `base`. If it was `copied`, it is read-only."""
     view = wrap(local, spec)
-    if copied or base._origin:
-        view._origin = Origin(op, base) if copied else base._origin
+    if copied or base._view_source:
+        view._view_source = ViewSource(op, base) if copied else base._view_source
     return view
 
 
-def as_reshaped(op: str, copy: Tensor, spec: Spec, base: DistTensor, way: Route) -> DistTensor:
-    """Wraps a copy of all of `base`, which came by `way`, where torch gives a view. Each write to
-    it is then repeated in `base`."""
-    back, tag = route(way.target, way.source), base._lineage[OWN]
+def as_reshaped(
+    op: str, copy: Tensor, spec: Spec, base: DistTensor, move: Redistributor
+) -> DistTensor:
+    """Wraps a copy of all of `base`, made by `move`, where torch would give a view. Each write to
+    the copy is then repeated in `base`."""
+    back, tag = redistributor(move.target, move.source), base._tags[OWN]
     view = wrap(copy, spec)
-    view._origin = Origin(
-        op, base, lambda: back.run(copy.reshape(way.target.local_shape), tag), not way.copies
+    view._view_source = ViewSource(
+        op, base, lambda: back.run(copy.reshape(move.target.local_shape), tag), not move.copies
     )
     return view
 
 
-def writable(tensor: Tensor, beside: Spec) -> tuple[Tensor, Spec]:
-    """Comes before each write, and `written` after it."""
-    if type(tensor) is DistTensor and tensor._origin:
-        tensor._origin.check_write()
-    return parts_of(tensor, beside)
+def begin_write(tensor: Tensor, beside: Spec) -> tuple[Tensor, Spec]:
+    """Must precede each write in place, and `end_write` must follow it."""
+    if type(tensor) is DistTensor and tensor._view_source:
+        tensor._view_source.check_write()
+    return unwrap(tensor, beside)
 
 
-def written(tensor: Tensor) -> Tensor:
+def end_write(tensor: Tensor) -> Tensor:
     if type(tensor) is DistTensor:
-        tensor._lineage = derived(tensor, 0, counted=False)
+        tensor._tags = derive_tags(tensor, 0, counted=False)
         note_write(tensor._local)
-        if tensor._origin:
-            tensor._origin.write_back(tensor._local)
+        if tensor._view_source:
+            tensor._view_source.write_back(tensor._local)
     return tensor
 
 
-def way_into(op: str, source: Spec, target: Spec) -> Route:
-    """For a result that must be written into an existing tensor."""
+def redistributor_into(op: str, source: Spec, target: Spec) -> Redistributor:
+    """Moves a result to the layout of the existing tensor that it will be written into."""
     if source.shape != target.shape:
         raise LayoutError(
             f"{op} gives a tensor of {tuple(source.shape)}, "
             f"which cannot be written into one of {tuple(target.shape)}"
         )
-    way = route(source, source.laid_out(target.layout).with_width(target.wide))
-    if way.communicates and (policy := current_policy.get()) != "auto":
+    move = redistributor(source, source.with_layout(target.layout).with_upcast(target.upcast))
+    if move.communicates and (policy := current_policy.get()) != "auto":
         raise LayoutError(
             f"{op} gives the layout [{source.layout}], but must write into [{target.layout}], and "
             f'the policy "{policy}" refuses to move a tensor. Do not work in place, or use "auto"'
         )
-    return way
+    return move
 
 
 def overwrite(op: str, tensor: Tensor, value: DistTensor) -> Tensor:
-    local, spec = writable(tensor, value._spec)
-    local.copy_(way_into(op, value._spec, spec).run(local_of(value), value._lineage[OWN]))
-    return written(tensor)
+    local, spec = begin_write(tensor, value._spec)
+    local.copy_(redistributor_into(op, value._spec, spec).run(local_of(value), value._tags[OWN]))
+    return end_write(tensor)
 
 
 def needs_gradient(*parts: Tensor | None) -> bool:
@@ -281,7 +283,7 @@ def padded(local: Tensor, dims: Sequence[int], value: float) -> Tensor:
 
 
 def memory(local: Tensor | None) -> tuple[int, int, str]:
-    """Of a dense host tensor, for the library's kernels."""
+    """Describes a contiguous CPU tensor to the library's kernels."""
     if local is None:
         return 0, 0, "uint8"
     return local.data_ptr(), local.numel(), type_name(local.dtype)

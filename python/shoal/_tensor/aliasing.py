@@ -1,4 +1,4 @@
-"""Copies that stand where torch gives a view, and the notice of changes to their sources."""
+"""Emulates views: where torch gives a view but Shoal must copy, this keeps the two consistent."""
 
 import weakref
 from collections.abc import Callable
@@ -8,28 +8,28 @@ import torch
 from torch import Tensor
 
 from shoal._layouts import LayoutError
-from shoal._tensor import wire
+from shoal._tensor import collectives
 
 
-class _Writes:
+class _WriteCount:
     count = 0
 
 
-# By storage. Version counters miss the writes through `.data`, and those in inference mode.
-_watched: weakref.WeakValueDictionary[int, _Writes] = weakref.WeakValueDictionary()
+# Keyed by storage. Version counters would miss writes through `.data` and in inference mode.
+_write_counts: weakref.WeakValueDictionary[int, _WriteCount] = weakref.WeakValueDictionary()
 
 
 def note_write(local: Tensor) -> None:
-    if _watched and (writes := _watched.get(torch._C._storage_id(local))):
+    if _write_counts and (writes := _write_counts.get(torch._C._storage_id(local))):
         writes.count += 1
 
 
-class Watch:
+class WriteTracker:
     """Tells whether a local tensor has changed in place."""
 
     def __init__(self, local: Tensor) -> None:
         self._local = local
-        self._writes = _watched.setdefault(torch._C._storage_id(local), _Writes())
+        self._writes = _write_counts.setdefault(torch._C._storage_id(local), _WriteCount())
         self.reset()
 
     def _state(self) -> tuple[int, int]:
@@ -42,25 +42,25 @@ class Watch:
         return self._state() != self._seen
 
 
-class Origin:
-    """The DistTensor that a view would share memory with, had it not taken a copy to make.
+class ViewSource:
+    """Links a copy that stands for a view to its base, the DistTensor that it should alias.
 
-    `restore` gives the base's local values from the copy's; without it, writes are refused.
-    `alone` says that other ranks may hold true views, and so would not refuse.
+    `restore` computes the base's local values from the copy's. Without it, writes are refused.
+    `alone` says that other ranks may hold true views, and so must be told if this one refuses.
     """
 
     def __init__(
         self, op: str, base: Any, restore: Callable[[], Tensor] | None = None, alone: bool = False
     ) -> None:
         self._op, self._base, self._restore, self._alone = op, base, restore, alone
-        self._watch = Watch(base._local)
+        self._tracker = WriteTracker(base._local)
 
     def check_read(self) -> None:
-        if self._base._origin:
-            self._base._origin.check_read()
-        if self._watch.changed():
+        if self._base._view_source:
+            self._base._view_source.check_read()
+        if self._tracker.changed():
             if self._alone:
-                wire.report_failure(self._base._spec, self._base._local.device)
+                collectives.report_failure(self._base._spec, self._base._local.device)
             raise LayoutError(
                 f"this result of {self._op} is a copy and not a view, and its source has since "
                 f"changed in place. Call {self._op} again, or clone its result first"
@@ -72,19 +72,19 @@ class Origin:
                 f"this result of {self._op} is a copy and not a view, so a change in place would "
                 "not reach its source. Clone it first, or redistribute the source"
             )
-        if self._base._origin:
-            self._base._origin.check_write()
+        if self._base._view_source:
+            self._base._view_source.check_write()
 
-    def write_back(self, written: Tensor) -> None:
-        """Follows each write to the copy, or to `written`, a view of it."""
+    def write_back(self, target: Tensor) -> None:
+        """Repeats in the base a write to `target`, which is the copy or a view of it."""
         assert self._restore
         local = self._base._local
-        with torch.set_grad_enabled(torch.is_grad_enabled() and written.requires_grad):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and target.requires_grad):
             local.copy_(self._restore())
         note_write(local)
-        self._watch.reset()
-        if self._base._origin:
-            self._base._origin.write_back(local)
+        self._tracker.reset()
+        if self._base._view_source:
+            self._base._view_source.write_back(local)
 
     def __deepcopy__(self, memo: object) -> None:
         """A deep copy of a view has no source."""

@@ -1,4 +1,4 @@
-"""Matrix products, embeddings and attention."""
+"""Handlers for matrix products, embeddings and attention."""
 
 import cmath
 import contextlib
@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shoal._tensor.calls import Call, padded, prepare, prepare_arithmetic
 from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.gathering import agreed_randomness
+from shoal._tensor.fallback import synchronized_rng
+from shoal._tensor.planning import LocalPlan, padded, prepare, prepare_arithmetic
 from shoal._tensor.spec import check_indices, local_indices
 from shoal._tensor.tensor import DistTensor, wrap
 
@@ -26,7 +26,7 @@ def _product(rule: str, func: Function, tensors: list[Tensor], **scales: Any) ->
             for part, spec in zip(parts, call.inputs, strict=True)
         ]
         with torch.autocast(parts[0].device.type, enabled=False):
-            return wrap(func(*parts, **scales), call.output.with_width(True))
+            return wrap(func(*parts, **scales), call.output.with_upcast(True))
     return wrap(func(*parts, **scales), call.output)
 
 
@@ -87,14 +87,14 @@ def _embedding(
 
 
 @contextlib.contextmanager
-def _dropping_alike(call: Call, device: torch.device) -> Iterator[None]:
-    """Dropout falls on the attention's weights, which are one for all shards of the values."""
+def _shared_dropout(call: LocalPlan, device: torch.device) -> Iterator[None]:
+    """Dropout applies to the attention weights, which all shards of the values must share."""
     query, key, value, *mask = call.inputs
     weights = query, key, *mask
     shared = set(value.sharded_axes).difference(*(each.sharded_axes for each in weights))
     # torch chooses a kernel by the local shapes, and each kernel draws in its own way.
     kernels = sdpa_kernel(SDPBackend.MATH) if shared else contextlib.nullcontext()
-    with kernels, agreed_randomness(device, *weights):
+    with kernels, synchronized_rng(device, *weights):
         yield
 
 
@@ -116,7 +116,7 @@ def _attention(
     call, parts = prepare("scaled_dot_product_attention", tensors, **flags)
     with contextlib.ExitStack() as stack:
         if dropout_p:
-            stack.enter_context(_dropping_alike(call, parts[0].device))
+            stack.enter_context(_shared_dropout(call, parts[0].device))
         if 0 not in call.output.local_shape:
             return wrap(func(*parts, dropout_p=dropout_p, scale=scale, **flags), call.output)
     # torch's kernels fail without heads, or leave the inputs out of the graph.

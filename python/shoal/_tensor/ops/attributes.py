@@ -1,4 +1,4 @@
-"""What is no operator: a tensor's description, its values as Python's, and its gradient."""
+"""Handlers that compute nothing: metadata, conversion to Python values, gradients and hooks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,18 +8,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from shoal._layouts import LayoutError
-from shoal._tensor.calls import first_spec, written
 from shoal._tensor.dispatch import HANDLERS, Function, handles
-from shoal._tensor.routes import as_replica, from_replica, route
+from shoal._tensor.planning import end_write, first_spec
+from shoal._tensor.redistribution import as_replica, from_replica, redistributor
+from shoal._tensor.serialization import staging_buffer
 from shoal._tensor.spec import Spec
-from shoal._tensor.storing import staged
 from shoal._tensor.tensor import (
     NO_FORWARD_MODE,
     DistTensor,
     local_of,
-    parts_of,
-    read,
-    stand_in,
+    plain_like,
+    read_whole,
+    unwrap,
     wrap,
 )
 
@@ -40,7 +40,7 @@ def _of_the_strides(func: Function, tensor: DistTensor, *args: Any, **kwargs: An
 
 @handles("storage_offset", Tensor)
 def _storage_offset(func: Function, tensor: DistTensor) -> int:
-    if tensor._spec.replicated and not tensor._origin:
+    if tensor._spec.replicated and not tensor._view_source:
         return int(func(tensor._local))
     if tensor._spec.is_slice:
         raise LayoutError("a slice of a sharded DistTensor has no storage_offset. Ask its `.local`")
@@ -50,7 +50,7 @@ def _storage_offset(func: Function, tensor: DistTensor) -> int:
 @handles("is_set_to", Tensor)
 def _is_set_to(func: Function, tensor: Tensor, other: Tensor) -> bool:
     (ours, spec), (theirs, their_spec) = (
-        parts_of(each, first_spec([tensor, other])) for each in (tensor, other)
+        unwrap(each, first_spec([tensor, other])) for each in (tensor, other)
     )
     alike = spec.shape == their_spec.shape and spec.has_strides_of(their_spec.meta)
     return bool(alike and spec.layout == their_spec.layout and func(ours, theirs))
@@ -68,15 +68,16 @@ def _of_the_local(func: Function, *args: Any, **kwargs: Any) -> Any:
 
 @handles("element_size itemsize result_type")
 def _of_the_type(func: Function, *args: Any, **kwargs: Any) -> Any:
-    return func(*map(stand_in, args), **{name: stand_in(x) for name, x in kwargs.items()})
+    return func(*map(plain_like, args), **{name: plain_like(x) for name, x in kwargs.items()})
 
 
 @handles("new_empty new_zeros new_ones new_full new_tensor")
 def _new_plain(func: Function, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if func is Tensor.new_empty and (blank := staged(like, kwargs.get("device"))) is not None:
+    blank = staging_buffer(like, kwargs.get("device")) if func is Tensor.new_empty else None
+    if blank is not None:
         return blank
     args, kwargs = tree_map_only(DistTensor, DistTensor.full, (args, kwargs))
-    return func(stand_in(like), *args, **kwargs)
+    return func(plain_like(like), *args, **kwargs)
 
 
 @handles("_make_dual", torch)
@@ -92,29 +93,30 @@ def _on_the_local(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any)
 
 @handles("item tolist numpy __array__ __bool__ __int__ __float__ __complex__ __index__ is_nonzero")
 def _as_python(func: Function, tensor: DistTensor, *args: Any, **kwargs: Any) -> Any:
-    """These ask for the whole value as plainly as `full` does."""
-    whole = read(tensor)
+    """These gather the whole value under any policy, as `full` does."""
+    whole = read_whole(tensor)
     found = func(whole, *args, **kwargs)
-    if hasattr(found, "setflags") and (whole is not tensor._local or tensor._origin):
+    if hasattr(found, "setflags") and (whole is not tensor._local or tensor._view_source):
         # torch's array shares the tensor's memory. A write to this one would be lost.
         found.setflags(write=found.flags.owndata)
     return found
 
 
 def _local_part(value: Tensor, spec: Spec) -> Tensor:
-    """Of a plain or distributed value, in this layout."""
-    local, source = parts_of(value, spec)
+    """Returns this rank's part of a plain or distributed value, in the layout of `spec`."""
+    local, source = unwrap(value, spec)
     if source.shape != spec.shape:
         raise LayoutError(f"a tensor of {tuple(spec.shape)} is needed, not {tuple(source.shape)}")
-    return route(source, source.laid_out(spec.layout).with_width(spec.wide)).run(local)
+    target = source.with_layout(spec.layout).with_upcast(spec.upcast)
+    return redistributor(source, target).run(local)
 
 
 def _as_gradient(local: Tensor | None, of: Spec) -> DistTensor | None:
-    return None if local is None else wrap(as_replica(local, of), of.settled)
+    return None if local is None else wrap(as_replica(local, of), of.without_partial)
 
 
 def _local_gradient(value: Tensor, of: Spec) -> Tensor:
-    return from_replica(_local_part(value, of.settled), of)
+    return from_replica(_local_part(value, of.without_partial), of)
 
 
 @handles("grad _grad", Tensor)
@@ -129,22 +131,22 @@ def _set_gradient(func: Function, tensor: Tensor, value: Tensor | None = None) -
 @handles("data", Tensor)
 def _get_data(func: Function, tensor: DistTensor) -> DistTensor:
     data = wrap(local_of(tensor).data, tensor._spec)
-    data._origin = tensor._origin
+    data._view_source = tensor._view_source
     return data
 
 
 def _set_data(func: Function, tensor: DistTensor, value: Tensor) -> None:
     if not isinstance(tensor, DistTensor):
         raise LayoutError("a plain tensor's .data cannot be a DistTensor. Make a new Parameter")
-    given, source = parts_of(value, tensor._spec)
-    spec = tensor._spec.compact.with_width(source.wide)
+    given, source = unwrap(value, tensor._spec)
+    spec = tensor._spec.compact.with_upcast(source.upcast)
     local = _local_part(value, spec)
-    # Copies that stand for views of the old memory must not take the new for it.
-    written(wrap(tensor._local, tensor._spec))
+    # Invalidates the emulated views of the old memory.
+    end_write(wrap(tensor._local, tensor._spec))
     tensor._local.data = local
     shares = local is given
     tensor._spec = source if shares else spec
-    tensor._origin = getattr(value, "_origin", None) if shares else None
+    tensor._view_source = getattr(value, "_view_source", None) if shares else None
     # C++ reads the wrapper's own type and device, as when optimisers group their parameters.
     with torch._C.DisableTorchFunctionSubclass():
         func(tensor, wrap(tensor._local, tensor._spec))

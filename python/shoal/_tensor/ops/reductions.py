@@ -1,4 +1,4 @@
-"""Reductions that leave partial values, and running sums."""
+"""Handlers for reductions, whose results are partial, and for cumsum."""
 
 import functools
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shoal._plans import policy
-from shoal._tensor.calls import needs_gradient, padded, prepare_arithmetic
 from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.routes import as_replica, from_replica, identity
-from shoal._tensor.shapes import sizes_of
+from shoal._tensor.ops.views import sizes_of
+from shoal._tensor.planning import needs_gradient, padded, prepare_arithmetic
+from shoal._tensor.redistribution import as_replica, from_replica, identity
 from shoal._tensor.spec import Spec
 from shoal._tensor.tensor import DistTensor, distribute, local_of, wrap
 
@@ -24,7 +24,7 @@ def dims_of(dim: Any, tensor: Tensor) -> list[int]:
 
 
 def widened(local: Tensor) -> Tensor:
-    """torch too does the arithmetic of 16-bit floats in 32 bits."""
+    """Upcasts 16-bit floats, since torch too does their arithmetic in 32 bits."""
     return local.float() if local.dtype in (torch.float16, torch.bfloat16) else local
 
 
@@ -48,7 +48,7 @@ def _vector_norm(
     keepdim: bool = False,
     dtype: Any = None,
 ) -> Any:
-    """The Euclidean norm, which the clipping of gradients takes."""
+    """Handles only the Euclidean norm, which gradient clipping uses."""
     if ord != 2 or not x.is_floating_point() or x._spec.replicated:
         return NotImplemented
     squares = widened(x if dtype is None else x.to(dtype)).square().sum(dim, keepdim).abs()
@@ -57,7 +57,7 @@ def _vector_norm(
     return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0).to(dtype or x.dtype)
 
 
-class _Reduction(torch.autograd.Function):  # type: ignore[misc]
+class _PartialReduction(torch.autograd.Function):  # type: ignore[misc]
     """The gradient of a partial maximum, minimum or product depends on what other ranks hold."""
 
     @staticmethod
@@ -70,11 +70,11 @@ class _Reduction(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        source, target = ctx.source.with_width(False), ctx.target.with_width(False)
+        source, target = ctx.source.with_upcast(False), ctx.target.with_upcast(False)
         input, gradient = wrap(ctx.saved_tensors[0], source), as_replica(gradient, target)
         with policy("auto"):
-            found = ctx.slope(input, wrap(gradient, target.settled))
-        local = local_of(found.redistribute(source.settled.layout))
+            found = ctx.slope(input, wrap(gradient, target.without_partial))
+        local = local_of(found.redistribute(source.without_partial.layout))
         return from_replica(local, source), None, None, None, None
 
 
@@ -90,7 +90,7 @@ def _partial(
     call, (local,) = prepare_arithmetic(rule, [input], dim=dim, keepdim=keepdim)
     if call.output.partial_axes and needs_gradient(local):
         return wrap(
-            _Reduction.apply(local, reduce, slope, call.inputs[0], call.output), call.output
+            _PartialReduction.apply(local, reduce, slope, call.inputs[0], call.output), call.output
         )
     return wrap(reduce(local), call.output)
 
@@ -127,7 +127,7 @@ def _prod(
         with torch.enable_grad():
             result = reduce(whole.requires_grad_())
             (found,) = torch.autograd.grad(result, whole, seed, create_graph=again)
-        return distribute(found, x._spec.settled.layout)
+        return distribute(found, x._spec.without_partial.layout)
 
     return _partial(
         "prod", input if dtype is None else input.to(dtype), dim, keepdim, reduce, slope
@@ -146,6 +146,6 @@ def _cumsum(func: Function, input: DistTensor, dim: int, dtype: Any = None) -> A
         (totals,) = merge.gather(local.sum(dim, True, dtype=torch.float64), varying=True)
         sums, dtype = widened(local).cumsum(dim), local.dtype
     else:
-        totals, sums = merge.exchange(local.sum(dim, True)), local.cumsum(dim)
+        totals, sums = merge.all_gather(local.sum(dim, True)), local.cumsum(dim)
     before = totals[: merge.position].sum(0).to(sums.dtype)
     return wrap((sums + before).to(dtype or sums.dtype), call.output)

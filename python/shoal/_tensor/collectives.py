@@ -1,4 +1,4 @@
-"""Collectives among some ranks, through torch.distributed and so on any backend.
+"""A DistTensor's collectives. They go through torch.distributed, and so work on any backend.
 
 `ranks` is always ascending, and includes the caller. Buffers are flat and dense.
 
@@ -33,24 +33,24 @@ _RENAMED = hasattr(dist, "all_gather_single")
 ALL_GATHER = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
 REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
 
-# Gloo and NCCL do not take every type, so the others travel as one of their size.
-_CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.float32, 8: torch.float64}
-_COMMON = {*_CARRIERS.values(), torch.bfloat16, torch.int32, torch.int64, torch.complex128}
+# Gloo and NCCL do not take every type, so the others are sent as a type of equal size.
+_TYPE_OF_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.float32, 8: torch.float64}
+_SENDABLE = {*_TYPE_OF_SIZE.values(), torch.bfloat16, torch.int32, torch.int64, torch.complex128}
 
 _FAILED = tag_of("failed")
 _purpose = ContextVar("shoal.groups", default="")
 
 
-class _Job:
-    """What lasts as long as the default group does."""
+class _WorldState:
+    """State that lasts as long as the default process group."""
 
     def __init__(self, world: Any) -> None:
         self.world = weakref.ref(world)
         # PyTorch owns the groups, and destroys them with the default one.
         self.groups: weakref.WeakValueDictionary[tuple[Ranks, str], Any]
         self.groups = weakref.WeakValueDictionary()
-        self.connected: set[tuple[Mesh, str]] = set()
-        self.made: dict[tuple[Mesh, int], int] = {}
+        self.meshes_with_groups: set[tuple[Mesh, str]] = set()
+        self.tensor_counts: dict[tuple[Mesh, int], int] = {}
         backends = [world._get_backend(device) for device in world._device_types]
         # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
         backends = [getattr(each, "wrapped_pg", each) for each in backends]
@@ -58,28 +58,28 @@ class _Job:
         self.set_tag: Callable[[int], None] | None = setters[0] if all(setters or [0]) else None
 
 
-_jobs: list[_Job] = []
+_states: list[_WorldState] = []
 
 
-def _job() -> _Job:
+def _world_state() -> _WorldState:
     world = c10d._get_default_group()
-    if not _jobs or _jobs[0].world() is not world:
-        _jobs[:] = [_Job(world)]
-    return _jobs[0]
+    if not _states or _states[0].world() is not world:
+        _states[:] = [_WorldState(world)]
+    return _states[0]
 
 
-def new_number(spec: Spec) -> int:
-    """For a tensor that is made from no DistTensor. It counts those of its shape and layout."""
+def new_tag(spec: Spec) -> int:
+    """Tags a tensor that derives from no DistTensor, by counting those of its shape and layout."""
     if not dist.is_initialized():
         return 0
-    made, key = _job().made, (spec.mesh, spec.tag % 1024)
-    made[key] = made.get(key, 0) + 1
-    return hash((spec.tag, made[key]))
+    tensor_counts, key = _world_state().tensor_counts, (spec.mesh, spec.tag % 1024)
+    tensor_counts[key] = tensor_counts.get(key, 0) + 1
+    return hash((spec.tag, tensor_counts[key]))
 
 
 @contextlib.contextmanager
 def separate_groups(purpose: str) -> Iterator[None]:
-    """For calls that have no fixed order among the others."""
+    """Runs this block's collectives on groups of their own, as they have no order among others."""
     token = _purpose.set(f"{_purpose.get()}{purpose} ")
     try:
         yield
@@ -101,14 +101,14 @@ def own_rank(mesh: Mesh) -> int:
 
 
 def group_of(ranks: Ranks) -> Any:
-    job, purpose = _job(), _purpose.get()
-    world: Any = job.world()
-    if job.set_tag and not purpose and len(ranks) == world.size():
+    state, purpose = _world_state(), _purpose.get()
+    world: Any = state.world()
+    if state.set_tag and not purpose and len(ranks) == world.size():
         return world
-    group = job.groups.get((ranks, purpose))
+    group = state.groups.get((ranks, purpose))
     if group is None or group not in c10d._world.pg_map:
         try:
-            group = job.groups[ranks, purpose] = _new_group(world, ranks, purpose)
+            group = state.groups[ranks, purpose] = _new_group(world, ranks, purpose)
         except (AttributeError, TypeError) as error:
             raise RuntimeError(
                 f"Shoal cannot make a group of the ranks {ranks}, since PyTorch "
@@ -120,7 +120,7 @@ def group_of(ranks: Ranks) -> Any:
 
 def _new_group(world: Any, ranks: Ranks, purpose: str) -> Any:
     """Only the members take part. `new_group` cannot do this: it names a group by how many each
-    rank has made, so ranks with different pasts would wait for each other in vain."""
+    rank has made, so ranks that have made different groups would never meet."""
     backend, store = c10d._world.pg_map[world]
     timeout = c10d._get_default_timeout(backend)
     with contextlib.suppress(AttributeError, IndexError):
@@ -134,8 +134,8 @@ def _new_group(world: Any, ranks: Ranks, purpose: str) -> Any:
 
 
 def _tagged(tag: int, call: Callable[..., Any], *arguments: Any) -> Any:
-    """`group_of` must have given the group."""
-    if not (set_tag := _jobs[0].set_tag):
+    """Makes a call with a tag. Its group must come from `group_of`."""
+    if not (set_tag := _states[0].set_tag):
         return call(*arguments)
     set_tag(tag % 0x7FFFFFFF + 1)
     try:
@@ -157,32 +157,32 @@ def _groups_of(spec: Spec) -> list[Ranks]:
     return [ranks for ranks in groups if len(ranks) > 1]
 
 
-def _signal(ranks: Ranks, device: torch.device, tag: int) -> Any:
-    """Starts a collective that matches only the same signal."""
+def _start_probe(ranks: Ranks, device: torch.device, tag: int) -> Any:
+    """Starts a tiny collective that matches only one with the same tag."""
     where = "cpu" if device.type == "meta" else device
     return _tagged(tag, group_of(ranks).allreduce, [torch.zeros(1, device=where)])
 
 
-def connect(spec: Spec, device: torch.device) -> None:
-    """Comes before each collective. Making a group waits for its members, and no mismatch can end
+def ensure_groups(spec: Spec, device: torch.device) -> None:
+    """Precedes each collective. Making a group waits for its members, and no mismatch can end
     that wait. So all ranks first agree, in the whole mesh's group, to make all the others."""
     if len(spec.mesh.shape) == 1 or len(spec.mesh.ranks) == 1:
         return
-    job, key = _job(), (spec.mesh, _purpose.get())
-    if job.set_tag and key not in job.connected:
+    state, key = _world_state(), (spec.mesh, _purpose.get())
+    if state.set_tag and key not in state.meshes_with_groups:
         tag = tag_of("connect", str(spec.mesh))
-        _tagged(tag, _signal(tuple(sorted(spec.mesh.ranks)), device, tag).wait)
+        _tagged(tag, _start_probe(tuple(sorted(spec.mesh.ranks)), device, tag).wait)
         for ranks in _groups_of(spec):
             group_of(ranks)
-        job.connected.add(key)
+        state.meshes_with_groups.add(key)
 
 
-def check_in(spec: Spec, device: torch.device, tag: int) -> None:
+def check_all_ranks_call(spec: Spec, device: torch.device, tag: int) -> None:
     """Raises unless all ranks of the mesh make this call, with this tag. A tagged collective of all
     ranks checks that itself, and the caller must make one next."""
     if len(spec.mesh.ranks) == 1 or device.type == "meta":
         return
-    if not _job().set_tag:
+    if not _world_state().set_tag:
         with separate_groups("check"):
             group = group_of(ranks := tuple(sorted(spec.mesh.ranks)))
         tags = torch.tensor([tag >> 1, -(tag >> 1)], device=device)
@@ -193,9 +193,9 @@ def check_in(spec: Spec, device: torch.device, tag: int) -> None:
                 "All must make the same calls on the same tensors."
             )
     elif len(spec.mesh.shape) > 1:
-        connect(spec, device)
+        ensure_groups(spec, device)
         # A peer may be waiting in any of the groups, and only that one would fail.
-        works, pause = [_signal(ranks, device, tag) for ranks in _groups_of(spec)], 0.0
+        works, pause = [_start_probe(ranks, device, tag) for ranks in _groups_of(spec)], 0.0
         while len(works) > 1:
             if done := next((each for each in works if each.is_completed()), None):
                 works.remove(done)
@@ -213,17 +213,17 @@ def _options(op: Any) -> Any:
 
 
 def report_failure(spec: Spec, device: torch.device) -> None:
-    """For an error that the other ranks may not have met. This does not wait. If all ranks met it,
+    """Reports an error that other ranks may not have met, without waiting. If all ranks met it,
     their reports match and the job can go on. Otherwise the peers' next collective fails."""
     if not dist.is_initialized() or device.type == "meta":
         return
-    job = _job()
+    state = _world_state()
     for ranks in _groups_of(spec):
         # Making a group would wait for the peers, and a group that has failed needs no report.
-        if (ranks, "") in job.groups or (job.set_tag and len(ranks) == dist.get_world_size()):
+        if (ranks, "") in state.groups or (state.set_tag and len(ranks) == dist.get_world_size()):
             with contextlib.suppress(RuntimeError):
-                if job.set_tag:
-                    _signal(ranks, device, _FAILED)
+                if state.set_tag:
+                    _start_probe(ranks, device, _FAILED)
                 else:
                     dist.barrier(group_of(ranks), async_op=True)
 
@@ -235,8 +235,8 @@ def refuse_batches(data: Tensor) -> None:
         )
 
 
-def _carried(data: Tensor) -> Tensor:
-    return data if data.dtype in _COMMON else data.view(_CARRIERS[data.itemsize])
+def _sendable(data: Tensor) -> Tensor:
+    return data if data.dtype in _SENDABLE else data.view(_TYPE_OF_SIZE[data.itemsize])
 
 
 def _drops_nan(data: Tensor, op: str) -> bool:
@@ -256,7 +256,7 @@ def _as_keys(data: Tensor, op: str) -> Tensor:
 
 
 def _from_keys(keys: Tensor) -> Tensor:
-    return _flipped(keys).view(_CARRIERS[keys.itemsize])
+    return _flipped(keys).view(_TYPE_OF_SIZE[keys.itemsize])
 
 
 def all_reduce(data: Tensor, op: str, ranks: Ranks, tag: int) -> None:
@@ -273,7 +273,7 @@ def all_gather(part: Tensor, ranks: Ranks, tag: int) -> Tensor:
     whole = part.new_empty(len(ranks) * len(part))
     if len(ranks) == 1:
         return whole.copy_(part)
-    _tagged(tag, getattr(dist, ALL_GATHER), _carried(whole), _carried(part), group_of(ranks))
+    _tagged(tag, getattr(dist, ALL_GATHER), _sendable(whole), _sendable(part), group_of(ranks))
     return whole
 
 
@@ -293,6 +293,12 @@ def all_to_all(
 ) -> Tensor:
     out = data.new_empty(sum(received))
     _tagged(
-        tag, dist.all_to_all_single, _carried(out), _carried(data), received, sent, group_of(ranks)
+        tag,
+        dist.all_to_all_single,
+        _sendable(out),
+        _sendable(data),
+        received,
+        sent,
+        group_of(ranks),
     )
     return out

@@ -1,4 +1,4 @@
-"""Runs the library's redistributions on torch tensors, forward and backward."""
+"""Runs the C++ library's redistribution plans on torch tensors, forward and backward."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal import _core
-from shoal._tensor import wire
+from shoal._tensor import collectives
 from shoal._tensor.spec import CACHED, Spec
 
 Box = list[tuple[int, int]]
@@ -17,7 +17,7 @@ _COMBINE = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": to
 
 
 def identity(op: str, dtype: torch.dtype) -> float:
-    """The value that a reduction leaves others unchanged by."""
+    """Returns the identity element of a reduction operator."""
     if op in ("sum", "prod"):
         return int(op == "prod")
     if dtype.is_floating_point:
@@ -31,8 +31,8 @@ def _count(boxes: Sequence[Box]) -> int:
     return sum(math.prod(stop - start for start, stop in box) for box in boxes)
 
 
-class _Message:
-    """Boxes of a local tensor, end to end."""
+class _Packer:
+    """Packs boxes of a local tensor end to end into a flat buffer, and unpacks them."""
 
     def __init__(self, boxes: list[Box], shape: Sequence[int]) -> None:
         self.shape = tuple(shape)
@@ -41,7 +41,7 @@ class _Message:
         self._is_whole = self._is_row_major(boxes)
 
     def _is_row_major(self, boxes: list[Box]) -> bool:
-        """Whether the message is just the tensor's own memory."""
+        """Whether the flat buffer would equal the tensor's own memory."""
         reached = 0
         for box, count in zip(boxes, self._counts, strict=True):
             first = last = 0
@@ -61,15 +61,15 @@ class _Message:
             part.view(source.shape).copy_(source)
         return flat
 
-    def blank(self, like: Tensor, fill: str | None) -> Tensor:
-        """What no box covers is the identity of the operator `fill`."""
+    def allocate(self, like: Tensor, fill: str | None) -> Tensor:
+        """Allocates a local tensor. What no box covers gets the identity of the operator `fill`."""
         local = like.new_empty(self.shape)
         return local.fill_(identity(fill, like.dtype)) if fill and not self._is_whole else local
 
     def unpack(self, flat: Tensor, fill: str | None) -> Tensor:
         if self._is_whole:
             return flat.resize_(self.shape)
-        local = self.blank(flat, fill)
+        local = self.allocate(flat, fill)
         for where, part in zip(self.slices, flat.split_with_sizes(self._counts), strict=True):
             target = local[where]
             target.copy_(part.view(target.shape))
@@ -95,33 +95,33 @@ class _Step:
             sends = sends[:1]
         if "reduce" in collective:
             receives = receives[:1]
-        self._out = _Message([box for each in sends for box in each], source.local_shape(rank))
-        self._in = _Message([box for each in receives for box in each], target.local_shape(rank))
+        self._out = _Packer([box for each in sends for box in each], source.local_shape(rank))
+        self._in = _Packer([box for each in receives for box in each], target.local_shape(rank))
 
     def run(self, local: Tensor, tag: int) -> Tensor:
         """The result shares no memory with `local`."""
         if not self.collective:
             return self._copy(local)
-        wire.connect(self._spec, local.device)
+        collectives.ensure_groups(self._spec, local.device)
         if self.collective == "all_reduce":
             total = local.clone(memory_format=torch.contiguous_format)
-            wire.all_reduce(total.view(-1), self._op, self._ranks, tag)
+            collectives.all_reduce(total.view(-1), self._op, self._ranks, tag)
             return total
-        return self._in.unpack(self._exchange(self._out.pack(local), tag), self._fill)
+        return self._in.unpack(self._communicate(self._out.pack(local), tag), self._fill)
 
     def _copy(self, local: Tensor) -> Tensor:
-        out = self._in.blank(local, self._fill)
+        out = self._in.allocate(local, self._fill)
         for source, target in zip(self._out.slices, self._in.slices, strict=True):
             out[target].copy_(local[source])
         return out
 
-    def _exchange(self, data: Tensor, tag: int) -> Tensor:
+    def _communicate(self, data: Tensor, tag: int) -> Tensor:
         if self.collective == "all_gather":
-            return wire.all_gather(data, self._ranks, tag)
+            return collectives.all_gather(data, self._ranks, tag)
         if self.collective == "reduce_scatter":
-            return wire.reduce_scatter(data, self._op, self._ranks, tag)
+            return collectives.reduce_scatter(data, self._op, self._ranks, tag)
         # This is the only uneven collective that every backend has.
-        data = wire.all_to_all(data, self._sent, self._received, self._ranks, tag)
+        data = collectives.all_to_all(data, self._sent, self._received, self._ranks, tag)
         if self.collective == "reduce_scatter_v":
             return functools.reduce(_COMBINE[self._op], data.split_with_sizes(self._received))
         return data
@@ -133,9 +133,9 @@ def _steps(source: Spec, target: Spec) -> list[_Step]:
     return [_Step(source, *step) for step in found]
 
 
-class Route:
-    """From one layout to another. If the ranks along the `varying` axes use a replica in different
-    ways, each finds only a part of its gradient, and the way back sums those."""
+class Redistributor:
+    """Moves a tensor between two layouts. If the ranks along the `varying` axes use a replica in
+    different ways, each finds only a part of its gradient, and the backward pass sums those."""
 
     def __init__(self, source: Spec, target: Spec, varying: Sequence[int] = ()) -> None:
         self.source, self.target = source, target
@@ -143,16 +143,16 @@ class Route:
         self.communicates = any(step.collective for step in self.steps)
         self._summed = sorted({*varying} - {*target.sharded_axes, *target.partial_axes})
         self._moves = bool(self.steps or self._summed)
-        self.copies = bool(self.steps) or source.wide != target.wide
+        self.copies = bool(self.steps) or source.upcast != target.upcast
         self.direct = not self._moves and not self.copies
 
     @functools.cached_property
-    def _back(self) -> tuple[list[_Step], list[_Step]]:
-        """The way of a gradient, and of the gradient of that, whose partial values are sums."""
+    def _backward_steps(self) -> tuple[list[_Step], list[_Step]]:
+        """The steps for a gradient, and for its gradient, in which all partial values are sums."""
         source, target = (
             each.partial_over(each.partial_axes) for each in (self.source, self.target)
         )
-        back = _steps(self.target.partial_over(self._summed), self.source.settled)
+        back = _steps(self.target.partial_over(self._summed), self.source.without_partial)
         return back, _steps(source, target)
 
     def run(self, local: Tensor, tag: int = 0) -> Tensor:
@@ -160,51 +160,52 @@ class Route:
         if self.direct:
             return local
         tag = hash((tag, self.source.tag, self.target.tag))
-        if self.target.wide:
+        if self.target.upcast:
             local = local.float()
         if self._moves and local.requires_grad and torch.is_grad_enabled():
-            local = Travel.apply(local, self.steps, *self._back, tag)
+            local = Redistribute.apply(local, self.steps, *self._backward_steps, tag)
         else:
-            local = _follow(self.steps, local, tag)
-        return local.half() if self.source.wide and not self.target.wide else local
+            local = _run_steps(self.steps, local, tag)
+        return local.half() if self.source.upcast and not self.target.upcast else local
 
 
-def _follow(steps: list[Any], local: Tensor, tag: int) -> Tensor:
+def _run_steps(steps: list[Any], local: Tensor, tag: int) -> Tensor:
     for step in steps:
         local = step.run(local, tag)
     return local
 
 
-class Travel(torch.autograd.Function):  # type: ignore[misc]
-    """Follows the steps `there`. Derivatives of odd order go `back`, and of even order `again`."""
+class Redistribute(torch.autograd.Function):  # type: ignore[misc]
+    """Runs `steps`. Derivatives of odd order run the steps `odd`, and of even order `even`."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, there: Any, back: Any, again: Any, tag: int) -> Tensor:
-        ctx.way = back, again, back, tag + 1
-        return _follow(there, local, tag)
+    def forward(ctx: Any, local: Tensor, steps: Any, odd: Any, even: Any, tag: int) -> Tensor:
+        ctx.arguments = odd, even, odd, tag + 1
+        return _run_steps(steps, local, tag)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        wire.refuse_batches(gradient)
-        # Only a dense gradient can travel, and a sparse embedding's is not.
-        return Travel.apply(gradient.to_dense(), *ctx.way), None, None, None, None
+        collectives.refuse_batches(gradient)
+        # A sparse embedding gives a sparse gradient, but only dense ones can be sent.
+        return Redistribute.apply(gradient.to_dense(), *ctx.arguments), None, None, None, None
 
 
 def as_replica(gradient: Tensor, of: Spec) -> Tensor:
-    """Takes the local gradient of a partial tensor out of autograd's hands. There each rank uses it
-    in its own way, so the gradient of that gradient is a partial sum; outside it is replicated."""
+    """Hands a partial tensor's local gradient to the program. Inside autograd each rank uses it
+    differently, so its own gradient is a partial sum. Outside, that gradient is replicated."""
     if not (of.partial_axes and gradient.requires_grad and torch.is_grad_enabled()):
         return gradient
-    return Travel.apply(gradient, [], _steps(of.settled, of.partial_over(of.partial_axes)), [], 0)
+    to_partial = _steps(of.without_partial, of.partial_over(of.partial_axes))
+    return Redistribute.apply(gradient, [], to_partial, [], 0)
 
 
 def from_replica(gradient: Tensor, of: Spec) -> Tensor:
     """The inverse of `as_replica`."""
     if not (of.partial_axes and gradient.requires_grad and torch.is_grad_enabled()):
         return gradient
-    return Route(of.settled, of.settled, of.partial_axes).run(gradient)
+    return Redistributor(of.without_partial, of.without_partial, of.partial_axes).run(gradient)
 
 
 @functools.lru_cache(CACHED)
-def route(source: Spec, target: Spec) -> Route:
-    return Route(source, target)
+def redistributor(source: Spec, target: Spec) -> Redistributor:
+    return Redistributor(source, target)

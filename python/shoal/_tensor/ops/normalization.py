@@ -1,4 +1,4 @@
-"""Operators that need a few numbers about each whole row: norms, softmax and cross-entropy."""
+"""Handlers that need a few statistics of each whole row: norms, softmax and cross-entropy."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shoal import _core
-from shoal._tensor.calls import Call, Merge, memory, padded, plan, prepare, suits_kernels
 from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.reductions import widened
-from shoal._tensor.shapes import sizes_of
+from shoal._tensor.ops.reductions import widened
+from shoal._tensor.ops.views import sizes_of
+from shoal._tensor.planning import LocalPlan, Merge, memory, padded, plan, prepare, suits_kernels
 from shoal._tensor.spec import check_indices, local_indices
 from shoal._tensor.tensor import DistTensor, wrap
 
@@ -20,7 +20,7 @@ _TARGET = "a target of cross_entropy"
 
 def _prepare_norm(
     rule: str, normalized_shape: Any, *tensors: Tensor | None
-) -> tuple[Call, list[Any]]:
+) -> tuple[LocalPlan, list[Any]]:
     shape = sizes_of([normalized_shape] if isinstance(normalized_shape, int) else normalized_shape)
     call, parts = prepare(rule, [x for x in tensors if x is not None], normalized_shape=shape)
     supply = iter(parts)
@@ -40,7 +40,7 @@ def _moments(merge: Merge, wide: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     deviations = wide - rough
     rest = deviations.sum(merge.dims, True).double() / count
     squares = deviations.square().sum(merge.dims, True).double() - count * rest.square()
-    means, squares = merge.exchange(torch.stack([rough + rest, squares])).unbind(1)
+    means, squares = merge.all_gather(torch.stack([rough + rest, squares])).unbind(1)
     counts = means.new_tensor(merge.lengths).view(-1, *[1] * wide.ndim)
     mean = (counts * means).sum(0) / merge.length
     variance = (squares + counts * (means - mean).square()).sum(0) / merge.length
@@ -63,14 +63,14 @@ def _differentiable_normal(
     return (deviations - rest.to(wide.dtype)) * scale.to(wide.dtype), scale
 
 
-def _native_layer_norm(call: Call, eps: float, *parts: Tensor | None) -> tuple[Tensor, ...]:
-    """The result, and what `_moments` gives."""
+def _native_layer_norm(call: LocalPlan, eps: float, *parts: Tensor | None) -> tuple[Tensor, ...]:
+    """Returns the result, and the two tensors that `_moments` would."""
     merge = call.merges[0]
     dense: list[Any] = [None if each is None else each.contiguous() for each in parts]
     local, weight, bias = map(memory, dense)
     summary = dense[0].new_empty(merge.summary_bytes, dtype=torch.uint8)
     _core.summarise_layer_norm(call.core, call.rank, local, memory(summary))
-    gathered, out = merge.exchange(summary), torch.empty_like(dense[0])
+    gathered, out = merge.all_gather(summary), torch.empty_like(dense[0])
     rows = *out.shape[: merge.dims[0]], *[1] * len(merge.dims)
     moments = out.new_empty((*rows, 2), dtype=torch.float64)
     results = memory(out), memory(moments)
@@ -81,10 +81,10 @@ def _native_layer_norm(call: Call, eps: float, *parts: Tensor | None) -> tuple[T
 
 
 class _LayerNorm(torch.autograd.Function):  # type: ignore[misc]
-    """Along sharded dimensions. Each pass exchanges two numbers for each row."""
+    """Layer norm along sharded dimensions. Each pass all-gathers two numbers for each row."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, eps: float, *parts: Any) -> Tensor:
+    def forward(ctx: Any, call: LocalPlan, eps: float, *parts: Any) -> Tensor:
         (local, weight, bias), ctx.merge, ctx.eps = parts, call.merges[0], eps
         if all(each is None or suits_kernels(each) for each in parts):
             out, mean, scale = _native_layer_norm(call, eps, *parts)
@@ -113,7 +113,7 @@ class _LayerNorm(torch.autograd.Function):  # type: ignore[misc]
         if for_input:
             slope = _affine(gradient, weight)
             sums = torch.stack([x.sum(merge.dims, True) for x in (slope, slope * normal)])
-            shift, stretch = merge.gather_as_is(sums).sum(0) / merge.length
+            shift, stretch = merge.gather_tensor(sums).sum(0) / merge.length
             centred, scale = (slope - shift).sub_(normal * stretch), scale.to(slope.dtype)
             found[0] = centred * scale if torch.is_grad_enabled() else centred.mul_(scale)
         return None, None, *found
@@ -166,7 +166,7 @@ def _finite(peak: Tensor) -> Tensor:
 
 
 def _exponentials(merge: Merge, wide: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of this shard of each row: the maximum, exp(x - maximum), and the sum of those."""
+    """Returns the maximum, exp(x - maximum) and its sum, for this rank's shard of each row."""
     peak = padded(wide.detach(), merge.dims, -math.inf).amax(merge.dims, True)
     powers = (wide - _finite(peak)).exp()
     return peak, powers, powers.sum(merge.dims, True)
@@ -218,7 +218,7 @@ def _logsumexp(func: Function, input: DistTensor, dim: Any, keepdim: bool = Fals
 def _merged_losses(
     merge: Merge, logits: Tensor, target: Tensor, weight: Tensor, smoothing: float
 ) -> Tensor:
-    """Of each row, in float64. `weight` is whole, and every target is a class."""
+    """Returns each row's loss in float64. `weight` is unsharded, and every target is valid."""
     (dim,), wide = merge.dims, widened(logits)
     own = local_indices(merge.spec, dim, target.unsqueeze(dim))
     picked = padded(wide, [dim], 0).gather(dim, own.clamp(min=0)).masked_fill(own < 0, 0)
@@ -272,11 +272,11 @@ def _cross_entropy(
     tensors = [each for each in (input, target, weight) if each is not None]
     call, parts = plan("cross_entropy", tensors, reduction=reduction)
     classes = input.shape[min(1, len(input.shape) - 1)]
-    if call.routes[1].source.replicated and call.routes[1].steps:
-        # While every rank still sees every target, so that all of them raise.
+    if call.moves[1].source.replicated and call.moves[1].steps:
+        # Checked while every rank still has every target, so that all of them raise.
         whole = parts[1].long()
         check_indices(whole.masked_fill(whole == ignore_index, 0), classes, _TARGET)
-    logits, target, *given = call.bring(parts)
+    logits, target, *given = call.move_inputs(parts)
     weight = given[0] if given else logits.new_ones(classes)
     ignored = target == ignore_index
     known, dtype = target.long().masked_fill(ignored, 0), logits.dtype

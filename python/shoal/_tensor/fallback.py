@@ -1,4 +1,4 @@
-"""Calls that have no handler: on gathered inputs, or on the local ones by a rule of the user's."""
+"""Calls that have no handler. They run on gathered inputs, or locally by a user's rule."""
 
 import contextlib
 import re
@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from shoal._layouts import LayoutError
 from shoal._plans import current_policy
-from shoal._tensor import wire
-from shoal._tensor.calls import as_view, needs_gradient, overwrite, plan, writable, written
-from shoal._tensor.routes import route
+from shoal._tensor import collectives
+from shoal._tensor.planning import as_view, begin_write, end_write, needs_gradient, overwrite, plan
+from shoal._tensor.redistribution import redistributor
 from shoal._tensor.spec import Spec, replicated
 from shoal._tensor.tags import OWN
 from shoal._tensor.tensor import DistTensor, local_of, wrap
@@ -54,7 +54,7 @@ def _version(local: Tensor) -> int:
 
 @contextlib.contextmanager
 def _versioned() -> Iterator[None]:
-    """Copies made here count their writes, even in inference mode."""
+    """Copies made in this block have version counters, even in inference mode."""
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():
             yield
@@ -62,8 +62,8 @@ def _versioned() -> Iterator[None]:
         yield
 
 
-def by_rule(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs the function itself on the local tensors, by a rule of the user's."""
+def run_user_rule(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs the function on the local tensors, as a rule from `register_rule` allows."""
     leaves, tree = tree_flatten((args, kwargs))
     tensors = [each for each in leaves if isinstance(each, Tensor)]
     call, given = plan(name, tensors)
@@ -74,7 +74,7 @@ def by_rule(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any
     varying = {a for x in call.inputs + call.outputs for a in x.sharded_axes + x.partial_axes}
 
     def allow_write(index: int) -> None:
-        writable(tensors[index], spec := call.inputs[index])
+        begin_write(tensors[index], spec := call.inputs[index])
         if varying - {*spec.sharded_axes, *spec.partial_axes}:
             raise LayoutError(
                 f"{name} writes to its input {index}, whose replicas would then differ, since its "
@@ -85,7 +85,7 @@ def by_rule(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any
     for index in (index for index, each in enumerate(tensors) if id(each) in declared):
         allow_write(index)
     with _versioned():
-        parts = call.bring(given)
+        parts = call.move_inputs(given)
     versions, supply = list(map(_version, parts)), iter(parts)
     args, kwargs = tree_unflatten(
         [next(supply) if isinstance(x, Tensor) else x for x in leaves], tree
@@ -97,7 +97,7 @@ def by_rule(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any
             allow_write(index)
             changed[id(part)] = tensor
             if torch._C._is_alias_of(part, given[index]):
-                written(tensor)
+                end_write(tensor)
             else:
                 overwrite(name, tensor, wrap(part, call.inputs[index]))
     if results is None and changed:
@@ -111,9 +111,9 @@ def by_rule(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any
         spec = next(specs)
         if id(result) in changed:
             return changed[id(result)]
-        for tensor, part, way in zip(tensors, parts, call.routes, strict=True):
+        for tensor, part, move in zip(tensors, parts, call.moves, strict=True):
             if type(tensor) is DistTensor and torch._C._is_alias_of(result, part):
-                return as_view(name, result, spec, tensor, way.copies)
+                return as_view(name, result, spec, tensor, move.copies)
         return wrap(result, spec)
 
     return tree_map_only(Tensor, wrap_result, results)
@@ -141,12 +141,12 @@ def _allow_gathering(name: str, tensors: list[DistTensor]) -> Spec:
 
 
 def _whole(name: str, tensor: DistTensor) -> Tensor:
-    """With the strides that torch would have, but for a slice's gaps."""
+    """Gathers a tensor, with the strides that torch would give it except for a slice's gaps."""
     spec, local = tensor._spec, local_of(tensor)
-    whole = route(spec, spec.whole).run(local, tensor._lineage[OWN])
+    whole = redistributor(spec, spec.whole).run(local, tensor._tags[OWN])
     if whole is not local and spec.dense.strides:
         whole = whole.new_empty_strided(spec.shape, spec.dense.strides).copy_(whole)
-    in_its_storage = whole is local and not tensor._origin
+    in_its_storage = whole is local and not tensor._view_source
     if _BY_STORAGE.search(name) and not (
         spec.has_strides_of(whole) and (in_its_storage or not spec.is_slice)
     ):
@@ -157,7 +157,7 @@ def _whole(name: str, tensor: DistTensor) -> Tensor:
     return whole
 
 
-def gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Every rank makes the whole call, so the results are replicated."""
     given = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, DistTensor)}
     spec = _allow_gathering(name, list(given.values()))
@@ -170,14 +170,14 @@ def gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> An
         updated = given.keys() - map(id, tree_leaves(first)) - declared
     for key, each in given.items():
         if key in declared:
-            writable(each, spec)
+            begin_write(each, spec)
     with _versioned():
         wholes = {key: _whole(name, each) for key, each in given.items()}
     versions = {key: _version(whole) for key, whole in wholes.items()}
     args, kwargs = tree_map_only(DistTensor, lambda each: wholes[id(each)], (args, kwargs))
     with contextlib.ExitStack() as stack:
         if _RANDOM.search(name) or _is_seeded(func):
-            stack.enter_context(agreed_randomness(next(iter(wholes.values())).device, spec.whole))
+            stack.enter_context(synchronized_rng(next(iter(wholes.values())).device, spec.whole))
         results = func(*args, **kwargs)
     changed = {
         key: each
@@ -187,18 +187,19 @@ def gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> An
     _write_back(name, [(each, wholes[key]) for key, each in changed.items()])
     for key, each in given.items():
         if key in updated and key not in changed and wholes[key] is not each._local:
-            each._local.data.copy_(route(each._spec.whole, each._spec).run(wholes[key].detach()))
+            move = redistributor(each._spec.whole, each._spec)
+            each._local.data.copy_(move.run(wholes[key].detach()))
 
     def wrap_result(result: Tensor) -> Tensor:
         if result.layout != torch.strided or (id(result) in plain and id(result) in declared):
             return result
-        whole = replicated(result.shape, spec.mesh, spec.rank)
-        whole = whole.like(result, is_slice=result.untyped_storage().nbytes() != result.nbytes)
+        is_slice = result.untyped_storage().nbytes() != result.nbytes
+        whole = replicated(result.shape, spec.mesh, spec.rank).strided_like(result, is_slice)
         for key, each in given.items():
             if result is wholes[key] and (key in changed or result is each._local):
                 return each
             if torch._C._is_alias_of(result, wholes[key]):
-                whole = whole.like(result, whole.is_slice or each._spec.is_slice)
+                whole = whole.strided_like(result, whole.is_slice or each._spec.is_slice)
                 return as_view(name, result, whole, each, wholes[key] is not each._local)
         return wrap(result, whole)
 
@@ -222,20 +223,20 @@ def _write_back(name: str, changed: list[tuple[DistTensor, Tensor]]) -> None:
         if whole.shape != each.shape:
             raise LayoutError(f"{name} cannot change the shape of a DistTensor in place")
         if whole is each._local:
-            writable(each, each._spec)
-            written(each)
+            begin_write(each, each._spec)
+            end_write(each)
         else:
             overwrite(name, each, wrap(whole, each._spec.whole))
 
 
 @contextlib.contextmanager
-def agreed_randomness(device: torch.device, *specs: Spec) -> Iterator[None]:
-    """Two ranks draw the same numbers just if they hold the same shards of all these tensors,
-    however they were seeded."""
+def synchronized_rng(device: torch.device, *specs: Spec) -> Iterator[None]:
+    """In this block two ranks draw the same random numbers if and only if they hold the same shards
+    of all these tensors, however they were seeded."""
     spec, axes = specs[0], sorted({axis for each in specs for axis in each.sharded_axes})
     seed = torch.randint(1 << 62, (1,), device="cpu").to(device)
-    wire.connect(spec, device)
-    wire.all_reduce(seed, "max", tuple(sorted(spec.mesh.ranks)), spec.tag)
+    collectives.ensure_groups(spec, device)
+    collectives.all_reduce(seed, "max", tuple(sorted(spec.mesh.ranks)), spec.tag)
     generator = (
         torch.default_generator
         if device.type == "cpu"

@@ -1,4 +1,4 @@
-"""Operators that work element by element, in place too, and casts."""
+"""Handlers for elementwise operators and their in-place forms, copies, casts and random fills."""
 
 import functools
 import math
@@ -11,27 +11,27 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from shoal._tensor.calls import (
+from shoal._tensor.dispatch import Function, handles
+from shoal._tensor.fallback import synchronized_rng
+from shoal._tensor.planning import (
     as_reshaped,
     as_view,
+    begin_write,
+    end_write,
     first_spec,
     needs_gradient,
     plan,
     prepare,
     prepare_arithmetic,
-    settle,
-    way_into,
-    writable,
-    written,
+    redistributor_into,
+    reduce_partial,
 )
-from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.gathering import agreed_randomness
-from shoal._tensor.routes import route
+from shoal._tensor.redistribution import redistributor
 from shoal._tensor.spec import Spec
-from shoal._tensor.tags import OWN, derived, function_tag
-from shoal._tensor.tensor import DistTensor, local_of, stand_in, wrap
+from shoal._tensor.tags import OWN, derive_tags, function_tag
+from shoal._tensor.tensor import DistTensor, local_of, plain_like, wrap
 
-# Each also stands for its form in place.
+# Each name also covers its in-place form.
 _NOT_LINEAR = """
     abs absolute acos acosh addcdiv addcmul arccos arccosh arcsin arcsinh arctan arctan2 arctanh
     asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
@@ -98,7 +98,7 @@ def elementwise(rule: str, func: Function, /, *args: Any, **kwargs: Any) -> Any:
     call, parts = prepare_arithmetic(_rule_for(rule, args, kwargs), _tensors(args, kwargs))
     result = _call_on(func, parts, args, kwargs)
     if result is NotImplemented:
-        # torch's operators turn this back, so that Python tries the other operand.
+        # torch's operators turn this into NotImplemented, so that Python tries the other side.
         raise TypeError(f"{func.__name__} does not take these operands")
     return wrap(result, call.output)
 
@@ -106,19 +106,19 @@ def elementwise(rule: str, func: Function, /, *args: Any, **kwargs: Any) -> Any:
 def _in_place(rule: str, func: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     """The first tensor keeps its layout."""
     tensors = _tensors(args, kwargs)
-    local, spec = writable(tensors[0], first_spec(tensors))
+    local, spec = begin_write(tensors[0], first_spec(tensors))
     call, parts = plan(_rule_for(rule, args, kwargs), tensors)
     if call.keeps_narrow_partial:
         call, parts = plan("pointwise", tensors)
-    back = way_into(func.__name__, call.output, spec)
-    parts = call.bring(parts)
+    back = redistributor_into(func.__name__, call.output, spec)
+    parts = call.move_inputs(parts)
     if parts[0] is local and call.output.layout == spec.layout:
         _call_on(func, parts, args, kwargs)
     else:
-        if not call.routes[0].steps or needs_gradient(*parts):
+        if not call.moves[0].steps or needs_gradient(*parts):
             parts[0] = parts[0].clone()
         local.copy_(back.run(_call_on(func, parts, args, kwargs), call.tag))
-    return written(tensors[0])
+    return end_write(tensors[0])
 
 
 def _register(rule: str, names: Sequence[str], in_place: Sequence[str]) -> None:
@@ -150,8 +150,8 @@ def _operator(rule: str, name: str) -> Function:
     def apply(left: DistTensor, right: Any) -> Any:
         if type(right) is DistTensor and not (left._spec.partial_axes or right._spec.partial_axes):
             call, parts = plan(rule, (left, right))
-            result = wrap(func(*call.bring(parts)), call.output)
-            result._lineage = derived(left, tag + right._lineage[OWN], True)
+            result = wrap(func(*call.move_inputs(parts)), call.output)
+            result._tags = derive_tags(left, tag + right._tags[OWN], True)
             return result
         return func(left, right)
 
@@ -179,7 +179,7 @@ def _where(func: Function, /, *args: Any, **kwargs: Any) -> Any:
 def _of_a_copy(spec: Spec, memory_format: Any) -> Spec:
     if memory_format in (None, torch.preserve_format):
         return spec.dense
-    return spec.like(spec.meta.clone(memory_format=memory_format))
+    return spec.strided_like(spec.meta.clone(memory_format=memory_format))
 
 
 @handles("clone")
@@ -203,10 +203,10 @@ def _contiguous(
     if local.is_contiguous(memory_format=memory_format):
         return input
     copy = local.contiguous(memory_format=memory_format)
-    twin = as_reshaped("contiguous", copy, spec, input, route(spec, spec))
+    duplicate = as_reshaped("contiguous", copy, spec, input, redistributor(spec, spec))
     # Other ranks may have returned `input` itself.
-    twin._lineage = input._lineage
-    return twin
+    duplicate._tags = input._tags
+    return duplicate
 
 
 @handles("positive resolve_conj resolve_neg pin_memory")
@@ -221,8 +221,8 @@ def _same_values(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -
     Tensor,
 )
 def _cast(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    args = tuple(stand_in(each) for each in args)
-    kwargs = {name: stand_in(each) for name, each in kwargs.items()}
+    args = tuple(plain_like(each) for each in args)
+    kwargs = {name: plain_like(each) for name, each in kwargs.items()}
     if not isinstance(input, DistTensor):
         return func(input, *args, **kwargs)
     spec, form = input._spec, kwargs.get("memory_format")
@@ -233,15 +233,15 @@ def _cast(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if cast is input and spec.meta.to(memory_format=form) is spec.meta:
             return input
         return _contiguous(func, cast, form)
-    source = stand_in(input) if spec.wide else local_of(input)
+    source = plain_like(input) if spec.upcast else local_of(input)
     local = func(source, *args, **kwargs)
     if local is source:
         return input
     if not isinstance(local, Tensor):
         return local
-    if spec.wide and local.dtype == input.dtype:
+    if spec.upcast and local.dtype == input.dtype:
         return wrap(local_of(input).to(local.device, copy=True), spec.dense)
-    if local.dtype == input.dtype or not (spec.partial_axes or spec.wide):
+    if local.dtype == input.dtype or not (spec.partial_axes or spec.upcast):
         return wrap(local, spec.dense)
     call, (local,) = prepare("to", [input])
     return wrap(func(local, *args, **kwargs), call.output)
@@ -249,8 +249,8 @@ def _cast(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @handles("empty_like zeros_like ones_like full_like")
 def _like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> DistTensor:
-    local, spec = local_of(input), input._spec.settled.with_width(False)
-    if input._spec.wide:
+    local, spec = local_of(input), input._spec.without_partial.with_upcast(False)
+    if input._spec.upcast:
         kwargs["dtype"] = kwargs.get("dtype") or input.dtype
     args, kwargs = (
         tree_map_only(DistTensor, DistTensor.full, (args, kwargs)) if args else (args, kwargs)
@@ -262,7 +262,7 @@ def _like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> DistT
 def _random_like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("generator"):
         return NotImplemented
-    with agreed_randomness(input.device, input._spec):
+    with synchronized_rng(input.device, input._spec):
         return _like(func, input, *args, **kwargs)
 
 
@@ -271,7 +271,7 @@ def _random_fill(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     tensor = _tensors(args, kwargs)[0]
     if kwargs.get("generator") or tensor._spec.partial_axes:
         return NotImplemented
-    with agreed_randomness(tensor.device, tensor._spec):
+    with synchronized_rng(tensor.device, tensor._spec):
         return _in_place("pointwise", func, *args, **kwargs)
 
 
@@ -281,7 +281,7 @@ def _dropout(
 ) -> Any:
     if not training or p == 0:
         return input
-    settled = settle(input)
-    with agreed_randomness(input.device, settled._spec):
-        result = wrap(func(local_of(settled), p), settled._spec.dense)
+    reduced = reduce_partial(input)
+    with synchronized_rng(input.device, reduced._spec):
+        result = wrap(func(local_of(reduced), p), reduced._spec.dense)
     return input.copy_(result) if inplace else result

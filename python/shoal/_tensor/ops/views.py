@@ -1,4 +1,4 @@
-"""Operators that only rearrange: reshapes, transposes, slices and joins."""
+"""Handlers that only rearrange elements: reshapes, transposes, slices and concatenation."""
 
 import functools
 import operator
@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal._tensor.calls import Call, as_reshaped, as_view, prepare, prepare_arithmetic
 from shoal._tensor.dispatch import Function, handles
+from shoal._tensor.planning import LocalPlan, as_reshaped, as_view, prepare, prepare_arithmetic
 from shoal._tensor.tensor import DistTensor, local_of, wrap
 
 
 def sizes_of(given: Any) -> Any:
-    """Makes an integer, a sequence of them or None fit to be a key."""
+    """Normalises an integer, a sequence of them or None, for use in a cache key."""
     if isinstance(given, list | tuple):
         return tuple(map(operator.index, given))
     return None if given is None else operator.index(given)
@@ -26,21 +26,21 @@ def _variadic(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
     return tuple(map(operator.index, first if isinstance(first, list | tuple) else args))
 
 
-def _view(op: str, call: Call, local: Tensor, base: DistTensor, output: int = 0) -> DistTensor:
-    return as_view(op, local, call.outputs[output], base, call.routes[0].copies)
+def _view(op: str, call: LocalPlan, local: Tensor, base: DistTensor, output: int = 0) -> DistTensor:
+    return as_view(op, local, call.outputs[output], base, call.moves[0].copies)
 
 
 def _reshaped(rule: str, input: DistTensor, **arguments: Any) -> DistTensor:
-    """A view wherever the whole tensor's strides allow one."""
+    """The result acts as a view wherever the whole tensor's strides allow one."""
     call, (local,) = prepare(rule, [input], **arguments)
-    spec, way = call.output, call.routes[0]
+    spec, move = call.output, call.moves[0]
     if call.must_copy and rule in ("reshape", "flatten"):
-        copy = local if way.copies else local.clone(memory_format=torch.contiguous_format)
+        copy = local if move.copies else local.clone(memory_format=torch.contiguous_format)
         return wrap(copy.reshape(spec.local_shape), spec)
     shaped = local.reshape(spec.local_shape)
-    if not way.copies and torch._C._is_alias_of(shaped, local):
+    if not move.copies and torch._C._is_alias_of(shaped, local):
         return as_view(rule, shaped, spec, input, False)
-    return as_reshaped(rule, shaped, spec, input, way)
+    return as_reshaped(rule, shaped, spec, input, move)
 
 
 @handles("reshape")
@@ -145,7 +145,7 @@ def _select(func: Function, input: DistTensor, dim: int, index: int) -> DistTens
         if not -input.shape[dim] <= index < (length := input.shape[dim]):
             raise IndexError(f"index {index} is out of bounds for dimension {dim} of size {length}")
         if input._spec.axes[dim]:
-            # Then only the chosen slice has to travel.
+            # Slicing first means that only the chosen slice is sent.
             input, index = _sliced("narrow", input, dim=dim, start=index % length, length=1), 0
     call, (local,) = prepare("select", [input], dim=dim, index=index)
     return _view("select", call, local.select(dim, index), input)
@@ -160,7 +160,7 @@ def _unbind(func: Function, input: DistTensor, dim: int = 0) -> tuple[DistTensor
 
 
 def _basic_index(input: Tensor, index: Any) -> list[Any] | None:
-    """An integer or a slice for each dimension, with None for new ones; unless it has more."""
+    """Expands a basic index to one entry for each dimension. Returns None for an advanced one."""
     entries = list(index) if isinstance(index, tuple) else [index]
     basic = int, slice, type(None), type(...)
     if not isinstance(input, DistTensor) or any(type(each) not in basic for each in entries):
@@ -201,14 +201,14 @@ def _set_item(func: Function, input: DistTensor, index: Any, value: Any) -> Any:
         value, Tensor | float | int
     ):
         return NotImplemented
-    # A slice of one stays where it is, as an integer on a sharded dimension would not.
+    # An integer on a sharded dimension would move data, but a slice of length one does not.
     ones = [dim for dim, entry in enumerate(entries) if isinstance(entry, int)]
     for entry, length in zip((e for e in entries if e is not None), input.shape, strict=True):
         if isinstance(entry, int) and not -length <= entry < length:
             raise IndexError(f"index {entry} is out of bounds for a dimension of size {length}")
     slices = (slice(each, each + 1 or None) if isinstance(each, int) else each for each in entries)
     target = _get_item(func, input, tuple(slices))
-    if target._origin:
+    if target._view_source:
         return NotImplemented
     if not isinstance(value, Tensor):
         target.fill_(value)

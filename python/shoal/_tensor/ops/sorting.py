@@ -1,4 +1,4 @@
-"""topk, the place of an extreme, and sorting. Ties go to the lowest global index."""
+"""Handlers for topk, argmax, max along a dimension, and sort. Ties go to the lowest index."""
 
 import math
 from typing import Any
@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from shoal import _core
-from shoal._tensor.calls import (
-    Call,
+from shoal._tensor.dispatch import Function, handles
+from shoal._tensor.ops.pointwise import elementwise
+from shoal._tensor.ops.reductions import extremum
+from shoal._tensor.planning import (
+    LocalPlan,
     Merge,
     memory,
     needs_gradient,
@@ -16,10 +19,7 @@ from shoal._tensor.calls import (
     prepare,
     suits_kernels,
 )
-from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.pointwise import elementwise
-from shoal._tensor.reductions import extremum
-from shoal._tensor.routes import Route, identity
+from shoal._tensor.redistribution import Redistributor, identity
 from shoal._tensor.spec import Spec, local_indices
 from shoal._tensor.tensor import DistTensor, wrap
 
@@ -27,7 +27,7 @@ _NO_INDEX = torch.iinfo(torch.int64).max
 
 
 def _stable_topk(rows: Tensor, k: int, largest: bool) -> Tensor:
-    """The indices of the best of each row, along the last dimension. `topk` breaks ties anyhow,
+    """The indices of the best `k` along the last dimension. `topk` breaks ties arbitrarily,
     and a stable sort is slow, so this sorts only if a tie could matter."""
     if rows.is_cpu and rows.dtype != torch.bool and k < rows.shape[-1]:
         values, indices = rows.topk(k + 1, largest=largest)
@@ -39,7 +39,7 @@ def _stable_topk(rows: Tensor, k: int, largest: bool) -> Tensor:
 def _candidates(
     merge: Merge, values: Tensor, indices: Tensor, worst: float
 ) -> tuple[Tensor, Tensor]:
-    """Every shard's best values of each row with their global indices, in the order of those."""
+    """All-gathers each shard's best values of each row with global indices, in index order."""
     indices = merge.spec.to_global(merge.dims, indices)
     rows, short = values.shape[:-1], merge.count - values.shape[-1]
     values = torch.cat([values, values.new_full((*rows, short), worst)], -1)
@@ -52,7 +52,7 @@ def _candidates(
         .view(len(merge.shards), *rows, merge.count)
         .movedim(0, -2)
         .flatten(-2)
-        for part, field in zip(merge.exchange(packed).split(sizes, 1), fields, strict=True)
+        for part, field in zip(merge.all_gather(packed).split(sizes, 1), fields, strict=True)
     )
     indices, order = indices.sort(-1)
     return values.gather(-1, order), indices
@@ -75,11 +75,13 @@ def _merged_topk(merge: Merge, local: Tensor, k: int, largest: bool) -> tuple[Te
     return values.gather(-1, best).movedim(-1, dim), indices.gather(-1, best).movedim(-1, dim)
 
 
-def _native_topk(call: Call, merge: Merge, local: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
+def _native_topk(
+    call: LocalPlan, merge: Merge, local: Tensor, largest: bool
+) -> tuple[Tensor, Tensor]:
     local = local.contiguous()
     summary = local.new_empty(merge.summary_bytes, dtype=torch.uint8)
     _core.summarise_topk(call.core, call.rank, memory(local), largest, memory(summary))
-    gathered = merge.exchange(summary)
+    gathered = merge.all_gather(summary)
     values = local.new_empty(call.output.local_shape)
     indices = local.new_empty(call.output.local_shape, dtype=torch.int64)
     _core.finish_topk(
@@ -88,7 +90,7 @@ def _native_topk(call: Call, merge: Merge, local: Tensor, largest: bool) -> tupl
     return values, indices
 
 
-class _Chosen(torch.autograd.Function):  # type: ignore[misc]
+class _SelectedValues(torch.autograd.Function):  # type: ignore[misc]
     """The gradient of a value goes to the shard that holds it, with no communication."""
 
     @staticmethod
@@ -103,23 +105,23 @@ class _Chosen(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (own,), (dim,), spec = ctx.saved_tensors, ctx.merge.dims, ctx.spec
         if needs_gradient(gradient):
-            # Each shard uses other elements of it, so the way back from here sums over them.
-            way = Route(spec, spec, ctx.merge.axes)
-            gradient = way.run(gradient.reshape(spec.local_shape), ctx.merge.tag).view(own.shape)
+            # Each shard uses different elements, so the next derivative must sum over the shards.
+            move = Redistributor(spec, spec, ctx.merge.axes)
+            gradient = move.run(gradient.reshape(spec.local_shape), ctx.merge.tag).view(own.shape)
         found = padded(gradient.new_zeros(ctx.shape), [dim], 0)
         found.scatter_add_(dim, own.clamp(min=0), gradient.masked_fill(own < 0, 0))
         return found.narrow(dim, 0, ctx.shape[dim]), None, None, None, None
 
 
-def _differentiable(call: Call, local: Tensor, values: Tensor, indices: Tensor) -> Tensor:
+def _differentiable(call: LocalPlan, local: Tensor, values: Tensor, indices: Tensor) -> Tensor:
     if not needs_gradient(local):
         return values
     merge = call.merges[0]
     own = local_indices(merge.spec, merge.dims[0], indices)
-    return _Chosen.apply(local, values, own, merge, call.output)
+    return _SelectedValues.apply(local, values, own, merge, call.output)
 
 
-def _pair(name: str, call: Call, values: Tensor, indices: Tensor) -> Any:
+def _pair(name: str, call: LocalPlan, values: Tensor, indices: Tensor) -> Any:
     both = wrap(values, call.outputs[0]), wrap(indices, call.outputs[1])
     return getattr(torch.return_types, name)(both)
 

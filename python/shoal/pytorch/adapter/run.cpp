@@ -1,0 +1,190 @@
+// Runs a process group's operations: blocking, asynchronously, or through the sequencer's queue.
+#include <ATen/Parallel.h>
+#include <c10/core/StreamGuard.h>
+
+#include <cstring>
+
+#include "backend.hpp"
+#include "completion_pool.hpp"
+
+namespace shoal::pytorch {
+namespace {
+
+void run_calls(OpRequest& request, const OpContext& context) {
+  const Communicators& comms = context.comms;
+  if (request.first_step) request.first_step(request, comms.host);
+  for (const Call& call : request.calls) {
+    if (!comms.gpu) {
+      comms.host.run(call);
+      continue;
+    }
+    // In the caller's stream itself, the call could overtake the group's asynchronous calls.
+    cuda::Stream stream = native(context.streams->caller);
+    interruptible(comms, [&] { comms.gpu->after(stream).run(call).wait(stream); });
+  }
+}
+
+sequencer::Sequence sequence_of(sequencer::GroupId group, const OpRequest& request) {
+  using Kind = sequencer::Sequence::Kind;
+  if (request.calls.empty()) return {group};
+  const Call& call = request.calls.front();
+  if (call.collective == Collective::send) return {group, Kind::sends, call.peer, call.tag};
+  if (call.collective == Collective::recv) return {group, Kind::receives, call.peer, call.tag};
+  return {group};
+}
+
+WorkStates earlier_work(const OpRequest& request, WorkList& pending) {
+  return request.follows_earlier ? pending.unfinished() : WorkStates();
+}
+
+// An asynchronous operation that must block between its calls, and so runs on a pool thread.
+struct ThreadedOp {
+  // Unless there is an `error`, the sequencer has reserved the group for it.
+  void run(std::exception_ptr error) {
+    const bool is_reserved = !error;
+    try {
+      c10::OptionalStreamGuard current;
+      if (context.streams) current.reset_stream(context.streams->caller);
+      if (is_reserved) run_calls(request, context);
+      if (is_reserved) request.finalizer.run();
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+    if (is_reserved) sequencer::release(state->sequence().group);
+    state->start_queued({}, {}, error, /*repacks=*/false);
+  }
+
+  OpRequest request;
+  OpContext context;
+  StatePointer state;
+};
+
+}  // namespace
+
+WorkPointer Backend::run(const OpInfo& info, Lowering lower) {
+  return with_torch_errors([&]() -> WorkPointer {
+    auto work =
+        c10::make_intrusive<WorkShoal>(info.type, info.title, info.inputs, info.results.vec());
+    OpContext context{{communicator()}};
+    if (const Milliseconds usual = timeout_; info.timeout.count() > 0 && info.timeout < usual) {
+      context.own_timeout = {info.timeout, usual};
+    }
+    const bool blocks = !info.is_async && !context.own_timeout;
+    const bool may_queue = !sequencer::is_idle();
+    const StartMode if_async = may_queue ? StartMode::queued : StartMode::async;
+    OpRequest request(info.title + std::strlen("shoal:"), blocks ? StartMode::blocking : if_async);
+    request.finalizer.end_profile = work->take_end_of_profile();
+    const bool is_profiled = request.finalizer.end_profile != nullptr;
+    auto ordered_lock = may_queue && blocks ? lock_group(request.name, info.timeout) : nullptr;
+    const at::TensorList tensors = info.inputs.empty() ? info.results : info.inputs;
+    if (!tensors.empty() && !tensors.front().is_cpu()) {
+      const c10::Device device = tensors.front().device();
+      context.streams = accelerator_.prepare(request.name, device, context.comms, timeout_);
+      request.buffers().set_device(device, context.comms.gpu.has_value());
+    }
+    lower(request);
+
+    const bool is_p2p = c10d::isP2POp(info.type);
+    sequencer::note_call(is_p2p);
+    if (!is_p2p) {
+      for (Call& call : request.calls) call.tag = collective_tag;
+    }
+    context.comms.host.set_thread_limit(at::get_num_threads());
+    work->set_sequence_number(is_p2p ? collectives_.load() : ++collectives_);
+    const at::TensorList overwritten = request.bumps_versions ? info.results : at::TensorList();
+
+    if (blocks) {
+      const auto longer_timeout = extend_timeout(context.comms, info.timeout);
+      const WorkStates earlier = earlier_work(request, *pending_collectives_);
+      run_calls(request, context);
+      ordered_lock.reset();
+      for (const auto& state : earlier) state->wait();
+      request.finalizer.run();
+      bump_versions(overwritten);
+      if (context.streams) work->attach(context.streams->caller);
+      if (is_profiled) request.finalizer.end_profile();
+      return work;
+    }
+    request.finalizer.overwritten.append(overwritten.begin(), overwritten.end());
+    const auto state =
+        request.first_step ? start_on_thread(request, context) : start_async(request, context);
+    work->attach(state);
+    // Otherwise the profiler's event would last until somebody waited.
+    if (is_profiled) state->finish_in_background();
+    const std::lock_guard lock(mutex_);
+    if (coalescing_) coalescing_->push_back(state);
+    return work;
+  });
+}
+
+std::unique_ptr<sequencer::OrderedLock> Backend::lock_group(const char* call,
+                                                            Milliseconds timeout) {
+  auto ordered_lock = std::make_unique<sequencer::OrderedLock>(call, id_, all_comms(),
+                                                               std::max(timeout, timeout_.load()));
+  ordered_lock->wait_until(Clock::time_point::max());
+  return ordered_lock;
+}
+
+StatePointer Backend::start_async(OpRequest& request, const OpContext& context) {
+  const sequencer::Sequence sequence = sequence_of(id_, request);
+  const auto& pending = sequence.is_p2p() ? pending_p2p_ : pending_collectives_;
+  auto state = std::make_shared<WorkState>(std::move(request.finalizer), sequence, context);
+  if (request.mode == StartMode::async) {
+    state->start(request.calls, earlier_work(request, *pending));
+    pending->add(state);
+    return state;
+  }
+  // The engine checks the peer only when the call starts.
+  if (sequence.is_p2p() && (sequence.peer >= size_ || sequence.peer < any_source)) {
+    refuse(request.name, "the peer is rank ", sequence.peer, ", but the ranks are 0 to ",
+           size_ - 1);
+  }
+  state->defer_start(timeout_);
+  const auto queued = std::make_shared<OpRequest>(std::move(request));
+  const auto start = [state, queued, pending](const std::exception_ptr& error, bool has_queued) {
+    state->start_queued(queued->calls, earlier_work(*queued, *pending), error, has_queued);
+    pending->add(state);
+    return false;
+  };
+  sequencer::submit({queued->name, sequence, context.comms, timeout_, start});
+  return state;
+}
+
+StatePointer Backend::start_on_thread(OpRequest& request, const OpContext& context) {
+  const char* const name = request.name;
+  Finalizer profile(name, StartMode::async);
+  profile.end_profile = std::exchange(request.finalizer.end_profile, nullptr);
+  // The results are new tensors, which PyTorch's allocator must assign to the caller's stream.
+  OpContext on_caller = context;
+  if (on_caller.streams) on_caller.streams->side = on_caller.streams->caller;
+  auto state = std::make_shared<WorkState>(std::move(profile), sequencer::Sequence{id_}, on_caller);
+  state->defer_start(timeout_);
+  const auto op = std::make_shared<ThreadedOp>(ThreadedOp{std::move(request), context, state});
+  const auto start = [op, pending = pending_collectives_](const auto& error, bool /*has_queued*/) {
+    pending->add(op->state);
+    // The tensors move to the pool too, since releasing them may take the GIL.
+    auto moved = std::make_shared<ThreadedOp>(std::move(*op));
+    completion_pool::post([moved = std::move(moved), error] { moved->run(error); });
+    return !error;
+  };
+  sequencer::submit({name, {id_}, context.comms, timeout_, start});
+  return state;
+}
+
+void Backend::startCoalescing() {
+  const std::lock_guard lock(mutex_);
+  coalescing_.emplace();
+}
+
+WorkPointer Backend::endCoalescing() {
+  std::unique_lock lock(mutex_);
+  WorkStates states = std::exchange(coalescing_, std::nullopt).value_or(WorkStates());
+  lock.unlock();
+  auto work = c10::make_intrusive<WorkShoal>(c10d::OpType::COALESCED, "shoal:coalesced",
+                                             at::TensorList(), Tensors());
+  if (const auto end_profile = work->take_end_of_profile()) end_profile();
+  work->attach(std::make_shared<WorkState>(std::move(states)));
+  return work;
+}
+
+}  // namespace shoal::pytorch

@@ -1,0 +1,41 @@
+// Lists a group's unfinished asynchronous operations, for its barriers and its shutdown.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "work_state.hpp"
+
+namespace shoal::pytorch {
+
+// Any thread may use it.
+class WorkList {
+ public:
+  void add(const StatePointer& state) {
+    const std::lock_guard lock(mutex_);
+    if (states_.size() == states_.capacity()) {
+      std::erase_if(states_, [](const auto& each) { return each.expired(); });
+      states_.reserve(2 * states_.size());
+    }
+    states_.push_back(state);
+  }
+
+  WorkStates unfinished() {
+    WorkStates found;
+    const std::lock_guard lock(mutex_);
+    std::erase_if(states_, [&](const auto& each) {
+      auto state = each.lock();
+      if (!state || state->is_finished()) return true;
+      found.push_back(std::move(state));
+      return false;
+    });
+    return found;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<WorkState>> states_;
+};
+
+}  // namespace shoal::pytorch
