@@ -92,7 +92,7 @@ std::optional<FusedRankArgs> map_buffers(CommResources& comm, const BufferInfo& 
 std::vector<KernelArgs> plain_launches(const DeviceCall& call, std::span<const Dataflow> flows,
                                        std::span<const PeerExport> peers,
                                        std::span<const FusedRankArgs> ranks) {
-  std::vector<RankBuffers> buffers;
+  std::vector<RankOperands> buffers;
   buffers.reserve(ranks.size());
   for (std::size_t i = 0; i < ranks.size(); ++i) {
     buffers.push_back({ranks[i].buffers[role::in], ranks[i].buffers[role::out],

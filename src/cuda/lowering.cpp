@@ -86,7 +86,7 @@ bool are_aligned(std::span<std::byte* const> pointers) {
 // Turns dataflows into work items, with this call's addresses.
 class ArgsBuilder {
  public:
-  ArgsBuilder(std::span<const RankBuffers> ranks, DataType type, Reduce op)
+  ArgsBuilder(std::span<const RankOperands> ranks, DataType type, Reduce op)
       : ranks_(ranks), type_(type), op_(op) {}
 
   // The size of each of the flow's slices. Throws `UnequalParts` if they differ.
@@ -155,7 +155,7 @@ class ArgsBuilder {
     for (std::byte* pointer : pointers) args.pointers[args.pointer_count++] = pointer;
   }
 
-  std::span<const RankBuffers> ranks_;
+  std::span<const RankOperands> ranks_;
   DataType type_;
   Reduce op_;
   std::vector<KernelArgs> launches_;
@@ -188,7 +188,7 @@ std::vector<Dataflow> flatten_schedules(Collective collective, int size, int roo
 }
 
 std::vector<KernelArgs> make_kernel_args(std::span<const Dataflow> flows,
-                                         std::span<const RankBuffers> ranks, DataType type,
+                                         std::span<const RankOperands> ranks, DataType type,
                                          Reduce op) {
   ArgsBuilder builder(ranks, type, op);
   for (int index = 0; index < std::ssize(flows); ++index) {

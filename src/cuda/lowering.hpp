@@ -36,7 +36,7 @@ struct Dataflow {
 std::vector<Dataflow> flatten_schedules(Collective collective, int size, int root);
 
 // One rank's buffers, at the addresses that the kernel is to use.
-struct RankBuffers {
+struct RankOperands {
   std::byte* in;
   std::byte* out;
   std::span<const Extent> extents;
@@ -52,7 +52,7 @@ struct UnequalParts {
 
 // As few launches as hold the work items, and none if nothing has to move.
 std::vector<KernelArgs> make_kernel_args(std::span<const Dataflow> flows,
-                                         std::span<const RankBuffers> ranks, DataType type,
+                                         std::span<const RankOperands> ranks, DataType type,
                                          Reduce op);
 
 // With `row_bytes`, an all-reduce and norm of `in_bytes`. Otherwise an all-gather of parts that

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "backend/call_order.hpp"
+#include "backend/call_sequences.hpp"
 #include "shoal/memory.hpp"
 #include "support/thread.hpp"
 
@@ -128,7 +128,7 @@ class CpuComm : public CommBackend {
   }
 
   const Communicator group_;
-  CallOrder order_;
+  CallSequences order_;
   std::atomic<int> blocked_{0};  // The blocking calls under way, which `order_` does not list.
 };
 

@@ -2,7 +2,7 @@
 #include <map>
 #include <mutex>
 
-#include "backend/call_order.hpp"
+#include "backend/call_sequences.hpp"
 #include "backend/cuda_queue.hpp"
 
 namespace shoal::ascend {
@@ -84,7 +84,7 @@ class CudaComm : public CommBackend {
   const int gpu_;
   GpuMemory& memory_;
   const CudaQueue::SharedComm communicator_;
-  CallOrder order_;
+  CallSequences order_;
 };
 
 class CudaBackend : public DeviceBackend, public GpuMemory {

@@ -13,9 +13,9 @@ namespace shoal::ascend {
 
 // Ranks match calls by their order within a sequence. The collectives are one sequence, and so are
 // the sends to each peer, and the receives from each. Any thread may use it.
-class CallOrder {
+class CallSequences {
  public:
-  explicit CallOrder(int ranks) : last_(1 + 2 * ranks) {}
+  explicit CallSequences(int ranks) : last_(1 + 2 * ranks) {}
 
   // Runs `add_calls`, which adds `calls` to `queue`, behind their predecessors on other queues.
   template <class AddCalls>
