@@ -13,7 +13,7 @@ bool holds(const Fusion& fusion) {
   return std::holds_alternative<Arguments>(fusion);
 }
 
-// Ranks must agree on the positions, so raise `wire_version` with any change.
+// Ranks compare positions in this table, so a new row goes at its end.
 constexpr FusionTraits fusions[] = {
     {"all_gather_add", Collective::all_gather, holds<AddArguments>, "add", false, check_add,
      make_add},
