@@ -8,9 +8,11 @@ else()
 endif()
 
 shoal_layer(
-  SOURCES  net/backend.cpp net/connection.cpp net/departure.cpp net/net_transport.cpp
-          net/frame.cpp net/handshake.cpp net/line.cpp net/liveness.cpp net/retired_groups.cpp
-          net/parcel.cpp net/report.cpp net/switchboard.cpp net/tcp.cpp net/watcher.cpp
-          shm/arena.cpp shm/directory.cpp shm/heap.cpp channel_set.cpp group_transport.cpp
-          shm/region.cpp shm/segment.cpp shm/snapshot.cpp shm/allocator.cpp ${ucx}
+  SOURCES channel_set.cpp group_transport.cpp
+          channels/channel_table.cpp channels/send_buffers.cpp channels/zero_copy.cpp
+          net/connection_manager.cpp net/frame.cpp net/frame_stream.cpp net/graceful_shutdown.cpp
+          net/handshake.cpp net/liveness.cpp net/net_progress_thread.cpp net/net_status.cpp
+          net/net_transport.cpp net/recv_buffer.cpp net/retired_groups.cpp net/status_snapshot.cpp
+          shm/allocator.cpp shm/arena.cpp shm/directory.cpp shm/heap.cpp shm/heap_snapshot.cpp
+          shm/region.cpp shm/segment.cpp tcp/backend.cpp ${ucx}
   USES shoal_call shoal_settings ${CMAKE_DL_LIBS})

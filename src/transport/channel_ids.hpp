@@ -1,13 +1,13 @@
-// Two ranks of a group have several independent channels, so that no message holds up another kind.
+// The numbers of a group's channel sets. Two ranks have one channel in each set, so that one kind
+// of message never holds up another.
 #pragma once
 
 namespace shoal::detail {
 
-// A channel set is a rank's channels of one number, to all members. The sets below 8 carry the
-// passes of a collective that are under way at once.
+// Each set below this one carries one of the passes of a collective that run concurrently.
 inline constexpr int point_to_point_set = 8;
-inline constexpr int reply_set =
-    9;  // From the receivers of point-to-point messages to the senders.
+// Carries the replies of point-to-point receivers to their senders.
+inline constexpr int reply_set = 9;
 inline constexpr int max_channel_sets = 10;
 
 }  // namespace shoal::detail

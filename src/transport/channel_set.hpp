@@ -1,184 +1,121 @@
-// A rank's channels to the members of a group, and the choice of protocol for each message.
+// What the engine sends and receives through: one channel to each member of a group. It picks each
+// message's protocol, and leaves the work to the parts in channels/ or to the network.
 #pragma once
 
-#include <array>
 #include <cstddef>
-#include <cstdint>
 #include <span>
-#include <vector>
 
-#include "transport/group_transport.hpp"
-#include "transport/shm/channel.hpp"
-#include "transport/shm/staging.hpp"
+#include "transport/channels/channel_table.hpp"
+#include "transport/channels/send_buffers.hpp"
+#include "transport/channels/zero_copy.hpp"
 
 namespace shoal::detail {
 
 struct Message {
   Signature signature;
   std::size_t bytes;
-  // The payload, if the readers may fetch it from where it lies until `pending_reader` is nobody.
+  // The payload, if readers may fetch it in place until `pending_reader` gives `no_peer`. Or null.
   const std::byte* zero_copy;
-  // The one reader sends a message back in the same round.
+  // The message has one reader, which sends a message back in the same round.
   bool is_sendrecv;
 };
 
-// Thrown on meeting a peer that cannot go on. The posts say why.
-struct PeerFailed {};
-
-// All memory is taken on first need. No call waits. For one thread at a time.
+// Shared memory is taken on first need. No call waits. For one thread at a time.
 class ChannelSet {
  public:
-  // A message holds up to `round_bytes`, and so do all of one round together. Where a message goes
-  // to a single peer in an exchange, it holds up to `chunk_bytes` to be shuttled.
+  // `round_bytes` bounds the total of one round's messages. A sendrecv of up to `chunk_bytes` can
+  // use a ping-pong buffer.
   ChannelSet(GroupTransport& transport, int number, std::size_t chunk_bytes,
              std::size_t round_bytes)
-      : transport_(transport),
-        number_(number),
-        chunk_bytes_(chunk_bytes),
-        round_bytes_(round_bytes),
-        links_(transport.size()),
-        rings_(number == point_to_point_set ? transport.size() : 1) {}
+      : channels_(transport, number),
+        buffers_(transport.size(), number == point_to_point_set, chunk_bytes, round_bytes),
+        zero_copy_(transport.size()) {}
 
-  // Sends to all of `peers`, none of them remote, and returns `no_peer`, or to none and returns who
-  // must first make room. `fill` writes the payload to the address that it is given.
+  // Sends to all of `peers`, none of them remote, and returns `no_peer`. Or sends to none, and
+  // returns a peer that must first make room. `fill` writes the payload to the address given to it.
   template <class Fill>
   int send(std::span<const int> peers, const Message& message, Fill fill);
-  // Likewise to a remote peer, over a path as in `max_paths`. `pieces[0]` is for the header.
+  // Likewise to a remote peer, over a path below `max_paths`. `pieces[0]` is kept for the header.
   int send_remote(int peer, int path, Signature signature, std::span<iovec> pieces);
-  // A peer that has yet to read what was lent to it, or whose message has yet to leave this
-  // process. Otherwise `no_peer`.
-  int pending_reader() { return has_loans_ ? find_pending_reader() : no_peer; }
+  // Whether the peer has yet to read a zero-copy send, or its message has yet to leave the process.
   bool has_unread_send(int peer);
+  // A peer for which `has_unread_send` holds, or `no_peer`.
+  int pending_reader() { return may_have_unread_sends_ ? find_pending_reader() : no_peer; }
 
   // The next message from `peer`, or null.
   const Cell* peek(int peer) {
-    Channel& channel = links_[peer].channel;
+    Channel& channel = channels_[peer];
     if (!channel.is_connected()) [[unlikely]]
       return peek_unconnected(peer);
     return channel.has_arrived() ? &channel.next() : nullptr;
   }
-  // Likewise, for one that should hold `bytes`.
+  // Likewise, but it prefetches for a message of `bytes`.
   const Cell* peek(int peer, std::size_t bytes) {
-    links_[peer].channel.expect(bytes);
+    channels_[peer].expect(bytes);
     return peek(peer);
   }
-  // If the cell is a loan, read this only within a `DirectReadGuard`.
+  // If the cell's protocol is zero-copy, read the payload only under a `DirectReadGuard`.
   const std::byte* payload(int peer, const Cell& cell) const {
     return cell.protocol == Protocol::inlined ? cell.payload : locate(peer, cell);
   }
-  // The block that `send` will fill for `answer`, an exchange, once the message that `peek` gave
-  // has been taken. That message is as long, and may lie in the block. Null if there is none to be
-  // had.
-  std::byte* block_for(int peer, const Message& answer) const;
-  // Done with the message that `peek` gave.
+  // The buffer that `send` will fill for the sendrecv `reply` once the peeked message is taken, or
+  // null if that is not known. The peeked message has the same length, and may lie in that buffer.
+  std::byte* block_for(int peer, const Message& reply) const;
+  // Consumes the message that `peek` gave.
   void take(int peer, std::size_t bytes) {
-    Channel& channel = links_[peer].channel;
+    Channel& channel = channels_[peer];
     if (!channel.is_connected()) [[unlikely]]
-      return transport_.net()->take(remote(peer));
-    if (channel.next().protocol != Protocol::inlined) take_payload(peer, bytes);
+      return transport().net()->take(channels_.remote(peer));
+    if (channel.next().protocol != Protocol::inlined)
+      buffers_.release(transport().segment(), peer, channel.next(), bytes);
     channel.take();
-    transport_.alert(peer);
+    transport().wake_later(peer);
   }
 
-  // Brackets the reading of the next messages from `peers`. A lender that fails takes its buffers
-  // back at once, and then the constructor or `confirm` throws `PeerFailed`.
-  class DirectReadGuard {
-   public:
-    DirectReadGuard(ChannelSet& lane, std::span<const int> peers);
-    DirectReadGuard(const DirectReadGuard&) = delete;
-    DirectReadGuard& operator=(const DirectReadGuard&) = delete;
-    ~DirectReadGuard() { count(); }
-    void confirm() const;
-
-   private:
-    bool recalled() const;
-    void count() const;
-
-    ChannelSet& channels_;
-    std::span<const int> peers_;
+  struct DirectReadGuard : ZeroCopyRead {
+    DirectReadGuard(const ChannelSet& set, std::span<const int> peers)
+        : ZeroCopyRead(set.channels_, peers) {}
   };
 
  private:
-  // Groups that send only small messages never take the large rings and shuttles.
-  static constexpr std::size_t small_bytes = 4096;
-  static constexpr int class_of(std::size_t bytes) { return bytes <= small_bytes ? 0 : 1; }
-
-  // Each end of a channel makes one of a class, so an end holds at most two.
-  struct Shuttles {
-    std::array<Address, 2> held{};
-    std::uint8_t count = 0;
-    bool made = false;
-  };
-  struct Link {
-    Channel channel;
-    NetTransport::Channel* remote = nullptr;
-    std::uint64_t last_loan = 0;
-    std::array<Shuttles, 2> shuttles;
-  };
-  // Where a payload goes. `space` is null for a loan.
-  struct Berth {
-    int obstacle = no_peer;
-    Protocol protocol = Protocol::staged;
-    std::uint64_t location = 0;
-    std::byte* space = nullptr;
-  };
-
-  bool has_room(int peer) {
-    Channel& channel = links_[peer].channel;
-    if (!channel.is_open()) open(peer);
-    return channel.has_room() || (!channel.is_connected() && connect(peer) && channel.has_room());
-  }
+  GroupTransport& transport() const { return channels_.transport(); }
   void post(int peer, Protocol protocol, Signature signature) {
-    links_[peer].channel.post(protocol, signature);
-    transport_.alert(peer);
+    channels_[peer].post(protocol, signature);
+    transport().wake_later(peer);
   }
-  NetTransport::Channel& remote(int peer);
+  SendSlot reserve(std::span<const int> peers, const Message& message);
   const Cell* peek_unconnected(int peer);
-  void open(int peer);
-  bool connect(int peer);
-  bool delivered(int peer, std::uint64_t count);
   int find_pending_reader();
-  Berth find_berth(std::span<const int> peers, const Message& message);
-  void prepare(std::span<const int> peers, std::size_t bytes);
-  Berth loan_of(const Message& message) const;
-  Address shuttle(int peer, std::size_t bytes);
-  Berth stage(std::span<const int> peers, std::size_t bytes, int size_class);
   const std::byte* locate(int peer, const Cell& cell) const;
-  void take_payload(int peer, std::size_t bytes);
 
-  GroupTransport& transport_;
-  int number_;
-  bool has_loans_ = false;
-  std::size_t chunk_bytes_;
-  std::size_t round_bytes_;
-  std::vector<Link> links_;
-  // Collectives run one at a time, and share a pair. A transfer must not wait for a third rank, so
-  // there each peer has its own.
-  std::vector<std::array<Staging, 2>> rings_;
+  ChannelTable channels_;
+  bool may_have_unread_sends_ = false;
+  SendBuffers buffers_;
+  ZeroCopySends zero_copy_;
 };
 
 template <class Fill>
 [[gnu::always_inline]] inline int ChannelSet::send(std::span<const int> peers,
                                                    const Message& message, Fill fill) {
   for (const int peer : peers) {
-    if (!has_room(peer)) return peer;
+    if (!channels_.has_room(peer)) return peer;
   }
   if (message.bytes <= Cell::inline_bytes) {
     for (const int peer : peers) {
-      fill(links_[peer].channel.draft().payload);
+      fill(channels_[peer].draft().payload);
       post(peer, Protocol::inlined, message.signature);
     }
     return no_peer;
   }
-  const Berth berth = find_berth(peers, message);
-  if (berth.obstacle != no_peer) return berth.obstacle;
-  if (berth.space != nullptr) fill(berth.space);
+  const SendSlot slot = reserve(peers, message);
+  if (slot.blocker != no_peer) return slot.blocker;
+  if (slot.space != nullptr) fill(slot.space);
   for (const int peer : peers) {
-    links_[peer].channel.draft().location = berth.location;
-    post(peer, berth.protocol, message.signature);
+    channels_[peer].draft().location = slot.location;
+    post(peer, slot.protocol, message.signature);
   }
-  if (berth.protocol == Protocol::staged && message.bytes <= small_bytes)
-    prepare(peers, message.bytes);
+  if (slot.protocol == Protocol::staged && message.bytes <= SendBuffers::small_bytes)
+    buffers_.prefetch_next(transport().segment(), peers.front(), message.bytes);
   return no_peer;
 }
 

@@ -4,14 +4,14 @@
 
 #include <thread>
 
-#include "transport/net/report.hpp"
+#include "transport/net/status_snapshot.hpp"
 
 namespace shoal::detail {
 
 GroupTransport::GroupTransport(ShmAllocator& allocator, NetTransport* net, int network,
                                std::uint64_t id, std::span<const int> members, int rank,
                                std::string_view name)
-    : allocator_(allocator), network_(network), rank_(rank), alerted_(members.size()) {
+    : allocator_(allocator), network_(network), rank_(rank), to_wake_(members.size()) {
   peers_.reserve(members.size());
   for (const int member : members) {
     RankRecord& record = segment().record(member);
@@ -38,10 +38,10 @@ void GroupTransport::refresh_snapshots() {
       remote_teardowns_.erase(rank);
       if (notice->kind != Teardown::Kind::none) remote_teardowns_.emplace(rank, *notice);
     }
-    const auto report = net_->take_report(control_block().id, world_rank(rank));
-    if (!report) continue;
-    update(copies_[rank], *report);
-    peers_[rank].control_block = &copies_[rank];
+    const auto snapshot = net_->take_snapshot(control_block().id, world_rank(rank));
+    if (!snapshot) continue;
+    apply_snapshot(remote_blocks_[rank], *snapshot);
+    peers_[rank].control_block = &remote_blocks_[rank];
   }
 }
 
@@ -57,16 +57,16 @@ void GroupTransport::fail(const Error& error) {
   auto& text = own.failure_text;
   text.at(std::string_view(error.what()).copy(text.data(), text.size() - 1)) = '\0';
   own.has_failed = true;
-  // Pairs with `DirectReadGuard`: a reader sees the failure, or we see the reader.
+  // Pairs with the fence in `ZeroCopyRead`: a reader sees the failure, or we see the reader.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (net_ != nullptr) net_->announce(own, remote_);
+  if (net_ != nullptr) net_->push_snapshot(own, remote_);
   if (!within_process_) return;
   for (int rank = 0; rank < size(); ++rank) {
     const ControlBlock* theirs = control_block_of(rank);
     if (theirs == nullptr) continue;
-    // It is copying one chunk, and waits for nothing.
-    const std::uint64_t seen = theirs->borrowing;
-    while (seen % 2 == 1 && theirs->borrowing == seen) std::this_thread::yield();
+    // This wait is short: the reader is copying one chunk, and waits for nothing itself.
+    const std::uint64_t seen = theirs->direct_reads;
+    while (seen % 2 == 1 && theirs->direct_reads == seen) std::this_thread::yield();
   }
 }
 

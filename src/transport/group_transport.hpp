@@ -1,3 +1,4 @@
+// One rank's transport state in one group: its control block, shared memory and view of its peers.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +13,10 @@
 
 namespace shoal::detail {
 
-// One rank's presence in one group: its post, its peers' posts and its memory. Creating one needs
-// nothing from the peers. Ranks are numbered as in the group. For one thread at a time.
+// Creating one needs nothing from the peers. Ranks are the group's. For one thread at a time.
 class GroupTransport {
  public:
-  // `exchange` reaches the members in other hosts, first of all over `network`.
+  // `net` reaches the members on other hosts, and `network` is the first network to use for that.
   GroupTransport(ShmAllocator& allocator, NetTransport* net, int network, std::uint64_t id,
                  std::span<const int> members, int rank, std::string_view name);
 
@@ -28,12 +28,11 @@ class GroupTransport {
   // Null if no member is remote.
   NetTransport* net() const { return net_; }
   int network() const { return network_; }
-  // Whether the members that are not remote are.
+  // True if every member that is not remote is a thread of this process.
   bool within_process() const { return within_process_; }
 
   ControlBlock& control_block() const { return *allocation_.control_block; }
-  // Null until that rank has created the group. A remote rank's is a copy, as of
-  // `refresh_snapshots`.
+  // Null until that rank has created the group. A remote rank's is as of `refresh_snapshots`.
   const ControlBlock* control_block_of(int rank) {
     Peer& peer = peers_[rank];
     if (peer.control_block == nullptr && !is_remote(rank))
@@ -45,34 +44,34 @@ class GroupTransport {
                            : segment().liveness_of(world_rank(rank));
   }
   std::string cause_of_death(int rank) const;
-  // Asks a remote rank for its post. The answer is among later news.
+  // Asks a remote rank for its status. A later `refresh_snapshots` picks up the answer.
   void ask(int rank) const {
     if (is_remote(rank)) net_->probe(control_block().id, world_rank(rank));
   }
   void refresh_snapshots();
-  // A remote rank's is as of `refresh_snapshots`.
+  // For a remote rank, the notice is as old as the last `refresh_snapshots`.
   Teardown teardown_of(int rank) const;
   Address allocate(std::size_t bytes) { return allocator_.allocate(allocation_, bytes); }
 
-  // Notes that a rank has something new to see. One fence in `wake_peers` then serves for all.
-  void alert(int rank) {
-    if (peers_[rank].alerted) return;
-    peers_[rank].alerted = true;
-    alerted_[alerted_count_++] = rank;
+  // Queues a wake-up for a rank with something new to see, so that `wake_peers` needs one fence.
+  void wake_later(int rank) {
+    if (peers_[rank].wake_pending) return;
+    peers_[rank].wake_pending = true;
+    to_wake_[to_wake_count_++] = rank;
   }
-  // Call it before waiting for long, and before leaving the library.
+  // Call this before any long wait, and before returning to the user.
   void wake_peers() {
-    if (alerted_count_ == 0) return;
+    if (to_wake_count_ == 0) return;
     std::atomic_thread_fence(std::memory_order_seq_cst);
     do {
-      Peer& peer = peers_[alerted_[--alerted_count_]];
-      peer.alerted = false;
+      Peer& peer = peers_[to_wake_[--to_wake_count_]];
+      peer.wake_pending = false;
       peer.doorbell->ring();
-    } while (alerted_count_ != 0);
+    } while (to_wake_count_ != 0);
   }
 
-  // Publishes the error, which also recalls every loan. On return no thread reads our buffers, and
-  // no process will use what it reads from them.
+  // Publishes the error, which also revokes every zero-copy send. On return no thread is reading
+  // this rank's buffers, and no process will use what it reads from them.
   void fail(const Error& error);
   // Nothing else may be called afterwards.
   void close();
@@ -82,7 +81,7 @@ class GroupTransport {
     Doorbell* doorbell;  // Null for a remote rank.
     const ControlBlock* control_block;
     int world_rank;
-    bool alerted;
+    bool wake_pending;
   };
 
   ShmAllocator& allocator_;
@@ -91,11 +90,11 @@ class GroupTransport {
   int rank_;
   bool within_process_ = true;
   std::vector<Peer> peers_;
-  std::vector<int> remote_;  // As ranks of the job.
-  std::vector<int> alerted_;
-  std::size_t alerted_count_ = 0;
+  std::vector<int> remote_;  // The remote members' world ranks.
+  std::vector<int> to_wake_;
+  std::size_t to_wake_count_ = 0;
   GroupAllocation allocation_;
-  std::map<int, ControlBlock> copies_;
+  std::map<int, ControlBlock> remote_blocks_;
   std::map<int, Teardown> remote_teardowns_;
 };
 

@@ -25,7 +25,7 @@ AddressSet listened_addresses() {
   return found;
 }
 
-// Of rank 0's host, while the job waits for its last rank.
+// Checks the listeners of rank 0's host, while the job waits for its last rank.
 void expect_listeners(const Cluster& cluster, const Placement& placement,
                       const AddressSet& expected,
                       const std::function<Communicator(const Job::Self&)>& join) {
@@ -180,15 +180,15 @@ TEST(Secrets, HostsThatShareNoneAreToldHowToAndThenStart) {
 TEST(Secrets, AnotherUsersRankStaysOutAndDoesNotEndTheStart) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     const std::array<Folder, 2> homes;
-    const Meeting turned_away;
+    const Meeting rejected;
     const auto rank = [&](const Job::Self& self) {
       setenv("HOME", homes.at(self.rank / 2).path("").c_str(), 1);
       set_variable("RANK", std::min(self.rank, 1));
       set_variable("WORLD_SIZE", 2);
-      if (self.rank == 1) turned_away.wait();
+      if (self.rank == 1) rejected.wait();
       if (self.rank < 2) return check_briefly(init());
       EXPECT_TRUE(throws([] { init(); }, ErrorCode::mismatch, {"secret"}));
-      turned_away.arrive();
+      rejected.arrive();
     };
     cluster.launch({0, 1, 2}, rank).finish();
   });

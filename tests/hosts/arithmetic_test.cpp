@@ -52,7 +52,7 @@ TEST(Hosts, AveragesAndSixteenBitFloatsAreRightUnderEveryAlgorithm) {
 }
 
 TEST(Hosts, SixteenBitSumsSendWhatExplainPredicts) {
-  // In messages for each host. Only on its way to be reduced is a host's sum twice as wide.
+  // Each host sends `messages` times the message. A sum is twice as wide only until it is reduced.
   for (const auto& [each, messages] :
        {std::pair(Placement{0, 1, 2}, 4.0 / 3), {Placement{0, 0, 0, 1, 1, 1}, 1.5}}) {
     const Placement& placement = each;

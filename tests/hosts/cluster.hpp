@@ -54,22 +54,22 @@ inline std::vector<int> listening_ports() {
 
 class Cluster {
  public:
-  struct Shape {
+  struct Spec {
     int hosts;
     int networks = 1;  // Network n is every host's "eth<n>".
     bool ipv6 = false;
   };
 
   // Runs `body` in a process of its own, which stays with the bridges.
-  static void with(Shape shape, const std::function<void(const Cluster&)>& body) {
-    // For the user's secret, which a job that spans hosts makes.
+  static void with(Spec spec, const std::function<void(const Cluster&)>& body) {
+    // A job that spans hosts writes the user's secret under HOME.
     const Folder home;
     isolated([&] {
       setenv("HOME", home.path("").c_str(), 1);
       const char* path = std::getenv("PATH");
       setenv("PATH", text(path != nullptr ? path : "/usr/bin", ":/usr/sbin:/sbin").c_str(), 1);
       if (on_path("ip") && on_path("tc") && leave_the_machines_network())
-        return body(Cluster(shape));
+        return body(Cluster(spec));
       const char* reason = "this needs ip, tc and the right to make network namespaces";
       if (std::getenv("CI") != nullptr) FAIL() << reason;
       GTEST_SKIP() << reason;
@@ -77,8 +77,8 @@ class Cluster {
   }
 
   std::string address(int host, int network = 0) const {
-    return shape_.ipv6 ? text("fd00:", network + 1, "::", host + 1)
-                       : text("10.0.", network, ".", host + 1);
+    return spec_.ipv6 ? text("fd00:", network + 1, "::", host + 1)
+                      : text("10.0.", network, ".", host + 1);
   }
   // The bridge's end of a host's link.
   static std::string port(int host, int network = 0) { return text("h", host, "n", network); }
@@ -118,7 +118,7 @@ class Cluster {
   double bytes_sent(int network = 0) const {
     const std::string table = read_file("/proc/thread-self/net/dev");
     double bytes = 0;
-    for (int host = 0; host < shape_.hosts; ++host) {
+    for (int host = 0; host < spec_.hosts; ++host) {
       const std::string name = port(host, network) + ":";
       bytes += std::stod(table.substr(table.find(name) + name.size()));
     }
@@ -126,25 +126,25 @@ class Cluster {
   }
 
  private:
-  explicit Cluster(Shape shape) : shape_(shape), bridges_(this_namespace()) {
+  explicit Cluster(Spec spec) : spec_(spec), bridges_(this_namespace()) {
     std::string bridges;
-    for (int network = 0; network < shape.networks; ++network) {
+    for (int network = 0; network < spec.networks; ++network) {
       bridges += text("link add name br", network, " up type bridge mcast_snooping 0\n");
     }
-    for (int host = 0; host < shape.hosts; ++host) {
+    for (int host = 0; host < spec.hosts; ++host) {
       checked(unshare(CLONE_NEWNET), "unshare");
       hosts_.push_back(this_namespace());
       std::string links = "link set dev lo up\n";
-      for (int network = 0; network < shape.networks; ++network) {
+      for (int network = 0; network < spec.networks; ++network) {
         // Linux takes a second to notice the carrier of a pair whose ends have the same index.
         links +=
             text("link add name eth", network, " index ", 100 + network, " type veth peer name ",
                  port(host, network), " netns /proc/", getpid(), "/fd/", bridges_, "\naddress add ",
-                 address(host, network), shape.ipv6 ? "/64 nodad" : "/24", " dev eth", network,
+                 address(host, network), spec.ipv6 ? "/64 nodad" : "/24", " dev eth", network,
                  "\nlink set dev eth", network, " up\n");
         bridges += text("link set dev ", port(host, network), " master br", network, " up\n");
       }
-      if (shape.ipv6) links += "address del 127.0.0.1/8 dev lo\n";
+      if (spec.ipv6) links += "address del 127.0.0.1/8 dev lo\n";
       configure("ip", links);
     }
     enter(bridges_);
@@ -156,7 +156,7 @@ class Cluster {
     const std::string user = text("0 ", geteuid(), " 1");
     return unshare(CLONE_NEWUSER | CLONE_NEWNET) == 0 && write_file("/proc/self/uid_map", user);
   }
-  // UCX finds them in sysfs, which shows the namespace of whoever mounted it.
+  // UCX finds interfaces in sysfs, which shows the namespace of the process that mounted it.
   static void show_interfaces() {
     checked(unshare_mounts() ? mount("none", "/sys", "sysfs", 0, nullptr) : -1, "mount sysfs");
   }
@@ -165,7 +165,7 @@ class Cluster {
   }
   static void enter(int network) { checked(setns(network, CLONE_NEWNET), "setns"); }
 
-  Shape shape_;
+  Spec spec_;
   pid_t owner_ = getpid();
   int bridges_;
   std::vector<int> hosts_;

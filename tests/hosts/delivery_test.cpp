@@ -12,7 +12,7 @@ std::vector<std::uint32_t> pattern(std::size_t count, int seed) {
   return data;
 }
 
-// Enough for a pair to use every kind of connection.
+// Sends enough that a pair of ranks adds its half-duplex connections.
 void trade_small_messages(const Communicator& world) {
   std::array data = {0};
   for (int call = 0; call < 200; ++call) world.all_reduce(data, data);
@@ -96,7 +96,7 @@ TEST(Delivery, OfSmallMessagesWhoseFirstPacketsAreLostOutlastsTheSender) {
   });
 }
 
-// The sender must wait longer than it would for a mere farewell.
+// The sender must wait longer for its data than it would for a close notice.
 TEST(Delivery, ToAStoppedRankIsAwaitedByACleanExit) {
   Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
     const Meeting ready;

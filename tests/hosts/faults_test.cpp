@@ -36,7 +36,7 @@ TEST(RemoteDeath, IsSeenWhileTheRanksForkedChildLives) {
   check_kill({0, 1, 0, 1}, 0, Remains::forked_child);
 }
 
-TEST(RemoteDeath, IsSeenByRanksThatNeverExchangedAMessageWithIt) {
+TEST(RemoteDeath, IsSeenByRanksThatNeverCommunicatedWithIt) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     const Meeting joined;
     const auto rank = [&](const Job::Self& self) {
@@ -52,7 +52,8 @@ TEST(RemoteDeath, IsSeenByRanksThatNeverExchangedAMessageWithIt) {
   });
 }
 
-// As in a shrink by the one survivor that has missed a death, which the others never join.
+// This happens when only one survivor has missed a death, and shrinks to a group that no other
+// joins.
 TEST(RemoteDeath, EndsABarrierThatWaitsForAnotherRankWhoNeverComes) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     for (const Placement& placement : {Placement{0, 1, 2}, {0, 0, 1}}) {
@@ -250,7 +251,7 @@ TEST(Link, ThatUcxCannotUseIsNamedThoughThePeerLives) {
         if (error.code() != ErrorCode::unsupported) throw;
         GTEST_SKIP() << error.what();
       }
-      // Whoever gives up first hangs up on the other.
+      // The rank that gives up first resets the connection, so the other sees a different error.
       if (throws([&] { world->barrier(); }, ErrorCode::peer_died, {"UCX_NET_DEVICES"}))
         failed.arrive();
       EXPECT_TRUE(eventually([&] { return failed.arrivals() > 0; }, 5s));
@@ -296,17 +297,17 @@ void send_strays(const std::string& host, int port) {
   dial(junk);
 
   // Well-formed frames from somebody without the job's key.
-  const std::string farewell = bytes_of(Frame{.kind = Kind::farewell});
-  dial(farewell);
+  const std::string close_frame = bytes_of(Frame{.kind = Kind::close});
+  dial(close_frame);
   for (const int rank : {0, 1}) {
     auto hello = detail::Handshake::dial({1, 2}, 1 - rank, rank, 0);
-    dial(take_output(hello) + std::string(sizeof(detail::Mac), 'x') + farewell);
-    auto leaving = detail::Handshake::farewell({1, 2}, 1 - rank, rank);
+    dial(take_output(hello) + std::string(sizeof(detail::Mac), 'x') + close_frame);
+    auto leaving = detail::Handshake::close_notice({1, 2}, 1 - rank, rank);
     dial(take_output(leaving));
   }
 }
 
-TEST(Strays, AtTheMeetingPortAreIgnored) {
+TEST(Strays, AtTheBootstrapPortAreIgnored) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     const Meeting sent;
     Job job = cluster.launch({0, 1}, [&](const Job::Self& self) {

@@ -1,4 +1,4 @@
-// For tests that speak the wire's format themselves.
+// Helpers for tests that write the network's frames and handshakes themselves.
 #pragma once
 
 #include <string>
@@ -16,7 +16,7 @@ std::string bytes_of(const T& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
-// All that this end has yet to say, which then counts as sent.
+// Returns all of this end's pending output, and marks it as sent.
 inline std::string take_output(detail::Handshake& end) {
   const auto output = end.output();
   end.sent(output.size());

@@ -1,4 +1,4 @@
-// Damaged streams of frames.
+// The parsing of frames from streams that are damaged, or cut into arbitrary pieces.
 #include "hosts/frames.hpp"
 
 #include <algorithm>
@@ -6,31 +6,32 @@
 #include <random>
 
 #include "support/ranks.hpp"
-#include "transport/net/connection.hpp"
+#include "transport/net/frame_stream.hpp"
+#include "transport/net/status_snapshot.hpp"
 #include "transport/shm/teardown.hpp"
 
 namespace shoal::test {
 namespace {
 
 // Gives out a stream in pieces of random sizes.
-class Tape : public detail::Wire {
+class ScriptedStream : public detail::ByteStream {
  public:
-  Tape(std::string_view bytes, std::uint64_t seed) : rest(bytes), random_(seed) {}
+  ScriptedStream(std::string_view bytes, std::uint64_t seed) : rest(bytes), random_(seed) {}
 
   std::size_t read(std::span<const iovec> pieces) override {
-    const std::size_t most = random_() % (std::size_t{2} << random_() % 16);
+    const std::size_t max_bytes = random_() % (std::size_t{2} << random_() % 16);
     std::size_t moved = 0;
     for (const iovec& piece : pieces) {
-      moved += rest.copy(static_cast<char*>(piece.iov_base), std::min(piece.iov_len, most - moved),
-                         moved);
+      moved += rest.copy(static_cast<char*>(piece.iov_base),
+                         std::min(piece.iov_len, max_bytes - moved), moved);
     }
     rest.remove_prefix(moved);
     return moved;
   }
   std::size_t write(std::span<const iovec> /*pieces*/) override { return 0; }
-  void watch_room(bool /*wanted*/) override {}
+  void watch_writable(bool /*wanted*/) override {}
   std::uint64_t unacknowledged() override { return 0; }
-  void check_pulse(Clock::time_point /*now*/) override {}
+  void check_keepalive(Clock::time_point /*now*/) override {}
 
   std::string_view rest;
 
@@ -39,13 +40,13 @@ class Tape : public detail::Wire {
 };
 
 // Writes the frames that it is given back into a stream.
-struct Recorder final : detail::Connection::Listener {
-  std::byte* begin(detail::Connection& /*connection*/, const Frame& frame) override {
+struct Recorder final : detail::FrameHandler<detail::FrameStream> {
+  std::byte* on_header(detail::FrameStream& /*source*/, const Frame& frame) override {
     if (frame.bytes > 4 * mib) throw std::length_error("a length was not bounded");
     payload.assign(frame.bytes + guard.size(), guard[0]);
     return reinterpret_cast<std::byte*>(payload.data());
   }
-  void end(detail::Connection& /*connection*/, const Frame& frame) override {
+  void on_frame(detail::FrameStream& /*source*/, const Frame& frame) override {
     EXPECT_TRUE(payload.ends_with(guard));
     stream += bytes_of(frame) + payload.substr(0, frame.bytes);
   }
@@ -57,10 +58,10 @@ struct Recorder final : detail::Connection::Listener {
 
 // The rules of the format, stated apart from the decoder.
 bool is_legal(const Frame& frame) {
-  if (frame.kind > Kind::farewell || frame.lane > 9) return false;
+  if (frame.kind > Kind::close || frame.channel_set > 9) return false;
   if (frame.sequence != 0 && frame.kind != Kind::data) return false;
   if (frame.kind == Kind::teardown) return frame.bytes == sizeof(detail::Teardown);
-  if (frame.kind == Kind::report && frame.bytes == sizeof(detail::Report)) return true;
+  if (frame.kind == Kind::snapshot && frame.bytes == sizeof(detail::StatusSnapshot)) return true;
   if (frame.kind != Kind::data) return frame.bytes == 0;
   return frame.bytes <= 4 * mib && frame.signature.collective() <= Collective::recv &&
          frame.signature.type() <= DataType::boolean;
@@ -71,11 +72,11 @@ std::string random_stream(std::mt19937_64& random) {
   std::string stream;
   for (std::size_t frames = 1 + random() % 8; frames > 0; --frames) {
     Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 10),
-                .lane = static_cast<std::uint8_t>(random() % 9),
+                .channel_set = static_cast<std::uint8_t>(random() % 9),
                 .group = random()};
     if (frame.kind == Kind::data) frame.sequence = random();
     if (frame.kind == Kind::teardown) frame.bytes = sizeof(detail::Teardown);
-    if (frame.kind == Kind::report) frame.bytes = random() % 2 * sizeof(detail::Report);
+    if (frame.kind == Kind::snapshot) frame.bytes = random() % 2 * sizeof(detail::StatusSnapshot);
     if (frame.kind == Kind::data) frame.bytes = random() % (std::size_t{1} << random() % 16);
     std::string header = bytes_of(frame);
     if (random() % 10 == 0) header[random() % header.size()] = static_cast<char>(random());
@@ -105,11 +106,11 @@ TEST(Frames, ArriveWholeUpToTheFirstIllegalHeaderHoweverTheStreamIsCut) {
     }
     refused += legal ? 0 : 1;
 
-    detail::Connection connection;
-    connection.attach(std::make_unique<Tape>(stream, seed));
-    const auto& tape = static_cast<const Tape&>(*connection.wire());
+    detail::FrameStream connection;
+    connection.attach(std::make_unique<ScriptedStream>(stream, seed));
+    const auto& script = static_cast<const ScriptedStream&>(*connection.stream());
     Recorder recorder;
-    while (connection.is_open() && !tape.rest.empty()) connection.receive(recorder);
+    while (connection.is_open() && !script.rest.empty()) connection.receive(recorder);
     ASSERT_EQ(connection.is_open(), legal) << "seed " << seed;
     ASSERT_TRUE(recorder.stream == stream.substr(0, whole)) << "seed " << seed;
   }

@@ -16,7 +16,7 @@ using Stage = Handshake::State;
 
 constexpr detail::Key secret = {0x0123456789abcdef, 0x7766554433221100};
 
-// In pieces of random sizes, for as long as that end listens.
+// Gives `end` the bytes in pieces of random sizes, for as long as it takes input.
 void feed(Handshake& end, std::string_view bytes, std::mt19937_64& random) {
   while (!bytes.empty() && !end.input().empty()) {
     const auto room = end.input();
@@ -35,21 +35,21 @@ struct Conversation {
            Status verdict = Status::admitted) {
     for (int number = 0; number < 4; ++number) {
       if (acceptor.state() == Stage::proven) acceptor.decide(verdict);
-      std::string message = said.at(number) = take_output(number % 2 == 0 ? dialer : acceptor);
+      std::string message = sent.at(number) = take_output(number % 2 == 0 ? dialer : acceptor);
       if (network) network(number, message);
       feed(number % 2 == 0 ? acceptor : dialer, message, random);
     }
   }
-  bool dialer_believes() const {
+  bool dialer_accepts() const {
     return dialer.state() == Stage::decided && dialer.verdict() != Status::no_descriptor;
   }
-  bool acceptor_believes() const {
+  bool acceptor_accepts() const {
     return acceptor.state() != Stage::waiting && acceptor.state() != Stage::failed;
   }
 
   Handshake dialer = Handshake::dial(secret, 3, 1, 2);
   Handshake acceptor = Handshake::accept(secret, 1, 8);
-  std::array<std::string, 4> said{};
+  std::array<std::string, 4> sent{};
 };
 
 TEST(DataHandshake, ProvesBothEndsWithoutSendingTheKey) {
@@ -57,11 +57,11 @@ TEST(DataHandshake, ProvesBothEndsWithoutSendingTheKey) {
   for (const Status verdict : {Status::admitted, Status::rejected}) {
     Conversation talk;
     talk.run(random, {}, verdict);
-    EXPECT_TRUE(talk.dialer_believes() && talk.acceptor_believes());
+    EXPECT_TRUE(talk.dialer_accepts() && talk.acceptor_accepts());
     EXPECT_EQ(talk.dialer.verdict(), verdict);
     EXPECT_EQ(talk.acceptor.hello().from, 3U);
     EXPECT_EQ(talk.acceptor.hello().path, 2U);
-    for (const std::string& message : talk.said) {
+    for (const std::string& message : talk.sent) {
       for (const std::uint64_t word : secret)
         EXPECT_EQ(message.find(bytes_of(word)), std::string::npos);
     }
@@ -73,71 +73,71 @@ TEST(DataHandshake, FailsWithAnotherKeyOrRankAndGivesThatDialerNoMac) {
   for (const Handshake& dialer :
        {Handshake::dial({secret[0], 0}, 3, 1, 2), Handshake::dial(secret, 3, 2, 2),
         Handshake::dial(secret, 8, 1, 2), Handshake::dial(secret, 1, 1, 2),
-        Handshake::dial(secret, 3, 1, detail::all_paths), Handshake::farewell({1, 2}, 3, 1)}) {
+        Handshake::dial(secret, 3, 1, detail::all_paths), Handshake::close_notice({1, 2}, 3, 1)}) {
     Conversation talk{dialer};
     talk.run(random);
     EXPECT_EQ(talk.acceptor.state(), Stage::failed);
-    EXPECT_FALSE(talk.dialer_believes());
-    EXPECT_EQ(talk.said[3], "");
+    EXPECT_FALSE(talk.dialer_accepts());
+    EXPECT_EQ(talk.sent[3], "");
   }
 }
 
 // This covers the ranks, the path, both nonces and the verdict.
 TEST(DataHandshake, FailsIfAnyOneBitIsChanged) {
   std::mt19937_64 random(3);
-  Conversation sound;
-  sound.run(random);
+  Conversation intact_run;
+  intact_run.run(random);
   for (int target = 0; target < 4; ++target) {
-    for (std::size_t bit = 0; bit < 8 * sound.said.at(target).size(); ++bit) {
+    for (std::size_t bit = 0; bit < 8 * intact_run.sent.at(target).size(); ++bit) {
       Conversation talk;
       talk.run(random, [&](int number, std::string& message) {
         if (number == target) message[bit / 8] = static_cast<char>(message[bit / 8] ^ 1 << bit % 8);
       });
-      ASSERT_FALSE(talk.dialer_believes()) << "message " << target << ", bit " << bit;
-      ASSERT_EQ(talk.acceptor_believes(), target == 3) << "message " << target << ", bit " << bit;
+      ASSERT_FALSE(talk.dialer_accepts()) << "message " << target << ", bit " << bit;
+      ASSERT_EQ(talk.acceptor_accepts(), target == 3) << "message " << target << ", bit " << bit;
     }
   }
   for (std::size_t bit = 0; bit <= 8 * sizeof(detail::Hello); ++bit) {
-    Conversation talk{Handshake::farewell(secret, 3, 1)};
+    Conversation talk{Handshake::close_notice(secret, 3, 1)};
     const bool intact = bit == 8 * sizeof(detail::Hello);
     talk.run(random, [&](int number, std::string& message) {
       if (number == 0 && !intact)
         message[bit / 8] = static_cast<char>(message[bit / 8] ^ 1 << bit % 8);
     });
-    ASSERT_EQ(talk.acceptor_believes(), intact) << "bit " << bit;
+    ASSERT_EQ(talk.acceptor_accepts(), intact) << "bit " << bit;
   }
 }
 
-TEST(DataHandshake, ConvincesOnlyAnEndThatGotExactlyWhatTheOtherSaid) {
-  int convinced = 0;
+TEST(DataHandshake, SucceedsOnlyAtAnEndThatGotExactlyWhatTheOtherSent) {
+  int accepted = 0;
   for (std::uint64_t seed = 0; seed < 5000; ++seed) {
     std::mt19937_64 random(seed);
     Conversation earlier;
     earlier.run(random);
     Conversation talk;
-    std::array<std::string, 2> heard;
+    std::array<std::string, 2> received;
     talk.run(random, [&](int number, std::string& message) {
       switch (random() % 12) {
-        case 0: message = earlier.said.at(number); break;
-        case 1: message = earlier.said.at(random() % 4); break;
-        case 2: message = talk.said.at(random() % 4); break;
+        case 0: message = earlier.sent.at(number); break;
+        case 1: message = earlier.sent.at(random() % 4); break;
+        case 2: message = talk.sent.at(random() % 4); break;
         case 3: message.resize(random() % 100, static_cast<char>(random())); break;
         case 4: std::generate(message.begin(), message.end(), std::ref(random)); break;
         default: break;
       }
-      heard.at(number % 2) += message;
+      received.at(number % 2) += message;
     });
-    const auto& said = talk.said;
-    const bool reached_acceptor = !said[2].empty() && heard[0].starts_with(said[0] + said[2]);
+    const auto& sent = talk.sent;
+    const bool reached_acceptor = !sent[2].empty() && received[0].starts_with(sent[0] + sent[2]);
     const bool reached_dialer =
-        !said[1].empty() && !said[3].empty() && heard[1].starts_with(said[1] + said[3]);
-    ASSERT_EQ(talk.acceptor_believes(), reached_acceptor && heard[1].starts_with(said[1]))
+        !sent[1].empty() && !sent[3].empty() && received[1].starts_with(sent[1] + sent[3]);
+    ASSERT_EQ(talk.acceptor_accepts(), reached_acceptor && received[1].starts_with(sent[1]))
         << "seed " << seed;
-    ASSERT_EQ(talk.dialer_believes(), reached_dialer) << "seed " << seed;
-    convinced += talk.dialer_believes() ? 1 : 0;
+    ASSERT_EQ(talk.dialer_accepts(), reached_dialer) << "seed " << seed;
+    accepted += talk.dialer_accepts() ? 1 : 0;
   }
-  EXPECT_GT(convinced, 500);
-  EXPECT_LT(convinced, 2500);
+  EXPECT_GT(accepted, 500);
+  EXPECT_LT(accepted, 2500);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Sound jobs on several hosts: their results, and what they put on each network.
+// Jobs without faults on several hosts: their results, and what they put on each network.
 #include <algorithm>
 #include <array>
 #include <deque>

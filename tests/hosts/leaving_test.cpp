@@ -43,8 +43,8 @@ TEST(RemoteLeaving, OfGroupsThatAllHaveDestroyedLeavesNoMemoryBehind) {
   Job(2, [&](const Job::Self& self) {
     const Communicator world = join_over_tcp(self);
     const auto memory_after_laps = [&](int laps) {
-      for (int turn = 0; turn < 2 * laps; ++turn) {
-        for (int group = 0; turn % 2 == self.rank && group < 1500; ++group) {
+      for (int step = 0; step < 2 * laps; ++step) {
+        for (int group = 0; step % 2 == self.rank && group < 1500; ++group) {
           const Communicator pair = world.subgroup({0, 1});
           if (self.rank == 1) pair.send(std::array{0}, 0);
           if (self.rank == 1 && group % 2 == 0) pair.abort();
@@ -93,7 +93,7 @@ TEST(RemoteLeaving, IsToldToAStoppedRankThatWasNeverConnected) {
 }
 
 TEST(NoFreeDescriptor, IsToldToAPeerThatIsNotConnectedAndCanPass) {
-  // With one, the rank can accept a line but not dial its own.
+  // With one free descriptor, the rank can accept a connection but cannot dial back.
   for (const int free : {0, 1}) {
     const Meeting met;
     Job(2, [&](const Job::Self& self) {

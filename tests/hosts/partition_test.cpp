@@ -9,7 +9,7 @@ namespace {
 
 void take_down(int host) { configure("ip", "link set dev " + Cluster::port(host) + " down"); }
 
-// As a program should: again after each further death. Nothing if this rank is in a minority.
+// Shrinks again after each further death, as a program should. Returns nothing in a minority.
 std::optional<Communicator> shrink_if_majority(const Communicator& group) {
   for (;;) {
     try {

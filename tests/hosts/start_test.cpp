@@ -190,7 +190,7 @@ void check_late_rank_0(const Cluster& cluster, const std::string& master) {
   cluster.launch({0, 0}, rank).finish();
 }
 
-TEST(Addresses, AJobInOneHostNeedsNeitherARouteNorTheMeetingPort) {
+TEST(Addresses, AJobInOneHostNeedsNeitherARouteNorTheBootstrapPort) {
   Cluster::with({.hosts = 1}, [](const Cluster& cluster) {
     check_late_rank_0(cluster, "10.9.9.9");
     cluster.on_host(0, [] {
@@ -231,7 +231,7 @@ TEST(RemoteJoining, NamesADuplicateWhenEveryHostCountsFromZero) {
   check_refused({0, 0, 1, 1}, {{0, 4}, {1, 4}, {0, 4}, {1, 4}}, {"duplicate", "to be rank"});
 }
 
-TEST(RemoteJoining, RankZeroIsNoRivalOfItselfBehindAnAddressThatItDoesNotOwn) {
+TEST(RemoteJoining, RankZeroIsNotItsOwnDuplicateBehindAnAddressThatItDoesNotOwn) {
   Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
     // As address translation would, this delivers what no interface lists.
     cluster.on_host(0, [] { configure("ip", "route add local 10.0.0.99 dev eth0"); });

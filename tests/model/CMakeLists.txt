@@ -8,4 +8,4 @@ endfunction()
 
 model_test(AChannelDeliversInOrderWithoutARace channel)
 model_test(ADoorbellLosesNoWakeUp doorbell)
-model_test(ARecalledLoanIsNeverUsed recall)
+model_test(ARevokedZeroCopySendIsNeverUsed revoke)

@@ -1,9 +1,9 @@
-// Channel, with Lane's reuse of payload memory. Two ranks each send and receive MESSAGES, in any
-// order. Checked: no race on a cell or a payload, every message arrives once and in order, and
-// nobody waits for ever.
+// A model of Channel, with SendBuffers' reuse of payload memory. Two ranks each send and receive
+// MESSAGES, in any order. Checked: no race on a cell or a payload, every message arrives once and
+// in order, and no rank waits for ever.
 //
-// A staging ring has one block here. A loan is the same, with the user's buffer as that block, and
-// so is a claimed payload, since `touch` lets the reader write.
+// A staging ring has one block here. That also covers a zero-copy send, whose block is the user's
+// buffer, and Protocol::exclusive, since `touch` lets the reader write.
 
 #define CELLS 2
 #define MESSAGES 3
@@ -26,22 +26,22 @@
 #define TAKEN(rank) (2 * CELLS + (rank))
 #define CELL(rank, at) (ATOMICS + (rank) * CELLS + (at))
 #define STAGING(rank) (ATOMICS + 2 * CELLS + (rank))
-#define SHUTTLE(rank) (ATOMICS + 2 * CELLS + 2 + (rank))
+#define PING_PONG(rank) (ATOMICS + 2 * CELLS + 2 + (rank))
 
 #define PEER (1 - me)
 #define DRAFT CELL(me, write_at)
 #define NEXT CELL(PEER, read_at)
 #define ANNOUNCES_NEXT(value) (value == (taken + 1) % MODULUS)
 #define FREES_A_CELL(value) (value >= sent + 1 - CELLS)
-#define FREES_STAGING(value) (value >= lease)
+#define FREES_STAGING(value) (value >= last_staged)
 
-mtype = { inlined, staged, shuttled };
+mtype = { inlined, staged, ping_pong };
 mtype preferred;
 byte payload[LOCATIONS];
 byte cell_location[LOCATIONS];
 byte cell_taken[LOCATIONS];
 
-// Channel::take and Lane::take_payload.
+// Channel::take and SendBuffers::release.
 inline receive() {
   poll(sequence, SEQUENCE(PEER, read_at), HAS_ARRIVED, ANNOUNCES_NEXT);
   d_step {
@@ -51,7 +51,7 @@ inline receive() {
     touch(place);
     assert(payload[place] == taken + 1);
     if
-    :: place >= SHUTTLE(0) -> held[held_count] = place; held_count++
+    :: place >= PING_PONG(0) -> held[held_count] = place; held_count++
     :: else
     fi;
     delivered = (cell_taken[NEXT] > delivered -> cell_taken[NEXT] : delivered);
@@ -63,14 +63,14 @@ inline receive() {
   }
 }
 
-// Lane::send, and Channel::post.
+// ChannelSet::send and Channel::post.
 inline send() {
   d_step {
     if
     :: preferred == inlined -> place = DRAFT
-    :: preferred == shuttled && held_count > 0 -> held_count--; place = held[held_count]
-    :: preferred == shuttled && held_count == 0 && !made -> made = true; place = SHUTTLE(me)
-    :: else -> place = STAGING(me); lease = sent + 1
+    :: preferred == ping_pong && held_count > 0 -> held_count--; place = held[held_count]
+    :: preferred == ping_pong && held_count == 0 && !allocated -> allocated = true; place = PING_PONG(me)
+    :: else -> place = STAGING(me); last_staged = sent + 1
     fi;
     touch(place);
     payload[place] = sent + 1;
@@ -88,15 +88,15 @@ inline send() {
   }
 }
 
-#define MUST_STAGE (preferred == staged || preferred == shuttled && held_count == 0 && made)
+#define MUST_STAGE (preferred == staged || preferred == ping_pong && held_count == 0 && allocated)
 #define HAS_ROOM(count) (FREES_A_CELL(count) && (!MUST_STAGE || FREES_STAGING(count)))
 #define MAKES_ROOM(count) (sent < LAST_COUNT && !HAS_ROOM(delivered) && HAS_ROOM(count))
 
 proctype rank(byte me) {
   byte sent = FIRST_COUNT, delivered = FIRST_COUNT, taken = FIRST_COUNT;
-  byte write_at, read_at, lease, place, sequence;
+  byte write_at, read_at, last_staged, place, sequence;
   byte held[2], held_count;
-  bool made;
+  bool allocated;
   do
   :: atomic { sent < LAST_COUNT && HAS_ROOM(delivered) -> send() }
   :: poll(delivered, TAKEN(PEER), DELIVERED, MAKES_ROOM)
@@ -110,7 +110,7 @@ init {
     if
     :: preferred = inlined
     :: preferred = staged
-    :: preferred = shuttled
+    :: preferred = ping_pong
     fi;
     VALUE(TAKEN(0), 0) = FIRST_COUNT;
     VALUE(TAKEN(1), 0) = FIRST_COUNT;

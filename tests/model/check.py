@@ -1,4 +1,4 @@
-"""Checks one of the models with spin: check.py channel|doorbell|recall.
+"""Checks one of the models with spin: check.py channel|doorbell|revoke.
 
 The memory orders are read from the C++ source, so weakening one there fails this test. Each is
 then weakened in turn, which must give a counterexample: otherwise the model would prove nothing.
@@ -24,7 +24,7 @@ THEN = r"[^}]*?"
 
 
 @dataclass(frozen=True)
-class Site:
+class AtomicOp:
     """An atomic operation: its macro in the model, and how to find its order in the code."""
 
     macro: str
@@ -45,34 +45,35 @@ class Site:
 
 CHANNEL = "transport/shm/channel.hpp"
 DOORBELL = "base/doorbell.hpp"
-LANE = "transport/lane.cpp"
-MAILBOX = "transport/mailbox.cpp"
+ZERO_COPY = "transport/channels/zero_copy.cpp"
+GROUP = "transport/group_transport.cpp"
+GROUP_HEADER = "transport/group_transport.hpp"
 
-SITES = {
+OPERATIONS = {
     "channel": [
-        Site("POST", CHANNEL, r"sequence\.store\([^;]*" + ORDER),
-        Site("HAS_ARRIVED", CHANNEL, r"sequence\.load\(" + ORDER),
-        Site("TAKE", CHANNEL, r"taken\.store\([^;]*" + ORDER),
-        Site("DELIVERED", CHANNEL, r"taken\.load\(" + ORDER),
+        AtomicOp("POST", CHANNEL, r"sequence\.store\([^;]*" + ORDER),
+        AtomicOp("HAS_ARRIVED", CHANNEL, r"sequence\.load\(" + ORDER),
+        AtomicOp("TAKE", CHANNEL, r"taken\.store\([^;]*" + ORDER),
+        AtomicOp("DELIVERED", CHANNEL, r"taken\.load\(" + ORDER),
     ],
     "doorbell": [
-        Site("ARM_FENCE", DOORBELL, r" arm\(\) \{" + THEN + FENCE),
-        Site("RING_FENCE", DOORBELL, r"void fence_and_ring\(" + THEN + FENCE),
-        Site("WAKE_PEERS_FENCE", "transport/mailbox.hpp", r"void wake_peers\(" + THEN + FENCE),
+        AtomicOp("ARM_FENCE", DOORBELL, r" arm\(\) \{" + THEN + FENCE),
+        AtomicOp("RING_FENCE", DOORBELL, r"void fence_and_ring\(" + THEN + FENCE),
+        AtomicOp("WAKE_PEERS_FENCE", GROUP_HEADER, r"void wake_peers\(" + THEN + FENCE),
         # The fences do all that these could.
-        Site("ARM", DOORBELL, r"fetch_or\(armed, " + ORDER, needed=False),
-        Site("RING", DOORBELL, r"word_\.load\(" + ORDER, needed=False),
-        Site("WAKE", "base/doorbell.cpp", r"_strong\(word, word \+ 1, " + ORDER, needed=False),
+        AtomicOp("ARM", DOORBELL, r"fetch_or\(armed, " + ORDER, needed=False),
+        AtomicOp("RING", DOORBELL, r"word_\.load\(" + ORDER, needed=False),
+        AtomicOp("WAKE", "base/doorbell.cpp", r"_strong\(word, word \+ 1, " + ORDER, needed=False),
     ],
-    "recall": [
-        Site("FAIL", MAILBOX, r"has_failed = true;"),
-        Site("FAIL_FENCE", MAILBOX, r"has_failed = true;" + THEN + FENCE),
-        Site("FIRST_LOOK", MAILBOX, r"seen = theirs->borrowing;"),
-        Site("LATER_LOOK", MAILBOX, r"theirs->borrowing == seen"),
-        Site("FAILED", "transport/shm/post.hpp", r"has_failed\.load\(" + ORDER),
-        Site("COUNT", LANE, r"counter\.store\([^;]*\+ 1, " + ORDER),
-        Site("BORROW_FENCE", LANE, r"Borrowing::Borrowing\(" + THEN + FENCE),
-        Site("CONFIRM_FENCE", LANE, r"Borrowing::confirm\(" + THEN + FENCE),
+    "revoke": [
+        AtomicOp("FAIL", GROUP, r"has_failed = true;"),
+        AtomicOp("FAIL_FENCE", GROUP, r"has_failed = true;" + THEN + FENCE),
+        AtomicOp("FIRST_POLL", GROUP, r"seen = theirs->direct_reads;"),
+        AtomicOp("LATER_POLL", GROUP, r"theirs->direct_reads == seen"),
+        AtomicOp("FAILED", "transport/shm/control_block.hpp", r"has_failed\.load\(" + ORDER),
+        AtomicOp("TOGGLE", ZERO_COPY, r"counter\.store\([^;]*\+ 1, " + ORDER),
+        AtomicOp("READ_FENCE", ZERO_COPY, r"ZeroCopyRead::ZeroCopyRead\(" + THEN + FENCE),
+        AtomicOp("CONFIRM_FENCE", ZERO_COPY, r"ZeroCopyRead::confirm\(" + THEN + FENCE),
     ],
 }
 
@@ -80,7 +81,7 @@ SITES = {
 FAULTS = {
     "channel": ["WRAP_IN_THE_FIRST_LAP", "COPY_OF_TAKEN_RUNS_AHEAD"],
     "doorbell": ["DISARM_WITHOUT_VOIDING_TICKETS"],
-    "recall": [],
+    "revoke": [],
 }
 
 
@@ -113,14 +114,14 @@ def main(model: str) -> int:
         if not shutil.which(tool):
             print(f"Skipped: {tool} is not installed.")
             return SKIPPED
-    orders = {site.macro: site.order() for site in SITES[model]}
+    orders = {op.macro: op.order() for op in OPERATIONS[model]}
     print(" ".join(f"{name}={order}" for name, order in orders.items()))
     if not holds(model, "as in the code", orders):
         return 1
-    spare = {site.macro: site.weakened() for site in SITES[model] if not site.needed}
+    spare = {op.macro: op.weakened() for op in OPERATIONS[model] if not op.needed}
     if spare and not holds(model, f"with {', '.join(spare)} relaxed", orders | spare):
         return 1
-    changes = [(site.macro, site.weakened()) for site in SITES[model] if site.needed]
+    changes = [(op.macro, op.weakened()) for op in OPERATIONS[model] if op.needed]
     changes += [(fault, "1") for fault in FAULTS[model]]
     unnoticed = [
         name for name, value in changes if holds(model, f"{name}={value}", orders | {name: value})

@@ -1,5 +1,6 @@
-// Doorbell, with two threads in Progress::drive and two wakers: a peer in Mailbox::wake_peers, and
-// a thread of the same rank in Doorbell::fence_and_ring. Checked: no sleeper is left asleep.
+// A model of Doorbell, with two threads in Progress::drive and two wakers: a peer in
+// GroupTransport::wake_peers, and a thread of the same rank in Doorbell::fence_and_ring. Checked:
+// no sleeper is left asleep.
 //
 // A sleep has no limit here, since that would hide a lost wake-up. Work is published and read
 // relaxed, so that the result holds for any kind of work.
@@ -36,7 +37,7 @@ inline sleep() {
 #define DISARMED (word + 1)
 #endif
 
-// A failed exchange is relaxed, and its value is not used.
+// A failed compare-and-swap is relaxed, and its value is not used.
 inline ring() {
   load(word, WORD, RING);
   d_step {

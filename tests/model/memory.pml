@@ -36,7 +36,8 @@ byte newest[LOCATIONS];
 byte picked;
 hidden byte each, history_fits;
 
-// Of the first `count` locations. A macro, since an inline cannot take a conditional expression.
+// Merges the first `count` locations of one view into another. A macro, since an inline cannot take
+// a conditional expression.
 #define join(into, from, count) \
   each = 0; \
   do \
@@ -88,7 +89,7 @@ inline store(location, value, order) {
   d_step { append(location, value, order) }
 }
 
-// Within a d_step. The new value continues the release sequence of the one that it replaces.
+// A read-modify-write, within a d_step. It continues the release sequence of the old value.
 inline replace(location, value, order) {
   observe(location, newest[location], order);
   append(location, value, order);

@@ -1,3 +1,4 @@
+// Loading UCX must not change the process's signal handlers, code or environment.
 #include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <sys/wait.h>

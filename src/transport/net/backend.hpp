@@ -1,4 +1,4 @@
-// What a network must offer: ordered streams of bytes. No call waits. For one thread at a time.
+// What a network (TCP or UCX) offers: ordered byte streams, with no blocking. Not thread-safe.
 #pragma once
 
 #include <sys/uio.h>
@@ -14,42 +14,42 @@
 
 namespace shoal::detail {
 
-class Wire {
- public:
-  enum class State : std::uint8_t {
-    open,
-    closed,  // In order, by the other end.
-    reset,
-    refused,  // By the other host's TCP, as when nothing listens.
-    blocked,  // By a firewall or a route.
-    silent,
-    broken,    // The peer lives, but the carrier cannot reach it.
-    invalid,   // This end could not take in what came.
-    reported,  // No wire's own: a third rank has lost the peer.
-  };
+enum class StreamState : std::uint8_t {
+  open,
+  closed,  // The other end closed it in order.
+  reset,
+  refused,   // The other host's TCP refused it, as when nothing listens.
+  blocked,   // A firewall or a route rejected it.
+  silent,    // Nothing answered within the keepalive limit.
+  broken,    // The peer lives, but the backend cannot reach it.
+  invalid,   // This end could not authenticate or process the input.
+  reported,  // Never a stream's state: a third rank has lost the peer.
+};
 
-  virtual ~Wire() = default;
+class ByteStream {
+ public:
+  virtual ~ByteStream() = default;
   // The handshake is over. From now on, only frames are written and read.
   virtual void authenticated() {}
-  // Both return the bytes moved, which may be none, also while the wire is still connecting.
+  // Both return the bytes moved, which may be 0, as while the stream is still connecting.
   virtual std::size_t write(std::span<const iovec> pieces) = 0;
   virtual std::size_t read(std::span<const iovec> pieces) = 0;
-  // Whether `NetBackend::poll` should also report that `write` would take more.
-  virtual void watch_room(bool wanted) = 0;
+  // Sets whether `NetBackend::poll` also reports this stream when `write` would take more.
+  virtual void watch_writable(bool wanted) = 0;
   // How many of the last bytes written would be lost if this process ended now, given that the peer
   // sends nothing.
   virtual std::uint64_t at_risk() { return 0; }
-  // How many have yet to reach the other host.
+  // How many of the bytes written have yet to reach the other host.
   virtual std::uint64_t unacknowledged() = 0;
   // Makes the destructor reset the connection instead of closing it in order.
   virtual void reset_on_close() {}
-  // The other end is probably gone, though its reset may have been lost, so ask it soon.
+  // The other end is probably gone, but its reset may have been lost. Probes it sooner than usual.
   virtual void expect_end() {}
   // Called a few times a second, to notice a link that has gone silent.
-  virtual void check_pulse(Clock::time_point now) = 0;
+  virtual void check_keepalive(Clock::time_point now) = 0;
 
-  // Changes only in a `read` that finds nothing more, or in `check_pulse`.
-  State state = State::open;
+  // Changes only in a `read` that finds nothing more, or in `check_keepalive`.
+  StreamState state = StreamState::open;
   void* owner = nullptr;
 };
 
@@ -60,21 +60,24 @@ class NetBackend {
   // Networks are numbered in the order of these calls. The rate is 0 if unknown. Returns the port.
   virtual std::uint16_t listen(const Endpoint& address, double bytes_per_second) = 0;
   virtual void set_rate(int network, double bytes_per_second) = 0;
-  virtual std::unique_ptr<Wire> dial(int network, const Endpoint& peer) = 0;
-  // Whether an answer on the same connection saves the network an acknowledgement.
+  virtual std::unique_ptr<ByteStream> dial(int network, const Endpoint& peer) = 0;
+  // Whether a reply on the same stream saves the network a separate acknowledgement.
   virtual bool gains_by_half_duplex() const { return false; }
-  // Appends the wires that need a `read` or have room. True if any has less at risk than before.
-  virtual bool poll(std::vector<Wire*>& ready) = 0;
-  // The next caller that `poll` has noticed, or null. Throws if no descriptor is free for it.
-  virtual std::unique_ptr<Wire> accept() = 0;
-  // A descriptor that becomes readable when `poll` has news, or -1 if it already has.
+  // Appends the streams that are readable or writable. True if any stream's `at_risk` has fallen.
+  virtual bool poll(std::vector<ByteStream*>& ready) = 0;
+  // The next incoming stream that `poll` has noticed, or null. Throws if no descriptor is free.
+  virtual std::unique_ptr<ByteStream> accept() = 0;
+  // Returns a descriptor that becomes readable when `poll` has work, or -1 if it already has.
   virtual int arm() = 0;
   // The rank has left. Other threads may still call, but nothing need move any more.
   virtual void stop() {}
 };
 
-std::unique_ptr<NetBackend> make_backend(const Settings& settings);
 std::unique_ptr<NetBackend> make_tcp_backend(Seconds keep_alive);
 std::unique_ptr<NetBackend> make_ucx_backend(Seconds keep_alive);
+inline std::unique_ptr<NetBackend> make_backend(const Settings& settings) {
+  if (settings.transport == Transport::ucx) return make_ucx_backend(settings.keep_alive);
+  return make_tcp_backend(settings.keep_alive);
+}
 
 }  // namespace shoal::detail

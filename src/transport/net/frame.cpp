@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "transport/net/status_snapshot.hpp"
 #include "transport/shm/teardown.hpp"
 
 namespace shoal::detail {
@@ -14,19 +15,19 @@ bool is_valid(Signature signature) {
 
 bool is_valid(const Frame& frame) {
   using Kind = Frame::Kind;
-  if (frame.lane >= max_channel_sets || (frame.sequence != 0 && frame.kind != Kind::data))
+  if (frame.channel_set >= max_channel_sets || (frame.sequence != 0 && frame.kind != Kind::data))
     return false;
   switch (frame.kind) {
     case Kind::data: return frame.bytes <= Frame::largest_data && is_valid(frame.signature);
-    case Kind::report: return frame.bytes == 0 || frame.bytes == sizeof(Report);
+    case Kind::snapshot: return frame.bytes == 0 || frame.bytes == sizeof(StatusSnapshot);
     case Kind::teardown: return frame.bytes == sizeof(Teardown);
     case Kind::connected:
     case Kind::retired:
-    case Kind::retired_too:
-    case Kind::lost:
+    case Kind::retired_ack:
+    case Kind::lost_peer:
     case Kind::credit:
     case Kind::probe:
-    case Kind::farewell: return frame.bytes == 0;
+    case Kind::close: return frame.bytes == 0;
   }
   return false;
 }

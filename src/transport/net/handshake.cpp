@@ -8,49 +8,40 @@ namespace shoal::detail {
 
 static_assert(sizeof(Hello) == 48 && sizeof(Reply) == 40, "A MAC must cover no padding.");
 
-template <class Message>
-Message Handshake::take() {
-  Message message;
+template <class T>
+T Handshake::take() {
+  T message;
   std::memcpy(&message, input_.data(), sizeof message);
   return message;
 }
 
-template <class Message>
-void Handshake::say(const Message& message) {
-  std::memcpy(&output_.at(said_), &message, sizeof message);
-  said_ += sizeof message;
+template <class T>
+void Handshake::send(const T& message) {
+  std::memcpy(&output_.at(queued_), &message, sizeof message);
+  queued_ += sizeof message;
 }
 
-Handshake Handshake::dial(const Key& key, int rank, int peer, int path) {
+Handshake Handshake::dial(const Key& key, std::uint32_t rank, std::uint32_t peer,
+                          std::uint16_t path) {
   Handshake self(key, Step::challenge);
-  self.hello_ = {wire_version,
-                 static_cast<std::uint32_t>(rank),
-                 static_cast<std::uint32_t>(peer),
-                 static_cast<std::uint16_t>(path),
-                 Hello::Purpose::connect,
-                 make_nonce()};
-  self.say(self.hello_);
+  self.hello_ = {wire_version, rank, peer, path, Hello::Purpose::connect, make_nonce()};
+  self.send(self.hello_);
   return self;
 }
 
-Handshake Handshake::accept(const Key& key, int rank, int ranks) {
+Handshake Handshake::accept(const Key& key, std::uint32_t rank, std::uint32_t ranks) {
   Handshake self(key, Step::hello);
   self.rank_ = rank;
   self.ranks_ = ranks;
   return self;
 }
 
-Handshake Handshake::farewell(const Key& key, int rank, int peer) {
+Handshake Handshake::close_notice(const Key& key, std::uint32_t rank, std::uint32_t peer) {
   Handshake self(key, Step::hello);
-  self.state_ = State::farewell;
-  self.hello_ = {wire_version,
-                 static_cast<std::uint32_t>(rank),
-                 static_cast<std::uint32_t>(peer),
-                 0,
-                 Hello::Purpose::farewell,
-                 {}};
-  self.hello_.nonce = self.farewell_mac();
-  self.say(self.hello_);
+  self.state_ = State::close_notice;
+  self.hello_ = {wire_version, rank, peer, 0, Hello::Purpose::close, {}};
+  self.hello_.nonce = self.close_notice_mac();
+  self.send(self.hello_);
   return self;
 }
 
@@ -65,9 +56,10 @@ Mac Handshake::acceptor_mac() const {
                                  bytes_in(verdict_)});
 }
 
-Mac Handshake::farewell_mac() const {
+Mac Handshake::close_notice_mac() const {
   Hello rest = hello_;
   rest.nonce = {};
+  // The label is part of the protocol, like the two above.
   return mac_of(bytes_in(key_), {"shoal data farewell", bytes_in(rest)});
 }
 
@@ -80,7 +72,7 @@ std::span<std::byte> Handshake::input() {
 }
 
 std::span<const std::byte> Handshake::output() const {
-  return std::span(output_).first(said_).subspan(sent_);
+  return std::span(output_).first(queued_).subspan(sent_);
 }
 
 void Handshake::received(std::size_t bytes) {
@@ -103,11 +95,11 @@ Handshake::State Handshake::on_hello() {
       hello_.from == rank_ || hello_.path >= all_paths) {
     return State::failed;
   }
-  if (hello_.purpose == Hello::Purpose::farewell)
-    return same_mac(hello_.nonce, farewell_mac()) ? State::farewell : State::failed;
+  if (hello_.purpose == Hello::Purpose::close)
+    return same_mac(hello_.nonce, close_notice_mac()) ? State::close_notice : State::failed;
   if (hello_.purpose != Hello::Purpose::connect) return State::failed;
   challenge_ = make_nonce();
-  say(Reply{wire_version, Reply::Status::challenge, challenge_});
+  send(Reply{wire_version, Reply::Status::challenge, challenge_});
   step_ = Step::proof;
   return State::waiting;
 }
@@ -121,7 +113,7 @@ Handshake::State Handshake::on_challenge() {
   }
   if (reply.status != Reply::Status::challenge) return State::failed;
   challenge_ = reply.value;
-  say(dialer_mac());
+  send(dialer_mac());
   step_ = Step::verdict;
   return State::waiting;
 }
@@ -135,7 +127,7 @@ Handshake::State Handshake::on_verdict() {
 
 void Handshake::decide(Reply::Status verdict) {
   verdict_ = verdict;
-  say(Reply{wire_version, verdict, acceptor_mac()});
+  send(Reply{wire_version, verdict, acceptor_mac()});
   state_ = State::decided;
 }
 

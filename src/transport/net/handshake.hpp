@@ -1,12 +1,13 @@
-// The start of every connection between ranks. Each end proves that it holds the job's key without
-// sending it:
+// The handshake that opens every connection between ranks. Each end proves that it holds the job's
+// key without sending it:
 //
 //   dialer:   Hello, with both ranks, the path and a nonce
 //   acceptor: Reply, with a nonce
 //   dialer:   a MAC of the hello and that nonce
 //   acceptor: Reply, with its verdict and a MAC of all three
 //
-// The acceptor speaks last, so a stranger gets no MAC, and a dialer that is done has been admitted.
+// The acceptor proves itself last, so a dialer without the key gets no MAC, and a dialer that has
+// finished knows that it was admitted.
 #pragma once
 
 #include <array>
@@ -20,22 +21,22 @@
 namespace shoal::detail {
 
 struct Hello {
-  enum class Purpose : std::uint16_t { connect, farewell };
+  enum class Purpose : std::uint16_t { connect, close };
 
   std::uint32_t version;
   std::uint32_t from;
   std::uint32_t to;
   std::uint16_t path;
   Purpose purpose;
-  Nonce nonce;  // In a farewell, a MAC of the rest.
+  Nonce nonce;  // In a close notice, a MAC of the other fields.
 };
 
 struct Reply {
   enum class Status : std::uint32_t {
     challenge,
     admitted,
-    rejected,       // The acceptor has given the dialer up for dead.
-    no_descriptor,  // In place of the challenge, it comes without a MAC.
+    rejected,       // The acceptor presumes the dialer dead.
+    no_descriptor,  // The acceptor has no free descriptor. In place of a challenge, it has no MAC.
   };
 
   std::uint32_t version;
@@ -43,23 +44,23 @@ struct Reply {
   std::array<std::byte, 32> value;  // A nonce or a MAC.
 };
 
-// One end's state. It does no input or output, and allocates nothing.
+// One end's state machine. It does no input or output, and allocates nothing.
 class Handshake {
  public:
   enum class State : std::uint8_t {
     waiting,
-    proven,    // The acceptor believes `hello`, and must now call `decide`.
-    decided,   // See `verdict`.
-    farewell,  // The rank in `hello` is leaving.
+    proven,        // The acceptor has authenticated `hello`, and must now call `decide`.
+    decided,       // See `verdict`.
+    close_notice,  // The rank in `hello` is leaving.
     failed,
   };
 
-  static Handshake dial(const Key& key, int rank, int peer, int path);
-  static Handshake accept(const Key& key, int rank, int ranks);
-  // Tells a rank that this one is leaving. It needs no challenge, and so reaches a stopped rank,
-  // because a replay can only repeat what stays true for the life of the key.
-  static Handshake farewell(const Key& key, int rank, int peer);
-  // All that an acceptor says if it cannot keep the connection.
+  static Handshake dial(const Key& key, std::uint32_t rank, std::uint32_t peer, std::uint16_t path);
+  static Handshake accept(const Key& key, std::uint32_t rank, std::uint32_t ranks);
+  // Tells a peer that this rank is leaving. It takes no challenge, and so reaches a stopped peer.
+  // That is safe because a replay can only repeat what stays true for the life of the key.
+  static Handshake close_notice(const Key& key, std::uint32_t rank, std::uint32_t peer);
+  // The only message that an acceptor sends on a connection that it cannot keep.
   static Reply no_descriptor();
 
   State state() const { return state_; }
@@ -77,16 +78,16 @@ class Handshake {
   enum class Step : std::uint8_t { hello, challenge, proof, verdict };
 
   Handshake(const Key& key, Step step) : key_(key), step_(step) {}
-  template <class Message>
-  Message take();
-  template <class Message>
-  void say(const Message& message);
+  template <class T>
+  T take();
+  template <class T>
+  void send(const T& message);
   State on_hello();
   State on_challenge();
   State on_verdict();
   Mac dialer_mac() const;
   Mac acceptor_mac() const;
-  Mac farewell_mac() const;
+  Mac close_notice_mac() const;
 
   Key key_;
   Step step_;  // The message that this end awaits.
@@ -98,9 +99,9 @@ class Handshake {
   Reply::Status verdict_ = Reply::Status::challenge;
   std::array<std::byte, sizeof(Hello)> input_{};
   std::size_t received_ = 0;
-  // All that either end ever says.
+  // Holds everything that either end ever sends.
   std::array<std::byte, 2 * sizeof(Reply)> output_{};
-  std::size_t said_ = 0;
+  std::size_t queued_ = 0;
   std::size_t sent_ = 0;
 };
 

@@ -1,143 +1,153 @@
-// What the ends of connections tell of a peer: whether it has gone, and how sure that is.
+// The part of `ConnectionManager` that infers from closed connections whether a peer has gone, and
+// how certain that is.
 //
-// A live rank only ever resets a line. So an orderly close proves that the process has ended, and a
-// simplex line from a process that ends is always closed in that way, after all of its frames.
+// A live rank only ever resets a connection. So an orderly close proves that the process has ended,
+// and an ending process always closes its simplex connections that way, after all of their frames.
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "transport/net/switchboard.hpp"
+#include "shoal/error.hpp"
+#include "transport/net/connection_manager.hpp"
 
 namespace shoal::detail {
 namespace {
 
-// The farewell of a rank that has no line to us comes on a connection of its own.
-constexpr std::chrono::milliseconds grace(50);
-constexpr int max_pumps_for_a_farewell = 64;
+// The close notice of a rank that is not connected to us comes separately, and may be late.
+constexpr std::chrono::milliseconds close_notice_grace(50);
+constexpr int max_drain_attempts = 64;
+constexpr std::chrono::milliseconds keepalive_period(250);
 
 }  // namespace
 
-void Switchboard::note_ending(int peer, Evidence evidence, Wire::State cause, int path) {
-  Peer& known = peers_[peer];
-  // A rank that was given up may have gone on without us, so its later end changes nothing.
-  if (known.evidence == Evidence::presumed || evidence < known.evidence) return;
-  if (known.evidence == Evidence::none) {
-    known.last_input = known.ended_at = Clock::now();
-    for (const Line* line : known.lines) {
-      if (line->is_open()) line->wire()->expect_end();
+void ConnectionManager::record_end(int peer, Evidence evidence, StreamState cause, int path) {
+  PeerState& remote = peers_[peer];
+  // A rank that was presumed dead may have gone on without us, so its later end changes nothing.
+  if (remote.evidence == Evidence::presumed || evidence < remote.evidence) return;
+  if (remote.evidence == Evidence::none) {
+    remote.last_input = remote.ended_at = Clock::now();
+    for (const PeerConnection* connection : remote.connections) {
+      if (connection->is_open()) connection->stream()->expect_end();
     }
   }
-  known.evidence = evidence;
-  known.ending = cause;
-  known.ended_path = path;
+  remote.evidence = evidence;
+  remote.end_cause = cause;
+  remote.ended_path = path;
 }
 
-void Switchboard::give_up(int peer, Wire::State cause, int path) {
-  Peer& known = peers_[peer];
-  if (known.evidence == Evidence::presumed) return;
-  note_ending(peer, known.leaving ? Evidence::certain : Evidence::presumed, cause, path);
-  if (known.evidence != Evidence::presumed) return;
-  for (Line* line : known.lines) line->reset();
-  given_up_.push_back(peer);
+void ConnectionManager::presume_dead(int peer, StreamState cause, int path) {
+  PeerState& remote = peers_[peer];
+  if (remote.evidence == Evidence::presumed) return;
+  record_end(peer, remote.leaving ? Evidence::certain : Evidence::presumed, cause, path);
+  if (remote.evidence != Evidence::presumed) return;
+  for (PeerConnection* connection : remote.connections) connection->reset();
+  presumed_dead_.push_back(peer);
 }
 
-void Switchboard::tell_of_losses(int peer) {
-  std::size_t& told = peers_[peer].losses_told;
-  Line* const line = told < given_up_.size() ? any_line(peer) : nullptr;
-  for (; line != nullptr && told < given_up_.size(); ++told)
-    line->send({.kind = Frame::Kind::lost, .group = static_cast<std::uint64_t>(given_up_[told])});
+void ConnectionManager::report_losses(int peer) {
+  std::size_t& reported = peers_[peer].losses_reported;
+  for (; reported < presumed_dead_.size(); ++reported) {
+    const auto lost = static_cast<std::uint64_t>(presumed_dead_[reported]);
+    send_control(peer, {.kind = Frame::Kind::lost_peer, .group = lost});
+  }
 }
 
-void Switchboard::note_end(Line& line) {
-  if (line.wire() == nullptr) return;
-  const Wire::State state = line.wire()->state;
-  line.reset();
-  Peer& peer = peers_[line.peer];
-  std::erase(peer.own_turns, &line);
-  std::erase(peer.peer_turns, &line);
-  // The dialer may have dropped it before the handshake's end. Our own line will tell.
-  if (!line.dialled && !line.heard && state != Wire::State::invalid) return;
-  if (state == Wire::State::closed)
-    return note_ending(line.peer, Evidence::certain, state, line.path);
-  const bool we_write = line.dialled || line.is_half_duplex();
-  if (state != Wire::State::reset || !we_write) return give_up(line.peer, state, line.path);
-  // A process that ends with our frames unread resets the line too. Then its port refuses.
-  if (has_ended(line.peer)) return;
-  note_ending(line.peer, Evidence::refusal, Wire::State::closed, line.path);
-  if (!peer.leaving) peer.check = &dial(line.peer, 0);
+void ConnectionManager::on_closed(PeerConnection& connection) {
+  if (connection.stream() == nullptr) return;
+  const StreamState state = connection.stream()->state;
+  connection.reset();
+  PeerState& peer = peers_[connection.peer];
+  std::erase(peer.half_duplex_out, &connection);
+  std::erase(peer.half_duplex_in, &connection);
+  // The dialer may have dropped it before the handshake's end. Our own connection will tell.
+  if (!connection.dialled && !connection.has_received && state != StreamState::invalid) return;
+  if (state == StreamState::closed)
+    return record_end(connection.peer, Evidence::certain, state, connection.path);
+  const bool we_write = connection.dialled || connection.is_half_duplex();
+  if (state != StreamState::reset || !we_write)
+    return presume_dead(connection.peer, state, connection.path);
+  // A process that ends with our frames unread also causes a reset. A new dial then gets a refusal.
+  if (has_ended(connection.peer)) return;
+  record_end(connection.peer, Evidence::refusal, StreamState::closed, connection.path);
+  if (!peer.leaving) peer.liveness_check = &dial(connection.peer, 0);
 }
 
-void Switchboard::check_pulses(Clock::time_point now) {
-  for (Line& line : lines_) {
-    if (!line.is_open()) continue;
-    line.wire()->check_pulse(now);
-    if (!line.is_open()) line.is_started() ? note_end(line) : on_dialler_handshake(line);
+void ConnectionManager::check_keepalives(Clock::time_point now) {
+  if (now < next_keepalive_) return;
+  next_keepalive_ = now + keepalive_period;
+  for (PeerConnection& connection : peer_connections_) {
+    if (!connection.is_open()) continue;
+    connection.stream()->check_keepalive(now);
+    if (!connection.is_open())
+      connection.is_started() ? on_closed(connection) : on_dialer_handshake(connection);
   }
 }
 
 // Over a slow link, the kernel of a process that has ended may go on sending for long.
-bool Switchboard::is_draining(int peer, Clock::time_point now) {
-  Peer& known = peers_[peer];
+bool ConnectionManager::is_draining(int peer, Clock::time_point now) {
+  PeerState& remote = peers_[peer];
   try {
-    // We may not have run during the grace.
-    for (int turn = 0; turn < max_pumps_for_a_farewell && pump_all();) ++turn;
+    // This process may not have run during the grace period, so a close notice may be unread.
+    for (int attempt = 0; attempt < max_drain_attempts && progress_all();) ++attempt;
   } catch (const Error&) {
-    // A caller that cannot be accepted says nothing of this peer.
+    // A connection that cannot be accepted says nothing about this peer.
   }
-  const auto may_bring_news = [&](const Line* line) {
-    return line->is_open() && (line->brings_input() ||
-                               (line == known.check && evidence_of(peer) == Evidence::refusal));
+  const auto may_bring_input = [&](const PeerConnection* connection) {
+    return connection->is_open() &&
+           (connection->brings_input() ||
+            (connection == remote.liveness_check && evidence_of(peer) == Evidence::refusal));
   };
-  if (std::none_of(known.lines.begin(), known.lines.end(), may_bring_news)) return false;
-  if (std::exchange(known.has_new_input, false)) known.last_input = now;
-  if (now - known.last_input < keep_alive_) return true;
-  const bool refuses = known.ending == Wire::State::refused;
-  give_up(peer, refuses ? Wire::State::blocked : Wire::State::silent, known.ended_path);
+  if (std::ranges::none_of(remote.connections, may_bring_input)) return false;
+  if (std::exchange(remote.has_new_input, false)) remote.last_input = now;
+  if (now - remote.last_input < keep_alive_) return true;
+  const bool refuses = remote.end_cause == StreamState::refused;
+  presume_dead(peer, refuses ? StreamState::blocked : StreamState::silent, remote.ended_path);
   return false;
 }
 
-Liveness Switchboard::liveness_of(int peer, Clock::time_point now) {
-  Peer& known = peers_[peer];
-  if (!known.drained) {
-    if (!has_ended(peer) || now < known.ended_at + grace || is_draining(peer, now))
+Liveness ConnectionManager::liveness_of(int peer, Clock::time_point now) {
+  PeerState& remote = peers_[peer];
+  if (!remote.drained) {
+    if (!has_ended(peer) || now < remote.ended_at + close_notice_grace || is_draining(peer, now))
       return Liveness::alive;
-    known.drained = true;
-    for (Line* line : known.lines) line->reset();
+    remote.drained = true;
+    for (PeerConnection* connection : remote.connections) connection->reset();
   }
-  return known.leaving && known.evidence != Evidence::presumed ? Liveness::left : Liveness::died;
+  return remote.leaving && remote.evidence != Evidence::presumed ? Liveness::left : Liveness::died;
 }
 
-Evidence Switchboard::evidence_of(int peer) const {
-  const Peer& known = peers_[peer];
-  return known.evidence == Evidence::refusal && known.leaving ? Evidence::certain : known.evidence;
+Evidence ConnectionManager::evidence_of(int peer) const {
+  const PeerState& remote = peers_[peer];
+  return remote.evidence == Evidence::refusal && remote.leaving ? Evidence::certain
+                                                                : remote.evidence;
 }
 
-std::string Switchboard::cause_of_death(int peer) const {
-  const Peer& known = peers_[peer];
-  const std::string address = addresses_[peer].at(network_of(known.ended_path)).text();
-  switch (known.ending) {
-    case Wire::State::silent:
+std::string ConnectionManager::cause_of_death(int peer) const {
+  const PeerState& remote = peers_[peer];
+  const std::string address = addresses_[peer].at(network_of(remote.ended_path)).text();
+  switch (remote.end_cause) {
+    case StreamState::silent:
       return fmt::format("{} does not answer, so its host or the link to it is down", address);
-    case Wire::State::refused:
+    case StreamState::refused:
       return fmt::format(
           "{} refuses connections, so its process is gone or a firewall is in the way", address);
-    case Wire::State::blocked:
+    case StreamState::blocked:
       return fmt::format("a firewall or a route rejects connections to {}", address);
-    case Wire::State::reset:
+    case StreamState::reset:
       return fmt::format(
           "the connection to {} was reset, so that rank has given this one up for dead or a "
           "firewall is in the way",
           address);
-    case Wire::State::broken:
+    case StreamState::broken:
       return fmt::format(
           "{} answers, but UCX cannot reach it. Check that link, UCX_TLS and UCX_NET_DEVICES",
           address);
-    case Wire::State::invalid:
+    case StreamState::invalid:
       return fmt::format("what came from {} could not be authenticated or taken in", address);
-    case Wire::State::reported:
+    case StreamState::reported:
       return fmt::format("{} and another rank cannot reach each other", address);
-    case Wire::State::open:
-    case Wire::State::closed: break;
+    case StreamState::open:
+    case StreamState::closed: break;
   }
   return fmt::format("its process at {} was killed, crashed or skipped its exit handlers", address);
 }

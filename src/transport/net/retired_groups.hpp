@@ -1,9 +1,10 @@
-// The groups that a rank has destroyed, so that it can tell a late member from an early one.
+// The groups that a rank has destroyed, so that it can tell a member that is late for a group from
+// one that is early.
 //
-// The most recent keep their whole last report. An older one keeps a summary, until each remote
-// member has destroyed it too or has gone. To learn that, a rank sends a `retired` frame when a
-// group grows old, and a member that has destroyed it answers with `retired_too`. A member that has
-// not says nothing, since it will send its own frame later.
+// The most recent groups keep their whole last snapshot. An older one keeps a summary, until each
+// remote member has destroyed it too or has gone. To learn that, a rank sends a `retired` frame
+// when a group grows old, and a member that has destroyed it answers with `retired_ack`. A member
+// that has not says nothing, since it will send its own `retired` later.
 #pragma once
 
 #include <deque>
@@ -12,53 +13,53 @@
 #include <unordered_map>
 #include <vector>
 
+#include "transport/net/connection_manager.hpp"
 #include "transport/net/frame.hpp"
-#include "transport/net/switchboard.hpp"
 #include "transport/shm/control_block.hpp"
 
 namespace shoal::detail {
 
 class RetiredGroups {
  public:
-  struct Sent {
+  struct SentCounts {
     int peer;
     MessageCounts messages;
   };
 
-  explicit RetiredGroups(Switchboard& switchboard) : switchboard_(switchboard) {}
+  explicit RetiredGroups(ConnectionManager& connections) : connections_(connections) {}
 
-  // `members` are the remote ones, and `sent` lists those that got any message.
-  void add(const ControlBlock& control_block, std::vector<int> members, std::vector<Sent> sent);
+  // `members` are the remote members, and `sent` lists those that were sent any message.
+  void add(const ControlBlock& control_block, std::vector<int> members,
+           std::vector<SentCounts> sent);
   bool contains(std::uint64_t group) const { return groups_.contains(group); }
-  // Of a group that it contains.
-  Report report_for(std::uint64_t group, int peer) const;
-  // Any frame but a probe, about a group that it contains.
-  void take_in(int peer, const Frame& frame);
+  // Both need `contains` to be true of the group. `on_frame` takes any frame but a probe.
+  StatusSnapshot snapshot_for(std::uint64_t group, int peer) const;
+  void on_frame(int peer, const Frame& frame);
 
  private:
-  struct Details {
-    Report report;
+  struct RecentDetails {
+    StatusSnapshot snapshot;
     std::string name;
     bool warned = false;
   };
-  struct Record {
+  struct RetiredGroup {
     std::uint64_t order;
     std::uint64_t started;
     std::uint64_t finished;
-    std::vector<Sent> sent;
+    std::vector<SentCounts> sent;
     std::vector<int> awaited;  // The members that may still ask.
-    bool awaits_untold = false;
-    std::unique_ptr<Details> details;  // While it is recent.
+    bool has_unnotified_members = false;
+    std::unique_ptr<RecentDetails> details;  // Null once the group is old.
 
-    bool is_needed() const { return details || awaits_untold || !awaited.empty(); }
+    bool is_needed() const { return details || has_unnotified_members || !awaited.empty(); }
   };
 
   void summarise(std::uint64_t group);
   void forget_ended_members();
-  static void warn_if_mismatched(Details& details, int peer, Signature theirs);
+  static void warn_if_mismatched(RecentDetails& details, int peer, Signature theirs);
 
-  Switchboard& switchboard_;
-  std::unordered_map<std::uint64_t, Record> groups_;
+  ConnectionManager& connections_;
+  std::unordered_map<std::uint64_t, RetiredGroup> groups_;
   std::deque<std::uint64_t> recent_;
   std::size_t next_sweep_ = 0;
 };

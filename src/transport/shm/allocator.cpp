@@ -9,16 +9,14 @@
 namespace shoal::detail {
 namespace {
 
-constexpr std::size_t kept_bytes = std::size_t{1} << 20;
-// Groups that a peer never creates stay in the queue, and must not make a sweep ever longer.
+constexpr std::size_t arena_cache_bytes = std::size_t{1} << 20;
+// A group that a peer never creates stays in `retired_`, and such groups must not slow a sweep.
 constexpr std::size_t max_retries = 4096;
 
-ControlBlock::Member& member_in(ControlBlock& control_block, int world_rank, int likely_place) {
+ControlBlock::Member& member_in(ControlBlock& control_block, int world_rank, int likely_index) {
   const auto members = control_block.members();
-  if (members[likely_place].world_rank == world_rank) return members[likely_place];
-  return *std::find_if(members.begin(), members.end(), [&](const ControlBlock::Member& each) {
-    return each.world_rank == world_rank;
-  });
+  if (members[likely_index].world_rank == world_rank) return members[likely_index];
+  return *std::ranges::find(members, world_rank, &ControlBlock::Member::world_rank);
 }
 
 }  // namespace
@@ -26,7 +24,8 @@ ControlBlock::Member& member_in(ControlBlock& control_block, int world_rank, int
 ShmAllocator::ShmAllocator(std::shared_ptr<Segment> segment, int rank)
     : segment_(std::move(segment)),
       rank_(rank),
-      arena_(segment_->region(rank), segment_->file_end(), Region::Inheritance::shared, kept_bytes),
+      arena_(segment_->region(rank), segment_->file_end(), Region::Inheritance::shared,
+             arena_cache_bytes),
       absence_(segment_->ranks()) {}
 
 GroupAllocation ShmAllocator::open(std::uint64_t id, std::span<const int> members, int rank,
@@ -38,8 +37,8 @@ GroupAllocation ShmAllocator::open(std::uint64_t id, std::span<const int> member
   has_opened_ = true;
   const Arena::Block block = arena_.allocate(ControlBlock::bytes_for(members.size()));
   allocation.blocks.push_back(block);
-  ControlBlock& control_block =
-      *(allocation.control_block = new (region.at(block.offset)) ControlBlock);
+  allocation.control_block = new (region.at(block.offset)) ControlBlock;
+  ControlBlock& control_block = *allocation.control_block;
   control_block.id = id;
   control_block.size = static_cast<int>(members.size());
   control_block.rank = rank;
@@ -56,7 +55,7 @@ GroupAllocation ShmAllocator::open(std::uint64_t id, std::span<const int> member
     arena_.free(block);
     throw;
   }
-  // Pairs with `withdraw_messages`: a peer sees our post, or we see that its ports have gone.
+  // Pairs with `withdraw_messages`: a peer sees our control block, or we see its FIFOs withdrawn.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   return allocation;
 }
@@ -74,8 +73,8 @@ ControlBlock* ShmAllocator::find(int world_rank, std::uint64_t id) const {
 
 void ShmAllocator::retire(GroupAllocation allocation) {
   const std::lock_guard lock(mutex_);
-  // Two for each one added, so that the queue shrinks even between sweeps.
-  for (std::size_t turn = std::min<std::size_t>(2, retired_.size()); turn > 0; --turn) {
+  // Retry two for each one added, so that the queue shrinks even between sweeps.
+  for (std::size_t left = std::min<std::size_t>(2, retired_.size()); left > 0; --left) {
     retry_oldest();
   }
   try_to_free(std::move(allocation));
@@ -86,10 +85,11 @@ void ShmAllocator::sweep() {
   // Until the first group is opened, the job is still starting.
   if (!has_opened_) return;
   note_absences();
-  for (std::size_t turn = retired_.size(), vain = 0; turn > 0 && vain < max_retries; --turn) {
+  for (std::size_t left = retired_.size(), failures = 0; left > 0 && failures < max_retries;
+       --left) {
     const std::size_t before = retired_.size();
     retry_oldest();
-    if (retired_.size() == before) ++vain;
+    if (retired_.size() == before) ++failures;
   }
 }
 
@@ -97,7 +97,7 @@ void ShmAllocator::note_absences() {
   std::optional<std::vector<bool>> in_use;
   for (int rank = 0; rank < segment_->ranks(); ++rank) {
     Absence& absence = absence_[rank];
-    // The other threads of a dying process may run, and write, a moment longer than its lifeline.
+    // A dying process's other threads may still write for a moment after its liveness lock is gone.
     if (absence == Absence::none) {
       if (segment_->liveness_of(rank) > Liveness::alive) absence = Absence::recent;
     } else if (absence == Absence::recent) {
@@ -105,14 +105,14 @@ void ShmAllocator::note_absences() {
     } else if (absence == Absence::long_ago) {
       if (!in_use) in_use = members_of_working_groups();
       if ((*in_use)[rank]) continue;
-      // Its buffers may be most of the machine's memory, and last while any peer has their file.
+      // The rank's heap may be most of the machine's memory, and lasts while a peer has it open.
       segment_->release_heap(rank_, rank);
       absence = Absence::heap_released;
     }
   }
 }
 
-// By rank in the job.
+// Indexed by world rank.
 std::vector<bool> ShmAllocator::members_of_working_groups() const {
   std::vector<bool> is_member(segment_->ranks());
   Region& region = segment_->region(rank_);
@@ -125,8 +125,7 @@ std::vector<bool> ShmAllocator::members_of_working_groups() const {
   return is_member;
 }
 
-// Whether the rank is a peer that can still read our memory.
-bool ShmAllocator::is_awaited(int world_rank) const {
+bool ShmAllocator::may_still_read(int world_rank) const {
   return world_rank != rank_ && absence_[world_rank] < Absence::long_ago &&
          segment_->is_here(world_rank);
 }
@@ -140,9 +139,9 @@ void ShmAllocator::retry_oldest() {
 void ShmAllocator::try_to_free(GroupAllocation allocation) {
   ControlBlock& control_block = *allocation.control_block;
   bool is_read = false;
-  bool has_latecomer = false;
+  bool has_late_member = false;
   for (ControlBlock::Member& member : control_block.members()) {
-    if (!is_awaited(member.world_rank)) continue;
+    if (!may_still_read(member.world_rank)) continue;
     if (!member.released) {
       if (ControlBlock* theirs = find(member.world_rank, control_block.id)) {
         member_in(*theirs, rank_, control_block.rank)
@@ -150,10 +149,10 @@ void ShmAllocator::try_to_free(GroupAllocation allocation) {
         member.released = true;
       }
     }
-    has_latecomer |= !member.released;
+    has_late_member |= !member.released;
     is_read |= member.released && !member.detached.load(std::memory_order_acquire);
   }
-  if (!is_read && !has_latecomer) {
+  if (!is_read && !has_late_member) {
     allocation.entry->id.store(0, std::memory_order_relaxed);
     for (const Arena::Block& block : allocation.blocks) arena_.free(block);
     return;
@@ -165,25 +164,26 @@ void ShmAllocator::try_to_free(GroupAllocation allocation) {
   retired_.push_back(std::move(allocation));
 }
 
-// Whether the members that have yet to create the group will read nothing but its post. What a
-// finished call sent them must stay, but a first collective that failed has delivered nothing.
+// Tries to unpublish the FIFOs to members that have yet to create the group, and returns whether
+// those members will read only the control block. What a finished call sent them must stay, but a
+// first collective that failed has delivered nothing.
 bool ShmAllocator::withdraw_messages(ControlBlock& control_block) const {
-  const int first_kept_lane =
+  const int first_kept_set =
       control_block.failed() && control_block.call_log.finished() == 0 ? point_to_point_set : 0;
   const auto is_late = [&](const ControlBlock::Member& member) {
-    return is_awaited(member.world_rank) && !member.released;
+    return may_still_read(member.world_rank) && !member.released;
   };
-  const auto is_open = [](Address port) { return port != 0; };
+  const auto is_open = [](Address fifo) { return fifo != 0; };
   bool has_channels = false;
   for (const ControlBlock::Member& member : control_block.members()) {
-    has_channels |= std::ranges::any_of(member.ports, is_open);
-    const auto ports = std::span(member.ports).subspan(first_kept_lane);
-    if (is_late(member) && std::ranges::any_of(ports, is_open)) return false;
+    has_channels |= std::ranges::any_of(member.fifos, is_open);
+    const auto fifos = std::span(member.fifos).subspan(first_kept_set);
+    if (is_late(member) && std::ranges::any_of(fifos, is_open)) return false;
   }
-  // With no channels, the addresses of its memory went to the members through another group.
+  // A group with no channels sent its memory's addresses through another group, so that must stay.
   if (!has_channels) return false;
   for (ControlBlock::Member& member : control_block.members()) {
-    if (is_late(member)) std::fill(member.ports.begin(), member.ports.end(), 0);
+    if (is_late(member)) std::fill(member.fifos.begin(), member.fifos.end(), 0);
   }
   std::atomic_thread_fence(std::memory_order_seq_cst);
   return std::ranges::none_of(control_block.members(), [&](const ControlBlock::Member& member) {

@@ -1,3 +1,4 @@
+// Allocates a rank's shared memory to its groups, and frees it once no peer can read it.
 #pragma once
 
 #include <cstdint>
@@ -14,14 +15,14 @@
 
 namespace shoal::detail {
 
-// A post, and all the shared memory that a rank has taken for that group.
+// All the shared memory that a rank has taken for one group.
 struct GroupAllocation {
   ControlBlock* control_block = nullptr;
   Directory::Entry* entry = nullptr;
-  std::vector<Arena::Block> blocks;  // The first holds the post.
+  std::vector<Arena::Block> blocks;  // The first holds the control block.
 };
 
-// The keeper of one rank's region. Any thread may use it.
+// Owns one rank's region of the job's segment. Any thread may use it.
 class ShmAllocator {
  public:
   ShmAllocator(std::shared_ptr<Segment> segment, int rank);
@@ -29,24 +30,26 @@ class ShmAllocator {
   Segment& segment() const { return *segment_; }
   int rank() const { return rank_; }
 
-  // Publishes a post for the group of these ranks of the job, in which this one is number `rank`.
+  // Publishes a control block for the group of the world ranks `members`, in which this is `rank`.
   GroupAllocation open(std::uint64_t id, std::span<const int> members, int rank,
                        std::string_view name);
   Address allocate(GroupAllocation& allocation, std::size_t bytes);
-  // Null until that rank has opened the group. Then valid until this rank retires its own holdings.
+  // A peer's control block, or null until it has opened the group. The pointer stays valid until
+  // this rank retires its own allocation for the group.
   ControlBlock* find(int world_rank, std::uint64_t id) const;
 
-  // Never waits. Peers may still read the memory, so it is freed when all have retired or gone.
-  // For a member that has yet to create the group, only what it could need is kept.
+  // Never waits. Peers may still read the memory, so it is freed when all have retired the group or
+  // gone. While a member has yet to create the group, only what it could need is kept.
   void retire(GroupAllocation allocation);
-  // Frees what has become free since. Call it a few times a second.
+  // Frees the retired allocations that no peer needs any more. Call it a few times a second.
   void sweep();
 
  private:
+  // How long a rank has been gone. Each sweep advances this by at most one step.
   enum class Absence : std::uint8_t { none, recent, long_ago, heap_released };
   void note_absences();
   std::vector<bool> members_of_working_groups() const;
-  bool is_awaited(int world_rank) const;
+  bool may_still_read(int world_rank) const;
   void try_to_free(GroupAllocation allocation);
   bool withdraw_messages(ControlBlock& control_block) const;
   void retry_oldest();

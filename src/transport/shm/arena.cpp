@@ -48,8 +48,8 @@ std::optional<Arena::Block> Arena::FreeList::find(std::size_t bytes, std::size_t
   return std::nullopt;
 }
 
-std::vector<Arena::Block>& Arena::kept_like(std::size_t bytes) {
-  return kept_.at(std::bit_width(bytes - 1));
+std::vector<Arena::Block>& Arena::cache_for(std::size_t bytes) {
+  return cache_.at(std::bit_width(bytes - 1));
 }
 
 Arena::Block Arena::allocate(std::size_t bytes) {
@@ -60,26 +60,26 @@ Arena::Block Arena::allocate(std::size_t bytes) {
          Region::max_window_bytes);
   }
   bytes = round_up(bytes, bytes >= huge_page_bytes ? huge_page_bytes : page_bytes);
-  if (std::vector<Block>& kept = kept_like(bytes); !kept.empty()) {
-    const Block block = kept.back();
-    kept.pop_back();
-    room_to_keep_ += block.bytes;
+  if (std::vector<Block>& cached = cache_for(bytes); !cached.empty()) {
+    const Block block = cached.back();
+    cached.pop_back();
+    cache_room_ += block.bytes;
     if (block.bytes >= bytes) return block;
     release(block);
   }
   return allocate_pages(bytes);
 }
 
-// Small blocks share pages, which stay with their class.
+// Small blocks share pages, and such a page stays with its size class for good.
 Arena::Block Arena::allocate_small(std::size_t bytes) {
-  std::vector<Block>& kept = kept_like(bytes);
-  if (kept.empty()) {
+  std::vector<Block>& cached = cache_for(bytes);
+  if (cached.empty()) {
     const Block page = allocate(page_bytes);
     for (std::size_t at = 0; at < page_bytes; at += bytes)
-      kept.push_back({page.offset + at, bytes});
+      cached.push_back({page.offset + at, bytes});
   }
-  const Block block = kept.back();
-  kept.pop_back();
+  const Block block = cached.back();
+  cached.pop_back();
   return block;
 }
 
@@ -103,8 +103,8 @@ Arena::Block Arena::allocate_pages(std::size_t bytes) {
   return {offset, bytes};
 }
 
-// A region has few windows, so they grow geometrically: more slowly where they are large, and their
-// unused part could matter to a limit.
+// A region has few window slots, so windows grow geometrically. Large ones grow more slowly, since
+// their unused part counts against resource limits.
 Arena::Block Arena::grow(FreeList& list, std::size_t bytes) {
   const std::size_t growth = bytes >= huge_page_bytes ? list.window_bytes / 2 : list.window_bytes;
   const int window = region_.add_window(
@@ -122,15 +122,15 @@ void Arena::release(Block block) {
 
 void Arena::free(Block block) try {
   if (block.bytes < page_bytes) {
-    kept_like(block.bytes).push_back(block);
-  } else if (block.bytes <= room_to_keep_) {
-    kept_like(block.bytes).push_back(block);
-    room_to_keep_ -= block.bytes;
+    cache_for(block.bytes).push_back(block);
+  } else if (block.bytes <= cache_room_) {
+    cache_for(block.bytes).push_back(block);
+    cache_room_ -= block.bytes;
   } else {
     release(block);
   }
 } catch (const std::bad_alloc&) {
-  // Destructors call this, so the block is given up instead.
+  // Destructors call this, so the block is leaked instead.
 }
 
 }  // namespace shoal::detail

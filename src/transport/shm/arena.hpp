@@ -1,4 +1,4 @@
-// The allocator of a region.
+// A best-fit allocator of blocks in a shared-memory region.
 #pragma once
 
 #include <array>
@@ -15,8 +15,7 @@
 
 namespace shoal::detail {
 
-// Hands out whole pages by best fit, and adds a window to the region when none has room. For one
-// thread at a time.
+// Adds a window to the region when none has room. For one thread at a time.
 class Arena {
  public:
   struct Block {
@@ -24,20 +23,17 @@ class Arena {
     std::size_t bytes;     // At least as many as were asked for.
   };
 
-  // Up to `kept_bytes` of freed blocks keep their memory, so that reuse makes no system call.
+  // Up to `cache_bytes` of freed blocks keep their memory, so that reuse makes no system call.
   Arena(Region& region, std::atomic<std::uint64_t>& file_end, Region::Inheritance inheritance,
-        std::size_t kept_bytes)
-      : region_(region),
-        file_end_(file_end),
-        inheritance_(inheritance),
-        room_to_keep_(kept_bytes) {}
+        std::size_t cache_bytes)
+      : region_(region), file_end_(file_end), inheritance_(inheritance), cache_room_(cache_bytes) {}
 
-  // The contents are arbitrary. A power of two up to 64 KiB is aligned to its size in any process.
+  // The block is not zeroed. A power of two up to 64 KiB is aligned to its size in any process.
   Block allocate(std::size_t bytes);
   void free(Block block);
 
  private:
-  // The ranges that have no memory, in some of the windows. Neighbouring ranges are merged.
+  // The unallocated ranges of some windows, with no memory behind them. Neighbours are merged.
   struct FreeList {
     void add(Block range);
     void remove(Block range);
@@ -48,7 +44,7 @@ class Arena {
     std::size_t window_bytes = 0;
   };
 
-  std::vector<Block>& kept_like(std::size_t bytes);
+  std::vector<Block>& cache_for(std::size_t bytes);
   // Blocks of huge pages have windows of their own, which keeps them aligned.
   FreeList& free_list_for(std::size_t bytes) { return free_lists_[bytes >= huge_page_bytes]; }
   Block allocate_small(std::size_t bytes);
@@ -59,8 +55,8 @@ class Arena {
   Region& region_;
   std::atomic<std::uint64_t>& file_end_;
   Region::Inheritance inheritance_;
-  std::size_t room_to_keep_;
-  std::array<std::vector<Block>, Region::position_bits> kept_;  // By power of two.
+  std::size_t cache_room_;
+  std::array<std::vector<Block>, Region::position_bits> cache_;  // By log2 of the size.
   std::array<FreeList, 2> free_lists_;
 };
 

@@ -1,5 +1,5 @@
-// What a rank shows of itself in one group: where its channels are, which calls it has made, and
-// how it ended. Peers read it to connect, and when a wait stalls.
+// The status that a rank publishes in shared memory for one group: where its FIFOs are, which calls
+// it has made, and how it ended. Peers read it to connect, and to diagnose a stalled wait.
 #pragma once
 
 #include <array>
@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
 
 #include "call/signature.hpp"
 #include "shoal/error.hpp"
@@ -36,8 +35,8 @@ class SharedSignature {
 class CallLog {
  public:
   static constexpr std::uint64_t depth = 32;
-  // Stands for a call that a copy from another host lacks.
-  static constexpr Signature forgotten{UINT64_MAX, UINT64_MAX};
+  // Stands for a call that a snapshot from another host does not include.
+  static constexpr Signature unknown_call{UINT64_MAX, UINT64_MAX};
 
   std::uint64_t started() const { return started_.load(std::memory_order_acquire); }
   std::uint64_t finished() const { return finished_.load(std::memory_order_acquire); }
@@ -52,7 +51,7 @@ class CallLog {
     if (number == 0 || number > started()) return std::nullopt;
     const Signature signature = calls_[number % depth].load();
     // The call after the last one started may be overwriting its entry right now.
-    if (number + depth <= started() + 1 || signature == forgotten) return std::nullopt;
+    if (number + depth <= started() + 1 || signature == unknown_call) return std::nullopt;
     return signature;
   }
 
@@ -62,7 +61,7 @@ class CallLog {
   std::array<SharedSignature, depth> calls_;
 };
 
-// A send or a receive, for reports only: its two parts may be read torn.
+// A send or a receive. Its two fields may be read torn, so it serves only for error reports.
 struct PointToPointRecord {
   void set(Signature value, int rank) {
     signature.store(value);
@@ -75,10 +74,10 @@ struct PointToPointRecord {
 
 struct ControlBlock {
   struct Member {
-    std::array<std::atomic<Address>, max_channel_sets> ports{};  // The poster's to this member.
+    std::array<std::atomic<Address>, max_channel_sets> fifos{};  // The owner's, to this member.
     int world_rank = 0;
-    bool released = false;  // The poster has set its own `detached` in this member's post.
-    // The one word that the member writes: it will not touch the poster's memory again.
+    bool released = false;  // The owner has set its `detached` flag in this member's block.
+    // The only word that the member writes. Once set, it never touches the owner's memory again.
     std::atomic<bool> detached{false};
   };
 
@@ -97,17 +96,17 @@ struct ControlBlock {
   int size;
   int rank;
   std::atomic<bool> retired{false};  // The rank has destroyed its communicator.
-  std::atomic<bool> shrinks{false};  // It has called `shrink`, if at all before it retired.
+  std::atomic<bool> shrinks{false};  // It has called `shrink`. Never set after `retired`.
   std::atomic<bool> has_failed{false};
   ErrorCode failure_code;
   std::array<char, 96> name;
   std::array<char, 1024> failure_text;
 
-  // Written in every call, so apart from what peers read while all is well.
+  // These are written in every call, so they lie apart from what peers read while all is well.
   alignas(128) CallLog call_log;
-  std::atomic<std::uint64_t> borrowing{0};  // Odd while it reads another thread's buffer.
-  std::atomic<int> waits_for{no_peer};      // In call `waits_in`, as of the last inspection.
-  std::atomic<std::uint64_t> waits_in{0};
+  std::atomic<std::uint64_t> direct_reads{0};  // Odd while it reads a zero-copy message.
+  std::atomic<int> waits_for{no_peer};         // The peer that it awaited at its last stall,
+  std::atomic<std::uint64_t> waits_in{0};      // and the number of that call.
   PointToPointRecord last_transfer;
   PointToPointRecord pending_transfer;
 };

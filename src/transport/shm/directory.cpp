@@ -1,6 +1,7 @@
 #include "transport/shm/directory.hpp"
 
 #include <cstring>
+#include <span>
 
 #include "base/fail.hpp"
 

@@ -1,19 +1,18 @@
+// A map in shared memory from a group's id to the offset of one rank's control block.
 #pragma once
 
 #include <array>
 #include <atomic>
-#include <cstddef>
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "transport/shm/arena.hpp"
 
 namespace shoal::detail {
 
-// A map in shared memory from a group's id to the offset of a rank's post. That rank alone writes
-// it, and peers read it with no lock. Each level is four times the last, and an id has one cache
-// line in each, so nothing ever moves and removal leaves no trace.
+// Only that rank writes it, and peers read it with no lock. Each level is a hash table four times
+// the size of the last, in which an id maps to one cache line. So entries never move, and removal
+// needs no tombstone.
 class Directory {
  public:
   struct Entry {
@@ -23,7 +22,7 @@ class Directory {
 
   // Clear the entry's id to remove it, once no peer will look for it again.
   Entry& insert(Region& region, Arena& arena, std::uint64_t id, std::uint64_t offset);
-  // 0 if absent.
+  // Returns 0 if the id is absent.
   std::uint64_t find(Region& region, std::uint64_t id) const;
   std::vector<std::uint64_t> offsets(Region& region) const;
 

@@ -11,27 +11,28 @@
 #include <thread>
 
 #include "base/fail.hpp"
-#include "base/process.hpp"
+#include "support/clock.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::detail {
 namespace {
 
-constexpr std::size_t kept_heap_bytes = std::size_t{8} << 20;
+constexpr std::size_t heap_cache_bytes = std::size_t{8} << 20;
 // MADV_COLLAPSE, which Linux has had since 6.1 but C libraries took longer to name.
 constexpr int collapse_into_huge_pages = 25;
 constexpr std::chrono::milliseconds snapshot_lifetime(500);
 
 // Heaps are never destroyed, since static objects may hold their memory.
 struct Heaps {
-  std::mutex mutex;  // For all of them. It is held across a fork.
+  std::mutex mutex;  // Guards every heap, and is held across a fork.
   std::atomic<Heap*> own{nullptr};
   Heap* inherited = nullptr;
   std::atomic<int> snapshot_caches{0};
-  std::optional<std::chrono::steady_clock::time_point> snapshot_expiry;
+  std::optional<Clock::time_point> snapshot_expiry;
 };
 constinit Heaps heaps;
 
-// A signal handler that calls exit() runs destructors on top of whatever it has interrupted.
+// A signal handler that calls exit() may run destructors while this thread holds the lock.
 thread_local bool is_in_heap = false;
 
 class HeapLock {
@@ -55,8 +56,8 @@ bool has_address_limit() {
 
 }  // namespace
 
-// On loading, and so before the program's own handlers: those run before the copy is made, and in
-// the child once it is in place.
+// Registered at load time, before the program's own fork handlers. So those run before the snapshot
+// is made, and in the child after it is installed.
 const int Heap::fork_handlers_error =
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 
@@ -64,7 +65,7 @@ Heap::Heap()
     : file_(make_memory_file("shoal-heap", 0)),
       region_(file_.get(), table_start),
       // A child that is made without fork's handlers must not share the buffers either.
-      arena_(region_, file_end_, Region::Inheritance::none, kept_heap_bytes),
+      arena_(region_, file_end_, Region::Inheritance::none, heap_cache_bytes),
       snapshot_(region_, live_) {}
 
 Heap& Heap::of_this_process() {
@@ -81,7 +82,7 @@ Heap& Heap::of_this_process() {
 
 void* Heap::allocate(std::size_t bytes) {
   std::optional<HeapLock> lock(std::in_place);
-  // The kept copy must not be what makes a limit refuse this.
+  // A cached snapshot must not be the reason that a memory limit refuses this allocation.
   if (bytes >= huge_page_bytes) snapshot_.release();
   const Arena::Block block = arena_.allocate(bytes);
   void* memory = region_.at(block.offset);
@@ -104,7 +105,7 @@ void Heap::deallocate(void* memory) {
   }
   for (Heap* heap = heaps.inherited; heap != nullptr; heap = heap->older_) {
     if (const auto entry = heap->live_.extract(memory)) {
-      // A private copy. Only whole pages can go: madvise refuses a start within one.
+      // The block is a private copy. Only whole pages can go: madvise refuses a start within one.
       madvise(memory, entry.mapped().bytes / system_page_bytes() * system_page_bytes(),
               MADV_DONTNEED);
       return;
@@ -127,7 +128,7 @@ void Heap::after_fork_in_parent() {
   if (Heap* heap = heaps.own) {
     heap->snapshot_.after_fork_in_parent();
     if (heaps.snapshot_caches > 0 && !has_address_limit()) {
-      heaps.snapshot_expiry = std::chrono::steady_clock::now() + snapshot_lifetime;
+      heaps.snapshot_expiry = Clock::now() + snapshot_lifetime;
     } else {
       heap->snapshot_.release();
     }
@@ -164,8 +165,7 @@ Heap::SnapshotCache::~SnapshotCache() {
 void Heap::SnapshotCache::sweep() {
   // The caller has calls to drive, and a large allocation may hold the lock for long.
   const std::unique_lock lock(heaps.mutex, std::try_to_lock);
-  if (!lock || !heaps.snapshot_expiry || std::chrono::steady_clock::now() < *heaps.snapshot_expiry)
-    return;
+  if (!lock || !heaps.snapshot_expiry || Clock::now() < *heaps.snapshot_expiry) return;
   heaps.snapshot_expiry.reset();
   heaps.own.load()->snapshot_.release();
 }

@@ -1,4 +1,4 @@
-// The memory behind `shoal::allocate`.
+// The memory behind `shoal::allocate`, which peers on the same host can map and read directly.
 #pragma once
 
 #include <atomic>
@@ -7,15 +7,15 @@
 
 #include "support/descriptor.hpp"
 #include "transport/shm/arena.hpp"
-#include "transport/shm/snapshot.hpp"
+#include "transport/shm/heap_snapshot.hpp"
 
 namespace shoal::detail {
 
-// One file for each process, which its peers open when a job starts. It belongs to no job, since
-// buffers may be older or live longer. Any thread may use it.
+// Each process has one heap file, which its peers open when a job starts. It belongs to no job,
+// since buffers may be older than a job or outlive it. Any thread may use it.
 class Heap {
  public:
-  // Where a heap's file has its region's table of windows.
+  // The position of the region's window table in the file.
   static constexpr std::uint64_t table_start = 0;
 
   // A forked child gets a heap of its own, and private copies of its parent's buffers.
@@ -27,7 +27,7 @@ class Heap {
   const Descriptor& file() const { return file_; }
   Region& region() { return region_; }
 
-  // While one exists, the copy that was made for a forked child is kept for a moment, so that a
+  // While one of these exists, the snapshot made for a forked child is kept for a moment, so that a
   // burst of forks shares it. Its owner calls `sweep` a few times a second.
   class SnapshotCache {
    public:
@@ -52,7 +52,7 @@ class Heap {
   Arena arena_;
   LiveBlocks live_;
   HeapSnapshot snapshot_;
-  Heap* older_ = nullptr;  // In the list of heaps that were inherited from ancestors.
+  Heap* older_ = nullptr;  // The next in the list of heaps inherited through forks.
 };
 
 }  // namespace shoal::detail

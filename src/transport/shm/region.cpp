@@ -10,12 +10,12 @@
 
 #include "base/fail.hpp"
 #include "base/limits.hpp"
-#include "base/process.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::detail {
 namespace {
 
-// Under a limit on addresses, a smaller window is better than none.
+// Under a limit on address space, a smaller window is better than none.
 Mapping map_up_to(int file, std::uint64_t start, std::size_t needed, std::size_t wanted,
                   std::size_t unit) {
   for (; wanted > needed; wanted = wanted / 2 / unit * unit) {
@@ -35,11 +35,11 @@ std::byte* Region::map(int window) {
   const std::lock_guard lock(mutex_);
   if (file_ < 0) fail(ErrorCode::peer_died, "cannot read a buffer of a rank that has gone.");
   if (!windows_.at(window)) {
-    Extent extent{};
-    const auto entry = static_cast<off_t>(table_start_ + window * sizeof extent);
-    if (pread(file_, &extent, sizeof extent, entry) < 0) fail_system("read shared memory");
+    WindowSpan where{};
+    const auto entry = static_cast<off_t>(table_start_ + window * sizeof where);
+    if (pread(file_, &where, sizeof where, entry) < 0) fail_system("read shared memory");
     windows_[window] =
-        std::make_unique<Window>(Window{Mapping(file_, extent.start, extent.bytes), extent.start});
+        std::make_unique<Window>(Window{Mapping(file_, where.start, where.bytes), where.start});
     data_[window].store(windows_[window]->mapping.data(), std::memory_order_release);
   }
   return windows_[window]->mapping.data();
@@ -83,12 +83,11 @@ int Region::add_window(std::atomic<std::uint64_t>& file_end, std::size_t needed,
     if (file_end.compare_exchange_strong(end, window->start + window->mapping.size())) break;
   }
   const NoCancellation no_cancellation;
-  const Extent extent{window->start, window->mapping.size()};
-  const auto entry = static_cast<off_t>(table_start_ + number * sizeof extent);
-  if (pwrite(file_, &extent, sizeof extent, entry) != sizeof extent)
+  const WindowSpan where{window->start, window->mapping.size()};
+  const auto entry = static_cast<off_t>(table_start_ + number * sizeof where);
+  if (pwrite(file_, &where, sizeof where, entry) != sizeof where)
     fail_system("write to shared memory");
-  if (inheritance == Inheritance::none)
-    madvise(window->mapping.data(), extent.bytes, MADV_DONTFORK);
+  if (inheritance == Inheritance::none) madvise(window->mapping.data(), where.bytes, MADV_DONTFORK);
   const std::lock_guard lock(mutex_);
   windows_[number] = std::move(window);
   data_[number].store(mapping(number).data(), std::memory_order_release);

@@ -1,5 +1,5 @@
-// Shared memory that grows on demand: windows of a file, which one owner adds and which any process
-// maps on first use. So the file's size and the addresses taken stay in proportion to what is used.
+// Shared memory that grows on demand. One owner adds windows of a file, and any process maps each
+// on first use, so the file's size and the address space taken stay in proportion to what is used.
 #pragma once
 
 #include <array>
@@ -24,11 +24,11 @@ class Region {
   static constexpr std::uint64_t max_window_bytes = std::uint64_t{1} << (position_bits - 1);
 
   // Where a window lies in the file. A table of these in the file tells the other processes.
-  struct Extent {
+  struct WindowSpan {
     std::uint64_t start;
     std::uint64_t bytes;
   };
-  static constexpr std::size_t table_bytes = window_slots * sizeof(Extent);
+  static constexpr std::size_t table_bytes = window_slots * sizeof(WindowSpan);
 
   static constexpr int window_of(std::uint64_t offset) {
     return static_cast<int>(offset >> position_bits);
@@ -47,23 +47,23 @@ class Region {
     std::byte* data = data_[window_of(offset)].load(std::memory_order_acquire);
     return (data != nullptr ? data : map(window_of(offset))) + position_of(offset);
   }
-  // Whether these bytes can be read, for a reader that may have been given a stale size.
+  // Whether these bytes are safe to read. For a reader whose size may be stale.
   bool holds(std::uint64_t offset, std::size_t bytes);
-  // For a reader: gives up its hold on the file, so that the memory can return. `at` throws from
-  // then on, and earlier pointers lead to zeros.
+  // A reader drops its mappings, so that the kernel can free the memory. From then on `at` throws,
+  // and earlier pointers lead to zeros.
   void detach();
 
-  // The rest is for the owner.
+  // Only the owner calls the rest.
   enum class Inheritance : std::uint8_t { shared, none };
-  // Adds a window of `wanted` bytes, or as few as `needed` under a limit, and returns its number.
-  // It takes its place from `file_end`, which all the regions of a file share.
+  // Adds a window of `wanted` bytes, or as few as `needed` under a resource limit, and returns its
+  // number. The window starts at `file_end`, which all the regions of a file share.
   int add_window(std::atomic<std::uint64_t>& file_end, std::size_t needed, std::size_t wanted,
                  Inheritance inheritance);
   int window_count() const { return count_.load(std::memory_order_acquire); }
   const Mapping& mapping(int window) const { return windows_[window]->mapping; }
   std::optional<std::uint64_t> offset_of(const void* pointer) const;
 
-  // Takes the memory now, so that a shortage is an error and not a signal later.
+  // Backs the range with memory now, so that a shortage is an error and not a later SIGBUS.
   void commit(std::uint64_t offset, std::size_t bytes) const;
   void discard(std::uint64_t offset, std::size_t bytes) const;
   // Reads from the file, with no need of a mapping.

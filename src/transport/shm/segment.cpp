@@ -10,20 +10,21 @@
 #include "base/bounds.hpp"
 #include "base/fail.hpp"
 #include "base/wire.hpp"
+#include "support/clock.hpp"
 #include "transport/shm/heap.hpp"
 
 namespace shoal::detail {
 namespace {
 
 // The file has a header, the records, each region's table of windows, and then the windows.
-struct alignas(RankRecord) Header {
+struct alignas(RankRecord) SegmentHeader {
   std::uint32_t version;
   int ranks;
   std::atomic<std::uint64_t> file_end;
 };
 static_assert(max_ranks <= std::uint64_t{1} << (64 - Region::offset_bits));
 
-std::size_t head_bytes(int ranks) { return sizeof(Header) + ranks * sizeof(RankRecord); }
+std::size_t head_bytes(int ranks) { return sizeof(SegmentHeader) + ranks * sizeof(RankRecord); }
 
 std::uint64_t table_start(int ranks, int rank) {
   return head_bytes(ranks) + rank * Region::table_bytes;
@@ -38,19 +39,18 @@ struct flock byte_of(int rank) {
   return lock;
 }
 
-// A question that the kernel does not answer proves no death.
+// A query that fails proves no death, so it counts as locked.
 bool is_unlocked(int file, int rank) {
   struct flock lock = byte_of(rank);
   return fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
 
-// A test searches all the ranks' locks, so the peers share one test of a rank in each period.
+// The kernel searches all ranks' locks for each test, so peers share one test of a rank per period.
 bool is_time_to_test(RankRecord& record) {
-  using std::chrono::steady_clock;
-  constexpr std::uint64_t period = steady_clock::duration(std::chrono::milliseconds(5)).count();
-  const std::uint64_t now = steady_clock::now().time_since_epoch().count();
+  constexpr std::uint64_t period = Clock::duration(std::chrono::milliseconds(5)).count();
+  const std::uint64_t now = Clock::now().time_since_epoch().count();
   std::uint64_t last = record.lock_tested_at;
-  // Unsigned, so that a time from a namespace whose clock is ahead puts nothing off.
+  // Unsigned, so that a timestamp from a time namespace whose clock is ahead delays no test.
   return now - last >= period && record.lock_tested_at.compare_exchange_strong(last, now);
 }
 
@@ -76,7 +76,7 @@ bool has_robust_list() {
 Descriptor Segment::make_file(int ranks) {
   Descriptor file = make_memory_file(file_name, 0);
   commit_file(file.get(), 0, head_bytes(ranks));
-  Header header{};
+  SegmentHeader header{};
   header.version = wire_version;
   header.ranks = ranks;
   header.file_end = table_start(ranks, ranks);
@@ -99,7 +99,7 @@ std::shared_ptr<Segment> Segment::open(Descriptor file) {
 }
 
 Segment::Segment(Descriptor file) : file_(std::move(file)) {
-  Header header{};
+  SegmentHeader header{};
   if (pread(file_.get(), &header, sizeof header, 0) != sizeof header ||
       header.version != wire_version || header.ranks < 1 || header.ranks > max_ranks) {
     fail(ErrorCode::unsupported, "the job runs another version of Shoal (protocol {}, not {}).",
@@ -113,7 +113,7 @@ Segment::Segment(Descriptor file) : file_(std::move(file)) {
 }
 
 std::atomic<std::uint64_t>& Segment::file_end() const {
-  return reinterpret_cast<Header*>(head_.data())->file_end;
+  return reinterpret_cast<SegmentHeader*>(head_.data())->file_end;
 }
 
 Segment::PeerHeap::PeerHeap(Descriptor heap_file)
@@ -159,8 +159,8 @@ Liveness Segment::liveness_of(int rank) const {
   return record.liveness;
 }
 
-// The lock belongs to an open file, and lasts while any process has that. All ranks share `file_`,
-// so this process opens the file anew, and keeps that from its children.
+// The lock belongs to an open file description, and lasts while any process has that. All ranks
+// share the one in `file_`, so this process opens the file anew, and keeps that from its children.
 bool Segment::lock_for(int rank) {
   const std::lock_guard guard(mutex_);
   if (!lock_file_) {

@@ -1,5 +1,5 @@
-// The memory of a job: one file, with a record and a growing region for each rank. Whatever a rank
-// has written there stays readable after it has gone.
+// The shared memory of a job on one host: one file, with a record and a growing region for each
+// rank. Whatever a rank has written there stays readable after it has gone.
 #pragma once
 
 #include <pthread.h>
@@ -32,11 +32,11 @@ struct RankRecord {
   std::uint64_t process;
   std::uint64_t heap_inode;
   int pid;
-  // Which of the kernel's two signs of life the rank could set up: see `LivenessLock`.
+  // Which of its two liveness locks the rank could take: see `LivenessLock`.
   bool has_file_lock;
   bool has_mutex;
   alignas(128) pthread_mutex_t liveness_lock;
-  std::atomic<std::uint64_t> lock_tested_at;  // By any peer, in ticks of the steady clock.
+  std::atomic<std::uint64_t> lock_tested_at;  // When a peer last tested the file lock.
   std::atomic<Liveness> liveness;
   std::atomic<bool> exiting;
   Cores cores;
@@ -44,13 +44,13 @@ struct RankRecord {
   SharedTeardown teardown;
 };
 
-// A rank and an offset in its region.
+// A location in the segment that is valid in every process: a rank, and an offset in its region.
 using Address = std::uint64_t;
 constexpr Address address_of(int rank, std::uint64_t offset) {
   return static_cast<std::uint64_t>(rank) << Region::offset_bits | offset;
 }
 
-// One process's view. Any thread may use it.
+// One process's view of the segment. Any thread may use it.
 class Segment {
  public:
   static constexpr const char* file_name = "shoal-job";
@@ -61,13 +61,13 @@ class Segment {
 
   int ranks() const { return static_cast<int>(regions_.size()); }
   RankRecord& record(int rank) const { return records_[rank]; }
-  // Once the job has started: whether the rank shares this memory.
+  // Whether the rank shares this segment. Valid once the job has started.
   bool is_here(int rank) const { return records_[rank].liveness != Liveness::absent; }
   Region& region(int rank) const { return *regions_[rank]; }
   std::byte* at(Address address) const {
     return regions_[address >> Region::offset_bits]->at(address % address_of(1, 0));
   }
-  // Where the file has room for the next window of any region.
+  // The file position at which the next window of any region will start.
   std::atomic<std::uint64_t>& file_end() const;
   // Asks the kernel, so it is too slow for the call path.
   Liveness liveness_of(int rank) const;
@@ -75,11 +75,11 @@ class Segment {
   // this system cannot.
   bool lock_for(int rank);
 
-  // Each process's heap file, once all records are filled in and before any call is made.
+  // Takes each process's heap file. Call it after all records are filled in, and before any call.
   void open_heaps(std::vector<Descriptor> files);
   Region& heap(int rank) const { return heaps_[rank]->region; }
-  // Says that `reader`, a rank of this process, will never again read the heap of `owner`, a rank
-  // that has gone. Once that holds for all such pairs, this process lets go of the heap.
+  // Declares that `reader`, a rank of this process, will never again read the heap of `owner`, a
+  // rank that has gone. Once that holds for all such pairs, this process closes the heap.
   void release_heap(int reader, int owner);
 
  private:
@@ -102,10 +102,11 @@ class Segment {
   std::vector<PeerHeap*> heaps_;
 };
 
-// While it lives, its thread stands for a rank. Create and destroy it on that thread.
+// Lets peers notice a rank's death. Create and destroy it on one thread that outlives the rank's
+// calls.
 //
 // The rank holds a lock on the job's file, which the kernel drops when the process ends. That works
-// in sandboxes too, but comes only after the process's memory has been freed, which can take
+// in sandboxes too, but happens only after the process's memory has been freed, which can take
 // seconds. So the thread also holds a robust mutex, which the kernel marks at once where it has
 // set_robust_list. Both work for zombies, with forked children alive, and across PID namespaces.
 class LivenessLock {

@@ -12,16 +12,16 @@ namespace shoal::detail {
 struct Teardown {
   enum class Kind : std::uint32_t {
     none,
-    // It is blocked until the members of `group` shrink too. `count` is the new group's id, or 0
-    // while that is unknown.
+    // The rank is blocked until the members of `group` shrink too. `count` is the new group's id,
+    // or 0 while that is unknown.
     shrinking,
-    finalizing,   // It is blocked until they have made its collective number `count`.
-    interrupted,  // At `count` ms after the epoch. It has made no call since.
+    finalizing,   // The rank is blocked until they have made its collective number `count`.
+    interrupted,  // The rank has made no call since `count` ms after the epoch.
   };
   static constexpr unsigned words = 16;
 
-  // For a rank of the job that a shrink leaves out. In a job of over 1,024 ranks this exempts
-  // others too, who then learn of the shrink only from their peers' errors.
+  // Marks a world rank that a shrink leaves out. In a job of over 1,024 ranks this exempts others
+  // too, which then learn of the shrink only from their peers' errors.
   void exempt(unsigned rank) { exempted.at(rank / 64 % words) |= std::uint64_t{1} << rank % 64; }
   bool is_exempt(unsigned rank) const {
     return (exempted.at(rank / 64 % words) >> rank % 64 & 1) != 0;
@@ -30,12 +30,12 @@ struct Teardown {
   std::uint64_t group = 0;
   std::uint64_t count = 0;
   Kind kind = Kind::none;
-  // Grows while the rank drives its calls. Two steps show that it has tried to move each of them.
+  // Grows while the rank makes progress. A rise of two shows that it has tried each pending call.
   std::uint32_t inspections = 0;
   std::array<std::uint64_t, words> exempted{};
 };
 
-// In shared memory, where it starts as zeros. Its rank writes it from one thread at a time.
+// A notice in shared memory, under a sequence lock. It starts as zeros, and has one writer.
 class SharedTeardown {
  public:
   void store(const Teardown& notice) {
@@ -46,7 +46,7 @@ class SharedTeardown {
     std::copy(notice.exempted.begin(), notice.exempted.end(), exempted_.begin());
     ++version_;
   }
-  // No notice if the rank is writing one, since it may have died in the middle.
+  // Returns no notice during a write and does not retry, since the writer may have died.
   Teardown load() const {
     const std::uint32_t version = version_;
     Teardown notice{group_, count_, kind_, inspections_};

@@ -1,6 +1,6 @@
-// The carrier over UCX. Each wire begins as a TCP connection, which brings the handshake and then
-// the address of the acceptor's worker. It stays open as a lifeline, since UCX alone may never
-// notice a cut link, or a death while a forked child holds its sockets.
+// The network backend over UCX. Each stream begins as a TCP connection, which carries the handshake
+// and then the address of the acceptor's worker. That connection stays open to show liveness, since
+// UCX alone may never notice a cut link, or a death while a forked child holds its sockets.
 #include "transport/net/backend.hpp"
 
 #include <sys/epoll.h>
@@ -16,7 +16,7 @@
 namespace shoal::detail {
 namespace {
 
-// The worker's address follows.
+// Tells the dialer where to send. The worker's address follows it.
 struct UcxOffer {
   static constexpr std::size_t longest_address = 64 << 10;
 
@@ -25,15 +25,15 @@ struct UcxOffer {
   std::uint64_t flow;
 };
 
-class UcxWire final : public Wire {
+class UcxStream final : public ByteStream {
  public:
-  UcxWire(std::unique_ptr<Wire> liveness_lock, bool dials, UcxWorker& worker,
-          std::vector<UcxWire*>& all)
-      : liveness_lock_(std::move(liveness_lock)), dials_(dials), worker_(worker), all_(all) {
-    liveness_lock_->owner = this;
+  UcxStream(std::unique_ptr<ByteStream> tcp, bool dials, UcxWorker& worker,
+            std::vector<UcxStream*>& all)
+      : tcp_(std::move(tcp)), dials_(dials), worker_(worker), all_(all) {
+    tcp_->owner = this;
     all_.push_back(this);
   }
-  ~UcxWire() override {
+  ~UcxStream() override {
     std::erase(all_, this);
     if (flow_ != nullptr) worker_.abandon(*flow_);
   }
@@ -42,33 +42,32 @@ class UcxWire final : public Wire {
   void authenticated() override {
     flow_ = &worker_.open_flow();
     if (!dials_) offer();
-    tend();
+    progress_tcp();
   }
 
   std::size_t write(std::span<const iovec> pieces) override {
-    if (flow_ == nullptr) return liveness_lock_->write(pieces);
+    if (flow_ == nullptr) return tcp_->write(pieces);
     worker_.disarm();
     return flow_->write(pieces);
   }
 
   std::size_t read(std::span<const iovec> pieces) override {
     if (flow_ == nullptr) {
-      const std::size_t bytes = liveness_lock_->read(pieces);
-      state = liveness_lock_->state;
+      const std::size_t bytes = tcp_->read(pieces);
+      state = tcp_->state;
       return bytes;
     }
-    // The peer's last words may still be inside UCX when its lifeline ends.
-    if (!flow_->has_input() && !worker_.progress() && !flow_->has_input())
-      state = liveness_lock_->state;
+    // The peer's last frames may still be inside UCX when its TCP connection ends.
+    if (!flow_->has_input() && !worker_.progress() && !flow_->has_input()) state = tcp_->state;
     return flow_->read(pieces);
   }
 
-  void watch_room(bool wanted) override {
-    if (flow_ == nullptr) liveness_lock_->watch_room(wanted);
-    watches_room_ = wanted;
+  void watch_writable(bool wanted) override {
+    if (flow_ == nullptr) tcp_->watch_writable(wanted);
+    watches_writable_ = wanted;
   }
 
-  // UCX's own sockets and queues end with the process.
+  // Nothing unacknowledged is safe, since UCX's own sockets and queues end with the process.
   std::uint64_t at_risk() override {
     worker_.disarm();
     const std::uint64_t bytes = flow_->unacknowledged();
@@ -76,44 +75,44 @@ class UcxWire final : public Wire {
     return bytes;
   }
   std::uint64_t unacknowledged() override {
-    return flow_ == nullptr ? liveness_lock_->unacknowledged() : at_risk();
+    return flow_ == nullptr ? tcp_->unacknowledged() : at_risk();
   }
-  void reset_on_close() override { liveness_lock_->reset_on_close(); }
-  void expect_end() override { liveness_lock_->expect_end(); }
+  void reset_on_close() override { tcp_->reset_on_close(); }
+  void expect_end() override { tcp_->expect_end(); }
 
-  void check_pulse(Clock::time_point now) override {
-    if (liveness_lock_->state != State::open) return;
-    liveness_lock_->check_pulse(now);
-    state = liveness_lock_->state;
+  void check_keepalive(Clock::time_point now) override {
+    if (tcp_->state != StreamState::open) return;
+    tcp_->check_keepalive(now);
+    state = tcp_->state;
     if (flow_ == nullptr || !flow_->has_failed() || flow_->has_input()) return;
-    // If the cause is a death, the lifeline says so in a moment.
+    // If the cause is the peer's death, the TCP connection will show that in a moment.
     if (!failed_at_) failed_at_ = now;
-    if (now - *failed_at_ > std::chrono::milliseconds(200)) state = State::broken;
+    if (now - *failed_at_ > std::chrono::milliseconds(200)) state = StreamState::broken;
   }
 
   bool is_authenticated() const { return flow_ != nullptr; }
-  bool has_news() const {
-    return flow_ != nullptr && (flow_->has_input() || liveness_lock_->state != State::open ||
-                                (watches_room_ && flow_->has_room()));
+  bool has_events() const {
+    return flow_ != nullptr && (flow_->has_input() || tcp_->state != StreamState::open ||
+                                (watches_writable_ && flow_->has_room()));
   }
   // True once for each flush, whose end a sleeping call may await.
   bool has_just_flushed() {
     return awaits_flush_ && !flow_->is_flushing() && std::exchange(awaits_flush_, false);
   }
 
-  // Moves the offer along, and notices the lifeline's end.
-  void tend() {
+  // Sends or receives the offer, and notices the end of the TCP connection.
+  void progress_tcp() {
     std::array<char, 4096> buffer;
     const iovec room{buffer.data(), buffer.size()};
-    const std::size_t bytes = liveness_lock_->read({&room, 1});
+    const std::size_t bytes = tcp_->read({&room, 1});
     if (dials_ && !connected_) {
-      heard_.append(buffer.data(), bytes);
+      received_.append(buffer.data(), bytes);
       take_offer();
     }
     if (unsent_.empty()) return;
     const iovec rest{unsent_.data(), unsent_.size()};
-    unsent_.erase(0, liveness_lock_->write({&rest, 1}));
-    liveness_lock_->watch_room(!unsent_.empty());
+    unsent_.erase(0, tcp_->write({&rest, 1}));
+    tcp_->watch_writable(!unsent_.empty());
   }
 
  private:
@@ -126,26 +125,26 @@ class UcxWire final : public Wire {
 
   void take_offer() {
     UcxOffer theirs{};
-    if (heard_.copy(reinterpret_cast<char*>(&theirs), sizeof theirs) < sizeof theirs) return;
+    if (received_.copy(reinterpret_cast<char*>(&theirs), sizeof theirs) < sizeof theirs) return;
     if (theirs.version != wire_version || theirs.address_bytes > UcxOffer::longest_address) {
-      liveness_lock_->state = State::invalid;
+      tcp_->state = StreamState::invalid;
       return;
     }
-    if (heard_.size() < sizeof theirs + theirs.address_bytes) return;
+    if (received_.size() < sizeof theirs + theirs.address_bytes) return;
     connected_ = true;
-    worker_.connect(*flow_, &heard_[sizeof theirs], theirs.flow);
-    heard_ = {};
+    worker_.connect(*flow_, &received_[sizeof theirs], theirs.flow);
+    received_ = {};
   }
 
-  std::unique_ptr<Wire> liveness_lock_;
+  std::unique_ptr<ByteStream> tcp_;
   bool dials_;
   UcxWorker& worker_;
-  std::vector<UcxWire*>& all_;
+  std::vector<UcxStream*>& all_;
   UcxFlow* flow_ = nullptr;  // From the end of the handshake on.
   std::string unsent_;
-  std::string heard_;
+  std::string received_;
   bool connected_ = false;
-  bool watches_room_ = false;
+  bool watches_writable_ = false;
   bool awaits_flush_ = false;
   std::optional<Clock::time_point> failed_at_;
 };
@@ -167,35 +166,35 @@ class UcxBackend final : public NetBackend {
   // UCX sizes its own buffers.
   void set_rate(int /*network*/, double /*bytes_per_second*/) override {}
 
-  std::unique_ptr<Wire> dial(int network, const Endpoint& peer) override {
-    return std::make_unique<UcxWire>(tcp_->dial(network, peer), true, worker_, wires_);
+  std::unique_ptr<ByteStream> dial(int network, const Endpoint& peer) override {
+    return std::make_unique<UcxStream>(tcp_->dial(network, peer), true, worker_, streams_);
   }
 
-  bool poll(std::vector<Wire*>& ready) override {
-    std::vector<Wire*> liveness_locks;
-    tcp_->poll(liveness_locks);
-    for (const Wire* liveness_lock : liveness_locks) {
-      auto* const wire = static_cast<UcxWire*>(liveness_lock->owner);
-      wire->is_authenticated() ? wire->tend() : ready.push_back(wire);
+  bool poll(std::vector<ByteStream*>& ready) override {
+    std::vector<ByteStream*> tcp_streams;
+    tcp_->poll(tcp_streams);
+    for (const ByteStream* tcp : tcp_streams) {
+      auto* const stream = static_cast<UcxStream*>(tcp->owner);
+      stream->is_authenticated() ? stream->progress_tcp() : ready.push_back(stream);
     }
     worker_.progress();
     bool flushed = false;
-    for (UcxWire* wire : wires_) {
-      if (wire->has_news()) ready.push_back(wire);
-      flushed |= wire->has_just_flushed();
+    for (UcxStream* stream : streams_) {
+      if (stream->has_events()) ready.push_back(stream);
+      flushed |= stream->has_just_flushed();
     }
     return flushed;
   }
 
-  std::unique_ptr<Wire> accept() override {
-    std::unique_ptr<Wire> caller = tcp_->accept();
-    return caller ? std::make_unique<UcxWire>(std::move(caller), false, worker_, wires_) : nullptr;
+  std::unique_ptr<ByteStream> accept() override {
+    std::unique_ptr<ByteStream> incoming = tcp_->accept();
+    return incoming ? std::make_unique<UcxStream>(std::move(incoming), false, worker_, streams_)
+                    : nullptr;
   }
 
   int arm() override {
-    const auto has_news = [](const UcxWire* wire) { return wire->has_news(); };
-    return std::none_of(wires_.begin(), wires_.end(), has_news) && worker_.arm() ? events_.get()
-                                                                                 : -1;
+    const auto has_events = [](const UcxStream* stream) { return stream->has_events(); };
+    return std::ranges::none_of(streams_, has_events) && worker_.arm() ? events_.get() : -1;
   }
 
   void stop() override {
@@ -208,7 +207,7 @@ class UcxBackend final : public NetBackend {
   UcxWorker worker_;
   std::unique_ptr<NetBackend> tcp_;
   Descriptor events_;
-  std::vector<UcxWire*> wires_;
+  std::vector<UcxStream*> streams_;
 };
 
 }  // namespace

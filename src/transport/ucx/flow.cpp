@@ -6,8 +6,8 @@
 namespace shoal::detail {
 namespace {
 
-ucp_request_param_t ucx_request(void* user_data, ucp_send_nbx_callback_t done,
-                                std::uint32_t flags) {
+ucp_request_param_t ucx_send_request(void* user_data, ucp_send_nbx_callback_t done,
+                                     std::uint32_t flags) {
   ucp_request_param_t param{};
   param.op_attr_mask =
       UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS;
@@ -17,7 +17,7 @@ ucp_request_param_t ucx_request(void* user_data, ucp_send_nbx_callback_t done,
   return param;
 }
 
-// Whether the message is whole at once. Otherwise UCX goes on with it, and `param` says so later.
+// True if the message is complete at once. Otherwise `param`'s callback reports its completion.
 bool receive_message(ucp_worker_h worker, std::uint64_t tag, std::span<std::byte> bytes,
                      const ucp_request_param_t& param) {
   const Ucp& ucp = Ucp::get();
@@ -26,7 +26,7 @@ bool receive_message(ucp_worker_h worker, std::uint64_t tag, std::span<std::byte
   return ucp.tag_msg_recv_nbx(worker, bytes.data(), bytes.size(), message, &param) == nullptr;
 }
 
-ucp_request_param_t ucx_receipt(bool* whole) {
+ucp_request_param_t ucx_recv_request(bool* whole) {
   ucp_request_param_t param{};
   param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
   param.user_data = whole;
@@ -40,7 +40,7 @@ ucp_request_param_t ucx_receipt(bool* whole) {
 }  // namespace
 
 void discard_message(ucp_worker_h worker, std::uint64_t tag) {
-  receive_message(worker, tag, {}, ucx_receipt(nullptr));
+  receive_message(worker, tag, {}, ucx_recv_request(nullptr));
 }
 
 void UcxFlow::connect(ucp_worker_h worker, const void* address, std::uint64_t peer_id) {
@@ -77,18 +77,18 @@ void UcxFlow::finish(void* request, ucs_status_t status) {
   ucp_.request_free(request);
 }
 
-void UcxFlow::take_in(ucp_worker_h worker, std::size_t bytes) {
+void UcxFlow::receive(ucp_worker_h worker, std::size_t bytes) {
   if (closed_) return discard_message(worker, id_);
-  // One that is too long or lost never becomes whole, so nothing is read from beyond it.
-  Message& message =
-      inbox_.emplace_back(Message{std::vector<std::byte>(std::min(bytes, longest_message))});
-  if (receive_message(worker, id_, message.bytes, ucx_receipt(&message.whole)))
+  // A message that is too long or lost never becomes whole, so nothing after it is read.
+  InboxEntry& message =
+      inbox_.emplace_back(InboxEntry{std::vector<std::byte>(std::min(bytes, longest_message))});
+  if (receive_message(worker, id_, message.bytes, ucx_recv_request(&message.whole)))
     message.whole = true;
 }
 
 bool UcxFlow::is_idle() const {
-  return requests_ == 0 &&
-         std::all_of(inbox_.begin(), inbox_.end(), [](const Message& each) { return each.whole; });
+  return requests_ == 0 && std::all_of(inbox_.begin(), inbox_.end(),
+                                       [](const InboxEntry& each) { return each.whole; });
 }
 
 std::size_t UcxFlow::read(std::span<const iovec> pieces) {
@@ -128,7 +128,7 @@ std::size_t UcxFlow::write(std::span<const iovec> pieces) {
     static_cast<UcxFlow*>(self)->sending_ = false;
     static_cast<UcxFlow*>(self)->finish(request, status);
   };
-  const ucp_request_param_t param = ucx_request(this, sent, 0);
+  const ucp_request_param_t param = ucx_send_request(this, sent, 0);
   written_ += outbox_.size();
   sending_ =
       is_pending(ucp_.tag_send_nbx(endpoint_, outbox_.data(), outbox_.size(), peer_id_, &param));
@@ -143,7 +143,7 @@ std::uint64_t UcxFlow::unacknowledged() {
       static_cast<UcxFlow*>(self)->flushing_ = false;
       static_cast<UcxFlow*>(self)->finish(request, status);
     };
-    const ucp_request_param_t param = ucx_request(this, flushed, 0);
+    const ucp_request_param_t param = ucx_send_request(this, flushed, 0);
     flushing_until_ = written_;
     flushing_ = is_pending(ucp_.ep_flush_nbx(endpoint_, &param));
     if (!flushing_ && !failed_) acknowledged_ = written_;
@@ -157,7 +157,7 @@ void UcxFlow::close() {
   const auto closed = [](void* request, ucs_status_t status, void* self) {
     static_cast<UcxFlow*>(self)->finish(request, status);
   };
-  const ucp_request_param_t param = ucx_request(this, closed, UCP_EP_CLOSE_FLAG_FORCE);
+  const ucp_request_param_t param = ucx_send_request(this, closed, UCP_EP_CLOSE_FLAG_FORCE);
   is_pending(ucp_.ep_close_nbx(std::exchange(endpoint_, nullptr), &param));
 }
 

@@ -15,21 +15,22 @@ namespace {
 
 // As it loads, UCX would take over signals, patch mmap and malloc, and log to standard output,
 // even of a peer that has merely left.
-constexpr std::array ucx_manners = {"UCX_HANDLE_ERRORS=none",  "UCX_DEBUG_SIGNO=0",
-                                    "UCX_MEM_EVENTS=no",       "UCX_MEM_MMAP_HOOK_MODE=none",
-                                    "UCX_MEM_MALLOC_HOOKS=no", "UCX_MEM_CUDA_HOOK_MODE=none",
-                                    "UCX_MEMTYPE_CACHE=no",    "UCX_VFS_ENABLE=no",
-                                    "UCX_LOG_FILE=stderr",     "UCX_LOG_LEVEL=fatal"};
+constexpr std::array ucx_defaults = {"UCX_HANDLE_ERRORS=none",  "UCX_DEBUG_SIGNO=0",
+                                     "UCX_MEM_EVENTS=no",       "UCX_MEM_MMAP_HOOK_MODE=none",
+                                     "UCX_MEM_MALLOC_HOOKS=no", "UCX_MEM_CUDA_HOOK_MODE=none",
+                                     "UCX_MEMTYPE_CACHE=no",    "UCX_VFS_ENABLE=no",
+                                     "UCX_LOG_FILE=stderr",     "UCX_LOG_LEVEL=fatal"};
 
-// Only the environment reaches UCX that early. setenv could free it under another thread's getenv,
-// so a longer copy stands in for a moment, and is never freed. The user's own values hold.
+// UCX can be configured that early only through the environment. setenv could free that under
+// another thread's getenv, so a longer copy stands in for a moment, and is never freed. Variables
+// that the user has set take precedence.
 void* open_ucx() {
   static auto* const copy = new std::vector<char*>;
   copy->clear();
   char** const original = environ;
   for (char** entry = original; entry != nullptr && *entry != nullptr; ++entry)
     copy->push_back(*entry);
-  for (const std::string_view entry : ucx_manners) {
+  for (const std::string_view entry : ucx_defaults) {
     const std::string name(entry.substr(0, entry.find('=')));
     if (std::getenv(name.c_str()) == nullptr) copy->push_back(const_cast<char*>(entry.data()));
   }

@@ -1,33 +1,16 @@
 #include "transport/ucx/worker.hpp"
 
 #include <algorithm>
-#include <csignal>
 #include <utility>
 
 #include "base/fail.hpp"
 #include "base/process.hpp"
 #include "support/clock.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::detail {
-namespace {
 
-// UCX's thread inherits the mask of whoever starts it, and must not take the program's signals.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before_);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
-
-}  // namespace
-
-UcxWorker::Use::Use() {
+UcxWorker::ForkGuard::ForkGuard() {
   if (count_ > 0 && process_ != process_id()) {
     fail(ErrorCode::forked,
          "init: UCX cannot start in a process that was forked while its parent used UCX. "
@@ -48,10 +31,12 @@ UcxWorker::UcxWorker() {
 }
 
 void UcxWorker::start() {
+  // UCX's thread inherits this mask, and must not take the program's signals.
   const SignalsBlocked blocked;
   ucp_config_t* config = nullptr;
   ucp_.check(ucp_.config_read(nullptr, nullptr, &config), "read its settings");
-  // Only wishes, so a refusal is ignored. Credits have made room, so a rendezvous gains nothing.
+  // These settings are optional, so errors are ignored. Our credit has already made room at the
+  // receiver, so a rendezvous gains nothing.
   ucp_.config_modify(config, "RNDV_THRESH", "inf");
   // A blocking connect would hold up the rank, and 1.13 aborts if the peer dies just after one.
   // Versions differ in the name.
@@ -82,7 +67,7 @@ void UcxWorker::receive_messages() {
     if (found == flows_.end()) {
       discard_message(handle(), next.sender_tag);
     } else {
-      found->second.take_in(handle(), next.length);
+      found->second.receive(handle(), next.length);
     }
   }
 }
@@ -90,16 +75,17 @@ void UcxWorker::receive_messages() {
 UcxFlow& UcxWorker::open_flow() {
   std::uint64_t id = 0;
   while (id == 0 || flows_.contains(id)) fill_random(std::as_writable_bytes(std::span(&id, 1)));
-  // So that `abandon` cannot throw.
+  // Reserve now, so that `abandon` cannot throw.
   abandoned_.reserve(flows_.size() + 1);
   UcxFlow& flow = flows_.try_emplace(id, id).first->second;
   if (!worker_) flow.close();
   return flow;
 }
 
-// UCX reuses a connection that the peer has made, and 1.13 aborts if that has ended unnoticed.
+// UCX reuses a connection that the peer made, and 1.13 aborts if that has ended unnoticed.
 void UcxWorker::connect(UcxFlow& flow, const void* address, std::uint64_t peer_id) {
-  for (int turn = 0, quiet = 0; turn < 100 && quiet < 3; ++turn) quiet = progress() ? 0 : quiet + 1;
+  for (int attempt = 0, quiet = 0; attempt < 100 && quiet < 3; ++attempt)
+    quiet = progress() ? 0 : quiet + 1;
   flow.connect(handle(), address, peer_id);
 }
 
@@ -133,15 +119,14 @@ void UcxWorker::disarm() {
   if (std::exchange(armed_, false) && worker_) ucp_.worker_signal(handle());
 }
 
-// UCX's destructors pull its tables from under any worker that is left at exit.
+// A worker must not be left at exit, when UCX's destructors free the tables that it uses.
 void UcxWorker::stop() {
   if (!worker_) return;
   const NoCancellation no_cancellation;
   for (auto& [id, flow] : flows_) flow.close();
   const auto is_busy = [](const auto& each) { return each.second.has_requests(); };
   const Clock::time_point limit = Clock::now() + std::chrono::seconds(1);
-  while ((progress() || std::any_of(flows_.begin(), flows_.end(), is_busy)) &&
-         Clock::now() < limit) {
+  while ((progress() || std::ranges::any_of(flows_, is_busy)) && Clock::now() < limit) {
   }
   worker_.reset();
   context_.reset();

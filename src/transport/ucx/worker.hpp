@@ -1,3 +1,4 @@
+// A rank's UCX worker and its flows.
 #pragma once
 
 #include <atomic>
@@ -11,7 +12,7 @@
 
 namespace shoal::detail {
 
-// A rank's UCX worker and its flows. For one thread at a time.
+// For one thread at a time.
 class UcxWorker {
  public:
   UcxWorker();
@@ -26,25 +27,25 @@ class UcxWorker {
   void connect(UcxFlow& flow, const void* address, std::uint64_t peer_id);
   void abandon(UcxFlow& flow);
 
-  // Whether anything happened.
+  // Returns whether anything happened.
   bool progress();
   // Unless this returns false, `events` becomes readable when `progress` has work.
   bool arm();
   int events() const { return events_; }
-  // Any use of the worker or a flow may take the event that a sleeper waits for, so this precedes
-  // it.
+  // Call this before any use of the worker or a flow, which may consume the event that another
+  // thread sleeps on.
   void disarm();
   // Closes every flow. What is called afterwards does nothing.
   void stop();
 
  private:
-  // A child that was forked while UCX was in use lacks its thread, and would wait for it for ever.
-  class Use {
+  // Refuses a child that was forked while UCX was in use: it lacks UCX's thread, and would hang.
+  class ForkGuard {
    public:
-    Use();
-    Use(const Use&) = delete;
-    Use& operator=(const Use&) = delete;
-    ~Use() { --count_; }
+    ForkGuard();
+    ForkGuard(const ForkGuard&) = delete;
+    ForkGuard& operator=(const ForkGuard&) = delete;
+    ~ForkGuard() { --count_; }
 
    private:
     // UCX's thread belongs to the process, and so must these.
@@ -57,16 +58,16 @@ class UcxWorker {
   void start();
   void receive_messages();
 
-  Use use_;
+  ForkGuard fork_guard_;
   const Ucp& ucp_ = Ucp::get();
   std::map<std::uint64_t, UcxFlow> flows_;
-  std::vector<std::uint64_t> abandoned_;  // But not yet idle.
+  std::vector<std::uint64_t> abandoned_;  // Closed flows that are not yet idle.
   Owned<ucp_context> context_{nullptr, ucp_.cleanup};
   Owned<ucp_worker> worker_{nullptr, ucp_.worker_destroy};
   std::string address_;
   int events_ = -1;
   bool armed_ = false;
-  bool moved_ = false;  // In the last `progress`.
+  bool moved_ = false;  // The last `progress` found work.
 };
 
 }  // namespace shoal::detail

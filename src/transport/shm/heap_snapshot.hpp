@@ -3,7 +3,6 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
 #include <unordered_map>
 #include <vector>
@@ -26,14 +25,14 @@ class HeapSnapshot {
   void before_fork() noexcept;
   void after_fork_in_parent() noexcept;
   void after_fork_in_child() noexcept;
-  // Frees the parent's side of the copy.
+  // Frees the parent's mapping of the copy.
   void release() { copies_ = {}; }
 
  private:
   enum class State : std::uint8_t {
     unused,        // The window has no live block.
     copied,        // The child moves the copy into place.
-    child_copies,  // There were no addresses for a copy. The child makes one while its parent
+    child_copies,  // No address space for a copy: the child makes one while its parent waits.
                    // waits.
     refused,       // There is no memory for a copy, so the child gets no access.
   };

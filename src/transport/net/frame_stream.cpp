@@ -1,30 +1,30 @@
-#include "transport/net/connection.hpp"
+#include "transport/net/frame_stream.hpp"
 
 #include <algorithm>
 #include <cstring>
 
 namespace shoal::detail {
 
-void Connection::attach(std::unique_ptr<Wire> wire) {
-  wire_ = std::move(wire);
-  wire_->owner = this;
+void FrameStream::attach(std::unique_ptr<ByteStream> stream) {
+  stream_ = std::move(stream);
+  stream_->owner = this;
 }
 
-void Connection::start() {
+void FrameStream::start() {
   started_ = true;
-  wire_->authenticated();
-  wire_->watch_room(has_backlog());
+  stream_->authenticated();
+  stream_->watch_writable(has_backlog());
 }
 
-void Connection::reset() {
-  if (wire_) wire_->reset_on_close();
-  wire_.reset();
+void FrameStream::reset() {
+  if (stream_) stream_->reset_on_close();
+  stream_.reset();
 }
 
-void Connection::send(const Frame& frame, std::span<iovec> pieces) {
+void FrameStream::send(const Frame& frame, std::span<iovec> pieces) {
   if (started_ && !is_open()) return;
   pieces[0] = {const_cast<Frame*>(&frame), sizeof frame};
-  std::size_t written = has_backlog() || !started_ ? 0 : wire_->write(pieces);
+  std::size_t written = has_backlog() || !started_ ? 0 : stream_->write(pieces);
   flushed_ += written;
   for (const iovec& piece : pieces) {
     const std::size_t skipped = std::min(written, piece.iov_len);
@@ -33,47 +33,47 @@ void Connection::send(const Frame& frame, std::span<iovec> pieces) {
     if (skipped < piece.iov_len)
       backlog_.insert(backlog_.end(), bytes + skipped, bytes + piece.iov_len);
   }
-  if (has_backlog() && started_) wire_->watch_room(true);
+  if (has_backlog() && started_) stream_->watch_writable(true);
 }
 
-void Connection::send(const Frame& frame, const void* payload) {
+void FrameStream::send(const Frame& frame, const void* payload) {
   std::array<iovec, 2> pieces{{{}, {const_cast<void*>(payload), frame.bytes}}};
   send(frame, pieces);
 }
 
-bool Connection::flush() {
+bool FrameStream::flush() {
   if (!has_backlog() || !is_open()) return false;
   const iovec rest{&backlog_[backlog_start_], backlog_.size() - backlog_start_};
-  const std::size_t written = wire_->write({&rest, 1});
+  const std::size_t written = stream_->write({&rest, 1});
   flushed_ += written;
   backlog_start_ += written;
   if (backlog_start_ == backlog_.size()) {
     backlog_.clear();
     backlog_start_ = 0;
-    wire_->watch_room(false);
+    stream_->watch_writable(false);
   }
   return written != 0;
 }
 
-bool Connection::receive(Listener& listener) {
-  // A few reads, so that one busy peer cannot keep the others waiting.
-  for (int turn = 0; turn < 4 && is_open(); ++turn) {
+bool FrameStream::receive(FrameHandler<FrameStream>& handler) {
+  // Only a few reads, so that one busy peer cannot keep the others waiting.
+  for (int attempt = 0; attempt < 4 && is_open(); ++attempt) {
     const std::array<iovec, 2> pieces{{{missing_.data(), missing_.size()},
                                        {buffer_.data() + buffered_, buffer_.size() - buffered_}}};
-    const std::size_t bytes = wire_->read(std::span(pieces).last(missing_.empty() ? 1 : 2));
-    if (bytes == 0) return turn != 0;
+    const std::size_t bytes = stream_->read(std::span(pieces).last(missing_.empty() ? 1 : 2));
+    if (bytes == 0) return attempt != 0;
     const std::size_t direct = std::min(bytes, missing_.size());
     missing_ = missing_.subspan(direct);
     buffered_ += bytes - direct;
-    parse(listener);
-    // The wire had no more, or a message is complete and should be used while it is in cache.
+    parse(handler);
+    // Stop if the stream had no more, or a message is complete and should be used while in cache.
     if (missing_.empty() ? direct != 0 || bytes < pieces[1].iov_len : bytes < pieces[0].iov_len)
       break;
   }
   return true;
 }
 
-void Connection::parse(Listener& listener) {
+void FrameStream::parse(FrameHandler<FrameStream>& handler) {
   std::span rest(buffer_.data(), buffered_);
   while (is_open()) {
     if (!in_payload_) {
@@ -82,7 +82,7 @@ void Connection::parse(Listener& listener) {
       if (!frame) return close();
       rest = rest.subspan(sizeof(Frame));
       frame_ = *frame;
-      std::byte* payload = listener.begin(*this, frame_);
+      std::byte* payload = handler.on_header(*this, frame_);
       if (!is_open()) return;
       missing_ = {payload, frame_.bytes};
       in_payload_ = true;
@@ -93,7 +93,7 @@ void Connection::parse(Listener& listener) {
     missing_ = missing_.subspan(bytes);
     if (!missing_.empty()) break;
     in_payload_ = false;
-    listener.end(*this, frame_);
+    handler.on_frame(*this, frame_);
   }
   std::memmove(buffer_.data(), rest.data(), rest.size());
   buffered_ = rest.size();

@@ -1,4 +1,4 @@
-#include "transport/shm/snapshot.hpp"
+#include "transport/shm/heap_snapshot.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -54,7 +54,7 @@ void HeapSnapshot::prepare(int window) {
   }
 }
 
-// What was never written, and what has not changed since the last fork, takes no more memory.
+// Leaves out what is all zeros or unchanged since the last fork, which then takes no more memory.
 std::vector<Arena::Block> HeapSnapshot::changed_pieces() const {
   std::vector<Arena::Block> pieces;
   for (const auto& [memory, block] : blocks_) {

@@ -1,3 +1,4 @@
+// Bookkeeping for a ring of payloads in shared memory, which is small enough to stay in cache.
 #pragma once
 
 #include <cstddef>
@@ -8,12 +9,11 @@
 
 namespace shoal::detail {
 
-// The accounts of a ring of bytes that is small enough to stay in cache. A payload is written once,
-// however many peers read it, and its space returns when all of them have.
-class Staging {
+// A payload is written once, however many peers read it, and its space is reused once all have.
+class StagingRing {
  public:
-  // A message that still holds space.
-  struct Lease {
+  // A message that holds space until one peer has consumed it.
+  struct PendingRead {
     int peer;
     std::uint64_t count;  // Its number in the channel.
     std::uint64_t start;
@@ -21,36 +21,36 @@ class Staging {
 
   bool is_open() const { return start_ != 0; }
   // Both sizes are powers of two.
-  void open(Address start, std::size_t bytes, std::size_t max_leases) {
+  void open(Address start, std::size_t bytes, std::size_t max_reads) {
     start_ = start;
     bytes_ = bytes;
-    leases_.resize(max_leases);
+    reads_.resize(max_reads);
   }
 
-  // What must be delivered before there is room for a message to `readers` peers, or null.
-  const Lease* obstacle(std::size_t bytes, std::size_t readers) const {
+  // The read that must end before a payload for `readers` peers fits, or null if it fits now.
+  const PendingRead* blocker(std::size_t bytes, std::size_t readers) const {
     if (first_ == last_) return nullptr;
-    const Lease& oldest = leases_[first_ & (leases_.size() - 1)];
+    const PendingRead& oldest = reads_[first_ & (reads_.size() - 1)];
     const bool fits = place_for(bytes) + bytes - oldest.start <= bytes_ &&
-                      last_ - first_ + readers <= leases_.size();
+                      last_ - first_ + readers <= reads_.size();
     return fits ? nullptr : &oldest;
   }
   void drop_oldest() { ++first_; }
 
-  // With no obstacle: takes the space, after which each reader needs a `lease`.
+  // Takes the space for a payload that fits. Then call `add_reader` for each of its readers.
   Address take(std::size_t bytes) {
     newest_ = place_for(bytes);
-    end_ = (newest_ + bytes + line - 1) & ~(line - 1);
+    end_ = (newest_ + bytes + cache_line - 1) & ~(cache_line - 1);
     return start_ + (newest_ & (bytes_ - 1));
   }
-  // Where such a payload would go.
+  // Where the next payload of this size would go.
   Address next(std::size_t bytes) const { return start_ + (place_for(bytes) & (bytes_ - 1)); }
-  void lease(int peer, std::uint64_t count) {
-    leases_[last_++ & (leases_.size() - 1)] = {peer, count, newest_};
+  void add_reader(int peer, std::uint64_t count) {
+    reads_[last_++ & (reads_.size() - 1)] = {peer, count, newest_};
   }
 
  private:
-  static constexpr std::uint64_t line = 64;
+  static constexpr std::uint64_t cache_line = 64;
   // A payload does not wrap round the end.
   std::uint64_t place_for(std::size_t bytes) const {
     const std::uint64_t left = bytes_ - (end_ & (bytes_ - 1));
@@ -59,12 +59,12 @@ class Staging {
 
   Address start_ = 0;
   std::size_t bytes_ = 0;
-  // Positions only grow.
+  // These counters only grow, and are taken modulo the sizes.
   std::uint64_t newest_ = 0;
   std::uint64_t end_ = 0;
   std::uint64_t first_ = 0;
   std::uint64_t last_ = 0;
-  std::vector<Lease> leases_;
+  std::vector<PendingRead> reads_;
 };
 
 }  // namespace shoal::detail

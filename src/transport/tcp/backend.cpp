@@ -1,3 +1,4 @@
+// The network backend over TCP: non-blocking sockets under one epoll instance.
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -16,22 +17,22 @@
 namespace shoal::detail {
 namespace {
 
-void set(int socket, int level, int option, int value) {
+void set_option(int socket, int level, int option, int value) {
   setsockopt(socket, level, option, &value, sizeof value);
 }
 
-// What epoll points at.
-struct Source {
-  explicit Source(Descriptor socket) : socket(std::move(socket)) {}
+// A socket, as epoll's events point at it.
+struct PolledSocket {
+  explicit PolledSocket(Descriptor socket) : socket(std::move(socket)) {}
 
   // A forked child must not keep a dead rank's connections open.
   UninheritedDescriptor socket;
-  Wire* wire = nullptr;  // Null for a listener.
+  ByteStream* stream = nullptr;  // Null for a listener.
   int network = 0;
-  bool has_caller = false;
+  bool has_incoming = false;
 };
 
-void watch(int epoll, int operation, Source& source, std::uint32_t events) {
+void watch(int epoll, int operation, PolledSocket& source, std::uint32_t events) {
   epoll_event event{events, {.ptr = &source}};
   if (epoll_ctl(epoll, operation, source.socket.get(), &event) != 0) fail_system("watch a socket");
 }
@@ -42,43 +43,43 @@ bool has_icmp_error(int socket) {
   return recvmsg(socket, &message, MSG_ERRQUEUE | MSG_DONTWAIT) >= 0;
 }
 
-Wire::State state_after(int error, int socket) {
+StreamState state_after(int error, int socket) {
   switch (error) {
-    case 0: return Wire::State::closed;
+    case 0: return StreamState::closed;
     case ECONNRESET:
     case ECONNABORTED:
-    case EPIPE: return Wire::State::reset;
-    case ECONNREFUSED: return has_icmp_error(socket) ? Wire::State::blocked : Wire::State::refused;
+    case EPIPE: return StreamState::reset;
+    case ECONNREFUSED: return has_icmp_error(socket) ? StreamState::blocked : StreamState::refused;
     case EACCES:
-    case EPERM: return Wire::State::blocked;
-    default: return Wire::State::silent;
+    case EPERM: return StreamState::blocked;
+    default: return StreamState::silent;
   }
 }
 
-class TcpWire final : public Wire {
+class TcpStream final : public ByteStream {
  public:
-  // If `error` is set, the wire has failed, and `socket` is any descriptor that is readable.
-  TcpWire(Descriptor socket, int error, int epoll, Seconds keep_alive, double rate)
+  // If `error` is set, the stream has failed, and `socket` is any descriptor that is readable.
+  TcpStream(Descriptor socket, int error, int epoll, Seconds keep_alive, double rate)
       : source_(std::move(socket)), error_(error), epoll_(epoll), keep_alive_(keep_alive) {
-    source_.wire = this;
+    source_.stream = this;
     const int period = static_cast<int>(std::clamp(keep_alive.count() / 4, 1.0, 3600.0));
-    set(number(), SOL_SOCKET, SO_KEEPALIVE, 1);
-    set(number(), IPPROTO_TCP, TCP_KEEPIDLE, period);
-    set(number(), IPPROTO_TCP, TCP_KEEPINTVL, period);
-    set(number(), IPPROTO_TCP, TCP_KEEPCNT, 127);
+    set_option(number(), SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(number(), IPPROTO_TCP, TCP_KEEPIDLE, period);
+    set_option(number(), IPPROTO_TCP, TCP_KEEPINTVL, period);
+    set_option(number(), IPPROTO_TCP, TCP_KEEPCNT, 127);
     // On a slow link, flows with the default buffers overflow its queue and starve each other.
     const double buffer = std::max<double>(rate * 2e-3, 32 << 10);
     if (rate > 0 && buffer < (200 << 10))
-      set(number(), SOL_SOCKET, SO_SNDBUF, static_cast<int>(buffer));
+      set_option(number(), SOL_SOCKET, SO_SNDBUF, static_cast<int>(buffer));
     watch(epoll_, EPOLL_CTL_ADD, source_, EPOLLIN);
   }
-  ~TcpWire() override { epoll_ctl(epoll_, EPOLL_CTL_DEL, number(), nullptr); }
+  ~TcpStream() override { epoll_ctl(epoll_, EPOLL_CTL_DEL, number(), nullptr); }
 
   std::size_t write(std::span<const iovec> pieces) override {
     if (error_ != 0) return 0;
     const msghdr message = message_of(pieces);
     const ssize_t bytes = sendmsg(number(), &message, MSG_NOSIGNAL);
-    // What the peer sent before must still be read, so the state changes only then.
+    // What the peer sent earlier must still be read, so only `read` changes the state.
     if (bytes < 0 && errno != EAGAIN && errno != EINTR) error_ = errno;
     return std::max<ssize_t>(bytes, 0);
   }
@@ -95,8 +96,8 @@ class TcpWire final : public Wire {
     return 0;
   }
 
-  void watch_room(bool wanted) override {
-    if (std::exchange(watches_room_, wanted) == wanted) return;
+  void watch_writable(bool wanted) override {
+    if (std::exchange(watches_writable_, wanted) == wanted) return;
     watch(epoll_, EPOLL_CTL_MOD, source_, wanted ? EPOLLIN | EPOLLOUT : EPOLLIN);
   }
 
@@ -111,21 +112,21 @@ class TcpWire final : public Wire {
   }
 
   void expect_end() override {
-    set(number(), IPPROTO_TCP, TCP_KEEPINTVL, 1);
-    set(number(), IPPROTO_TCP, TCP_KEEPIDLE, 1);
+    set_option(number(), IPPROTO_TCP, TCP_KEEPINTVL, 1);
+    set_option(number(), IPPROTO_TCP, TCP_KEEPIDLE, 1);
   }
 
-  // Not TCP_USER_TIMEOUT, which would also end a connection to a rank that is merely stopped.
-  void check_pulse(Clock::time_point now) override {
+  // TCP_USER_TIMEOUT would not do: it would also end a connection to a rank that is merely stopped.
+  void check_keepalive(Clock::time_point now) override {
     tcp_info info{};
     socklen_t length = sizeof info;
     if (getsockopt(number(), IPPROTO_TCP, TCP_INFO, &info, &length) != 0) return;
     const Seconds quiet =
         std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
     const bool unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-    if (info.tcpi_state == TCP_SYN_SENT ? now - born_ > keep_alive_
+    if (info.tcpi_state == TCP_SYN_SENT ? now - created_at_ > keep_alive_
                                         : unanswered && quiet > keep_alive_) {
-      state = State::silent;
+      state = StreamState::silent;
     }
   }
 
@@ -138,12 +139,12 @@ class TcpWire final : public Wire {
     return message;
   }
 
-  Source source_;
+  PolledSocket source_;
   int error_;
   int epoll_;
   Seconds keep_alive_;
-  Clock::time_point born_ = Clock::now();
-  bool watches_room_ = false;
+  Clock::time_point created_at_ = Clock::now();
+  bool watches_writable_ = false;
 };
 
 class TcpBackend final : public NetBackend {
@@ -156,7 +157,7 @@ class TcpBackend final : public NetBackend {
   std::uint16_t listen(const Endpoint& address, double bytes_per_second) override {
     Descriptor socket = listen_at(address);
     const std::uint16_t port = Endpoint::local_end(socket).port;
-    Source& listener = listeners_.emplace_back(std::move(socket));
+    PolledSocket& listener = listeners_.emplace_back(std::move(socket));
     listener.network = static_cast<int>(networks_.size());
     networks_.push_back({address, bytes_per_second});
     watch(epoll_.get(), EPOLL_CTL_ADD, listener, EPOLLIN);
@@ -167,39 +168,39 @@ class TcpBackend final : public NetBackend {
     networks_.at(network).rate = bytes_per_second;
   }
 
-  std::unique_ptr<Wire> dial(int network, const Endpoint& peer) override {
+  std::unique_ptr<ByteStream> dial(int network, const Endpoint& peer) override {
     Descriptor socket = start_connecting(peer, networks_.at(network).address);
     const int error = socket ? 0 : errno;
-    // So that `poll` reports this failure like one that comes later.
+    // A readable stand-in makes `poll` report this failure like one that comes later.
     if (!socket) socket = Descriptor(eventfd(1, EFD_CLOEXEC));
     if (!socket) fail_system("create a socket");
-    return make_wire(std::move(socket), error, network);
+    return make_stream(std::move(socket), error, network);
   }
 
   bool gains_by_half_duplex() const override { return true; }
 
-  bool poll(std::vector<Wire*>& ready) override {
-    for (Source& listener : listeners_) listener.has_caller = false;
+  bool poll(std::vector<ByteStream*>& ready) override {
+    for (PolledSocket& listener : listeners_) listener.has_incoming = false;
     std::array<epoll_event, 64> events;
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
     for (int i = 0; i < count; ++i) {
-      Source& source = *static_cast<Source*>(events.at(i).data.ptr);
-      if (source.wire != nullptr) {
-        ready.push_back(source.wire);
+      PolledSocket& source = *static_cast<PolledSocket*>(events.at(i).data.ptr);
+      if (source.stream != nullptr) {
+        ready.push_back(source.stream);
       } else {
-        source.has_caller = true;
+        source.has_incoming = true;
       }
     }
     return false;
   }
 
-  std::unique_ptr<Wire> accept() override {
-    for (Source& listener : listeners_) {
-      if (!listener.has_caller) continue;
+  std::unique_ptr<ByteStream> accept() override {
+    for (PolledSocket& listener : listeners_) {
+      if (!listener.has_incoming) continue;
       if (Descriptor socket = accept_from(listener.socket.descriptor())) {
-        return make_wire(std::move(socket), 0, listener.network);
+        return make_stream(std::move(socket), 0, listener.network);
       }
-      listener.has_caller = false;
+      listener.has_incoming = false;
     }
     return nullptr;
   }
@@ -207,20 +208,20 @@ class TcpBackend final : public NetBackend {
   int arm() override { return epoll_.get(); }
 
  private:
-  struct Interface {
+  struct LocalNetwork {
     Endpoint address;
     double rate;
   };
 
-  std::unique_ptr<Wire> make_wire(Descriptor socket, int error, int network) const {
-    return std::make_unique<TcpWire>(std::move(socket), error, epoll_.get(), keep_alive_,
-                                     networks_[network].rate);
+  std::unique_ptr<ByteStream> make_stream(Descriptor socket, int error, int network) const {
+    return std::make_unique<TcpStream>(std::move(socket), error, epoll_.get(), keep_alive_,
+                                       networks_[network].rate);
   }
 
   Descriptor epoll_;
   Seconds keep_alive_;
-  std::vector<Interface> networks_;
-  std::deque<Source> listeners_;
+  std::vector<LocalNetwork> networks_;
+  std::deque<PolledSocket> listeners_;
 };
 
 }  // namespace

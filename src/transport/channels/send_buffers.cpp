@@ -1,0 +1,80 @@
+#include "transport/channels/send_buffers.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/processor.hpp"
+
+namespace shoal::detail {
+
+SendSlot SendBuffers::reserve(ChannelTable& channels, std::span<const int> peers, std::size_t bytes,
+                              bool is_sendrecv) {
+  if (is_sendrecv && bytes <= chunk_bytes_) {
+    GroupTransport& transport = channels.transport();
+    if (const Address address = take_ping_pong(transport, peers.front(), bytes))
+      return {no_peer, Protocol::ping_pong, address, transport.segment().at(address)};
+  }
+  const SendSlot slot = stage(channels, peers, bytes, size_class_of(bytes));
+  // A point-to-point send is promised room for a piece in every cell, which the small ring lacks.
+  return slot.blocker != no_peer && has_ring_per_peer_ ? stage(channels, peers, bytes, 1) : slot;
+}
+
+// We have just read a ping-pong buffer, so its cache lines are ours. Those of a ring would be in
+// the reader's cache, and each store would have to fetch one back.
+Address SendBuffers::take_ping_pong(GroupTransport& transport, int peer, std::size_t bytes) {
+  PingPongBuffers& buffers = ping_pong_[peer][size_class_of(bytes)];
+  if (buffers.count > 0) return buffers.held[--buffers.count];
+  if (buffers.has_allocated) return 0;
+  buffers.has_allocated = true;
+  return transport.allocate(bytes <= small_bytes ? small_bytes : chunk_bytes_);
+}
+
+Address SendBuffers::next_ping_pong(int peer, const Cell& incoming, std::size_t bytes) const {
+  if (bytes > chunk_bytes_) return 0;
+  if (incoming.protocol == Protocol::ping_pong) return incoming.location;
+  const PingPongBuffers& buffers = ping_pong_[peer][size_class_of(bytes)];
+  return buffers.count > 0 ? buffers.held[buffers.count - 1] : 0;
+}
+
+SendSlot SendBuffers::stage(ChannelTable& channels, std::span<const int> peers, std::size_t bytes,
+                            int size_class) {
+  GroupTransport& transport = channels.transport();
+  StagingRing& ring = ring_for(peers.front(), size_class);
+  if (!ring.is_open()) {
+    constexpr std::size_t min_ring_bytes = std::size_t{32} << 10;
+    // A ring holds two rounds: a rank must never wait for space that its own round has taken.
+    const std::size_t readers = has_ring_per_peer_ ? 1 : std::bit_ceil(ping_pong_.size());
+    const std::size_t round = size_class == 0 ? readers * small_bytes : round_bytes_;
+    const std::size_t size = std::max(2 * std::bit_ceil(round), min_ring_bytes);
+    ring.open(transport.allocate(size), size, readers * (SendFifo::cell_count + 1));
+  }
+  while (const StagingRing::PendingRead* oldest = ring.blocker(bytes, peers.size())) {
+    if (!channels.delivered(oldest->peer, oldest->count)) return {.blocker = oldest->peer};
+    ring.drop_oldest();
+  }
+  const Address address = ring.take(bytes);
+  for (const int peer : peers) ring.add_reader(peer, channels[peer].sent() + 1);
+  const bool exclusive = peers.size() == 1 && has_cache_domains();
+  return {no_peer, exclusive ? Protocol::exclusive : Protocol::staged, address,
+          transport.segment().at(address)};
+}
+
+void SendBuffers::prefetch_next(const Segment& segment, int peer, std::size_t bytes) {
+  const std::byte* next = segment.at(ring_for(peer, size_class_of(bytes)).next(bytes));
+  for (std::size_t at = 0; at < bytes; at += 64) prefetch_to_write(next + at);
+}
+
+void SendBuffers::release(const Segment& segment, int peer, const Cell& incoming,
+                          std::size_t bytes) {
+  if (incoming.protocol == Protocol::ping_pong) {
+    PingPongBuffers& buffers = ping_pong_[peer][size_class_of(bytes)];
+    buffers.held.at(buffers.count++) = incoming.location;
+  } else if (incoming.protocol == Protocol::exclusive) {
+    // Between cache domains, the sender's next store to a line that both cores hold is several
+    // times slower than one to a line that only we hold.
+    volatile std::byte* lines = segment.at(incoming.location);
+    for (std::size_t at = 0; at < bytes; at += 64) lines[at] = std::byte{};
+  }
+}
+
+}  // namespace shoal::detail
