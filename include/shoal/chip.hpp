@@ -1,5 +1,5 @@
-// The limits of Ascend chips, which `SHOAL_SOC` asks the Ascend interfaces and the PyTorch backend
-// to enforce, so that what passes here is not refused on the hardware.
+// The limits of Ascend chips. If `SHOAL_SOC` names a chip, the Ascend interfaces and the PyTorch
+// backend enforce its limits, so that a program which passes here is not refused on the hardware.
 #pragma once
 
 #include <cstdint>
@@ -11,13 +11,14 @@
 
 namespace shoal {
 
-/// Each check throws `unsupported`, with a sentence that starts with `call` and names the chip.
+/// A failed check throws `unsupported`, with a message that starts with `call` and names the chip.
+/// No call blocks, and any thread may make them.
 struct SHOAL_API Chip {
   /// The chip that `SHOAL_SOC` names now, or null if it is unset. Throws on an unknown name.
   static const Chip* from_environment();
 
   void check_reduces(std::string_view call, DataType type) const;
-  /// `part` has the sizes of one rank's input, and `contiguous` is about all of the tensors.
+  /// `part` is the shape of one rank's input. `contiguous` says whether all of the tensors are.
   void check_all_gather_add(std::string_view call, DataType type,
                             std::span<const std::int64_t> part, int ranks, bool contiguous) const;
 

@@ -1,3 +1,4 @@
+// The exception that Shoal throws, and its codes.
 #pragma once
 
 #include <stdexcept>
@@ -15,12 +16,12 @@ enum class ErrorCode {
   peer_died,             ///< A rank was killed or crashed.
   peer_left,             ///< A rank exited, or destroyed its communicator, while it was needed.
   aborted,               ///< A rank called `abort`.
-  system,                ///< The machine refused memory, a descriptor or a thread.
+  system,                ///< The OS refused a resource, such as memory, a descriptor or a thread.
   forked,                ///< The communicator belongs to the parent of this process.
-  cancelled,             ///< A send or a receive was cancelled. The communicator works on.
+  cancelled,             ///< A send or a receive was cancelled. The communicator stays usable.
 };
 
-/// Every failure that Shoal reports.
+/// Every failure that Shoal reports. `what` says what happened, to which rank, and what to do.
 class SHOAL_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}

@@ -1,3 +1,4 @@
+// The handle of an asynchronous call, like MPI's `MPI_Request`.
 #pragma once
 
 #include <chrono>
@@ -14,27 +15,30 @@ struct CommImpl;
 class AsyncTask;
 }  // namespace detail
 
-/// An asynchronous call. It makes progress whether or not anybody waits, and its buffers must live
-/// until it has completed or failed. A handle keeps its communicator alive. Any thread may use it.
+/// The call makes progress whether or not anybody waits for it. Its buffers must live until it has
+/// ended, that is, completed or failed. A handle keeps its communicator alive. Any thread may use
+/// it.
 class SHOAL_API Handle {
  public:
-  /// A call that has already completed.
+  /// The handle of a call that has already completed.
   Handle() = default;
 
   /// Whether the call has completed. Never waits for a peer. Throws the call's error, if any.
   bool test() const;
   /// Blocks until the call has completed. Throws its error, if any.
   void wait() const;
-  /// As `wait`, but returns false after `limit`, and the call goes on.
+  /// Like `wait`, but returns false after `limit`. The call then continues.
   bool wait_for(std::chrono::duration<double> limit) const;
-  /// Ends the sends and receives that have not been matched, with `ErrorCode::cancelled`, and says
-  /// whether there were any. Never waits, and the communicator works on. No collective can be
+  /// Ends the call's unmatched sends and receives with `ErrorCode::cancelled`, and returns whether
+  /// there were any. Never blocks, and the communicator stays usable. Collectives cannot be
   /// cancelled.
   bool cancel() const;
-  /// Runs `callback` once the call has ended, with its error or null: at once if it already has,
-  /// otherwise on whichever thread sees it end. It may start asynchronous calls, but may not
-  /// block: a blocking call or wait throws there. If this call is a collective, those that the
-  /// callback starts on the same communicator come in the order that they would have if it ran now.
+  /// Runs `callback` with the call's error, or null, once the call has ended: at once if it already
+  /// has, and otherwise on whichever thread sees it end. Never waits for a peer.
+  ///
+  /// The callback may start asynchronous calls, but may not block: a blocking call or wait throws
+  /// there. If this call is a collective, the collectives that the callback starts on the same
+  /// communicator are ordered as if they had been started at the time of `then`.
   void then(const std::function<void(std::exception_ptr)>& callback) const;
 
  private:

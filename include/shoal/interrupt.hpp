@@ -5,9 +5,10 @@
 
 namespace shoal {
 
-/// A thread that is blocked in a call, a wait or a job's start runs `check` about every 25 ms,
-/// holding no lock. If that throws, the exception ends the wait, after the rank has done what
-/// `Communicator::interrupt` does. There is one check for the process, and null removes it.
+/// A thread that is blocked in a call, a wait or `init` runs `check` about every 25 ms, holding no
+/// lock. If `check` throws, the rank does what `Communicator::interrupt` does, and the exception
+/// ends the wait. The process has one check, and null removes it. Any thread may set it, without
+/// blocking.
 SHOAL_API void set_interrupt_check(void (*check)());
 
 }  // namespace shoal

@@ -10,14 +10,18 @@
 
 namespace shoal {
 
-/// Uninitialised memory, aligned to 64 bytes, for any communicator, present or future. Any thread
-/// may call. As with `malloc`, a forked child gets a copy. `fork` makes that at once, so prefer
-/// `posix_spawn` for running a program. Throws an `Error` with the code `system`, which names the
-/// limit, if the machine refuses.
+/// Returns uninitialised memory, aligned to 64 bytes, for use with any communicator, present or
+/// future. Any thread may call it, and it never waits for a peer. If the OS refuses, it throws an
+/// `Error` with the code `system` that names the limit.
+///
+/// As with `malloc`, a forked child gets a copy. `fork` makes that copy at once, so prefer
+/// `posix_spawn` for running a program.
 SHOAL_API void* allocate(std::size_t bytes);
-/// Takes null, or a live pointer from `allocate`. Throws on any other.
+/// Frees memory that no unfinished call uses. Any thread may call it. It takes null or a live
+/// pointer from `allocate`, and throws on any other.
 SHOAL_API void deallocate(void* memory);
 
+/// A standard allocator on top of `allocate`.
 template <class T>
 struct Allocator {
   using value_type = T;

@@ -1,3 +1,4 @@
+// Reads Ascend rank tables: the JSON files that place each rank of a job on a host and a device.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,6 @@
 
 namespace shoal {
 
-/// Where each rank of a job runs, according to an Ascend rank table.
 struct RankTable {
   struct Rank {
     int host = 0;    ///< An index into `hosts`.
@@ -20,7 +20,7 @@ struct RankTable {
   };
 
   struct Host {
-    std::string id;  ///< The `server_id`. Two hosts may have the same, since tables mask them.
+    std::string id;  ///< The `server_id`. It need not be unique, since tables may mask it.
     /// The `host_ip` if that is an IP address, else the `server_id` if that is one, else empty.
     std::string address;
     std::optional<std::uint16_t> port;  ///< The `host_port` of the host's lowest rank that has one.
@@ -34,7 +34,8 @@ struct RankTable {
 };
 
 /// Reads and checks a rank table of version 1.0 or 1.2, or one without a version. Any thread may
-/// call it. Throws an `Error` with the code `invalid_argument` that names the file and the fault.
+/// call it. It blocks only to read the file, which may be a pipe. Throws an `Error` with the code
+/// `invalid_argument` that names the file and the problem.
 SHOAL_API RankTable read_rank_table(const std::filesystem::path& file);
 
 }  // namespace shoal

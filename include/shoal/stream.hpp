@@ -1,4 +1,5 @@
-// Ordered queues of calls, across communicators.
+// Streams and events on the host, modelled on CUDA's. A stream is an ordered queue of asynchronous
+// calls, which may belong to different communicators.
 #pragma once
 
 #include <chrono>
@@ -22,18 +23,19 @@ class SHOAL_API Event {
  public:
   /// An event that has already been reached.
   Event() = default;
-  /// An event whose point `resolve` will give. Streams may wait for it meanwhile. If its last copy
-  /// goes first, they fail.
+  /// An event whose point `resolve` will give later. Streams may wait for it meanwhile. They fail
+  /// if its last copy is destroyed before it is resolved.
   static Event pending();
-  /// Makes a pending event follow `other`, whose error it shares. Throws on any other event.
-  /// Streams that then wait for each other in a ring fail when somebody waits for them.
+  /// Makes a pending event complete when `other` does, with the same error. Throws if this event is
+  /// not pending. Never waits for a peer. If streams now wait for each other in a cycle, they fail
+  /// when a thread waits for them.
   void resolve(const Event& other) const;
 
-  /// Whether all that came before it has ended. Never waits. Throws the stream's error, if any.
+  /// Whether all work before the event has ended. Never blocks. Throws the stream's error, if any.
   bool test() const;
-  /// Blocks until then, and throws likewise. No timeout covers a pending event.
+  /// Blocks until `test` would return true or throw. No timeout covers a pending event.
   void wait() const;
-  /// As `wait`, but returns false after `limit`.
+  /// Like `wait`, but returns false after `limit`.
   bool wait_for(std::chrono::duration<double> limit) const;
 
  private:
@@ -45,27 +47,30 @@ class SHOAL_API Event {
 
 class StreamCalls;
 
-/// Starts each item when the one before it has completed. Adding an item never waits for a peer.
-/// A communicator's collectives run in the order in which they were made, on streams or not.
-/// After an error the stream skips what follows, and reports that error from then on.
+/// Starts each item when the one before it has completed. Adding an item never waits for a peer. A
+/// communicator's collectives run in the order in which they were issued, on streams or not.
+///
+/// After an error, the stream skips the items that follow, and reports that error from then on.
 /// Skipping a call aborts its communicator, since the peers still expect that call.
-/// Copies share the stream, any thread may use them, and its work goes on when the last is gone.
+///
+/// Copies share the stream, and any thread may use them. Its work continues after the last copy is
+/// destroyed.
 class SHOAL_API Stream {
  public:
   Stream();
 
   /// `stream.on(world).all_reduce(in, out)` adds the call. Bad arguments throw at once.
   StreamCalls on(Communicator communicator) const;
-  /// Adds a function. It runs on whichever thread reaches it, which may be this one, now.
-  /// Like a callback, it may not block.
+  /// Adds a function, which runs on whichever thread reaches it: possibly this one, before `then`
+  /// returns. Like a `Handle`'s callback, it may not block.
   void then(std::function<void()> function) const;
-  /// Marks the present end of the stream.
+  /// Returns an event at the current end of the stream. It does not block.
   Event record() const;
   /// Holds back later items until `event` has been reached. It does not block the caller.
   void wait(const Event& event) const;
   /// Blocks until all that has been added has ended. Throws the stream's error, if any.
   void synchronize() const { record().wait(); }
-  /// Fails the stream, unless it is idle, without the peers' help. It aborts the communicators of
+  /// Fails the stream unless it is idle, even if no peer responds. It aborts the communicators of
   /// its unfinished calls, and stops waiting for events.
   void abort() const;
 
@@ -74,8 +79,8 @@ class SHOAL_API Stream {
   std::shared_ptr<detail::StreamQueue> queue_;
 };
 
-/// The calls of a communicator in the form that adds them to a stream, and never waits for a peer.
-/// Buffers must live until the stream has passed the call.
+/// A communicator's calls in the form that adds them to a stream. They never wait for a peer, and
+/// any thread may make them. Buffers must live until the stream has passed the call.
 class SHOAL_API StreamCalls : public Calls<StreamCalls> {
  public:
   void run(const Call& call) const;

@@ -22,7 +22,7 @@ Nonce make_nonce() {
   return nonce;
 }
 
-// These functions need no sodium_init, which aborts the process if it finds no entropy.
+// These work without `sodium_init`, which would abort the process if it found no entropy.
 Mac mac_of(std::string_view secret, std::initializer_list<std::string_view> parts) {
   crypto_auth_hmacsha256_state state;
   crypto_auth_hmacsha256_init(&state, octets(secret.data()), secret.size());

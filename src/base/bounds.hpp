@@ -6,7 +6,7 @@
 namespace shoal::detail {
 
 inline constexpr int max_ranks = 65536;
-// No machine has this many, and no product of a count and a type's size can overflow.
+// No machine holds this many, and a count times a type's size cannot overflow.
 inline constexpr std::size_t max_elements = std::size_t{1} << 56;
 
 }  // namespace shoal::detail

@@ -9,7 +9,8 @@
 namespace shoal::detail {
 namespace {
 
-// A container may have its own group mounted as the root, though /proc gives the host's whole path.
+// The longest suffix of `group` that exists under `mount`. A container may have its own cgroup
+// mounted as the root, though /proc gives the host's whole path.
 std::filesystem::path visible_part(const std::filesystem::path& mount, std::string group) {
   for (;;) {
     const std::size_t slash = group.find('/');

@@ -1,4 +1,4 @@
-// Finds the control groups whose limits apply to this process, in version 1 or 2.
+// Finds the control groups (cgroup v1 or v2) whose limits apply to this process.
 #pragma once
 
 #include <filesystem>
@@ -7,7 +7,7 @@
 
 namespace shoal::detail {
 
-// The folders of this process's group and of its visible ancestors, innermost first, in each
+// The folders of this process's cgroup and of its visible ancestors, innermost first, in each
 // hierarchy that may have the controller ("cpu", "memory").
 std::vector<std::filesystem::path> cgroup_folders(std::string_view controller);
 

@@ -36,8 +36,8 @@ const Chip* Chip::from_environment() {
 
 void Chip::check_reduces(std::string_view call, DataType type) const {
   const bool is_wide = type == DataType::uint64 || type == DataType::float64;
-  const bool is_signed = type <= DataType::int64 || is_float(type);
-  if (is_wide ? reduces_uint64_and_float64 : is_signed) return;
+  const bool is_signed_or_float = type <= DataType::int64 || is_float(type);
+  if (is_wide ? reduces_uint64_and_float64 : is_signed_or_float) return;
   refuse_on(
       *this, call,
       fmt::format("cannot reduce {}{}", to_string(type), is_wide ? ". That takes Ascend950" : ""));

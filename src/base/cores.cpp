@@ -9,7 +9,6 @@
 #include <fstream>
 
 #include "base/cgroup.hpp"
-
 #include "base/float_mode.hpp"
 
 namespace shoal::detail {
@@ -17,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// In cores. An unlimited quota reads "max" in version 2 of control groups, and -1 in version 1.
+// The cgroup's CPU quota in cores, or 0 if it is unlimited ("max" in v2, -1 in v1).
 double quota_in(const fs::path& group) {
   double quota = 0;
   double period = 0;
@@ -52,41 +51,42 @@ Cores Cores::of_this_thread() {
 
 Oversubscription oversubscription_of(const Cores& own, std::span<const Cores> all) {
   decltype(own.allowed) shared;
-  std::size_t neighbours = 0;
-  decltype(own.allowed) under_quota;
-  std::size_t rationed = 0;
+  std::size_t overlapping = 0;
+  decltype(own.allowed) same_quota;
+  std::size_t same_quota_ranks = 0;
   for (const Cores& other : all) {
     if ((other.allowed & own.allowed).any()) {
       shared |= other.allowed;
-      ++neighbours;
+      ++overlapping;
     }
     if (other.quota_group == own.quota_group) {
-      under_quota |= other.allowed;
-      ++rationed;
+      same_quota |= other.allowed;
+      ++same_quota_ranks;
     }
   }
-  if (own.quota > 0 && own.quota < static_cast<double>(std::min(rationed, under_quota.count()))) {
+  if (own.quota > 0 &&
+      own.quota < static_cast<double>(std::min(same_quota_ranks, same_quota.count()))) {
     return Oversubscription::rationed;
   }
-  return neighbours > shared.count() ? Oversubscription::shared : Oversubscription::none;
+  return overlapping > shared.count() ? Oversubscription::shared : Oversubscription::none;
 }
 
 int share_of(const Cores& own, std::span<const Cores> all) {
-  const auto neighbours = std::count_if(all.begin(), all.end(), [&](const Cores& other) {
+  const auto overlapping = std::count_if(all.begin(), all.end(), [&](const Cores& other) {
     return (other.allowed & own.allowed).any();
   });
-  const auto under_quota = std::count_if(all.begin(), all.end(), [&](const Cores& other) {
+  const auto same_quota = std::count_if(all.begin(), all.end(), [&](const Cores& other) {
     return other.quota_group == own.quota_group;
   });
-  auto share = static_cast<long>(own.allowed.count()) / std::max(neighbours, 1L);
-  if (own.quota > 0) share = std::min(share, static_cast<long>(own.quota) / under_quota);
+  auto share = static_cast<long>(own.allowed.count()) / std::max(overlapping, 1L);
+  if (own.quota > 0) share = std::min(share, static_cast<long>(own.quota) / same_quota);
   return static_cast<int>(std::max(share, 1L));
 }
 
 double ranks_per_core(std::span<const Cores> all) {
   decltype(Cores::allowed) usable;
   for (const Cores& each : all) usable |= each.allowed;
-  // The choice of algorithm rests on it, so all ranks must round alike.
+  // The choice of algorithm depends on this value, so all ranks must round it alike.
   return in_default_float_mode([&] {
     return std::max(1.0, static_cast<double>(all.size()) / static_cast<double>(usable.count()));
   });

@@ -16,7 +16,7 @@ void Doorbell::sleep(std::uint32_t ticket, std::chrono::nanoseconds limit) {
 }
 
 void Doorbell::wake(std::uint32_t word) {
-  // If this fails, another waker has voided the same tickets, and makes the system call.
+  // If the CAS fails, another waker has invalidated the same tickets, and makes the system call.
   if (word_.compare_exchange_strong(word, word + 1, std::memory_order_release,
                                     std::memory_order_relaxed)) {
     syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);

@@ -1,3 +1,4 @@
+// A futex-based event count, with which threads or processes sleep until another publishes work.
 #pragma once
 
 #include <atomic>
@@ -6,13 +7,13 @@
 
 namespace shoal::detail {
 
-// Sleep and wake-up between processes, at no system call while nobody sleeps.
+// It may live in shared memory. Ringing makes no system call while nobody sleeps.
 //
 //   sleeper: ticket = arm(); look for work; if there is none, sleep(ticket)
 //   waker:   publish work; full fence; ring()
 //
 // With a full fence on each side, the sleeper sees the work or the waker sees the sleeper.
-// tests/model checks this for weak memory.
+// tests/model checks this under weak memory ordering.
 class Doorbell {
  public:
   std::uint32_t arm() {
@@ -20,7 +21,7 @@ class Doorbell {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     return ticket;
   }
-  // Returns at a ring since `arm`, at the limit, or for no reason.
+  // Returns once it has been rung since `arm`, after `limit`, or spuriously.
   void sleep(std::uint32_t ticket, std::chrono::nanoseconds limit);
 
   void ring() {
@@ -36,7 +37,7 @@ class Doorbell {
   static constexpr std::uint32_t armed = 1;
   void wake(std::uint32_t word);
 
-  // Adding one to an armed word both disarms it and voids its tickets.
+  // Bit 0 is `armed`. Adding one to an armed word both disarms it and invalidates its tickets.
   std::atomic<std::uint32_t> word_{0};
 };
 

@@ -16,37 +16,38 @@ namespace shoal::detail {
 namespace {
 
 constexpr std::array<std::uint8_t, 12> v4_prefix = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
-constexpr int flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-void set(const Descriptor& socket, int level, int option, int value) {
+void set_option(const Descriptor& socket, int level, int option, int value) {
   setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
 Descriptor make_socket(const Endpoint& endpoint) {
-  Descriptor made(socket(endpoint.is_v4() ? AF_INET : AF_INET6, SOCK_STREAM | flags, 0));
+  Descriptor made(socket(endpoint.is_v4() ? AF_INET : AF_INET6, SOCK_STREAM | socket_flags, 0));
   if (!made && errno != EAFNOSUPPORT) fail_system("create a socket");
-  // Accepted sockets inherit it.
-  if (made) set(made, IPPROTO_TCP, TCP_NODELAY, 1);
+  // Accepted sockets inherit this option.
+  if (made) set_option(made, IPPROTO_TCP, TCP_NODELAY, 1);
   return made;
 }
 
 // `action` is bind or connect.
 template <class Action>
-bool at(Action action, const Descriptor& socket, const Endpoint& endpoint) {
+bool call_with_address(Action action, const Descriptor& socket, const Endpoint& endpoint) {
   sockaddr_storage storage{};
   const socklen_t length = endpoint.fill(storage);
   return action(socket.get(), reinterpret_cast<const sockaddr*>(&storage), length) == 0;
 }
 
+// `query` is getsockname or getpeername.
 template <class Query>
-Endpoint end_of(Query query, const Descriptor& socket) {
+Endpoint query_address(Query query, const Descriptor& socket) {
   sockaddr_storage storage{};
   socklen_t length = sizeof storage;
   query(socket.get(), reinterpret_cast<sockaddr*>(&storage), &length);
   return Endpoint::of(reinterpret_cast<sockaddr*>(&storage)).value_or(Endpoint());
 }
 
-Endpoint v4(std::array<std::uint8_t, 4> bytes, std::uint16_t port) {
+Endpoint make_v4(std::array<std::uint8_t, 4> bytes, std::uint16_t port) {
   Endpoint endpoint{{}, port};
   std::copy(bytes.begin(), bytes.end(),
             std::copy(v4_prefix.begin(), v4_prefix.end(), endpoint.address.begin()));
@@ -58,16 +59,20 @@ Endpoint v4(std::array<std::uint8_t, 4> bytes, std::uint16_t port) {
 std::optional<Endpoint> Endpoint::of(const sockaddr* address) {
   if (address != nullptr && address->sa_family == AF_INET) {
     const auto* in = reinterpret_cast<const sockaddr_in*>(address);
-    return v4(std::bit_cast<std::array<std::uint8_t, 4>>(in->sin_addr), ntohs(in->sin_port));
+    return make_v4(std::bit_cast<std::array<std::uint8_t, 4>>(in->sin_addr), ntohs(in->sin_port));
   }
   if (address == nullptr || address->sa_family != AF_INET6) return std::nullopt;
   const auto* in = reinterpret_cast<const sockaddr_in6*>(address);
   return Endpoint{std::bit_cast<decltype(Endpoint::address)>(in->sin6_addr), ntohs(in->sin6_port)};
 }
 
-Endpoint Endpoint::local_end(const Descriptor& socket) { return end_of(getsockname, socket); }
-Endpoint Endpoint::remote_end(const Descriptor& socket) { return end_of(getpeername, socket); }
-Endpoint Endpoint::loopback() { return v4({127, 0, 0, 1}, 0); }
+Endpoint Endpoint::local_end(const Descriptor& socket) {
+  return query_address(getsockname, socket);
+}
+Endpoint Endpoint::remote_end(const Descriptor& socket) {
+  return query_address(getpeername, socket);
+}
+Endpoint Endpoint::loopback() { return make_v4({127, 0, 0, 1}, 0); }
 
 std::vector<Endpoint> Endpoint::resolve(const std::string& host, std::uint16_t port) {
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
@@ -124,14 +129,15 @@ std::string Endpoint::text() const {
 
 Descriptor listen_at(const Endpoint& endpoint) {
   Descriptor socket = make_socket(endpoint);
-  // A kernel without IPv6.
-  if (!socket && endpoint.is_any()) return listen_at(v4({}, endpoint.port));
+  // On a kernel without IPv6, fall back on the IPv4 wildcard address.
+  if (!socket && endpoint.is_any()) return listen_at(make_v4({}, endpoint.port));
   if (socket) {
-    // So that a relaunch need not wait for the last job's connections to be forgotten.
-    set(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-    if (!endpoint.is_v4()) set(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    // A relaunched job need not wait for the previous job's connections to leave TIME_WAIT.
+    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (!endpoint.is_v4()) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   }
-  if (!socket || !at(bind, socket, endpoint) || listen(socket.get(), SOMAXCONN) != 0) {
+  if (!socket || !call_with_address(bind, socket, endpoint) ||
+      listen(socket.get(), SOMAXCONN) != 0) {
     fail_system("listen at " + endpoint.text());
   }
   return socket;
@@ -139,12 +145,12 @@ Descriptor listen_at(const Endpoint& endpoint) {
 
 Descriptor reserve_port(const Endpoint& endpoint) {
   Descriptor socket = make_socket(endpoint);
-  return socket && at(bind, socket, endpoint) ? std::move(socket) : Descriptor();
+  return socket && call_with_address(bind, socket, endpoint) ? std::move(socket) : Descriptor();
 }
 
 bool start_listening(const Descriptor& reserved) {
-  // Not before, or another socket with this option could be bound to the same port.
-  set(reserved, SOL_SOCKET, SO_REUSEADDR, 1);
+  // With SO_REUSEADDR set any earlier, another socket could have bound the reserved port.
+  set_option(reserved, SOL_SOCKET, SO_REUSEADDR, 1);
   return listen(reserved.get(), SOMAXCONN) == 0;
 }
 
@@ -153,8 +159,9 @@ bool is_local_address(const Endpoint& endpoint) {
 }
 
 std::optional<Endpoint> source_address_for(const Endpoint& destination) {
-  const Descriptor probe(socket(destination.is_v4() ? AF_INET : AF_INET6, SOCK_DGRAM | flags, 0));
-  if (!probe || !at(connect, probe, destination.with_port(1))) return std::nullopt;
+  const Descriptor probe(
+      socket(destination.is_v4() ? AF_INET : AF_INET6, SOCK_DGRAM | socket_flags, 0));
+  if (!probe || !call_with_address(connect, probe, destination.with_port(1))) return std::nullopt;
   return Endpoint::local_end(probe).with_port(0);
 }
 
@@ -162,10 +169,10 @@ Descriptor start_connecting(const Endpoint& to, const Endpoint& from) {
   Descriptor socket = make_socket(to);
   if (!socket) return {};
   if (!from.is_any() && !from.is_loopback() && from.is_v4() == to.is_v4()) {
-    set(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
-    at(bind, socket, from.with_port(0));
+    set_option(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+    call_with_address(bind, socket, from.with_port(0));
   }
-  if (at(connect, socket, to) || errno == EINPROGRESS) return socket;
+  if (call_with_address(connect, socket, to) || errno == EINPROGRESS) return socket;
   const int reason = errno;
   socket = {};
   errno = reason;
@@ -173,8 +180,8 @@ Descriptor start_connecting(const Endpoint& to, const Endpoint& from) {
 }
 
 Descriptor accept_from(const Descriptor& listener) {
-  Descriptor accepted(accept4(listener.get(), nullptr, nullptr, flags));
-  // Any other error is the client's.
+  Descriptor accepted(accept4(listener.get(), nullptr, nullptr, socket_flags));
+  // Any other error concerns only the connecting peer.
   if (!accepted && (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM)) {
     fail_system("accept a connection");
   }

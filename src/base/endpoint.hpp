@@ -1,4 +1,4 @@
-// Internet addresses, and TCP sockets that never block.
+// IP addresses, and the creation of non-blocking TCP sockets.
 #pragma once
 
 #include <sys/socket.h>
@@ -13,9 +13,9 @@
 
 namespace shoal::detail {
 
-// Plain data, so that it can travel.
+// An IP address and a port. Plain data, so that it can be sent to other ranks.
 struct Endpoint {
-  // Nothing for other families than IPv4 and IPv6.
+  // Nothing unless the family is IPv4 or IPv6.
   static std::optional<Endpoint> of(const sockaddr* address);
   static Endpoint local_end(const Descriptor& socket);
   static Endpoint remote_end(const Descriptor& socket);
@@ -37,18 +37,18 @@ struct Endpoint {
   std::uint16_t port = 0;
 };
 
-// Port 0 takes a free one. Any address means those of both families.
+// Port 0 picks a free port. The wildcard address listens on both IPv4 and IPv6. Throws on failure.
 Descriptor listen_at(const Endpoint& endpoint);
-// Holds a port, and refuses connections until `start_listening`. None if it cannot be had.
+// Binds the port, which refuses connections until `start_listening`. Empty on failure.
 Descriptor reserve_port(const Endpoint& endpoint);
 bool start_listening(const Descriptor& reserved);
 // Whether a socket can be bound to the address.
 bool is_local_address(const Endpoint& endpoint);
-// Asks the routing table, and sends nothing. Nothing if there is no route.
+// The local address that the routing table picks, or nothing with no route. It sends no packet.
 std::optional<Endpoint> source_address_for(const Endpoint& destination);
-// The socket becomes writable once connected, and is none if that has already failed (see errno).
+// The socket becomes writable once connected. Empty, with errno set, if it has failed already.
 Descriptor start_connecting(const Endpoint& to, const Endpoint& from = {});
-// None if nobody is waiting.
+// Empty if no connection is pending.
 Descriptor accept_from(const Descriptor& listener);
 
 }  // namespace shoal::detail

@@ -1,3 +1,4 @@
+// Throws a `shoal::Error` with a formatted message. The code stays out of line, off the fast path.
 #pragma once
 
 #include <fmt/core.h>
@@ -17,7 +18,7 @@ template <class... Args>
   throw_error(code, format, fmt::make_format_args(args...));
 }
 
-// Reports errno as "cannot <action>: <reason>".
+// Throws "cannot <action>: <errno's text>", and names the resource limit that may be the cause.
 [[noreturn]] void fail_system(std::string_view action);
 
 }  // namespace shoal::detail

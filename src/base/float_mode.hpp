@@ -52,11 +52,11 @@ class FloatMode {
 #endif
 };
 
-// Gives this thread the default mode while it lives. Where the thread has that already, it costs
-// one read of a register.
+// Switches this thread to the default mode for a scope. If the thread has that mode already, it
+// costs one register read.
 //
-// It orders calls and accesses to memory, but a compiler may move arithmetic on registers out of
-// its scope. For such code, use `in_default_float_mode`.
+// It orders calls and memory accesses, but a compiler may move arithmetic on registers out of its
+// scope. For such code, use `in_default_float_mode`.
 class DefaultFloatMode {
  public:
   DefaultFloatMode() : saved_(FloatMode::current()) {
@@ -74,7 +74,7 @@ class DefaultFloatMode {
   FloatMode saved_;
 };
 
-// A call that the compiler can neither inline nor move.
+// Calls `compute` in such a way that the compiler can neither inline nor move the call.
 template <class Compute>
 [[gnu::noinline]] auto call_in_order(Compute& compute) {
   asm volatile("" : : "r"(&compute) : "memory");

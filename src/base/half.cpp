@@ -11,14 +11,14 @@ namespace {
 
 constexpr std::uint32_t float_infinity = 0x7f800000;
 
-// Drops the last bits, rounding to nearest even.
+// Drops the lowest `bits` bits, rounding to nearest even.
 std::uint16_t round_off(std::uint32_t value, int bits) {
   return (value + (1U << (bits - 1)) - 1 + ((value >> bits) & 1)) >> bits;
 }
 
 }  // namespace
 
-// In integers, so that the thread's floating-point mode does not matter.
+// It uses only integer arithmetic, so the thread's floating-point mode does not matter.
 Float16::Float16(float value) {
   const auto sign =
       static_cast<std::uint16_t>((std::bit_cast<std::uint32_t>(value) >> 16) & 0x8000);

@@ -1,3 +1,4 @@
+// A non-cryptographic hash that is the same in every process, which `std::hash` does not promise.
 #pragma once
 
 #include <cstdint>
@@ -5,7 +6,6 @@
 
 namespace shoal::detail {
 
-// The same in every process, which std::hash does not promise. Not cryptographic.
 class Hash {
  public:
   constexpr Hash& add(std::uint64_t word) {

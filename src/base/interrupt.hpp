@@ -3,8 +3,8 @@
 
 namespace shoal::detail {
 
-// Every loop in which a caller's thread may wait for long calls this, holding no lock. It may throw
-// anything, which must reach that caller unchanged.
+// Every loop in which a user's thread may wait for long must call this, holding no lock. It may
+// throw anything, and that exception must reach the user unchanged.
 void check_interrupt();
 
 }  // namespace shoal::detail

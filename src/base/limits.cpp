@@ -12,12 +12,12 @@
 
 #include "base/cgroup.hpp"
 #include "base/fail.hpp"
-#include "base/process.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::detail {
 namespace {
 
-// A check reads several files, which would cost more than taking less than this does.
+// A check reads several files, which costs more than an allocation of less than this size.
 constexpr std::size_t unchecked_bytes = std::size_t{1} << 20;
 
 rlim_t soft_limit(int resource) {
@@ -31,7 +31,7 @@ std::optional<std::int64_t> number_in(const std::filesystem::path& file) {
   return std::ifstream(file) >> number ? std::optional(number) : std::nullopt;
 }
 
-// Of a file whose lines start with a name and a number.
+// Parses a file whose lines each start with a name and a number.
 std::map<std::string, std::int64_t> fields_in(const std::filesystem::path& file) {
   std::map<std::string, std::int64_t> fields;
   std::ifstream lines(file);
@@ -45,11 +45,11 @@ std::map<std::string, std::int64_t> fields_in(const std::filesystem::path& file)
 
 struct MemoryLimit {
   std::int64_t bytes;
-  std::int64_t used;  // Without the caches that the kernel would drop to make room.
+  std::int64_t used;  // Excludes the caches that the kernel would drop to make room.
   std::int64_t free_swap;
-  std::filesystem::path file;  // Empty for the machine's own size.
+  std::filesystem::path file;  // The file that sets the limit, or empty for the machine's RAM.
 
-  // A little is held back, for page tables and for what is taken between checks.
+  // What may still be allocated, less a margin for page tables and for unchecked allocations.
   std::int64_t room() const {
     const std::int64_t reserve = std::min<std::int64_t>(bytes / 16, std::int64_t{64} << 20);
     const std::int64_t free = std::max<std::int64_t>(bytes - used + free_swap - reserve, 0);
@@ -60,7 +60,7 @@ struct MemoryLimit {
 MemoryLimit machine_limit() {
   auto kib = fields_in("/proc/meminfo");
   if (kib["MemTotal:"] == 0) return {sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), 0, 0, {}};
-  // Not MemAvailable, which counts some file systems' caches as used.
+  // MemAvailable will not do, since it counts some file systems' caches as used.
   const std::int64_t used =
       kib["AnonPages:"] + kib["Shmem:"] + kib["PageTables:"] + kib["Hugetlb:"];
   return {kib["MemTotal:"] << 10, used << 10, kib["SwapFree:"] << 10, {}};
@@ -82,8 +82,8 @@ std::optional<MemoryLimit> version_1_limit(const std::filesystem::path& group,
   std::filesystem::path file = group / "memory.limit_in_bytes";
   std::optional<std::int64_t> bytes = number_in(file);
   if (!bytes) return std::nullopt;
-  // A container's root has hidden ancestors, whose tightest limit shows in memory.stat. The
-  // machine's root is the one group with a release agent.
+  // A container's root cgroup has hidden ancestors, whose tightest limit shows in memory.stat. Only
+  // the machine's true root has a release_agent file.
   const bool is_container_root = group.parent_path() == "/sys/fs/cgroup" &&
                                  access((group / "release_agent").c_str(), F_OK) != 0;
   if (*bytes >= machine.bytes && !is_container_root) return std::nullopt;
@@ -160,7 +160,7 @@ void MemoryCheck::take(std::size_t bytes) {
 void MemoryCheck::check() {
   const MemoryLimit limit = tightest_memory_limit();
   const auto room = static_cast<std::size_t>(limit.room());
-  // A small share, since all the ranks of a host may be doing this at once.
+  // Check again soon, since all ranks of a host may be allocating at once.
   next_check_ = taken_ + std::max(unchecked_bytes, room / 256);
   if (total_ - taken_ <= room) return;
   if (limit.file.empty()) {

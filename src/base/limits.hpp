@@ -1,5 +1,5 @@
-// The limits on a process's memory. The kernel enforces some of them with a signal or by killing,
-// so they are checked before memory is taken. Each failure is an error that names the limit.
+// Checks the limits on a process's memory before it allocates, since the kernel enforces some of
+// them with a signal or the OOM killer. Each failure is an error that names the limit.
 #pragma once
 
 #include <cstddef>
@@ -8,21 +8,21 @@
 
 namespace shoal::detail {
 
-// `ulimit -f` in bytes. It applies to files in memory too.
+// `ulimit -f` in bytes. It also applies to memfd files.
 std::uint64_t file_size_limit();
-// Throws unless a file may reach that size. Going over would raise SIGXFSZ.
+// Throws unless a file may grow to that size. Exceeding the limit would raise SIGXFSZ.
 void check_file_size(std::uint64_t bytes);
 
-// A sentence that names `ulimit -v` or `ulimit -d`, after a space. Empty if neither is set.
+// Text to append to an error, naming `ulimit -v` and `ulimit -d`. Empty if neither is set.
 std::string describe_address_limits();
 
-// Guards the taking of some memory against the limits of this process's control groups and against
-// the machine's size. Other processes may be taking memory too, so it checks again along the way.
+// Checks one allocation against this process's cgroup limits and the machine's RAM. Other processes
+// may be allocating too, so a large allocation is made in pieces and checked again along the way.
 class MemoryCheck {
  public:
   // Throws unless `bytes` more would fit.
   explicit MemoryCheck(std::size_t bytes);
-  // Call it before taking each piece. Throws if the rest has ceased to fit.
+  // Call it before allocating each piece. Throws if the remainder no longer fits.
   void take(std::size_t bytes);
 
  private:

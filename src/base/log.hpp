@@ -1,4 +1,4 @@
-// The library's lines on stderr.
+// Prints the library's log lines to stderr.
 #pragma once
 
 #include <string_view>

@@ -1,5 +1,4 @@
 #include "base/mapping.hpp"
-#include "support/descriptor.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -13,15 +12,15 @@
 
 #include "base/fail.hpp"
 #include "base/limits.hpp"
-#include "base/process.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::detail {
 namespace {
 
 constexpr int anonymous_flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
-// For sandboxes that lack fallocate. Unlike ftruncate, it cannot shorten a file that another
-// process is lengthening.
+// A substitute for fallocate, which some sandboxes lack. Unlike ftruncate, it cannot shorten a file
+// that another process is lengthening.
 bool write_zeros(int file, std::uint64_t start, std::size_t bytes) {
   static constexpr std::array<char, 4096> zeros{};
   for (std::size_t done = 0; done < bytes;) {
@@ -60,7 +59,7 @@ void commit_file(int file, std::uint64_t start, std::size_t bytes) {
   const NoCancellation no_cancellation;
   check_file_size(start + bytes);
   MemoryCheck check(bytes);
-  // A signal undoes the whole of a call, so under a profiler's timer a long one would never end.
+  // A signal undoes a whole fallocate, so under a profiler's timer a large one would never finish.
   constexpr std::size_t piece = std::size_t{1} << 20;
   for (std::size_t done = 0; done < bytes; done += piece) {
     const std::size_t length = std::min(piece, bytes - done);
@@ -94,7 +93,7 @@ Mapping::Mapping(int file, std::uint64_t offset, std::size_t bytes) : Mapping(by
            static_cast<off_t>(offset)) == MAP_FAILED) {
     fail_system("map shared memory");
   }
-  // A core dump would fill in every hole.
+  // A core dump would allocate every hole of the sparse file.
   madvise(data_, bytes_, MADV_DONTDUMP);
 }
 

@@ -1,4 +1,4 @@
-// Files in memory, and mappings of them.
+// Anonymous files in memory (memfd), and memory mappings.
 #pragma once
 
 #include <cstddef>
@@ -10,14 +10,14 @@
 namespace shoal::detail {
 
 Descriptor duplicate(const Descriptor& file);
-// It tells memory files apart, in any process.
+// Identifies a memory file or a socket, with the same value in every process.
 std::uint64_t inode_of(const Descriptor& file);
 
-// A sparse file in memory. It has no path, so it is gone with the last process that holds it.
+// Makes a sparse memfd. It has no path, so it disappears with the last process that holds it.
 Descriptor make_memory_file(const char* name, std::uint64_t bytes);
 
-// Gives a range of such a file its memory, and lengthens the file if need be. The range's bytes may
-// be lost. Throws an error that names the limit if one is in the way.
+// Allocates the pages of a range of a memory file, and lengthens the file if needed. The range's
+// contents may be lost. If a resource limit prevents it, throws an error that names the limit.
 void commit_file(int file, std::uint64_t start, std::size_t bytes);
 
 inline constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
@@ -28,16 +28,16 @@ constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {
   return (value + unit - 1) & ~(unit - 1);
 }
 
-// Puts private zeros with that protection in the place of whatever is mapped there.
+// Replaces whatever is mapped in the range by private zero pages. False on failure.
 bool replace_pages(std::byte* start, std::size_t bytes, int protection);
 
-// A writable mapping. It is aligned to the largest power of two that it holds, up to a huge page.
+// Owns a writable mapping, aligned to its size rounded down to a power of two, up to a huge page.
 class Mapping {
  public:
   Mapping() = default;
-  // Shared, and left out of core dumps.
+  // A shared mapping of the file, which core dumps leave out.
   Mapping(int file, std::uint64_t offset, std::size_t bytes);
-  // Private zeros, which take memory once they are written.
+  // Private zero pages, which take memory once they are written.
   static Mapping anonymous(std::size_t bytes);
   Mapping(Mapping&& other) noexcept { swap(other); }
   Mapping& operator=(Mapping other) noexcept {

@@ -1,4 +1,4 @@
-// The form in which a reduction of several steps keeps and sends its partial results.
+// The width in which a reduction of several steps stores and sends its partial results.
 #pragma once
 
 #include "shoal/types.hpp"

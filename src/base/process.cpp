@@ -15,25 +15,24 @@
 
 #include "base/fail.hpp"
 #include "base/hash.hpp"
-#include "support/descriptor.hpp"
 
 namespace shoal::detail {
 namespace {
 
-struct Process {
+struct ProcessState {
   std::atomic<std::uint64_t> id;
   std::uint64_t forks = 0;
   std::mutex mutex;
   std::set<Descriptor*> uninherited;
-  // Apart, since a hook may open and close sockets. A forked child gets new ones.
-  struct Hooks {
+  // They have their own mutex, since a hook may open and close sockets, which takes `mutex` above.
+  struct ExitHooks {
     std::mutex mutex;
     std::vector<const std::function<void()>*> actions;
-    Hooks* inherited;
-  }* hooks = new Hooks{};
+    ExitHooks* inherited;  // The parent's, which a forked child leaks and keeps reachable.
+  }* hooks = new ExitHooks{};
 };
 
-Process& process();
+ProcessState& process();
 
 void before_fork() {
   process().mutex.lock();
@@ -43,10 +42,10 @@ void before_fork() {
 void after_fork_in_parent() { process().mutex.unlock(); }
 
 void after_fork_in_child() {
-  Process& self = process();
+  ProcessState& self = process();
   self.id = Hash().add(self.id).add(self.forks).add(getpid()).value();
-  // The parent's ranks do not leave when its child exits.
-  self.hooks = new Process::Hooks{{}, {}, self.hooks};
+  // The child starts with no exit hooks, or its exit would announce that the parent's ranks left.
+  self.hooks = new ProcessState::ExitHooks{{}, {}, self.hooks};
   for (Descriptor* descriptor : self.uninherited) *descriptor = {};
   self.uninherited.clear();
   self.mutex.unlock();
@@ -58,11 +57,10 @@ void at_exit() {
 }
 
 // Never destroyed: other threads may still use it while the process exits.
-Process& process() {
-  static Process* const self = [] {
-    std::uint64_t id = 0;
-    fill_random(std::as_writable_bytes(std::span(&id, 1)));
-    auto* made = new Process;
+ProcessState& process() {
+  static ProcessState* const self = [] {
+    const std::uint64_t id = random_word();
+    auto* made = new ProcessState;
     made->id = id;
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
     std::atexit(at_exit);
@@ -75,6 +73,12 @@ Process& process() {
 
 void fill_random(std::span<std::byte> bytes) {
   if (getentropy(bytes.data(), bytes.size()) != 0) fail_system("get random bytes");
+}
+
+std::uint64_t random_word() {
+  std::uint64_t word = 0;
+  fill_random(std::as_writable_bytes(std::span(&word, 1)));
+  return word;
 }
 
 std::optional<std::string> environment(const char* name) {
@@ -122,10 +126,10 @@ void tell_launcher_of_lost_peer() {
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   const std::size_t length =
       std::string_view(name).copy(address.sun_path + 1, sizeof address.sun_path - 1);
-  const Descriptor line(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (line && connect(line.get(), reinterpret_cast<sockaddr*>(&address),
-                      offsetof(sockaddr_un, sun_path) + 1 + length) == 0) {
-    send(line.get(), rank, std::strlen(rank), MSG_NOSIGNAL);
+  const Descriptor launcher(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (launcher && connect(launcher.get(), reinterpret_cast<sockaddr*>(&address),
+                          offsetof(sockaddr_un, sun_path) + 1 + length) == 0) {
+    send(launcher.get(), rank, std::strlen(rank), MSG_NOSIGNAL);
   }
 }
 

@@ -1,7 +1,5 @@
-// What belongs to the process and not to a rank: its identity across fork, and its exit.
+// What all ranks of a process share: its environment, its identity, and its fork and exit handlers.
 #pragma once
-
-#include <pthread.h>
 
 #include <atomic>
 #include <cstdint>
@@ -18,12 +16,13 @@ namespace shoal::detail {
 std::optional<std::string> environment(const char* name);
 
 void fill_random(std::span<std::byte> bytes);
+std::uint64_t random_word();
 
-// Random, so that it is unique across PID namespaces. A forked child gets another.
+// A random id, unlike a PID unique across PID namespaces. A forked child gets a new one.
 std::uint64_t process_id();
 
-// Tells `shoal run`, if that started this process, not to take the failure that will follow for the
-// job's first. Never waits.
+// Tells `shoal run`, if that started this process, that the failure which follows is caused by a
+// lost peer, so that it is not reported as the job's root cause. Never blocks.
 void tell_launcher_of_lost_peer();
 
 // Remembers the process that made it, and tells cheaply whether this is a forked child.
@@ -53,7 +52,7 @@ class ExitHook {
 class UninheritedDescriptor {
  public:
   explicit UninheritedDescriptor(Descriptor descriptor);
-  // No fork comes between `open` and the end of this, so no child ever keeps the descriptor.
+  // Holds off `fork` while `open` runs, so that no child can ever inherit the descriptor.
   explicit UninheritedDescriptor(const std::function<Descriptor()>& open);
   UninheritedDescriptor(const UninheritedDescriptor&) = delete;
   UninheritedDescriptor& operator=(const UninheritedDescriptor&) = delete;

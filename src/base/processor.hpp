@@ -1,8 +1,9 @@
-// The few things that differ between processors, outside the kernels.
+// Architecture-specific instructions and queries, other than those of src/kernels.
 #pragma once
 
 namespace shoal::detail {
 
+// For the body of a spin loop.
 inline void relax_cpu() {
 #if defined(__x86_64__) || defined(__i386__)
   __builtin_ia32_pause();
@@ -13,7 +14,7 @@ inline void relax_cpu() {
 
 inline void prefetch_to_write(const void* line) {
 #if defined(__x86_64__)
-  // The compiler would emit it only for a newer baseline, but older processors just skip it.
+  // The compiler emits prefetchw only for newer targets, but older processors treat it as a no-op.
   asm volatile("prefetchw (%0)" ::"r"(line));
 #else
   __builtin_prefetch(line, 1);

@@ -61,4 +61,8 @@ std::string detail::ranges_of(std::span<const int> ranks) {
   return text;
 }
 
+std::string detail::rank_phrase(std::span<const int> ranks) {
+  return (ranks.size() == 1 ? "rank " : "ranks ") + ranges_of(ranks);
+}
+
 }  // namespace shoal

@@ -1,4 +1,4 @@
-// Reads names and lists that users type, and writes lists of ranks for them.
+// Parses the names and lists that users type, and formats lists of ranks for messages.
 #pragma once
 
 #include <cstddef>
@@ -9,14 +9,16 @@
 
 namespace shoal::detail {
 
-// The position of `name` in `valid`, or an error that lists what is valid for `what`.
+// The index of `name` in `valid`. Otherwise throws an error that lists the valid names of a `what`.
 std::size_t find_name(std::string_view what, std::string_view name,
                       std::span<const std::string_view> valid);
 
 // The items between commas, without the spaces around them. Empty ones are left out.
 std::vector<std::string> split_list(std::string_view text);
 
-// Ascending ranks, as "0-3, 7".
+// Formats ascending ranks as "0-3, 7".
 std::string ranges_of(std::span<const int> ranks);
+// The same with its noun: "rank 7" or "ranks 0-3, 7".
+std::string rank_phrase(std::span<const int> ranks);
 
 }  // namespace shoal::detail

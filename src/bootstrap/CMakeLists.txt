@@ -1,5 +1,5 @@
 shoal_layer(
-  SOURCES acceptor.cpp ancestors.cpp door.cpp handshake.cpp host.cpp interfaces.cpp launcher.cpp
-          master_address.cpp meeting.cpp packet.cpp socket.cpp store_rendezvous.cpp token.cpp
-          user_secret.cpp
+  SOURCES bootstrap.cpp client.cpp handshake.cpp interfaces.cpp launcher.cpp
+          listener.cpp master_address.cpp packet.cpp ports.cpp root_info.cpp server.cpp socket.cpp
+          store_rendezvous.cpp user_secret.cpp
   USES shoal_settings)

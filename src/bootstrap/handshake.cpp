@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <cstring>
-
 #include "base/fail.hpp"
 #include "bootstrap/user_secret.hpp"
 
@@ -12,7 +10,7 @@ namespace {
 
 using Kind = Packet::Kind;
 
-// Earlier versions put the token itself into their hello.
+// A client of a lower version sends the token itself in its hello, and is told to upgrade.
 constexpr std::uint32_t first_version_with_proofs = 3;
 
 std::string job_hash(const Credentials& credentials) {
@@ -33,10 +31,8 @@ Packet packet_of(const Mac& proof) {
 }
 
 std::optional<Mac> proof_in(const Packet& packet) {
-  Mac proof{};
-  if (packet.kind != Kind::proof || packet.text.size() != sizeof proof) return std::nullopt;
-  std::memcpy(proof.data(), packet.text.data(), sizeof proof);
-  return proof;
+  if (packet.kind != Kind::proof || packet.text.size() != sizeof(Mac)) return std::nullopt;
+  return from_bytes<Mac>(packet.text);
 }
 
 }  // namespace
@@ -76,7 +72,7 @@ std::optional<Packet> ClientHandshake::answer(const Packet& packet) {
     state_ = HandshakeState::accepted;
   } else {
     const bool denied = expected_ && packet.kind == Kind::denial;
-    state_ = denied ? HandshakeState::wrong_secret : HandshakeState::stranger;
+    state_ = denied ? HandshakeState::wrong_secret : HandshakeState::unrelated;
   }
   return std::nullopt;
 }
@@ -87,10 +83,10 @@ std::optional<Packet> ServerHandshake::answer(const Packet& packet) {
 }
 
 std::optional<Packet> ServerHandshake::challenge(const Packet& hello) {
-  state_ = HandshakeState::stranger;
-  if (hello.kind != Kind::hello && hello.kind != Kind::rival) return std::nullopt;
+  state_ = HandshakeState::unrelated;
+  if (hello.kind != Kind::hello && hello.kind != Kind::server_hello) return std::nullopt;
   if (hello.version < first_version_with_proofs) {
-    return Packet{.kind = Kind::refusal,
+    return Packet{.kind = Kind::error,
                   .text = fmt::format("init: rank {} speaks protocol {}, but the rank that listens "
                                       "speaks {}. Every rank needs the same version of Shoal.",
                                       hello.rank, hello.version, wire_version)};
@@ -110,7 +106,7 @@ std::optional<Packet> ServerHandshake::verify(const Packet& packet) {
   const std::optional<Mac> proof = proof_in(packet);
   // A client that cannot read its secret sends a denial.
   if (!proof && packet.kind != Kind::denial) {
-    state_ = HandshakeState::stranger;
+    state_ = HandshakeState::unrelated;
     return std::nullopt;
   }
   try {

@@ -1,12 +1,12 @@
-// How a joining rank (the client) and the listening rank (the server) prove to each other that they
-// hold the job's secret, without sending it. These classes only turn packets into packets.
+// How a bootstrap client and the server prove to each other that they hold the job's secret,
+// without sending it. These classes only turn packets into packets, and touch no socket.
 //
 //   client: hello      its nonce, and a hash of the job's identity
-//   server: challenge  its nonce, and the address in its socket's name
+//   server: challenge  its nonce, and the address from which its Unix socket is named
 //   client: proof      a keyed hash of both packets
 //   server: proof      another such hash, or `denial`
 //
-// The client goes first, so that a stranger who connects gets nothing to test guesses against.
+// The client proves first, so that an outsider who connects gets no hash to test guesses against.
 #pragma once
 
 #include <cstdint>
@@ -19,19 +19,20 @@
 
 namespace shoal::detail {
 
-// What tells a job from others.
+// What identifies a job, and authenticates its ranks.
 struct Credentials {
-  // Anybody can list the names of local sockets, so this is a one-way hash.
+  // The name of the server's Unix socket. Anybody can list such names, so it is a one-way hash.
   std::string socket_name(std::string_view at_address) const;
   std::string socket_name() const { return socket_name(address); }
-  // In one host the kernel vouches for the user, so only remote peers need the user's secret.
+  // A job without a token uses the user secret (user_secret.hpp), but only with remote peers: on a
+  // Unix socket, the kernel reports the peer's user.
   bool needs_user_secret(bool remote) const { return remote && token.empty(); }
-  // Throws if that is the user's secret, and it cannot be read.
+  // The token or the user secret. Throws if it needs the latter, and cannot read it.
   const std::string& secret(bool remote) const;
 
   std::string token{};     // Secret, and may be empty.
   std::string identity{};  // Not secret, and the same in all hosts.
-  std::string address{};   // Of rank 0, as this host resolves it. Other hosts may differ.
+  std::string address{};   // Rank 0's, as this host resolves it. Other hosts may differ.
   mutable std::string cached_user_secret{};
 };
 
@@ -39,13 +40,13 @@ enum class HandshakeState : std::uint8_t {
   pending,
   accepted,
   wrong_secret,  // The peer has the job's identity, but the two secrets differ.
-  stranger,
+  unrelated,     // The peer belongs to another job, or does not follow the protocol.
 };
 
 // The credentials must outlive either class.
 class ClientHandshake {
  public:
-  // `claim` is a `hello` or a `rival` with no text.
+  // `claim` is a `hello` or a `server_hello`, with no text.
   ClientHandshake(const Credentials& credentials, bool remote, Packet claim);
 
   const Packet& hello() const { return hello_; }
@@ -53,7 +54,7 @@ class ClientHandshake {
   std::optional<Packet> answer(const Packet& packet);
   HandshakeState state() const { return state_; }
 
-  // Nothing unless this is a challenge.
+  // The server's `Credentials::address`, or nothing unless the packet is a challenge.
   static std::optional<std::string> address_in(const Packet& packet);
 
  private:
@@ -69,12 +70,12 @@ class ServerHandshake {
   ServerHandshake(const Credentials& credentials, bool remote)
       : credentials_(credentials), remote_(remote) {}
 
-  // Returns what to send back, if anything. A stranger cannot make it throw.
+  // Returns what to send back, if anything. No packet can make it throw.
   std::optional<Packet> answer(const Packet& packet);
   HandshakeState state() const { return state_; }
-  // Once the state is `accepted` or `wrong_secret`.
+  // Valid once the state is `accepted` or `wrong_secret`.
   const Packet& hello() const { return hello_; }
-  // Why this side has no secret to compare, or empty.
+  // Why the server cannot read its user secret, or empty.
   const std::string& problem() const { return problem_; }
 
  private:
@@ -89,10 +90,10 @@ class ServerHandshake {
   HandshakeState state_ = HandshakeState::pending;
 };
 
-// The key of the job's later connections. The salt may be public.
+// The key that authenticates the job's data connections. The salt may be public.
 Mac derive_job_key(std::string_view secret, const Nonce& salt);
 
-// Ends the error of either side, when their users' secrets differ.
+// The advice that ends either side's error when their user secrets differ.
 std::string how_to_share_the_secret();
 
 }  // namespace shoal::detail

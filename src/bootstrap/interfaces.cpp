@@ -1,22 +1,27 @@
 #include "bootstrap/interfaces.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <sys/stat.h>
 
 #include <algorithm>
+#include <fstream>
 #include <set>
 
 #include "base/fail.hpp"
+#include "base/hash.hpp"
 #include "base/text.hpp"
 
 namespace shoal::detail {
 namespace {
 
-// An entry for each address. Link-local ones mean nothing to another host.
-std::vector<Interface> all_addresses() {
+// One entry for each address, except link-local ones, which mean nothing to another host.
+std::vector<HostInterface> all_addresses() {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) return {};
-  std::vector<Interface> found;
+  std::vector<HostInterface> found;
   for (const ifaddrs* each = list; each != nullptr; each = each->ifa_next) {
     const auto address = Endpoint::of(each->ifa_addr);
     if (address && (each->ifa_flags & IFF_UP) != 0 && !address->is_link_local()) {
@@ -27,50 +32,53 @@ std::vector<Interface> all_addresses() {
   return found;
 }
 
-[[noreturn]] void refuse(const std::string& setting, const std::vector<Interface>& all) {
+[[noreturn]] void fail_no_interface(const std::string& setting,
+                                    const std::vector<HostInterface>& all) {
   std::set<std::string> names;
-  for (const Interface& each : all) names.insert(each.name);
-  std::string list;
-  for (const std::string& name : names) list += fmt::format("{}{}", list.empty() ? "" : ", ", name);
+  for (const HostInterface& each : all) names.insert(each.name);
   fail(ErrorCode::invalid_argument, "{} matches no interface. Those with an address are: {}.",
-       setting, list.empty() ? "none" : list);
+       setting, names.empty() ? "none" : fmt::format("{}", fmt::join(names, ", ")));
 }
 
-// A list of prefixes or addresses. After "=" names are whole, and after "^" they are left out.
-std::vector<Interface> matching(const std::string& setting, const std::vector<Interface>& all) {
+// `setting` has NCCL's syntax: a list of name prefixes or addresses. After "=" the names are exact,
+// and after "^" they are excluded. The result is in the order of the list.
+std::vector<HostInterface> matching_addresses(const std::string& setting,
+                                              const std::vector<HostInterface>& all) {
   std::string_view text = setting;
-  const auto skip = [&](char mark) {
-    const bool present = text.starts_with(mark);
+  const auto skip = [&](char prefix) {
+    const bool present = text.starts_with(prefix);
     if (present) text.remove_prefix(1);
     return present;
   };
   const bool excludes = skip('^');
   const bool exact = skip('=');
   const std::vector<std::string> patterns = split_list(text);
-  const auto place_of = [&](const Interface& interface) {
+  const auto first_match = [&](const HostInterface& interface) {
     return std::find_if(patterns.begin(), patterns.end(), [&](const std::string& pattern) {
       if (interface.address.host() == pattern) return true;
       return exact ? interface.name == pattern : interface.name.starts_with(pattern);
     });
   };
-  std::vector<Interface> found = all;
-  std::erase_if(
-      found, [&](const Interface& each) { return (place_of(each) != patterns.end()) == excludes; });
-  if (found.empty()) refuse(fmt::format("SHOAL_SOCKET_IFNAME={}", setting), all);
-  std::stable_sort(found.begin(), found.end(), [&](const Interface& a, const Interface& b) {
-    return std::tuple(place_of(a), a.address.is_loopback(), a.name) <
-           std::tuple(place_of(b), b.address.is_loopback(), b.name);
+  std::vector<HostInterface> found = all;
+  std::erase_if(found, [&](const HostInterface& each) {
+    return (first_match(each) != patterns.end()) == excludes;
+  });
+  if (found.empty()) fail_no_interface(fmt::format("SHOAL_SOCKET_IFNAME={}", setting), all);
+  std::stable_sort(found.begin(), found.end(), [&](const HostInterface& a, const HostInterface& b) {
+    return std::tuple(first_match(a), a.address.is_loopback(), a.name) <
+           std::tuple(first_match(b), b.address.is_loopback(), b.name);
   });
   return found;
 }
 
-// The first address of each interface, unless a later one is more like `proven`.
-std::vector<Interface> one_each(const std::vector<Interface>& addresses, const Endpoint& proven) {
-  const auto likeness = [&](const Interface& each) {
-    return std::pair(each.address == proven, each.address.is_v4() == proven.is_v4());
+// Keeps the first address of each interface, unless a later one is `reachable` or of its family.
+std::vector<HostInterface> one_per_interface(const std::vector<HostInterface>& addresses,
+                                             const Endpoint& reachable) {
+  const auto likeness = [&](const HostInterface& each) {
+    return std::pair(each.address == reachable, each.address.is_v4() == reachable.is_v4());
   };
-  std::vector<Interface> chosen;
-  for (const Interface& each : addresses) {
+  std::vector<HostInterface> chosen;
+  for (const HostInterface& each : addresses) {
     if (chosen.empty() || chosen.back().name != each.name) chosen.push_back(each);
     if (likeness(each) > likeness(chosen.back())) chosen.back() = each;
   }
@@ -79,30 +87,44 @@ std::vector<Interface> one_each(const std::vector<Interface>& addresses, const E
 
 }  // namespace
 
+std::uint64_t kernel_id() {
+  std::string boot;
+  return std::ifstream("/proc/sys/kernel/random/boot_id") >> boot ? Hash().add(boot).value() : 0;
+}
+
+std::uint64_t host_id() {
+  const std::uint64_t kernel = kernel_id();
+  struct stat network {};
+  if (kernel == 0 || stat("/proc/thread-self/ns/net", &network) != 0) return 0;
+  return Hash().add(kernel).add(network.st_ino).value();
+}
+
 void check_interfaces(const Settings& settings) {
   if (settings.interfaces.empty() && settings.rates.empty()) return;
-  const std::vector<Interface> all = all_addresses();
-  if (!settings.interfaces.empty()) matching(settings.interfaces, all);
+  const std::vector<HostInterface> all = all_addresses();
+  if (!settings.interfaces.empty()) matching_addresses(settings.interfaces, all);
   for (const Rate& rate : settings.rates) {
-    const auto is_it = [&](const Interface& each) { return each.name == rate.interface; };
-    if (std::none_of(all.begin(), all.end(), is_it))
-      refuse(fmt::format("\"{}\" in SHOAL_BANDWIDTH", rate.interface), all);
+    const auto has_name = [&](const HostInterface& each) { return each.name == rate.interface; };
+    if (std::none_of(all.begin(), all.end(), has_name))
+      fail_no_interface(fmt::format("\"{}\" in SHOAL_BANDWIDTH", rate.interface), all);
   }
 }
 
-std::vector<Interface> choose_interfaces(const Settings& settings, const Endpoint& proven) {
-  const std::vector<Interface> all = all_addresses();
-  const auto has_proven = [&](const Interface& each) { return each.address == proven; };
-  std::vector<Interface> chosen =
-      settings.interfaces.empty() ? all : one_each(matching(settings.interfaces, all), proven);
-  // What a list of exclusions leaves was not named, so it may lead nowhere.
+std::vector<HostInterface> choose_interfaces(const Settings& settings, const Endpoint& reachable) {
+  const std::vector<HostInterface> all = all_addresses();
+  const auto has_reachable = [&](const HostInterface& each) { return each.address == reachable; };
+  std::vector<HostInterface> chosen =
+      settings.interfaces.empty()
+          ? all
+          : one_per_interface(matching_addresses(settings.interfaces, all), reachable);
+  // An interface that is merely not excluded may lead nowhere, so only one is used.
   if (settings.interfaces.empty() || settings.interfaces.starts_with('^')) {
-    const auto found = std::find_if(chosen.begin(), chosen.end(), has_proven);
+    const auto found = std::find_if(chosen.begin(), chosen.end(), has_reachable);
     chosen = {found != chosen.end()         ? *found
-              : settings.interfaces.empty() ? Interface{"?", proven}
+              : settings.interfaces.empty() ? HostInterface{"?", reachable}
                                             : chosen.front()};
   }
-  for (Interface& each : chosen) {
+  for (HostInterface& each : chosen) {
     for (const Rate& rate : settings.rates) {
       if (rate.interface == each.name) each.bytes_per_second = rate.bytes_per_second;
     }
@@ -110,11 +132,11 @@ std::vector<Interface> choose_interfaces(const Settings& settings, const Endpoin
   return chosen;
 }
 
-std::vector<Endpoint> outside_addresses(const Settings& settings) {
-  const std::vector<Interface> all = all_addresses();
+std::vector<Endpoint> external_addresses(const Settings& settings) {
+  const std::vector<HostInterface> all = all_addresses();
   std::vector<Endpoint> addresses;
-  for (const Interface& each :
-       settings.interfaces.empty() ? all : matching(settings.interfaces, all)) {
+  for (const HostInterface& each :
+       settings.interfaces.empty() ? all : matching_addresses(settings.interfaces, all)) {
     const bool is_new =
         std::find(addresses.begin(), addresses.end(), each.address) == addresses.end();
     if (is_new && !each.address.is_loopback()) addresses.push_back(each.address);
@@ -123,8 +145,8 @@ std::vector<Endpoint> outside_addresses(const Settings& settings) {
 }
 
 bool is_own_address(const Endpoint& endpoint) {
-  const std::vector<Interface> all = all_addresses();
-  return std::any_of(all.begin(), all.end(), [&](const Interface& each) {
+  const std::vector<HostInterface> all = all_addresses();
+  return std::any_of(all.begin(), all.end(), [&](const HostInterface& each) {
     return each.address.address == endpoint.address;
   });
 }

@@ -1,4 +1,4 @@
-// Which of this host's addresses a job uses.
+// This host's identity and network interfaces, and which of their addresses a job uses.
 #pragma once
 
 #include <optional>
@@ -10,27 +10,31 @@
 
 namespace shoal::detail {
 
-struct Interface {
+struct HostInterface {
   std::string name;
   Endpoint address;
   double bytes_per_second = 0;  // 0 if SHOAL_BANDWIDTH does not say.
 };
 
+// Equal for processes under the same running kernel. 0 if unknown.
+std::uint64_t kernel_id();
+// Equal for threads that also share a network namespace, and so its Unix sockets. 0 if unknown.
+std::uint64_t host_id();
+
 // Throws if SHOAL_SOCKET_IFNAME or SHOAL_BANDWIDTH names no interface of this host.
 void check_interfaces(const Settings& settings);
 
-// One for each network, in the order of SHOAL_SOCKET_IFNAME. Without that, the one with `proven`,
-// an address at which other hosts are known to reach us.
-std::vector<Interface> choose_interfaces(const Settings& settings, const Endpoint& proven);
+// One interface for each network, in the order of SHOAL_SOCKET_IFNAME. If that is unset, the one
+// that has `reachable`, an address at which other hosts are known to reach this one.
+std::vector<HostInterface> choose_interfaces(const Settings& settings, const Endpoint& reachable);
 
-// Addresses for other hosts to try, when none is proven yet.
-std::vector<Endpoint> outside_addresses(const Settings& settings);
-// Whether an interface has the address.
+// The allowed non-loopback addresses, for other hosts to try while none is known to be reachable.
+std::vector<Endpoint> external_addresses(const Settings& settings);
+// Whether one of this host's interfaces has the address.
 bool is_own_address(const Endpoint& endpoint);
-// The same, or any loopback address.
+// Like `is_own_address`, but also true for any loopback address.
 bool is_in_this_host(const Endpoint& endpoint);
-// This host's outside address on the way to `host`. Nothing if the name is unknown, or only means
-// loopback.
+// The local address from which `host` is routed. Nothing if the name is unknown or means loopback.
 std::optional<Endpoint> address_towards(const std::string& host);
 
 }  // namespace shoal::detail

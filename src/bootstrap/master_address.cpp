@@ -6,16 +6,17 @@
 
 #include "base/fail.hpp"
 #include "bootstrap/interfaces.hpp"
-#include "bootstrap/token.hpp"
+#include "bootstrap/root_info.hpp"
 
 namespace shoal::detail {
 namespace {
 
-// With a loopback address, a launcher's several "hosts" are most likely one. But rank 0's host
-// alone may spell its address so, and then the others need a listener outside.
+// If the master address is loopback, the launcher's several "hosts" are most likely one machine.
+// But it may be that only rank 0's host spells it so, and the others need an external listener.
+// Rank 0 opens that after this delay.
 constexpr std::chrono::seconds loopback_only_time{5};
 
-// Without repeats. Connecting to the wildcard address reaches loopback.
+// Drops duplicates. The wildcard address becomes loopback, which is what connecting to it reaches.
 std::vector<Endpoint> resolve_master(const std::string& host, std::uint16_t port) {
   std::vector<Endpoint> found;
   for (Endpoint each : Endpoint::resolve(host, port)) {
@@ -31,21 +32,23 @@ std::vector<Endpoint> find_master(const Settings& settings, const std::string& h
   const bool is_own_name =
       !addresses.empty() && !is_spelt_as_loopback(host) &&
       std::all_of(addresses.begin(), addresses.end(), std::mem_fn(&Endpoint::is_loopback));
-  // A host's own name may resolve to 127.0.1.1, while rank 0 was given its true address.
+  // A host's own name may resolve to 127.0.1.1, while rank 0 listens at its external address.
   if (is_own_name) {
-    for (const Endpoint& each : outside_addresses(settings)) {
-      if (addresses.size() < max_door_addresses) addresses.push_back(each.with_port(port));
+    for (const Endpoint& each : external_addresses(settings)) {
+      if (addresses.size() < max_server_addresses) addresses.push_back(each.with_port(port));
     }
   }
   return addresses;
 }
 
-// Listens at the named address if that is an outside one of this host. Otherwise the name does not
-// say where the others will arrive: it may be translated, or mean another address in their hosts.
+// Rank 0's TCP listeners. It listens at the master address if that is an external address of this
+// host. Otherwise the name does not say where other hosts will arrive, because of NAT or because
+// they resolve it differently. Then it guesses, and listens at every external address.
 class MasterListeners {
  public:
-  MasterListeners(const Settings& settings, std::string host, std::uint16_t port, Spread spread)
-      : settings_(settings), host_(std::move(host)), port_(port), spread_(spread) {}
+  MasterListeners(const Settings& settings, std::string host, std::uint16_t port,
+                  HostCount host_count)
+      : settings_(settings), host_(std::move(host)), port_(port), host_count_(host_count) {}
 
   std::vector<Descriptor> open() {
     std::vector<Descriptor> listeners;
@@ -59,22 +62,22 @@ class MasterListeners {
 
  private:
   void open_named(std::vector<Descriptor>& listeners) {
-    const bool loopback_only = outside_addresses(settings_).empty();
+    const bool loopback_only = external_addresses(settings_).empty();
     bool is_known = loopback_only;
     for (const Endpoint& each : resolve_master(host_, port_)) {
       if (!each.is_loopback() && (loopback_only || !is_local_address(each))) continue;
       is_known = is_known || (!each.is_loopback() && is_own_address(each));
       // A name may also resolve to ::1 where IPv6 is off.
-      if (is_local_address(each)) add(listeners, each, spread_ == Spread::several_hosts);
+      if (is_local_address(each)) add(listeners, each, host_count_ == HostCount::several);
     }
     if (is_known) return;
     guess_at_ = is_spelt_as_loopback(host_) ? deadline_after(loopback_only_time) : Clock::now();
   }
 
   void open_guessed(std::vector<Descriptor>& listeners) const {
-    std::vector<Endpoint> addresses = outside_addresses(settings_);
+    std::vector<Endpoint> addresses = external_addresses(settings_);
     addresses.resize(std::min(addresses.size(), max_guessed_addresses));
-    const bool is_needed = spread_ == Spread::several_hosts && !is_spelt_as_loopback(host_);
+    const bool is_needed = host_count_ == HostCount::several && !is_spelt_as_loopback(host_);
     for (const Endpoint& each : addresses) {
       if (is_local_address(each)) add(listeners, each.with_port(port_), is_needed);
     }
@@ -97,7 +100,7 @@ class MasterListeners {
   const Settings& settings_;
   std::string host_;
   std::uint16_t port_;
-  Spread spread_;
+  HostCount host_count_;
   bool has_begun_ = false;
   Clock::time_point guess_at_ = Clock::time_point::max();
 };
@@ -120,14 +123,14 @@ std::string canonical_address(const std::string& host) {
   return (least.is_loopback() && !least.is_v4() ? Endpoint::loopback() : least).host();
 }
 
-void meet_at_rank_0(Meeting& meeting, const Settings& settings, const std::string& host,
-                    std::uint16_t port, Spread spread) {
-  meeting.may_host = meeting.rank == 0;
-  meeting.find_door = [&settings, host, port] { return find_master(settings, host, port); };
-  meeting.may_be_here = true;
-  if (!meeting.may_host) return;
-  meeting.open_door = [listeners = std::make_shared<MasterListeners>(
-                           settings, host, port, spread)] { return listeners->open(); };
+void serve_at_master_address(Bootstrap& bootstrap, const Settings& settings,
+                             const std::string& host, std::uint16_t port, HostCount host_count) {
+  bootstrap.may_serve = bootstrap.rank == 0;
+  bootstrap.find_server = [&settings, host, port] { return find_master(settings, host, port); };
+  bootstrap.server_may_be_local = true;
+  if (!bootstrap.may_serve) return;
+  bootstrap.open_listeners = [listeners = std::make_shared<MasterListeners>(
+                                  settings, host, port, host_count)] { return listeners->open(); };
 }
 
 }  // namespace shoal::detail

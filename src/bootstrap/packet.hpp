@@ -1,4 +1,4 @@
-// What ranks say to each other while a job starts.
+// The packets of the bootstrap protocol, and their encoding: a fixed header and a text.
 #pragma once
 
 #include <cstdint>
@@ -11,37 +11,38 @@
 
 namespace shoal::detail {
 
-// The encoding of the handshake and of `refusal` never changes, so that two versions part cleanly.
+// The encoding of the handshake and of `error` must never change, so that ranks of different
+// versions can report their mismatch.
 struct Packet {
   enum class Kind : std::uint32_t {
-    hello,    // From a guest: its rank, the job's size, and the text that begins a handshake.
-    refusal,  // From a rank that fails: a code, and the message as text.
-    welcome,  // From the host, with the job's file.
-    ready,    // From a guest, with its own file.
-    files,    // From the host, with some of the guests' files.
-    start,    // From the host.
-    give_up,  // From a guest whose time is up.
-    // Only where the job needs a network, between `ready` and `start`:
-    card_wanted,  // From the host, with a `CardRequest`.
-    card,         // From a guest.
-    cards,        // From the host, with some of all ranks' cards, which have one length.
-    rival,        // From a host to the door that guests are sent to, in place of `hello`.
+    hello,    // Client: its rank, the job's size, and the text that begins a handshake.
+    error,    // Either side, when it fails: a code, and the message as text.
+    welcome,  // Server: with the job's file.
+    ready,    // Client: with its heap file.
+    files,    // Server: with some of the local ranks' heap files.
+    start,    // Server: the last packet.
+    timeout,  // Client: its time is up, so the server should report who is missing.
+    // Only if the job needs a network, between `ready` and `start`:
+    peer_info_request,  // Server: a `PeerInfoRequest`.
+    peer_info,          // Client: its own.
+    peer_table,         // Server: the peer infos of some consecutive ranks.
+    // Replaces `hello` when a server checks whether a second one is at the clients' address.
+    server_hello,
     // The rest of a handshake:
     challenge,
     proof,
     denial,
-    listeners,  // From a guest, with TCP listeners for the host to serve.
-    probe,      // From the host, with its addresses. From a guest, '1' for each that it reaches.
+    listeners,  // Client: with TCP listeners for the server to accept on.
+    probe,      // Server: its addresses. Client: '1' for each that it reaches, and otherwise '0'.
   };
-  static constexpr std::size_t longest_text = 4000;
-  static constexpr std::size_t longest = longest_text + 32;
+  static constexpr std::size_t header_bytes = 32;
+  static constexpr std::size_t max_text_bytes = 4000;
+  static constexpr std::size_t max_bytes = header_bytes + max_text_bytes;
 
-  static constexpr std::size_t head_bytes = 32;
-  // Of a packet that starts with this head, or of the head alone if that is absurd.
-  static std::size_t length_of(std::string_view head);
-
+  // The length of the packet that starts with this header, or `header_bytes` if that is invalid.
+  static std::size_t length_of(std::string_view header);
   std::string encode() const;
-  // Nothing for anything but a valid packet.
+  // Nothing unless `bytes` is exactly one valid packet.
   static std::optional<Packet> decode(std::string_view bytes);
 
   Kind kind;

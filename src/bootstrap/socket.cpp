@@ -16,22 +16,22 @@
 namespace shoal::detail {
 namespace {
 
-constexpr int flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int local_socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 constexpr std::chrono::milliseconds interrupt_check_period{25};
 
-struct alignas(cmsghdr) Control {
+struct alignas(cmsghdr) ControlBuffer {
   std::array<char, CMSG_SPACE(Socket::max_files * sizeof(int))> bytes;
 };
 
-Descriptor make_socket() {
-  Descriptor made(socket(AF_UNIX, SOCK_SEQPACKET | flags, 0));
+Descriptor make_unix_socket() {
+  Descriptor made(socket(AF_UNIX, SOCK_SEQPACKET | local_socket_flags, 0));
   if (!made) fail_system("create a socket");
   return made;
 }
 
 // `action` is bind or connect.
 template <class Action>
-bool at_name(Action action, const Descriptor& socket, const std::string& name) {
+bool call_with_name(Action action, const Descriptor& socket, const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   const std::size_t length = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
   return action(socket.get(), reinterpret_cast<const sockaddr*>(&address),
@@ -45,31 +45,31 @@ bool carries_files(Packet::Kind kind) {
 
 }  // namespace
 
-std::optional<Socket> Socket::listen(const std::string& name) {
-  Descriptor socket = make_socket();
-  if (at_name(bind, socket, name) && ::listen(socket.get(), SOMAXCONN) == 0) {
+std::optional<Socket> Socket::listen_local(const std::string& name) {
+  Descriptor socket = make_unix_socket();
+  if (call_with_name(bind, socket, name) && ::listen(socket.get(), SOMAXCONN) == 0) {
     return Socket(std::move(socket));
   }
   if (errno != EADDRINUSE) fail_system("listen for the other ranks");
   return std::nullopt;
 }
 
-std::optional<Socket> Socket::connect(const std::string& name) {
-  Descriptor socket = make_socket();
-  if (at_name(::connect, socket, name)) return Socket(std::move(socket));
+std::optional<Socket> Socket::connect_local(const std::string& name) {
+  Descriptor socket = make_unix_socket();
+  if (call_with_name(::connect, socket, name)) return Socket(std::move(socket));
   if (errno != ECONNREFUSED && errno != EAGAIN) fail_system("connect to the other ranks");
   return std::nullopt;
 }
 
-std::optional<Socket> Socket::accept() const {
-  Descriptor accepted(accept4(socket_.get(), nullptr, nullptr, flags));
+std::optional<Socket> Socket::accept_local() const {
+  Descriptor accepted(accept4(socket_.get(), nullptr, nullptr, local_socket_flags));
   if (accepted) return Socket(std::move(accepted));
   if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) fail_system("accept a rank");
   return std::nullopt;
 }
 
-std::optional<Socket> Socket::dial(const std::vector<Endpoint>& addresses, bool route_is_optional,
-                                   Seconds patience) {
+std::optional<Socket> Socket::connect_tcp(const std::vector<Endpoint>& addresses,
+                                          bool route_is_optional, Seconds timeout) {
   std::vector<Descriptor> attempts;
   std::size_t unreachable = 0;
   for (const Endpoint& address : addresses) {
@@ -84,14 +84,14 @@ std::optional<Socket> Socket::dial(const std::vector<Endpoint>& addresses, bool 
          "init: the job meets in another host, at {}, and this one has no route there.",
          addresses.front().text());
   }
-  for (const Clock::time_point deadline = deadline_after(patience);
+  for (const Clock::time_point deadline = deadline_after(timeout);
        !attempts.empty() && Clock::now() < deadline;) {
     std::vector<pollfd> polled;
     polled.reserve(attempts.size());
     for (const Descriptor& each : attempts) polled.push_back({each.get(), POLLOUT, 0});
     wait_for_any(polled, deadline);
     for (std::size_t i = attempts.size(); i-- > 0;) {
-      // With nobody listening, a socket may pick the very port and reach itself.
+      // If nobody listens, a socket may get that very port as its source, and connect to itself.
       const bool connected = polled[i].revents == POLLOUT &&
                              Endpoint::local_end(attempts[i]) != Endpoint::remote_end(attempts[i]);
       if (connected) return Socket(std::move(attempts[i]), true);
@@ -101,8 +101,8 @@ std::optional<Socket> Socket::dial(const std::vector<Endpoint>& addresses, bool 
   return std::nullopt;
 }
 
-std::optional<Socket> Socket::answer(const Descriptor& door) {
-  Descriptor accepted = accept_from(door);
+std::optional<Socket> Socket::accept_tcp(const Descriptor& listener) {
+  Descriptor accepted = accept_from(listener);
   return accepted ? std::optional(Socket(std::move(accepted), true)) : std::nullopt;
 }
 
@@ -117,7 +117,7 @@ bool Socket::send(const Packet& packet, Clock::time_point deadline,
                   std::span<const Descriptor> files) const {
   std::string bytes = packet.encode();
   iovec data{bytes.data(), bytes.size()};
-  Control control{};
+  ControlBuffer control{};
   msghdr message{};
   message.msg_iov = &data;
   message.msg_iovlen = 1;
@@ -140,7 +140,7 @@ bool Socket::send(const Packet& packet, Clock::time_point deadline,
     }
     if (errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN || errno == ETIMEDOUT)
       return false;
-    // Descriptors in flight count against a limit, until other ranks have taken theirs.
+    // ETOOMANYREFS: descriptors in flight count against a limit until other ranks receive them.
     if (errno != EAGAIN && errno != EINTR && errno != ETOOMANYREFS) fail_system("send to a rank");
     if (Clock::now() >= deadline) return false;
     sleep_interruptibly(std::chrono::milliseconds(1));
@@ -148,11 +148,11 @@ bool Socket::send(const Packet& packet, Clock::time_point deadline,
   return true;
 }
 
-Socket::Arrival Socket::receive_remote() const {
+Socket::Received Socket::receive_remote() const {
   for (;;) {
     const std::size_t had = partial_.size();
     const std::size_t length =
-        had < Packet::head_bytes ? Packet::head_bytes : Packet::length_of(partial_);
+        had < Packet::header_bytes ? Packet::header_bytes : Packet::length_of(partial_);
     if (had == length) break;
     partial_.resize(length);
     const ssize_t bytes = recv(socket_.get(), &partial_[had], length - had, 0);
@@ -165,36 +165,36 @@ Socket::Arrival Socket::receive_remote() const {
   return {.closed = closed, .packet = std::move(packet)};
 }
 
-Socket::Arrival Socket::receive() const {
+Socket::Received Socket::receive() const {
   if (remote_) return receive_remote();
-  std::array<char, Packet::longest + 1> bytes{};
+  std::array<char, Packet::max_bytes + 1> bytes{};
   iovec data{bytes.data(), bytes.size()};
-  Control control{};
+  ControlBuffer control{};
   msghdr message{};
   message.msg_iov = &data;
   message.msg_iovlen = 1;
   message.msg_control = &control;
   message.msg_controllen = sizeof control;
   const ssize_t length = recvmsg(socket_.get(), &message, MSG_CMSG_CLOEXEC);
-  // A reset is reported once, ahead of what the peer had sent before it.
+  // ECONNRESET is reported once, before the packets that the peer had sent, so keep reading.
   if (length < 0) return {.closed = errno != EAGAIN && errno != EINTR && errno != ECONNRESET};
 
-  Arrival arrival;
+  Received received;
   if (const cmsghdr* header = CMSG_FIRSTHDR(&message); header && header->cmsg_type == SCM_RIGHTS) {
     for (std::size_t at = 0; CMSG_LEN(at) < header->cmsg_len; at += sizeof(int)) {
       int number = -1;
       std::memcpy(&number, CMSG_DATA(header) + at, sizeof number);
-      arrival.files.emplace_back(number);
+      received.files.emplace_back(number);
     }
   }
-  arrival.packet = Packet::decode({bytes.data(), static_cast<std::size_t>(length)});
-  arrival.closed = !arrival.packet;
-  if (arrival.packet && carries_files(arrival.packet->kind) &&
-      (message.msg_flags & MSG_CTRUNC) != 0 && arrival.files.size() < max_files) {
+  received.packet = Packet::decode({bytes.data(), static_cast<std::size_t>(length)});
+  received.closed = !received.packet;
+  if (received.packet && carries_files(received.packet->kind) &&
+      (message.msg_flags & MSG_CTRUNC) != 0 && received.files.size() < max_files) {
     errno = EMFILE;
     fail_system("receive the other ranks' memory");
   }
-  return arrival;
+  return received;
 }
 
 void wait_for_any(std::span<pollfd> sockets, Clock::time_point deadline) {

@@ -47,7 +47,7 @@ std::string home_folder() {
   return entry.pw_dir;
 }
 
-// The file appears whole, and only if there is none, so ranks that race all read the same one.
+// The file appears atomically, and only if there is none, so ranks that race all read the same one.
 void create_secret(const std::string& folder, const std::string& path) {
   if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST) fail_on_secret(path, "made");
   std::string text = fmt::format("{} {}\n", secret_heading, secret_format);
@@ -58,7 +58,7 @@ void create_secret(const std::string& folder, const std::string& path) {
   if (!file) fail_on_secret(path, "made");
   const bool written =
       write(file.get(), text.data(), text.size()) == std::ssize(text) && fsync(file.get()) == 0;
-  // NFS can only link, and some other file systems can only rename.
+  // NFS supports only link, and some other file systems support only RENAME_NOREPLACE.
   const bool exists = written && (link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST ||
                                   renameat2(AT_FDCWD, draft.c_str(), AT_FDCWD, path.c_str(),
                                             RENAME_NOREPLACE) == 0 ||
@@ -77,7 +77,7 @@ void keep_private(const Descriptor& file, const std::string& path) {
     refuse_secret(ErrorCode::invalid_argument, path, "belongs to another user");
   }
   if ((status.st_mode & (S_IRWXG | S_IRWXO)) == 0) return;
-  // A copy usually gets the default permissions.
+  // A copied file usually gets the default permissions, so fix them and do not fail.
   if (fchmod(file.get(), S_IRUSR | S_IWUSR) != 0) fail_on_secret(path, "made private (mode 600)");
   warn(
       fmt::format("{} was open to other users, and has been made private. If one of them may "
@@ -85,7 +85,7 @@ void keep_private(const Descriptor& file, const std::string& path) {
                   path));
 }
 
-// Spacing, line ends and comments do not count, and a secret written by hand needs no heading.
+// Ignores spacing, line ends and comments. A secret that is written by hand needs no heading.
 std::string parse_secret(std::string_view text, const std::string& path) {
   constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
   if (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());

@@ -1,14 +1,14 @@
-// The secret with which a user's ranks prove themselves to other hosts, where the job has no token.
+// The user secret: a file that authenticates a user's ranks to other hosts, in jobs with no token.
 #pragma once
 
 #include <string>
 
 namespace shoal::detail {
 
-// As messages name the file.
+// The path as error messages show it.
 inline constexpr const char* user_secret_file = "~/.shoal/secret";
 
-// Makes the file if there is none, and never replaces one. Throws if it cannot be made or used.
+// Creates the file if there is none, and never replaces one. Throws if it cannot be made or used.
 std::string user_secret();
 
 }  // namespace shoal::detail

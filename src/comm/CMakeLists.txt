@@ -1,4 +1,4 @@
 shoal_layer(
-  SOURCES communicator.cpp init.cpp measure.cpp comm_impl.cpp memory.cpp roster.cpp shrink.cpp
-          start.cpp status.cpp stream.cpp subgroups.cpp survivors.cpp
+  SOURCES comm_impl.cpp communicator.cpp init.cpp measure.cpp memory.cpp peer_table.cpp shrink.cpp
+          startup.cpp status.cpp stream.cpp stream_queue.cpp subgroups.cpp
   USES shoal_bootstrap shoal_engine shoal_rank_table)

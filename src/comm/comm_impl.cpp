@@ -1,5 +1,7 @@
 #include "comm/comm_impl.hpp"
 
+#include <numeric>
+
 #include "base/fail.hpp"
 #include "base/hash.hpp"
 #include "engine/progress/thread_state.hpp"
@@ -8,8 +10,7 @@ namespace shoal::detail {
 
 std::uint64_t GroupIds::next(std::uint64_t key) {
   const std::lock_guard lock(mutex_);
-  // The top bit keeps it from 0.
-  return Hash().add(origin_).add(key).add(uses_[key]++).value() | std::uint64_t{1} << 63;
+  return Hash().add(seed_).add(key).add(uses_[key]++).value() | std::uint64_t{1} << 63;
 }
 
 CommImpl::CommImpl(std::shared_ptr<ProgressThread> progress_thread, std::uint64_t id,
@@ -29,18 +30,18 @@ CommImpl::CommImpl(std::shared_ptr<ProgressThread> progress_thread, std::uint64_
 }
 
 CommImpl::~CommImpl() {
-  // In a forked child the shared memory is still the parent's, and the helper thread was not
-  // copied. Otherwise the process is exiting, under a thread that is still in a call.
+  // Leak the group where closing it is unsafe. In a forked child, the shared memory is still the
+  // parent's, and the progress thread does not exist. In the other two cases the process is exiting
+  // while a thread is inside a call. The list keeps the leak reachable, for leak checkers.
   if (context.fork.forked() || InLibrary::is_exiting() || group->has_blocked_caller()) {
-    struct Abandoned {
+    struct Leaked {
       std::shared_ptr<ProgressThread> progress_thread;
       std::shared_ptr<Group> group;
-      Abandoned* earlier;
+      Leaked* earlier;
     };
-    static std::atomic<Abandoned*> last{nullptr};
-    auto* abandoned =
-        new (std::nothrow) Abandoned{std::move(progress_thread), std::move(group), nullptr};
-    if (abandoned != nullptr) abandoned->earlier = last.exchange(abandoned);
+    static std::atomic<Leaked*> last{nullptr};
+    auto* leaked = new (std::nothrow) Leaked{std::move(progress_thread), std::move(group), nullptr};
+    if (leaked != nullptr) leaked->earlier = last.exchange(leaked);
     return;
   }
   try {
@@ -50,11 +51,20 @@ CommImpl::~CommImpl() {
   }
 }
 
-void CommImpl::refuse_forked() const {
+void CommImpl::throw_forked() const {
   fail(ErrorCode::forked,
        "\"{}\" belongs to the parent of this forked process, and cannot be used here. A child may "
        "start a job of its own.",
        name);
+}
+
+Communicator make_world(const std::shared_ptr<ProgressThread>& progress_thread, std::uint64_t id,
+                        std::string name, const Settings& settings) {
+  const ShmAllocator& allocator = progress_thread->context()->allocator;
+  std::vector<int> ranks(allocator.segment().ranks());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return Communicator(std::make_shared<CommImpl>(progress_thread, id, std::move(ranks),
+                                                 allocator.rank(), std::move(name), settings));
 }
 
 }  // namespace shoal::detail

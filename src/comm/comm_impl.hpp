@@ -1,3 +1,4 @@
+// The state behind a public `Communicator`.
 #pragma once
 
 #include <cstdint>
@@ -13,22 +14,24 @@
 
 namespace shoal::detail {
 
-// Makes ids for new groups without any message: members that ask alike get the same.
+// Makes ids for new groups without communication: ranks that make the same sequence of calls with a
+// key get the same ids.
 class GroupIds {
  public:
-  explicit GroupIds(std::uint64_t origin) : origin_(origin) {}
+  explicit GroupIds(std::uint64_t seed) : seed_(seed) {}
 
-  // Another for each time that the key is used.
+  // Returns a different id each time that the key is used. It is never 0.
   std::uint64_t next(std::uint64_t key);
 
  private:
-  std::uint64_t origin_;
+  std::uint64_t seed_;
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, std::uint64_t> uses_;
 };
 
-// What the copies of a `Communicator` and its handles share. The engine may keep the group a little
-// longer, so it is the end of this that closes it.
+// The copies of a `Communicator` and its handles share this. It names the members, and owns the
+// engine's `Group`, which runs the calls. The engine may keep that object alive a little longer, so
+// it is this destructor that closes it.
 struct CommImpl {
   CommImpl(std::shared_ptr<ProgressThread> progress_thread, std::uint64_t id,
            std::vector<int> world_ranks, int rank, std::string name, const Settings& settings);
@@ -39,9 +42,13 @@ struct CommImpl {
   static const std::shared_ptr<CommImpl>& of(const Communicator& communicator) {
     return communicator.impl_;
   }
-  // Before anything that takes a lock or touches shared memory.
+  // Throws in a forked child. Call it before taking any lock or touching shared memory.
   void check_process() const {
-    if (context.fork.forked()) refuse_forked();
+    if (context.fork.forked()) throw_forked();
+  }
+  Group& checked_group() const {
+    check_process();
+    return *group;
   }
   int size() const { return static_cast<int>(world_ranks.size()); }
 
@@ -51,13 +58,18 @@ struct CommImpl {
   const int rank;
   const std::string name;
   const Settings settings;
-  GroupIds children;
-  // Shared with all that it shrinks to, since survivors may try again from different ones.
+  GroupIds children;  // The ids of the groups that are derived from this one.
+  // Shared with every communicator that this one shrinks to, since after a failed shrink the
+  // survivors may retry from different ones.
   std::shared_ptr<GroupIds> shrink_ids;
   std::shared_ptr<Group> group;
 
  private:
-  [[noreturn]] void refuse_forked() const;
+  [[noreturn]] void throw_forked() const;
 };
+
+// A communicator of all the job's ranks.
+Communicator make_world(const std::shared_ptr<ProgressThread>& progress_thread, std::uint64_t id,
+                        std::string name, const Settings& settings);
 
 }  // namespace shoal::detail

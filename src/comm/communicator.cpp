@@ -12,14 +12,16 @@ using detail::AsyncTask;
 
 namespace {
 
-// The collectives that `callback` starts in `group` will come before all that are made from now on.
-AsyncTask::Callback in_order(const AsyncTask::Callback& callback,
-                             const std::shared_ptr<detail::Group>& group, const AsyncTask& task) {
+// Wraps `callback` so that the collectives which it starts in `group` come before all that are
+// issued from now on. The reservation ends when the callback returns.
+AsyncTask::Callback with_reserved_order(const AsyncTask::Callback& callback,
+                                        const std::shared_ptr<detail::Group>& group,
+                                        const AsyncTask& task) {
   using detail::Reservation;
-  const auto place = std::make_shared<std::unique_ptr<Reservation>>();
-  *place = std::make_unique<Reservation>(group, task.requests().front());
-  return [callback, place](const std::exception_ptr& error) {
-    const std::unique_ptr<Reservation> reservation = std::move(*place);
+  const auto slot = std::make_shared<std::unique_ptr<Reservation>>();
+  *slot = std::make_unique<Reservation>(group, task.requests().front());
+  return [callback, slot](const std::exception_ptr& error) {
+    const std::unique_ptr<Reservation> reservation = std::move(*slot);
     const Reservation::Use use(reservation.get());
     callback(error);
   };
@@ -32,21 +34,14 @@ int Communicator::size() const { return impl_->size(); }
 const std::string& Communicator::name() const { return impl_->name; }
 const std::vector<int>& Communicator::world_ranks() const { return impl_->world_ranks; }
 
-void Communicator::run(const Call& call) const {
-  impl_->check_process();
-  impl_->group->run(call);
-}
+void Communicator::run(const Call& call) const { impl_->checked_group().run(call); }
 
-void Communicator::run(const Batch& batch) const {
-  impl_->check_process();
-  impl_->group->run(batch.calls());
-}
+void Communicator::run(const Batch& batch) const { impl_->checked_group().run(batch.calls()); }
 
 AsyncCalls Communicator::async() const { return AsyncCalls(impl_); }
 
 void Communicator::set_timeout(std::chrono::duration<double> timeout) const {
-  impl_->check_process();
-  impl_->group->set_timeout(impl_->settings.with({.timeout = timeout}).timeout);
+  impl_->checked_group().set_timeout(impl_->settings.with({.timeout = timeout}).timeout);
 }
 
 void Communicator::set_thread_limit(int threads) const {
@@ -57,25 +52,13 @@ void Communicator::set_thread_limit(int threads) const {
   impl_->context.worker_pool.set_limit(threads);
 }
 
-void Communicator::abort() const {
-  impl_->check_process();
-  impl_->group->abort();
-}
+void Communicator::abort() const { impl_->checked_group().abort(); }
 
-void Communicator::interrupt() const {
-  impl_->check_process();
-  impl_->group->interrupt();
-}
+void Communicator::interrupt() const { impl_->checked_group().interrupt(); }
 
-void Communicator::finalize() const {
-  impl_->check_process();
-  impl_->group->finalize();
-}
+void Communicator::finalize() const { impl_->checked_group().finalize(); }
 
-std::exception_ptr Communicator::error() const {
-  impl_->check_process();
-  return impl_->group->error();
-}
+std::exception_ptr Communicator::error() const { return impl_->checked_group().error(); }
 
 Handle AsyncCalls::run(const Call& call) const { return start({&call, 1}); }
 Handle AsyncCalls::run(const Batch& batch) const { return start(batch.calls()); }
@@ -127,8 +110,9 @@ void Handle::then(const std::function<void(std::exception_ptr)>& callback) const
   impl_->check_process();
   const detail::InLibrary in_library;
   if (task_->done()) return detail::run_completion(callback, task_->error());
-  // A transfer may stay open for ever, so nothing waits for its callback.
-  const auto ordered = task_->is_collective() ? in_order(callback, impl_->group, *task_) : callback;
+  // A send or receive may never be matched, so later collectives must not wait for its callback.
+  const auto ordered =
+      task_->is_collective() ? with_reserved_order(callback, impl_->group, *task_) : callback;
   if (self.task_->call_at_end(ordered)) return self.impl_->context.progress.hurry_progress_thread();
   detail::run_completion(ordered, self.task_->error());
 }

@@ -1,20 +1,18 @@
-// Every way of starting comes down to a rank, a size and the job's credentials.
+// The public ways to start a job. Each finds a rank, a size and credentials for `Startup`.
 #include "shoal/init.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <numeric>
 
 #include "base/bounds.hpp"
 #include "base/fail.hpp"
 #include "base/hash.hpp"
-#include "bootstrap/door.hpp"
 #include "bootstrap/interfaces.hpp"
 #include "bootstrap/launcher.hpp"
 #include "bootstrap/master_address.hpp"
+#include "bootstrap/ports.hpp"
+#include "bootstrap/root_info.hpp"
 #include "bootstrap/store_rendezvous.hpp"
-#include "bootstrap/token.hpp"
-#include "comm/start.hpp"
+#include "comm/startup.hpp"
 #include "comm/subgroups.hpp"
 #include "shoal/rank_table.hpp"
 
@@ -22,61 +20,65 @@ namespace shoal {
 namespace detail {
 namespace {
 
-void check_seat(int rank, int size) {
+void check_rank_and_size(int rank, int size) {
   if (size < 1 || size > max_ranks) {
     fail(ErrorCode::invalid_argument, "init: the size is {}, but must be from 1 to {}.", size,
          max_ranks);
   }
-  if (rank < 0 || rank >= size) {
-    fail(ErrorCode::invalid_argument, "init: there is no rank {}. The ranks are 0 to {}.", rank,
-         size - 1);
-  }
+  check_rank("init", rank, size);
 }
 
-// For the ways of starting that need no launcher: the one that started just `size` ranks, if any.
-std::optional<Launch> launch_of_size(std::size_t size) {
+// The launcher that started exactly `size` ranks, if any. It is a hint for the forms of `init` that
+// need no launcher, so its errors are ignored.
+std::optional<LaunchInfo> launch_of_size(std::size_t size) {
   try {
-    const std::optional<Launch> launch = find_launch();
+    const std::optional<LaunchInfo> launch = find_launch();
     return launch && launch->size == static_cast<int>(size) ? launch : std::nullopt;
   } catch (const Error&) {
     return std::nullopt;
   }
 }
 
+// A job is identified by its table's contents, since each rank may read a copy of its own.
+std::uint64_t table_hash(const RankTable& table) {
+  Hash hash;
+  for (const auto& each : table.ranks) hash.add(each.host).add(each.device);
+  for (const auto& each : table.hosts)
+    hash.add(each.id).add(each.address).add(each.port.value_or(0));
+  return hash.value();
+}
+
 Communicator join_by_table(const std::filesystem::path& file, const RankTable& table, int rank,
-                           const std::optional<Launch>& launch, const Options& options) {
-  const Start start(options, "the rank table " + file.string());
+                           const std::optional<LaunchInfo>& launch, const Options& options) {
+  const Startup startup(options, "the rank table " + file.string());
   const int size = static_cast<int>(table.ranks.size());
   if (rank < 0 || rank >= size) {
     fail(ErrorCode::invalid_argument, "init: there is no rank {}. {} has ranks 0 to {}.", rank,
          file.string(), size - 1);
   }
-  // Of the contents, since ranks may read their own copies.
-  Hash contents;
-  for (const auto& each : table.ranks) contents.add(each.host).add(each.device);
-  for (const auto& each : table.hosts)
-    contents.add(each.id).add(each.address).add(each.port.value_or(0));
-  // One machine may play all the servers. Then the table's addresses are not ours, and are left
-  // alone.
+  // One machine may stand in for all of the table's servers. The table's addresses then belong to
+  // other machines, and must not be contacted.
   const RankTable::Host& first = table.hosts[table.ranks[0].host];
   const std::string& own = table.hosts[table.ranks[rank].host].address;
   const auto addresses = own.empty() ? std::vector<Endpoint>() : Endpoint::resolve(own, 0);
-  const bool is_real =
+  const bool has_real_addresses =
       !first.address.empty() &&
       (own.empty() || std::any_of(addresses.begin(), addresses.end(), is_own_address));
-  const Spread spread = launch ? launch->spread : Spread::unknown;
-  const std::string host = is_real && !environment("MASTER_ADDR") ? first.address : meeting_host();
-  const bool may_span_hosts = table.hosts.size() > 1 && spread != Spread::one_host;
-  const bool meets_at_rank_0 = may_span_hosts && !host.empty();
-  const bool needs_address = meets_at_rank_0 || (launch && launch->needs_address);
+  const HostCount host_count = launch ? launch->host_count : HostCount::unknown;
+  const std::string host =
+      has_real_addresses && !environment("MASTER_ADDR") ? first.address : master_host();
+  const bool may_span_hosts = table.hosts.size() > 1 && host_count != HostCount::one;
+  const bool serves_at_address = may_span_hosts && !host.empty();
+  const bool needs_address = serves_at_address || (launch && launch->needs_address);
   Credentials credentials = credentials_from_environment(
-      fmt::format("table={:x};{}", contents.value(), launch ? launch->identity : ""),
+      fmt::format("table={:x};{}", table_hash(table), launch ? launch->identity : ""),
       needs_address ? canonical_address(host) : "");
-  Meeting meeting{.rank = rank, .size = size, .credentials = [&] { return credentials; }};
-  if (meets_at_rank_0)
-    meet_at_rank_0(meeting, start.settings(), host, meeting_port(first.port), spread);
+  Bootstrap bootstrap{.rank = rank, .size = size, .credentials = [&] { return credentials; }};
+  if (serves_at_address)
+    serve_at_master_address(bootstrap, startup.settings(), host, master_port(first.port),
+                            host_count);
   try {
-    return start.join(meeting);
+    return startup.join(bootstrap);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::timeout || !may_span_hosts || !host.empty()) throw;
     fail(error.code(), "{} Only this host was searched, since {}, and MASTER_ADDR is not set.",
@@ -86,27 +88,28 @@ Communicator join_by_table(const std::filesystem::path& file, const RankTable& t
   }
 }
 
-// Nothing listens for other hosts before `listen_at`.
-Communicator join_by_root_info(const Start& start, const RootInfo& info, std::string_view source,
-                               int rank, int size, Clock::time_point listen_at = {}) {
-  Credentials credentials{.token = read_token(info, source)};
-  std::vector<Descriptor> door = take_door(credentials.token);
-  const auto open_door = [&] {
-    return Clock::now() < listen_at ? std::vector<Descriptor>()
-                                    : open_reserved(std::exchange(door, {}));
+// No TCP port is listened on before `listen_time`.
+Communicator join_by_root_info(const Startup& startup, const RootInfo& info,
+                               std::string_view source, int rank, int size,
+                               Clock::time_point listen_time = {}) {
+  Credentials credentials{.token = token_of(info, source)};
+  std::vector<Descriptor> reserved = take_reserved_ports(credentials.token);
+  const auto open_listeners = [&] {
+    return Clock::now() < listen_time ? std::vector<Descriptor>()
+                                      : listen_on_reserved(std::exchange(reserved, {}));
   };
-  return start.join({.rank = rank,
-                     .size = size,
-                     .credentials = [&] { return credentials; },
-                     .may_host = door_of(info).empty(),
-                     .find_door = [&] { return door_of(info); },
-                     .open_door = open_door});
+  return startup.join({.rank = rank,
+                       .size = size,
+                       .credentials = [&] { return credentials; },
+                       .may_serve = remote_addresses_of(info).empty(),
+                       .find_server = [&] { return remote_addresses_of(info); },
+                       .open_listeners = open_listeners});
 }
 
-Communicator join_by_store(const Start& start, Store& store, const std::string& key, int rank,
+Communicator join_by_store(const Startup& startup, Store& store, const std::string& key, int rank,
                            int size) {
-  check_seat(rank, size);
-  return start.join(meeting_by_store(store, key, start.settings(), rank, size));
+  check_rank_and_size(rank, size);
+  return startup.join(bootstrap_by_store(store, key, startup.settings(), rank, size));
 }
 
 // Every rank's `own`, in rank order.
@@ -121,7 +124,8 @@ std::string store_key(const Options& options) {
   return fmt::format("shoal/{}/{}", options.name, options.id);
 }
 
-// A barrier tells every member whether all have a sound parent: one that has not aborts instead.
+// Derives the subgroup if the parent is healthy on every member, and otherwise sets `reason`. A
+// barrier decides that: a member whose parent has failed aborts the child in place of joining it.
 std::optional<Communicator> try_to_derive(const Communicator& parent, const std::vector<int>& ranks,
                                           const Options& options, std::string& reason) {
   const std::exception_ptr failure = parent.error();
@@ -134,7 +138,7 @@ std::optional<Communicator> try_to_derive(const Communicator& parent, const std:
     child.barrier();
     return child;
   } catch (const Error& error) {
-    // A member that is gone, or late, would not come to a full start either.
+    // A member that is dead or late would not join a start through the store either.
     if (!failure && error.code() != ErrorCode::aborted) throw;
     reason =
         fmt::format("its parent has failed ({})", failure ? error.what() : "on another member");
@@ -146,7 +150,7 @@ std::optional<Communicator> try_to_derive(const Communicator& parent, const std:
 }  // namespace detail
 
 using detail::fail;
-using detail::Start;
+using detail::Startup;
 
 Communicator init(const Options& options) {
   const auto launch = detail::find_launch();
@@ -164,10 +168,10 @@ Communicator init(const Options& options) {
     }
     return detail::join_by_table(*file, table, launch ? launch->rank : 0, launch, options);
   }
-  if (!launch) return Start(options, "no launcher").all_at_once(1).front();
-  const Start start(options, fmt::format("the environment ({})", launch->launcher));
-  const std::string host = detail::meeting_host();
-  if (launch->spread == detail::Spread::several_hosts && host.empty()) {
+  if (!launch) return Startup(options, "no launcher").make_all_ranks(1).front();
+  const Startup startup(options, fmt::format("the environment ({})", launch->launcher));
+  const std::string host = detail::master_host();
+  if (launch->host_count == detail::HostCount::several && host.empty()) {
     fail(ErrorCode::invalid_argument,
          "init: the job spans several hosts. Set MASTER_ADDR to rank 0's, on every rank.");
   }
@@ -179,31 +183,33 @@ Communicator init(const Options& options) {
          "init: nothing tells this job from others. Set SHOAL_TOKEN or MASTER_PORT, the same on "
          "every rank.");
   }
-  detail::Meeting meeting{
+  detail::Bootstrap bootstrap{
       .rank = launch->rank, .size = size, .credentials = [&] { return credentials; }};
-  if (launch->spread != detail::Spread::one_host && !host.empty()) {
-    detail::meet_at_rank_0(meeting, start.settings(), host, detail::meeting_port(), launch->spread);
+  if (launch->host_count != detail::HostCount::one && !host.empty()) {
+    detail::serve_at_master_address(bootstrap, startup.settings(), host, detail::master_port(),
+                                    launch->host_count);
   }
-  return start.join(meeting);
+  return startup.join(bootstrap);
 }
 
 std::vector<Communicator> init_all(int size, const Options& options) {
-  detail::check_seat(0, size);
-  return Start(options, "init_all").all_at_once(size);
+  detail::check_rank_and_size(0, size);
+  return Startup(options, "init_all").make_all_ranks(size);
 }
 
 RootInfo make_root_info(const Options& options) {
-  return detail::make_token_with_door(detail::Settings::from_environment().with(options));
+  return detail::make_root_info_with_ports(detail::Settings::from_environment().with(options));
 }
 
 Communicator init(const RootInfo& root, int rank, int size, const Options& options) {
-  detail::check_seat(rank, size);
-  // These are most likely the launcher's ranks, but root info may also join those of two launches.
+  detail::check_rank_and_size(rank, size);
+  // If a launcher put this many ranks in one host, they are most likely this job's, and need no TCP
+  // port. But root info may also join the ranks of two launches, so listening is only delayed.
   const auto launch = detail::launch_of_size(size);
-  const bool seems_local = launch && launch->spread == detail::Spread::one_host;
-  const Start start(options, "root info");
-  const Seconds delay = std::min(Seconds(10), start.settings().time_to_start() / 2);
-  return detail::join_by_root_info(start, root, "the root info", rank, size,
+  const bool seems_local = launch && launch->host_count == detail::HostCount::one;
+  const Startup startup(options, "root info");
+  const Seconds delay = std::min(Seconds(10), startup.settings().time_to_start() / 2);
+  return detail::join_by_root_info(startup, root, "the root info", rank, size,
                                    deadline_after(seems_local ? delay : delay.zero()));
 }
 
@@ -215,20 +221,22 @@ Communicator init_from_rank_table(const std::filesystem::path& file, int rank,
 }
 
 Communicator init(Store& store, int rank, int size, const Options& options) {
-  return detail::join_by_store(Start(options, "a store"), store, detail::store_key(options), rank,
+  return detail::join_by_store(Startup(options, "a store"), store, detail::store_key(options), rank,
                                size);
 }
 
 Communicator init(const AllGather& all_gather, int rank, int size, const Options& options) {
-  detail::check_seat(rank, size);
-  const Start start(options, "an all-gather");
-  // Every token says where it was made, so a job in one host needs one round, and no listener.
-  std::vector<RootInfo> all = detail::gather_by(all_gather, detail::make_token(), size);
+  detail::check_rank_and_size(rank, size);
+  const Startup startup(options, "an all-gather");
+  // Root info names its maker's host, so a job in one host needs one all-gather and no TCP port.
+  std::vector<RootInfo> all = detail::gather_by(all_gather, detail::new_root_info(), size);
   if (!detail::are_from_one_host(all)) {
-    const RootInfo own = rank == 0 ? detail::make_token_with_door(start.settings()) : RootInfo();
+    const RootInfo own =
+        rank == 0 ? detail::make_root_info_with_ports(startup.settings()) : RootInfo();
     all = detail::gather_by(all_gather, own, size);
   }
-  return detail::join_by_root_info(start, all.front(), "what the all-gather returned", rank, size);
+  return detail::join_by_root_info(startup, all.front(), "what the all-gather returned", rank,
+                                   size);
 }
 
 Communicator init_subgroup(const Communicator* parent, Store& store, const std::vector<int>& ranks,
@@ -246,13 +254,13 @@ Communicator init_subgroup(const Communicator* parent, Store& store, const std::
   for (const int rank : ranks) key += fmt::format("/{}", rank);
   Options named = options;
   if (named.name.empty()) named.name = "subgroup";
-  const Start start(named, "a store",
-                    parent != nullptr ? detail::CommImpl::of(*parent)->settings
-                                      : detail::Settings::from_environment());
+  const Startup startup(named, "a store",
+                        parent != nullptr ? detail::CommImpl::of(*parent)->settings
+                                          : detail::Settings::from_environment());
   detail::warn(fmt::format("\"{}\" falls back on a full start through the store, since {}.",
                            named.name, reason));
   const auto own = std::find(ranks.begin(), ranks.end(), own_rank);
-  return detail::join_by_store(start, store, key, static_cast<int>(own - ranks.begin()),
+  return detail::join_by_store(startup, store, key, static_cast<int>(own - ranks.begin()),
                                static_cast<int>(ranks.size()));
 }
 

@@ -1,3 +1,4 @@
+// `job_status`: maps another process's job through /proc, and describes each rank's control blocks.
 #include "shoal/status.hpp"
 
 #include <fcntl.h>
@@ -19,37 +20,35 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The kernel lets only the same user open another process's descriptors.
-std::vector<Descriptor> job_files_of(int pid) {
+// Opens each job's shared-memory file, by inode. The kernel allows that only for the same user.
+std::map<std::uint64_t, Descriptor> job_files_of(int pid) {
   std::error_code error;
   fs::directory_iterator entry(fmt::format("/proc/{}/fd", pid), error);
-  const auto refuse = [&] {
+  const auto fail_denied = [&] {
     fail(ErrorCode::invalid_argument,
          "cannot read process {}: it belongs to another user, or may not be inspected.", pid);
   };
-  if (error == std::errc::permission_denied) refuse();
+  if (error == std::errc::permission_denied) fail_denied();
   if (error) fail(ErrorCode::invalid_argument, "there is no process {}.", pid);
   const std::string wanted = fmt::format("/memfd:{} (deleted)", Segment::file_name);
   std::map<std::uint64_t, Descriptor> by_inode;
   for (; entry != fs::directory_iterator(); entry.increment(error)) {
     const fs::path target = fs::read_symlink(entry->path(), error);
-    if (error == std::errc::permission_denied) refuse();
+    if (error == std::errc::permission_denied) fail_denied();
     if (target != wanted) continue;
     Descriptor file(open(entry->path().c_str(), O_RDWR | O_CLOEXEC));
-    if (!file && errno == EACCES) refuse();
+    if (!file && errno == EACCES) fail_denied();
     if (file) by_inode.emplace(inode_of(file), duplicate(file));
   }
-  std::vector<Descriptor> files;
-  files.reserve(by_inode.size());
-  for (auto& [inode, file] : by_inode) files.push_back(std::move(file));
-  return files;
+  return by_inode;
 }
 
-// Ranks free and reuse posts while we read, so nothing in one is trusted to be whole.
+// One group, gathered from its members' control blocks. Ranks free and reuse those while this reads
+// them, so every field is checked before use.
 struct GroupView {
   std::string name;
   std::vector<int> members;
-  std::map<int, std::string> progress;  // By rank in the job.
+  std::map<int, std::string> progress;  // By world rank.
   bool is_open = false;
   std::string failure;
 };
@@ -123,7 +122,7 @@ std::string describe_job(const Segment& segment) {
 
 std::string job_status(int pid) {
   std::string text;
-  for (Descriptor& file : detail::job_files_of(pid)) {
+  for (auto& [inode, file] : detail::job_files_of(pid)) {
     if (!text.empty()) text += '\n';
     text += detail::describe_job(detail::Segment(std::move(file)));
   }

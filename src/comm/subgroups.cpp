@@ -1,12 +1,11 @@
-// Communicators made from others. None needs a rendezvous, a connection or a thread.
+#include "comm/subgroups.hpp"
+
 #include <algorithm>
 #include <array>
 #include <tuple>
 
 #include "base/fail.hpp"
 #include "base/text.hpp"
-#include "comm/comm_impl.hpp"
-#include "comm/subgroups.hpp"
 #include "engine/progress/callbacks.hpp"
 
 namespace shoal {
@@ -18,19 +17,18 @@ std::vector<int> sorted(std::vector<int> ranks) {
   return ranks;
 }
 
-void throw_if_failed(const Communicator& communicator) {
-  if (const std::exception_ptr error = communicator.error()) std::rethrow_exception(error);
-}
-
 }  // namespace
+
+void check_rank(std::string_view call, int rank, int size) {
+  if (rank >= 0 && rank < size) return;
+  fail(ErrorCode::invalid_argument, "{}: there is no rank {}. The ranks are 0 to {}.", call, rank,
+       size - 1);
+}
 
 std::vector<int> checked_members(const std::vector<int>& ranks, int own_rank, int parent_size) {
   std::vector<int> members = sorted(ranks);
   if (members.empty()) fail(ErrorCode::invalid_argument, "subgroup: the list of ranks is empty.");
-  if (members.front() < 0 || members.back() >= parent_size) {
-    fail(ErrorCode::invalid_argument, "subgroup: there is no rank {}. The ranks are 0 to {}.",
-         members.front() < 0 ? members.front() : members.back(), parent_size - 1);
-  }
+  check_rank("subgroup", members.front() < 0 ? members.front() : members.back(), parent_size);
   if (const auto twice = std::adjacent_find(members.begin(), members.end());
       twice != members.end()) {
     fail(ErrorCode::invalid_argument, "subgroup: rank {} is listed twice.", *twice);
@@ -76,8 +74,8 @@ Communicator derive(CommImpl& parent, const std::vector<int>& ranks, const Optio
   std::vector<int> world_ranks(ranks.size());
   std::transform(ranks.begin(), ranks.end(), world_ranks.begin(),
                  [&](int rank) { return parent.world_ranks[rank]; });
-  // Of the sorted list, so that members who list each other in different orders still meet, and
-  // are told.
+  // The key uses the sorted list, so that members who order the ranks differently still get the
+  // same id, and the engine can report the mismatch.
   const std::uint64_t key =
       hash_of(sorted(world_ranks)).add(kind).add(options.id).add(options.name).value();
   std::string name =
@@ -89,7 +87,7 @@ Communicator derive(CommImpl& parent, const std::vector<int>& ranks, const Optio
 }  // namespace detail
 
 Communicator Communicator::subgroup(const std::vector<int>& ranks, const Options& options) const {
-  detail::throw_if_failed(*this);
+  if (const std::exception_ptr failure = error()) std::rethrow_exception(failure);
   return detail::derive(*impl_, ranks, options);
 }
 

@@ -6,16 +6,19 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "rank_table/strict_json.hpp"
+#include "base/bounds.hpp"
+#include "rank_table/sanitize.hpp"
 
 namespace shoal::detail::rank_table {
 namespace {
 
 using Json = nlohmann::json;
-using Kind = Node::Kind;
+using Kind = JsonNode::Kind;
 
-// What an object stands for.
-enum Role : std::size_t {
+constexpr std::size_t max_depth = 32;
+
+// What a JSON object describes, in any of the formats.
+enum ObjectType : std::size_t {
   none,
   table,
   server,
@@ -25,16 +28,16 @@ enum Role : std::size_t {
   group,
   instance,
   instance_device,
-  roles
+  object_types
 };
 
-struct Field {
-  Role owner;
+struct SchemaField {
+  ObjectType owner;
   std::string_view key;
-  Role entries = none;  // For a list.
+  ObjectType entries = none;  // If the value is a list, the type of its entries.
 };
 
-constexpr Field schema[] = {
+constexpr SchemaField schema[] = {
     {table, "status"},
     {table, "version"},
     {table, "server_count"},
@@ -66,14 +69,16 @@ constexpr Field schema[] = {
 };
 
 // nlohmann's SAX events carry no position, so the parser reads through a buffer that can tell it.
-class Input : public std::streambuf {
+class PositionedBuffer : public std::streambuf {
  public:
-  explicit Input(std::string& text) { setg(text.data(), text.data(), text.data() + text.size()); }
+  explicit PositionedBuffer(std::string& text) {
+    setg(text.data(), text.data(), text.data() + text.size());
+  }
 
   std::size_t last_read() const { return gptr() - eback() - 1; }
 };
 
-// The cause in one of nlohmann's messages, which also hold a token of any length.
+// Extracts the cause from one of nlohmann's messages, which also quote input of any length.
 std::string syntax_cause(std::string_view message) {
   if (message.starts_with("[json.exception.out_of_range")) return "the number is too large";
   message = message.substr(0, message.find("; last read"));
@@ -95,12 +100,13 @@ std::string_view syntax_advice(std::string_view cause, char found) {
   return "";
 }
 
-// Receives the SAX events.
-class Builder {
+// Builds the tree from nlohmann's SAX events.
+class TreeBuilder {
  public:
-  Builder(const Source& source, const Input& input) : source_(source), input_(input) {}
+  TreeBuilder(const SourceText& source, const PositionedBuffer& input)
+      : source_(source), input_(input) {}
 
-  Node finish() { return std::move(root_); }
+  JsonNode finish() { return std::move(root_); }
 
   bool null() { return scalar(Kind::null, "null"); }
   bool boolean(bool value) { return scalar(Kind::literal, value ? "true" : "false"); }
@@ -120,10 +126,10 @@ class Builder {
 
   bool key(const std::string& text) {
     field_ = nullptr;
-    if (open_.back().role == none) return true;
-    const std::string key = fold(text);
-    for (const Field& field : schema) {
-      if (field.owner == open_.back().role && field.key == key) field_ = &field;
+    if (open_.back().type == none) return true;
+    const std::string key = fold_case(text);
+    for (const SchemaField& field : schema) {
+      if (field.owner == open_.back().type && field.key == key) field_ = &field;
     }
     return true;
   }
@@ -142,32 +148,33 @@ class Builder {
   }
 
  private:
-  // An open object or list. `role` is that of the object or of the list's entries, and is `none`
-  // if the content is to be dropped. Only the innermost container grows, so `node` stays valid.
-  struct Container {
-    Node* node = nullptr;
-    Role role = none;
+  // An object or list whose end has not been read. `type` is that of the object or of the list's
+  // entries, and is `none` if the content is dropped. Only the innermost container grows, so `node`
+  // stays valid.
+  struct OpenContainer {
+    JsonNode* node = nullptr;
+    ObjectType type = none;
   };
 
   // Puts a value into the tree, unless the formats have no place for it.
-  Container add(Kind kind, std::string_view text) {
+  OpenContainer add(Kind kind, std::string_view text) {
     const auto node = [&](std::string_view key) {
-      return Node{kind, key, std::string(text), input_.last_read(), {}};
+      return JsonNode{kind, key, std::string(text), input_.last_read(), {}};
     };
     if (open_.empty()) return {&(root_ = node({})), kind == Kind::object ? table : none};
 
-    const auto [parent, role] = open_.back();
-    if (role == none) return {};
+    const auto [parent, type] = open_.back();
+    if (type == none) return {};
     if (parent->kind == Kind::list) {
       // No kind of entry can outnumber the ranks, since each stands for at least one.
-      if (++entries_[role] > max_ranks) {
+      if (++entries_[type] > max_ranks) {
         source_.refuse(input_.last_read(), "\"{}\" takes the table over the limit of 65,536 ranks.",
                        parent->key);
       }
-      return {&parent->children.emplace_back(node({})), kind == Kind::object ? role : none};
+      return {&parent->children.emplace_back(node({})), kind == Kind::object ? type : none};
     }
     if (field_ == nullptr) return {};
-    if (const Node* first = parent->member(field_->key)) {
+    if (const JsonNode* first = parent->member(field_->key)) {
       check_repeat(*first, node(field_->key));
       return {};
     }
@@ -175,7 +182,7 @@ class Builder {
             kind == Kind::list ? field_->entries : none};
   }
 
-  void check_repeat(const Node& first, const Node& second) const {
+  void check_repeat(const JsonNode& first, const JsonNode& second) const {
     if (!first.text.empty() && first.text == second.text) return;
     source_.refuse(second.offset, "{} repeats a key: the same object has {} on line {}. Keep one.",
                    second.quote(), first.quote(), source_.line(first.offset));
@@ -200,30 +207,30 @@ class Builder {
     return true;
   }
 
-  const Source& source_;
-  const Input& input_;
-  Node root_;
-  std::vector<Container> open_;
-  const Field* field_ = nullptr;  // Of the last key, if that is in the schema.
-  std::array<std::size_t, roles> entries_{};
+  const SourceText& source_;
+  const PositionedBuffer& input_;
+  JsonNode root_;
+  std::vector<OpenContainer> open_;
+  const SchemaField* field_ = nullptr;  // The last key's field, or null if the schema lacks it.
+  std::array<int, object_types> entries_{};  // How many list entries have each type.
 };
 
 }  // namespace
 
-const Node* Node::member(std::string_view name) const {
-  for (const Node& child : children) {
+const JsonNode* JsonNode::member(std::string_view name) const {
+  for (const JsonNode& child : children) {
     if (child.key == name) return &child;
   }
   return nullptr;
 }
 
-const Node* Node::given(std::string_view name) const {
-  const Node* node = member(name);
+const JsonNode* JsonNode::non_empty_member(std::string_view name) const {
+  const JsonNode* node = member(name);
   if (node == nullptr || node->kind == Kind::null) return nullptr;
   return node->kind == Kind::string && trim(node->text).empty() ? nullptr : node;
 }
 
-std::string Node::quote() const {
+std::string JsonNode::quote() const {
   std::string value = printable(text);
   if (kind == Kind::string) value = '"' + value + '"';
   if (kind == Kind::list) value = "[...]";
@@ -231,15 +238,15 @@ std::string Node::quote() const {
   return key.empty() ? value : fmt::format("\"{}\": {}", key, value);
 }
 
-Node parse_document(const Source& source) {
-  std::string json = strict_json(source);
+JsonNode parse_document(const SourceText& source) {
+  std::string json = sanitize_json(source);
   if (json.find_first_not_of(' ') == std::string::npos) {
     refuse_file(source.name(), trim(source.text()).empty() ? "the file is empty."
                                                            : "the file is empty but for comments.");
   }
-  Input input(json);
+  PositionedBuffer input(json);
   std::istream stream(&input);
-  Builder builder(source, input);
+  TreeBuilder builder(source, input);
   Json::sax_parse(stream, &builder);
   return builder.finish();
 }

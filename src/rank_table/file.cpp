@@ -11,6 +11,7 @@
 
 #include "base/fail.hpp"
 #include "rank_table/source.hpp"
+#include "support/clock.hpp"
 #include "support/descriptor.hpp"
 
 namespace shoal::detail::rank_table {
@@ -19,7 +20,6 @@ namespace {
 using std::chrono::milliseconds;
 
 bool wait_for_input(const Descriptor& file, milliseconds limit) {
-  using Clock = std::chrono::steady_clock;
   const auto deadline = Clock::now() + limit;
   pollfd request{file.get(), POLLIN, 0};
   while (true) {
@@ -41,7 +41,7 @@ void check_size(std::string_view name, std::size_t bytes) {
 
 }  // namespace
 
-std::string read_file(const std::filesystem::path& path, milliseconds patience) {
+std::string read_file(const std::filesystem::path& path, milliseconds idle_timeout) {
   const std::string& name = path.native();
   if (name.empty()) fail(ErrorCode::invalid_argument, "the path of the rank table is empty.");
 
@@ -62,9 +62,9 @@ std::string read_file(const std::filesystem::path& path, milliseconds patience) 
       check_size(name, bytes.size() + count);
       bytes.append(block, 0, count);
     } else if (errno == EAGAIN) {
-      if (wait_for_input(file, patience)) continue;
+      if (wait_for_input(file, idle_timeout)) continue;
       refuse_file(name, fmt::format("the pipe is still open, but nothing has arrived for {} s.",
-                                    std::chrono::duration<double>(patience).count()));
+                                    Seconds(idle_timeout).count()));
     } else if (errno != EINTR) {
       refuse_unreadable(name);
     }

@@ -1,3 +1,4 @@
+// Reads a rank table's bytes from a file or a pipe, with limits on size and on waiting.
 #pragma once
 
 #include <chrono>
@@ -9,8 +10,8 @@ namespace shoal::detail::rank_table {
 
 inline constexpr std::size_t max_bytes = std::size_t{64} << 20;
 
-// The bytes of a file or pipe. Refuses a pipe whose writer is silent for longer than `patience`.
+// Throws if the file is too large, or is a pipe whose writer sends nothing for `idle_timeout`.
 std::string read_file(const std::filesystem::path& path,
-                      std::chrono::milliseconds patience = std::chrono::minutes(1));
+                      std::chrono::milliseconds idle_timeout = std::chrono::minutes(1));
 
 }  // namespace shoal::detail::rank_table

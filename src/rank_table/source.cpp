@@ -29,7 +29,8 @@ std::size_t character_start(std::string_view text, std::size_t offset) {
   return offset;
 }
 
-// Null for UTF-8. A table starts with an ASCII character, so UTF-16 shows even without a mark.
+// The name of the encoding, or null for UTF-8. A table starts with an ASCII character, so UTF-16
+// can be detected even without a byte-order mark.
 const char* wide_encoding(std::string_view bytes) {
   if (bytes.starts_with("\xFF\xFE\0\0"sv)) return "UTF-32LE";
   if (bytes.starts_with("\0\0\xFE\xFF"sv)) return "UTF-32BE";
@@ -66,7 +67,7 @@ void refuse_file(std::string_view name, std::string_view reason) {
   fail(ErrorCode::invalid_argument, "rank table {}: {}", name, reason);
 }
 
-Source::Source(std::string_view name, std::string bytes) : name_(name) {
+SourceText::SourceText(std::string_view name, std::string bytes) : name_(name) {
   const char* encoding = wide_encoding(bytes);
   text_ = encoding != nullptr ? to_utf8(name, std::move(bytes), encoding) : std::move(bytes);
   // The JSON parser would take a zero byte for the end, and ignore the rest.
@@ -75,7 +76,7 @@ Source::Source(std::string_view name, std::string bytes) : name_(name) {
   }
 }
 
-std::size_t Source::line(std::size_t offset) const {
+std::size_t SourceText::line(std::size_t offset) const {
   std::size_t number = 1;
   for (std::size_t i = 0; i < std::min(offset, text_.size()); ++i) {
     if (text_[i] == '\n' || (text_[i] == '\r' && text_[i + 1] != '\n')) ++number;
@@ -83,7 +84,7 @@ std::size_t Source::line(std::size_t offset) const {
   return number;
 }
 
-std::string Source::excerpt(std::size_t offset) const {
+std::string SourceText::excerpt(std::size_t offset) const {
   const std::size_t start = character_start(text_, offset - std::min(offset, max_quoted_bytes / 2));
   std::string_view part = text().substr(start, 2 * max_quoted_bytes);
   part = part.substr(0, part.find_first_of("\r\n", offset - start));
@@ -92,7 +93,8 @@ std::string Source::excerpt(std::size_t offset) const {
   return printable(trim(part));
 }
 
-void Source::throw_at(std::size_t offset, fmt::string_view format, fmt::format_args args) const {
+void SourceText::throw_at(std::size_t offset, fmt::string_view format,
+                          fmt::format_args args) const {
   refuse_file(fmt::format("{}, line {}", name_, line(offset)), fmt::vformat(format, args));
 }
 
@@ -115,7 +117,7 @@ std::string_view trim(std::string_view text) {
   return text;
 }
 
-std::string fold(std::string_view text) {
+std::string fold_case(std::string_view text) {
   std::string folded(trim(text));
   for (char& c : folded) {
     if (c >= 'A' && c <= 'Z') c += 'a' - 'A';

@@ -1,4 +1,4 @@
-// The text of a rank table, and errors that point into it.
+// The decoded text of a rank table, errors that point to a line of it, and helpers for its strings.
 #pragma once
 
 #include <fmt/core.h>
@@ -9,22 +9,23 @@
 
 namespace shoal::detail::rank_table {
 
-// Throws for a fault that belongs to no line.
+// Throws an error about the whole file.
 [[noreturn]] void refuse_file(std::string_view name, std::string_view reason);
 
-class Source {
+class SourceText {
  public:
   // Decodes UTF-8, UTF-16 or UTF-32, and refuses binary data.
-  Source(std::string_view name, std::string bytes);
+  SourceText(std::string_view name, std::string bytes);
 
   std::string_view name() const { return name_; }
   std::string_view text() const { return text_; }
 
-  // Takes time in proportion to the offset, so it is for errors only.
+  // The line number of an offset. It scans the text, so it is for errors only.
   std::size_t line(std::size_t offset) const;
-  // The part of a line that surrounds `offset`, fit to print.
+  // The part of a line around `offset`, made printable.
   std::string excerpt(std::size_t offset) const;
 
+  // Throws an error that names the line of `offset`.
   template <class... Args>
   [[noreturn]] void refuse(std::size_t offset, fmt::format_string<const Args&...> format,
                            const Args&... args) const {
@@ -43,9 +44,9 @@ class Source {
 // that come along when text is copied from a web page.
 std::size_t space_at(std::string_view text);
 std::string_view trim(std::string_view text);
-// Trimmed and in lower case, for comparing.
-std::string fold(std::string_view text);
-// Cut to a length that suits a message, with control characters and invalid bytes escaped.
+// Trims the text and puts it in lower case, for comparisons.
+std::string fold_case(std::string_view text);
+// Truncates the text for a message, and escapes control characters and invalid bytes.
 std::string printable(std::string_view text);
 
 }  // namespace shoal::detail::rank_table

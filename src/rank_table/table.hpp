@@ -1,3 +1,4 @@
+// Interprets a parsed rank table, in any of Ascend's formats, as hosts and ranks.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// The layouts are spelled out again here, so that a change to either does not go unnoticed.
+// The layouts of packets and root info are spelled out again here, so that a change is noticed.
 #include "fuzz_target.hpp"
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 #include "base/hash.hpp"
 #include "bootstrap/handshake.hpp"
 #include "bootstrap/packet.hpp"
-#include "bootstrap/token.hpp"
+#include "bootstrap/root_info.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -28,7 +28,7 @@ Word word_at(std::string_view bytes, std::size_t offset) {
 void check_packet(std::string_view bytes) {
   const auto packet = Packet::decode(bytes);
   if (bytes.size() < 32 || bytes.size() > 4032 || !bytes.starts_with("shoaljob")) {
-    return require(!packet, "a packet has the magic, a whole head and a bounded text");
+    return require(!packet, "a packet has the magic, a whole header and a bounded text");
   }
   const auto field = [&](int index) { return word_at<std::uint32_t>(bytes, 8 + 4 * index); };
   const std::uint32_t kind = field(1), rank = field(2), size = field(3), code = field(4);
@@ -43,54 +43,54 @@ void check_packet(std::string_view bytes) {
   require(packet->encode() == bytes, "a packet has one encoding");
 }
 
-constexpr std::size_t version_at = 8, checksum_at = 16, host_at = 24, secret_at = 32;
+constexpr std::size_t version_at = 8, checksum_at = 16, host_at = 24, token_at = 32;
 constexpr std::size_t first_port_at = 80, on_request_at = 496;
 
-void expect_reading(const std::string& token, std::optional<ErrorCode> refusal) {
+void expect_reading(const std::string& info, std::optional<ErrorCode> expected_error) {
   try {
-    const std::string secret = read_token(word_at<RootInfo>(token, 0), "the fuzzed token");
-    require(!refusal, "a bad token is refused");
-    require(secret == token.substr(secret_at, 32), "a token gives its secret");
+    const std::string token = token_of(word_at<RootInfo>(info, 0), "the fuzzed root info");
+    require(!expected_error, "bad root info is refused");
+    require(token == info.substr(token_at, 32), "root info gives its token");
   } catch (const Error& error) {
-    require(error.code() == refusal, "a token is refused only for its own fault");
-    require(std::string_view(error.what()).starts_with("init: the fuzzed token "),
-            "a refusal names the token's source");
+    require(error.code() == expected_error, "root info is refused only for its own fault");
+    require(std::string_view(error.what()).starts_with("init: the fuzzed root info "),
+            "an error names the root info's source");
   }
 }
 
-void check_token(std::string_view flips) {
-  static const RootInfo made = make_token();
+void check_root_info(std::string_view flips) {
+  static const RootInfo made = new_root_info();
   const std::string original(reinterpret_cast<const char*>(&made), sizeof made);
-  std::string token = original;
-  for (std::size_t at = 0; at < std::min(flips.size(), token.size()); ++at) {
-    token[at] = static_cast<char>(token[at] ^ flips[at]);
+  std::string info = original;
+  for (std::size_t at = 0; at < std::min(flips.size(), info.size()); ++at) {
+    info[at] = static_cast<char>(info[at] ^ flips[at]);
   }
-  if (token != original) expect_reading(token, ErrorCode::invalid_argument);
+  if (info != original) expect_reading(info, ErrorCode::invalid_argument);
 
-  // With its checksum mended, the token reaches the later checks.
-  token.replace(checksum_at, 8, 8, '\0');
-  const std::uint64_t checksum = Hash().add(token).value();
-  std::memcpy(&token[checksum_at], &checksum, sizeof checksum);
+  // With its checksum repaired, the root info reaches the later checks.
+  info.replace(checksum_at, 8, 8, '\0');
+  const std::uint64_t checksum = Hash().add(info).value();
+  std::memcpy(&info[checksum_at], &checksum, sizeof checksum);
   const auto here = word_at<std::uint64_t>(original, host_at);
-  const auto there = word_at<std::uint64_t>(token, host_at);
-  std::optional<ErrorCode> refusal;
-  if (!token.starts_with("shoalroo")) {
-    refusal = ErrorCode::invalid_argument;
-  } else if (word_at<std::uint64_t>(token, version_at) != 1) {
-    refusal = ErrorCode::mismatch;
+  const auto there = word_at<std::uint64_t>(info, host_at);
+  std::optional<ErrorCode> expected_error;
+  if (!info.starts_with("shoalroo")) {
+    expected_error = ErrorCode::invalid_argument;
+  } else if (word_at<std::uint64_t>(info, version_at) != 1) {
+    expected_error = ErrorCode::mismatch;
   } else if (here != 0 && there != 0 && here != there &&
-             word_at<std::uint16_t>(token, first_port_at) == 0 && token[on_request_at] == 0) {
-    refusal = ErrorCode::unsupported;
+             word_at<std::uint16_t>(info, first_port_at) == 0 && info[on_request_at] == 0) {
+    expected_error = ErrorCode::unsupported;
   }
-  expect_reading(token, refusal);
+  expect_reading(info, expected_error);
 }
 
-// As a TCP socket cuts its stream into packets. Stops at the first that is not valid.
+// Cuts a stream into packets as a TCP socket does. Stops at the first that is not valid.
 std::vector<Packet> packets_in(std::string_view stream) {
   std::vector<Packet> packets;
-  while (stream.size() >= Packet::head_bytes) {
+  while (stream.size() >= Packet::header_bytes) {
     const std::size_t length = Packet::length_of(stream);
-    require(length <= Packet::longest, "a length is bounded before it is used");
+    require(length <= Packet::max_bytes, "a length is bounded before it is used");
     const auto packet = Packet::decode(stream.substr(0, length));
     if (!packet) break;
     packets.push_back(*packet);
@@ -102,8 +102,8 @@ std::vector<Packet> packets_in(std::string_view stream) {
 const Credentials fuzzed_job{.token = "a token that no input holds", .identity = "job"};
 const Packet fuzzed_claim{.kind = Packet::Kind::hello, .rank = 1, .size = 2};
 
-// To either side, both as its first packets and after a true hello.
-void check_strangers_packets(std::string_view stream) {
+// Feeds the packets to both sides, and to a server both before and after a valid hello.
+void check_outsiders_packets(std::string_view stream) {
   ClientHandshake client(fuzzed_job, true, fuzzed_claim);
   ServerHandshake fresh(fuzzed_job, true);
   ServerHandshake greeted(fuzzed_job, true);
@@ -112,10 +112,10 @@ void check_strangers_packets(std::string_view stream) {
     client.answer(packet);
     for (ServerHandshake* server : {&fresh, &greeted}) {
       const auto reply = server->answer(packet);
-      require(!reply || reply->kind != Packet::Kind::proof, "a stranger is given no proof");
-      require(server->state() != HandshakeState::accepted, "a stranger is no client");
+      require(!reply || reply->kind != Packet::Kind::proof, "an outsider is given no proof");
+      require(server->state() != HandshakeState::accepted, "an outsider is no client");
     }
-    require(client.state() != HandshakeState::accepted, "a stranger is no server");
+    require(client.state() != HandshakeState::accepted, "an outsider is no server");
   }
 }
 
@@ -153,8 +153,8 @@ void check_altered_handshake(std::string_view input) {
 int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
   shoal::detail::check_packet(bytes);
-  shoal::detail::check_token(bytes);
-  shoal::detail::check_strangers_packets(bytes);
+  shoal::detail::check_root_info(bytes);
+  shoal::detail::check_outsiders_packets(bytes);
   shoal::detail::check_altered_handshake(bytes);
   return 0;
 }

@@ -1,3 +1,4 @@
+// The fuzz target of the rank table reader, which the seeded tests also call.
 #pragma once
 
 #include <cstddef>

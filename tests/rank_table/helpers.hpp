@@ -1,3 +1,4 @@
+// Helpers that parse, edit and print rank tables in tests.
 #pragma once
 
 #include <gtest/gtest.h>

@@ -190,45 +190,45 @@ TEST(RankTable, ReadsRealTables) {
 }
 
 std::string mutate(std::string text, std::mt19937& random) {
-  static constexpr std::string_view tokens[] = {"{",
-                                                "}",
-                                                "[",
-                                                "]",
-                                                ",",
-                                                ":",
-                                                "\"",
-                                                "\\",
-                                                "/*",
-                                                "*/",
-                                                "//",
-                                                "#",
-                                                "\r",
-                                                "\n",
-                                                "\0"sv,
-                                                "0",
-                                                "-",
-                                                "null",
-                                                "1e999",
-                                                "2147483647",
-                                                "\\u0000",
-                                                "\\ud800",
-                                                "\xFF\xFE",
-                                                "\xE3\x80",
-                                                "\u3000",
-                                                "{}",
-                                                R"("rank_id": 1,)",
-                                                R"("device": [],)",
-                                                R"("version": 1.2,)",
-                                                R"("server_id": "b",)"};
+  static constexpr std::string_view fragments[] = {"{",
+                                                   "}",
+                                                   "[",
+                                                   "]",
+                                                   ",",
+                                                   ":",
+                                                   "\"",
+                                                   "\\",
+                                                   "/*",
+                                                   "*/",
+                                                   "//",
+                                                   "#",
+                                                   "\r",
+                                                   "\n",
+                                                   "\0"sv,
+                                                   "0",
+                                                   "-",
+                                                   "null",
+                                                   "1e999",
+                                                   "2147483647",
+                                                   "\\u0000",
+                                                   "\\ud800",
+                                                   "\xFF\xFE",
+                                                   "\xE3\x80",
+                                                   "\u3000",
+                                                   "{}",
+                                                   R"("rank_id": 1,)",
+                                                   R"("device": [],)",
+                                                   R"("version": 1.2,)",
+                                                   R"("server_id": "b",)"};
   const auto below = [&](std::size_t limit) { return random() % limit; };
   for (auto edits = 1 + below(3); edits > 0 && !text.empty(); --edits) {
     const std::size_t at = below(text.size());
     const std::size_t value = text.find(": \"", at);
-    const std::string_view token = tokens[below(std::size(tokens))];
+    const std::string_view fragment = fragments[below(std::size(fragments))];
     switch (below(6)) {
       case 0: text[at] = static_cast<char>(random()); break;
       case 1: text.erase(at, 1 + below(60)); break;
-      case 2: text.insert(at, token); break;
+      case 2: text.insert(at, fragment); break;
       case 3: text.insert(below(text.size()), text.substr(at, below(80))); break;
       // These two change one value, and so mostly get past the syntax.
       case 4:
@@ -236,7 +236,7 @@ std::string mutate(std::string text, std::mt19937& random) {
         break;
       default:
         if (value < text.size()) {
-          text.replace(value + 2, text.find('"', value + 3) - value - 1, token);
+          text.replace(value + 2, text.find('"', value + 3) - value - 1, fragment);
         }
     }
   }

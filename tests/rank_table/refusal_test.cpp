@@ -21,17 +21,17 @@ using namespace std::literals;
 using testing::HasSubstr;
 using testing::StartsWith;
 
-constexpr std::string_view sound = samples::version_1_0;
+constexpr std::string_view valid = samples::version_1_0;
 
-struct Fault {
+struct BadEdit {
   std::string_view from;
   std::string_view to;
   int line;
   std::string_view message;
 };
 
-void expect_refusals(std::string_view sample, std::initializer_list<Fault> faults) {
-  for (const auto& [from, to, line, message] : faults) {
+void expect_refusals(std::string_view sample, std::initializer_list<BadEdit> edits) {
+  for (const auto& [from, to, line, message] : edits) {
     for (const char* line_end : {"\n", "\r\n", "\r"}) {
       const std::string said = refusal(edit(edit(sample, from, to), "\n", line_end));
       EXPECT_THAT(said, StartsWith(fmt::format("rank table t.json, line {}: ", line)));
@@ -42,7 +42,7 @@ void expect_refusals(std::string_view sample, std::initializer_list<Fault> fault
 
 TEST(RankTableErrors, NameTheMissingOrRepeatedRank) {
   expect_refusals(
-      sound,
+      valid,
       {{R"("rank_id": "2")", R"("rank_id": "1")", 11,
         R"("rank_id": "1" repeats rank 1 from line 8, and rank 2 is missing.)"},
        {R"("rank_id": "0")", R"("rank_id": 4)", 10,
@@ -58,7 +58,7 @@ TEST(RankTableErrors, NameTheMissingOrRepeatedRank) {
 }
 
 TEST(RankTableErrors, QuoteAWrongCount) {
-  expect_refusals(sound, {{R"(count": "2")", R"(count": "3")", 4,
+  expect_refusals(valid, {{R"(count": "2")", R"(count": "3")", 4,
                            R"("server_count": "3" is wrong: the table lists 2 servers.)"}});
   expect_refusals(samples::groups_in_file_order,
                   {{R"(group_count": "2")", R"(group_count": 1)", 2,
@@ -72,7 +72,7 @@ TEST(RankTableErrors, QuoteAWrongCount) {
 TEST(RankTableErrors, StatusAndVersionComeBeforeOtherFaults) {
   EXPECT_THAT(refusal(R"({"server_list": null, "server_count": "9", "status": "initializing"})"),
               HasSubstr(R"("status": "initializing" means that the table is not ready.)"));
-  EXPECT_THAT(refusal(edit(sound, "completed", "")), HasSubstr(R"("status": "" means)"));
+  EXPECT_THAT(refusal(edit(valid, "completed", "")), HasSubstr(R"("status": "" means)"));
   EXPECT_THAT(refusal(R"({"rank_list": [{"rank_id": 0}], "version": "2.0"})"),
               HasSubstr(R"("version": "2.0" is not supported. Shoal reads versions 1.0 and 1.2)"));
 }
@@ -82,7 +82,7 @@ TEST(RankTableErrors, QuoteAValueThatIsNotAWholeNumber) {
                             "2147483648", "99999999999999999999999", "1e0", "true", "null"}) {
     for (const auto& [key, old] : {std::pair{"rank_id", 0}, {"device_id", 5}}) {
       const std::string pair = fmt::format(R"("{}": {})", key, value);
-      expect_refusals(sound, {{fmt::format(R"("{}": "{}")", key, old), pair, 10,
+      expect_refusals(valid, {{fmt::format(R"("{}": "{}")", key, old), pair, 10,
                                pair + " is not a whole number from 0 to 2147483647."}});
     }
   }
@@ -90,7 +90,7 @@ TEST(RankTableErrors, QuoteAValueThatIsNotAWholeNumber) {
 
 TEST(RankTableErrors, SayWhatIsWrongWithTheShape) {
   expect_refusals(
-      sound,
+      valid,
       {{R"("device")", R"("devices")", 6, R"(this server has no "device".)"},
        {R"("device_id": "7",)", "", 11, R"(this device has no "device_id".)"},
        {R"("device": [)", R"("device": [], "x": [)", 6, R"("device": [] has no entries.)"},
@@ -120,7 +120,7 @@ TEST(RankTableErrors, SayWhatIsWrongWithTheShape) {
 
 TEST(RankTableErrors, ShowBadSyntaxAndSuggestTheCure) {
   expect_refusals(
-      sound,
+      valid,
       {{R"("1.0",)", R"("1.0")", 4,
         R"(invalid JSON near `"server_count": "2",`: unexpected string literal; expected '}'. )"
         "Is a comma missing before this?"},
@@ -144,7 +144,7 @@ TEST(RankTableErrors, CallAnEmptyFileEmptyAndABinaryFileBinary) {
     EXPECT_EQ(refusal(bytes), "rank table t.json: the file is empty.");
   }
   EXPECT_THAT(refusal("// later\n"), HasSubstr("the file is empty but for comments."));
-  for (const auto& bytes : {"\177ELF\2\1\1\0"s, std::string(sound) + "\0}"s, "\0\0\0\0"s}) {
+  for (const auto& bytes : {"\177ELF\2\1\1\0"s, std::string(valid) + "\0}"s, "\0\0\0\0"s}) {
     EXPECT_THAT(refusal(bytes), StartsWith("rank table t.json: the file is binary"));
   }
   for (const auto bytes : {"\xFF\xFE{\0}"sv, "\xFF\xFE{\0\0\xD8}\0"sv}) {
@@ -155,7 +155,7 @@ TEST(RankTableErrors, CallAnEmptyFileEmptyAndABinaryFileBinary) {
 TEST(RankTableLimits, NestingEndsAt32Levels) {
   // The replaced value lies inside three levels.
   const auto nested = [](int levels) {
-    return edit(sound, R"("reserve")", std::string(levels - 3, '[') + std::string(levels - 3, ']'));
+    return edit(valid, R"("reserve")", std::string(levels - 3, '[') + std::string(levels - 3, ']'));
   };
   EXPECT_EQ(refusal(nested(32)), "accepted");
   for (const int levels : {33, 100'000}) {
@@ -203,8 +203,8 @@ class RankTableFiles : public testing::Test {
 };
 
 TEST_F(RankTableFiles, SizeEndsAt64MiB) {
-  std::ofstream(file_) << sound;
-  EXPECT_EQ(read_rank_table(file_).ranks, parse(sound).ranks);
+  std::ofstream(file_) << valid;
+  EXPECT_EQ(read_rank_table(file_).ranks, parse(valid).ranks);
   fs::resize_file(file_, 64 << 20);
   EXPECT_EQ(detail::rank_table::read_file(file_).size(), 64U << 20);
   fs::resize_file(file_, (64 << 20) + 1);
@@ -227,10 +227,10 @@ TEST_F(RankTableFiles, PipesAreReadToTheirEnd) {
   // Opened for reading too, so that neither side depends on which of them starts first.
   std::fstream pipe(file_, std::ios::in | std::ios::out);
   const std::jthread writer([&] {
-    pipe << std::string(2 << 20, ' ') << sound;  // More than a pipe holds.
+    pipe << std::string(2 << 20, ' ') << valid;  // More than a pipe holds.
     pipe.close();
   });
-  EXPECT_EQ(read_rank_table(file_).ranks, parse(sound).ranks);
+  EXPECT_EQ(read_rank_table(file_).ranks, parse(valid).ranks);
 }
 
 TEST_F(RankTableFiles, PipesDoNotHang) {

@@ -1,4 +1,4 @@
-#include "rank_table/strict_json.hpp"
+#include "rank_table/sanitize.hpp"
 
 #include <algorithm>
 
@@ -8,7 +8,7 @@ namespace {
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 // The length of the comment or space at `offset`, or 0.
-std::size_t filler_at(const Source& source, std::size_t offset) {
+std::size_t comment_or_space_at(const SourceText& source, std::size_t offset) {
   const std::string_view rest = source.text().substr(offset);
   if (rest.starts_with("//") || rest.starts_with('#') || rest.starts_with("```")) {
     return std::find_if(rest.begin(), rest.end(), [](char c) { return c == '\n' || c == '\r'; }) -
@@ -22,8 +22,8 @@ std::size_t filler_at(const Source& source, std::size_t offset) {
   return space_at(rest);
 }
 
-// Returns the offset after the string that opens at `offset`.
-std::size_t pass_string(std::string& json, std::size_t offset) {
+// Replaces the tabs in the string that opens at `offset`, and returns the offset after its end.
+std::size_t sanitize_string(std::string& json, std::size_t offset) {
   for (++offset; offset < json.size() && json[offset] != '"'; ++offset) {
     if (json[offset] == '\t') json[offset] = ' ';
     if (json[offset] == '\\') ++offset;
@@ -33,13 +33,13 @@ std::size_t pass_string(std::string& json, std::size_t offset) {
 
 }  // namespace
 
-std::string strict_json(const Source& source) {
+std::string sanitize_json(const SourceText& source) {
   std::string json(source.text());
   char previous = '[';          // The last character that was kept.
   char* after_value = nullptr;  // That character, if it is a comma that follows a value.
   for (std::size_t offset = 0; offset < json.size();) {
     char& c = json[offset];
-    if (const std::size_t length = filler_at(source, offset)) {
+    if (const std::size_t length = comment_or_space_at(source, offset)) {
       std::fill_n(&c, length, ' ');
       offset += length;
       continue;
@@ -53,7 +53,7 @@ std::string strict_json(const Source& source) {
     if (after_value != nullptr && (c == ']' || c == '}')) *after_value = ' ';
     after_value = c == ',' && !starts_value ? &c : nullptr;
     previous = c;
-    offset = c == '"' ? pass_string(json, offset) : offset + 1;
+    offset = c == '"' ? sanitize_string(json, offset) : offset + 1;
   }
   if (after_value != nullptr) *after_value = ' ';
   return json;

@@ -1,0 +1,129 @@
+#include "comm/peer_table.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+
+#include "base/fail.hpp"
+#include "base/hash.hpp"
+#include "base/process.hpp"
+#include "base/wire.hpp"
+#include "bootstrap/interfaces.hpp"
+
+namespace shoal::detail {
+namespace {
+
+constexpr std::size_t folded_cores = 256;
+
+}  // namespace
+
+std::string PeerTable::make_peer_info(const Endpoint& reachable, bool is_near_server) {
+  if (settings_.transport == Transport::shm) {
+    fail(ErrorCode::unsupported,
+         "init: the job spans several hosts, but rank {} has SHOAL_TRANSPORT=shm.", rank_);
+  }
+  PeerInfo info{};
+  // The server and its local clients have mapped the same memory already. Other ranks of one host
+  // and user will do so in `local_bootstrap`. A rank that shares no memory takes a random locality.
+  if (settings_.transport != Transport::automatic || (!is_near_server && host_id() == 0)) {
+    info.locality = random_word();
+  } else if (!is_near_server) {
+    info.locality = Hash().add(host_id()).add(geteuid()).value();
+  }
+  info.kernel = kernel_id();
+  const Cores cores = Cores::of_this_thread();
+  for (std::size_t cpu = 0; cpu < cores.allowed.size(); ++cpu) {
+    if (cores.allowed[cpu]) info.cores.at(cpu % folded_cores / 64) |= std::uint64_t{1} << cpu % 64;
+  }
+  info.quota = cores.quota;
+  info.quota_group = cores.quota_group;
+  info.transport = settings_.transport;
+  info.measures_rates = settings_.measure_rates;
+
+  backend_ = make_backend(settings_);
+  for (const HostInterface& each : choose_interfaces(settings_, reachable)) {
+    if (info.networks == max_networks) break;
+    const Endpoint address =
+        each.address.with_port(backend_->listen(each.address, each.bytes_per_second));
+    settings_.log(LogLevel::info,
+                  fmt::format("rank {} listens at {} on {}", rank_, address.text(), each.name));
+    info.rates.at(info.networks) = each.bytes_per_second;
+    info.addresses.at(info.networks++) = address;
+  }
+  return std::string(bytes_in(info));
+}
+
+void PeerTable::set_peer_table(const std::vector<std::string>& infos, const Mac& job_key) {
+  job_key_ = job_key;
+  for (std::size_t rank = 0; rank < infos.size(); ++rank) {
+    const PeerInfo& info = infos_.emplace_back(from_bytes<PeerInfo>(infos[rank]));
+    if (info.transport != infos_[0].transport || info.measures_rates != infos_[0].measures_rates) {
+      fail(ErrorCode::mismatch, "init: ranks 0 and {} differ in {}.", rank,
+           info.transport != infos_[0].transport ? "SHOAL_TRANSPORT" : "SHOAL_BANDWIDTH");
+    }
+  }
+}
+
+int PeerTable::networks() const {
+  int fewest = max_networks;
+  for (const PeerInfo& info : infos_) fewest = std::min<int>(fewest, info.networks);
+  return fewest;
+}
+
+Bootstrap PeerTable::local_bootstrap() const {
+  const std::uint64_t locality = infos_[rank_].locality;
+  const auto is_local = [&](const PeerInfo& info) { return info.locality == locality; };
+  Credentials credentials{
+      .token = std::string(bytes_in(mac_of(bytes_in(job_key_), {"neighbours"}))),
+      .identity = fmt::format("{:x}", locality)};
+  return {.rank = static_cast<int>(std::count_if(infos_.begin(), infos_.begin() + rank_, is_local)),
+          .size = static_cast<int>(std::count_if(infos_.begin(), infos_.end(), is_local)),
+          .credentials = [credentials] { return credentials; },
+          .timeout = settings_.time_to_start()};
+}
+
+Cores PeerTable::cores_of(const PeerInfo& info) {
+  Cores cores{{}, info.quota, info.quota_group};
+  for (std::size_t cpu = 0; cpu < folded_cores; ++cpu)
+    cores.allowed[cpu] = (info.cores.at(cpu / 64) >> cpu % 64 & 1) != 0;
+  return cores;
+}
+
+void PeerTable::configure(Context& context) {
+  Placement placement;
+  Addresses addresses;
+  std::vector<int> remote;
+  std::map<std::uint64_t, int> hosts;
+  std::map<std::uint64_t, std::vector<Cores>> kernels;
+  for (std::size_t rank = 0; rank < infos_.size(); ++rank) {
+    const PeerInfo& info = infos_[rank];
+    placement.hosts.push_back(hosts.emplace(info.locality, hosts.size()).first->second);
+    kernels[info.kernel].push_back(cores_of(info));
+    addresses.push_back(info.addresses);
+    if (info.locality != infos_[rank_].locality) remote.push_back(static_cast<int>(rank));
+  }
+  for (const auto& [kernel, cores] : kernels) {
+    placement.ranks_per_core = std::max(placement.ranks_per_core, ranks_per_core(cores));
+  }
+  const Cores own = cores_of(infos_[rank_]);
+  placement.oversubscription = oversubscription_of(own, kernels[infos_[rank_].kernel]);
+  placement.own_cores = share_of(own, kernels[infos_[rank_].kernel]);
+  for (int network = 0; network < networks(); ++network) {
+    // A network's rate is the lowest that any rank gives. 0 means unknown.
+    double rate = 0;
+    for (const PeerInfo& info : infos_) {
+      const double given = info.rates.at(network);
+      if (given > 0 && (rate == 0 || given < rate)) rate = given;
+    }
+    placement.networks.push_back(rate > 0 ? Network::tcp(rate) : Network::tcp());
+  }
+  static_assert(sizeof(Key) <= sizeof(Mac));
+  const auto key = from_bytes<Key>(bytes_in(mac_of(bytes_in(job_key_), {"connections"})));
+  placement.net = std::make_unique<NetTransport>(
+      std::move(backend_), rank_, key, std::move(addresses), std::move(remote),
+      context.allocator.segment().record(rank_), settings_);
+  context.place(std::move(placement));
+}
+
+}  // namespace shoal::detail
