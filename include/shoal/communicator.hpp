@@ -54,8 +54,7 @@ class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
 
  private:
   friend class Communicator;
-  explicit AsyncCalls(std::shared_ptr<detail::CommImpl> membership)
-      : impl_(std::move(membership)) {}
+  explicit AsyncCalls(std::shared_ptr<detail::CommImpl> impl) : impl_(std::move(impl)) {}
   Handle start(std::span<const Call> calls) const;
 
   std::shared_ptr<detail::CommImpl> impl_;
@@ -76,8 +75,7 @@ class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
 /// cancelled, and other unfinished calls are aborted.
 class SHOAL_API Communicator : public Calls<Communicator> {
  public:
-  explicit Communicator(std::shared_ptr<detail::CommImpl> membership)
-      : impl_(std::move(membership)) {}
+  explicit Communicator(std::shared_ptr<detail::CommImpl> impl) : impl_(std::move(impl)) {}
 
   int rank() const;
   int size() const;

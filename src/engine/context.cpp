@@ -30,7 +30,7 @@ void Context::place(Placement placement) {
   placement_ = std::move(placement);
   for (int rank = 0; rank < allocator.segment().ranks(); ++rank) {
     if (!allocator.segment().is_here(rank)) continue;
-    spread_ = std::max(spread_, allocator.segment().record(rank).threads);
+    max_threads_ = std::max(max_threads_, allocator.segment().record(rank).threads);
   }
   progress.set_up(placement_.oversubscription, net());
   progress.yield_policy().allow_for(placement_.ranks_per_core);
@@ -62,7 +62,7 @@ Planner& Context::planner(std::span<const int> members, int rank, const Settings
   const Preference& preference = settings.preference;
   return planners_
       .try_emplace({size, rank, topology.hosts, preference, networks_version_}, topology, rank,
-                   preference, topology.spans_hosts() ? 1 : spread_)
+                   preference, topology.spans_hosts() ? 1 : max_threads_)
       .first->second;
 }
 

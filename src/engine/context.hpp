@@ -1,3 +1,5 @@
+// What all the groups of one rank share: its shared memory, network, threads and plans. A process
+// has one for each of its ranks. A `Group` holds what is particular to one communicator.
 #pragma once
 
 #include <map>
@@ -8,14 +10,14 @@
 
 #include "base/process.hpp"
 #include "engine/execute/worker_pool.hpp"
-#include "engine/plan/plan.hpp"
+#include "engine/plan/planner.hpp"
 #include "engine/progress/progress.hpp"
 #include "kernels/kernels.hpp"
 #include "transport/shm/allocator.hpp"
 
 namespace shoal::detail {
 
-// Where a job's ranks are, if not all in one segment. The last three differ from rank to rank.
+// How a job's ranks lie on hosts and networks. The last three fields differ from rank to rank.
 struct Placement {
   std::vector<int> hosts;
   std::vector<Network> networks;
@@ -25,14 +27,14 @@ struct Placement {
   std::unique_ptr<NetTransport> net;
 };
 
-// What all the groups of one rank share. A process has one for each of its ranks.
 class Context {
  public:
   Context(std::shared_ptr<Segment> segment, int rank, int threads);
-  // One of these, once every rank has filled in its record and before any group is made.
+  // Call one of these once every rank has filled in its record, and before any group is made. The
+  // first is for a job whose ranks all share one segment of memory.
   void survey_job();
   void place(Placement placement);
-  // For the groups that are made from now on.
+  // Affects only the groups that are made from now on.
   void set_networks(std::vector<Network> networks);
 
   NetTransport* net() const { return placement_.net.get(); }
@@ -42,7 +44,7 @@ class Context {
   Planner& planner(std::span<const int> members, int rank, const Settings& settings);
 
   const ForkCheck fork;
-  const Error out_of_memory;  // For when there is none left to say more.
+  const Error out_of_memory;  // Made in advance, for when no other error can be.
   const Kernels& kernels;
   ShmAllocator allocator;
   TeardownState teardown;
@@ -51,7 +53,7 @@ class Context {
 
  private:
   Placement placement_;
-  int spread_ = 1;  // As in `Plan`.
+  int max_threads_ = 1;  // Of any rank on this host.
   std::mutex mutex_;
   int networks_version_ = 0;
   std::map<std::tuple<int, int, std::vector<int>, Preference, int>, Planner> planners_;

@@ -1,4 +1,5 @@
-// Submits calls and moves them on. What ends them early is in the group's other two sources.
+// Submits and advances a group's calls. For what ends them early, see group_failures.cpp and
+// group_teardown.cpp.
 #include "engine/group.hpp"
 
 #include <memory_resource>
@@ -17,22 +18,23 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
       transport_(context_->allocator, context_->net(), settings.first_network, id, members, rank,
                  name),
       runner_(transport_, *context_, planner_, settings.preference.reproducible),
-      // Members who list each other in different orders then disagree in every message.
+      // If members list each other in different orders, every signature then differs.
       sequence_hash_(static_cast<std::uint32_t>(transport_.control_block().order)),
       hang_detector_(transport_, runner_, settings.timeout) {}
 
 inline void Group::begin(const Call& call, const CheckedCall& checked) {
   const Plan& plan = planner_.plan_for(checked.signature, checked.bytes);
   // Ranks must agree on a collective's tag too, which tells apart calls of one type and count.
-  const std::uint32_t mark = sequence_hash_ + static_cast<std::uint32_t>(call.tag);
-  const Signature signature = checked.signature.with_tag(mark, plan.algorithm);
+  const std::uint32_t hash = sequence_hash_ + static_cast<std::uint32_t>(call.tag);
+  const Signature signature = checked.signature.with_tag(hash, plan.algorithm);
   sequence_hash_ = signature.next_sequence_hash();
   context_->teardown.note_call();
   transport_.control_block().call_log.start(++started_, signature);
   runner_.start(call, checked, plan, signature);
 }
 
-// Most blocking collectives find the group idle and never stall. They need no place in its queue.
+// The fast path: most blocking collectives find the group idle and never stall, and so need no
+// `Request`, `Task` or place in the queue.
 void Group::run(const Call& call) {
   const CheckedCall checked = check_call(call, transport_.rank(), transport_.size());
   const InLibrary in_library;
@@ -40,7 +42,7 @@ void Group::run(const Call& call) {
   lock_.take();
   last_submitter_ = &in_library.thread();
   if (listed_ || !collectives_.empty() || error_ || is_point_to_point(call.collective))
-    return queue(call, checked, Arrival::fresh);
+    return queue(call, checked, Stage::unsubmitted);
   Backoff backoff(context_->progress.first_budget(), transport_, lock_,
                   context_->progress.yield_policy());
   bool completed = false;
@@ -51,28 +53,28 @@ void Group::run(const Call& call) {
   } catch (...) {
     thrown = std::current_exception();
   }
-  if (!completed) return queue(call, checked, Arrival::started, thrown);
+  if (!completed) return queue(call, checked, Stage::started, thrown);
   transport_.control_block().call_log.finish(started_);
   transport_.wake_peers();
   lock_.release();
 }
 
-// Out of line, so that the path above needs no room for these.
-[[gnu::noinline]] void Group::queue(const Call& call, const CheckedCall& checked, Arrival arrival,
+// Out of line, so that the fast path's stack frame has no request or task.
+[[gnu::noinline]] void Group::queue(const Call& call, const CheckedCall& checked, Stage stage,
                                     const std::exception_ptr& thrown) {
   Request request{&call, checked};
   Task task({&request, 1});
-  complete(task, arrival, thrown);
+  complete(task, stage, thrown);
 }
 
-// With the token, which it releases.
-void Group::complete(Task& task, Arrival arrival, const std::exception_ptr& thrown) {
+// The caller holds the lock. This releases it, and waits for the task.
+void Group::complete(Task& task, Stage stage, const std::exception_ptr& thrown) {
   const BlockedCaller caller(*this);
   const std::span<Request> requests = task.requests();
   {
-    ProgressGuard guard(*this, ProgressGuard::Taken());
+    ProgressGuard guard(*this, /*is_locked=*/true);
     guard.submitted = true;
-    if (arrival == Arrival::fresh) {
+    if (stage == Stage::unsubmitted) {
       submit(requests, context_->progress.first_budget(), guard.completions);
     } else {
       collectives_.push(requests.front());
@@ -97,19 +99,20 @@ void Group::run(std::span<const Call> batch) {
   const InLibrary in_library;
   check_may_block();
   lock_.take();
-  complete(task, Arrival::fresh);
+  complete(task, Stage::unsubmitted);
 }
 
 void Group::start(const std::shared_ptr<AsyncTask>& task) {
   if (task->requests().empty()) return;
   ProgressGuard guard(*this);
-  guard.submitted = guard.leaves_to_helper = true;
+  guard.submitted = guard.leaves_unattended = true;
   last_submitter_ = &this_thread_state;
   AsyncTask::keep_until_ended(task);
   submit(task->requests(), no_waiting, guard.completions);
 }
 
-// `place`, unless `cause` is queued behind that: a placeholder there would keep it from starting.
+// Returns `place`, unless `cause` is queued behind it: a placeholder there would keep `cause` from
+// starting. Then returns the first position past `cause`, its batch and its placeholders.
 Request* Group::place_after(const Request& cause, Request& place) {
   for (const Request* each = &place; each != nullptr; each = RequestList::before(*each)) {
     if (each == &cause) return &place;
@@ -135,12 +138,12 @@ void Group::hold(Request& request, const Request* cause) {
   lock_.release();
 }
 
-// It starts nothing itself, or each callback of a long queue would run inside the one before.
+// Starts no call itself, or each callback of a long queue would run inside the one before.
 void Group::release(Request& placeholder) {
   ProgressGuard guard(*this);
   if (!placeholder.is_held) return;
   remove_placeholder(placeholder);
-  guard.submitted = guard.leaves_to_helper = true;
+  guard.submitted = guard.leaves_unattended = true;
 }
 
 void Group::remove_placeholder(Request& placeholder) {
@@ -174,28 +177,28 @@ void Group::submit_transfer(Request& request, CompletionList& completions) try {
 
 bool Group::try_advance(ProgressBudget budget) {
   if (lock_.is_contended() || !lock_.try_take()) {
-    // The holder may need this core.
+    // The lock's holder may need this core.
     if (!context_->progress.yield_policy().yield()) {
       const NoCancellation no_cancellation;
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
     return true;
   }
-  ProgressGuard guard(*this, ProgressGuard::Taken());
+  ProgressGuard guard(*this, /*is_locked=*/true);
   const std::uint64_t before = steps();
   advance(budget, guard.completions);
   return steps() != before || guard.completions.any();
 }
 
 inline void Group::advance(ProgressBudget budget, CompletionList& completions) {
-  // Waiting for one kind of call would hold up the other.
+  // Spinning for a collective would hold up the sends and receives, and the reverse.
   if (current_collective() != nullptr && has_transfers()) budget.polls = budget.yields = 0;
   Backoff backoff(budget, transport_, lock_, context_->progress.yield_policy());
   try {
     advance_collectives(backoff, completions);
     while (has_transfers()) {
       if (p2p_->advance(completions)) {
-        backoff.moved();
+        backoff.note_progress();
         if (completions.any() || !backoff.allows_another_pass()) break;
       } else if (completions.any() || !backoff.wait()) {
         break;
@@ -213,7 +216,7 @@ inline void Group::advance_collectives(Backoff& backoff, CompletionList& complet
     transport_.control_block().call_log.finish(started_);
     completions.end(collectives_.pop());
     if (current_collective() == nullptr) return;
-    // Somebody may be waiting for the call that has just ended.
+    // Release the lock soon: a thread may be waiting for the call that has just ended.
     backoff.stop_waiting();
     if (!backoff.allows_another_pass()) return;
   }

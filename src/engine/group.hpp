@@ -1,3 +1,8 @@
+// The engine's side of one communicator on one rank: its queue of calls, its channels and its
+// error.
+//
+// The public `Communicator` is a handle to a `CommImpl`, which holds names and settings, and closes
+// the group when the last handle goes. `Progress` may keep the `Group` alive a little longer.
 #pragma once
 
 #include <cstdint>
@@ -18,33 +23,33 @@
 
 namespace shoal::detail {
 
-// One rank's calls on one communicator. Any thread may use it: whoever holds its token moves them.
-// Each group has its own token, channels and queue, so a stalled one holds up no other.
+// Any thread may use it: whichever holds its `ProgressLock` advances the calls. Each group has its
+// own lock, channels and queue, so a stalled group holds up no other.
 class Group : public std::enable_shared_from_this<Group> {
  public:
-  // `members` are ranks of the job. All must give the same id, which is not 0.
+  // `members` are ranks of the job. All of them must give the same id, which is not 0.
   Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const int> members, int rank,
         std::string_view name, const Settings& settings);
 
-  // Blocks, and throws the call's error.
+  // These two block, and throw the call's error.
   void run(const Call& call);
   void run(std::span<const Call> batch);
   // Never waits for a peer.
   void start(const std::shared_ptr<AsyncTask>& task);
-  // Gives a collective that will `start` later its place in the order now, or a placeholder one
-  // until `release`. Those behind it wait. It runs no callback. A placeholder never comes before
-  // its `cause`, the collective whose callback will use it.
+  // Queues a collective now that will `start` later, or a placeholder until `release`. Later
+  // collectives wait behind it. It runs no callback. A placeholder is never put before its `cause`,
+  // the collective whose callback will use it.
   void hold(Request& request, const Request* cause = nullptr);
   void release(Request& placeholder);
 
-  // For `Progress`. True if something moved, or may have: then it is not safe to sleep.
+  // For `Progress`. True if a call advanced, or may have: then it is not safe to sleep.
   bool try_advance(ProgressBudget budget);
-  // Fails the calls that have stalled for good, or a collective that has stalled for too long.
+  // Fails the calls that can never complete, and a collective that has timed out.
   void inspect(Clock::time_point now);
-  // Fails the group if `task`, for which this thread has `waited` so long, can be awaited no
-  // longer.
+  // Fails the group if `task`, for which this thread has `waited` so long, has timed out or is
+  // blocked by a peer's teardown.
   void inspect_wait(Clock::time_point now, const Task& task, Clock::duration waited);
-  // Runs the program's interrupt check. If that throws, does `interrupt` and throws the same.
+  // Runs the program's interrupt check. If that throws, calls `interrupt` and rethrows.
   void check_interrupt();
 
   void set_timeout(Seconds timeout);
@@ -58,16 +63,16 @@ class Group : public std::enable_shared_from_this<Group> {
   // Aborts the group, and shows its members that this rank wants to shrink it.
   void begin_shrink();
   enum class Attendance : std::uint8_t { awaited, shrinks, gone, has_destroyed };
-  // After that: which members have done the same. Asks those in other hosts that are still awaited.
+  // After `begin_shrink`: what each member has done. Probes the remote ones that are still awaited.
   std::vector<Attendance> poll_attendance();
-  // Cancels or aborts what is unfinished, and gives up the group's memory. Only `Progress` may call
-  // after it.
+  // Cancels or aborts what is unfinished, and frees the group's shared memory. Afterwards only
+  // `Progress` may use the group.
   void close();
 
   std::uint64_t id() const { return id_; }
   bool has_blocked_caller() const { return blocked_callers_ != 0; }
 
-  std::size_t place_in_progress = 0;  // While `Progress` lists it, and only under that lock.
+  std::size_t index_in_progress = 0;  // Belongs to `Progress`, under its mutex.
 
  private:
   class ProgressGuard;
@@ -76,7 +81,7 @@ class Group : public std::enable_shared_from_this<Group> {
     ~BlockedCaller() { --count; }
     std::atomic<int>& count;
   };
-  enum class Arrival : bool { fresh, started };
+  enum class Stage : bool { unsubmitted, started };
 
   bool has_transfers() const { return p2p_ && p2p_->busy(); }
   bool has_requests() const { return p2p_ && p2p_->has_requests(); }
@@ -86,32 +91,37 @@ class Group : public std::enable_shared_from_this<Group> {
     Request* first = collectives_.front();
     return first != nullptr && !first->is_held ? first : nullptr;
   }
-  // Whether there is anything to move.
+  // The number of the last collective that has been submitted.
+  std::uint64_t last_collective() const {
+    return transport_.control_block().call_log.finished() + unfinished_collectives();
+  }
   bool busy() const { return current_collective() != nullptr || has_transfers(); }
   std::uint64_t steps() const {
     return runner_.steps_taken() + started_ + (p2p_ ? p2p_->steps_with(any_source) : 0);
   }
   Diagnosis diagnosis();
   void begin(const Call& call, const CheckedCall& checked);
-  void queue(const Call& call, const CheckedCall& checked, Arrival arrival,
+  void queue(const Call& call, const CheckedCall& checked, Stage stage,
              const std::exception_ptr& thrown = {});
-  void complete(Task& task, Arrival arrival, const std::exception_ptr& thrown = {});
+  void complete(Task& task, Stage stage, const std::exception_ptr& thrown = {});
   void submit(std::span<Request> requests, ProgressBudget budget, CompletionList& completions);
   static Request* place_after(const Request& cause, Request& place);
   void remove_placeholder(Request& placeholder);
   void submit_transfer(Request& request, CompletionList& completions);
   void advance(ProgressBudget budget, CompletionList& completions);
   void advance_collectives(Backoff& backoff, CompletionList& completions);
-  // These do not throw even without memory, since unfinished calls point into callers' stacks.
-  void enlist(CompletionList& completions);
+  // These four do not throw even without memory, since unfinished calls point into callers' stacks.
+  void add_to_progress(CompletionList& completions);
   void fail(const std::exception_ptr& thrown, CompletionList& completions);
   void fail(const Error& error, CompletionList& completions);
   void abort(std::string_view reason, CompletionList& completions);
 
-  void raise(const HangDetector::StallReport& report, CompletionList& completions);
+  template <class Check>
+  void inspect_with(Check check);
+  void fail_if_still_stalled(const HangDetector::StallReport& report, CompletionList& completions);
   bool fail_open_transfers(const HangDetector::StallReport& report, CompletionList& completions);
   std::vector<PointToPoint::Pending> awaited_transfers(const Task& task) const;
-  void judge(const HangDetector::Obstacle& obstacle);
+  void fail_if_blocked_by(const HangDetector::BlockingPeer& blocker);
   std::optional<std::string> name_if_behind(const Teardown& notice, bool in_transfer);
   void cancel_transfers(CompletionList& completions);
   std::exception_ptr cancellation(const char* reason);
@@ -125,18 +135,18 @@ class Group : public std::enable_shared_from_this<Group> {
   GroupTransport transport_;
   CollectiveRunner runner_;
   RequestList collectives_;
-  std::size_t placeholders_ = 0;  // Among them.
-  std::uint64_t started_ = 0;     // As in the history, which is gone after `close`.
-  std::uint32_t sequence_hash_;   // For the next collective.
-  bool listed_ = false;           // With `Progress`.
+  std::size_t placeholders_ = 0;  // In `collectives_`.
+  std::uint64_t started_ = 0;     // As in the call log, which is gone after `close`.
+  std::uint32_t sequence_hash_;   // Of all the collectives so far.
+  bool listed_ = false;           // In the list that `Progress` drives.
   std::unique_ptr<PointToPoint> p2p_;
-  // The threads that can be expected to make this group's collectives.
-  // They are known by address, which a call has at hand, and never followed.
+  // The threads that can be expected to make this group's collectives. The addresses only identify
+  // them, at no cost to a call, and are never dereferenced.
   const ThreadState* const creator_ = &this_thread_state;
   const ThreadState* last_submitter_ = nullptr;
   std::exception_ptr error_;
   bool is_closed_ = false;
-  RequestList finalizers_;  // These stand for no call, and end when the group has none left.
+  RequestList finalizers_;  // The waits of `finalize`, which end when no call is left.
   std::atomic<int> blocked_callers_{0};
   HangDetector hang_detector_;
 };

@@ -1,6 +1,4 @@
 // Inspects a group's stalled calls, and fails them.
-#include <fmt/core.h>
-
 #include "engine/progress/progress_guard.hpp"
 
 namespace shoal::detail {
@@ -12,57 +10,57 @@ bool is_loss_of_peer(const Error& error) {
 
 }  // namespace
 
-void Group::inspect(Clock::time_point now) {
-  std::vector<HangDetector::Obstacle> obstacles;
+// Runs `check` under the lock, and afterwards acts on the blocking peers that it has listed.
+template <class Check>
+void Group::inspect_with(Check check) {
+  std::vector<HangDetector::BlockingPeer> blockers;
   {
     ProgressGuard guard(*this);
-    if (!busy()) return;
     try {
-      if (has_transfers()) p2p_->note_stall();
-      if (const auto report = hang_detector_.inspect(now, p2p_.get()))
-        raise(*report, guard.completions);
-      // A thread that waits looks for itself. But a future's waiter is outside the library.
-      if (const Request* current = current_collective(); current && current->task->is_awaited()) {
-        hang_detector_.find_obstacles(now, obstacles);
-      }
+      check(guard.completions, blockers);
     } catch (...) {
       fail(std::current_exception(), guard.completions);
     }
   }
-  for (const HangDetector::Obstacle& obstacle : obstacles) judge(obstacle);
+  for (const HangDetector::BlockingPeer& blocker : blockers) fail_if_blocked_by(blocker);
+}
+
+void Group::inspect(Clock::time_point now) {
+  inspect_with([&](CompletionList& completions, auto& blockers) {
+    if (!busy()) return;
+    if (has_transfers()) p2p_->note_stall();
+    const auto report = hang_detector_.inspect(now, p2p_.get());
+    if (report) fail_if_still_stalled(*report, completions);
+    // `inspect_wait` covers a waiting thread, but not a program that waits through a callback.
+    if (const Request* current = current_collective(); current && current->task->is_awaited()) {
+      hang_detector_.find_blocking_peers(now, blockers);
+    }
+  });
 }
 
 void Group::inspect_wait(Clock::time_point now, const Task& task, Clock::duration waited) {
-  std::vector<HangDetector::Obstacle> obstacles;
-  {
-    ProgressGuard guard(*this);
+  inspect_with([&](CompletionList& completions, auto& blockers) {
     if (task.done()) return;
-    try {
-      const Call* call = task.requests().front().call;
-      // For those that were started after `finalize` began.
-      if (call == nullptr) cancel_transfers(guard.completions);
-      if (call == nullptr || !is_point_to_point(call->collective)) {
-        hang_detector_.find_obstacles(now, obstacles);
-        const bool is_held_up = !collectives_.empty() && current_collective() == nullptr;
-        if (const auto timeout =
-                is_held_up ? hang_detector_.find_timeout_in_queue(now, waited) : std::nullopt) {
-          fail(*timeout, guard.completions);
-        }
+    const bool finalizes = task.requests().front().call == nullptr;
+    // Transfers may have been started after `finalize` began.
+    if (finalizes) cancel_transfers(completions);
+    if (finalizes || task.is_collective()) {
+      hang_detector_.find_blocking_peers(now, blockers);
+      if (!collectives_.empty() && current_collective() == nullptr) {
+        const auto timeout = hang_detector_.find_timeout_in_queue(now, waited);
+        if (timeout) fail(*timeout, completions);
       }
-      for (const PointToPoint::Pending& transfer : awaited_transfers(task)) {
-        if (error_) break;
-        hang_detector_.find_obstacles(now, *p2p_, transfer.peer, obstacles);
-        const auto report = hang_detector_.find_timeout(now, *p2p_, transfer, waited);
-        if (report) raise(*report, guard.completions);
-      }
-    } catch (...) {
-      fail(std::current_exception(), guard.completions);
     }
-  }
-  for (const HangDetector::Obstacle& obstacle : obstacles) judge(obstacle);
+    for (const PointToPoint::Pending& transfer : awaited_transfers(task)) {
+      if (error_) break;
+      hang_detector_.find_blocking_peers(now, *p2p_, transfer.peer, blockers);
+      const auto report = hang_detector_.find_timeout(now, *p2p_, transfer, waited);
+      if (report) fail_if_still_stalled(*report, completions);
+    }
+  });
 }
 
-// One for each peer. `finalize` waits for all.
+// The transfers that `task` waits for, one for each peer. `finalize` waits for all the group's.
 std::vector<PointToPoint::Pending> Group::awaited_transfers(const Task& task) const {
   std::vector<PointToPoint::Pending> found;
   if (!p2p_) return found;
@@ -80,17 +78,20 @@ std::vector<PointToPoint::Pending> Group::awaited_transfers(const Task& task) co
   return found;
 }
 
-void Group::raise(const HangDetector::StallReport& report, CompletionList& completions) {
+// What a peer sent before it failed may have arrived since the report, and may be enough.
+void Group::fail_if_still_stalled(const HangDetector::StallReport& report,
+                                  CompletionList& completions) {
   advance(no_waiting, completions);
-  if (error_ || !hang_detector_.stands_at(report.position, p2p_.get())) return;
+  if (error_ || !hang_detector_.is_still_at(report.point, p2p_.get())) return;
   if (!fail_open_transfers(report, completions)) fail(report.error, completions);
 }
 
-// A peer may go while a receive that was never needed is open. That must not fail the other calls.
+// A peer may leave or die while a receive that was never needed is open. That fails only the
+// transfers with that peer. Returns whether this has dealt with the report.
 bool Group::fail_open_transfers(const HangDetector::StallReport& report,
                                 CompletionList& completions) {
-  if (report.position.peer == no_peer || !is_loss_of_peer(report.error)) return false;
-  const int peer = p2p_->pending_on(report.position.peer) ? report.position.peer : any_source;
+  if (report.point.peer == no_peer || !is_loss_of_peer(report.error)) return false;
+  const int peer = p2p_->pending_on(report.point.peer) ? report.point.peer : any_source;
   if (p2p_->is_awaited(peer)) return false;
   tell_launcher_of_lost_peer();
   p2p_->cancel_all(peer, std::make_exception_ptr(report.error), completions);
@@ -107,7 +108,7 @@ Diagnosis Group::diagnosis() {
   return Diagnosis(transport_, p2p_->first_pending());
 }
 
-void Group::enlist(CompletionList& completions) try {
+void Group::add_to_progress(CompletionList& completions) try {
   context_->progress.add(shared_from_this());
 } catch (const std::bad_alloc&) {
   fail(context_->out_of_memory, completions);
@@ -117,16 +118,15 @@ void Group::fail(const std::exception_ptr& thrown, CompletionList& completions) 
   const NoCancellation no_cancellation;
   const Diagnosis diagnosis = this->diagnosis();
   const auto own = [&](ErrorCode code, const char* what) {
-    return diagnosis.error(
-        code, fmt::format("{} failed: {}", diagnosis.name_of(transport_.rank()), what));
+    return diagnosis.error(code, "{} failed: {}", diagnosis.own_name(), what);
   };
   try {
     try {
       std::rethrow_exception(thrown);
-    } catch (const SignatureMismatch& disagreement) {
-      fail(diagnosis.explain(disagreement), completions);
-    } catch (const PeerFailed& broken) {
-      fail(diagnosis.explain(broken), completions);
+    } catch (const SignatureMismatch& differing) {
+      fail(diagnosis.explain(differing), completions);
+    } catch (const PeerFailed&) {
+      fail(diagnosis.explain_peer_failure(), completions);
     }
   } catch (const Error& error) {
     fail(own(error.code(), error.what()), completions);
@@ -141,14 +141,15 @@ void Group::fail(const Error& error, CompletionList& completions) {
   if (error_ || is_closed_) return;
   const NoCancellation no_cancellation;
   error_ = std::make_exception_ptr(error);
-  // First, since callers may free their buffers as soon as their calls have ended.
+  // This comes first: it revokes the zero-copy sends, whose buffers the callers may free as soon as
+  // their calls have ended.
   transport_.fail(error);
   if (is_loss_of_peer(error)) tell_launcher_of_lost_peer();
   while (Request* request = collectives_.front()) {
     if (request->call == nullptr) {
       remove_placeholder(*request);
     } else if (!std::exchange(collectives_.pop().is_held, false)) {
-      // One that is held fails when it starts.
+      // A held request fails later, when it is started.
       completions.fail(*request, error_);
     }
   }
@@ -162,9 +163,8 @@ void Group::abort(std::string_view reason) {
 
 void Group::abort(std::string_view reason, CompletionList& completions) try {
   const Diagnosis diagnosis = this->diagnosis();
-  fail(diagnosis.error(ErrorCode::aborted,
-                       fmt::format("{} aborted the communicator{}",
-                                   diagnosis.name_of(transport_.rank()), reason)),
+  fail(diagnosis.error(ErrorCode::aborted, "{} aborted the communicator{}", diagnosis.own_name(),
+                       reason),
        completions);
 } catch (const std::bad_alloc&) {
   fail(context_->out_of_memory, completions);

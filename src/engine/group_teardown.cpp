@@ -1,4 +1,4 @@
-// Cancels, finalizes, shrinks and closes a group, and answers the peers that do so.
+// Cancels, finalizes, shrinks and closes a group, and reacts to peers that do so.
 #include <fmt/core.h>
 
 #include "base/interrupt.hpp"
@@ -7,9 +7,13 @@
 
 namespace shoal::detail {
 
-void Group::check_interrupt() try { detail::check_interrupt(); } catch (...) {
-  interrupt();
-  throw;
+void Group::check_interrupt() {
+  try {
+    detail::check_interrupt();
+  } catch (...) {
+    interrupt();
+    throw;
+  }
 }
 
 void Group::interrupt() {
@@ -25,14 +29,14 @@ std::exception_ptr Group::cancellation(const char* reason) {
 
 bool Group::cancel(Task& task) {
   ProgressGuard guard(*this);
-  // A match that has been made elsewhere wins.
+  // A transfer that the peer has already matched can no longer be cancelled.
   if (!task.done()) advance(no_waiting, guard.completions);
   if (task.done() || !p2p_) return false;
   const std::exception_ptr error = cancellation(".");
   bool any = false;
   for (Request& request : task.requests()) any |= p2p_->cancel(request, error, guard.completions);
   advance(no_waiting, guard.completions);
-  guard.leaves_to_helper = true;
+  guard.leaves_unattended = true;
   return any;
 }
 
@@ -57,9 +61,8 @@ void Group::finalize() {
     ProgressGuard guard(*this);
     cancel_transfers(guard.completions);
     if (unfinished_collectives() != 0) {
-      const std::uint64_t last =
-          transport_.control_block().call_log.finished() + unfinished_collectives();
-      notice.emplace(context_->teardown, Teardown{id_, last, Teardown::Kind::finalizing});
+      notice.emplace(context_->teardown,
+                     Teardown{id_, last_collective(), Teardown::Kind::finalizing});
     }
     finalizers_.push(request);
   }
@@ -77,10 +80,10 @@ std::vector<Group::Attendance> Group::poll_attendance() {
   transport_.refresh_snapshots();
   std::vector<Attendance> members(transport_.size(), Attendance::awaited);
   for (int rank = 0; rank < transport_.size(); ++rank) {
-    const ControlBlock* control_block = transport_.control_block_of(rank);
+    const ControlBlock* block = transport_.control_block_of(rank);
     // Read first, since a rank may shrink the group and then destroy it.
-    const bool has_destroyed = control_block != nullptr && control_block->retired;
-    if (control_block != nullptr && control_block->shrinks) {
+    const bool has_destroyed = block != nullptr && block->retired;
+    if (block != nullptr && block->shrinks) {
       members[rank] = Attendance::shrinks;
     } else if (has_destroyed) {
       members[rank] = Attendance::has_destroyed;
@@ -93,55 +96,52 @@ std::vector<Group::Attendance> Group::poll_attendance() {
   return members;
 }
 
-// The name of this group, if the peer that shows `notice` about it is waiting for this rank.
+// This group's name, if the peer that published `notice` about it is waiting for this rank.
 std::optional<std::string> Group::name_if_behind(const Teardown& notice, bool in_transfer) {
   const ProgressGuard guard(*this);
   if (is_closed_) return std::nullopt;
-  // A thread that only listens for messages does not keep the others from their collectives.
+  // A thread that only waits for messages does not keep other threads from making the collectives.
   const ThreadState* const thread = &this_thread_state;
   if (notice.kind == Teardown::Kind::finalizing && in_transfer && thread != creator_ &&
       thread != last_submitter_) {
     return std::nullopt;
   }
-  const bool is_behind =
-      notice.kind == Teardown::Kind::shrinking
-          ? !notice.is_exempt(transport_.world_rank(transport_.rank()))
-          : !error_ && transport_.control_block().call_log.finished() + unfinished_collectives() <
-                           notice.count;
-  return is_behind ? std::optional<std::string>(transport_.control_block().name.data())
-                   : std::nullopt;
+  const bool is_behind = notice.kind == Teardown::Kind::shrinking
+                             ? !notice.is_exempt(transport_.world_rank(transport_.rank()))
+                             : !error_ && last_collective() < notice.count;
+  if (!is_behind) return std::nullopt;
+  return transport_.control_block().name.data();
 }
 
-// Without the token: it looks into another group, whose own inspection may be looking into this
-// one.
-void Group::judge(const HangDetector::Obstacle& obstacle) try {
-  const Teardown& notice = obstacle.notice;
+// Called without the lock, since it locks another group, which may be doing the same to this one.
+void Group::fail_if_blocked_by(const HangDetector::BlockingPeer& blocker) try {
+  const Teardown& notice = blocker.notice;
   if (context_->teardown.has_followed(notice)) return;
   const bool finalizes = notice.kind == Teardown::Kind::finalizing;
   std::string cause = "was interrupted, and has made no call since.";
   const std::shared_ptr<Group> other = context_->teardown.find(notice.group);
   if (notice.kind != Teardown::Kind::interrupted) {
     const auto name =
-        other ? other->name_if_behind(notice, obstacle.position.peer != no_peer) : std::nullopt;
+        other ? other->name_if_behind(notice, blocker.point.peer != no_peer) : std::nullopt;
     if (!name) return;
-    cause = finalizes ? fmt::format(
-                            "is destroying \"{}\", where it waits for a call that not all "
-                            "members have made. It may have met an error.",
-                            *name)
-                      : fmt::format(
-                            "is shrinking \"{}\", and waits for the other survivors to "
-                            "do the same.",
-                            *name);
+    cause =
+        finalizes
+            ? fmt::format(
+                  "is destroying \"{}\", where it waits for a call that not all members have made. "
+                  "It may have met an error.",
+                  *name)
+            : fmt::format("is shrinking \"{}\", and waits for the other survivors to do the same.",
+                          *name);
   }
   {
     ProgressGuard guard(*this);
     if (!busy()) return;
-    const int peer = obstacle.position.peer;
+    const int peer = blocker.point.peer;
     const Diagnosis diagnosis(transport_, peer != no_peer ? p2p_->pending_on(peer) : std::nullopt);
     const Error error = diagnosis.error(finalizes ? ErrorCode::peer_left : ErrorCode::aborted,
-                                        diagnosis.name_of(obstacle.rank) + " " + cause);
+                                        "{} {}", diagnosis.name_of(blocker.rank), cause);
     advance(no_waiting, guard.completions);
-    if (error_ || !hang_detector_.stands_at(obstacle.position, p2p_.get())) return;
+    if (error_ || !hang_detector_.is_still_at(blocker.point, p2p_.get())) return;
     fail(error, guard.completions);
   }
   if (finalizes)
@@ -151,19 +151,10 @@ void Group::judge(const HangDetector::Obstacle& obstacle) try {
   fail(context_->out_of_memory, guard.completions);
 }
 
-// A rank whose last calls had nothing to wait for has had no other chance to learn of it.
+// A rank whose last calls waited for nothing has had no other chance to learn of a mismatch.
 void Group::warn_of_unseen_mismatch() try {
   transport_.refresh_snapshots();
-  std::optional<Error> mismatch = Diagnosis(transport_).find_mismatch();
-  if (!mismatch) mismatch = Diagnosis(transport_).find_unread();
-  for (int rank = 0; !mismatch && rank < transport_.size(); ++rank) {
-    const ControlBlock* control_block = transport_.control_block_of(rank);
-    if (control_block != nullptr && control_block->failed() &&
-        control_block->failure_code == ErrorCode::mismatch) {
-      mismatch = control_block->failure();
-    }
-  }
-  if (mismatch) warn(mismatch->what());
+  if (const auto mismatch = Diagnosis(transport_).find_unseen_mismatch()) warn(mismatch->what());
 } catch (const std::exception& error) {
   // The group must still close, or its peers would wait for it.
   warn(error.what());
@@ -176,7 +167,7 @@ void Group::close() {
   try {
     cancel_transfers(guard.completions);
   } catch (const std::bad_alloc&) {
-    // They are aborted instead.
+    // The transfers are then aborted below.
   }
   if (unfinished_collectives() != 0 || has_requests())
     abort(", by destroying it and all its handles.", guard.completions);

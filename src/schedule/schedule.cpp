@@ -35,23 +35,23 @@ bool may_be_zero_copy(const Schedule& schedule, std::size_t index, bool in_place
   if (source == BufferKind::scratch) return false;
   if (source == BufferKind::input && !in_place) return true;
 
-  std::vector<bool> lent(schedule.slices);
-  for (int i = 0; i < send.slices.count; ++i) lent[send.slices.at(i, schedule.slices)] = true;
-  std::vector<StepOperand> borrowers = send.destinations;
+  std::vector<bool> is_sent(schedule.slices);
+  for (int i = 0; i < send.slices.count; ++i) is_sent[send.slices.at(i, schedule.slices)] = true;
+  std::vector<StepOperand> readers = send.destinations;
   for (std::size_t next = index + 1; next < schedule.steps.size(); ++next) {
     const Step& step = schedule.steps[next];
     if (step.round > send.round) {
       for (const StepOperand& from : step.sources) {
-        std::erase_if(borrowers, [&](const StepOperand& each) { return each.peer == from.peer; });
+        std::erase_if(readers, [&](const StepOperand& each) { return each.peer == from.peer; });
       }
-      if (borrowers.empty()) return true;
+      if (readers.empty()) return true;
     }
     if (step.destinations.front().buffer != BufferKind::output) continue;
     // In place, a copy from the input to the output writes nothing.
     if (in_place && step.sources.size() == 1 && step.sources.front().buffer == BufferKind::input)
       continue;
     for (int i = 0; i < step.slices.count; ++i) {
-      if (lent[step.slices.at(i, schedule.slices)]) return false;
+      if (is_sent[step.slices.at(i, schedule.slices)]) return false;
     }
   }
   return true;

@@ -2,11 +2,12 @@
 //
 // The proof assumes this of the engine. A rank takes its steps in order. A send waits for a free
 // slot at each of its peers, and a channel has one slot or more. A write waits until all its
-// sources have arrived. The schedule is repeated in passes, which share only the scratch. A lent
-// source is read at any time until its receiver has taken that step.
+// sources have arrived. The schedule is repeated in passes, which share only the scratch. The
+// source of a zero-copy send may be read at any time until its receiver has taken that step.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -31,8 +32,9 @@ enum class Defect : std::uint8_t {
   rank_order,          // Not one reduction over all ranks in order, though that was claimed.
   unequal_bits,        // Two ranks reduce the same slice by different trees.
   unsafe_in_place,     // Right only while the input and the output are apart.
-  hazard,              // A lent source may be overwritten before it has been read.
+  hazard,              // A zero-copy send's source may be overwritten before it is read.
   incomplete_barrier,  // A rank may leave before another has come.
+  wrong_flag,          // A flag of a `Plan` claims what is not true of its steps.
 };
 
 struct Violation {
@@ -45,8 +47,9 @@ struct ExpectedResult {
   Collective collective;
   int root = 0;
   bool keeps_rank_order = false;
-  std::vector<bool> (*zero_copy)(const Schedule&, bool in_place) = zero_copy_steps;
-  bool marks_partials = false;  // As `End::partial`.
+  // Which steps of one of the schedules are zero-copy sends.
+  std::function<std::vector<bool>(const Schedule&, bool in_place)> zero_copy = zero_copy_steps;
+  bool marks_partials = false;  // Whether to check `StepOperand::partial`.
 };
 
 // The first violation, if any, given one schedule for each rank. The proof holds for any number of

@@ -62,8 +62,10 @@ TEST(Averages, OfTheLargestValuesAreThoseValuesUnderEveryAlgorithm) {
 TEST(SixteenBitFloats, NeitherOverflowNorRoundOnTheWayUnderEveryAlgorithm) {
   const auto body = [](const Communicator& world) {
     // Each rank takes each place, so that every order of pairs occurs.
-    for (int turn = 0; turn < 4; ++turn) {
-      const auto own = [&](std::array<float, 4> all) { return all.at((world.rank() + turn) % 4); };
+    for (int iteration = 0; iteration < 4; ++iteration) {
+      const auto own = [&](std::array<float, 4> all) {
+        return all.at((world.rank() + iteration) % 4);
+      };
       const auto of = [&](Reduce op, auto value) { return float(reduce_one(world, op, value)); };
       EXPECT_EQ(of(Reduce::sum, Float16(own({60000, 60000, -60000, -59968}))), 32);
       EXPECT_EQ(of(Reduce::sum, BFloat16(own({256, 1, 1, 0}))), 258);
@@ -113,12 +115,12 @@ void run_in_mode(const Communicator& world, const Case& what, Mode mode) {
 TEST(FloatMode, OfAnyRankChangesNoBitAndIsLeftAsItWas) {
   setenv("SHOAL_REPRODUCIBLE", "1", 1);
   on_threads(3, [](const Communicator& world) {
-    for (std::size_t turn = 0; turn < every_mode.size(); ++turn) {
+    for (std::size_t iteration = 0; iteration < every_mode.size(); ++iteration) {
       for (const DataType type :
            {DataType::float16, DataType::bfloat16, DataType::float32, DataType::float64}) {
         for (const Reduce op : {Reduce::sum, Reduce::prod, Reduce::avg}) {
-          run_in_mode(world, {.count = turn % 2 == 0 ? 50U : 5000U, .type = type, .op = op},
-                      every_mode.at((turn + world.rank()) % every_mode.size()));
+          run_in_mode(world, {.count = iteration % 2 == 0 ? 50U : 5000U, .type = type, .op = op},
+                      every_mode.at((iteration + world.rank()) % every_mode.size()));
         }
       }
     }

@@ -74,7 +74,7 @@ TEST_F(Handles, ReportACallThatWaitsForAPeerAsUnfinished) {
   const Handle handle = own.start(ranks[0].async());
   EXPECT_FALSE(handle.test());
   EXPECT_FALSE(handle.wait_for(0s));
-  const Meeting began;
+  const Latch began;
   began.arrive();
   EXPECT_FALSE(handle.wait_for(30ms));
   EXPECT_GE(began.seconds_since_last_arrival(), 0.03);

@@ -213,7 +213,7 @@ TEST(Collectives, ReduceLeavesTheOtherRanksBuffersUnchanged) {
 
 TEST(Collectives, NoRankLeavesABarrierBeforeAllHaveEntered) {
   for (const char* algorithm : {"", "mesh", "nhr"}) {
-    const Meeting entered;
+    const Latch entered;
     const auto body = [&](const Communicator& world) {
       for (int late = 0; late < world.size(); ++late) {
         if (world.rank() == late) sleep_for(3ms);

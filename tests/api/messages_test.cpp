@@ -89,8 +89,8 @@ TEST(Message, AnySourceTakesEachMessageOnceAndNamesItsSender) {
   on_threads(5, [](auto& world) {
     for (const int count : {2, 30'000}) {
       if (world.rank() != 2) {
-        for (int turn = 0; turn < 20; ++turn) {
-          world.send(std::vector<int>(count, world.rank() * 100 + turn), 2, count);
+        for (int iteration = 0; iteration < 20; ++iteration) {
+          world.send(std::vector<int>(count, world.rank() * 100 + iteration), 2, count);
         }
         continue;
       }
@@ -125,7 +125,7 @@ TEST(Message, ABatchExchangesLargeMessagesWithEveryRank) {
   });
 }
 
-TEST_F(Messages, FifteenPiecesOfAnySizeNeedNoReceive) {
+TEST_F(Messages, FifteenFragmentsOfAnySizeNeedNoReceive) {
   for (const std::size_t bytes : {0, 224, 228, 2052, 4096, 4100, 12'000, 16'384, 65'536}) {
     const Communicator sender = ranks[0].subgroup({0, 1}, {.timeout = 2s});
     const Communicator receiver = ranks[1].subgroup({0, 1});
@@ -153,7 +153,7 @@ TEST_F(Messages, AnOpenReceiveBuffersLittleOfWhatOtherTagsSend) {
     const Handle open = ranks[1].async().recv(stop, 0, 99);
     std::vector<Handle> sends(96 * mib / bytes);
     for (Handle& each : sends) each = ranks[0].async().send(sent, 1);
-    // It passes all the others.
+    // This message overtakes all the others.
     ranks[0].send(std::array{1}, 1, 99);
     open.wait();
     EXPECT_LT(heap_in_use(), before + 24 * mib) << bytes;
@@ -165,7 +165,7 @@ TEST_F(Messages, AnOpenReceiveBuffersLittleOfWhatOtherTagsSend) {
   }
 }
 
-// Quadratic matching would take minutes, and meet the watchdog.
+// Quadratic matching would take minutes, and set off the watchdog.
 TEST_F(Messages, AHundredThousandMayBeOpenInAnyOrder) {
   const int count = sanitized || over_network() ? 3000 : 100'000;
   Ints sent(count);

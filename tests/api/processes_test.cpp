@@ -122,7 +122,8 @@ TEST(Processes, GetExactResultsWithEveryForcedAlgorithm) {
   }
 }
 
-// A rank refills a block with its next input only where it cannot lend that, as threads do.
+// A receive also copies the next pass's input only if that is not sent zero-copy, as between
+// threads.
 TEST(Processes, GetExactResultsFromCallsOfSeveralChunks) {
   for (const int size : {2, 3}) {
     on_processes(size, [](auto& world) {
@@ -180,8 +181,8 @@ TEST(Processes, ReduceMoreThanTwoToThe31Elements) {
 }
 
 TEST(Costs, EightRanksHoldAtMost16MiBEachBeyondTheirBuffers) {
-  const Meeting done;
-  const Meeting measured;
+  const Latch done;
+  const Latch measured;
   const auto private_bytes = make_shared_across_fork<std::atomic<std::size_t>>();
   Job job(8, [&](auto& self) {
     std::vector<float> in(5 * mib, 1);
@@ -238,7 +239,8 @@ TEST(Costs, ARepeatedCallAllocatesNothing) {
 }
 
 // A rank that waits may yield or sleep. So one thread plays both ranks, and the peer's half of each
-// call is there already. A helper wakes now and then, so the test looks for an unbroken run.
+// call is there already. A progress thread wakes now and then, so the test looks for an unbroken
+// run.
 TEST(Costs, ACallThatNeedNotWaitMakesNoSystemCall) {
   const std::vector<Communicator> ranks = init_all(2);
   std::atomic<long> system_calls = 0;

@@ -31,7 +31,7 @@ std::string write_rank_table(const Folder& folder) {
   return path;
 }
 
-// Two jobs at once, which must not meet.
+// Two jobs at once, whose ranks must not join each other.
 void check_launcher(const std::function<Command(int job)>& launcher) {
   in_parallel(2, [&](int job) {
     Command command = launcher(job);
@@ -52,7 +52,7 @@ TEST(Start, AloneAProcessIsAGroupOfOne) {
 TEST(Start, FromRootInfoThatAnyRankMade) {
   for (const int maker : {0, 2}) {
     const auto root = make_shared_across_fork<RootInfo>();
-    const Meeting made;
+    const Latch made;
     check_start(3, [&](int rank) {
       if (rank == maker) {
         *root = make_root_info();
@@ -130,7 +130,7 @@ TEST(Start, CanBeInterruptedWhileItWaitsForRankZero) {
 TEST(Start, TellsThePeersOfARankThatIsInterrupted) {
   for (const int victim : {0, 1}) {
     AnsweringStore store;
-    const Meeting began;
+    const Latch began;
     Job(3, [&](auto& self) {
       began.arrive();
       began.wait(3);

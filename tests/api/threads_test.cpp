@@ -6,11 +6,11 @@
 namespace shoal::test {
 namespace {
 
-long crew_threads() {
+long worker_threads() {
   const std::vector<std::string> tasks = list_folder("/proc/self/task");
   return std::count_if(tasks.begin(), tasks.end(), [](const std::string& task) {
     return read_file("/proc/self/task/" + task.substr(task.rfind('/') + 1) + "/comm") ==
-           "shoal-crew\n";
+           "shoal-worker\n";
   });
 }
 
@@ -30,33 +30,33 @@ void check_large(const Communicator& group, std::size_t bytes, Floats floats = F
   }
 }
 
-TEST(Crew, GivesTheSameBitsThoughRanksHaveDifferentNumbersOfThreads) {
+TEST(WorkerThreads, GiveTheSameBitsThoughRanksHaveDifferentNumbersOfThreads) {
   Job(3, [](const Job::Self& self) {
     const int threads = std::array{3, 1, 4}.at(self.rank);
     set_variable("SHOAL_THREADS", threads);
     const Communicator world = self.join();
     run_case(world, {.count = 100'000});
-    EXPECT_EQ(crew_threads(), 0);
+    EXPECT_EQ(worker_threads(), 0);
     check_large(world, mib);
     run_case(world, {.count = 2 * mib + 1});
     run_case(world.split(0, 0, {.algorithm = "nhr"}).value(),
              {.count = mib, .floats = Floats::exact});
-    EXPECT_TRUE(eventually([&] { return crew_threads() == threads - 1; }, 10s));
+    EXPECT_TRUE(eventually([&] { return worker_threads() == threads - 1; }, 10s));
   }).finish();
 }
 
-TEST(Crew, ServesGroupsOnSeveralThreadsAndEndsWithItsRank) {
+TEST(WorkerThreads, ServeGroupsOnSeveralThreadsAndEndWithTheirRank) {
   isolated([] {
     set_variable("SHOAL_THREADS", 2);
     on_threads(2, [](const Communicator& world) {
       const std::array groups{world, world.subgroup({1, 0})};
       in_parallel(2, [&](int which) { check_large(groups.at(which), mib); });
     });
-    EXPECT_TRUE(eventually([] { return crew_threads() == 0; }, 10s));
+    EXPECT_TRUE(eventually([] { return worker_threads() == 0; }, 10s));
   });
 }
 
-TEST(Crew, StaysWithinTheLimitAndIdlesWithoutProcessorTime) {
+TEST(WorkerThreads, StayWithinTheLimitAndIdleWithoutProcessorTime) {
   isolated([] {
     set_variable("SHOAL_THREADS", 8);
     const Communicator alone = init_all(1).front();
@@ -64,7 +64,7 @@ TEST(Crew, StaysWithinTheLimitAndIdlesWithoutProcessorTime) {
     for (const int limit : {1, 3}) {
       alone.set_thread_limit(limit);
       run_case(alone, {.count = mib});
-      EXPECT_TRUE(eventually([&] { return crew_threads() == limit - 1; }, 10s));
+      EXPECT_TRUE(eventually([&] { return worker_threads() == limit - 1; }, 10s));
     }
     const double before = cpu_seconds();
     sleep_for(300ms);
@@ -72,7 +72,7 @@ TEST(Crew, StaysWithinTheLimitAndIdlesWithoutProcessorTime) {
   });
 }
 
-TEST(Crew, ABadSettingIsRefused) {
+TEST(WorkerThreads, ABadSettingIsRefused) {
   isolated([] {
     for (const char* value : {"0", "17", "2x", "all"}) {
       setenv("SHOAL_THREADS", value, 1);

@@ -33,7 +33,7 @@ TEST(Death, IsSeenWhileTheRanksForkedChildLives) {
 }
 
 TEST(Death, ReachesCallsThatNobodyWaitsForAndSparesGroupsWithoutTheRank) {
-  const Meeting ready;
+  const Latch ready;
   Job(3, [&](auto& self) {
     const Communicator world = self.join();
     if (self.rank == 2) {
@@ -41,7 +41,7 @@ TEST(Death, ReachesCallsThatNobodyWaitsForAndSparesGroupsWithoutTheRank) {
       self.die();
     }
     const Communicator pair = world.subgroup({0, 1});
-    const Meeting ended;
+    const Latch ended;
     std::array data = {0};
     const Handle handle = self.rank == 0 ? world.async().recv(data, any_source)
                                          : world.subgroup({2, 1}).async().barrier();
@@ -55,7 +55,7 @@ TEST(Death, ReachesCallsThatNobodyWaitsForAndSparesGroupsWithoutTheRank) {
 }
 
 TEST(Shrink, CanBeRepeatedAfterAFurtherDeath) {
-  const Meeting shrinking;
+  const Latch shrinking;
   Job(4, [&](auto& self) {
     const Communicator world = self.join();
     if (self.rank == 3) self.die();
@@ -81,7 +81,7 @@ TEST(Shrink, CanBeRepeatedAfterAFurtherDeath) {
 TEST(Shrink, SurvivorsAgreeWheneverRanksDie) {
   for (int seed = 0; seed < 12; ++seed) {
     const std::array victims = {seed % 5, (seed + 1 + seed / 5) % 5};
-    const Meeting joined;
+    const Latch joined;
     Job job(5, [&](auto& self) {
       Communicator group = self.join({.timeout = 10s});
       joined.arrive();
@@ -107,8 +107,8 @@ TEST(Shrink, SurvivorsAgreeWheneverRanksDie) {
 }
 
 TEST(Stop, ForFiveSecondsIsNoFailure) {
-  const Meeting busy;
-  const Meeting resumed;
+  const Latch busy;
+  const Latch resumed;
   Job job(3, [&](auto& self) {
     const Communicator world = self.join();
     busy.arrive();
@@ -128,7 +128,7 @@ TEST(Stop, ForFiveSecondsIsNoFailure) {
 
 TEST(Exit, IsNamedAsLeavingAndWhatWasSentStillArrives) {
   for (const bool cleans_up : {true, false}) {
-    const Meeting gone;
+    const Latch gone;
     Job job(2, [&](auto& self) {
       const Communicator world = self.join();
       const Case broadcast{.collective = Collective::broadcast, .root = 1};
@@ -153,7 +153,7 @@ TEST(Exit, IsNamedAsLeavingAndWhatWasSentStillArrives) {
 }
 
 TEST(Exit, WakesThePeersThatWait) {
-  const Meeting leaving;
+  const Latch leaving;
   Job(3, [&](auto& self) {
     const Communicator world = self.join();
     if (self.rank == 2) {
@@ -189,7 +189,7 @@ TEST(Exit, RightAfterACollectiveHasStatusZeroEveryTime) {
 }
 
 TEST(Mismatch, ThatNoRankWaitedForIsAWarningAtDestruction) {
-  const Meeting called;
+  const Latch called;
   const auto noticed = make_shared_across_fork<std::atomic<bool>>();
   Job job(2, [&](auto& self) {
     const Communicator world = self.join();
@@ -230,13 +230,13 @@ void expect_failed_start(const std::vector<std::array<int, 2>>& claims, ErrorCod
   const Options options{.timeout = at_once ? 20s : 1s};
   const Port port;
   for (const bool launcher : {false, true}) {
-    const Meeting arrived;
+    const Latch arrived;
     Job(static_cast<int>(claims.size()), [&](auto& self) {
       const int rank = claims[self.rank][0];
       const int size = claims[self.rank][1];
       if (launcher) set_launcher_variables(rank, size, port.number());
       const RootInfo root = self.root_info();
-      const Meeting began;
+      const Latch began;
       began.arrive();
       arrived.arrive();
       EXPECT_TRUE(
@@ -265,8 +265,8 @@ TEST(Joining, NamesAnotherWorldSizeAtOnce) {
 }
 
 TEST(Status, ShowsWhoWaitsForWhomWhileRanksAreBlockedOrStopped) {
-  const Meeting ready;
-  const Meeting released;
+  const Latch ready;
+  const Latch released;
   Job job(3, [&](auto& self) {
     const Communicator world = self.join();
     const Communicator group = world.subgroup({0, 1, 2}, {.name = "tp0"});
@@ -305,7 +305,7 @@ TEST(Status, RefusesAProcessThatIsInNoJob) {
 }
 
 TEST(Status, IsRefusedToAnotherUser) {
-  const Meeting joined;
+  const Latch joined;
   Job job(2, [&](auto& self) {
     const Communicator world = self.join();
     joined.arrive();

@@ -11,7 +11,7 @@ namespace shoal::test {
 namespace {
 
 TEST(Shrink, OfAGridReleasesTheRankThatNeverNeededTheDeadOne) {
-  const Meeting dying;
+  const Latch dying;
   Job(4, [&](auto& self) {
     const Communicator world = self.join();
     const Communicator row = *world.split(self.rank / 2);

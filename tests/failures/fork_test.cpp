@@ -48,7 +48,7 @@ void check_independent(
   std::optional<Words32> freed = pattern(bytes, 3);
   std::optional<Words32> reused = pattern(bytes, 4);
   std::optional<Words32> freed_by_child = pattern(bytes, 5);
-  const Meeting changed;
+  const Latch changed;
   before_fork();
   Job child(1, [&](auto& /*self*/) {
     write_pattern(childs, 11);
@@ -142,12 +142,12 @@ TEST(Fork, IsSafeWhileOtherThreadsAllocate) {
   isolated([] {
     const Words32 steady = pattern(100 * kib, 1);
     const std::jthread other([](const std::stop_token& stop) {
-      for (std::size_t turn = 0; !stop.stop_requested(); ++turn) {
-        deallocate(allocate(mix(turn) % (3 * mib)));
+      for (std::size_t iteration = 0; !stop.stop_requested(); ++iteration) {
+        deallocate(allocate(mix(iteration) % (3 * mib)));
         std::this_thread::yield();
       }
     });
-    for (int turn = 0; turn < 20; ++turn)
+    for (int iteration = 0; iteration < 20; ++iteration)
       isolated([&] { EXPECT_TRUE(has_pattern(steady, 1) && has_pattern(pattern(mib, 2), 2)); });
   });
 }
@@ -159,7 +159,7 @@ TEST(Fork, ADataLoadersWorkersShareOneCopyWhichTheParentThenFrees) {
     const auto resident = [] { return proc_field("/proc/self/status", "RssAnon") * kib; };
     void* const unwritten = allocate(32 * mib);
     const std::size_t before = resident();
-    const Meeting measured;
+    const Latch measured;
     Job workers(4, [&](auto& /*self*/) {
       EXPECT_TRUE(has_pattern(data, 1));
       measured.arrive();

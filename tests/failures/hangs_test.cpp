@@ -11,7 +11,7 @@ TEST(Abort, ReleasesABlockedThreadWithoutThePeersHelp) {
   for (const Collective collective : {Collective::all_reduce, Collective::send}) {
     const Communicator group = ranks[0].subgroup({0, 1});
     const Case what{.collective = collective, .count = 100'000, .root = 1};
-    const Meeting aborted;
+    const Latch aborted;
     in_parallel(2, [&](int thread) {
       if (thread == 0) {
         EXPECT_TRUE(throws([&] { run_case(group, what); }, ErrorCode::aborted));
@@ -26,7 +26,7 @@ TEST(Abort, ReleasesABlockedThreadWithoutThePeersHelp) {
     const auto come_late = [&] {
       const Communicator late = ranks[1].subgroup({0, 1});
       run_case(late, what);
-      // A network has already brought all that the call needs, where memory was only lent.
+      // A network has already copied all that the call needs, but a zero-copy send is revoked.
       if (over_network()) late.barrier();
     };
     EXPECT_TRUE(throws(come_late, ErrorCode::aborted, {"rank 0 aborted"}));
@@ -35,7 +35,7 @@ TEST(Abort, ReleasesABlockedThreadWithoutThePeersHelp) {
 }
 
 TEST(Abort, FailsThePeersForGoodAndSparesOtherGroups) {
-  const Meeting aborted;
+  const Latch aborted;
   on_threads(4, [&](auto& world) {
     const Communicator child = world.subgroup({0, 1, 2, 3});
     EXPECT_FALSE(world.error());
@@ -60,7 +60,7 @@ TEST(Abort, FailsThePeersForGoodAndSparesOtherGroups) {
 TEST(Abort, EndsEveryAsynchronousCall) {
   const std::vector<Communicator> ranks = init_all(2);
   std::array data = {0};
-  const Meeting failed;
+  const Latch failed;
   const std::array handles = {ranks[0].async().barrier(), ranks[0].async().barrier(),
                               ranks[0].async().recv(data, any_source)};
   for (const Handle& handle : handles) {
@@ -150,7 +150,7 @@ TEST(Timeout, SaysWhoIsAtWhichCall) {
     ranks[0].barrier();
     for (const Handle& handle : others) handle.wait();
   }
-  const Meeting began;
+  const Latch began;
   began.arrive();
   in_parallel(2, [&](int rank) {
     EXPECT_TRUE(throws([&] { run_case(ranks[rank], {}); }, ErrorCode::timeout,

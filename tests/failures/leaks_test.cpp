@@ -74,7 +74,7 @@ TEST(Leaks, WhatWasSentToALatecomerStillArrives) {
 
 TEST(Leaks, ADeadRanksBuffersReturnOnceTheSurvivorsHaveShrunk) {
   if (over_network()) GTEST_SKIP() << "no memory is shared";
-  const Meeting read;
+  const Latch read;
   Job(3, [&](auto& self) {
     const Communicator world = self.join();
     Vector<char> own(self.rank == 2 ? 32 * mib : 0);

@@ -124,7 +124,7 @@ TEST(MemoryLimit, IsNamedAndLeavesTheJobWorking) {
 
 TEST(MemoryLimit, CountsWhatOtherProcessesTakeAtTheSameTime) {
   under_memory_limit(128 * mib, [] {
-    const Meeting met;
+    const Latch met;
     Job(4, [&](auto& self) {
       met.arrive();
       met.wait(4);
@@ -210,13 +210,13 @@ TEST(Allocator, RandomBlocksNeverOverlapAndTakeAddressesInProportion) {
     std::array<std::span<std::uint64_t>, 48> live;
     std::size_t used = 0;
     std::size_t peak = 0;
-    for (std::uint64_t turn = 0; turn < 1500; ++turn) {
-      const std::size_t slot = mix(turn) % live.size();
+    for (std::uint64_t iteration = 0; iteration < 1500; ++iteration) {
+      const std::size_t slot = mix(iteration) % live.size();
       std::span<std::uint64_t>& block = live.at(slot);
       ASSERT_EQ(std::count(block.begin(), block.end(), slot + 1), std::ssize(block));
       used -= block.size_bytes();
       deallocate(block.data());
-      const std::size_t count = mix(~turn) % (std::size_t{2} << mix(turn << 20) % 19);
+      const std::size_t count = mix(~iteration) % (std::size_t{2} << mix(iteration << 20) % 19);
       block = {static_cast<std::uint64_t*>(allocate(count * 8)), count};
       ASSERT_EQ(reinterpret_cast<std::uintptr_t>(block.data()) % 64, 0);
       std::fill(block.begin(), block.end(), slot + 1);
@@ -229,9 +229,9 @@ TEST(Allocator, RandomBlocksNeverOverlapAndTakeAddressesInProportion) {
 // The CUDA layer finds the start of a block by rounding down an address within it.
 TEST(Allocator, APowerOfTwoIsAlignedToItsSize) {
   isolated([] {
-    for (std::uint64_t turn = 0; turn < 200; ++turn) {
-      allocate(mix(turn) % (40 * kib));
-      const std::size_t bytes = 4 * kib << turn % 5;
+    for (std::uint64_t iteration = 0; iteration < 200; ++iteration) {
+      allocate(mix(iteration) % (40 * kib));
+      const std::size_t bytes = 4 * kib << iteration % 5;
       EXPECT_EQ(reinterpret_cast<std::uintptr_t>(allocate(bytes)) % bytes, 0);
     }
   });

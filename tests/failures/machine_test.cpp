@@ -112,41 +112,42 @@ TEST(Machine, RanksUnderACpuQuotaDoNotCollapse) {
 
 TEST(Machine, ARankThatWaitsForSecondsUsesUnderTwoPercentOfACore) { on_processes(4, check_idle); }
 
-struct Holdings {
+struct ResourceUsage {
   std::size_t descriptors = test::descriptors(getpid()).size();
   std::size_t threads = proc_field("/proc/self/status", "Threads");
   std::size_t shared = shared_bytes({getpid()});
   std::size_t heap = proc_field("/proc/self/status", "RssAnon") * kib;
 };
 
-Holdings warmed_up(const Communicator& world) {
+ResourceUsage warmed_up(const Communicator& world) {
   set_limit(RLIMIT_NOFILE, 256);
   run_case(world.subgroup({0, 1, 2, 3}), {});
   world.async().barrier().wait();
-  Holdings holdings;
+  ResourceUsage usage;
   // Connections are made on first need, and a busy pair adds two for small messages.
-  if (over_network()) holdings.descriptors += 3 * 4;
-  return holdings;
+  if (over_network()) usage.descriptors += 3 * 4;
+  return usage;
 }
 
 // Each process sees the shared memory of all four ranks, and each rank may keep 4 MiB cached.
-void expect_returned(const Holdings& before) {
-  EXPECT_TRUE(eventually([&] { return Holdings().shared <= before.shared + 4 * (4 * mib); }, 3s))
-      << Holdings().shared;
-  EXPECT_LE(Holdings().descriptors, before.descriptors);
-  EXPECT_LE(Holdings().threads, before.threads);
+void expect_returned(const ResourceUsage& before) {
+  EXPECT_TRUE(
+      eventually([&] { return ResourceUsage().shared <= before.shared + 4 * (4 * mib); }, 3s))
+      << ResourceUsage().shared;
+  EXPECT_LE(ResourceUsage().descriptors, before.descriptors);
+  EXPECT_LE(ResourceUsage().threads, before.threads);
 }
 
 TEST(Machine, FiveHundredLiveGroupsNeedNoDescriptorsOrThreadsAndLittleMemory) {
   on_processes(4, [](auto& world) {
-    const Holdings before = warmed_up(world);
+    const ResourceUsage before = warmed_up(world);
     std::vector<Communicator> groups;
     for (int index = 0; index < 500; ++index) {
       groups.push_back(world.subgroup({0, 1, 2, 3}));
       // Enough calls to go round every ring.
       for (int call = 0; call < 20; ++call) run_case(groups.back(), {.count = call * 13U});
     }
-    const Holdings during;
+    const ResourceUsage during;
     EXPECT_LE(during.descriptors, before.descriptors);
     EXPECT_LE(during.threads, before.threads);
     EXPECT_GT(during.shared, before.shared);
@@ -161,13 +162,13 @@ TEST(Machine, FiveHundredLiveGroupsNeedNoDescriptorsOrThreadsAndLittleMemory) {
 
 TEST(Machine, FiveThousandGroupsMadeAndDestroyedLeaveNothing) {
   on_processes(4, [](auto& world) {
-    const Holdings before = warmed_up(world);
+    const ResourceUsage before = warmed_up(world);
     for (std::uint64_t id = 0; id < 5000; ++id) {
       run_case(world.subgroup({3, 2, 1, 0}, {.id = id}), {.count = id % 100 == 0 ? 100'000U : 10U});
     }
     expect_returned(before);
     // A network also keeps spare buffers, and how the last thousand groups ended.
-    EXPECT_LE(Holdings().heap, before.heap + (over_network() ? 8 : 4) * mib);
+    EXPECT_LE(ResourceUsage().heap, before.heap + (over_network() ? 8 : 4) * mib);
     world.barrier();
   });
 }
@@ -176,21 +177,21 @@ TEST(Machine, JobsThatHaveEndedLeaveNothing) {
   isolated([] {
     const auto job = [] { on_threads(4, [](auto& world) { world.async().barrier().wait(); }); };
     job();
-    const Holdings before;
+    const ResourceUsage before;
     for (int again = 0; again < 50; ++again) job();
-    eventually([&] { return Holdings().threads <= before.threads; }, 2s);
+    eventually([&] { return ResourceUsage().threads <= before.threads; }, 2s);
     expect_returned(before);
   });
 }
 
 TEST(Machine, TheAllocatorReturnsFreedMemory) {
   isolated([] {
-    const Holdings before;
+    const ResourceUsage before;
     {
       const Vector<std::uint8_t> block(64 * mib, 1);
-      EXPECT_GE(Holdings().shared, 64 * mib);
+      EXPECT_GE(ResourceUsage().shared, 64 * mib);
     }
-    EXPECT_TRUE(eventually([&] { return Holdings().shared <= before.shared + 16 * mib; }, 3s));
+    EXPECT_TRUE(eventually([&] { return ResourceUsage().shared <= before.shared + 16 * mib; }, 3s));
   });
 }
 
@@ -210,7 +211,7 @@ TEST(Machine, ARealLimitIsAClearError) {
 }
 
 TEST(Machine, ARankWithNoDescriptorToSpareStillLeavesAGroup) {
-  const Meeting met;
+  const Latch met;
   Job(2, [&](auto& self) {
     setenv("SHOAL_TRANSPORT", "tcp", 1);
     const Communicator world = self.join({.timeout = 3s});
@@ -236,7 +237,7 @@ TEST(Machine, ARankWithNoDescriptorToSpareStillLeavesAGroup) {
 }
 
 TEST(Machine, ARankWithNoDescriptorToSpareStillTellsThoseConnectedWhyItFailed) {
-  const Meeting met;
+  const Latch met;
   Job(3, [&](auto& self) {
     setenv("SHOAL_TRANSPORT", "tcp", 1);
     const Communicator world = self.join({.timeout = 3s});
@@ -261,8 +262,8 @@ TEST(Machine, ARankWithNoDescriptorToSpareStillTellsThoseConnectedWhyItFailed) {
 }
 
 // Unwinding from inside a call would leave the group pointing at the thread's stack.
-TEST(Machine, ACancelledThreadFinishesItsCallThoughItWaitsForAPeersHistory) {
-  const Meeting over;
+TEST(Machine, ACancelledThreadFinishesItsCallThoughItWaitsForAPeersCallLog) {
+  const Latch over;
   Job(3, [&](auto& self) {
     setenv("SHOAL_TRANSPORT", "tcp", 1);
     const Communicator world = self.join({.timeout = 10s});
@@ -326,8 +327,8 @@ TEST(Machine, FiveJobsStartAtOnceWithoutCrossTalk) {
 }
 
 TEST(Machine, RanksInSeparatePidNamespacesShareMemoryAndSeeADeath) {
-  const Meeting refused;
-  const Meeting tried;
+  const Latch refused;
+  const Latch tried;
   Job(3, [&](auto& self) {
     if (unshare(CLONE_NEWPID) != 0) refused.arrive();
     tried.arrive();
@@ -402,7 +403,7 @@ int connect_and_send(const Listener& listener, const std::string& bytes) {
 }
 
 TEST(Machine, StrayClientsOfTheListenerAreIgnored) {
-  const Meeting pestered;
+  const Latch pestered;
   Job job(3, [&](auto& self) {
     if (self.rank != 0) pestered.wait();
     const Communicator world = self.join();
@@ -428,7 +429,7 @@ TEST(Machine, StrayClientsOfTheListenerAreIgnored) {
 
 TEST(Machine, OnlyAHolderOfTheTokenJoins) {
   const Port port;
-  const Meeting turned_away;
+  const Latch turned_away;
   Job(3, [&](auto& self) {
     set_launcher_variables(std::min(self.rank, 1), 2, port.number());
     setenv("SHOAL_TOKEN", self.rank == 2 ? "another job's" : "this job's", 1);

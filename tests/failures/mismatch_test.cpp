@@ -14,7 +14,7 @@ using C = Collective;
 void expect_mismatch(const Case& usual, const Case& odd, Words words,
                      const std::vector<int>& sizes = {2, 4}) {
   for (const int size : sizes) {
-    const Meeting arrived;
+    const Latch arrived;
     const auto body = [&](const Communicator& world) {
       SCOPED_TRACE(testing::Message() << to_string(usual.collective) << " with root " << usual.root
                                       << ", on rank " << world.rank() << " of " << size);
@@ -139,7 +139,7 @@ TEST(Mismatch, BetweenASendAndItsRecvIsNamed) {
 TEST(Mismatch, IsFoundWhileNobodyWaitsAndSparesOtherGroups) {
   const std::vector<Communicator> ranks = init_all(2);
   const std::array groups = {ranks[0].subgroup({0, 1}), ranks[1].subgroup({0, 1})};
-  const Meeting failed;
+  const Latch failed;
   std::array<std::array<int, 1>, 2> data{};
   for (int rank = 0; rank < 2; ++rank) {
     // Each waits for the other to be the root.

@@ -52,8 +52,8 @@ TEST(NoRobustList, ADeathIsSeenThoughTheCallPretendsToWork) {
 }
 
 TEST(NoRobustList, ADeathIsSeenAcrossPidNamespaces) {
-  const Meeting refused;
-  const Meeting met;
+  const Latch refused;
+  const Latch met;
   Job(2, [&](auto& self) {
     remove_calls({SYS_set_robust_list});
     if (unshare(CLONE_NEWPID) != 0) refused.arrive();
@@ -91,8 +91,8 @@ TEST(NoProc, ADeathIsSeenOrTheStartSaysWhyItCannotBe) {
   isolated([] {
     if (!unshare_mounts() || mount("none", "/proc", "tmpfs", 0, "") != 0)
       GTEST_SKIP() << "this process may not make namespaces";
-    // A job's results come back through /proc, so its ranks answer by a meeting.
-    const Meeting seen;
+    // A job's results come back through /proc, so here its ranks answer through shared memory.
+    const Latch seen;
     Job(2, [&](auto& self) {
       const Communicator world = self.join({.timeout = 10s});
       if (self.rank == 1) self.die();

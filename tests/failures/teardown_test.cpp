@@ -19,7 +19,7 @@ TEST(Teardown, AnUnusedReceiveOrSendIsCancelledAlone) {
     std::array data{0};
     const Handle wanted = receiver.async().recv(data, 1);
     std::vector<int> unused(100'000);
-    const Meeting cancelled;
+    const Latch cancelled;
     {
       const Communicator leaver = group_of(0);
       for (const Handle& each : {leaver.async().recv(unused, 1), leaver.async().send(unused, 2)}) {
@@ -42,7 +42,7 @@ TEST(Teardown, AnUnusedReceiveOrSendIsCancelledAlone) {
 TEST(Teardown, AReceiveThatIsOpenWhenItsPeerLeavesFailsAlone) {
   std::vector<Communicator> ranks = init_all(3);
   std::array data{0};
-  const Meeting ended;
+  const Latch ended;
   const Handle unused = ranks[0].async().recv(data, 2);
   unused.then([=](const std::exception_ptr& /*error*/) { ended.arrive(); });
   ranks.pop_back();
@@ -71,8 +71,8 @@ TEST(Teardown, FinalizeWaitsForALatePeer) {
 
 TEST(Teardown, FinalizeAndAPeerThatWaitsElsewhereBothFail) {
   for (const bool receives : {false, true}) {
-    const Meeting failed;
-    const Meeting began;
+    const Latch failed;
+    const Latch began;
     on_threads(2, [&](auto& world) {
       const Communicator other = world.subgroup({0, 1}, {.name = "other"});
       began.arrive();
@@ -133,7 +133,7 @@ TEST(Teardown, ShrinkSparesThoseThatItLeavesOut) {
 }
 
 TEST(Teardown, ShrinkLeavesOutARankThatHasOnlyDestroyedTheGroup) {
-  const Meeting shrunk;
+  const Latch shrunk;
   on_threads(3, [&](auto& world) {
     std::optional<Communicator> group = world.subgroup({0, 1, 2});
     if (world.rank() == 1) {
@@ -194,7 +194,7 @@ TEST(Interrupt, EndsEveryKindOfWait) {
 
 TEST(Interrupt, ReachesOtherGroupsUntilTheRankCallsAgain) {
   const SignalCheck check;
-  const Meeting told;
+  const Latch told;
   on_threads(2, [&](auto& world) {
     const Communicator first = world.subgroup({0, 1});
     const Communicator second = world.subgroup({0, 1});

@@ -29,8 +29,8 @@ AddressSet listened_addresses() {
 void expect_listeners(const Cluster& cluster, const Placement& placement,
                       const AddressSet& expected,
                       const std::function<Communicator(const Job::Self&)>& join) {
-  const Meeting began;
-  const Meeting seen;
+  const Latch began;
+  const Latch seen;
   Job job = cluster.launch(placement, [&](const Job::Self& self) {
     began.arrive();
     if (self.rank == self.size - 1) seen.wait();
@@ -180,7 +180,7 @@ TEST(Secrets, HostsThatShareNoneAreToldHowToAndThenStart) {
 TEST(Secrets, AnotherUsersRankStaysOutAndDoesNotEndTheStart) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     const std::array<Folder, 2> homes;
-    const Meeting rejected;
+    const Latch rejected;
     const auto rank = [&](const Job::Self& self) {
       setenv("HOME", homes.at(self.rank / 2).path("").c_str(), 1);
       set_variable("RANK", std::min(self.rank, 1));

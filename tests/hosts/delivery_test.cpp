@@ -65,8 +65,8 @@ TEST(Delivery, OutlastsTheSenderOnALinkThatLosesPackets) {
 
 TEST(Delivery, OfSmallMessagesWhoseFirstPacketsAreLostOutlastsTheSender) {
   Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
-    const Meeting ready;
-    const Meeting dropping;
+    const Latch ready;
+    const Latch dropping;
     const auto rank = [&](const Job::Self& self) {
       const Communicator world = init({.timeout = 20s});
       const Communicator other = world.subgroup({0, 1});
@@ -99,9 +99,9 @@ TEST(Delivery, OfSmallMessagesWhoseFirstPacketsAreLostOutlastsTheSender) {
 // The sender must wait longer for its data than it would for a close notice.
 TEST(Delivery, ToAStoppedRankIsAwaitedByACleanExit) {
   Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
-    const Meeting ready;
-    const Meeting stopped;
-    const Meeting left;
+    const Latch ready;
+    const Latch stopped;
+    const Latch left;
     cluster.on_host(0, [] { write_file("/proc/sys/net/ipv4/tcp_rmem", "4096 8192 8192"); });
     const auto rank = [&](const Job::Self& self) {
       std::optional world = init();
@@ -127,7 +127,7 @@ TEST(Delivery, ToAStoppedRankIsAwaitedByACleanExit) {
 
 TEST(Delivery, OfASmallSendDoesNotWaitForThePeerToCall) {
   Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
-    const Meeting sent;
+    const Latch sent;
     cluster.run({0, 1}, [&](const Communicator& world) {
       std::array word = {world.rank()};
       world.send(word, 1 - world.rank());

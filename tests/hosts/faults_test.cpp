@@ -38,7 +38,7 @@ TEST(RemoteDeath, IsSeenWhileTheRanksForkedChildLives) {
 
 TEST(RemoteDeath, IsSeenByRanksThatNeverCommunicatedWithIt) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
-    const Meeting joined;
+    const Latch joined;
     const auto rank = [&](const Job::Self& self) {
       const Communicator world = init();
       joined.arrive();
@@ -58,7 +58,7 @@ TEST(RemoteDeath, EndsABarrierThatWaitsForAnotherRankWhoNeverComes) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     for (const Placement& placement : {Placement{0, 1, 2}, {0, 0, 1}}) {
       for (const int victim : {1, 2}) {
-        const Meeting failed;
+        const Latch failed;
         const auto rank = [&](const Job::Self& self) {
           const Communicator world = init({.timeout = 5s});
           run_case(world, {.collective = Collective::all_to_all});
@@ -110,7 +110,7 @@ TEST(RemoteExit, WhatTheRankSentArrivesAndThenItHasLeft) {
 TEST(RemoteMismatch, IsNamedOnEveryRank) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     const auto check = [&](const Case& odd, Words words) {
-      const Meeting arrived;
+      const Latch arrived;
       cluster.run({0, 1, 2, 0}, [&](const Communicator& world) {
         const Trial trial(world.rank() == 1 ? odd : Case{.count = 1000}, world);
         world.barrier();
@@ -156,7 +156,7 @@ TEST(RemoteMismatch, WhoseMessageComesAfterTheGroupsEndIsAWarning) {
 
 TEST(RemoteAbort, EndsEveryRanksWaitAndSparesOtherGroups) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
-    const Meeting aborted;
+    const Latch aborted;
     cluster.run({0, 1, 2, 0}, [&](const Communicator& world) {
       const Communicator doomed = world.subgroup({0, 1, 2, 3}, {.name = "doomed"});
       if (world.rank() == 2) {
@@ -176,8 +176,8 @@ TEST(RemoteAbort, EndsEveryRanksWaitAndSparesOtherGroups) {
 TEST(RemoteStop, ForLongerThanTheKeepAliveLimitIsNoFailure) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     setenv("SHOAL_KEEPALIVE", "1", 1);
-    const Meeting busy;
-    const Meeting resumed;
+    const Latch busy;
+    const Latch resumed;
     Job job = cluster.launch({0, 1, 2}, [&](const Job::Self& /*self*/) {
       const Communicator world = init();
       world.barrier();
@@ -200,9 +200,9 @@ TEST(RemoteStop, ForLongerThanTheKeepAliveLimitIsNoFailure) {
 void check_cut(bool busy) {
   Cluster::with({.hosts = 3}, [&](const Cluster& cluster) {
     setenv("SHOAL_KEEPALIVE", "2", 1);
-    const Meeting ready;
-    const Meeting cut;
-    const Meeting failed;
+    const Latch ready;
+    const Latch cut;
+    const Latch failed;
     Job job = cluster.launch({0, 1, 2}, [&](const Job::Self& self) {
       const Communicator world = init();
       const Trial trial({.count = 100'000, .floats = Floats::exact}, world);
@@ -242,7 +242,7 @@ TEST(Link, ThatUcxCannotUseIsNamedThoughThePeerLives) {
   setenv("UCX_TLS", "tcp", 1);
   setenv("UCX_NET_DEVICES", "lo", 1);
   Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
-    const Meeting failed;
+    const Latch failed;
     const auto rank = [&](const Job::Self& /*self*/) {
       std::optional<Communicator> world;
       try {
@@ -309,7 +309,7 @@ void send_strays(const std::string& host, int port) {
 
 TEST(Strays, AtTheBootstrapPortAreIgnored) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
-    const Meeting sent;
+    const Latch sent;
     Job job = cluster.launch({0, 1}, [&](const Job::Self& self) {
       if (self.rank == 1) sent.wait();
       check_briefly(init({.timeout = 5s}));
@@ -324,8 +324,8 @@ TEST(Strays, AtTheBootstrapPortAreIgnored) {
 
 TEST(Strays, AtARanksListenerAreIgnored) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
-    const Meeting ready;
-    const Meeting sent;
+    const Latch ready;
+    const Latch sent;
     // Before the ranks have connected to each other, and after.
     Job job = cluster.launch({0, 1}, [&](const Job::Self& /*self*/) {
       const Communicator world = init({.timeout = 5s});

@@ -165,8 +165,8 @@ TEST(Hosts, ARankThatWaitsForSecondsUsesUnderTwoPercentOfACore) {
 
 // The first network's part of the bytes that a large call sends between three hosts.
 double first_share(const Cluster& cluster, C collective, const Options& options) {
-  const Meeting joined;
-  const Meeting counted;
+  const Latch joined;
+  const Latch counted;
   Job job = cluster.launch({0, 1, 2}, [&](const Job::Self& /*self*/) {
     const Communicator world = init(options);
     joined.arrive();

@@ -16,8 +16,8 @@ Communicator join_over_tcp(const Job::Self& self) {
 }
 
 TEST(RemoteLeaving, OfAGroupIsToldToAPeerThatIsThousandsOfGroupsLate) {
-  const Meeting destroyed;
-  const Meeting over;
+  const Latch destroyed;
+  const Latch over;
   Job(2, [&](const Job::Self& self) {
     const Communicator world = join_over_tcp(self);
     std::array word = {7 * self.rank};
@@ -73,9 +73,9 @@ TEST(RemoteLeaving, OfALargeJobIsToldToRanksThatWereNeverConnected) {
 }
 
 TEST(RemoteLeaving, IsToldToAStoppedRankThatWasNeverConnected) {
-  const Meeting joined;
-  const Meeting stopped;
-  const Meeting left;
+  const Latch joined;
+  const Latch stopped;
+  const Latch left;
   Job job(2, [&](const Job::Self& self) {
     const Communicator world = join_over_tcp(self);
     joined.arrive();
@@ -95,7 +95,7 @@ TEST(RemoteLeaving, IsToldToAStoppedRankThatWasNeverConnected) {
 TEST(NoFreeDescriptor, IsToldToAPeerThatIsNotConnectedAndCanPass) {
   // With one free descriptor, the rank can accept a connection but cannot dial back.
   for (const int free : {0, 1}) {
-    const Meeting met;
+    const Latch met;
     Job(2, [&](const Job::Self& self) {
       const Communicator world = join_over_tcp(self);
       if (self.rank == 0) {

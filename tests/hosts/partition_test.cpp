@@ -36,9 +36,9 @@ void check_partition(const Cluster& cluster, const Placement& placement,
                      bool talks_first = true) {
   setenv("SHOAL_KEEPALIVE", "1", 1);
   const int size = static_cast<int>(placement.size());
-  const Meeting ready;
-  const Meeting is_cut;
-  const Meeting decided;
+  const Latch ready;
+  const Latch is_cut;
+  const Latch decided;
   Job job = cluster.launch(placement, [&](const Job::Self& self) {
     const Communicator world = init({.timeout = 20s});
     if (talks_first) world.barrier();
@@ -110,10 +110,10 @@ TEST(Partition, ByAFirewallThatRefusesEvenTheFirstConnectionIsNoDeath) {
 TEST(Partition, BetweenTwoRanksAloneLeavesOneJob) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     setenv("SHOAL_KEEPALIVE", "1", 1);
-    const Meeting ready;
-    const Meeting cut;
-    const Meeting decided;
-    const Meeting went_on;
+    const Latch ready;
+    const Latch cut;
+    const Latch decided;
+    const Latch went_on;
     Job job = cluster.launch({0, 1, 2}, [&](const Job::Self& self) {
       const Communicator world = init({.timeout = 20s});
       world.barrier();
@@ -137,10 +137,10 @@ TEST(Partition, BetweenTwoRanksAloneLeavesOneJob) {
 TEST(Partition, ThatHealsAfterOneSideHasGoneOnLeavesTheOtherAMinority) {
   for (const bool majority_exits : {false, true}) {
     Cluster::with({.hosts = 3}, [&](const Cluster& cluster) {
-      const Meeting ready;
-      const Meeting cut;
-      const Meeting decided;
-      const Meeting healed;
+      const Latch ready;
+      const Latch cut;
+      const Latch decided;
+      const Latch healed;
       Job job = cluster.launch({0, 1, 2}, [&](const Job::Self& self) {
         if (self.rank != 2) setenv("SHOAL_KEEPALIVE", "1", 1);
         const Communicator world = init({.timeout = 20s});
@@ -167,9 +167,9 @@ TEST(Partition, ThatHealsAfterOneSideHasGoneOnLeavesTheOtherAMinority) {
 TEST(Partition, AfterAShrinkCountsOnlyItsSurvivors) {
   Cluster::with({.hosts = 4}, [](const Cluster& cluster) {
     setenv("SHOAL_KEEPALIVE", "1", 1);
-    const Meeting ready;
-    const Meeting cut;
-    const Meeting decided;
+    const Latch ready;
+    const Latch cut;
+    const Latch decided;
     Job job = cluster.launch({0, 1, 2, 3, 3}, [&](const Job::Self& self) {
       const Communicator world = init({.timeout = 20s});
       world.barrier();
@@ -197,8 +197,8 @@ TEST(Partition, AfterAShrinkCountsOnlyItsSurvivors) {
 TEST(Quorum, IsNotNeededAfterRealDeathsWhetherOrNotTheRanksHadTalked) {
   Cluster::with({.hosts = 4}, [](const Cluster& cluster) {
     for (const int calls : {0, 1, 100}) {
-      const Meeting ready;
-      const Meeting killed;
+      const Latch ready;
+      const Latch killed;
       Job job = cluster.launch({0, 1, 2, 3, 3}, [&](const Job::Self& self) {
         const Communicator world = init({.timeout = 20s});
         for (int call = 0; call < calls; ++call) world.barrier();

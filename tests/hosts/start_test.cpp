@@ -167,7 +167,7 @@ TEST(Addresses, TwoRootInfosMayWaitThoughTheSettingNamesOnePort) {
   Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
     set_variable("SHOAL_PORT", 4000);
     const auto roots = make_shared_across_fork<std::array<RootInfo, 2>>();
-    const Meeting made;
+    const Latch made;
     const auto rank = [&](const Job::Self& self) {
       if (self.rank == 0) {
         *roots = {make_root_info(), make_root_info()};
@@ -208,7 +208,7 @@ TEST(Addresses, AJobInOneHostNeedsNeitherARouteNorTheBootstrapPort) {
 void check_refused(const Placement& placement, const std::vector<std::array<int, 2>>& claims,
                    Words words) {
   Cluster::with({.hosts = 3}, [&](const Cluster& cluster) {
-    const Meeting arrived;
+    const Latch arrived;
     const auto rank = [&](const Job::Self& self) {
       set_variable("RANK", claims[self.rank][0]);
       set_variable("WORLD_SIZE", claims[self.rank][1]);

@@ -27,7 +27,7 @@ set(slow_faults RandomCalls.* Timeout.Comes* Timeout.Counts*)
 # It tells algorithms apart by their rounding, and on a network the tests' floats need none.
 set(by_rounding Subgroup.InheritsTheAlgorithm*)
 # A rank shares out only the calls within its host.
-set(in_one_host Crew.*)
+set(in_one_host WorkerThreads.*)
 set(processes Death.SurvivorsNameTheKilledRankAndShrink Death.Reaches* Shrink.CanBe* Shrink.OfAGrid* Exit.*
               Mismatch.* Machine.AForked* Machine.ARealLimit*)
 

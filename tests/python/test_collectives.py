@@ -315,9 +315,9 @@ def test_object_collectives():
 
 @pytest.mark.usefixtures("first_use")
 def test_large_calls_stay_within_the_programs_threads(monkeypatch):
-    def crew():
+    def workers():
         return sum(
-            task.read_text() == "shoal-crew\n" for task in Path("/proc/self").glob("task/*/comm")
+            task.read_text() == "shoal-worker\n" for task in Path("/proc/self").glob("task/*/comm")
         )
 
     def body():
@@ -327,7 +327,7 @@ def test_large_calls_stay_within_the_programs_threads(monkeypatch):
         for threads in (1, 3):
             torch.set_num_threads(threads)
             dist.all_reduce(data)
-            eventually(lambda threads=threads: crew() == threads - 1)
+            eventually(lambda threads=threads: workers() == threads - 1)
         torch.set_num_threads(1)
         assert torch.equal(data, torch.full_like(data, 4))
 

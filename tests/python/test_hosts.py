@@ -14,9 +14,9 @@ def test_torchrun_spans_hosts(monkeypatch):
     if os.geteuid() != 0 or not shutil.which("tc"):
         assert "CI" not in os.environ
         pytest.skip("this needs root, ip and tc")
-    monkeypatch.syspath_prepend(ROOT / "bench")
+    monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setenv("SHOAL_LOG", "info")
-    from cluster import cluster
+    from bench.harness.cluster import cluster
 
     with cluster(2, [1000]) as hosts:
 

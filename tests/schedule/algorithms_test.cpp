@@ -181,7 +181,7 @@ TEST(Rhd, TakesTwoMoreRoundsToFoldExtraRanks) {
   }
 }
 
-// The proof shows that what is lent is safe. This shows that enough is lent for Direct to pay.
+// The proof shows that zero-copy sends are safe. This shows that enough sends are zero-copy.
 TEST(ZeroCopy, CoversEveryMeshSendThatIsNotARace) {
   const auto all_zero_copy = [](Collective collective, const char* name, bool in_place) {
     const Schedule schedule = find_algorithm(collective, name).build({0, 5});

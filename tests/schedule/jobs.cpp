@@ -110,7 +110,7 @@ class Machine {
   };
   struct Item {
     Number copy;
-    const Number* lent;
+    const Number* zero_copy;
   };
   using Message = std::vector<Item>;
   using Channel = std::vector<Message>;  // The oldest comes last.
@@ -149,7 +149,7 @@ class Machine {
       for (const StepOperand& from : step.sources) {
         const Item item = from.is_peer() ? channel(from.peer, rank).back().at(i)
                                          : Item{at(rank, from.buffer, pass, slice), nullptr};
-        sum += item.lent != nullptr ? *item.lent : item.copy;
+        sum += item.zero_copy != nullptr ? *item.zero_copy : item.copy;
       }
       at(rank, step.destinations[0].buffer, pass, slice) = step.completes ? complete(sum) : sum;
     }

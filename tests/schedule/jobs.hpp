@@ -21,7 +21,7 @@ ExpectedResult expected_of(const Algorithm& algorithm, int root = 0);
 std::string label(const Algorithm& algorithm, int ranks, int root = 0);
 
 // A second opinion, which shares no code with the verifier. Ranks take turns at random, some of
-// them in place, through short rings, and read lent sources as late as they can.
+// them in place, through short rings, and read zero-copy sources as late as they can.
 // Returns what went wrong, or nothing. The steps must be well formed.
 std::string run_on_numbers(const ExpectedResult& expected, const Schedules& schedules,
                            std::mt19937& random);

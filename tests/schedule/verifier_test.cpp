@@ -42,8 +42,8 @@ void expect_proved(const ExpectedResult& expected, const Schedules& schedules) {
   EXPECT_FALSE(violation) << violation->message;
 }
 
-void expect_fault(const ExpectedResult& expected, const Schedules& schedules, Defect defect,
-                  const char* words) {
+void expect_defect(const ExpectedResult& expected, const Schedules& schedules, Defect defect,
+                   const char* words) {
   const auto violation = verify(expected, schedules);
   ASSERT_TRUE(violation) << "accepted, in spite of: " << words;
   EXPECT_EQ(violation->defect, defect) << violation->message;
@@ -68,53 +68,54 @@ TEST(VerifierRejects, MalformedSchedules) {
   for (const auto& [words, damage] : cases) {
     Schedules schedules = one_shot(3);
     damage(schedules[1]);
-    expect_fault({C::all_reduce}, schedules, Defect::malformed, words);
+    expect_defect({C::all_reduce}, schedules, Defect::malformed, words);
   }
-  expect_fault({C::all_reduce}, {}, Defect::malformed, "the root");
-  expect_fault({C::all_reduce}, by_hand({{}, {}}, 3), Defect::malformed, "more slices than ranks");
-  expect_fault({C::all_gather}, one_shot(3), Defect::malformed, "one slice for each rank");
-  expect_fault({C::broadcast}, one_shot(3), Defect::malformed, "has no operator");
-  expect_fault({C::all_reduce}, by_hand({{copy(input, output, 0, {0, 2, 2})}, {}}, 2),
-               Defect::malformed, "a slice twice");
-  expect_fault({C::all_reduce}, by_hand({{copy(input, output, 1), copy(input, output, 0)}}),
-               Defect::malformed, "out of order");
+  expect_defect({C::all_reduce}, {}, Defect::malformed, "the root");
+  expect_defect({C::all_reduce}, by_hand({{}, {}}, 3), Defect::malformed, "more slices than ranks");
+  expect_defect({C::all_gather}, one_shot(3), Defect::malformed, "one slice for each rank");
+  expect_defect({C::broadcast}, one_shot(3), Defect::malformed, "has no operator");
+  expect_defect({C::all_reduce}, by_hand({{copy(input, output, 0, {0, 2, 2})}, {}}, 2),
+                Defect::malformed, "a slice twice");
+  expect_defect({C::all_reduce}, by_hand({{copy(input, output, 1), copy(input, output, 0)}}),
+                Defect::malformed, "out of order");
 }
 
 TEST(VerifierRejects, UsingMemoryThatIsNotTheRanksToUse) {
   const Defect defect = Defect::forbidden_access;
-  expect_fault({C::all_reduce}, by_hand({{sum({input}, input, true)}}), defect, "writes the input");
-  expect_fault({C::reduce}, one_shot(2), defect, "rank 1 (round 0) uses slice 0 of the output");
-  expect_fault({C::broadcast}, by_hand({{copy(input, output)}, {copy(input, output)}}), defect,
-               "rank 1 (round 0) uses slice 0 of the input");
-  expect_fault({C::all_gather}, registered(C::all_to_all, "mesh", 2), defect,
-               "slice 1 of the input");
-  expect_fault({C::reduce_scatter}, registered(C::all_reduce, "ring", 2), defect,
-               "slice 1 of the output");
-  expect_fault({C::gather}, registered(C::all_gather, "mesh", 2), defect, "of the output");
-  expect_fault({C::scatter, 1}, registered(C::scatter, "mesh", 2), defect, "of the input");
+  expect_defect({C::all_reduce}, by_hand({{sum({input}, input, true)}}), defect,
+                "writes the input");
+  expect_defect({C::reduce}, one_shot(2), defect, "rank 1 (round 0) uses slice 0 of the output");
+  expect_defect({C::broadcast}, by_hand({{copy(input, output)}, {copy(input, output)}}), defect,
+                "rank 1 (round 0) uses slice 0 of the input");
+  expect_defect({C::all_gather}, registered(C::all_to_all, "mesh", 2), defect,
+                "slice 1 of the input");
+  expect_defect({C::reduce_scatter}, registered(C::all_reduce, "ring", 2), defect,
+                "slice 1 of the output");
+  expect_defect({C::gather}, registered(C::all_gather, "mesh", 2), defect, "of the output");
+  expect_defect({C::scatter, 1}, registered(C::scatter, "mesh", 2), defect, "of the input");
 }
 
 TEST(VerifierRejects, MessagesWhoseEndsDisagree) {
   const Step keep = copy(input, output);
   const Step send = copy(input, peer(1));
   expect_proved({C::broadcast}, by_hand({{keep, send}, {copy(peer(0), output)}}));
-  expect_fault({C::broadcast}, by_hand({{keep, send, send}, {copy(peer(0), output)}}),
-               Defect::unmatched_message, "sends 2 messages to rank 1, which receives 1");
-  expect_fault({C::broadcast}, by_hand({{keep}, {copy(peer(0), output)}}),
-               Defect::unmatched_message, "sends 0 messages");
-  expect_fault({C::broadcast}, by_hand({{keep, send}, {copy(peer(0), output, 1)}}),
-               Defect::wrong_round, "is received by step 0 of rank 1 (round 1)");
-  expect_fault({C::broadcast},
-               by_hand({{copy(input, peer(1), 0, {0, 2})}, {copy(peer(0), output, 0, {1, 2})}}, 2),
-               Defect::wrong_slices, "other slices");
-  expect_fault({C::all_to_all}, registered(C::all_gather, "mesh", 3), Defect::wrong_slices,
-               "other slices");
+  expect_defect({C::broadcast}, by_hand({{keep, send, send}, {copy(peer(0), output)}}),
+                Defect::unmatched_message, "sends 2 messages to rank 1, which receives 1");
+  expect_defect({C::broadcast}, by_hand({{keep}, {copy(peer(0), output)}}),
+                Defect::unmatched_message, "sends 0 messages");
+  expect_defect({C::broadcast}, by_hand({{keep, send}, {copy(peer(0), output, 1)}}),
+                Defect::wrong_round, "is received by step 0 of rank 1 (round 1)");
+  expect_defect({C::broadcast},
+                by_hand({{copy(input, peer(1), 0, {0, 2})}, {copy(peer(0), output, 0, {1, 2})}}, 2),
+                Defect::wrong_slices, "other slices");
+  expect_defect({C::all_to_all}, registered(C::all_gather, "mesh", 3), Defect::wrong_slices,
+                "other slices");
 }
 
-TEST(VerifierRejects, RanksThatAllListenBeforeTheySpeak) {
+TEST(VerifierRejects, RanksThatAllReceiveBeforeTheySend) {
   Schedules schedules = one_shot(2);
   for (Schedule& each : schedules) std::swap(each.steps[0], each.steps[1]);
-  expect_fault({C::all_reduce}, schedules, Defect::deadlock, "to hear from rank 1");
+  expect_defect({C::all_reduce}, schedules, Defect::deadlock, "to hear from rank 1");
 }
 
 TEST(VerifierRejects, WhatNeedsASecondSlot) {
@@ -122,39 +123,39 @@ TEST(VerifierRejects, WhatNeedsASecondSlot) {
     return std::vector{copy(input, other), copy(input, other), copy(other, scratch),
                        copy(other, scratch)};
   };
-  expect_fault({C::barrier}, by_hand({steps(peer(1)), steps(peer(0))}), Defect::deadlock,
-               "to send to rank 1");
+  expect_defect({C::barrier}, by_hand({steps(peer(1)), steps(peer(0))}), Defect::deadlock,
+                "to send to rank 1");
 }
 
 TEST(VerifierRejects, ReadingWhatOnlyTheNextPassWouldFindWritten) {
-  expect_fault({C::all_reduce}, by_hand({{sum({scratch}, output, true), copy(input, scratch)}}),
-               Defect::unwritten_read, "slice 0 of the scratch");
+  expect_defect({C::all_reduce}, by_hand({{sum({scratch}, output, true), copy(input, scratch)}}),
+                Defect::unwritten_read, "slice 0 of the scratch");
 }
 
 TEST(VerifierRejects, WrongResults) {
   Schedules twice = one_shot(3);
   twice[2].steps[1].sources.push_back(input);
-  expect_fault({C::all_reduce}, twice, Defect::repeated_addend, "counts rank 2 twice");
-  expect_fault({C::reduce}, by_hand({{copy(input, output)}, {}}), Defect::wrong_result,
-               "only 1 of 2 contributions");
-  expect_fault({C::broadcast}, by_hand({{copy(input, output)}, {}}), Defect::wrong_result,
-               "rank 1's output is never written");
+  expect_defect({C::all_reduce}, twice, Defect::repeated_addend, "counts rank 2 twice");
+  expect_defect({C::reduce}, by_hand({{copy(input, output)}, {}}), Defect::wrong_result,
+                "only 1 of 2 contributions");
+  expect_defect({C::broadcast}, by_hand({{copy(input, output)}, {}}), Defect::wrong_result,
+                "rank 1's output is never written");
   Schedules own = registered(C::all_to_all, "mesh", 2);
   own[0].steps.push_back(copy(input, output, 0, {1}));
-  expect_fault({C::all_to_all}, own, Defect::wrong_result, "comes from rank 0, not rank 1");
+  expect_defect({C::all_to_all}, own, Defect::wrong_result, "comes from rank 0, not rank 1");
 }
 
 TEST(VerifierRejects, AnAverageThatDividesNeverEarlyOrTwice) {
   const Defect defect = Defect::wrong_completion;
   Schedules never = one_shot(2);
   never[1].steps[1].completes = false;
-  expect_fault({C::all_reduce}, never, defect, "is never completed");
+  expect_defect({C::all_reduce}, never, defect, "is never completed");
   Schedules early = registered(C::reduce, "ring", 3);
   early[2].steps[0].completes = true;
-  expect_fault({C::reduce}, early, defect, "only 2 of 3 contributions");
+  expect_defect({C::reduce}, early, defect, "only 2 of 3 contributions");
   Schedules twice = one_shot(2);
   twice[0].steps.push_back(sum({output}, output, true));
-  expect_fault({C::all_reduce}, twice, defect, "a completed sum");
+  expect_defect({C::all_reduce}, twice, defect, "a completed sum");
 }
 
 TEST(VerifierRejects, ReductionsInAnotherOrder) {
@@ -168,11 +169,11 @@ TEST(VerifierRejects, ReductionsInAnotherOrder) {
                                 with_root({sum({input, peer(1)}, scratch, false),
                                            sum({scratch, peer(2)}, output, true)})}) {
     expect_proved({C::reduce}, each);
-    expect_fault(in_order, each, Defect::rank_order, "rank order");
+    expect_defect(in_order, each, Defect::rank_order, "rank order");
   }
   Schedules unequal = one_shot(3);
   std::swap(unequal[2].steps[1].sources[0], unequal[2].steps[1].sources[2]);
-  expect_fault({C::all_reduce}, unequal, Defect::unequal_bits, "rank 2's output");
+  expect_defect({C::all_reduce}, unequal, Defect::unequal_bits, "rank 2's output");
 }
 
 TEST(VerifierRejects, APartialResultThatIsTakenForElements) {
@@ -181,27 +182,27 @@ TEST(VerifierRejects, APartialResultThatIsTakenForElements) {
   expect_proved(expected, chain);
   Schedules unmarked = chain;
   unmarked[0].steps[0].sources[0].partial = false;
-  expect_fault(expected, unmarked, Defect::wrong_form, "reads a partial result from the peer");
+  expect_defect(expected, unmarked, Defect::wrong_form, "reads a partial result from the peer");
   Schedules narrowed = chain;
   narrowed[2].steps[0].destinations[0] = narrowed[2].steps[1].sources[0] = scratch;
   narrowed[0].steps[0].sources[0].partial = false;
-  expect_fault(expected, narrowed, Defect::wrong_form, "narrows a partial result");
+  expect_defect(expected, narrowed, Defect::wrong_form, "narrows a partial result");
 }
 
 TEST(VerifierRejects, WhatIsRightOnlyOutOfPlace) {
   Schedules late_send = one_shot(2);
   std::swap(late_send[1].steps[0], late_send[1].steps[1]);
-  expect_fault({C::all_reduce}, late_send, Defect::unsafe_in_place, "step 1 of rank 1");
+  expect_defect({C::all_reduce}, late_send, Defect::unsafe_in_place, "step 1 of rank 1");
   const Schedules echo = by_hand({{copy(input, peer(1)), copy(peer(1), output, 1)},
                                   {copy(peer(0), output), copy(output, peer(0), 1)}});
-  expect_fault({C::broadcast}, echo, Defect::unsafe_in_place, "writes the root's data");
+  expect_defect({C::broadcast}, echo, Defect::unsafe_in_place, "writes the root's data");
 }
 
-TEST(VerifierRejects, LendingWhatIsAboutToBeOverwritten) {
-  expect_fault({.collective = C::all_reduce, .zero_copy = all_zero_copy}, one_shot(2),
-               Defect::hazard, "of the output in place");
-  expect_fault({.collective = C::reduce, .zero_copy = all_zero_copy},
-               registered(C::reduce, "ring", 3), Defect::hazard, "in the pass before");
+TEST(VerifierRejects, AZeroCopySendOfWhatIsAboutToBeOverwritten) {
+  expect_defect({.collective = C::all_reduce, .zero_copy = all_zero_copy}, one_shot(2),
+                Defect::hazard, "of the output in place");
+  expect_defect({.collective = C::reduce, .zero_copy = all_zero_copy},
+                registered(C::reduce, "ring", 3), Defect::hazard, "in the pass before");
 
   // The output holds a partial sum on its way to rank 1, and then takes the result.
   const auto reusing_output = [](bool waits) {
@@ -211,9 +212,9 @@ TEST(VerifierRejects, LendingWhatIsAboutToBeOverwritten) {
     if (!waits) first.insert(first.begin() + 2, prefix);
     return by_hand({first, {result, copy(output, peer(0), 1)}});
   };
-  const ExpectedResult lending{.collective = C::all_reduce, .zero_copy = all_zero_copy};
-  expect_proved(lending, reusing_output(/*waits=*/true));
-  expect_fault(lending, reusing_output(/*waits=*/false), Defect::hazard, "of the output, which");
+  const ExpectedResult zero_copy{.collective = C::all_reduce, .zero_copy = all_zero_copy};
+  expect_proved(zero_copy, reusing_output(/*waits=*/true));
+  expect_defect(zero_copy, reusing_output(/*waits=*/false), Defect::hazard, "of the output, which");
   expect_proved({C::all_reduce}, reusing_output(/*waits=*/false));
 }
 
@@ -223,8 +224,8 @@ TEST(VerifierRejects, ABarrierThatDoesNotHearFromEverybody) {
                                   copy(peer(2), scratch, 1), copy(input, peer(2), 1)},
                                  {copy(input, peer(0)), copy(peer(0), scratch, 1)},
                                  {copy(input, peer(0), 1), copy(peer(0), scratch, 1)}});
-  expect_fault({C::barrier}, schedules, Defect::incomplete_barrier,
-               "rank 1 may leave before rank 2 has come");
+  expect_defect({C::barrier}, schedules, Defect::incomplete_barrier,
+                "rank 1 may leave before rank 2 has come");
   std::swap(schedules[0].steps[1], schedules[0].steps[2]);
   expect_proved({C::barrier}, schedules);
 }
@@ -294,12 +295,12 @@ TEST(VerifierRejects, EveryMutationThatIsNotHarmless) {
   }
   for (const Defect defect : {Defect::deadlock, Defect::unwritten_read, Defect::repeated_addend,
                               Defect::wrong_result, Defect::unsafe_in_place}) {
-    EXPECT_GT(rejections[defect], 0) << "no mutation reached fault " << static_cast<int>(defect);
+    EXPECT_GT(rejections[defect], 0) << "no mutation reached defect " << static_cast<int>(defect);
   }
 }
 
-// Checks the hazard proof both ways: careless lending is rejected just where it can go wrong.
-TEST(VerifierRejects, CarelessLendingExactlyWhereNumbersGoWrong) {
+// Checks the hazard proof both ways: a zero-copy send is rejected just where it can go wrong.
+TEST(VerifierRejects, CarelessZeroCopyExactlyWhereNumbersGoWrong) {
   std::mt19937 random(3);
   for (const Algorithm* algorithm : every_algorithm()) {
     for (const int ranks : {2, 3, 4, 5}) {

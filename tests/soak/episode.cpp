@@ -20,12 +20,12 @@ bool keeps_order(const std::string& algorithm) {
   return algorithm.empty() || algorithm.starts_with("mesh");
 }
 
-std::optional<Communicator> draw_subgroup(const Communicator& parent, Dice dice,
+std::optional<Communicator> draw_subgroup(const Communicator& parent, Random rng,
                                           const Options& options) {
   std::vector<int> ranks;
   for (int rank = 0; rank < parent.size(); ++rank) {
-    if (dice.one_in(4)) continue;
-    const int place = dice.below(static_cast<int>(ranks.size()) + 1);
+    if (rng.one_in(4)) continue;
+    const int place = rng.below(static_cast<int>(ranks.size()) + 1);
     ranks.insert(ranks.begin() + place, rank);
   }
   if (std::count(ranks.begin(), ranks.end(), parent.rank()) == 0) return std::nullopt;
@@ -40,43 +40,43 @@ Communicator start_another_job(const Communicator& base, const Options& options)
   return init(all_gather, base.rank(), base.size(), options);
 }
 
-Team draw_team(const Team& base, const Team& earlier, const Scenario& scenario, Dice dice) {
-  const Options options{.algorithm = draw_algorithm(dice)};
+Team draw_team(const Team& base, const Team& earlier, const Scenario& scenario, Random rng) {
+  const Options options{.algorithm = draw_algorithm(rng)};
   const bool in_rank_order =
       scenario.reproducible ||
       (base.in_rank_order && earlier.in_rank_order && keeps_order(options.algorithm));
   // A start waits for a missing rank until the timeout.
-  if (dice.one_in(16) && !scenario.can_fail()) {
+  if (rng.one_in(16) && !scenario.can_fail()) {
     return {start_another_job(*base.group, options), in_rank_order};
   }
-  if (dice.one_in(3)) {
-    Dice own(mix(dice.next(), base.group->rank()));
+  if (rng.one_in(3)) {
+    Random own(mix(rng.next(), base.group->rank()));
     const int colour = own.one_in(8) ? -1 : own.below(2);
     return {base.group->split(colour, own.below(3), options), in_rank_order};
   }
-  const Team& parent = dice.one_in(3) ? earlier : base;
-  return {parent.group ? draw_subgroup(*parent.group, dice, options) : std::nullopt, in_rank_order};
+  const Team& parent = rng.one_in(3) ? earlier : base;
+  return {parent.group ? draw_subgroup(*parent.group, rng, options) : std::nullopt, in_rank_order};
 }
 
-void check_fused_call(const Communicator& group, Dice dice) {
-  const Variant variant{dice.pick({DataType::float16, DataType::bfloat16, DataType::float32}),
-                        dice.one_in(2), dice.one_in(2), dice.one_in(2)};
-  const std::size_t rows = dice.below(dice.one_in(8) ? 150 : 6);
-  const std::size_t columns = dice.below(300);
-  if (dice.one_in(6) && has_matmul()) {
+void check_fused_call(const Communicator& group, Random rng) {
+  const Variant variant{rng.pick({DataType::float16, DataType::bfloat16, DataType::float32}),
+                        rng.one_in(2), rng.one_in(2), rng.one_in(2)};
+  const std::size_t rows = rng.below(rng.one_in(8) ? 150 : 6);
+  const std::size_t columns = rng.below(300);
+  if (rng.one_in(6) && has_matmul()) {
     const Collective collective =
-        dice.pick({Collective::all_gather, Collective::reduce_scatter, Collective::all_reduce});
-    check_matmul(group, collective, {rows, dice.next() % 4, columns}, variant);
-  } else if (dice.one_in(2)) {
+        rng.pick({Collective::all_gather, Collective::reduce_scatter, Collective::all_reduce});
+    check_matmul(group, collective, {rows, rng.next() % 4, columns}, variant);
+  } else if (rng.one_in(2)) {
     check_all_gather_add(group, rows * columns, variant);
   } else {
     check_add_rms_norm(group, rows, columns, variant);
   }
 }
 
-void check_receives_from_any(const Communicator& group, Dice dice, int tag) {
-  const int root = dice.below(group.size());
-  const int count = dice.below(dice.one_in(4) ? 20'000 : 100);
+void check_receives_from_any(const Communicator& group, Random rng, int tag) {
+  const int root = rng.below(group.size());
+  const int count = rng.below(rng.one_in(4) ? 20'000 : 100);
   const auto message_of = [&](int rank) {
     std::vector<std::uint64_t> message(count);
     for (int i = 0; i < count; ++i) message[i] = mix(tag, rank, i);
@@ -104,15 +104,15 @@ class Caller {
       : teams_(std::move(teams)), scenario_(scenario), own_(own_seed), checked_(checked) {}
 
   // A thread that is not `alone` may be what keeps its rank from shrinking.
-  void run(Dice dice, int first_tag, bool alone) {
+  void run(Random rng, int first_tag, bool alone) {
     try {
       const std::uint64_t streamed = own_.next() & own_.next();
       const std::size_t max_in_flight = own_.pick({0, 2, 8, 64});
-      listens_ = dice.one_in(3) && teams_.front().group;
+      listens_ = rng.one_in(3) && teams_.front().group;
       if (listens_) open_receives(first_tag + 50);
-      for (int steps = 4 + dice.below(40); steps > 0; --steps) {
-        const std::size_t team = dice.next() % teams_.size();
-        const Dice step_dice(dice.next());
+      for (int steps = 4 + rng.below(40); steps > 0; --steps) {
+        const std::size_t team = rng.next() % teams_.size();
+        const Random step_dice(rng.next());
         if (own_.one_in(50)) sleep_for(1us * own_.below(own_.one_in(40) ? 60'000 : 1000));
         if (!teams_[team].group) continue;
         step(teams_[team], (streamed >> team & 1) != 0, step_dice, first_tag + steps);
@@ -138,16 +138,16 @@ class Caller {
     Event event;
   };
 
-  void step(const Team& team, bool streamed, Dice dice, int tag) {
+  void step(const Team& team, bool streamed, Random rng, int tag) {
     const Communicator& group = *team.group;
-    if (dice.one_in(8)) {
-      dice.one_in(3) ? check_receives_from_any(group, dice, tag) : check_fused_call(group, dice);
+    if (rng.one_in(8)) {
+      rng.one_in(3) ? check_receives_from_any(group, rng, tag) : check_fused_call(group, rng);
       ++checked_;
       return;
     }
-    InFlight& call = in_flight_.emplace_back(draw_case(team, dice), group);
-    if (dice.one_in(6) && call.what.collective != Collective::send) {
-      return start_with_callback(call, team, dice);
+    InFlight& call = in_flight_.emplace_back(draw_case(team, rng), group);
+    if (rng.one_in(6) && call.what.collective != Collective::send) {
+      return start_with_callback(call, team, rng);
     }
     if (streamed) {
       call.trial.start(stream_.on(group));
@@ -160,10 +160,10 @@ class Caller {
   }
 
   // The second call is like the first but for its values, so only their order tells them apart.
-  void start_with_callback(InFlight& first, const Team& team, Dice dice) {
+  void start_with_callback(InFlight& first, const Team& team, Random rng) {
     const Communicator& group = *team.group;
     Case what = first.what;
-    what.seed = dice.next();
+    what.seed = rng.next();
     InFlight& second = in_flight_.emplace_back(what, group);
     const auto started = std::make_shared<std::promise<Handle>>();
     second.started_by_callback = started->get_future();
@@ -171,7 +171,7 @@ class Caller {
     first.handle.then([&second, started, group](const std::exception_ptr& /*error*/) {
       started->set_value(second.trial.start(group.async()));
     });
-    what.seed = dice.next();
+    what.seed = rng.next();
     InFlight& third = in_flight_.emplace_back(what, group);
     third.handle = third.trial.start(group.async());
   }
@@ -194,15 +194,15 @@ class Caller {
     ++checked_;
   }
 
-  Case draw_case(const Team& team, Dice dice) const {
-    Case what = random_case(dice.next(), team.group->size());
-    what.memory = dice.pick({Memory::heap, Memory::allocator, Memory::mixed});
+  Case draw_case(const Team& team, Random rng) const {
+    Case what = random_case(rng.next(), team.group->size());
+    what.memory = rng.pick({Memory::heap, Memory::allocator, Memory::mixed});
     what.floats = team.in_rank_order ? Floats::any : Floats::exact;
-    if (dice.one_in(40) && scenario_.impairment.empty()) {
+    if (rng.one_in(40) && scenario_.impairment.empty()) {
       const bool whole =
           what.collective == Collective::all_reduce || what.collective == Collective::reduce ||
           what.collective == Collective::broadcast || what.collective == Collective::send;
-      what.count = dice.below(3 * mib) / size_of(what.type) / (whole ? 1 : team.group->size());
+      what.count = rng.below(3 * mib) / size_of(what.type) / (whole ? 1 : team.group->size());
     }
     return what;
   }
@@ -247,7 +247,7 @@ class Caller {
 
   std::vector<Team> teams_;
   const Scenario& scenario_;
-  Dice own_;
+  Random own_;
   std::atomic<std::uint64_t>& checked_;
   Stream stream_;
   std::deque<InFlight> in_flight_;
@@ -262,15 +262,15 @@ class Caller {
 
 void run_episode(const Communicator& base, const Scenario& scenario, int episode,
                  std::vector<Communicator>& subgroups, std::atomic<std::uint64_t>& calls_checked) {
-  Dice dice(mix(scenario.seed, episode % scenario.episodes));
+  Random rng(mix(scenario.seed, episode % scenario.episodes));
   const bool one_host = scenario.transport == "auto" && scenario.hosts.empty();
   const Team whole{base, scenario.reproducible || (one_host && keeps_order(scenario.algorithm))};
   std::vector<Team> first{whole};
   std::vector<Team> second;
-  for (int more = dice.below(5); more > 0; --more) {
-    Team team = draw_team(whole, first.back(), scenario, Dice(dice.next()));
+  for (int more = rng.below(5); more > 0; --more) {
+    Team team = draw_team(whole, first.back(), scenario, Random(rng.next()));
     if (team.group) subgroups.push_back(*team.group);
-    (dice.one_in(4) ? second : first).push_back(std::move(team));
+    (rng.one_in(4) ? second : first).push_back(std::move(team));
   }
   const bool alone = second.empty();
   // A rank with two threads releases its peers itself, and only from groups that it has made.
@@ -280,11 +280,11 @@ void run_episode(const Communicator& base, const Scenario& scenario, int episode
     // A message for any source must not meet one that a quick rank sends in a later episode.
     const int first_tag = 64 * (episode + 1);
     Caller(std::move(teams), scenario, mix(seed, base.rank()), calls_checked)
-        .run(Dice(seed), first_tag, alone);
+        .run(Random(seed), first_tag, alone);
   };
   std::future<void> beside;
-  if (!alone) beside = std::async(std::launch::async, call, std::ref(second), dice.next());
-  call(first, dice.next());
+  if (!alone) beside = std::async(std::launch::async, call, std::ref(second), rng.next());
+  call(first, rng.next());
   if (beside.valid()) beside.get();
   subgroups.clear();
 }

@@ -1,4 +1,4 @@
-// A stretch of a rank's life: it makes some groups, mixes checked calls on them, and drops them.
+// An episode of the soak: a rank makes some groups, mixes checked calls on them, and drops them.
 #pragma once
 
 #include <atomic>

@@ -33,12 +33,12 @@ constexpr std::array<Resource, 6> resources = {{
 
 }  // namespace
 
-void Ledger::record() {
+void ResourceLog::record() {
   std::transform(resources.begin(), resources.end(), laps_.emplace_back().begin(),
                  [](const Resource& resource) { return resource.measure(); });
 }
 
-std::string Ledger::steady_growth() const {
+std::string ResourceLog::steady_growth() const {
   constexpr std::size_t parts = 6;
   std::string found;
   for (std::size_t index = 0; laps_.size() >= parts && index < resources.size(); ++index) {

@@ -1,3 +1,4 @@
+// Finds leaks in the soak, as resources that keep growing while the same work is repeated.
 #pragma once
 
 #include <array>
@@ -7,10 +8,10 @@
 
 namespace shoal::test {
 
-// What this process holds after each lap of the same work.
-class Ledger {
+// What this process holds after each lap, which is one repetition of the work.
+class ResourceLog {
  public:
-  explicit Ledger(int max_laps) { laps_.reserve(max_laps); }
+  explicit ResourceLog(int max_laps) { laps_.reserve(max_laps); }
 
   void record();
   // Whatever has grown in each sixth of the laps, with its figures, or else nothing.

@@ -57,21 +57,21 @@ class Life {
   Life(Communicator world, Round& round)
       : group_(std::move(world)), round_(round), scenario_(*round.scenario) {}
 
-  // Pools fill by fits and starts, so growth is a leak only if it outlasts four doublings.
+  // Pools grow irregularly, so growth is a leak only if it outlasts four doublings.
   void run_laps() {
     const int max_laps = 16 * scenario_.laps;
-    Ledger ledger(max_laps);
+    ResourceLog resource_log(max_laps);
     if (over_network() || !scenario_.hosts.empty()) fill_memory_of_groups();
     for (int lap = 1, last = scenario_.laps; lap <= last; ++lap) {
       while (episode_ < lap * scenario_.episodes) run_next_episode();
       group_.barrier();
-      if (group_.rank() % scenario_.ranks_per_process == 0) ledger.record();
+      if (group_.rank() % scenario_.ranks_per_process == 0) resource_log.record();
       const bool late = on_any_rank(Clock::now() > round_.deadline);
       if (late && last == scenario_.laps) return;
-      if (lap < last || !on_any_rank(!ledger.steady_growth().empty())) continue;
+      if (lap < last || !on_any_rank(!resource_log.steady_growth().empty())) continue;
       if (last < max_laps) last *= 2;
       if (lap == max_laps) {
-        EXPECT_EQ(ledger.steady_growth(), "") << "A leak, over " << lap << " laps.";
+        EXPECT_EQ(resource_log.steady_growth(), "") << "A leak, over " << lap << " laps.";
       }
     }
   }
@@ -167,7 +167,7 @@ void set_variables(const Scenario& scenario, int process) {
   setenv("UCX_TLS", "tcp", 1);
   if (!scenario.algorithm.empty()) setenv("SHOAL_ALGORITHM", scenario.algorithm.c_str(), 1);
   if (scenario.reproducible) set_variable("SHOAL_REPRODUCIBLE", 1);
-  set_variable("SHOAL_THREADS", 1 + Dice(mix(scenario.seed, process)).below(scenario.threads));
+  set_variable("SHOAL_THREADS", 1 + Random(mix(scenario.seed, process)).below(scenario.threads));
 }
 
 void run_process(const Job::Self& self, Round& round) {
@@ -212,21 +212,21 @@ void supervise(Job job, Round& round) {
     }
     return false;
   };
-  for (const Mishap& mishap : round.scenario->mishaps) {
-    ASSERT_TRUE(reaches(mishap.episode)) << "The job hangs.";
-    sleep_for(mishap.delay);
-    if (mishap.kills()) {
-      round.killed.at(mishap.process) = true;
-      job.kill(mishap.process);
+  for (const InjectedFault& fault : round.scenario->faults) {
+    ASSERT_TRUE(reaches(fault.episode)) << "The job hangs.";
+    sleep_for(fault.delay);
+    if (fault.kills()) {
+      round.killed.at(fault.process) = true;
+      job.kill(fault.process);
     } else {
-      job.stop(mishap.process);
-      const pid_t next = pids[(mishap.process + 1) % pids.size()];
-      if (mishap.interrupts && !has_ended(next)) {
+      job.stop(fault.process);
+      const pid_t next = pids[(fault.process + 1) % pids.size()];
+      if (fault.interrupts && !has_ended(next)) {
         round.interrupted = true;
         kill(next, interrupt_signal);
       }
-      sleep_for(mishap.stop);
-      job.resume(mishap.process);
+      sleep_for(fault.stop);
+      job.resume(fault.process);
     }
   }
   ASSERT_TRUE(reaches(INT_MAX)) << "The job hangs.";
@@ -238,8 +238,8 @@ void supervise(Job job, Round& round) {
 
 }  // namespace
 
-Means find_means() {
-  const auto means = make_shared_across_fork<Means>();
+Capabilities find_capabilities() {
+  const auto capabilities = make_shared_across_fork<Capabilities>();
   // What goes wrong here only tells what the machine lacks.
   testing::TestPartResultArray ignored;
   const testing::ScopedFakeTestPartResultReporter reporter(
@@ -250,14 +250,14 @@ Means find_means() {
     over_ucx.threads = 1;
     set_variables(over_ucx, 0);
     init_all(2);
-    means->ucx = true;
+    capabilities->ucx = true;
   });
   Cluster::with({.hosts = 1}, [&](const Cluster& /*cluster*/) {
-    means->namespaces = true;
+    capabilities->namespaces = true;
     configure("tc", text("qdisc add dev ", Cluster::port(0), " root netem delay 1ms"));
-    means->netem = true;
+    capabilities->netem = true;
   });
-  return *means;
+  return *capabilities;
 }
 
 std::uint64_t run_round(const Scenario& scenario, Clock::time_point deadline) {

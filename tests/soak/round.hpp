@@ -1,3 +1,4 @@
+// Runs one round of the soak: one job, from its start to its end.
 #pragma once
 
 #include <chrono>
@@ -7,7 +8,7 @@
 
 namespace shoal::test {
 
-Means find_means();
+Capabilities find_capabilities();
 
 // Runs the scenario's job, and fails the test on a wrong element, an error that no kill explains, a
 // warning, a hang or a leak. Laps end at `deadline`, unless a leak is suspected. Returns how many

@@ -7,90 +7,92 @@
 namespace shoal::test {
 namespace {
 
-void draw_links(Scenario& scenario, Dice dice, Means means) {
-  const bool namespaces = scenario.processes > 1 && dice.one_in(3);
-  scenario.transport = dice.pick({"auto", "auto", "auto", "auto", "tcp", "ucx"});
-  if ((scenario.transport == "ucx" && !means.ucx) || (namespaces && !means.namespaces)) {
+void draw_links(Scenario& scenario, Random rng, Capabilities capabilities) {
+  const bool namespaces = scenario.processes > 1 && rng.one_in(3);
+  scenario.transport = rng.pick({"auto", "auto", "auto", "auto", "tcp", "ucx"});
+  if ((scenario.transport == "ucx" && !capabilities.ucx) ||
+      (namespaces && !capabilities.namespaces)) {
     scenario.transport = "tcp";
   }
-  if (!namespaces || !means.namespaces) return;
+  if (!namespaces || !capabilities.namespaces) return;
 
-  const int hosts = std::min(scenario.processes, 2 + dice.below(3));
+  const int hosts = std::min(scenario.processes, 2 + rng.below(3));
   for (int process = 0; process < scenario.processes; ++process) {
-    scenario.hosts.push_back(process < hosts ? process : dice.below(hosts));
+    scenario.hosts.push_back(process < hosts ? process : rng.below(hosts));
   }
-  scenario.networks = 1 + dice.below(2);
-  if (scenario.long_lived() || !dice.one_in(3)) return;
+  scenario.networks = 1 + rng.below(2);
+  if (scenario.long_lived() || !rng.one_in(3)) return;
   // Without netem, a slow link's queue delays packets, and loses those that do not fit.
-  scenario.impairment = means.netem
-                            ? text("netem delay ", 100 + dice.below(900), "us 100us loss 0.3%")
-                            : text("tbf rate 200mbit burst 8k limit ", 16 << dice.below(4), "k");
+  scenario.impairment = capabilities.netem
+                            ? text("netem delay ", 100 + rng.below(900), "us 100us loss 0.3%")
+                            : text("tbf rate 200mbit burst 8k limit ", 16 << rng.below(4), "k");
 }
 
-void draw_mishaps(Scenario& scenario, Dice dice) {
+void draw_mishaps(Scenario& scenario, Random rng) {
   const int kills =
-      scenario.long_lived() ? 0 : std::min(dice.pick({0, 0, 1, 1, 2, 3}), scenario.processes - 1);
-  const int first_victim = dice.below(scenario.processes);
-  const auto any_episode = [&] { return 1 + dice.below(scenario.episodes - 1); };
-  const auto any_delay = [&] { return 1us * dice.below(100 << dice.below(8)); };
+      scenario.long_lived() ? 0 : std::min(rng.pick({0, 0, 1, 1, 2, 3}), scenario.processes - 1);
+  const int first_victim = rng.below(scenario.processes);
+  const auto any_episode = [&] { return 1 + rng.below(scenario.episodes - 1); };
+  const auto any_delay = [&] { return 1us * rng.below(100 << rng.below(8)); };
   int episode = any_episode();
   for (int kill = 0; kill < kills; ++kill) {
-    // Otherwise it strikes while the ranks recover from the one before.
-    if (dice.one_in(2)) episode = any_episode();
-    const auto delay = any_delay() + (dice.one_in(3) ? 1ms * dice.below(80) : 0ms);
-    scenario.mishaps.push_back({episode, delay, (first_victim + kill) % scenario.processes, 0ms});
+    // Otherwise the fault comes while the ranks recover from the one before.
+    if (rng.one_in(2)) episode = any_episode();
+    const auto delay = any_delay() + (rng.one_in(3) ? 1ms * rng.below(80) : 0ms);
+    scenario.faults.push_back({episode, delay, (first_victim + kill) % scenario.processes, 0ms});
   }
-  for (int stops = dice.pick({0, 0, 1, 2}); stops > 0; --stops) {
-    scenario.mishaps.push_back(
-        {any_episode(), any_delay(), dice.below(scenario.processes), 1ms * (1 + dice.below(150))});
+  for (int stops = rng.pick({0, 0, 1, 2}); stops > 0; --stops) {
+    scenario.faults.push_back(
+        {any_episode(), any_delay(), rng.below(scenario.processes), 1ms * (1 + rng.below(150))});
   }
-  if (!scenario.long_lived() && scenario.processes > 1 && dice.one_in(3)) {
-    scenario.mishaps.push_back(
-        {any_episode(), any_delay(), dice.below(scenario.processes), 100ms, true});
+  if (!scenario.long_lived() && scenario.processes > 1 && rng.one_in(3)) {
+    scenario.faults.push_back(
+        {any_episode(), any_delay(), rng.below(scenario.processes), 100ms, true});
   }
-  scenario.signals = dice.one_in(4);
-  std::stable_sort(scenario.mishaps.begin(), scenario.mishaps.end(),
-                   [](const Mishap& a, const Mishap& b) { return a.episode < b.episode; });
+  scenario.signals = rng.one_in(4);
+  std::stable_sort(
+      scenario.faults.begin(), scenario.faults.end(),
+      [](const InjectedFault& a, const InjectedFault& b) { return a.episode < b.episode; });
 }
 
 }  // namespace
 
-std::string draw_algorithm(Dice& dice) {
-  if (dice.one_in(2)) return "";
-  return dice.pick(
+std::string draw_algorithm(Random& rng) {
+  if (rng.one_in(2)) return "";
+  return rng.pick(
       {"mesh", "mesh star", "ring", "rhd", "nhr", "hierarchical", "concurrent_mesh_nhr"});
 }
 
-Scenario Scenario::draw(std::uint64_t seed, int round, Means means) {
-  Dice dice(mix(seed, round));
+Scenario Scenario::draw(std::uint64_t seed, int round, Capabilities capabilities) {
+  Random rng(mix(seed, round));
   Scenario scenario{};
-  scenario.seed = dice.next();
-  scenario.processes = dice.pick({1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8});
-  scenario.ranks_per_process = scenario.processes == 1                     ? 2 + dice.below(7)
-                               : scenario.processes <= 4 && dice.one_in(4) ? 2
-                                                                           : 1;
-  scenario.algorithm = dice.one_in(2) ? draw_algorithm(dice) : "";
-  scenario.reproducible = dice.one_in(4);
-  scenario.threads = dice.pick({1, 1, 2, 4});
-  scenario.episodes = 4 + dice.below(8);
+  scenario.seed = rng.next();
+  scenario.processes = rng.pick({1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8});
+  scenario.ranks_per_process = scenario.processes == 1                    ? 2 + rng.below(7)
+                               : scenario.processes <= 4 && rng.one_in(4) ? 2
+                                                                          : 1;
+  scenario.algorithm = rng.one_in(2) ? draw_algorithm(rng) : "";
+  scenario.reproducible = rng.one_in(4);
+  scenario.threads = rng.pick({1, 1, 2, 4});
+  scenario.episodes = 4 + rng.below(8);
   if (round % 12 == 3) {
     scenario.laps = round % 240 == 123 ? 360 : 18;
     scenario.episodes = 3;
   }
-  draw_links(scenario, Dice(dice.next()), means);
-  draw_mishaps(scenario, Dice(dice.next()));
+  draw_links(scenario, Random(rng.next()), capabilities);
+  draw_mishaps(scenario, Random(rng.next()));
   return scenario;
 }
 
 int Scenario::survivors() const {
   int alive = ranks();
-  for (const Mishap& mishap : mishaps) alive -= mishap.kills() ? ranks_per_process : 0;
+  for (const InjectedFault& fault : faults) alive -= fault.kills() ? ranks_per_process : 0;
   return alive;
 }
 
 bool Scenario::can_fail() const {
-  return std::any_of(mishaps.begin(), mishaps.end(),
-                     [](const Mishap& mishap) { return mishap.kills() || mishap.interrupts; });
+  return std::any_of(faults.begin(), faults.end(),
+                     [](const InjectedFault& fault) { return fault.kills() || fault.interrupts; });
 }
 
 std::string Scenario::description() const {
@@ -103,9 +105,9 @@ std::string Scenario::description() const {
   if (reproducible) words += ", reproducible";
   if (threads > 1) words += text(", up to ", threads, " threads");
   if (long_lived()) words += text(", ", laps, " laps");
-  for (const Mishap& mishap : mishaps) {
-    words += text(mishap.kills() ? ", kill " : ", stop ", mishap.process);
-    if (mishap.interrupts) words += " and interrupt the next";
+  for (const InjectedFault& fault : faults) {
+    words += text(fault.kills() ? ", kill " : ", stop ", fault.process);
+    if (fault.interrupts) words += " and interrupt the next";
   }
   if (signals) words += ", signals";
   return words;

@@ -1,4 +1,4 @@
-// One round of the soak as data: a job, its links and settings, and what befalls it.
+// One round of the soak as data: a job, its links and settings, and the faults injected into it.
 #pragma once
 
 #include <chrono>
@@ -11,9 +11,9 @@
 namespace shoal::test {
 
 // The same draws with any compiler, which <random> does not promise.
-class Dice {
+class Random {
  public:
-  explicit Dice(std::uint64_t seed) : seed_(seed) {}
+  explicit Random(std::uint64_t seed) : seed_(seed) {}
 
   std::uint64_t next() { return mix(seed_, ++draws_); }
   int below(int limit) { return static_cast<int>(next() % limit); }
@@ -29,13 +29,13 @@ class Dice {
 };
 
 // What this machine has. A scenario takes TCP in place of a link that it lacks.
-struct Means {
+struct Capabilities {
   bool ucx;
   bool namespaces;
   bool netem;
 };
 
-struct Mishap {
+struct InjectedFault {
   int episode;  // It comes `delay` after the first rank has begun this one.
   std::chrono::microseconds delay;
   int process;
@@ -45,7 +45,7 @@ struct Mishap {
 };
 
 struct Scenario {
-  static Scenario draw(std::uint64_t seed, int round, Means means);
+  static Scenario draw(std::uint64_t seed, int round, Capabilities capabilities);
 
   int ranks() const { return processes * ranks_per_process; }
   int survivors() const;
@@ -67,11 +67,11 @@ struct Scenario {
   // Every lap has the same episodes, so that after the first no cache has a reason to grow.
   int laps = 1;
   int episodes;
-  std::vector<Mishap> mishaps;
+  std::vector<InjectedFault> faults;
   bool signals;  // Whether its processes get a harmless signal every millisecond.
 };
 
 // A name for `SHOAL_ALGORITHM`, or as often none.
-std::string draw_algorithm(Dice& dice);
+std::string draw_algorithm(Random& rng);
 
 }  // namespace shoal::test

@@ -1,5 +1,5 @@
 // Random jobs, one after another: soak_test [SECONDS [SEED [ROUND]]]. With ROUND, it repeats that
-// round, since a seed fixes the calls and the mishaps, but not how the processes interleave.
+// round, since a seed fixes the calls and the faults, but not how the processes interleave.
 #include <unistd.h>
 
 #include <charconv>
@@ -24,17 +24,17 @@ bool parse(std::string_view word, Number& number) {
 }
 
 TEST(Soak, FindsNoWrongElementHangOrLeak) {
-  const Means means = find_means();
-  if (!means.ucx) std::cout << "No UCX here: TCP takes its place.\n";
-  if (!means.namespaces) std::cout << "No network namespaces here: TCP takes their place.\n";
-  if (!means.netem) std::cout << "No netem here: only tbf can delay and drop packets.\n";
+  const Capabilities capabilities = find_capabilities();
+  if (!capabilities.ucx) std::cout << "No UCX here: TCP takes its place.\n";
+  if (!capabilities.namespaces) std::cout << "No network namespaces here: TCP takes their place.\n";
+  if (!capabilities.netem) std::cout << "No netem here: only tbf can delay and drop packets.\n";
 
   const auto deadline = std::chrono::steady_clock::now() + 1s * arguments.seconds;
   int rounds = 0;
   std::uint64_t calls = 0;
   do {
     const int round = arguments.round.value_or(rounds);
-    const Scenario scenario = Scenario::draw(arguments.seed, round, means);
+    const Scenario scenario = Scenario::draw(arguments.seed, round, capabilities);
     std::cout << "seed " << arguments.seed << ", round " << round << ": " << scenario.description()
               << std::endl;
     // The tests' watchdog allows a whole test less than a soak takes, and a round notices a hang.

@@ -6,9 +6,9 @@ namespace shoal::test {
 
 void check_survivors(const Kill& kill, const std::function<Job(const Job::Rank&)>& launch,
                      const std::function<Communicator(const Job::Self&)>& join) {
-  const Meeting busy;
-  const Meeting killed;
-  const Meeting over;
+  const Latch busy;
+  const Latch killed;
+  const Latch over;
   Job job = launch([&](const Job::Self& self) {
     const Communicator world = join(self);
     const Trial trial(kill.during, world);
@@ -47,7 +47,8 @@ void check_survivors(const Kill& kill, const std::function<Job(const Job::Rank&)
 void check_idle(const Communicator& world) {
   world.barrier();
   const double before = cpu_seconds();
-  // One rank is idle, one blocks, one waits for a handle, and one leaves its call to the helper.
+  // One rank is idle, one blocks, one waits for a handle, and one leaves its call to the progress
+  // thread.
   if (world.rank() == 0) sleep_for(2s);
   if (world.rank() < 2) {
     world.barrier();

@@ -70,16 +70,16 @@ std::shared_ptr<void> map_across_fork(std::size_t bytes) {
   return {memory, [bytes](void* mapped) { munmap(mapped, bytes); }};
 }
 
-void Meeting::arrive() const {
+void Latch::arrive() const {
   state_->last = Clock::now();
   ++state_->arrivals;
 }
 
-void Meeting::wait(int arrivals) const {
+void Latch::wait(int arrivals) const {
   await([&] { return state_->arrivals >= arrivals; });
 }
 
-double Meeting::seconds_since_last_arrival() const {
+double Latch::seconds_since_last_arrival() const {
   return Seconds(Clock::now() - state_->last.load()).count();
 }
 

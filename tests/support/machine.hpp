@@ -1,4 +1,4 @@
-// Meeting without the library, and watching processes from outside it.
+// Synchronises test processes without the library, and observes them from outside it.
 #pragma once
 
 #include <sys/types.h>
@@ -34,7 +34,7 @@ std::shared_ptr<T> make_shared_across_fork() {
 }
 
 // Counts the arrivals of threads, or of processes forked after it was made.
-class Meeting {
+class Latch {
  public:
   void arrive() const;
   void wait(int arrivals = 1) const;

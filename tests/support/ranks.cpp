@@ -114,14 +114,14 @@ void isolated(const std::function<void()>& body) {
   Job(1, [&](const Job::Self& /*self*/) { body(); }).finish();
 }
 
-struct Job::Board {
+struct Job::SharedState {
   RootInfo root;
   std::atomic<bool> has_root;
   std::array<std::atomic<bool>, 64> killed;
 };
 
 RootInfo Job::Self::root_info() const {
-  Board& board = *job->board_;
+  SharedState& board = *job->shared_;
   if (rank == 0 && !board.has_root) {
     board.root = make_root_info();
     board.has_root = true;
@@ -135,12 +135,13 @@ Communicator Job::Self::join(const Options& options) const {
 }
 
 void Job::Self::die() const {
-  job->board_->killed.at(rank) = true;
+  job->shared_->killed.at(rank) = true;
   raise(SIGKILL);
   std::abort();
 }
 
-Job::Job(int size, const Rank& body) : board_(make_shared_across_fork<Board>()), processes_(size) {
+Job::Job(int size, const Rank& body)
+    : shared_(make_shared_across_fork<SharedState>()), processes_(size) {
   std::fflush(nullptr);
   for (int rank = 0; rank < size; ++rank) {
     Process& process = processes_[rank];
@@ -177,7 +178,7 @@ std::vector<pid_t> Job::pids() const {
 }
 
 void Job::kill(int rank) {
-  board_->killed.at(rank) = true;
+  shared_->killed.at(rank) = true;
   ::kill(pid(rank), SIGKILL);
 }
 
@@ -194,7 +195,7 @@ void Job::wait(int rank) {
   if (!std::exchange(process.running, false)) return;
   int status = -1;
   waitpid(process.pid, &status, 0);
-  if (status != 0 && !(board_->killed.at(rank) && WTERMSIG(status) == SIGKILL)) {
+  if (status != 0 && !(shared_->killed.at(rank) && WTERMSIG(status) == SIGKILL)) {
     ADD_FAILURE() << rank_name(rank) << " ended with status " << WEXITSTATUS(status) << ", signal "
                   << WTERMSIG(status) << ", and wrote:\n"
                   << log(rank);

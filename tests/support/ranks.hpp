@@ -74,9 +74,9 @@ class Job {
     int log = -1;
     bool running = true;
   };
-  struct Board;
+  struct SharedState;
 
-  std::shared_ptr<Board> board_;
+  std::shared_ptr<SharedState> shared_;
   std::vector<Process> processes_;
 };
 

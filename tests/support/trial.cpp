@@ -94,7 +94,7 @@ Trial::Layout Trial::layout_of(int rank, bool sending) const {
                : is_one_of(collective, {C::gather, C::all_gather, C::all_gather_v}));
   if (!divided) return {{count_between(rank, rank)}, {0}, count_between(rank, rank)};
 
-  // Gaps and order are each rank's own affair, but a reduction's reference needs them equal.
+  // Each rank may choose its own gaps and order, but a reduction's reference needs them equal.
   const std::uint64_t style = mix(case_.seed, collective == C::reduce_scatter_v ? 0 : rank + 1,
                                   sending || case_.in_place ? 100 : 101);
   Layout layout{std::vector<std::size_t>(size_), std::vector<std::size_t>(size_)};

@@ -1,11 +1,10 @@
 #include "engine/diagnose/diagnosis.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <map>
 #include <thread>
 
+#include "algorithms/registry.hpp"
 #include "base/text.hpp"
 #include "engine/diagnose/report.hpp"
 
@@ -35,31 +34,34 @@ std::string Diagnosis::title() const {
   return collective_title(*call_log_.call(number), number) + " on " + group;
 }
 
-Error Diagnosis::error(ErrorCode code, const std::string& cause) const {
-  return {code, title() + ": " + cause};
+bool Diagnosis::has_failed(int rank) const {
+  const ControlBlock* block = transport_.control_block_of(rank);
+  return block != nullptr && block->failed();
+}
+
+bool Diagnosis::has_destroyed(int rank) const {
+  const ControlBlock* block = transport_.control_block_of(rank);
+  return block != nullptr && block->retired;
 }
 
 bool Diagnosis::has_closed(int rank) const {
-  const ControlBlock* control_block = transport_.control_block_of(rank);
-  return liveness_of(rank) == Liveness::left ||
-         (control_block != nullptr && control_block->retired);
+  return liveness_of(rank) == Liveness::left || has_destroyed(rank);
 }
 
 bool Diagnosis::has_gone(int rank) const {
-  const ControlBlock* control_block = transport_.control_block_of(rank);
-  return has_closed(rank) || liveness_of(rank) == Liveness::died ||
-         (control_block != nullptr && control_block->failed());
+  return has_closed(rank) || liveness_of(rank) == Liveness::died || has_failed(rank);
 }
 
-// Of a rank that has gone. A receive from any source outlasts those who leave, up to the last.
+// Whether the call needs a rank that has gone. A receive from any source needs only the last to go.
 bool Diagnosis::is_needed(int rank) const {
   if (!transfer_) {
-    const ControlBlock* control_block = transport_.control_block_of(rank);
-    // A copy that does not show the end may be old. If that rank is needed, another waits for it.
-    if (transport_.is_remote(rank) &&
-        (control_block == nullptr || !(control_block->retired || control_block->failed())))
+    // A remote rank's snapshot may be stale unless it shows the end. If the call needs that rank,
+    // then some member waits for it directly, and fails.
+    if (transport_.is_remote(rank) && !has_destroyed(rank) && !has_failed(rank)) {
       return rank == awaited_ || went_before_the_barrier(rank);
-    return control_block == nullptr || control_block->call_log.finished() < call_log_.started();
+    }
+    const ControlBlock* block = transport_.control_block_of(rank);
+    return block == nullptr || block->call_log.finished() < call_log_.started();
   }
   if (transfer_->peer != any_source) return transfer_->peer == rank;
   for (int other = 0; other < transport_.size(); ++other) {
@@ -68,8 +70,8 @@ bool Diagnosis::is_needed(int rank) const {
   return true;
 }
 
-// Nobody leaves a barrier before all have come. This matters in `shrink`, where those who saw the
-// rank go have made another group, and so will never wait for it in this one.
+// No rank leaves a barrier before all have entered. This matters in `shrink`, where the ranks that
+// saw `rank` go have made another group, and so will never wait for it in this one.
 bool Diagnosis::went_before_the_barrier(int rank) const {
   if (awaited_ < 0 || !in_collective()) return false;
   if (call_log_.call(call_log_.started())->collective() != Collective::barrier) return false;
@@ -79,49 +81,42 @@ bool Diagnosis::went_before_the_barrier(int rank) const {
 }
 
 Error Diagnosis::death_of(int rank) const {
-  return error(ErrorCode::peer_died,
-               fmt::format("{} died: {}. The survivors can go on with shrink().", name_of(rank),
-                           transport_.cause_of_death(rank)));
+  return error(ErrorCode::peer_died, "{} died: {}. The survivors can go on with shrink().",
+               name_of(rank), transport_.cause_of_death(rank));
 }
 
 std::optional<Error> Diagnosis::find_death() const {
   for (int rank = 0; rank < transport_.size(); ++rank) {
     if (liveness_of(rank) != Liveness::died || !is_needed(rank)) continue;
-    // One that failed first probably died of that, and its error names the true cause.
-    const ControlBlock* control_block = transport_.control_block_of(rank);
-    if (control_block == nullptr || !(control_block->failed() || control_block->retired))
-      return death_of(rank);
+    // A rank that failed first probably died of that, and its error names the true cause.
+    if (!has_failed(rank) && !has_destroyed(rank)) return death_of(rank);
   }
   return std::nullopt;
 }
 
-std::optional<Error> Diagnosis::find_casualty(int rank) const {
+std::optional<Error> Diagnosis::find_peer_error(int rank) const {
   const bool died = liveness_of(rank) == Liveness::died;
-  const ControlBlock* control_block = transport_.control_block_of(rank);
-  if (control_block != nullptr && control_block->failed()) return control_block->failure();
-  if (died && (control_block == nullptr || !control_block->retired)) return death_of(rank);
+  if (has_failed(rank)) return transport_.control_block_of(rank)->failure();
+  if (died && !has_destroyed(rank)) return death_of(rank);
   return std::nullopt;
 }
 
-// Its error is taken over word for word, so that all ranks name the first cause.
+// A failed peer's error is repeated word for word, so that all ranks name the first cause.
 std::optional<Error> Diagnosis::find_failure() const {
   for (int rank = 0; rank < transport_.size(); ++rank) {
-    const ControlBlock* control_block = transport_.control_block_of(rank);
-    if (control_block == nullptr || !control_block->failed()) continue;
-    if (transfer_ || is_needed(rank)) return control_block->failure();
+    if (!has_failed(rank)) continue;
+    if (transfer_ || is_needed(rank)) return transport_.control_block_of(rank)->failure();
   }
   return std::nullopt;
 }
 
-std::optional<Error> Diagnosis::find_other_order() const {
+std::optional<Error> Diagnosis::find_order_mismatch() const {
   for (int rank = 0; rank < transport_.size(); ++rank) {
-    const ControlBlock* control_block = transport_.control_block_of(rank);
-    if (control_block == nullptr || control_block->order == transport_.control_block().order)
-      continue;
-    return error(
-        ErrorCode::mismatch,
-        fmt::format("ranks {} and {} of the job listed the members in different orders.",
-                    transport_.world_rank(rank), transport_.world_rank(transport_.rank())));
+    const ControlBlock* block = transport_.control_block_of(rank);
+    if (block == nullptr || block->order == transport_.control_block().order) continue;
+    return error(ErrorCode::mismatch,
+                 "ranks {} and {} of the job listed the members in different orders.",
+                 transport_.world_rank(rank), transport_.world_rank(transport_.rank()));
   }
   return std::nullopt;
 }
@@ -129,17 +124,16 @@ std::optional<Error> Diagnosis::find_other_order() const {
 std::optional<Error> Diagnosis::find_departure() const {
   for (int rank = 0; rank < transport_.size(); ++rank) {
     if (!has_closed(rank) || !is_needed(rank)) continue;
-    std::string cause = fmt::format(
-        "{} left: it exited or destroyed its communicator while {} "
-        "was waiting for it.",
-        name_of(rank), name_of(transport_.rank()));
+    std::string cause =
+        fmt::format("{} left: it exited or destroyed its communicator while {} was waiting for it.",
+                    name_of(rank), own_name());
     // It may have left because of a death that it met in another group.
     for (int other = 0; other < transport_.segment().ranks(); ++other) {
       if (transport_.segment().liveness_of(other) != Liveness::died) continue;
       cause += fmt::format(" Before that, rank {} of the job died.", other);
       break;
     }
-    return error(ErrorCode::peer_left, cause);
+    return error(ErrorCode::peer_left, "{}", cause);
   }
   return std::nullopt;
 }
@@ -181,14 +175,14 @@ Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Sign
   return {ErrorCode::mismatch, head + cause};
 }
 
+// The earliest recent collective on which some member differs from us.
 std::optional<Error> Diagnosis::find_mismatch() const {
   const std::uint64_t last = call_log_.started();
   for (std::uint64_t number = last - std::min(last, CallLog::depth) + 1; number <= last; ++number) {
     const auto ours = call_log_.call(number);
     for (int rank = 0; ours && rank < transport_.size(); ++rank) {
-      const ControlBlock* control_block = transport_.control_block_of(rank);
-      const auto theirs =
-          control_block != nullptr ? control_block->call_log.call(number) : std::nullopt;
+      const ControlBlock* block = transport_.control_block_of(rank);
+      const auto theirs = block != nullptr ? block->call_log.call(number) : std::nullopt;
       if (theirs && *theirs != *ours) return mismatch(number, rank, *theirs, *ours);
     }
   }
@@ -201,55 +195,52 @@ std::optional<Error> Diagnosis::find_fault() const {
   const bool passed_us = awaited != nullptr && awaited->call_log.finished() >= call_log_.started();
   // Causes before their consequences: ranks fail, and then leave, because another has died.
   for (const auto find :
-       {&Diagnosis::find_other_order, &Diagnosis::find_mismatch, &Diagnosis::find_death,
+       {&Diagnosis::find_order_mismatch, &Diagnosis::find_mismatch, &Diagnosis::find_death,
         &Diagnosis::find_failure, &Diagnosis::find_departure}) {
     if (auto fault = (this->*find)()) return fault;
   }
   if (!in_collective() || !passed_us) return std::nullopt;
-  return error(
-      ErrorCode::mismatch,
-      fmt::format("{} made another call in its place, and now {}. Every rank must make the "
-                  "same call.",
-                  name_of(awaited_), describe_progress(awaited, liveness_of(awaited_))));
+  return error(ErrorCode::mismatch,
+               "{} made another call in its place, and now {}. Every rank must make the same call.",
+               name_of(awaited_), describe_progress(awaited, liveness_of(awaited_)));
 }
 
-Error Diagnosis::explain(const SignatureMismatch& disagreement) const {
-  const auto [peer, theirs, ours] = disagreement;
+Error Diagnosis::explain(const SignatureMismatch& differing) const {
+  const auto [peer, theirs, ours] = differing;
   if (is_point_to_point(ours.collective())) {
     return {ErrorCode::mismatch,
             fmt::format("{} on \"{}\": {} sent {}, but {} expects {}. A receive must have the "
                         "sender's type and count.",
                         transfer_title(ours, peer), transport_.control_block().name.data(),
-                        name_of(peer), theirs.arguments(), name_of(transport_.rank()),
-                        ours.arguments())};
+                        name_of(peer), theirs.arguments(), own_name(), ours.arguments())};
   }
   if (auto earliest = find_mismatch()) return *earliest;
   if (theirs.sequence_hash() != ours.sequence_hash()) {
-    if (auto earlier = find_call_marked(peer, theirs)) return *earlier;
-    if (auto earlier = ask_for_mismatch(peer)) return *earlier;
+    if (auto earlier = find_call_by_hash(peer, theirs)) return *earlier;
+    if (auto earlier = probe_for_mismatch(peer)) return *earlier;
   }
   return mismatch(call_log_.started(), peer, theirs, ours);
 }
 
-// Only the peer's history can tell of a call in which nothing passed between us.
-std::optional<Error> Diagnosis::ask_for_mismatch(int peer) const {
+// Only the peer's call log can reveal a call in which nothing passed between us.
+std::optional<Error> Diagnosis::probe_for_mismatch(int peer) const {
   // The peer may be stopped, and the caller should hear of the mismatch within a second.
   const Clock::time_point limit = Clock::now() + std::chrono::milliseconds(400);
   while (transport_.is_remote(peer)) {
-    const bool last_look = liveness_of(peer) != Liveness::alive || Clock::now() > limit;
+    const bool last_poll = liveness_of(peer) != Liveness::alive || Clock::now() > limit;
     transport_.net()->poll();
     transport_.refresh_snapshots();
-    if (auto fault = find_other_order()) return fault;
+    if (auto fault = find_order_mismatch()) return fault;
     if (auto fault = find_mismatch()) return fault;
-    if (last_look) break;
+    if (last_poll) break;
     transport_.ask(peer);
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return std::nullopt;
 }
 
-// A message's mark tells in which of our recent calls it should have been received.
-std::optional<Error> Diagnosis::find_call_marked(int peer, Signature theirs) const {
+// A message's sequence hash tells in which of our recent calls it should have been received.
+std::optional<Error> Diagnosis::find_call_by_hash(int peer, Signature theirs) const {
   for (std::uint64_t number = call_log_.started(); const auto ours = call_log_.call(number);
        --number) {
     if (ours->sequence_hash() == theirs.sequence_hash())
@@ -258,39 +249,45 @@ std::optional<Error> Diagnosis::find_call_marked(int peer, Signature theirs) con
   return std::nullopt;
 }
 
-std::optional<Error> Diagnosis::find_unread() const {
+std::optional<Error> Diagnosis::find_unseen_mismatch() const {
+  if (auto found = find_mismatch()) return found;
   if (transport_.net() != nullptr) transport_.net()->poll();
   for (int rank = 0; rank < transport_.size(); ++rank) {
     if (!transport_.is_remote(rank)) continue;
     const auto theirs =
         transport_.net()->unread(transport_.control_block().id, transport_.world_rank(rank));
-    if (auto found = theirs ? find_call_marked(rank, *theirs) : std::nullopt) return found;
+    if (auto found = theirs ? find_call_by_hash(rank, *theirs) : std::nullopt) return found;
+  }
+  for (int rank = 0; rank < transport_.size(); ++rank) {
+    if (!has_failed(rank)) continue;
+    const ControlBlock& block = *transport_.control_block_of(rank);
+    if (block.failure_code == ErrorCode::mismatch) return block.failure();
   }
   return std::nullopt;
 }
 
-Error Diagnosis::explain(PeerFailed /*broken*/) const {
-  if (auto fault = find_other_order()) return *fault;
+Error Diagnosis::explain_peer_failure() const {
+  if (auto fault = find_order_mismatch()) return *fault;
   for (int rank = 0; rank < transport_.size(); ++rank) {
-    if (auto fault = find_casualty(rank)) return *fault;
+    if (auto fault = find_peer_error(rank)) return *fault;
   }
   return error(ErrorCode::aborted, "a rank took back the buffer that it was sending.");
 }
 
 Error Diagnosis::timeout(Seconds limit) const {
-  std::string text = fmt::format("{}: {} timed out after {:g} s", title(),
-                                 name_of(transport_.rank()), limit.count());
+  std::string text =
+      fmt::format("{}: {} timed out after {:g} s", title(), own_name(), limit.count());
   if (awaited_ >= 0) text += ", waiting for " + name_of(awaited_);
   std::map<std::string, std::vector<int>> ranks_at;
   for (int rank = 0; rank < transport_.size(); ++rank) {
-    const ControlBlock* control_block = transport_.control_block_of(rank);
-    const bool unknown = control_block == nullptr && transport_.is_remote(rank) &&
-                         liveness_of(rank) == Liveness::alive;
-    ranks_at[describe_progress(control_block, liveness_of(rank)) +
-             (unknown ? ", or does not answer" : "")]
+    const ControlBlock* block = transport_.control_block_of(rank);
+    const bool unknown =
+        block == nullptr && transport_.is_remote(rank) && liveness_of(rank) == Liveness::alive;
+    ranks_at[describe_progress(block, liveness_of(rank)) + (unknown ? ", or does not answer" : "")]
         .push_back(rank);
   }
-  // The odd ones out first: they are the news, and a post cuts a long message short.
+  // Ranks that are in no call come first: they are the likely cause, and a control block truncates
+  // a long message.
   std::vector<std::pair<std::string, std::vector<int>>> lines(ranks_at.begin(), ranks_at.end());
   const auto key = [](const auto& line) {
     return std::pair(line.first.starts_with("is in ") && !line.first.starts_with("is in no"),

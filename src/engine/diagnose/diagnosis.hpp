@@ -1,10 +1,13 @@
-// Why a call cannot go on, worked out from the members' posts. None of it is on the call path.
+// Works out from the members' control blocks why a call cannot go on, and words the error. None of
+// it is on the call path.
 #pragma once
+
+#include <fmt/core.h>
 
 #include <optional>
 #include <string>
 
-#include "engine/execute/collective_runner.hpp"
+#include "engine/execute/plan_runner.hpp"
 #include "engine/p2p/point_to_point.hpp"
 #include "support/clock.hpp"
 #include "transport/group_transport.hpp"
@@ -13,8 +16,8 @@ namespace shoal::detail {
 
 class Diagnosis {
  public:
-  // Of this transfer, or else of the collective that we are in, if any.
-  // `awaited` may be `no_peer` in a collective, or `any_source` in a receive.
+  // Diagnoses `transfer`, or else the current collective, if any. `awaited` may be `no_peer` in a
+  // collective, or `any_source` in a receive.
   explicit Diagnosis(GroupTransport& transport, std::optional<PointToPoint::Pending> transfer = {},
                      int awaited = no_peer)
       : transport_(transport),
@@ -22,40 +25,44 @@ class Diagnosis {
         transfer_(transfer),
         awaited_(awaited) {}
 
-  // An error, if the call could complete only on what has already been sent.
+  // The fault, if any, that keeps a needed peer from sending more. What it has sent may be enough.
   std::optional<Error> find_fault() const;
-  // For a receive from any source: an error, if this rank has died or failed.
-  std::optional<Error> find_casualty(int rank) const;
-  // The earliest recent collective on which some member differs from us.
-  std::optional<Error> find_mismatch() const;
+  // For a receive from any source: an error, if that rank has died or failed.
+  std::optional<Error> find_peer_error(int rank) const;
+  // For a group that closes: a mismatch that our calls never met, as they had nothing to wait for.
+  std::optional<Error> find_unseen_mismatch() const;
 
-  // Likewise, from a message of another host that no call has taken.
-  std::optional<Error> find_unread() const;
-
-  // May wait a moment for a remote peer's history.
-  Error explain(const SignatureMismatch& disagreement) const;
-  Error explain(PeerFailed /*broken*/) const;
+  // May wait a moment for a remote peer's call log.
+  Error explain(const SignatureMismatch& differing) const;
+  Error explain_peer_failure() const;
   Error timeout(Seconds limit) const;
   // As `all_reduce #12 on "world": <cause>`.
-  Error error(ErrorCode code, const std::string& cause) const;
+  template <class... Args>
+  Error error(ErrorCode code, fmt::format_string<const Args&...> cause, const Args&... args) const {
+    return {code, title() + ": " + fmt::vformat(cause, fmt::make_format_args(args...))};
+  }
   std::string name_of(int rank) const;
+  std::string own_name() const { return name_of(transport_.rank()); }
   // Whether that rank will take no further message of this group.
   bool has_gone(int rank) const;
 
  private:
   bool in_collective() const { return !transfer_ && call_log_.in_call(); }
   Liveness liveness_of(int rank) const { return transport_.liveness_of(rank); }
+  bool has_failed(int rank) const;
+  bool has_destroyed(int rank) const;
   bool has_closed(int rank) const;
   bool is_needed(int rank) const;
   bool went_before_the_barrier(int rank) const;
   std::string title() const;
   Error death_of(int rank) const;
+  std::optional<Error> find_mismatch() const;
   std::optional<Error> find_death() const;
   std::optional<Error> find_failure() const;
-  std::optional<Error> find_other_order() const;
+  std::optional<Error> find_order_mismatch() const;
   std::optional<Error> find_departure() const;
-  std::optional<Error> find_call_marked(int peer, Signature theirs) const;
-  std::optional<Error> ask_for_mismatch(int peer) const;
+  std::optional<Error> find_call_by_hash(int peer, Signature theirs) const;
+  std::optional<Error> probe_for_mismatch(int peer) const;
   Error mismatch(std::uint64_t number, int peer, Signature theirs, Signature ours) const;
 
   GroupTransport& transport_;

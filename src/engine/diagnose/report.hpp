@@ -1,4 +1,4 @@
-// Words for calls and ranks, shared by errors and `job_status`.
+// Describes calls and ranks in words, for errors and for `job_status`.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ std::string collective_title(Signature signature, std::uint64_t number);
 // As "send to rank 2".
 std::string transfer_title(Signature signature, int peer);
 
-// As "is in all_reduce #12 of 1000 x float32 (sum), waiting for rank 2". The post may be null.
-std::string describe_progress(const ControlBlock* control_block, Liveness liveness);
+// As "is in all_reduce #12 of 1000 x float32 (sum), waiting for rank 2". `block` may be null.
+std::string describe_progress(const ControlBlock* block, Liveness liveness);
 
 }  // namespace shoal::detail

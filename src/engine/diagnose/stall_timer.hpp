@@ -1,3 +1,4 @@
+// Measures how long a count of steps has stood still.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +9,9 @@
 
 namespace shoal::detail {
 
-// Since when a count of steps has stood still.
 class StallTimer {
  public:
-  // Nothing if the count has changed since the last look.
+  // Nothing if `steps` has changed since the last call.
   std::optional<Clock::duration> length(std::uint64_t steps, Clock::time_point now) {
     if (std::exchange(steps_, steps) == steps) return now - since_;
     since_ = now;

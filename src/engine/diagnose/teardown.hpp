@@ -1,5 +1,5 @@
-// A rank's part in teardown: it tells the job while it shrinks, finalizes or has been interrupted,
-// and judges what such a notice from a peer means for its own calls.
+// Tells the job while this rank shrinks, finalizes or has been interrupted, so that peers which
+// wait for it in any group need not wait out their timeout.
 #pragma once
 
 #include <atomic>
@@ -20,7 +20,7 @@ class TeardownState {
  public:
   explicit TeardownState(SharedTeardown& shared) : shared_(shared) {}
 
-  // Shows a notice to the job for as long as it lives.
+  // Publishes a notice to the job for as long as it lives.
   class Notice {
    public:
     Notice(TeardownState& state, const Teardown& notice);
@@ -34,7 +34,7 @@ class TeardownState {
     std::uint64_t number_;
   };
 
-  // Shows that the rank was interrupted, until its next call.
+  // Publishes that the rank was interrupted, until its next call.
   void note_interrupt();
   void note_call() {
     if (is_interrupted_.load(std::memory_order_relaxed)) [[unlikely]]
@@ -47,7 +47,7 @@ class TeardownState {
   void remove(std::uint64_t id);
   std::shared_ptr<Group> find(std::uint64_t id);
 
-  // Whether this rank does, or has done, what a peer does that shrinks or was interrupted.
+  // Whether this rank has joined in the peer's shrink or interrupt, so that the notice is no error.
   bool has_followed(const Teardown& notice);
 
  private:
@@ -57,10 +57,11 @@ class TeardownState {
   SharedTeardown& shared_;
   std::atomic<bool> is_interrupted_{false};
   std::mutex mutex_;
-  std::uint64_t notices_ = 0;  // Only the latest is shown.
+  std::uint64_t notices_ = 0;  // Only the latest is published.
   std::uint64_t interrupted_at_ = 0;
   int open_shrinks_ = 0;
-  std::set<std::uint64_t> shrunk_groups_;  // Those that it has made or tried to make.
+  // The groups that its shrinks have made, or tried to make.
+  std::set<std::uint64_t> shrunk_groups_;
   std::unordered_map<std::uint64_t, std::weak_ptr<Group>> groups_;
 };
 

@@ -4,7 +4,7 @@ namespace shoal::detail {
 
 static_assert(2 * passes_in_flight <= point_to_point_set);
 
-// Tiles decide a product's bits, so where those must not depend on placement they are always small.
+// A fused product's bits depend on its tiles, so the reproducible mode always uses small ones.
 CollectiveRunner::CollectiveRunner(GroupTransport& transport, Context& context,
                                    const Planner& planner, bool reproducible)
     : transport_(transport),
@@ -22,11 +22,11 @@ void CollectiveRunner::start_fused(const Call& call, CheckedCall checked, const 
   checked.in = bindings.in;
   checked.out = bindings.out;
   first_.start(call, checked, plan, signature);
-  if (plan.spans_hosts) deal_out(call, checked, plan, signature);
-  if (unfinished_.empty()) first_.attach(fused_op, bindings);
-  for (PlanRunner* each : unfinished_) each->attach(fused_op, bindings);
+  if (plan.spans_hosts) distribute_passes(call, checked, plan, signature);
+  if (unfinished_.empty()) first_.use(fused_op, bindings);
+  for (PlanRunner* each : unfinished_) each->use(fused_op, bindings);
   if (!bindings.works) return;
-  worker_ = &fused_op;
+  computing_op_ = &fused_op;
   if (unfinished_.empty()) unfinished_.push_back(&first_);
 }
 
@@ -38,25 +38,25 @@ PlanRunner& CollectiveRunner::runner(int number) {
   return *other;
 }
 
-void CollectiveRunner::deal_out(const Call& call, const CheckedCall& checked, const Plan& plan,
-                                Signature signature) {
+void CollectiveRunner::distribute_passes(const Call& call, const CheckedCall& checked,
+                                         const Plan& plan, Signature signature) {
   const std::size_t longest = first_.longest_slice();
   const std::size_t border = plan.second ? first_lane_bytes(plan.share, longest) : longest;
-  const auto deal = [&](const Plan& own, int lane, std::size_t from, std::size_t to) {
-    for (int turn = 0; turn < passes_in_flight; ++turn, from += own.chunk) {
-      const int number = lane * passes_in_flight + turn;
+  const auto distribute = [&](const Plan& own, int lane, std::size_t from, std::size_t to) {
+    for (int index = 0; index < passes_in_flight; ++index, from += own.chunk) {
+      const int number = lane * passes_in_flight + index;
       if (number != 0 && from >= to) return;
       PlanRunner& next = runner(number);
       if (number != 0) next.start(call, checked, own, signature);
       // The second lane has few peers at a time, so it takes several connections to each.
-      const int stripe = lane == 0 ? 0 : turn % max_stripes;
+      const int stripe = lane == 0 ? 0 : index % max_stripes;
       next.restrict(from, to, passes_in_flight,
                     (transport_.network() + lane) * max_stripes + stripe);
       unfinished_.push_back(&next);
     }
   };
-  deal(plan, 0, 0, border);
-  if (plan.second) deal(*plan.second, 1, border, longest);
+  distribute(plan, 0, 0, border);
+  if (plan.second) distribute(*plan.second, 1, border, longest);
   if (unfinished_.size() == 1) unfinished_.clear();
 }
 
@@ -73,9 +73,9 @@ bool CollectiveRunner::advance_all(Backoff& backoff) {
       Backoff none = backoff.for_one_pass();
       return each->advance(none);
     });
-    const bool has_work = worker_ != nullptr && worker_->has_work();
+    const bool has_work = computing_op_ != nullptr && computing_op_->has_work();
     if (unfinished_.empty() && !has_work) {
-      worker_ = nullptr;
+      computing_op_ = nullptr;
       return true;
     }
     if (steps_taken() == before) {
@@ -84,10 +84,10 @@ bool CollectiveRunner::advance_all(Backoff& backoff) {
         return false;
       }
       if (!backoff.allows_a_tile()) return false;
-      worker_->work();
+      computing_op_->work();
       ++own_steps_;
     }
-    backoff.moved();
+    backoff.note_progress();
     transport_.wake_peers();
     if (!backoff.allows_another_pass()) return false;
   }

@@ -1,3 +1,5 @@
+// Runs a group's collectives, one at a time. On one host that takes one `PlanRunner`. Between hosts
+// the passes are distributed over several, each with its own channels, so that they overlap.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +12,6 @@
 
 namespace shoal::detail {
 
-// Runs a group's collectives, one at a time. In one host that takes one strand. Between hosts the
-// passes are dealt out to several, each with channels of its own, so that they overlap.
 class CollectiveRunner {
  public:
   CollectiveRunner(GroupTransport& transport, Context& context, const Planner& planner,
@@ -20,30 +20,30 @@ class CollectiveRunner {
   void start(const Call& call, const CheckedCall& checked, const Plan& plan, Signature signature) {
     if (call.fusion != nullptr) return start_fused(call, checked, plan, signature);
     first_.start(call, checked, plan, signature);
-    if (plan.spread > 1 && checked.bytes >= smallest_shared) first_.share_with(worker_pool_);
-    if (plan.spans_hosts) deal_out(call, checked, plan, signature);
+    if (plan.threads > 1 && checked.bytes >= min_threaded_bytes) first_.use(worker_pool_);
+    if (plan.spans_hosts) distribute_passes(call, checked, plan, signature);
   }
   // As `PlanRunner::advance`.
   bool advance(Backoff& backoff) {
-    return first_works_alone() ? first_.advance(backoff) : advance_all(backoff);
+    return has_single_runner() ? first_.advance(backoff) : advance_all(backoff);
   }
 
   std::uint64_t steps_taken() const;
-  // By the first strand that is unfinished. All ranks choose alike, so a chain of waits stays
-  // whole.
+  // The peer of the first unfinished runner. All ranks choose alike, so a report can follow a chain
+  // of waits from rank to rank.
   int waits_for() const {
-    if (first_works_alone()) return first_.waits_for();
+    if (has_single_runner()) return first_.waits_for();
     return unfinished_.empty() ? no_peer : unfinished_.front()->waits_for();
   }
 
  private:
-  // A smaller call would be over before the crew had woken.
-  static constexpr std::size_t smallest_shared = std::size_t{1} << 20;
+  // A smaller call would be over before the worker threads had woken.
+  static constexpr std::size_t min_threaded_bytes = std::size_t{1} << 20;
 
-  bool first_works_alone() const { return unfinished_.empty() && worker_ == nullptr; }
+  bool has_single_runner() const { return unfinished_.empty() && computing_op_ == nullptr; }
   void start_fused(const Call& call, CheckedCall checked, const Plan& plan, Signature signature);
-  void deal_out(const Call& call, const CheckedCall& checked, const Plan& plan,
-                Signature signature);
+  void distribute_passes(const Call& call, const CheckedCall& checked, const Plan& plan,
+                         Signature signature);
   PlanRunner& runner(int number);
   bool advance_all(Backoff& backoff);
 
@@ -53,10 +53,11 @@ class CollectiveRunner {
   std::size_t largest_chunk_;
   PlanRunner first_;
   std::vector<std::unique_ptr<PlanRunner>> others_;
+  // Empty while `first_` runs the whole call.
   std::vector<PlanRunner*> unfinished_;
   FusedOpCache fused_ops_;
-  FusedOp* worker_ = nullptr;    // Computes whenever the strands have to wait.
-  std::uint64_t own_steps_ = 0;  // Strands finished and tiles computed.
+  FusedOp* computing_op_ = nullptr;  // Computes whenever the runners have to wait.
+  std::uint64_t own_steps_ = 0;      // Runners finished and tiles computed.
 };
 
 }  // namespace shoal::detail

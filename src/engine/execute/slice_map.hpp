@@ -1,3 +1,4 @@
+// Where each slice of a call lies in the user's input and output.
 #pragma once
 
 #include <algorithm>
@@ -17,13 +18,12 @@ constexpr std::size_t whole_lines(std::size_t bytes) {
   return (bytes + line_bytes - 1) & ~(line_bytes - 1);
 }
 
-// What is left of `bytes` from `position`, up to `limit`.
+// How much of `bytes` lies beyond `position`, up to `limit`.
 constexpr std::size_t rest_of(std::size_t bytes, std::size_t position, std::size_t limit) {
   return position < bytes ? std::min(bytes - position, limit) : 0;
 }
 
-// Where each slice of a call lies in the user's input and output. The scratch has the input's
-// sizes.
+// A slice of the scratch is as long as that of the input.
 class SliceMap {
  public:
   SliceMap(int rank, int size) : rank_(rank), size_(size) {}
@@ -41,11 +41,11 @@ class SliceMap {
   }
 
   bool is_uneven() const { return uneven_; }
-  // Only of an uneven call.
+  // Set only in an uneven call.
   DataType type() const { return type_; }
   std::size_t longest_slice() const { return longest_; }
 
-  // `even` promises that the call is, and saves asking.
+  // With `even`, the caller knows that all parts are equal, which saves a test.
   template <bool even = false>
   std::size_t bytes_of(BufferKind buffer, int slice) const {
     if (!even && uneven_) return extent(buffer, slice).bytes;
@@ -58,7 +58,7 @@ class SliceMap {
     return data_[index] +
            (!even && uneven_ ? extent(buffer, slice).offset : slice * stride_[index]);
   }
-  // In an even call.
+  // Only in an even call.
   std::size_t offset_of(BufferKind buffer, int slice) const {
     return slice * stride_[static_cast<std::size_t>(buffer)];
   }
@@ -67,7 +67,12 @@ class SliceMap {
   const Extent& extent(BufferKind buffer, int slice) const {
     return extents_[(buffer == BufferKind::output ? size_ : 0) + slice];
   }
-  void lay_out_uneven(const Call& call, const CheckedCall& checked);
+  [[gnu::noinline]] void lay_out_uneven(const Call& call, const CheckedCall& checked) {
+    extents_.resize(2 * static_cast<std::size_t>(size_));
+    type_ = call.in.type;
+    find_extents(call, checked, rank_, extents_);
+    for (const Extent& each : extents_) longest_ = std::max(longest_, each.bytes);
+  }
 
   int rank_;
   int size_;

@@ -1,3 +1,5 @@
+// A rank's extra threads, which share the copies and reductions of large calls, since one core
+// cannot fill the memory bus.
 #pragma once
 
 #include <array>
@@ -12,12 +14,11 @@
 
 namespace shoal::detail {
 
-// A rank's extra threads, which share the copies and reductions of large calls, since one core
-// cannot fill the memory bus. The caller takes whatever piece they have not, so it never waits for
-// one that sleeps. Any thread may use it; while one does, the others work alone.
+// The caller does every piece that no worker has taken, so it never waits for one that sleeps. Any
+// thread may use the pool; while one does, the others work alone.
 class WorkerPool {
  public:
-  // `threads` counts the caller. The others start on first need.
+  // `threads` includes the caller. The others start on first need.
   WorkerPool(const Kernels& kernels, int threads) : kernels_(kernels), threads_(threads) {}
   WorkerPool(const WorkerPool&) = delete;
   WorkerPool& operator=(const WorkerPool&) = delete;
@@ -30,7 +31,7 @@ class WorkerPool {
  private:
   static constexpr int max_sources = 64;
 
-  int enlist(int wanted);
+  int start_workers(int wanted);
   bool take_piece();
   void run_piece(ReduceKernel kernel, Reduction job, std::size_t from, std::size_t bytes) const;
   void serve(int number);
@@ -39,7 +40,7 @@ class WorkerPool {
   std::atomic<int> limit_{Settings::max_threads};
   std::atomic<bool> stopping_{false};
   std::atomic<bool> in_use_{false};
-  // These belong to the user. A worker reads the last three only while it holds a piece.
+  // These belong to the thread in `run`. A worker reads the last three only while it has a piece.
   int threads_;
   std::vector<std::thread> workers_;
   ReduceKernel kernel_ = nullptr;
@@ -47,7 +48,7 @@ class WorkerPool {
   std::size_t piece_bytes_ = 0;
 
   std::atomic<int> untaken_{0};
-  std::atomic<int> enlisted_{0};
+  std::atomic<int> active_workers_{0};
   // Between the counters, so that those that are polled lie on different cache lines.
   std::array<Doorbell, Settings::max_threads> bells_;
   std::atomic<int> unfinished_{0};

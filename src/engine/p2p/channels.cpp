@@ -7,8 +7,8 @@
 namespace shoal::detail {
 namespace {
 
-constexpr std::size_t local_piece = chunk_bytes(Collective::send, 2);
-constexpr std::size_t remote_piece = std::size_t{128} << 10;
+constexpr std::size_t local_fragment_bytes = chunk_bytes(Collective::send, 2);
+constexpr std::size_t remote_fragment_bytes = std::size_t{128} << 10;
 
 static_assert(any_source == -1, "it takes the place before rank 0 in the tables");
 
@@ -17,47 +17,39 @@ static_assert(any_source == -1, "it takes the place before rank 0 in the tables"
 TransferChannels::TransferChannels(GroupTransport& transport, const Kernels& kernels)
     : transport_(transport),
       kernels_(kernels),
-      data_(transport, point_to_point_set, local_piece, local_piece * (Port::cell_count + 1) / 2),
+      data_(transport, point_to_point_set, local_fragment_bytes,
+            local_fragment_bytes * (SendFifo::cell_count + 1) / 2),
       replies_(transport, reply_set, 0, 0),
       open_(transport.size() + 1),
       steps_(transport.size() + 1) {}
 
-std::size_t TransferChannels::piece_bytes(int peer, std::size_t left) const {
-  return std::min(left, transport_.is_remote(peer) ? remote_piece : local_piece);
+std::size_t TransferChannels::fragment_bytes(int peer, std::size_t left) const {
+  return std::min(left, transport_.is_remote(peer) ? remote_fragment_bytes : local_fragment_bytes);
 }
 
-bool TransferChannels::post(ChannelSet& lane, int peer, Signature signature,
-                            std::span<const std::byte> bytes, bool lends) {
-  int obstacle = no_peer;
+bool TransferChannels::post(ChannelSet& channels, int peer, Signature signature,
+                            std::span<const std::byte> bytes, bool zero_copy) {
+  int blocker = no_peer;
   if (transport_.is_remote(peer)) {
-    std::array<iovec, 2> pieces{{{}, {const_cast<std::byte*>(bytes.data()), bytes.size()}}};
-    obstacle = lane.send_remote(peer, transport_.network() * max_stripes, signature, pieces);
+    std::array<iovec, 2> iovecs{{{}, {const_cast<std::byte*>(bytes.data()), bytes.size()}}};
+    blocker = channels.send_remote(peer, transport_.network() * max_stripes, signature, iovecs);
   } else {
-    const Message message{signature, bytes.size(), lends ? bytes.data() : nullptr, false};
-    obstacle = lane.send({&peer, 1}, message, [&](std::byte* to) {
+    const Message message{signature, bytes.size(), zero_copy ? bytes.data() : nullptr, false};
+    blocker = channels.send({&peer, 1}, message, [&](std::byte* to) {
       if (!bytes.empty()) kernels_.copy(bytes.data(), to, bytes.size(), Stores::cached);
     });
   }
-  if (obstacle == no_peer) count_step(peer);
-  return obstacle == no_peer;
-}
-
-bool TransferChannels::send(int peer, Signature signature, std::span<const std::byte> bytes,
-                            bool lends) {
-  return post(data_, peer, signature, bytes, lends);
-}
-
-bool TransferChannels::reply(int peer, Signature signature) {
-  return post(replies_, peer, signature, {}, false);
+  if (blocker == no_peer) count_step(peer);
+  return blocker == no_peer;
 }
 
 void TransferChannels::take(int peer, std::span<std::byte> to) {
   if (!to.empty()) {
     const Cell& cell = *data_.peek(peer);
-    std::optional<ChannelSet::DirectReadGuard> borrowing;
-    if (is_zero_copy(cell.protocol)) borrowing.emplace(data_, std::span(&peer, 1));
+    std::optional<ChannelSet::DirectReadGuard> guard;
+    if (is_zero_copy(cell.protocol)) guard.emplace(data_, std::span(&peer, 1));
     kernels_.copy(data_.payload(peer, cell), to.data(), to.size(), Stores::cached);
-    if (borrowing) borrowing->confirm();
+    if (guard) guard->confirm();
   }
   data_.take(peer, to.size());
   count_step(peer);

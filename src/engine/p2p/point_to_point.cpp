@@ -17,15 +17,15 @@ bool PointToPoint::advance(CompletionList& completions) {
   const GroupTransport& transport = channels_.transport();
   const std::uint64_t before = steps_with(any_source);
   // Ranks that all send many messages before they receive would otherwise wait for ever.
-  bool empties_channels = is_stalled_;
+  bool drains = is_stalled_;
   for (int rank = 0; rank < transport.size(); ++rank) {
     if (!channels_.open_with(rank).empty() || sender_.owes(rank)) {
-      empties_channels |= !sender_.advance(rank, completions);
+      drains |= !sender_.advance(rank, completions);
     }
   }
   if (transport.net() != nullptr && busy()) transport.net()->poll();
   for (int i = 0, rank = receiver_.first_served(); i < transport.size() && busy(); ++i) {
-    receiver_.advance(rank, empties_channels, completions);
+    receiver_.advance(rank, drains, completions);
     if (++rank == transport.size()) rank = 0;
   }
   if (completions.any()) is_stalled_ = false;

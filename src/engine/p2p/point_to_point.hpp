@@ -1,4 +1,4 @@
-// A group's sends and receives. `transfer_channels.hpp` describes their protocol.
+// A group's sends and receives, which the engine calls transfers. channels.hpp has their protocol.
 #pragma once
 
 #include <cstdint>
@@ -12,17 +12,17 @@
 
 namespace shoal::detail {
 
-// A peer may be `any_source` wherever one is given. No call waits. For one thread at a time.
+// A `peer` may be `any_source`, but not a `rank`. No method waits. For one thread at a time.
 class PointToPoint {
  public:
   PointToPoint(GroupTransport& transport, const Kernels& kernels);
 
   // These two throw as `CollectiveRunner` does. The request is open by then, so `fail` ends it.
   void add(Request& request, CompletionList& completions);
-  // Whether anything moved.
+  // Returns whether anything progressed.
   bool advance(CompletionList& completions);
-  // Until a request ends, `advance` takes in every peer's messages, wanted or not. The peer that
-  // this rank waits for may be held up by one that cannot send to this rank.
+  // Until a request ends, `advance` drains every peer's channel, even with no receive open. The
+  // peer that this rank waits for may be held up by a third whose channel to this rank is full.
   void note_stall() { is_stalled_ = true; }
   // Ends every request. Nothing may be added or advanced afterwards.
   void fail(CompletionList& completions, const std::exception_ptr& error);
@@ -34,10 +34,10 @@ class PointToPoint {
   bool is_awaited(int peer) const;
 
   bool has_requests() const { return channels_.open_count() != 0; }
-  // Also while a peer is owed a withdrawal or credit, for which its channel had no room.
+  // True also while a peer is owed a withdrawal or credit, for which its channel had no room.
   bool busy() const { return has_requests() || sender_.owes_any() || receiver_.owes_any(); }
   bool owes(int rank) const { return sender_.owes(rank) || receiver_.owes(rank); }
-  // For a peer that has gone: it is owed nothing.
+  // Drops what is owed to a rank that has gone.
   void forget(int rank);
 
   // An unfinished transfer, and the rank that it needs.

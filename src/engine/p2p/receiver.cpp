@@ -59,10 +59,10 @@ void Receiver::post(Request& request, CompletionList& completions) {
   const int rank = std::get<1>(found->first);
   const UnexpectedMessage& message = found->second;
   match(request, rank, message.header, std::get<2>(found->first));
-  if (piece_of(message.header) == Piece::eager) {
+  if (kind_of_fragment(message.header) == FragmentKind::eager) {
     std::copy(message.data.begin(), message.data.end(), request.checked.out);
     request.moved = message.data.size();
-    if (Peer& peer = peers_[rank]; peer.buffering == &message) {
+    if (RecvState& peer = peers_[rank]; peer.buffering == &message) {
       peer.buffering = nullptr;
       set_receiving(peer, &request);
     } else {
@@ -104,35 +104,35 @@ void Receiver::match(Request& request, int rank, Signature header, std::uint64_t
     std::uint64_t& latest = latest_matches_[{header.tag(), rank}];
     latest = std::max(latest, request.order);
   }
-  if (piece_of(header) == Piece::eager) {
+  if (kind_of_fragment(header) == FragmentKind::eager) {
     check_header(request, header);
     request.state = Request::State::moving;
     return free_credit(rank, message_bytes(header));
   }
-  // Its header is checked when its payload comes, since until then it may be withdrawn.
-  offers_.emplace(std::pair(rank, number), Acceptance{&request, header});
+  // An offer's header is checked when its payload comes, since until then it may be withdrawn.
+  offers_.emplace(std::pair(rank, number), MatchedOffer{&request, header});
   request.state = Request::State::matched;
   peers_[rank].matched.push(request);
 }
 
-void Receiver::advance(int rank, bool empties, CompletionList& completions) {
-  Peer& peer = peers_[rank];
-  for (unsigned turn = 0; turn < pieces_in_a_turn; ++turn) {
+void Receiver::advance(int rank, bool drains, CompletionList& completions) {
+  RecvState& peer = peers_[rank];
+  for (unsigned count = 0; count < fragments_per_poll; ++count) {
     const bool wants = peer.receives != 0 || receives_from_any_ != 0 || peer.receiving != nullptr ||
                        !peer.matched.empty() || !peer.accepted.empty();
-    const Cell* cell = wants || empties ? channels_.peek(rank) : nullptr;
+    const Cell* cell = wants || drains ? channels_.peek(rank) : nullptr;
     if (cell == nullptr) break;
     const Signature signature = cell->signature;
-    switch (piece_of(signature)) {
-      case Piece::eager:
+    switch (kind_of_fragment(signature)) {
+      case FragmentKind::eager:
         if (peer.receiving == nullptr && peer.buffering == nullptr) begin_message(rank, signature);
         take_eager(rank, completions);
         break;
-      case Piece::offer:
+      case FragmentKind::offer:
         begin_message(rank, signature);
         channels_.take(rank);
         break;
-      case Piece::payload: take_payload(rank, completions); break;
+      case FragmentKind::payload: take_payload(rank, completions); break;
       default: drop_message(rank, signature, completions); channels_.take(rank);
     }
   }
@@ -140,9 +140,9 @@ void Receiver::advance(int rank, bool empties, CompletionList& completions) {
 }
 
 void Receiver::begin_message(int rank, Signature header) {
-  Peer& peer = peers_[rank];
+  RecvState& peer = peers_[rank];
   const std::uint64_t number = peer.messages++;
-  const bool is_eager = piece_of(header) == Piece::eager;
+  const bool is_eager = kind_of_fragment(header) == FragmentKind::eager;
   if (Request* request = take_receive(rank, header.tag())) {
     match(*request, rank, header, number);
     if (is_eager) set_receiving(peer, request);
@@ -156,13 +156,13 @@ void Receiver::begin_message(int rank, Signature header) {
 }
 
 // Returns the receive that it replaces.
-Request* Receiver::set_receiving(Peer& peer, Request* request) {
+Request* Receiver::set_receiving(RecvState& peer, Request* request) {
   eager_matches_ += (request != nullptr ? 1 : 0) - (peer.receiving != nullptr ? 1 : 0);
   return std::exchange(peer.receiving, request);
 }
 
 void Receiver::take_eager(int rank, CompletionList& completions) {
-  Peer& peer = peers_[rank];
+  RecvState& peer = peers_[rank];
   if (peer.receiving != nullptr) {
     if (take_into(*peer.receiving)) channels_.complete(*set_receiving(peer, nullptr), completions);
     return;
@@ -170,7 +170,7 @@ void Receiver::take_eager(int rank, CompletionList& completions) {
   std::vector<std::byte>& data = peer.buffering->data;
   const std::size_t bytes = message_bytes(peer.buffering->header);
   const std::size_t had = data.size();
-  data.resize(had + channels_.piece_bytes(rank, bytes - had));
+  data.resize(had + channels_.fragment_bytes(rank, bytes - had));
   channels_.take(rank, std::span(data).subspan(had));
   if (data.size() == bytes) peer.buffering = nullptr;
 }
@@ -187,16 +187,17 @@ void Receiver::take_payload(int rank, CompletionList& completions) {
   if (take_into(request)) channels_.complete(accepted.pop(), completions);
 }
 
-// Whether that was its last piece.
+// Returns whether that was the message's last fragment.
 bool Receiver::take_into(Request& request) {
   const std::size_t bytes = request.checked.out_bytes;
-  const std::size_t length = channels_.piece_bytes(request.peer, bytes - request.moved);
+  const std::size_t length = channels_.fragment_bytes(request.peer, bytes - request.moved);
   channels_.take(request.peer, {request.checked.out + request.moved, length});
   request.moved += length;
   return request.moved == bytes;
 }
 
-// A receive that had matched the message takes another, unless that would reorder messages.
+// Handles a withdrawal. A receive that had matched the message takes another, unless that would
+// reorder messages.
 void Receiver::drop_message(int rank, Signature withdrawal, CompletionList& completions) {
   if (const auto found = unexpected_.find({withdrawal.tag(), rank, withdrawal.count()});
       found != unexpected_.end()) {
@@ -214,8 +215,8 @@ void Receiver::drop_message(int rank, Signature withdrawal, CompletionList& comp
                               PointToPoint::Pending{header_of(*request), rank});
     const Error error = diagnosis.error(
         ErrorCode::cancelled,
-        diagnosis.name_of(rank) +
-            " cancelled its send, and a later receive has the next message with this tag.");
+        "{} cancelled its send, and a later receive has the next message with this tag.",
+        diagnosis.name_of(rank));
     return channels_.fail(*request, std::make_exception_ptr(error), completions);
   }
   channels_.move(*request, request->call->peer);
@@ -225,7 +226,7 @@ void Receiver::drop_message(int rank, Signature withdrawal, CompletionList& comp
 }
 
 Request* Receiver::unmatch(int rank, std::uint64_t number) {
-  Peer& peer = peers_[rank];
+  RecvState& peer = peers_[rank];
   const auto offer = offers_.find({rank, number});
   if (offer == offers_.end()) return set_receiving(peer, nullptr);
   Request& request = *offer->second.request;
@@ -244,25 +245,25 @@ bool Receiver::is_overtaken(const Request& request) const {
 
 void Receiver::free_credit(int rank, std::size_t bytes) {
   if (rank == channels_.transport().rank()) return;
-  Peer& peer = peers_[rank];
+  RecvState& peer = peers_[rank];
   peer.credit_freed += credit_for_eager(bytes);
   if (peer.credit_freed - peer.credit_returned < credit_step) return;
   if (!std::exchange(peer.is_owed, true)) ++owed_count_;
 }
 
 void Receiver::reply(int rank) {
-  Peer& peer = peers_[rank];
-  if (peer.is_owed && channels_.reply(rank, numbered(Piece::credit, peer.credit_freed)))
+  RecvState& peer = peers_[rank];
+  if (peer.is_owed && channels_.reply(rank, numbered(FragmentKind::credit, peer.credit_freed)))
     forget(rank);
   while (Request* request = peer.matched.front()) {
-    if (!channels_.reply(rank, numbered(Piece::acceptance, request->number))) return;
+    if (!channels_.reply(rank, numbered(FragmentKind::acceptance, request->number))) return;
     request->state = Request::State::moving;
     peer.accepted.push(peer.matched.pop());
   }
 }
 
 void Receiver::forget(int rank) {
-  Peer& peer = peers_[rank];
+  RecvState& peer = peers_[rank];
   peer.credit_returned = peer.credit_freed;
   if (std::exchange(peer.is_owed, false)) --owed_count_;
 }

@@ -11,9 +11,9 @@ void Sender::add(Request& request) {
 }
 
 bool Sender::advance(int rank, CompletionList& completions) {
-  const Peer& peer = peers_[rank];
+  const SendState& peer = peers_[rank];
   if (peer.offers != 0) read_replies(rank);
-  for (unsigned turn = 0; turn < pieces_in_a_turn; ++turn) {
+  for (unsigned count = 0; count < fragments_per_poll; ++count) {
     const Outcome outcome = step(rank, completions);
     if (outcome == Outcome::moved) continue;
     return outcome != Outcome::no_room || (peer.queued.empty() && !owes(rank));
@@ -23,7 +23,7 @@ bool Sender::advance(int rank, CompletionList& completions) {
 
 // A withdrawal goes first, so that the receiver hears of it before any later message.
 Sender::Outcome Sender::step(int rank, CompletionList& completions) {
-  Peer& peer = peers_[rank];
+  SendState& peer = peers_[rank];
   if (owes(rank)) {
     if (!channels_.send(rank, peer.withdrawals.front())) return Outcome::no_room;
     peer.withdrawals.pop_front();
@@ -32,20 +32,21 @@ Sender::Outcome Sender::step(int rank, CompletionList& completions) {
   }
   if (Request* request = peer.queued.front()) {
     if (request->state == Request::State::queued) return begin(*request);
-    return send_next(*request, peer.queued, Piece::eager, completions);
+    return send_next(*request, peer.queued, FragmentKind::eager, completions);
   }
   if (peer.accepted.empty()) return Outcome::nothing_to_do;
-  return send_next(*peer.accepted.front(), peer.accepted, Piece::payload, completions);
+  return send_next(*peer.accepted.front(), peer.accepted, FragmentKind::payload, completions);
 }
 
 Sender::Outcome Sender::begin(Request& request) {
-  Peer& peer = peers_[request.peer];
+  SendState& peer = peers_[request.peer];
   request.number = peer.messages;
   if (may_send_eagerly(request)) {
-    if (!post_piece(request, Piece::eager)) return Outcome::no_room;
+    if (!post_fragment(request, FragmentKind::eager)) return Outcome::no_room;
     peer.credit_used += credit_for_eager(request.checked.in_bytes);
   } else {
-    if (!channels_.send(request.peer, header_of(request, Piece::offer))) return Outcome::no_room;
+    if (!channels_.send(request.peer, header_of(request, FragmentKind::offer)))
+      return Outcome::no_room;
     request.state = Request::State::offered;
     offered_.emplace(std::pair(request.peer, request.number), &peer.queued.pop());
     ++peer.offers;
@@ -58,8 +59,8 @@ bool Sender::may_send_eagerly(const Request& request) {
   const GroupTransport& transport = channels_.transport();
   // A blocking send to ourselves could never meet its receive.
   if (request.peer == transport.rank()) return true;
-  if (request.checked.in_bytes > largest_eager) return false;
-  const Peer& peer = peers_[request.peer];
+  if (request.checked.in_bytes > max_eager_bytes) return false;
+  const SendState& peer = peers_[request.peer];
   const auto has_credit = [&] {
     return peer.credit_used + credit_for_eager(request.checked.in_bytes) <=
            peer.credit_returned + eager_credit;
@@ -70,14 +71,14 @@ bool Sender::may_send_eagerly(const Request& request) {
   return has_credit();
 }
 
-// `Piece::eager` or `Piece::payload`. Even an empty message has one.
-bool Sender::post_piece(Request& request, Piece piece) {
+// `kind` is `eager` or `payload`. Even an empty message has one fragment.
+bool Sender::post_fragment(Request& request, FragmentKind kind) {
   const std::size_t bytes = request.checked.in_bytes;
-  const std::size_t length = channels_.piece_bytes(request.peer, bytes - request.moved);
-  const bool is_eager = piece == Piece::eager;
-  if (!channels_.send(request.peer, is_eager ? header_of(request) : numbered(piece, request.number),
+  const std::size_t length = channels_.fragment_bytes(request.peer, bytes - request.moved);
+  const bool is_eager = kind == FragmentKind::eager;
+  if (!channels_.send(request.peer, is_eager ? header_of(request) : numbered(kind, request.number),
                       {request.checked.in + request.moved, length},
-                      !is_eager && bytes > largest_eager)) {
+                      !is_eager && bytes > max_eager_bytes)) {
     return false;
   }
   request.moved += length;
@@ -87,24 +88,25 @@ bool Sender::post_piece(Request& request, Piece piece) {
   return true;
 }
 
-Sender::Outcome Sender::send_next(Request& request, RequestList& list, Piece piece,
+Sender::Outcome Sender::send_next(Request& request, RequestList& list, FragmentKind kind,
                                   CompletionList& completions) {
-  if (!request.is_posted) return post_piece(request, piece) ? Outcome::moved : Outcome::no_room;
-  // In one host a small message has been copied, and need not wait for a large one to be read.
-  const bool is_copied = piece == Piece::eager && !channels_.transport().is_remote(request.peer);
+  if (!request.is_posted) return post_fragment(request, kind) ? Outcome::moved : Outcome::no_room;
+  // On one host an eager message has been copied, and need not wait for a zero-copy one to be read.
+  const bool is_copied =
+      kind == FragmentKind::eager && !channels_.transport().is_remote(request.peer);
   if (!is_copied && !channels_.has_released(request.peer)) return Outcome::nothing_to_do;
   channels_.complete(list.remove(request), completions);
   return Outcome::moved;
 }
 
 void Sender::read_replies(int rank) {
-  Peer& peer = peers_[rank];
+  SendState& peer = peers_[rank];
   while (const auto reply = channels_.take_reply(rank)) {
-    if (piece_of(*reply) == Piece::credit) {
+    if (kind_of_fragment(*reply) == FragmentKind::credit) {
       peer.credit_returned = reply->count();
       continue;
     }
-    // It is missing if the acceptance has crossed a withdrawal.
+    // The offer is missing if the acceptance has crossed our withdrawal.
     const auto offer = offered_.find({rank, reply->count()});
     if (offer == offered_.end()) continue;
     offer->second->state = Request::State::moving;
@@ -115,9 +117,10 @@ void Sender::read_replies(int rank) {
 }
 
 void Sender::withdraw(Request& request) {
-  Peer& peer = peers_[request.peer];
+  SendState& peer = peers_[request.peer];
   if (request.state != Request::State::queued) {
-    peer.withdrawals.push_back(numbered(Piece::withdrawal, request.number, request.call->tag));
+    peer.withdrawals.push_back(
+        numbered(FragmentKind::withdrawal, request.number, request.call->tag));
     ++withdrawal_count_;
   }
   if (request.state == Request::State::offered) {

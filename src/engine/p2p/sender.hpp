@@ -11,7 +11,7 @@
 
 namespace shoal::detail {
 
-// No call waits, or takes longer than the logarithm of the number of open sends.
+// No method waits, or takes longer than the logarithm of the number of open sends.
 class Sender {
  public:
   explicit Sender(TransferChannels& channels);
@@ -25,15 +25,15 @@ class Sender {
   // Whether a peer has yet to be told of a withdrawal.
   bool owes(int rank) const { return !peers_[rank].withdrawals.empty(); }
   bool owes_any() const { return withdrawal_count_ != 0; }
-  // For a peer that has gone.
+  // Drops what is owed to a rank that has gone.
   void forget(int rank);
 
  private:
-  struct Peer {
+  struct SendState {
     RequestList queued;    // Only the first may have begun.
     RequestList accepted;  // Their payloads go in this order.
     std::list<Signature> withdrawals;
-    std::size_t offers = 0;  // That await their acceptance.
+    std::size_t offers = 0;  // How many await their acceptance.
     std::uint64_t messages = 0;
     std::uint64_t credit_used = 0;
     std::uint64_t credit_returned = 0;
@@ -42,13 +42,14 @@ class Sender {
 
   Outcome step(int rank, CompletionList& completions);
   Outcome begin(Request& request);
-  Outcome send_next(Request& request, RequestList& list, Piece piece, CompletionList& completions);
-  bool post_piece(Request& request, Piece piece);
+  Outcome send_next(Request& request, RequestList& list, FragmentKind kind,
+                    CompletionList& completions);
+  bool post_fragment(Request& request, FragmentKind kind);
   bool may_send_eagerly(const Request& request);
   void read_replies(int rank);
 
   TransferChannels& channels_;
-  std::vector<Peer> peers_;
+  std::vector<SendState> peers_;
   std::pmr::map<std::pair<int, std::uint64_t>, Request*> offered_;  // By peer and number.
   std::size_t withdrawal_count_ = 0;
 };

@@ -1,3 +1,4 @@
+// How a thread waits while it holds a group's lock: it spins, then yields, then gives up the lock.
 #pragma once
 
 #include "base/processor.hpp"
@@ -7,12 +8,12 @@
 
 namespace shoal::detail {
 
-// How long a thread may keep a group's token. It is counted and not timed, to spare the clock.
+// How long a thread may keep the lock. It is counted and not timed, so that no clock is read.
 struct ProgressBudget {
-  int polls;             // For each thing awaited.
+  int polls;             // For each wait.
   int yields;            // After the polls.
-  int passes;            // In all.
-  bool computes = true;  // The tiles of a fused product, which take milliseconds.
+  int passes;            // In total.
+  bool computes = true;  // Whether it may compute a fused product's tiles, which take milliseconds.
 };
 
 class Backoff {
@@ -21,10 +22,10 @@ class Backoff {
           YieldPolicy& yield_policy)
       : budget_(budget), transport_(transport), lock_(lock), yield_policy_(yield_policy) {}
 
-  // Pauses before another look, or says that it is time to give up the token.
+  // Pauses before the next poll. False if it is time to give up the lock.
   bool wait() {
     if (++waits_ <= budget_.polls) {
-      // Not at once: the fence would hold up our first look until our own stores had landed.
+      // Not at once: the fence would delay our first poll until our own stores had landed.
       if (waits_ == polls_before_waking) transport_.wake_peers();
       relax_cpu();
       return true;
@@ -39,7 +40,7 @@ class Backoff {
     if (budget_.computes) budget_.passes -= 64;
     return budget_.computes;
   }
-  void moved() { waits_ = 0; }
+  void note_progress() { waits_ = 0; }
   void stop_waiting() { budget_.polls = budget_.yields = 0; }
   bool allows_another_pass() { return --budget_.passes > 0 && !lock_.is_contended(); }
 

@@ -1,5 +1,5 @@
-// Users' functions run on whichever thread gets to them: inside an unrelated wait, or ahead of work
-// that they might wait for. So they may not block, and this enforces it.
+// Runs users' callbacks. One may run inside an unrelated wait, or ahead of work that it might wait
+// for, so it must not block. This enforces that.
 #pragma once
 
 #include <exception>
@@ -14,11 +14,13 @@ inline void check_may_block(const ThreadState& thread = this_thread_state) {
   if (thread.in_callback) refuse_to_block();
 }
 
-// Returns what the function throws. If it ends the thread, as Python does to one that takes its
-// lock at exit, the thread is parked instead, since it cannot unwind through the engine.
+// Returns what the function throws. If it ends the thread, as Python does to a thread that takes
+// the GIL at exit, the thread sleeps for ever ("is parked"), since it cannot unwind through the
+// engine.
 std::exception_ptr run_callback(const std::function<void()>& function);
 
-// Whoever happens to run it has no use for its exception, so that becomes a warning.
+// The thread that happens to run a callback has no use for its exception, so that becomes a
+// warning.
 void run_completion(const std::function<void(std::exception_ptr)>& callback,
                     const std::exception_ptr& error);
 

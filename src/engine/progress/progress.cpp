@@ -13,14 +13,15 @@ using namespace std::chrono_literals;
 
 // Stalled groups are inspected this often, which bounds the time to notice any failure.
 constexpr auto inspection_period = 25ms;
-// How long the helper leaves a call to its caller, who will probably wait for it soon.
-constexpr auto nap = 1ms;
-// A sleeper takes some 50 us to wake, which this makes small beside any wait that pays it.
-constexpr auto longest_yielding = 5ms;
-// Waits that follow each other so closely are one, which its caller has cut into slices.
-constexpr auto longest_gap = 100ms;
-// The helper shares a core with its rank's computation.
-constexpr auto helper_yielding = 50us;
+// How long the progress thread leaves a call to its caller, who will probably wait for it soon.
+constexpr auto grace_period = 1ms;
+// A waiter yields for this long before it sleeps. Waking takes some 50 us, which is small beside
+// it.
+constexpr auto max_yielding = 5ms;
+// Waits that follow each other this closely count as one, which the caller has cut into pieces.
+constexpr auto max_gap_between_waits = 100ms;
+// The progress thread yields only briefly, since it shares a core with its rank's computation.
+constexpr auto max_background_yielding = 50us;
 
 }  // namespace
 
@@ -35,20 +36,21 @@ void Progress::set_up(Oversubscription oversubscription, NetTransport* net) {
 
 void Progress::add(std::shared_ptr<Group> group) {
   const std::lock_guard lock(mutex_);
-  group->place_in_progress = groups_.size();
+  group->index_in_progress = groups_.size();
   groups_.push_back(std::move(group));
   group_count_ = groups_.size();
 }
 
 void Progress::remove(const Group& group) {
   const std::lock_guard lock(mutex_);
-  groups_.back()->place_in_progress = group.place_in_progress;
-  groups_[group.place_in_progress].swap(groups_.back());
+  groups_.back()->index_in_progress = group.index_in_progress;
+  groups_[group.index_in_progress].swap(groups_.back());
   groups_.pop_back();
   group_count_ = groups_.size();
 }
 
-// A removal may make a sweep skip a group. It also rings the doorbell, so nobody sleeps on that.
+// A removal may make a sweep skip a group. But it also rings the doorbell, so another sweep
+// follows.
 std::shared_ptr<Group> Progress::group_at(std::size_t index) {
   if (index >= group_count_) return nullptr;
   const std::lock_guard lock(mutex_);
@@ -67,7 +69,7 @@ void Progress::inspect_if_due(Clock::time_point now) {
   Clock::time_point due = next_inspection_.load(std::memory_order_relaxed);
   if (now < due || !next_inspection_.compare_exchange_strong(due, now + inspection_period)) return;
   teardown_.count_inspection();
-  // Backwards: a group that fails hands its place to the last, which has then been inspected.
+  // Backwards: a group that fails is replaced by the last one, which has then been inspected.
   for (std::size_t index = group_count_; index-- > 0;) {
     if (const auto group = group_at(index)) group->inspect(now);
   }
@@ -75,21 +77,24 @@ void Progress::inspect_if_due(Clock::time_point now) {
 
 void Progress::poll() {
   const InLibrary in_library;
-  sweep({0, 0, passes_in_a_turn, false});
+  sweep({0, 0, passes_per_sweep, false});
   inspect_if_due(Clock::now());
 }
 
+// Advances all groups until `done` or the deadline, and calls `tick` after each sweep. While
+// nothing moves it spins, then yields, then sleeps until a peer rings the doorbell.
 template <class Done, class Tick>
-bool Progress::drive(Done done, Tick tick, Clock::time_point deadline, bool is_helper) {
+bool Progress::drive(Done done, Tick tick, Clock::time_point deadline, bool in_background) {
   const Oversubscription oversubscription = oversubscription_;
   const Clock::duration yielding = oversubscription == Oversubscription::rationed ? 0us
-                                   : is_helper                                    ? helper_yielding
-                                               : longest_yielding;
+                                   : in_background ? max_background_yielding
+                                                   : max_yielding;
   Clock::time_point last_move = Clock::now();
-  for (bool sleepy = false; !done();) {
-    const bool spins = oversubscription != Oversubscription::shared && group_count_ == 1 && !sleepy;
-    const std::uint32_t ticket = sleepy ? doorbell_.arm() : 0;
-    const bool busy = sweep({spins ? 128 : 0, 0, passes_in_a_turn});
+  for (bool should_sleep = false; !done();) {
+    const bool spins =
+        oversubscription != Oversubscription::shared && group_count_ == 1 && !should_sleep;
+    const std::uint32_t ticket = should_sleep ? doorbell_.arm() : 0;
+    const bool busy = sweep({spins ? 128 : 0, 0, passes_per_sweep});
     if (done()) break;
     const Clock::time_point now = Clock::now();
     inspect_if_due(now);
@@ -97,13 +102,13 @@ bool Progress::drive(Done done, Tick tick, Clock::time_point deadline, bool is_h
     if (now >= deadline) return done();
     if (busy) {
       last_move = now;
-      sleepy = false;
-    } else if (sleepy) {
+      should_sleep = false;
+    } else if (should_sleep) {
       if (done()) break;
       if (net_ != nullptr) net_->before_sleep();
       doorbell_.sleep(ticket, std::min<Clock::duration>(inspection_period, deadline - now));
     } else {
-      sleepy = now - last_move >= yielding || !yield_policy_.yield();
+      should_sleep = now - last_move >= yielding || !yield_policy_.yield();
     }
   }
   return true;
@@ -116,7 +121,7 @@ struct Progress::Waiter {
   }
   ~Waiter() {
     if (task != nullptr) --task->waiters_;
-    if (--progress.waiters_ == 0 && progress.group_count_ != 0) progress.leave_to_helper();
+    if (--progress.waiters_ == 0 && progress.group_count_ != 0) progress.wake_progress_thread();
   }
   InLibrary in_library;
   Progress& progress;
@@ -126,12 +131,13 @@ struct Progress::Waiter {
 void Progress::wait_briefly(Group& group) {
   if (group_count_ != 1) return;
   const Waiter waiter(*this);
-  group.try_advance({first_budget_.polls, 0, passes_in_a_turn});
+  group.try_advance({first_budget_.polls, 0, passes_per_sweep});
 }
 
 bool Progress::wait(Group& group, Task& task, Clock::time_point deadline, bool resumes) {
   if (task.done()) return true;
-  // Whoever only asks computes no tile, and so must not keep the helper away.
+  // A caller that only polls computes no tiles, so it must not count as a waiter and keep the
+  // progress thread away.
   if (deadline != Clock::time_point::max() && deadline <= Clock::now()) {
     poll();
     return task.done();
@@ -140,9 +146,10 @@ bool Progress::wait(Group& group, Task& task, Clock::time_point deadline, bool r
   std::optional<Clock::time_point> began;
   const auto tick = [&](Clock::time_point now) {
     if (!began)
-      began =
-          resumes && now - task.wait_ended_.load() < longest_gap ? task.wait_began_.load() : now;
-    // For each thread, since only one of those that wait may be able to handle a signal.
+      began = resumes && now - task.wait_ended_.load() < max_gap_between_waits
+                  ? task.wait_began_.load()
+                  : now;
+    // Per thread, since perhaps only one of the waiting threads can handle a signal.
     thread_local Clock::time_point next_inspection;
     if (now < std::max(next_inspection, *began + inspection_period)) return;
     next_inspection = now + inspection_period;
@@ -155,31 +162,32 @@ bool Progress::wait(Group& group, Task& task, Clock::time_point deadline, bool r
   return false;
 }
 
-// Whoever rings a sleeper pays for a system call. So once woken, the helper naps where nobody
-// rings, and a run of short asynchronous calls pays at most once for each nap. A call during the
-// nap voids the ticket, so the next nap follows with no sleep, and no wake, between the two.
-void Progress::help(Clock::duration limit) {
-  const std::uint32_t ticket = helper_bell_.arm();
-  const std::uint32_t nap_ticket = nap_bell_.arm();
-  if (!hurried_.exchange(false) && !stopping_) nap_bell_.sleep(nap_ticket, nap);
-  if (needs_helper()) {
-    hurried_ = !drive([&] { return !needs_helper(); }, [](Clock::time_point /*now*/) {},
+// Waking a sleeper costs the caller a system call. So once woken, this thread spends the grace
+// period on `grace_bell_`, which ordinary calls do not ring. `idle_bell_` is armed before that: a
+// call made in the meantime cancels the idle sleep, and another grace period follows with no wake.
+// A run of short asynchronous calls therefore pays at most one system call for each grace period.
+void Progress::run_in_background(Clock::duration limit) {
+  const std::uint32_t ticket = idle_bell_.arm();
+  const std::uint32_t grace_ticket = grace_bell_.arm();
+  if (!hurried_.exchange(false) && !stopping_) grace_bell_.sleep(grace_ticket, grace_period);
+  if (is_unattended()) {
+    hurried_ = !drive([&] { return !is_unattended(); }, [](Clock::time_point /*now*/) {},
                       Clock::now() + limit, true);
   }
-  if (!needs_helper() && !stopping_) helper_bell_.sleep(ticket, limit);
+  if (!is_unattended() && !stopping_) idle_bell_.sleep(ticket, limit);
 }
 
 void Progress::hurry_progress_thread() {
   if (waiters_ != 0) return;
   hurried_ = true;
-  nap_bell_.fence_and_ring();
-  helper_bell_.ring();
+  grace_bell_.fence_and_ring();
+  idle_bell_.ring();
 }
 
-void Progress::stop_helper() {
+void Progress::stop_progress_thread() {
   stopping_ = true;
-  nap_bell_.fence_and_ring();
-  helper_bell_.ring();
+  grace_bell_.fence_and_ring();
+  idle_bell_.ring();
   doorbell_.ring();
 }
 

@@ -1,5 +1,5 @@
-// Who drives a rank's unfinished calls. Whoever waits for one drives them all, so calls on
-// different groups may be issued in any order. The helper takes over when nobody waits.
+// Drives a rank's unfinished calls. A thread that waits for one call drives them all, so calls on
+// different groups may be made in any order. The progress thread takes over when no thread waits.
 #pragma once
 
 #include <atomic>
@@ -27,53 +27,53 @@ class Progress {
     // So that a call does not allocate just because it is the first to stall.
     groups_.reserve(64);
   }
-  // Before any call.
+  // Must come before any call.
   void set_up(Oversubscription oversubscription, NetTransport* net);
 
-  // For a blocking call, before it falls back on `wait`.
+  // What a blocking call may spend on its own group, before it falls back on `wait`.
   ProgressBudget first_budget() const {
     // Other calls may need driving too.
     const bool alone = group_count_.load(std::memory_order_relaxed) == 0;
-    return alone ? first_budget_ : ProgressBudget{0, 0, passes_in_a_turn};
+    return alone ? first_budget_ : ProgressBudget{0, 0, passes_per_sweep};
   }
 
   YieldPolicy& yield_policy() { return yield_policy_; }
 
-  // Under the group's token: it has unfinished calls, or no longer has.
+  // Under the group's lock, when it gets its first unfinished call, and when its last one ends.
   void add(std::shared_ptr<Group> group);
   void remove(const Group& group);
-  // After releasing a token under which a call was left unfinished, or one ended.
+  // Call it after releasing a group's lock under which a call ended or was left unfinished.
   void wake_drivers() { doorbell_.fence_and_ring(); }
 
-  // Never waits.
+  // Advances every group once, without waiting.
   void poll();
-  // Spins for the group as a blocking call would, with no clock, unless others need driving too.
+  // Spins on the group as a blocking call would, with no clock, unless other groups need driving.
   void wait_briefly(Group& group);
   // Whether the task, which is `group`'s, ended before the deadline. A wait that `resumes` counts
   // toward the timeout together with one that has just ended. Throws what the interrupt check does.
   bool wait(Group& group, Task& task, Clock::time_point deadline = Clock::time_point::max(),
             bool resumes = false);
 
-  // The helper's work for up to about `limit`, most of it asleep.
-  void help(Clock::duration limit);
-  // Tells the helper that there may be calls which nobody drives. It looks within a millisecond.
-  void leave_to_helper() { helper_bell_.fence_and_ring(); }
-  // Tells it that nobody is going to wait for them, so that it need not hold back.
+  // The progress thread's work for up to about `limit`, most of it asleep.
+  void run_in_background(Clock::duration limit);
+  // There may be calls that no thread drives. The progress thread looks within a millisecond.
+  void wake_progress_thread() { idle_bell_.fence_and_ring(); }
+  // No thread is going to wait for those calls, so the progress thread should start at once.
   void hurry_progress_thread();
-  void stop_helper();
-  bool helper_must_stop() const { return stopping_; }
+  void stop_progress_thread();
+  bool is_stopping() const { return stopping_; }
 
  private:
-  static constexpr int passes_in_a_turn = 16;
+  static constexpr int passes_per_sweep = 16;
 
   struct Waiter;
 
   template <class Done, class Tick>
-  bool drive(Done done, Tick tick, Clock::time_point deadline, bool is_helper);
+  bool drive(Done done, Tick tick, Clock::time_point deadline, bool in_background);
   bool sweep(ProgressBudget budget);
   void inspect_if_due(Clock::time_point now);
   std::shared_ptr<Group> group_at(std::size_t index);
-  bool needs_helper() const { return group_count_ != 0 && waiters_ == 0 && !stopping_; }
+  bool is_unattended() const { return group_count_ != 0 && waiters_ == 0 && !stopping_; }
 
   Doorbell& doorbell_;
   TeardownState& teardown_;
@@ -87,8 +87,8 @@ class Progress {
   std::atomic<int> waiters_{0};
   std::atomic<Clock::time_point> next_inspection_{};
 
-  Doorbell helper_bell_;
-  Doorbell nap_bell_;
+  Doorbell idle_bell_;
+  Doorbell grace_bell_;
   std::atomic<bool> hurried_{false};
   std::atomic<bool> stopping_{false};
 };

@@ -1,3 +1,4 @@
+// The lock under which a thread advances a group's calls.
 #pragma once
 
 #include <atomic>
@@ -8,8 +9,8 @@
 
 namespace shoal::detail {
 
-// The right to move a group's calls. Unlike a mutex, it is released by a plain store. Nobody needs
-// waking, because its holder never waits for long, and gives way as soon as it is contended.
+// Unlike a mutex, it is released by a plain store. No contender needs waking, because the holder
+// never waits for long, and gives way as soon as the lock is contended.
 class ProgressLock {
  public:
   bool try_take() { return !held_.exchange(true, std::memory_order_acquire); }

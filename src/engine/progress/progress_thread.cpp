@@ -12,11 +12,11 @@ namespace shoal::detail {
 namespace {
 
 constexpr std::chrono::milliseconds sweep_period(200);
-thread_local bool is_helper = false;
+thread_local bool is_progress_thread = false;
 
 void serve(const std::shared_ptr<Context>& context, std::promise<void> started,
            std::promise<bool> ended) {
-  is_helper = true;
+  is_progress_thread = true;
   std::function<void()> say_parked = [&] { ended.set_value(false); };
   before_parking = &say_parked;
   std::optional<LivenessLock> liveness_lock;
@@ -28,9 +28,9 @@ void serve(const std::shared_ptr<Context>& context, std::promise<void> started,
   const Heap::SnapshotCache snapshot_cache;
   started.set_value();
   Clock::time_point next_sweep = Clock::now() + sweep_period;
-  while (!context->progress.helper_must_stop()) {
+  while (!context->progress.is_stopping()) {
     try {
-      context->progress.help(sweep_period);
+      context->progress.run_in_background(sweep_period);
       if (Clock::now() < next_sweep) continue;
       next_sweep = Clock::now() + sweep_period;
       context->allocator.sweep();
@@ -50,7 +50,7 @@ ProgressThread::ProgressThread(std::shared_ptr<Context> context) : context_(std:
   std::promise<bool> ended;
   ended_ = ended.get_future();
   thread_ = start_thread(
-      "shoal-helper",
+      "shoal-progress",
       [context = context_, started = std::move(started), ended = std::move(ended)]() mutable {
         serve(context, std::move(started), std::move(ended));
       },
@@ -65,10 +65,10 @@ ProgressThread::ProgressThread(std::shared_ptr<Context> context) : context_(std:
 
 ProgressThread::~ProgressThread() {
   const NoCancellation no_cancellation;
-  context_->progress.stop_helper();
-  // A callback may drop the last communicator, of its own rank or of one whose helper is doing the
-  // same to ours. The thread then ends by itself.
-  if (is_helper || !ended_.get()) {
+  context_->progress.stop_progress_thread();
+  // A callback on a progress thread may drop the last communicator of its own rank, or of a rank
+  // whose thread is doing the same to ours. Joining would deadlock, so the thread ends by itself.
+  if (is_progress_thread || !ended_.get()) {
     thread_.detach();
   } else {
     thread_.join();

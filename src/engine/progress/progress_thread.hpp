@@ -1,3 +1,5 @@
+// A rank's background thread. It holds the rank's `LivenessLock`, drives the calls that no other
+// thread waits for, and frees retired shared memory.
 #pragma once
 
 #include <future>
@@ -8,8 +10,7 @@
 
 namespace shoal::detail {
 
-// A rank's one thread. It holds the rank's lifeline, drives the calls that nobody waits for, and
-// frees retired memory. When it is destroyed, the rank has left the job.
+// Once it is destroyed, the rank has left the job.
 class ProgressThread {
  public:
   // Returns once the peers can see that the rank is alive.

@@ -1,4 +1,4 @@
-// One call inside the engine, and the lists that hold such calls without allocating.
+// The engine's record of one call, and the intrusive lists that queue such records.
 #pragma once
 
 #include <cstddef>
@@ -10,15 +10,16 @@ namespace shoal::detail {
 
 class Task;
 
-// Its group's token guards it from submission to its end.
+// A `Call` is the user's arguments, and a request is how far that call has come. Its `Task` is what
+// the caller waits for. The group's lock guards a request from its submission to its end.
 struct Request {
   // Where a send or a receive stands.
   enum class State : std::uint8_t {
     none,     // Not yet submitted, ended, or a collective.
     queued,   // A send of which the receiver knows nothing, or a receive with no message yet.
-    partial,  // A send that has posted some pieces of a small message.
+    partial,  // A send that has posted some fragments of an eager message.
     offered,  // A send that has posted only its header.
-    matched,  // A receive that has yet to ask for the payload of its header.
+    matched,  // A receive that has matched an offer, but not yet accepted it.
     moving,   // It needs no further call of the peer's, and cannot be cancelled.
   };
   struct Links {
@@ -26,7 +27,7 @@ struct Request {
     Request* next = nullptr;
   };
 
-  const Call* call;  // Null in a placeholder.
+  const Call* call;  // Null in a `Reservation`'s placeholder, and in the wait of `finalize`.
   CheckedCall checked{};
   Task* task = nullptr;
   Links in_queue{};
@@ -35,14 +36,14 @@ struct Request {
   // The rest is for sends and receives.
   Links in_open{};
   State state = State::none;
-  bool is_posted = false;    // Of a send: every piece is.
+  bool is_posted = false;    // Every fragment of the send has been posted.
   int peer = 0;              // `any_source` until such a receive has its message.
-  std::uint64_t order = 0;   // Of a receive, among the group's.
+  std::uint64_t order = 0;   // Of a receive, among all the group's.
   std::uint64_t number = 0;  // Of the message, among those from its sender to its receiver.
   std::size_t moved = 0;     // Bytes.
 };
 
-// First in, first out. Every operation takes constant time.
+// First in, first out. Every operation takes constant time, and none allocates.
 template <Request::Links Request::*links>
 class LinkedRequests {
  public:
@@ -56,7 +57,7 @@ class LinkedRequests {
   static Request* before(const Request& request) { return (request.*links).previous; }
   static Request* after(const Request& request) { return (request.*links).next; }
 
-  // Just before `next`, or else last.
+  // Inserts just before `next`, or else at the end.
   void push(Request& request, Request* next = nullptr) {
     Request*& link = next != nullptr ? (next->*links).previous : last_;
     request.*links = {link, next};

@@ -1,5 +1,5 @@
-// Keeps a place among a group's collectives for those that a callback will start. They then come
-// in the same order on every rank, however late the callback runs.
+// Reserves a place in a group's queue for the collectives that a callback will start. They then
+// come in the same order on every rank, however late the callback runs.
 #pragma once
 
 #include <memory>
@@ -19,8 +19,8 @@ class Reservation {
   Reservation& operator=(const Reservation&) = delete;
   ~Reservation();
 
-  // While it lives, what this thread submits to the reservation's group takes that place. With
-  // null, what it submits goes last.
+  // While it lives, collectives that this thread submits to the reservation's group take the
+  // reserved place. With null, they go last.
   class Use {
    public:
     explicit Use(Reservation* reservation) : outer_(std::exchange(in_use_, reservation)) {}
@@ -31,7 +31,7 @@ class Reservation {
    private:
     Reservation* outer_;
   };
-  // Before which request this thread's next collective goes, or null for last. Needs the token.
+  // The request that this thread's next collective goes before, or null for last. Needs the lock.
   static Request* place_in(const Group& group);
 
  private:

@@ -6,13 +6,13 @@
 namespace shoal::detail {
 
 struct ThreadState {
-  int depth = 0;  // Of `InLibrary`.
+  int depth = 0;  // How many `InLibrary` scopes are open.
   bool in_callback = false;
   bool watches_exit = false;
 };
 inline constinit thread_local ThreadState this_thread_state;
 
-// Marks a stretch in which the thread may hold the engine's locks.
+// Marks a scope in which the thread may hold the engine's locks.
 class InLibrary {
  public:
   InLibrary() : thread_(this_thread_state) {
@@ -30,8 +30,8 @@ class InLibrary {
   }
   const ThreadState& thread() const { return thread_; }
 
-  // Whether a signal handler or a callback has called `exit` inside such a stretch. Destructors
-  // must then take no lock, since the one that the thread held will never be released.
+  // Whether a signal handler or a callback has called `exit` inside such a scope. Destructors must
+  // then take no lock, since one that the thread held will never be released.
   static bool is_exiting();
 
  private:

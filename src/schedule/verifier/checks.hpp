@@ -20,25 +20,26 @@ struct Rejection : std::runtime_error {
 };
 
 // One step of one rank.
-struct Position {
+struct StepId {
   int rank;
   int step;
 };
 
+// What is to be proved, and the queries that the stages share.
 struct Proof {
   int size() const { return static_cast<int>(schedules.size()); }
   int slices() const { return schedules.front().slices; }
   int step_count(int rank) const { return static_cast<int>(schedules[rank].steps.size()); }
-  const Step& step(Position at) const { return schedules[at.rank].steps[at.step]; }
+  const Step& step(StepId at) const { return schedules[at.rank].steps[at.step]; }
   std::vector<int> slices_of(const Step& step) const;
   // Whether the rank's buffer has the slice. In place, an input and an output that both have a
   // slice share its memory.
   bool has(int rank, BufferKind buffer, int slice) const;
   bool is_all_to_all() const;
-  std::string describe(Position at) const;
+  std::string describe(StepId at) const;
 
   template <class... Args>
-  [[noreturn]] void reject(Defect defect, Position at, fmt::format_string<const Args&...> format,
+  [[noreturn]] void reject(Defect defect, StepId at, fmt::format_string<const Args&...> format,
                            const Args&... args) const {
     throw Rejection(defect,
                     describe(at) + " " + fmt::vformat(format, fmt::make_format_args(args...)));
@@ -59,22 +60,23 @@ inline bool copies_input_to_output(const Step& step) {
 void check_form(const Proof& proof);
 
 // By rank and step, the steps at the other ends of its messages, in the order of its peers.
-using Partners = std::vector<std::vector<std::vector<Position>>>;
+using Partners = std::vector<std::vector<std::vector<StepId>>>;
 Partners match_messages(const Proof& proof);
 
-struct Event {
-  Position at;
+// One execution of a step.
+struct StepInPass {
+  StepId at;
   int pass;
 };
 
 // An order in which the steps of consecutive passes can be taken.
-std::vector<Event> find_order(const Proof& proof);
+std::vector<StepInPass> find_order(const Proof& proof);
 
-void check_barrier(const Proof& proof, const Partners& partners, std::span<const Event> order);
-void check_values(const Proof& proof, const Partners& partners, std::span<const Event> order);
+void check_barrier(const Proof& proof, const Partners& partners, std::span<const StepInPass> order);
+void check_values(const Proof& proof, const Partners& partners, std::span<const StepInPass> order);
 void check_partials(const Proof& proof, const Partners& partners);
 void check_in_place(const Proof& proof);
 void check_zero_copy_sends(const Proof& proof, const Partners& partners,
-                           std::span<const Event> order);
+                           std::span<const StepInPass> order);
 
 }  // namespace shoal::detail::verifier

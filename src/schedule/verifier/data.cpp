@@ -19,10 +19,10 @@ struct Tree {
   bool completed = false;
 };
 
-class Run {
+class SymbolicRun {
  public:
-  Run(const Proof& proof, const Partners& partners)
-      : job_(proof),
+  SymbolicRun(const Proof& proof, const Partners& partners)
+      : proof_(proof),
         partners_(partners),
         memory_(proof.size() * 2 * proof.slices(), unwritten),
         sent_(proof.size()) {
@@ -32,10 +32,10 @@ class Run {
     }
   }
 
-  void take(Position at) {
-    const Step& step = job_.step(at);
+  void take(StepId at) {
+    const Step& step = proof_.step(at);
     for (int i = 0; i < step.slices.count; ++i) {
-      const int slice = step.slices.at(i, job_.slices());
+      const int slice = step.slices.at(i, proof_.slices());
       std::vector<Symbol> operands;
       operands.reserve(step.sources.size());
       auto from = partners_[at.rank][at.step].begin();
@@ -62,22 +62,22 @@ class Run {
     };
     const Symbol symbol = memory_[cell(rank, BufferKind::output, slice)];
     if (symbol == unwritten) reject(Defect::wrong_result, "is never written");
-    const Collective collective = job_.expected.collective;
+    const Collective collective = proof_.expected.collective;
     if (!reduces(collective)) {
       const bool from_root =
           collective == Collective::broadcast || collective == Collective::scatter;
-      const int owner = from_root ? job_.expected.root : slice;
+      const int owner = from_root ? proof_.expected.root : slice;
       if (symbol == owner) return;
       reject(Defect::wrong_result, fmt::format("comes from rank {}, not rank {}", symbol, owner));
     }
 
     const Tree& tree = trees_[symbol];
-    if (std::ssize(tree.ranks) != job_.size()) {
+    if (std::ssize(tree.ranks) != proof_.size()) {
       reject(Defect::wrong_result,
-             fmt::format("has only {} of {} contributions", tree.ranks.size(), job_.size()));
+             fmt::format("has only {} of {} contributions", tree.ranks.size(), proof_.size()));
     }
     if (!tree.completed) reject(Defect::wrong_completion, "is never completed");
-    if (job_.expected.keeps_rank_order &&
+    if (proof_.expected.keeps_rank_order &&
         (tree.height > 1 || !std::is_sorted(tree.ranks.begin(), tree.ranks.end()))) {
       reject(Defect::rank_order, "is not reduced in one step, in rank order");
     }
@@ -89,21 +89,21 @@ class Run {
 
  private:
   int cell(int rank, BufferKind buffer, int slice) const {
-    return (2 * rank + (buffer == BufferKind::scratch ? 1 : 0)) * job_.slices() + slice;
+    return (2 * rank + (buffer == BufferKind::scratch ? 1 : 0)) * proof_.slices() + slice;
   }
 
-  Symbol read(Position at, BufferKind buffer, int slice) const {
+  Symbol read(StepId at, BufferKind buffer, int slice) const {
     const Symbol symbol =
         buffer == BufferKind::input ? at.rank : memory_[cell(at.rank, buffer, slice)];
     if (symbol == unwritten) {
-      job_.reject(Defect::unwritten_read, at, "reads slice {} of the {} before it is written",
-                  slice, name_of(buffer));
+      proof_.reject(Defect::unwritten_read, at, "reads slice {} of the {} before it is written",
+                    slice, name_of(buffer));
     }
     return symbol;
   }
 
-  Symbol combine(Position at, std::vector<Symbol> operands) {
-    const bool completes = job_.step(at).completes;
+  Symbol combine(StepId at, std::vector<Symbol> operands) {
+    const bool completes = proof_.step(at).completes;
     if (operands.size() == 1 && !completes) return operands.front();
     const auto [entry, is_new] =
         known_.try_emplace({std::move(operands), completes}, static_cast<Symbol>(trees_.size()));
@@ -111,27 +111,28 @@ class Run {
     return entry->second;
   }
 
-  Tree grow(Position at, const std::vector<Symbol>& operands, bool completes) const {
+  Tree grow(StepId at, const std::vector<Symbol>& operands, bool completes) const {
     Tree tree{.ranks = {}, .completed = completes};
-    std::vector<bool> seen(job_.size());
+    std::vector<bool> seen(proof_.size());
     for (const Symbol symbol : operands) {
       const Tree& operand = trees_[symbol];
       for (const int rank : operand.ranks) {
-        if (seen[rank]) job_.reject(Defect::repeated_addend, at, "counts rank {} twice", rank);
+        if (seen[rank]) proof_.reject(Defect::repeated_addend, at, "counts rank {} twice", rank);
         seen[rank] = true;
         tree.ranks.push_back(rank);
       }
-      if (operand.completed) job_.reject(Defect::wrong_completion, at, "works on a completed sum");
+      if (operand.completed)
+        proof_.reject(Defect::wrong_completion, at, "works on a completed sum");
       tree.height = std::max(tree.height, operand.height + 1);
     }
-    if (completes && std::ssize(tree.ranks) != job_.size()) {
-      job_.reject(Defect::wrong_completion, at, "completes a sum of only {} of {} contributions",
-                  tree.ranks.size(), job_.size());
+    if (completes && std::ssize(tree.ranks) != proof_.size()) {
+      proof_.reject(Defect::wrong_completion, at, "completes a sum of only {} of {} contributions",
+                    tree.ranks.size(), proof_.size());
     }
     return tree;
   }
 
-  const Proof& job_;
+  const Proof& proof_;
   const Partners& partners_;
   std::vector<Tree> trees_;
   std::map<std::pair<std::vector<Symbol>, bool>, Symbol> known_;
@@ -142,9 +143,9 @@ class Run {
 }  // namespace
 
 // One pass stands for all, since it may read nothing that the pass before left in the scratch.
-void check_values(const Proof& proof, const Partners& partners, std::span<const Event> order) {
-  Run run(proof, partners);
-  for (const Event event : order) {
+void check_values(const Proof& proof, const Partners& partners, std::span<const StepInPass> order) {
+  SymbolicRun run(proof, partners);
+  for (const StepInPass event : order) {
     if (event.pass == 0) run.take(event.at);
   }
   for (int rank = 0; rank < proof.size(); ++rank) {
@@ -165,7 +166,8 @@ void check_in_place(const Proof& proof) {
                       [](StepOperand operand) { return operand.buffer == BufferKind::input; });
       const bool writes =
           step.destinations.front().buffer == BufferKind::output && !copies_input_to_output(step);
-      // Not even with the same bytes: other threads may be reading what the root only gives away.
+      // Not even with the same bytes: other threads may be reading a buffer that the root only
+      // sends.
       if (writes && proof.expected.collective == Collective::broadcast &&
           rank == proof.expected.root) {
         proof.reject(Defect::unsafe_in_place, {rank, index}, "writes the root's data");

@@ -1,4 +1,4 @@
-// What can be seen without running the schedules: the shape of each step, and its partners.
+// What can be checked without running the schedules: each step's form, and who receives each send.
 #include <algorithm>
 
 #include "schedule/verifier/checks.hpp"
@@ -38,7 +38,7 @@ void check_job(const Proof& proof) {
           "this collective needs one slice for each rank");
 }
 
-void check_shape(const Proof& proof, Position at) {
+void check_step(const Proof& proof, StepId at) {
   const Step& step = proof.step(at);
   const auto require = [&](bool holds, const char* message) {
     if (!holds) proof.reject(Defect::malformed, at, "{}", message);
@@ -76,7 +76,7 @@ void check_shape(const Proof& proof, Position at) {
           "reduces, in a collective that has no operator");
 }
 
-void check_access(const Proof& proof, Position at) {
+void check_access(const Proof& proof, StepId at) {
   const Step& step = proof.step(at);
   if (step.destinations.front().buffer == BufferKind::input) {
     proof.reject(Defect::forbidden_access, at, "writes the input");
@@ -92,7 +92,7 @@ void check_access(const Proof& proof, Position at) {
   }
 }
 
-void check_message(const Proof& proof, Position from, Position to) {
+void check_message(const Proof& proof, StepId from, StepId to) {
   const Step& send = proof.step(from);
   const Step& receive = proof.step(to);
   if (send.round != receive.round) {
@@ -114,7 +114,7 @@ void check_form(const Proof& proof) {
   check_job(proof);
   for (int rank = 0; rank < proof.size(); ++rank) {
     for (int step = 0; step < proof.step_count(rank); ++step) {
-      check_shape(proof, {rank, step});
+      check_step(proof, {rank, step});
       check_access(proof, {rank, step});
     }
   }
@@ -122,12 +122,12 @@ void check_form(const Proof& proof) {
 
 // A channel keeps its order, so its nth send meets its nth receive.
 Partners match_messages(const Proof& proof) {
-  struct Port {
-    Position at;
+  struct ChannelEnd {
+    StepId at;
     std::size_t peer_index;
   };
   struct Channel {
-    std::vector<Port> sends, receives;
+    std::vector<ChannelEnd> sends, receives;
   };
   const int size = proof.size();
   std::vector<Channel> channels(static_cast<std::size_t>(size) * size);
@@ -138,9 +138,9 @@ Partners match_messages(const Proof& proof) {
       const std::vector<int> peers = peers_of(step);
       partners[rank].emplace_back(peers.size());
       for (std::size_t i = 0; i < peers.size(); ++i) {
-        auto& ports = step.sends() ? channels[rank * size + peers[i]].sends
-                                   : channels[peers[i] * size + rank].receives;
-        ports.push_back({{rank, index}, i});
+        auto& ends = step.sends() ? channels[rank * size + peers[i]].sends
+                                  : channels[peers[i] * size + rank].receives;
+        ends.push_back({{rank, index}, i});
       }
     }
   }
@@ -153,8 +153,8 @@ Partners match_messages(const Proof& proof) {
                                   index / size, sends.size(), index % size, receives.size()));
     }
     for (std::size_t i = 0; i < sends.size(); ++i) {
-      const Position from = sends[i].at;
-      const Position to = receives[i].at;
+      const StepId from = sends[i].at;
+      const StepId to = receives[i].at;
       check_message(proof, from, to);
       partners[from.rank][from.step][sends[i].peer_index] = to;
       partners[to.rank][to.step][receives[i].peer_index] = from;

@@ -1,4 +1,4 @@
-// A partial result may be wider than an element, so whoever reads one must know that it is one.
+// Checks the marks on partial results. One may be wider than an element, so its reader must know.
 #include <algorithm>
 
 #include "schedule/verifier/checks.hpp"
@@ -6,7 +6,7 @@
 namespace shoal::detail::verifier {
 namespace {
 
-void check_destination(const Proof& proof, Position at) {
+void check_destination(const Proof& proof, StepId at) {
   const Step& step = proof.step(at);
   const StepOperand to = step.destinations.front();
   const bool unfinished = !step.completes && (step.sources.size() > 1 || step.sources[0].partial);
@@ -22,7 +22,7 @@ void check_partials(const Proof& proof, const Partners& partners) {
   for (int rank = 0; rank < proof.size(); ++rank) {
     std::vector<bool> in_scratch(proof.slices());
     for (int index = 0; index < proof.step_count(rank); ++index) {
-      const Position at{rank, index};
+      const StepId at{rank, index};
       const Step& step = proof.step(at);
       const std::vector<int> slices = proof.slices_of(step);
       auto sender = partners[rank][index].begin();

@@ -34,7 +34,7 @@ bool Proof::is_all_to_all() const {
          expected.collective == Collective::all_to_all_v;
 }
 
-std::string Proof::describe(Position at) const {
+std::string Proof::describe(StepId at) const {
   return fmt::format("step {} of rank {} (round {})", at.step, at.rank, step(at).round);
 }
 
@@ -52,7 +52,7 @@ std::optional<Violation> verify(const ExpectedResult& expected,
   try {
     check_form(proof);
     const Partners partners = match_messages(proof);
-    const std::vector<Event> order = find_order(proof);
+    const std::vector<StepInPass> order = find_order(proof);
     if (expected.collective == Collective::barrier) {
       check_barrier(proof, partners, order);
     } else {

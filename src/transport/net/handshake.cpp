@@ -60,7 +60,7 @@ Mac Handshake::close_notice_mac() const {
   Hello rest = hello_;
   rest.nonce = {};
   // The label is part of the protocol, like the two above.
-  return mac_of(bytes_in(key_), {"shoal data farewell", bytes_in(rest)});
+  return mac_of(bytes_in(key_), {"shoal data close", bytes_in(rest)});
 }
 
 std::span<std::byte> Handshake::input() {

@@ -51,7 +51,6 @@ struct SendFifo {
   alignas(256) std::atomic<std::uint64_t> taken{first_count};  // The peer's messages consumed.
 };
 static_assert(sizeof(SendFifo) == 4096);
-using Port = SendFifo;
 
 // One rank's private cursors into both FIFOs. It can send once open, and receive once connected.
 class Channel {

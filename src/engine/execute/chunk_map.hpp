@@ -1,0 +1,120 @@
+// Where the data of the current pass lies. A plan runs in passes, each over one chunk of every
+// slice, which bounds memory and keeps the data in cache. Nothing here reads or writes the data.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <vector>
+
+#include "engine/execute/slice_map.hpp"
+#include "engine/plan/plan.hpp"
+
+namespace shoal::detail {
+
+// The position in the passes, in bytes from the start of each slice.
+struct PassCursor {
+  std::size_t position = 0;
+  std::size_t limit = 0;
+  std::size_t chunk = 0;
+  std::size_t stride = 0;  // To the next pass. Longer than `chunk` where runners share the passes.
+
+  // The length of a slice's chunk that starts `ahead` bytes past the cursor.
+  [[gnu::always_inline]] std::size_t length(std::size_t slice_bytes, std::size_t ahead = 0) const {
+    return rest_of(std::min(slice_bytes, limit), position + ahead, chunk);
+  }
+};
+
+// Slots of one chunk each, aligned to cache lines. It only grows, so repeated calls never allocate.
+class ScratchMemory {
+ public:
+  [[gnu::noinline]] void lay_out(int slots, std::size_t slot_bytes) {
+    stride_ = whole_lines(slot_bytes);
+    const std::size_t needed = std::bit_ceil(stride_ * slots) + line_bytes;
+    if (bytes_.size() < needed) bytes_ = std::vector<std::byte>(needed);
+    const auto address = reinterpret_cast<std::uintptr_t>(bytes_.data());
+    start_ = bytes_.data() + (whole_lines(address) - address);
+  }
+  [[gnu::always_inline]] std::byte* slot(int index) const { return start_ + index * stride_; }
+
+ private:
+  std::byte* start_ = nullptr;
+  std::size_t stride_ = 0;
+  std::vector<std::byte> bytes_;
+};
+
+// `plain` is as in `PlanRunner`.
+class ChunkMap {
+ public:
+  ChunkMap(int rank, int size) : slices_(rank, size) {}
+
+  [[gnu::always_inline]] void start(const Call& call, const CheckedCall& checked,
+                                    const Plan& plan) {
+    plan_ = &plan;
+    output_in_scratch_ = false;
+    slices_.lay_out(call, checked, plan.slices);
+    pass_ = {0, slices_.longest_slice(), plan.chunk, plan.chunk};
+    if (plan.uses_scratch) lay_out_scratch();
+  }
+  // These three may follow `start`. The last leaves every `period`th pass over a range of bytes.
+  void widen_for_threads() {
+    pass_.stride = pass_.chunk *= plan_->threads;
+    if (plan_->uses_scratch) lay_out_scratch();
+  }
+  void keep_output_in_scratch() {
+    output_in_scratch_ = true;
+    lay_out_scratch();
+  }
+  void restrict(std::size_t from, std::size_t to, int period) {
+    pass_ = {from, to, pass_.chunk, period * pass_.chunk};
+  }
+  // False after the last pass.
+  [[gnu::always_inline]] bool next_pass() {
+    if (pass_.position + pass_.stride >= pass_.limit) return false;
+    pass_.position += pass_.stride;
+    return true;
+  }
+
+  const Plan& plan() const { return *plan_; }
+  const SliceMap& slices() const { return slices_; }
+  const PassCursor& pass() const { return pass_; }
+  // Whether the call has no output buffer, so that each chunk of output lasts for only one pass.
+  bool output_in_scratch() const { return output_in_scratch_; }
+
+  template <bool plain>
+  [[gnu::always_inline]] std::byte* chunk(BufferKind buffer, int slice) const {
+    if (buffer == BufferKind::scratch) return scratch_.slot(slice);
+    if (!plain && output_in_scratch_ && buffer == BufferKind::output) {
+      return scratch_.slot(plan_->slices + slice);
+    }
+    return slices_.start_of<plain>(buffer, slice) + pass_.position;
+  }
+  // Calls `visit(slice, bytes)` for each of the step's chunks that is not empty. A send of partial
+  // results gets their wider length, but a write always gets that of the elements.
+  template <bool plain, class Visit>
+  [[gnu::always_inline]] void for_each_chunk(const LoweredStep& step, Visit visit) const {
+    for (int i = 0; i < (plain ? 1 : step.slices.count); ++i) {
+      const int slice = plain ? step.slices.first : step.slices.at(i, plan_->slices);
+      const std::size_t length = pass_.length(slices_.bytes_of<plain>(step.buffer, slice));
+      if (length != 0) visit(slice, !plain && step.sends_partial ? length * plan_->width : length);
+    }
+  }
+  // How many bytes a write's source holds for `bytes` of elements.
+  std::size_t source_bytes(const LoweredStep& step, int position, std::size_t bytes) const {
+    const bool partial = !step.partial_sources.empty() && step.partial_sources[position] != 0;
+    return partial ? bytes * plan_->width : bytes;
+  }
+
+ private:
+  void lay_out_scratch() {
+    scratch_.lay_out(plan_->slices * (output_in_scratch_ ? 2 : 1),
+                     std::min(slices_.longest_slice(), pass_.chunk) * plan_->width);
+  }
+
+  const Plan* plan_ = nullptr;
+  SliceMap slices_;
+  PassCursor pass_;
+  bool output_in_scratch_ = false;
+  ScratchMemory scratch_;
+};
+
+}  // namespace shoal::detail

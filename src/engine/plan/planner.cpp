@@ -1,0 +1,53 @@
+#include "engine/plan/planner.hpp"
+
+#include <memory>
+#include <utility>
+
+#include "algorithms/registry.hpp"
+
+namespace shoal::detail {
+
+Planner::Planner(const Topology& topology, int rank, Preference preference, int threads)
+    : topology_(topology), rank_(rank), preference_(std::move(preference)), max_threads_(threads) {
+  for (int index = 0; index < collective_count; ++index) {
+    const auto collective = static_cast<Collective>(index);
+    Table& table = tables_.at(index);
+    table.roots = has_root(collective) ? topology.ranks : 1;
+    const std::size_t rows =
+        algorithms_for(collective).size() * (reduces(collective) ? width_count : 1);
+    table.plans = decltype(table.plans)(rows * table.roots);
+  }
+}
+
+const Plan& Planner::make_plan(Signature signature, std::size_t bytes) {
+  const Collective collective = signature.collective();
+  const bool floats = is_float(signature.type());
+  const int wanted = partial_width(signature.type(), signature.op());
+  const std::size_t best = best_of(
+      Selector(collective, topology_, wanted).candidates(size_class(bytes), floats, preference_));
+  const auto algorithms = algorithms_for(collective);
+  const Algorithm& algorithm = algorithms[best];
+  const int width = algorithm.has_partials() ? wanted : 0;
+  const std::size_t row = std::bit_width(static_cast<unsigned>(width)) * algorithms.size() + best;
+
+  const std::lock_guard lock(mutex_);
+  Table& table = tables_.at(static_cast<int>(collective));
+  table.choices.at(kind_of(signature)).at(size_class(bytes)) = static_cast<std::uint8_t>(row + 1);
+  auto& slot = table.plans.at(row * table.roots + signature.root());
+  if (slot == nullptr) {
+    const RankInfo info{rank_, topology_.ranks, signature.root(), topology_.hosts};
+    const std::size_t chunk = chunk_bytes(collective, topology_);
+    Plan& plan =
+        plans_.emplace_back(algorithm.build(info), info, static_cast<int>(best), chunk, width);
+    plan.threads = max_threads_;
+    if (algorithm.build_second != nullptr) {
+      plan.second =
+          std::make_unique<Plan>(algorithm.build_second(info), info, plan.algorithm, chunk, width);
+      plan.share = first_lane_share(topology_);
+    }
+    slot = &plan;
+  }
+  return *slot;
+}
+
+}  // namespace shoal::detail
