@@ -1,9 +1,10 @@
 """Draws the two charts of docs/performance.md."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from matplotlib import rcParams
+from matplotlib.figure import Figure
 
 from bench.harness.jobs import COLLECTIVES, SIZES
 from bench.harness.results import Results, size_text
@@ -12,22 +13,15 @@ COLOURS = ("#0b6fb8", "#8cc4ea")
 LOSS, GREY = "#c8372d", "#e4e4e4"
 
 
-def new_figure(path: Path, width: float, height: float) -> Any:
-    """None without matplotlib, which is imported here because nothing else needs it."""
-    try:
-        from matplotlib import figure, rcParams  # type: ignore[import-not-found, unused-ignore]
-    except ImportError:
-        print(f"Not redrawing {path}. To draw it: pip install matplotlib", file=sys.stderr)
-        return None
+def new_figure(width: float, height: float) -> Figure:
     # Text stays text and ids are fixed, so that the file is small and changes only with the data.
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shoal", "font.size": 9})
-    return figure.Figure((width, height), layout="constrained")
+    return Figure((width, height), layout="constrained")
 
 
 def draw_grid(path: Path, results: Results, names: Sequence[str], title: str) -> None:
     """A panel for each collective, with bars that start at the best MPI's speed."""
-    if not (figure := new_figure(path, 11, 3.8)):
-        return
+    figure = new_figure(11, 3.8)
     panels = figure.subplots(1, len(COLLECTIVES), sharey=True)
     panels[0].set_yscale("log")
     marks = (0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16)
@@ -57,8 +51,7 @@ def draw_rates(
     path: Path, groups: dict[str, tuple[int, list[float]]], names: Sequence[str]
 ) -> None:
     """A bar for each name, inside a grey one for the group's limit."""
-    if not (figure := new_figure(path, 7, 1.2 * len(groups))):
-        return
+    figure = new_figure(7, 1.2 * len(groups))
     for row, (title, (limit, rates)) in enumerate(groups.items(), 1):
         panel = figure.add_subplot(len(groups), 1, row, frameon=False, xticks=[])
         limits = panel.barh(names, limit, color=GREY)
