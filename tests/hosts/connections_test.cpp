@@ -100,6 +100,27 @@ class Connections : public testing::Test {
   CountingHandler handler_;
 };
 
+// An orderly close would prove that the peer has ended, and let a minority go on without it.
+TEST_F(Connections, AResetIsNotTakenForACloseWhenReadAgain) {
+  Descriptor socket = connect_to_rank_0();
+  std::unique_ptr<detail::ByteStream> stream;
+  await([&] {
+    std::vector<detail::ByteStream*> ready;
+    backend_->poll(ready);
+    return (stream = backend_->accept()) != nullptr;
+  });
+  const linger at_once{1, 0};
+  checked(setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once), "setsockopt");
+  socket = {};
+  char byte = 0;
+  const iovec room{&byte, 1};
+  await([&] {
+    return stream->read({&room, 1}) == 0 && stream->state != detail::StreamState::open;
+  });
+  stream->read({&room, 1});
+  EXPECT_EQ(stream->state, detail::StreamState::reset);
+}
+
 TEST_F(Connections, ASnapshotWaitsForEachPathsMessagesWhateverTheOtherPathsBring) {
   NetTransport net = make_net();
   const std::array paths = {join(0), join(1)};

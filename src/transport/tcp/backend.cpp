@@ -90,6 +90,8 @@ class TcpStream final : public ByteStream {
                               ? recv(number(), pieces[0].iov_base, pieces[0].iov_len, 0)
                               : recvmsg(number(), &message, 0);
     if (bytes > 0) return bytes;
+    // The kernel reports a reset once. After that, the socket reads as if it was closed in order.
+    if (state != StreamState::open) return 0;
     if (error_ != 0 || bytes == 0 || (errno != EAGAIN && errno != EINTR)) {
       state = state_after(error_ != 0 ? error_ : bytes == 0 ? 0 : errno, number());
     }
