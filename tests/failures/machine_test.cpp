@@ -199,15 +199,20 @@ TEST(Machine, ARealLimitIsAClearError) {
   isolated([] {
     EXPECT_TRUE(throws([] { allocate(std::size_t{1} << 60); }, ErrorCode::system));
     EXPECT_TRUE(throws([] { allocate(~std::size_t{0}); }, ErrorCode::system));
-    set_limit(RLIMIT_NOFILE, 64);
-    std::vector<std::vector<Communicator>> jobs;
-    const auto exhaust = [&] {
-      while (jobs.size() < 64) jobs.push_back(init_all(2));
-    };
-    EXPECT_TRUE(throws(exhaust, ErrorCode::system, {"Too many open files"}));
-    jobs.clear();
-    on_threads(2, check_works);
   });
+  // Each limit is reached at another point of the start.
+  for (int limit = 64; limit < 80; ++limit) {
+    isolated([&] {
+      set_limit(RLIMIT_NOFILE, limit);
+      std::vector<std::vector<Communicator>> jobs;
+      const auto exhaust = [&] {
+        while (jobs.size() < 96) jobs.push_back(init_all(2));
+      };
+      EXPECT_TRUE(throws(exhaust, ErrorCode::system, {"Too many open files"})) << limit;
+      jobs.clear();
+      on_threads(2, check_works);
+    });
+  }
 }
 
 TEST(Machine, ARankWithNoDescriptorToSpareStillLeavesAGroup) {

@@ -1,6 +1,7 @@
 #include "transport/ucx/library.hpp"
 
 #include <dlfcn.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <array>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "base/fail.hpp"
+#include "support/descriptor.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -65,6 +67,12 @@ Ucp::Symbol Ucp::find(const char* name) const {
 
 void Ucp::check(ucs_status_t status, std::string_view action) const {
   if (status == UCS_OK) return;
+  // UCX has no status for a lack of descriptors, so see whether those that it needs are free.
+  std::array<Descriptor, 32> spares;
+  for (Descriptor& spare : spares) {
+    spare = Descriptor(eventfd(0, EFD_CLOEXEC));
+    if (!spare) fail_system(fmt::format("have UCX {}", action));
+  }
   fail(ErrorCode::system,
        "UCX cannot {}: {}. Check UCX_TLS and UCX_NET_DEVICES; UCX_LOG_LEVEL=warn tells more.",
        action, status_string_(status));
