@@ -9,6 +9,7 @@
 #include <limits>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "base/cgroup.hpp"
 #include "base/fail.hpp"
@@ -104,7 +105,6 @@ std::optional<MemoryLimit> version_1_limit(const std::filesystem::path& group,
 }
 
 MemoryLimit tightest_memory_limit() {
-  const NoCancellation no_cancellation;
   const MemoryLimit machine = machine_limit();
   const std::vector<std::filesystem::path> groups = cgroup_folders("memory");
   std::int64_t free_swap = machine.free_swap;
@@ -158,7 +158,13 @@ void MemoryCheck::take(std::size_t bytes) {
 }
 
 void MemoryCheck::check() {
-  const MemoryLimit limit = tightest_memory_limit();
+  const NoCancellation no_cancellation;
+  MemoryLimit limit = tightest_memory_limit();
+  if (std::cmp_greater(total_ - taken_, limit.room())) {
+    // A cgroup's count of file cache can lag behind its usage, so one reading is not enough.
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    limit = tightest_memory_limit();
+  }
   const auto room = static_cast<std::size_t>(limit.room());
   // Check again soon, since all ranks of a host may be allocating at once.
   next_check_ = taken_ + std::max(unchecked_bytes, room / 256);
