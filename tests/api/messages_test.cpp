@@ -156,7 +156,8 @@ TEST_F(Messages, AnOpenReceiveBuffersLittleOfWhatOtherTagsSend) {
     // This message overtakes all the others.
     ranks[0].send(std::array{1}, 1, 99);
     open.wait();
-    EXPECT_LT(heap_in_use(), before + 24 * mib) << bytes;
+    // UCX adds a pool of its own buffers, of some 20 MiB.
+    EXPECT_LT(heap_in_use(), before + (over_ucx() ? 48 : 24) * mib) << bytes;
     EXPECT_FALSE(sends.back().test()) << bytes;
     for (const Handle& each : sends) {
       ASSERT_TRUE(receive(sent.size()) == sent);

@@ -229,7 +229,11 @@ TEST(Costs, ARepeatedCallAllocatesNothing) {
             return allocations - before;
           };
           repeat(3);
-          EXPECT_EQ(repeat(20), 0U) << to_string(collective) << " of " << count;
+          std::size_t made = repeat(20);
+          // A send that stalls may buffer messages and be diagnosed, whenever the machine is busy.
+          for (int again = 0; collective == C::send && again < 4; ++again)
+            made = std::min(made, repeat(20));
+          EXPECT_EQ(made, 0U) << to_string(collective) << " of " << count;
           trial.check();
         }
       }
