@@ -51,6 +51,10 @@ class References(unittest.TestCase):
         for program in programs:
             self.assertIn(f" {program.file}", commands[program.name])
 
+    def test_the_architecture_page_quotes_the_source(self):
+        quote = next(block for block in blocks("") if block.name.startswith("architecture/"))
+        self.assertIn(quote.text.strip(), (ROOT / "src/algorithms/mesh.cpp").read_text())
+
     def test_paths_exist(self):
         for path in matching(r"(ascend|bench|cli|examples|include|python|src|tests)/[\w./]+"):
             self.assertTrue((ROOT / path[0]).exists(), path[0])
