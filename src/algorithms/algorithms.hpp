@@ -17,7 +17,6 @@ Schedule mesh_reduce_scatter(RankInfo info);
 Schedule mesh_gather(RankInfo info);
 Schedule mesh_scatter(RankInfo info);
 Schedule mesh_all_to_all(RankInfo info);
-Schedule mesh_barrier(RankInfo info);
 
 Schedule ring_all_reduce(RankInfo info);
 Schedule ring_reduce(RankInfo info);
@@ -35,7 +34,6 @@ Schedule nhr_all_reduce(RankInfo info);
 Schedule nhr_broadcast(RankInfo info);
 Schedule nhr_all_gather(RankInfo info);
 Schedule nhr_reduce_scatter(RankInfo info);
-Schedule nhr_barrier(RankInfo info);
 
 // Mesh inside each host, and `inner` between hosts. With one host, or one rank in each, it is just
 // `inner`. For all_reduce, reduce_scatter, all_gather, broadcast, reduce and barrier.

@@ -154,7 +154,4 @@ Schedule mesh_all_to_all(RankInfo info) {
   return steps.finish();
 }
 
-// An all-reduce of nothing.
-Schedule mesh_barrier(RankInfo info) { return mesh_all_reduce_one_shot(info); }
-
 }  // namespace shoal::detail

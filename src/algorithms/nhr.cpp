@@ -102,7 +102,4 @@ Schedule nhr_broadcast(RankInfo info) {
   return steps.finish();
 }
 
-// A reduce-scatter of nothing: no rank can finish before all have begun.
-Schedule nhr_barrier(RankInfo info) { return nhr_reduce_scatter(info); }
-
 }  // namespace shoal::detail

@@ -1,24 +1,13 @@
 #include "schedule/schedule.hpp"
 
 #include <algorithm>
-#include <utility>
 
 namespace shoal::detail {
 
-void ScheduleBuilder::multicast(Slices slices, StepOperand from, std::vector<StepOperand> peers) {
-  if (!peers.empty()) add(std::move(slices), {from}, std::move(peers));
-}
-
-void ScheduleBuilder::reduce(Slices slices, std::vector<StepOperand> sources, StepOperand to,
-                             bool completes) {
-  add(std::move(slices), std::move(sources), {to});
-  schedule_.steps.back().completes = completes;
-}
-
 void ScheduleBuilder::add(Slices slices, std::vector<StepOperand> sources,
-                          std::vector<StepOperand> destinations) {
-  schedule_.steps.push_back(
-      {std::max(round_, 0), std::move(slices), std::move(sources), std::move(destinations)});
+                          std::vector<StepOperand> destinations, bool completes) {
+  schedule_.steps.push_back({std::max(round_, 0), std::move(slices), std::move(sources),
+                             std::move(destinations), completes});
 }
 
 Schedule ScheduleBuilder::finish() {

@@ -64,6 +64,8 @@ struct Step {
   bool completes = false;
 
   bool sends() const { return destinations.front().is_peer(); }
+  // The operands among which its peers are, if it has any.
+  const std::vector<StepOperand>& peer_side() const { return sends() ? destinations : sources; }
 };
 
 // `slices` and `rounds` are the same on every rank.
@@ -97,12 +99,17 @@ class ScheduleBuilder {
   void copy(Slices slices, StepOperand from, StepOperand to) {
     add(std::move(slices), {from}, {to});
   }
-  void multicast(Slices slices, StepOperand from, std::vector<StepOperand> peers);
-  void reduce(Slices slices, std::vector<StepOperand> sources, StepOperand to, bool completes);
+  void multicast(Slices slices, StepOperand from, std::vector<StepOperand> peers) {
+    if (!peers.empty()) add(std::move(slices), {from}, std::move(peers));
+  }
+  void reduce(Slices slices, std::vector<StepOperand> sources, StepOperand to, bool completes) {
+    add(std::move(slices), std::move(sources), {to}, completes);
+  }
   Schedule finish();
 
  private:
-  void add(Slices slices, std::vector<StepOperand> sources, std::vector<StepOperand> destinations);
+  void add(Slices slices, std::vector<StepOperand> sources, std::vector<StepOperand> destinations,
+           bool completes = false);
 
   Schedule schedule_;
   int round_ = -1;

@@ -19,8 +19,6 @@ struct Load {
   double received = 0;
   double local = 0;  // Its own slices that it reads or writes, apart from sending them.
   double reduced = 0;
-  double left_host = 0;  // The part of `sent` that goes to other hosts.
-  double entered_host = 0;
 };
 
 // In all these, `width` is the size of a partial result as a multiple of an element's.

@@ -151,8 +151,8 @@ Explanation explain(const ExplainRequest& request) {
   Explanation explanation;
   const Topology topology = lay_out(request, settings, explanation);
   const std::vector<Candidate> candidates =
-      Selector(request.collective, topology, partial_width(request.type, request.op))
-          .candidates(size, is_float(request.type), settings.preference);
+      candidates_for(request.collective, topology, size, is_float(request.type),
+                     settings.preference, partial_width(request.type, request.op));
 
   explanation.priced_bytes = class_bytes(size);
   // Those that do not apply come last, so the others keep their positions.

@@ -39,8 +39,7 @@ struct SampledRank {
   double weight;  // How many ranks it stands for.
 };
 
-// A host's first and last ranks stand only for themselves, since a ring enters and leaves through
-// them.
+// A ring enters and leaves a host by its first and last ranks, so those stand only for themselves.
 std::vector<SampledRank> sampled_ranks(std::span<const int> ranks) {
   std::vector<SampledRank> samples{{ranks.front(), 1}};
   const int between = static_cast<int>(ranks.size()) - 2;
@@ -78,13 +77,8 @@ class LaneProfiler {
     traffic_.clear();
     sends_to_.clear();
     hears_from_.clear();
-    double out = 0;
-    double in = 0;
-    for (const SampledRank& sample : sampled_ranks(ranks)) {
-      const Load load = add_rank(sample);
-      out += sample.weight * load.left_host;
-      in += sample.weight * load.entered_host;
-    }
+    slices_out_ = slices_in_ = 0;
+    for (const SampledRank& sample : sampled_ranks(ranks)) add_rank(sample);
     // Over all rounds, since several passes are under way at once.
     const std::size_t partners = std::max({sends_to_.size(), hears_from_.size(), std::size_t{1}});
     const double slowdown = 1 + network_.contention * std::log2(partners);
@@ -97,7 +91,7 @@ class LaneProfiler {
       total.in += traffic_[round].in;
     }
     lane_.link = longer(lane_.link, total.busier());
-    lane_.link_slices = std::max({lane_.link_slices, out, in});
+    lane_.link_slices = std::max({lane_.link_slices, slices_out_, slices_in_});
   }
 
   LaneProfile finish() {
@@ -123,7 +117,7 @@ class LaneProfiler {
            sharing * (round.inside + ChunkTime{round.latency, 0});
   }
 
-  Load add_rank(SampledRank sample) {
+  void add_rank(SampledRank sample) {
     const Schedule schedule = build_({sample.rank, topology_.ranks, 0, topology_.hosts});
     lane_.slices = schedule.slices;
     lane_.rounds = schedule.rounds;
@@ -147,7 +141,6 @@ class LaneProfiler {
     busy = topology_.ranks_per_core * busy;
     if (busy.per_byte >= lane_.processor.per_byte) lane_.load = load;
     lane_.processor = longer(lane_.processor, busy);
-    return load;
   }
 
   void add_step(SampledRank sample, const Step& step, RoundTime& time, Load& load) {
@@ -157,7 +150,7 @@ class LaneProfiler {
     double near_slices = 0;
     double far_slices = 0;
     double own_slices = 0;
-    for (const StepOperand& operand : step.sends() ? step.destinations : step.sources) {
+    for (const StepOperand& operand : step.peer_side()) {
       const double slices = volume_at(step, step.sends() ? step.sources.front() : operand, width_);
       if (!operand.is_peer()) {
         own_slices += slices;
@@ -183,7 +176,7 @@ class LaneProfiler {
       traffic_[step.round].out += wire;
       time.inside += {near * fabric.message, copied * fabric.byte_sent};
       load.sent += copied + far_slices;
-      load.left_host += far_slices;
+      slices_out_ += sample.weight * far_slices;
     } else {
       const double written = volume_at(step, step.destinations.front(), width_);
       const double local = own_slices + written;
@@ -192,7 +185,7 @@ class LaneProfiler {
       time.inside += {near * fabric.message,
                       near_slices * fabric.byte_received + (local + reduced) * fabric.byte_local};
       load.received += near_slices + far_slices;
-      load.entered_host += far_slices;
+      slices_in_ += sample.weight * far_slices;
       load.local += local;
       load.reduced += reduced;
     }
@@ -206,6 +199,7 @@ class LaneProfiler {
   std::vector<RoundTime> rounds_;
   std::vector<Traffic> traffic_;              // Of the current host, by round.
   std::set<int> sends_to_, hears_from_;       // The current host's partners.
+  double slices_out_ = 0, slices_in_ = 0;     // Over the current host's link.
   std::set<std::vector<int>> active_rounds_;  // Of the sampled ranks.
 };
 
@@ -252,8 +246,7 @@ Cost cost_between_hosts(Collective collective, const Profile& profile, const Top
         all.passes == 0 ? time.total : std::max(all.total + time.posting, time.total + all.posting),
         std::max(all.link, time.link), all.processor + time.processor, time.posting};
     cost.load.messages += lane.load.messages;
-    for (double Load::*volume : {&Load::sent, &Load::received, &Load::local, &Load::reduced,
-                                 &Load::left_host, &Load::entered_host}) {
+    for (double Load::*volume : {&Load::sent, &Load::received, &Load::local, &Load::reduced}) {
       cost.load.*volume += share * (lane.load.*volume);
     }
     cost.link_bytes += share * slice * lane.link_slices;

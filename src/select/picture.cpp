@@ -4,8 +4,6 @@
 #include <map>
 #include <utility>
 
-#include "base/bounds.hpp"
-
 namespace shoal::detail {
 namespace {
 

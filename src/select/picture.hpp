@@ -1,7 +1,7 @@
 // Collects the messages of each round for the picture that `shoal explain` draws.
 #pragma once
 
-#include "algorithms/registry.hpp"
+#include "schedule/schedule.hpp"
 #include "shoal/explain.hpp"
 
 namespace shoal::detail {

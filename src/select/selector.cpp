@@ -50,51 +50,43 @@ bool is_forced(const Algorithm& algorithm, const Topology& topology, const Prefe
 
 }  // namespace
 
-Selector::Selector(Collective collective, const Topology& topology, int width)
-    : collective_(collective), topology_(topology) {
-  for (const Algorithm& algorithm : algorithms_for(collective)) {
-    if (!algorithm.serves(topology.ranks)) continue;
-    const bool applies = why_it_cannot_run(algorithm, topology).empty();
-    profiles_.push_back(in_default_float_mode(
-        [&] { return applies ? profile_of(algorithm, topology, std::max(width, 1)) : Profile{}; }));
-  }
-}
-
-std::vector<Candidate> Selector::candidates(int size_class, bool floats,
-                                            const Preference& preference) const {
-  const auto algorithms = algorithms_for(collective_).first(profiles_.size());
+std::vector<Candidate> candidates_for(Collective collective, const Topology& topology,
+                                      int size_class, bool floats, const Preference& preference,
+                                      int width) {
+  const auto algorithms = algorithms_for(collective);
   const std::size_t bytes = class_bytes(size_class);
   const auto reorders = [&](const Algorithm& each) {
-    return floats && reduces(collective_) && !each.keeps_rank_order();
+    return floats && reduces(collective) && !each.keeps_rank_order();
   };
   const bool force_applies =
       std::any_of(algorithms.begin(), algorithms.end(), [&](const auto& each) {
-        return is_forced(each, topology_, preference) &&
-               why_it_cannot_run(each, topology_).empty() &&
+        return each.serves(topology.ranks) && is_forced(each, topology, preference) &&
+               why_it_cannot_run(each, topology).empty() &&
                !(preference.reproducible && reorders(each));
       });
   // Rank order costs next to nothing in one host. Between hosts it costs bytes on the network.
-  const bool wants_order = preference.reproducible || !topology_.spans_hosts();
+  const bool wants_order = preference.reproducible || !topology.spans_hosts();
 
   std::vector<Candidate> candidates;
-  for (std::size_t index = 0; index < algorithms.size(); ++index) {
-    const Algorithm& algorithm = algorithms[index];
-    const Profile& profile = profiles_[index];
-    std::string_view excluded = why_it_cannot_run(algorithm, topology_);
+  for (const Algorithm& algorithm : algorithms) {
+    if (!algorithm.serves(topology.ranks)) break;
+    std::string_view excluded = why_it_cannot_run(algorithm, topology);
     if (!excluded.empty()) {
-      candidates.push_back({&algorithm, profile.rounds, profile.slices, {}, excluded, false});
+      candidates.push_back({&algorithm, 0, 1, {}, excluded, /*applies=*/false});
       continue;
     }
     if (force_applies) {
-      if (!is_forced(algorithm, topology_, preference)) excluded = "another algorithm is forced";
+      if (!is_forced(algorithm, topology, preference)) excluded = "another algorithm is forced";
     } else if (wants_order && reorders(algorithm)) {
       excluded = "does not reduce floats in rank order";
     } else {
-      excluded = why_only_if_forced(algorithm, topology_, bytes);
+      excluded = why_only_if_forced(algorithm, topology, bytes);
     }
-    const Cost cost =
-        in_default_float_mode([&] { return cost_of(collective_, profile, topology_, bytes); });
-    candidates.push_back({&algorithm, profile.rounds, profile.slices, cost, excluded});
+    candidates.push_back(in_default_float_mode([&] {
+      const Profile profile = profile_of(algorithm, topology, std::max(width, 1));
+      const Cost cost = cost_of(collective, profile, topology, bytes);
+      return Candidate{&algorithm, profile.rounds, profile.slices, cost, excluded};
+    }));
   }
   return candidates;
 }

@@ -3,8 +3,6 @@
 
 #include <bit>
 #include <cstddef>
-#include <optional>
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -29,22 +27,12 @@ struct Candidate {
   bool applies = true;        // If not, it has no schedule here, and so no cost.
 };
 
-// Prices the algorithms of one collective. Ranks must choose alike, so no result depends on the
-// calling thread's floating-point mode.
-class Selector {
- public:
-  // `width` is the size of a partial result in elements, or 0 where it is simply an element.
-  Selector(Collective collective, const Topology& topology, int width = 0);
-
-  // In the order of `algorithms_for`. `floats` says whether the elements are floating-point.
-  std::vector<Candidate> candidates(int size_class, bool floats,
-                                    const Preference& preference) const;
-
- private:
-  Collective collective_;
-  Topology topology_;
-  std::vector<Profile> profiles_;
-};
+// Prices the algorithms of one collective, in the order of `algorithms_for`. Ranks must choose
+// alike, so no result depends on the calling thread's floating-point mode. `floats` says whether
+// the elements are floating-point, and `width` is their `partial_width`.
+std::vector<Candidate> candidates_for(Collective collective, const Topology& topology,
+                                      int size_class, bool floats, const Preference& preference,
+                                      int width = 0);
 
 // The position of the quickest that is not excluded.
 std::size_t best_of(const std::vector<Candidate>& candidates);

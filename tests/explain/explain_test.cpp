@@ -95,9 +95,9 @@ TEST(Explain, ShowsTheSelectorsCandidatesAndChoice) {
     const Json answer = json(std::string(collective) + " --ranks " + to_string(ranks) +
                              " --bytes " + to_string(bytes) + " -d " + type);
     auto candidates =
-        detail::Selector(parse_collective(collective), detail::Topology::one_host(ranks),
-                         detail::partial_width(parse_data_type(type), Reduce::sum))
-            .candidates(detail::size_class(bytes), is_float(parse_data_type(type)), {});
+        detail::candidates_for(parse_collective(collective), detail::Topology::one_host(ranks),
+                               detail::size_class(bytes), is_float(parse_data_type(type)), {},
+                               detail::partial_width(parse_data_type(type), Reduce::sum));
     std::erase_if(candidates, [](const auto& each) { return !each.applies; });
     EXPECT_EQ(answer["choice"], candidates[best_of(candidates)].algorithm->name());
     ASSERT_EQ(answer["candidates"].size(), candidates.size());

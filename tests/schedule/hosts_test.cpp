@@ -201,7 +201,7 @@ Cost cost(const Algorithm& algorithm, const Topology& topology, std::size_t byte
 Candidate choice(Collective collective, const Topology& topology, std::size_t bytes,
                  const Preference& preference = {}) {
   const auto candidates =
-      Selector(collective, topology).candidates(size_class(bytes), /*floats=*/true, preference);
+      candidates_for(collective, topology, size_class(bytes), /*floats=*/true, preference);
   return candidates[best_of(candidates)];
 }
 

@@ -101,8 +101,7 @@ class FlagRun {
       }
       // A fused operator gets each slice at its `last_writes` step, and at no other.
       if (last_writes == plan_.last_writes) continue;
-      throw verifier::Rejection(Defect::wrong_flag,
-                                fmt::format("rank {} has the wrong last writes", rank_));
+      throw Violation{Defect::wrong_flag, fmt::format("rank {} has the wrong last writes", rank_)};
     }
   }
 
@@ -213,8 +212,8 @@ std::optional<Violation> verify_plans(ExpectedResult expected, std::span<const P
       }
       for (const bool in_place : {false, true}) FlagRun(proof, plans[rank], rank, in_place).run();
     }
-  } catch (const verifier::Rejection& rejection) {
-    return Violation{rejection.defect, rejection.what()};
+  } catch (const Violation& violation) {
+    return violation;
   }
 
   // Whether a zero-copy send is safe depends on all ranks' timing, which `verify` covers.

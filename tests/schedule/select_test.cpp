@@ -30,7 +30,7 @@ Cost cost(Collective collective, const char* name, const Topology& topology, std
 const Algorithm& algorithm_for(Collective collective, const Topology& topology, std::size_t bytes,
                                bool floats = false, const Preference& preference = {}) {
   const auto candidates =
-      Selector(collective, topology).candidates(size_class(bytes), floats, preference);
+      candidates_for(collective, topology, size_class(bytes), floats, preference);
   return *candidates[best_of(candidates)].algorithm;
 }
 
@@ -162,9 +162,10 @@ TEST(Selector, SendsNoMessageForEachPairAmongManyRanksOnFewCores) {
 }
 
 TEST(Selector, BroadcastsByOneWriteWhereRanksShareCores) {
-  const Selector selector(C::broadcast, Topology::one_host(8, 4));
+  const Topology topology = Topology::one_host(8, 4);
   for (int each = 0; each < 32; ++each) {
-    const std::vector<Candidate> candidates = selector.candidates(each, true, {});
+    const std::vector<Candidate> candidates =
+        candidates_for(C::broadcast, topology, each, true, {});
     EXPECT_EQ(candidates[best_of(candidates)].algorithm->name(), "mesh") << each;
   }
 }
@@ -189,8 +190,7 @@ TEST(Selector, TakesFewRoundsAndMessagesForThousandsOfRanks) {
 TEST(Selector, ChoosesTheQuickestThatIsAllowed) {
   for_all_calls([](Collective collective, const Topology& topology, std::size_t bytes) {
     for (const bool floats : {false, true}) {
-      const auto candidates =
-          Selector(collective, topology).candidates(size_class(bytes), floats, {});
+      const auto candidates = candidates_for(collective, topology, size_class(bytes), floats, {});
       const Candidate& best = candidates[best_of(candidates)];
       EXPECT_EQ(best.excluded, "");
       for (std::size_t index = 0; index < candidates.size(); ++index) {

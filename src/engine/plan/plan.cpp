@@ -36,7 +36,7 @@ LoweredStep lower(const Step& step, bool has_partials) {
   lowered.round = step.round;
   lowered.slices = step.slices;
   int position = 0;
-  for (const StepOperand& operand : step.sends() ? step.destinations : step.sources) {
+  for (const StepOperand& operand : step.peer_side()) {
     if (operand.is_peer()) {
       lowered.peers.push_back(operand.peer);
       lowered.peer_positions.push_back(position++);

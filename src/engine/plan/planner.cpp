@@ -24,7 +24,7 @@ const Plan& Planner::make_plan(Signature signature, std::size_t bytes) {
   const bool floats = is_float(signature.type());
   const int wanted = partial_width(signature.type(), signature.op());
   const std::size_t best = best_of(
-      Selector(collective, topology_, wanted).candidates(size_class(bytes), floats, preference_));
+      candidates_for(collective, topology_, size_class(bytes), floats, preference_, wanted));
   const auto algorithms = algorithms_for(collective);
   const Algorithm& algorithm = algorithms[best];
   const int width = algorithm.has_partials() ? wanted : 0;

@@ -1,23 +1,15 @@
-// The stages of the proof. Each relies on those declared before it, and throws a `Rejection`.
+// The stages of the proof. Each relies on those declared before it, and throws a `Violation`.
 #pragma once
 
 #include <fmt/core.h>
 
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "schedule/verify.hpp"
 
 namespace shoal::detail::verifier {
-
-struct Rejection : std::runtime_error {
-  Rejection(Defect defect, const std::string& message)
-      : std::runtime_error(message), defect(defect) {}
-
-  Defect defect;
-};
 
 // One step of one rank.
 struct StepId {
@@ -41,8 +33,8 @@ struct Proof {
   template <class... Args>
   [[noreturn]] void reject(Defect defect, StepId at, fmt::format_string<const Args&...> format,
                            const Args&... args) const {
-    throw Rejection(defect,
-                    describe(at) + " " + fmt::vformat(format, fmt::make_format_args(args...)));
+    throw Violation{defect,
+                    describe(at) + " " + fmt::vformat(format, fmt::make_format_args(args...))};
   }
 
   const ExpectedResult& expected;
@@ -77,6 +69,6 @@ void check_values(const Proof& proof, const Partners& partners, std::span<const 
 void check_partials(const Proof& proof, const Partners& partners);
 void check_in_place(const Proof& proof);
 void check_zero_copy_sends(const Proof& proof, const Partners& partners,
-                           std::span<const StepInPass> order);
+                           std::span<const StepInPass> order, bool in_place);
 
 }  // namespace shoal::detail::verifier

@@ -58,7 +58,7 @@ class SymbolicRun {
 
   void check_output(int rank, int slice) const {
     const auto reject = [&](Defect defect, const std::string& problem) {
-      throw Rejection(defect, fmt::format("slice {} of rank {}'s output {}", slice, rank, problem));
+      throw Violation{defect, fmt::format("slice {} of rank {}'s output {}", slice, rank, problem)};
     };
     const Symbol symbol = memory_[cell(rank, BufferKind::output, slice)];
     if (symbol == unwritten) reject(Defect::wrong_result, "is never written");
@@ -162,12 +162,10 @@ void check_in_place(const Proof& proof) {
     for (int index = 0; index < proof.step_count(rank); ++index) {
       const Step& step = proof.step({rank, index});
       const bool reads =
-          std::any_of(step.sources.begin(), step.sources.end(),
-                      [](StepOperand operand) { return operand.buffer == BufferKind::input; });
+          std::ranges::count(step.sources, BufferKind::input, &StepOperand::buffer) != 0;
       const bool writes =
           step.destinations.front().buffer == BufferKind::output && !copies_input_to_output(step);
-      // Not even with the same bytes: other threads may be reading a buffer that the root only
-      // sends.
+      // Not even with the same bytes: other threads may be reading what the root only sends.
       if (writes && proof.expected.collective == Collective::broadcast &&
           rank == proof.expected.root) {
         proof.reject(Defect::unsafe_in_place, {rank, index}, "writes the root's data");

@@ -13,7 +13,7 @@ bool has_repeats(std::vector<int> values) {
 
 std::vector<int> peers_of(const Step& step) {
   std::vector<int> peers;
-  for (const StepOperand& operand : step.sends() ? step.destinations : step.sources) {
+  for (const StepOperand& operand : step.peer_side()) {
     if (operand.is_peer()) peers.push_back(operand.peer);
   }
   return peers;
@@ -21,7 +21,7 @@ std::vector<int> peers_of(const Step& step) {
 
 void check_job(const Proof& proof) {
   const auto require = [](bool holds, const char* message) {
-    if (!holds) throw Rejection(Defect::malformed, message);
+    if (!holds) throw Violation{Defect::malformed, message};
   };
   require(!is_point_to_point(proof.expected.collective), "send and recv have no schedules");
   require(proof.expected.root >= 0 && proof.expected.root < proof.size(),
@@ -148,9 +148,9 @@ Partners match_messages(const Proof& proof) {
   for (int index = 0; index < size * size; ++index) {
     const auto& [sends, receives] = channels[index];
     if (sends.size() != receives.size()) {
-      throw Rejection(Defect::unmatched_message,
+      throw Violation{Defect::unmatched_message,
                       fmt::format("rank {} sends {} messages to rank {}, which receives {}",
-                                  index / size, sends.size(), index % size, receives.size()));
+                                  index / size, sends.size(), index % size, receives.size())};
     }
     for (std::size_t i = 0; i < sends.size(); ++i) {
       const StepId from = sends[i].at;

@@ -15,7 +15,7 @@ class OneSlotChannels {
 
   // A peer that keeps the rank from taking the step, or -1.
   int blocker(int rank, const Step& step) const {
-    for (const StepOperand& operand : operands_of(step)) {
+    for (const StepOperand& operand : step.peer_side()) {
       if (operand.is_peer() && full_[index(rank, step, operand)] == step.sends())
         return operand.peer;
     }
@@ -23,15 +23,12 @@ class OneSlotChannels {
   }
 
   void take(int rank, const Step& step) {
-    for (const StepOperand& operand : operands_of(step)) {
+    for (const StepOperand& operand : step.peer_side()) {
       if (operand.is_peer()) full_[index(rank, step, operand)] = step.sends();
     }
   }
 
  private:
-  static const std::vector<StepOperand>& operands_of(const Step& step) {
-    return step.sends() ? step.destinations : step.sources;
-  }
   int index(int rank, const Step& step, StepOperand operand) const {
     return step.sends() ? rank * size_ + operand.peer : operand.peer * size_ + rank;
   }
@@ -40,8 +37,7 @@ class OneSlotChannels {
   std::vector<bool> full_;
 };
 
-// Vector clocks. Only a message orders two ranks: a free slot proves nothing, as a ring may be
-// deep.
+// Vector clocks. Only a message orders two ranks: a channel may have any number of free slots.
 class HappensBefore {
  public:
   HappensBefore(const Proof& proof, const Partners& partners)
@@ -84,6 +80,8 @@ class HappensBefore {
   std::vector<VectorClock> now_;
   std::vector<std::vector<VectorClock>> sent_;
 };
+
+}  // namespace
 
 // A zero-copy send concerns only the sender's memory. So one run with all ranks in place and one
 // with all out of place cover any mix.
@@ -129,8 +127,6 @@ void check_zero_copy_sends(const Proof& proof, const Partners& partners,
   }
 }
 
-}  // namespace
-
 // A step that can be taken stays so until it is, since each end of a channel belongs to one rank.
 // So if one order reaches the end all do, and more slots only allow more orders.
 std::vector<StepInPass> find_order(const Proof& proof) {
@@ -173,15 +169,10 @@ void check_barrier(const Proof& proof, const Partners& partners,
   for (int rank = 0; rank < proof.size(); ++rank) {
     for (int other = 0; other < proof.size(); ++other) {
       if (other == rank || happens_before.knows(rank, {{other, 0}, 0})) continue;
-      throw Rejection(Defect::incomplete_barrier,
-                      fmt::format("rank {} may leave before rank {} has come", rank, other));
+      throw Violation{Defect::incomplete_barrier,
+                      fmt::format("rank {} may leave before rank {} has come", rank, other)};
     }
   }
-}
-
-void check_zero_copy_sends(const Proof& proof, const Partners& partners,
-                           std::span<const StepInPass> order) {
-  for (const bool in_place : {false, true}) check_zero_copy_sends(proof, partners, order, in_place);
 }
 
 }  // namespace shoal::detail::verifier

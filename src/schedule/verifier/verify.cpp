@@ -13,20 +13,10 @@ std::vector<int> Proof::slices_of(const Step& step) const {
 
 bool Proof::has(int rank, BufferKind buffer, int slice) const {
   if (buffer != BufferKind::input && buffer != BufferKind::output) return true;
-  const bool is_input = buffer == BufferKind::input;
-  const bool root = rank == expected.root;
-  const bool own = slice == rank;
-  switch (expected.collective) {
-    case Collective::reduce: return is_input || root;
-    case Collective::broadcast: return !is_input || root;
-    case Collective::gather: return is_input ? own : root;
-    case Collective::scatter: return is_input ? root : own;
-    case Collective::all_gather:
-    case Collective::all_gather_v: return !is_input || own;
-    case Collective::reduce_scatter:
-    case Collective::reduce_scatter_v: return is_input || own;
-    default: return true;
-  }
+  const CollectiveTraits& traits = traits_of(expected.collective);
+  const BufferTraits own = buffer == BufferKind::input ? traits.input : traits.output;
+  if (own.use == BufferTraits::Use::on_root && rank != expected.root) return false;
+  return own.has_all_parts || !traits.has_parts() || slice == rank;
 }
 
 bool Proof::is_all_to_all() const {
@@ -59,10 +49,11 @@ std::optional<Violation> verify(const ExpectedResult& expected,
       check_values(proof, partners, order);
       if (expected.marks_partials) check_partials(proof, partners);
       check_in_place(proof);
-      check_zero_copy_sends(proof, partners, order);
+      check_zero_copy_sends(proof, partners, order, /*in_place=*/false);
+      check_zero_copy_sends(proof, partners, order, /*in_place=*/true);
     }
-  } catch (const Rejection& rejection) {
-    return Violation{rejection.defect, rejection.what()};
+  } catch (const Violation& violation) {
+    return violation;
   }
   return std::nullopt;
 }
