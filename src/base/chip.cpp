@@ -4,16 +4,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
-#include <string>
 
 #include "base/fail.hpp"
+#include "base/process.hpp"
+#include "base/text.hpp"
 
 namespace shoal {
 namespace {
 
-constexpr std::array<Chip, 3> chips{
-    {{"Ascend910B", false, true}, {"Ascend910_93", false, true}, {"Ascend950", true, false}}};
+constexpr Chip chips[] = {
+    {"Ascend910B", false, true}, {"Ascend910_93", false, true}, {"Ascend950", true, false}};
 
 [[noreturn]] void refuse_on(const Chip& chip, std::string_view call, std::string_view limit) {
   detail::fail(ErrorCode::unsupported, "{}: {}, which SHOAL_SOC names, {}.", call, chip.name,
@@ -23,15 +23,8 @@ constexpr std::array<Chip, 3> chips{
 }  // namespace
 
 const Chip* Chip::from_environment() {
-  const char* name = std::getenv("SHOAL_SOC");
-  if (name == nullptr || *name == '\0') return nullptr;
-  std::string valid;
-  for (const Chip& chip : chips) {
-    if (chip.name == name) return &chip;
-    valid.append(valid.empty() ? "" : ", ").append(chip.name);
-  }
-  detail::fail(ErrorCode::invalid_argument, "\"{}\" is not a valid SHOAL_SOC. Choose from {}.",
-               name, valid);
+  const auto name = detail::environment("SHOAL_SOC");
+  return name ? &detail::find_row("SHOAL_SOC", *name, chips) : nullptr;
 }
 
 void Chip::check_reduces(std::string_view call, DataType type) const {

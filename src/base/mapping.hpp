@@ -39,9 +39,11 @@ class Mapping {
   Mapping(int file, std::uint64_t offset, std::size_t bytes);
   // Private zero pages, which take memory once they are written.
   static Mapping anonymous(std::size_t bytes);
-  Mapping(Mapping&& other) noexcept { swap(other); }
+  Mapping(Mapping&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)), bytes_(std::exchange(other.bytes_, 0)) {}
   Mapping& operator=(Mapping other) noexcept {
-    swap(other);
+    std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
     return *this;
   }
   ~Mapping();
@@ -51,10 +53,6 @@ class Mapping {
 
  private:
   Mapping(std::size_t bytes, int protection);
-  void swap(Mapping& other) noexcept {
-    std::swap(data_, other.data_);
-    std::swap(bytes_, other.bytes_);
-  }
 
   std::byte* data_ = nullptr;
   std::size_t bytes_ = 0;

@@ -54,8 +54,6 @@ class UninheritedDescriptor {
   explicit UninheritedDescriptor(Descriptor descriptor);
   // Holds off `fork` while `open` runs, so that no child can ever inherit the descriptor.
   explicit UninheritedDescriptor(const std::function<Descriptor()>& open);
-  UninheritedDescriptor(const UninheritedDescriptor&) = delete;
-  UninheritedDescriptor& operator=(const UninheritedDescriptor&) = delete;
   ~UninheritedDescriptor();
 
   const Descriptor& descriptor() const { return descriptor_; }

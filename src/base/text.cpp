@@ -4,22 +4,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 
 #include "base/fail.hpp"
 #include "shoal/types.hpp"
 
 namespace shoal {
-namespace {
-
-template <class Row, std::size_t size>
-auto parse_name(std::string_view what, std::string_view name, const Row (&table)[size]) {
-  std::array<std::string_view, size> names;
-  std::ranges::transform(table, names.begin(), &Row::name);
-  return table[detail::find_name(what, name, names)].value;
-}
-
-}  // namespace
 
 std::size_t detail::find_name(std::string_view what, std::string_view name,
                               std::span<const std::string_view> valid) {
@@ -32,13 +21,13 @@ std::size_t detail::find_name(std::string_view what, std::string_view name,
 }
 
 DataType parse_data_type(std::string_view name) {
-  return parse_name("data type", name, detail::data_type_table);
+  return detail::find_row("data type", name, detail::data_type_table).value;
 }
 Reduce parse_reduce(std::string_view name) {
-  return parse_name("operator", name, detail::reduce_table);
+  return detail::find_row("operator", name, detail::reduce_table).value;
 }
 Collective parse_collective(std::string_view name) {
-  return parse_name("collective", name, detail::collective_table);
+  return detail::find_row("collective", name, detail::collective_table).value;
 }
 
 std::vector<std::string> detail::split_list(std::string_view text) {

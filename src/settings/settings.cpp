@@ -1,12 +1,9 @@
 #include "settings/settings.hpp"
-#include "support/clock.hpp"
 
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 
 #include "base/fail.hpp"
 #include "base/float_mode.hpp"
@@ -26,44 +23,41 @@ std::size_t choice(const char* variable, std::span<const std::string_view> valid
   return value ? find_name(variable, *value, valid) : 0;
 }
 
+// The number that is the whole of `text`, or else 0.
+template <class Number>
+Number number_or_zero(std::string_view text) {
+  Number number = 0;
+  return std::from_chars(text.begin(), text.end(), number).ptr == text.end() ? number : 0;
+}
+
 Seconds seconds_in(const char* variable, Seconds fallback) {
-  const auto value = environment(variable);
-  if (!value) return fallback;
-  const std::string_view text = *value;
-  double seconds = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), seconds);
-  if (error != std::errc{} || end != text.end() || !(seconds > 0)) {
-    fail(ErrorCode::invalid_argument,
-         "\"{}\" is not a valid {}. Give a positive number of seconds, as 60 or 0.5.", text,
-         variable);
-  }
-  return Seconds(seconds);
+  const auto text = environment(variable);
+  if (!text) return fallback;
+  if (const auto seconds = number_or_zero<double>(*text); seconds > 0) return Seconds(seconds);
+  fail(ErrorCode::invalid_argument,
+       "\"{}\" is not a valid {}. Give a positive number of seconds, as 60 or 0.5.", *text,
+       variable);
 }
 
 int threads_in(const char* variable) {
   const std::string text = environment(variable).value_or("1");
-  int threads = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), threads);
-  if (error != std::errc{} || *end != '\0' || threads < 1 || threads > Settings::max_threads) {
-    fail(ErrorCode::invalid_argument, "\"{}\" is not a valid {}. Give a number from 1 to {}.", text,
-         variable, Settings::max_threads);
-  }
-  return threads;
+  const int threads = number_or_zero<int>(text);
+  if (threads >= 1 && threads <= Settings::max_threads) return threads;
+  fail(ErrorCode::invalid_argument, "\"{}\" is not a valid {}. Give a number from 1 to {}.", text,
+       variable, Settings::max_threads);
 }
 
 CostFactors costs_in(const char* variable) {
   constexpr std::array<std::string_view, 3> names = {"waiting", "moving", "computing"};
   std::array<double, 3> factors{1, 1, 1};
   for (const std::string& item : split_list(environment(variable).value_or(""))) {
-    const std::size_t equals = std::min(item.find('='), item.size());
+    const std::size_t equals = item.find('=');
     double& factor = factors.at(find_name("part of SHOAL_COSTS", item.substr(0, equals), names));
-    const char* const last = item.data() + item.size();
-    const auto [end, error] = std::from_chars(std::min(&item[equals] + 1, last), last, factor);
-    if (error != std::errc{} || end != last || !(factor > 0 && factor < 1e6)) {
-      fail(ErrorCode::invalid_argument,
-           "\"{}\" is not valid in {}. Give positive factors, as waiting=1.5,moving=2,computing=1.",
-           item, variable);
-    }
+    factor = equals == item.npos ? 0 : number_or_zero<double>(item.substr(equals + 1));
+    if (factor > 0 && factor < 1e6) continue;
+    fail(ErrorCode::invalid_argument,
+         "\"{}\" is not valid in {}. Give positive factors, as waiting=1.5,moving=2,computing=1.",
+         item, variable);
   }
   return {factors[0], factors[1], factors[2]};
 }

@@ -1,8 +1,6 @@
 // The SHOAL_ environment variables, and the `Options` that override them.
 #pragma once
 
-#include <array>
-#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
