@@ -109,14 +109,12 @@ class SHOAL_API Communicator : public Calls<Communicator> {
 
   // The remaining functions never wait for a peer.
 
-  /// Applies to this rank's unfinished and later calls. Subgroups still inherit the original
-  /// timeout.
+  /// Applies to this rank's unfinished and later calls. Subgroups inherit the original timeout.
   void set_timeout(std::chrono::duration<double> timeout) const;
   /// Limits large calls to fewer threads than `SHOAL_THREADS` allows, in all of this rank's groups
   /// in the job. `threads` is at least 1.
   void set_thread_limit(int threads) const;
-  /// Fails the communicator, even if no peer responds. On return, no call uses its buffers any
-  /// more.
+  /// Fails the communicator, even if no peer responds. On return, no call still uses its buffers.
   void abort() const;
   /// Like `abort`, for a rank that gives up because of a signal. Until it makes another call, peers
   /// that wait for it in any group fail too, within seconds, unless they were interrupted as well.

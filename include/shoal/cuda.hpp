@@ -105,8 +105,7 @@ class SHOAL_API Work {
   void synchronize() const;
   /// Runs `callback` once the call is enqueued or has failed, with its error or null: at once if it
   /// already is, otherwise on whichever thread sees it happen. `wait` then returns at once.
-  /// The callback may start asynchronous calls, but may not block. What it throws becomes a
-  /// warning.
+  /// The callback may start asynchronous calls, but not block. What it throws becomes a warning.
   void then(const std::function<void(std::exception_ptr)>& callback) const;
 
  private:

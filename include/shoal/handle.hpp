@@ -16,8 +16,7 @@ class AsyncTask;
 }  // namespace detail
 
 /// The call makes progress whether or not anybody waits for it. Its buffers must live until it has
-/// ended, that is, completed or failed. A handle keeps its communicator alive. Any thread may use
-/// it.
+/// ended: completed or failed. A handle keeps its communicator alive. Any thread may use it.
 class SHOAL_API Handle {
  public:
   /// The handle of a call that has already completed.

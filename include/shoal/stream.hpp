@@ -53,8 +53,7 @@ class StreamCalls;
 /// After an error, the stream skips the items that follow, and reports that error from then on.
 /// Skipping a call aborts its communicator, since the peers still expect that call.
 ///
-/// Copies share the stream, and any thread may use them. Its work continues after the last copy is
-/// destroyed.
+/// Copies share the stream, and any thread may use them. Its work outlives the last copy.
 class SHOAL_API Stream {
  public:
   Stream();

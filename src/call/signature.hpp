@@ -62,8 +62,7 @@ struct Signature {
   constexpr std::uint32_t next_sequence_hash() const {
     constexpr std::uint64_t odd = 0x9e3779b97f4a7c15;
     const std::uint64_t call = (words[0] * odd + static_cast<std::uint32_t>(words[1])) * odd;
-    // An odd step makes this a generator of full period: a repeated call gets 2^32 different
-    // hashes.
+    // An odd step gives this generator its full period, so a repeated call gets 2^32 hashes.
     return 5 * sequence_hash() + (static_cast<std::uint32_t>(call >> 32) | 1);
   }
 
@@ -103,6 +102,13 @@ struct Signature {
     changed.words[field.word] |= static_cast<std::uint64_t>(value) << field.shift;
     return changed;
   }
+};
+
+// Thrown when a peer's message belongs to another call than ours.
+struct SignatureMismatch {
+  int peer;
+  Signature theirs;
+  Signature ours;
 };
 
 }  // namespace shoal::detail

@@ -2,7 +2,6 @@
 
 #include <numeric>
 
-#include "base/fail.hpp"
 #include "base/hash.hpp"
 #include "engine/progress/thread_state.hpp"
 
@@ -49,13 +48,6 @@ CommImpl::~CommImpl() {
   } catch (const std::exception& error) {
     warn(error.what());
   }
-}
-
-void CommImpl::throw_forked() const {
-  fail(ErrorCode::forked,
-       "\"{}\" belongs to the parent of this forked process, and cannot be used here. A child may "
-       "start a job of its own.",
-       name);
 }
 
 Communicator make_world(const std::shared_ptr<ProgressThread>& progress_thread, std::uint64_t id,

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/fail.hpp"
 #include "engine/group.hpp"
 #include "engine/progress/progress_thread.hpp"
 #include "shoal/communicator.hpp"
@@ -35,8 +36,6 @@ class GroupIds {
 struct CommImpl {
   CommImpl(std::shared_ptr<ProgressThread> progress_thread, std::uint64_t id,
            std::vector<int> world_ranks, int rank, std::string name, const Settings& settings);
-  CommImpl(const CommImpl&) = delete;
-  CommImpl& operator=(const CommImpl&) = delete;
   ~CommImpl();
 
   static const std::shared_ptr<CommImpl>& of(const Communicator& communicator) {
@@ -44,7 +43,12 @@ struct CommImpl {
   }
   // Throws in a forked child. Call it before taking any lock or touching shared memory.
   void check_process() const {
-    if (context.fork.forked()) throw_forked();
+    if (!context.fork.forked()) return;
+    fail(
+        ErrorCode::forked,
+        "\"{}\" belongs to the parent of this forked process, and cannot be used here. A child may "
+        "start a job of its own.",
+        name);
   }
   Group& checked_group() const {
     check_process();
@@ -63,9 +67,6 @@ struct CommImpl {
   // survivors may retry from different ones.
   std::shared_ptr<GroupIds> shrink_ids;
   std::shared_ptr<Group> group;
-
- private:
-  [[noreturn]] void throw_forked() const;
 };
 
 // A communicator of all the job's ranks.

@@ -113,7 +113,8 @@ void Handle::then(const std::function<void(std::exception_ptr)>& callback) const
   // A send or receive may never be matched, so later collectives must not wait for its callback.
   const auto ordered =
       task_->is_collective() ? with_reserved_order(callback, impl_->group, *task_) : callback;
-  if (self.task_->call_at_end(ordered)) return self.impl_->context.progress.hurry_progress_thread();
+  if (self.task_->add_callback(ordered))
+    return self.impl_->context.progress.hurry_progress_thread();
   detail::run_completion(ordered, self.task_->error());
 }
 

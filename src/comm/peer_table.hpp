@@ -32,10 +32,9 @@ class PeerTable {
  private:
   // Sent as bytes, so it has no padding.
   struct PeerInfo {
-    std::uint64_t locality;  // Ranks with the same one share memory.
-    std::uint64_t kernel;    // Ranks with the same one compete for cores.
-    std::array<std::uint64_t, 4>
-        cores;  // The affinity mask, with each CPU's number taken modulo 256.
+    std::uint64_t locality;              // Ranks with the same one share memory.
+    std::uint64_t kernel;                // Ranks with the same one compete for cores.
+    std::array<std::uint64_t, 4> cores;  // The affinity mask, with CPU numbers modulo 256.
     double quota;
     std::uint64_t quota_group;
     std::array<double, max_networks> rates;

@@ -11,7 +11,7 @@ namespace shoal {
 namespace detail {
 namespace {
 
-using Attendance = Group::Attendance;
+using MemberState = Group::MemberState;
 
 // Waits until each member has begun to shrink the group, or never will. Returns the world ranks of
 // those that have destroyed it. That cannot be undone, so all survivors get the same list.
@@ -22,10 +22,10 @@ std::vector<int> await_members(const CommImpl& old) {
        pause = std::min<decltype(pause)>(2 * pause, 25ms)) {
     std::vector<int> awaited;
     std::vector<int> destroyed;
-    const std::vector<Attendance> members = old.group->poll_attendance();
+    const std::vector<MemberState> members = old.group->poll_members();
     for (int rank = 0; rank < old.size(); ++rank) {
-      if (members[rank] == Attendance::awaited) awaited.push_back(rank);
-      if (members[rank] == Attendance::has_destroyed) destroyed.push_back(old.world_ranks[rank]);
+      if (members[rank] == MemberState::awaited) awaited.push_back(rank);
+      if (members[rank] == MemberState::has_destroyed) destroyed.push_back(old.world_ranks[rank]);
     }
     if (awaited.empty()) return destroyed;
     if (Clock::now() >= deadline) {
@@ -100,7 +100,7 @@ void check_quorum(const CommImpl& group, const Communicator& shrunk) {
 void confirm_members(const Communicator& shrunk, const CommImpl& old, Teardown notice) {
   const CommImpl& child = *CommImpl::of(shrunk);
   notice.count = child.group->id();
-  const TeardownState::Notice shown(child.context.teardown, notice);
+  const TeardownState::Notice published(child.context.teardown, notice);
   try {
     shrunk.barrier();
     check_quorum(old, shrunk);
@@ -123,7 +123,7 @@ Communicator Communicator::shrink() const {
   old.check_process();
   detail::check_may_block();
   const Teardown notice{.group = old.group->id(), .kind = Teardown::Kind::shrinking};
-  const detail::TeardownState::Notice shown(old.context.teardown, notice);
+  const detail::TeardownState::Notice published(old.context.teardown, notice);
   old.group->begin_shrink();
   const std::vector<int> destroyed = detail::await_members(old);
   std::vector<int> survivors = detail::survivors_of(old);

@@ -76,7 +76,8 @@ std::vector<Communicator> Startup::make_all_ranks(int size) const {
     for (int rank = 0; rank < size; ++rank)
       progress_threads[rank] = attach(segment, rank, settings_.threads);
     open_own_heap(*segment);
-    for (const auto& progress_thread : progress_threads) progress_thread->context()->survey_job();
+    for (const auto& progress_thread : progress_threads)
+      progress_thread->context()->place_on_one_host();
   }
   std::vector<Communicator> worlds;
   worlds.reserve(size);
@@ -98,7 +99,7 @@ Communicator Startup::join(Bootstrap bootstrap) const {
   if (!table.is_set()) {  // All ranks share one host.
     if (forces_network())
       fail(ErrorCode::mismatch, "init: SHOAL_TRANSPORT is not the same on every rank.");
-    progress_thread->context()->survey_job();
+    progress_thread->context()->place_on_one_host();
     return finish(progress_thread);
   }
   if (forces_network()) {

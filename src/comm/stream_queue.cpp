@@ -141,7 +141,7 @@ bool StreamQueue::start(const StreamItem& item, std::uint64_t number, std::excep
         const std::shared_ptr<StreamQueue> self = std::move(self_);
         finish(number, outcome);
       };
-      if (!item.task->done() && item.task->call_at_end(resume)) return false;
+      if (!item.task->done() && item.task->add_callback(resume)) return false;
       // A thread that waits for the stream may already be asleep on this call.
       item.comm->context.progress.wake_drivers();
       error = item.task->error();

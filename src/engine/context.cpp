@@ -17,7 +17,7 @@ Context::Context(std::shared_ptr<Segment> segment, int rank, int threads)
   allocator.segment().record(rank).threads = threads;
 }
 
-void Context::survey_job() {
+void Context::place_on_one_host() {
   std::vector<Cores> all(allocator.segment().ranks());
   for (std::size_t rank = 0; rank < all.size(); ++rank) {
     all[rank] = allocator.segment().record(static_cast<int>(rank)).cores;

@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <tuple>
 
 #include "base/process.hpp"
@@ -32,7 +31,7 @@ class Context {
   Context(std::shared_ptr<Segment> segment, int rank, int threads);
   // Call one of these once every rank has filled in its record, and before any group is made. The
   // first is for a job whose ranks all share one segment of memory.
-  void survey_job();
+  void place_on_one_host();
   void place(Placement placement);
   // Affects only the groups that are made from now on.
   void set_networks(std::vector<Network> networks);

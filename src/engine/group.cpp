@@ -3,6 +3,7 @@
 #include "engine/group.hpp"
 
 #include <memory_resource>
+#include <thread>
 
 #include "engine/progress/callbacks.hpp"
 #include "engine/progress/progress_guard.hpp"

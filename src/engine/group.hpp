@@ -1,5 +1,4 @@
-// The engine's side of one communicator on one rank: its queue of calls, its channels and its
-// error.
+// The engine's side of one communicator on one rank: its queue of calls, channels and error.
 //
 // The public `Communicator` is a handle to a `CommImpl`, which holds names and settings, and closes
 // the group when the last handle goes. `Progress` may keep the `Group` alive a little longer.
@@ -11,7 +10,6 @@
 #include <optional>
 #include <span>
 #include <string_view>
-#include <thread>
 
 #include "engine/context.hpp"
 #include "engine/diagnose/diagnosis.hpp"
@@ -62,9 +60,9 @@ class Group : public std::enable_shared_from_this<Group> {
   bool cancel(Task& task);
   // Aborts the group, and shows its members that this rank wants to shrink it.
   void begin_shrink();
-  enum class Attendance : std::uint8_t { awaited, shrinks, gone, has_destroyed };
+  enum class MemberState : std::uint8_t { awaited, shrinks, gone, has_destroyed };
   // After `begin_shrink`: what each member has done. Probes the remote ones that are still awaited.
-  std::vector<Attendance> poll_attendance();
+  std::vector<MemberState> poll_members();
   // Cancels or aborts what is unfinished, and frees the group's shared memory. Afterwards only
   // `Progress` may use the group.
   void close();

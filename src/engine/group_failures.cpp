@@ -123,8 +123,8 @@ void Group::fail(const std::exception_ptr& thrown, CompletionList& completions) 
   try {
     try {
       std::rethrow_exception(thrown);
-    } catch (const SignatureMismatch& differing) {
-      fail(diagnosis.explain(differing), completions);
+    } catch (const SignatureMismatch& mismatch) {
+      fail(diagnosis.explain(mismatch), completions);
     } catch (const PeerFailed&) {
       fail(diagnosis.explain_peer_failure(), completions);
     }

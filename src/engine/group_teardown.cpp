@@ -75,20 +75,20 @@ void Group::begin_shrink() {
   abort(".", guard.completions);
 }
 
-std::vector<Group::Attendance> Group::poll_attendance() {
+std::vector<Group::MemberState> Group::poll_members() {
   const ProgressGuard guard(*this);
   transport_.refresh_snapshots();
-  std::vector<Attendance> members(transport_.size(), Attendance::awaited);
+  std::vector<MemberState> members(transport_.size(), MemberState::awaited);
   for (int rank = 0; rank < transport_.size(); ++rank) {
     const ControlBlock* block = transport_.control_block_of(rank);
     // Read first, since a rank may shrink the group and then destroy it.
     const bool has_destroyed = block != nullptr && block->retired;
     if (block != nullptr && block->shrinks) {
-      members[rank] = Attendance::shrinks;
+      members[rank] = MemberState::shrinks;
     } else if (has_destroyed) {
-      members[rank] = Attendance::has_destroyed;
+      members[rank] = MemberState::has_destroyed;
     } else if (transport_.liveness_of(rank) != Liveness::alive) {
-      members[rank] = Attendance::gone;
+      members[rank] = MemberState::gone;
     } else {
       transport_.ask(rank);
     }

@@ -1,6 +1,5 @@
 #include "fused/add.hpp"
 
-#include <algorithm>
 #include <array>
 
 #include "fused/row_tracker.hpp"
@@ -42,8 +41,7 @@ class Add : public FusedOp {
 
   void deliver(const Piece& piece) override {
     // In place, the lines have just been read, and a streamed store would only throw them out.
-    const Stores stores = adder_.sum == adder_.addend ? Stores::cached : stores_;
-    adder_.add(piece, stores);
+    adder_.add(piece, adder_.sum == adder_.addend ? Stores::cached : stores_);
   }
 
  private:

@@ -1,5 +1,4 @@
-// Checks the buffers of a fused call. Each check throws an error that names the call and the
-// buffer.
+// Checks the buffers of a fused call, and throws errors that name the call and the buffer.
 #pragma once
 
 #include <algorithm>

@@ -4,11 +4,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <vector>
 
 #include "base/fail.hpp"
 #include "base/float_mode.hpp"
+#include "base/process.hpp"
 #include "shoal/fused.hpp"
 
 namespace shoal {
@@ -18,8 +18,8 @@ namespace {
 const pid_t loading_process = getpid();
 
 void* open_onednn() {
-  const char* chosen = std::getenv("SHOAL_ONEDNN");
-  if (chosen != nullptr && *chosen != '\0') return dlopen(chosen, RTLD_NOW | RTLD_LOCAL);
+  if (const auto file = environment("SHOAL_ONEDNN"))
+    return dlopen(file->c_str(), RTLD_NOW | RTLD_LOCAL);
   void* newer = dlopen("libdnnl.so.3", RTLD_NOW | RTLD_LOCAL);
   return newer != nullptr ? newer : dlopen("libdnnl.so.2", RTLD_NOW | RTLD_LOCAL);
 }
@@ -61,15 +61,6 @@ const OneDnn& OneDnn::get(std::string_view call) {
   return library;
 }
 
-int OneDnn::sgemm(const Gemm& gemm) const {
-  const auto size = [](std::size_t count) { return static_cast<Size>(count); };
-  const DefaultFloatMode mode;
-  return sgemm_('N', gemm.right_is_transposed ? 'T' : 'N', size(gemm.rows), size(gemm.columns),
-                size(gemm.inner), 1, gemm.left.data, size(gemm.left.stride), gemm.right.data,
-                size(gemm.right.stride), gemm.accumulates ? 1 : 0, gemm.out.data,
-                size(gemm.out.stride));
-}
-
 // Runs `action(number)` on the OpenMP threads that would help the calling one.
 template <class Action>
 void OneDnn::on_each_worker(int threads, Action action) const {
@@ -90,7 +81,11 @@ void OneDnn::multiply(const Gemm& gemm, int threads) const {
       FloatMode().apply();
     });
   }
-  const int status = sgemm(gemm);
+  const int status = in_default_float_mode([&] {
+    return sgemm_('N', gemm.right_is_transposed ? 'T' : 'N', gemm.rows, gemm.columns, gemm.inner, 1,
+                  gemm.left.data, gemm.left.stride, gemm.right.data, gemm.right.stride,
+                  gemm.accumulates ? 1 : 0, gemm.out.data, gemm.out.stride);
+  });
   if (!std::all_of(modes.begin(), modes.end(), [](FloatMode mode) { return mode.is_default(); })) {
     on_each_worker(threads, [&](int number) { modes[number].apply(); });
   }

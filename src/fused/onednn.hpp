@@ -38,7 +38,6 @@ class OneDnn {
  private:
   explicit OneDnn(std::string_view call);
 
-  int sgemm(const Gemm& gemm) const;
   template <class Action>
   void on_each_worker(int threads, Action action) const;
 

@@ -1,4 +1,4 @@
-// Memory that a fused operator keeps from call to call.
+// Memory that a runner or a fused operator keeps from call to call, aligned to a cache line.
 #pragma once
 
 #include <cstddef>

@@ -7,7 +7,6 @@
 #include <optional>
 #include <string>
 
-#include "engine/execute/plan_runner.hpp"
 #include "engine/p2p/point_to_point.hpp"
 #include "support/clock.hpp"
 #include "transport/group_transport.hpp"

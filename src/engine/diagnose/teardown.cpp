@@ -17,16 +17,16 @@ TeardownState::Notice::Notice(TeardownState& state, const Teardown& notice)
     state.shrunk_groups_.insert(notice.count);
     ++state.open_shrinks_;
   }
-  number_ = state.show(notice);
+  number_ = state.publish(notice);
 }
 
 TeardownState::Notice::~Notice() {
   const std::lock_guard lock(state_.mutex_);
   if (kind_ == Teardown::Kind::shrinking) --state_.open_shrinks_;
-  if (number_ == state_.notices_) state_.show({});
+  if (number_ == state_.notices_) state_.publish({});
 }
 
-std::uint64_t TeardownState::show(const Teardown& notice) {
+std::uint64_t TeardownState::publish(const Teardown& notice) {
   shared_.store(notice);
   is_interrupted_ = notice.kind == Teardown::Kind::interrupted;
   return ++notices_;
@@ -38,12 +38,12 @@ void TeardownState::note_interrupt() {
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   interrupted_at_ = std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
   // One interrupt may end the waits in several groups.
-  if (!is_interrupted_) show({.count = interrupted_at_, .kind = Teardown::Kind::interrupted});
+  if (!is_interrupted_) publish({.count = interrupted_at_, .kind = Teardown::Kind::interrupted});
 }
 
 void TeardownState::withdraw_interrupt() {
   const std::lock_guard lock(mutex_);
-  if (is_interrupted_) show({});
+  if (is_interrupted_) publish({});
 }
 
 void TeardownState::add(std::uint64_t id, std::weak_ptr<Group> group) {

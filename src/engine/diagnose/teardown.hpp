@@ -51,7 +51,7 @@ class TeardownState {
   bool has_followed(const Teardown& notice);
 
  private:
-  std::uint64_t show(const Teardown& notice);
+  std::uint64_t publish(const Teardown& notice);
   void withdraw_interrupt();
 
   SharedTeardown& shared_;

@@ -2,12 +2,12 @@
 // slice, which bounds memory and keeps the data in cache. Nothing here reads or writes the data.
 #pragma once
 
+#include <algorithm>
 #include <bit>
-#include <cstdint>
-#include <vector>
 
 #include "engine/execute/slice_map.hpp"
 #include "engine/plan/plan.hpp"
+#include "fused/workspace.hpp"
 
 namespace shoal::detail {
 
@@ -22,24 +22,6 @@ struct PassCursor {
   [[gnu::always_inline]] std::size_t length(std::size_t slice_bytes, std::size_t ahead = 0) const {
     return rest_of(std::min(slice_bytes, limit), position + ahead, chunk);
   }
-};
-
-// Slots of one chunk each, aligned to cache lines. It only grows, so repeated calls never allocate.
-class ScratchMemory {
- public:
-  [[gnu::noinline]] void lay_out(int slots, std::size_t slot_bytes) {
-    stride_ = whole_lines(slot_bytes);
-    const std::size_t needed = std::bit_ceil(stride_ * slots) + line_bytes;
-    if (bytes_.size() < needed) bytes_ = std::vector<std::byte>(needed);
-    const auto address = reinterpret_cast<std::uintptr_t>(bytes_.data());
-    start_ = bytes_.data() + (whole_lines(address) - address);
-  }
-  [[gnu::always_inline]] std::byte* slot(int index) const { return start_ + index * stride_; }
-
- private:
-  std::byte* start_ = nullptr;
-  std::size_t stride_ = 0;
-  std::vector<std::byte> bytes_;
 };
 
 // `plain` is as in `PlanRunner`.
@@ -82,9 +64,9 @@ class ChunkMap {
 
   template <bool plain>
   [[gnu::always_inline]] std::byte* chunk(BufferKind buffer, int slice) const {
-    if (buffer == BufferKind::scratch) return scratch_.slot(slice);
+    if (buffer == BufferKind::scratch) return scratch_.data() + slice * slot_bytes_;
     if (!plain && output_in_scratch_ && buffer == BufferKind::output) {
-      return scratch_.slot(plan_->slices + slice);
+      return scratch_.data() + (plan_->slices + slice) * slot_bytes_;
     }
     return slices_.start_of<plain>(buffer, slice) + pass_.position;
   }
@@ -105,16 +87,17 @@ class ChunkMap {
   }
 
  private:
-  void lay_out_scratch() {
-    scratch_.lay_out(plan_->slices * (output_in_scratch_ ? 2 : 1),
-                     std::min(slices_.longest_slice(), pass_.chunk) * plan_->width);
+  [[gnu::noinline]] void lay_out_scratch() {
+    slot_bytes_ = whole_lines(std::min(slices_.longest_slice(), pass_.chunk) * plan_->width);
+    scratch_.reserve(std::bit_ceil(slot_bytes_ * plan_->slices * (output_in_scratch_ ? 2 : 1)));
   }
 
   const Plan* plan_ = nullptr;
   SliceMap slices_;
   PassCursor pass_;
   bool output_in_scratch_ = false;
-  ScratchMemory scratch_;
+  Workspace<std::byte> scratch_;  // One slot for each slice, and a second for `output_in_scratch`.
+  std::size_t slot_bytes_ = 0;
 };
 
 }  // namespace shoal::detail

@@ -10,13 +10,6 @@
 
 namespace shoal::detail {
 
-// Thrown when a peer's message belongs to another call than ours.
-struct SignatureMismatch {
-  int peer;
-  Signature theirs;
-  Signature ours;
-};
-
 // The runner itself only sends, receives and waits. Its `ChunkMap` says where the data lies, and
 // its `ChunkWriter` moves it. All keep their memory, so a repeated call allocates nothing.
 class PlanRunner {

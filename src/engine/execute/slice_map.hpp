@@ -6,17 +6,13 @@
 #include <cstddef>
 #include <vector>
 
-#include "call/checked_call.hpp"
+#include "base/mapping.hpp"
 #include "call/extents.hpp"
 #include "schedule/schedule.hpp"
-#include "shoal/types.hpp"
 
 namespace shoal::detail {
 
-inline constexpr std::size_t line_bytes = 64;
-constexpr std::size_t whole_lines(std::size_t bytes) {
-  return (bytes + line_bytes - 1) & ~(line_bytes - 1);
-}
+constexpr std::size_t whole_lines(std::size_t bytes) { return round_up(bytes, 64); }
 
 // How much of `bytes` lies beyond `position`, up to `limit`.
 constexpr std::size_t rest_of(std::size_t bytes, std::size_t position, std::size_t limit) {
@@ -54,9 +50,8 @@ class SliceMap {
   // Only for a slice that is not empty.
   template <bool even = false>
   std::byte* start_of(BufferKind buffer, int slice) const {
-    const auto index = static_cast<std::size_t>(buffer);
-    return data_[index] +
-           (!even && uneven_ ? extent(buffer, slice).offset : slice * stride_[index]);
+    return data_[static_cast<std::size_t>(buffer)] +
+           (!even && uneven_ ? extent(buffer, slice).offset : offset_of(buffer, slice));
   }
   // Only in an even call.
   std::size_t offset_of(BufferKind buffer, int slice) const {

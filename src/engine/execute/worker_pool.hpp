@@ -20,8 +20,6 @@ class WorkerPool {
  public:
   // `threads` includes the caller. The others start on first need.
   WorkerPool(const Kernels& kernels, int threads) : kernels_(kernels), threads_(threads) {}
-  WorkerPool(const WorkerPool&) = delete;
-  WorkerPool& operator=(const WorkerPool&) = delete;
   ~WorkerPool();
 
   void set_limit(int threads) { limit_.store(threads, std::memory_order_relaxed); }

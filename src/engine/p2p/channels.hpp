@@ -67,8 +67,7 @@ class TransferChannels {
 
   // The length of a message's next fragment, when `left` bytes of it remain.
   std::size_t fragment_bytes(int peer, std::size_t left) const;
-  // These two are false if the channel is full. With `zero_copy`, the peer may read `bytes`
-  // directly.
+  // Both are false if the channel is full. With `zero_copy`, the peer may read `bytes` directly.
   bool send(int peer, Signature signature, std::span<const std::byte> bytes = {},
             bool zero_copy = false) {
     return post(data_, peer, signature, bytes, zero_copy);

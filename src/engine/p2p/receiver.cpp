@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "engine/diagnose/diagnosis.hpp"
-#include "engine/execute/plan_runner.hpp"
 
 namespace shoal::detail {
 namespace {

@@ -4,17 +4,10 @@
 
 #include <utility>
 
-#include "base/fail.hpp"
 #include "base/log.hpp"
-#include "base/process.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::detail {
-
-void refuse_to_block() {
-  fail(ErrorCode::invalid_argument,
-       "a completion callback or a stream's function may not block. Start an asynchronous call "
-       "instead, or hand the work to another thread.");
-}
 
 std::exception_ptr run_callback(const std::function<void()>& function) {
   const NoCancellation no_cancellation;

@@ -5,22 +5,23 @@
 #include <exception>
 #include <functional>
 
+#include "base/fail.hpp"
 #include "engine/progress/thread_state.hpp"
 
 namespace shoal::detail {
 
-[[noreturn]] void refuse_to_block();
 inline void check_may_block(const ThreadState& thread = this_thread_state) {
-  if (thread.in_callback) refuse_to_block();
+  if (!thread.in_callback) return;
+  fail(ErrorCode::invalid_argument,
+       "a completion callback or a stream's function may not block. Start an asynchronous call "
+       "instead, or hand the work to another thread.");
 }
 
 // Returns what the function throws. If it ends the thread, as Python does to a thread that takes
-// the GIL at exit, the thread sleeps for ever ("is parked"), since it cannot unwind through the
-// engine.
+// the GIL at exit, the thread cannot unwind through the engine, and is parked: it sleeps for ever.
 std::exception_ptr run_callback(const std::function<void()>& function);
 
-// The thread that happens to run a callback has no use for its exception, so that becomes a
-// warning.
+// What the callback throws becomes a warning: the thread that happens to run it has no use for it.
 void run_completion(const std::function<void(std::exception_ptr)>& callback,
                     const std::exception_ptr& error);
 

@@ -15,8 +15,7 @@ using namespace std::chrono_literals;
 constexpr auto inspection_period = 25ms;
 // How long the progress thread leaves a call to its caller, who will probably wait for it soon.
 constexpr auto grace_period = 1ms;
-// A waiter yields for this long before it sleeps. Waking takes some 50 us, which is small beside
-// it.
+// A waiter yields for this long before it sleeps, so that the 50 us of waking hardly count.
 constexpr auto max_yielding = 5ms;
 // Waits that follow each other this closely count as one, which the caller has cut into pieces.
 constexpr auto max_gap_between_waits = 100ms;
@@ -49,8 +48,7 @@ void Progress::remove(const Group& group) {
   group_count_ = groups_.size();
 }
 
-// A removal may make a sweep skip a group. But it also rings the doorbell, so another sweep
-// follows.
+// A removal may make a sweep skip a group, but also rings the doorbell, so another sweep follows.
 std::shared_ptr<Group> Progress::group_at(std::size_t index) {
   if (index >= group_count_) return nullptr;
   const std::lock_guard lock(mutex_);

@@ -17,8 +17,6 @@ class Group::ProgressGuard {
     was_listed_ = group.listed_;
     was_held_up_ = group.collectives_.size() > 1 || !group.finalizers_.empty();
   }
-  ProgressGuard(const ProgressGuard&) = delete;
-  ProgressGuard& operator=(const ProgressGuard&) = delete;
 
   ~ProgressGuard() {
     Progress& progress = group_.context_->progress;

@@ -5,7 +5,7 @@
 #include <chrono>
 #include <thread>
 
-#include "base/process.hpp"
+#include "support/thread.hpp"
 
 namespace shoal::detail {
 

@@ -1,6 +1,5 @@
 #include "engine/progress/progress_thread.hpp"
 
-#include <future>
 #include <optional>
 
 #include "base/limits.hpp"

@@ -15,8 +15,6 @@ class ProgressThread {
  public:
   // Returns once the peers can see that the rank is alive.
   explicit ProgressThread(std::shared_ptr<Context> context);
-  ProgressThread(const ProgressThread&) = delete;
-  ProgressThread& operator=(const ProgressThread&) = delete;
   ~ProgressThread();
 
   const std::shared_ptr<Context>& context() const { return context_; }

@@ -22,11 +22,6 @@ void AsyncTask::reset(std::span<const Call> calls, int rank, int size) {
   own(own_requests_);
 }
 
-void CompletionList::keep(AsyncTask& task) {
-  (first_ == nullptr ? first_ : last_->next_ended_) = &task;
-  last_ = &task;
-}
-
 void CompletionList::run_all() {
   // These callbacks have nothing to do with one that this thread may be in.
   const Reservation::Use none(nullptr);

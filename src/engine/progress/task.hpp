@@ -57,6 +57,7 @@ class Task : protected Completion {
 // A task that owns copies of its calls, and lives at least until it has ended.
 class AsyncTask : public Task {
  public:
+  using Completion::add_callback;
   using Completion::Callback;
 
   // Throws if any call is invalid.
@@ -65,8 +66,6 @@ class AsyncTask : public Task {
   void reset(std::span<const Call> calls, int rank, int size);
 
   static void keep_until_ended(const std::shared_ptr<AsyncTask>& task) { task->self_ = task; }
-  // False if the task has ended already: then the callback is not run.
-  bool call_at_end(const Callback& callback) { return add_callback(callback); }
 
  private:
   friend class CompletionList;
@@ -85,7 +84,10 @@ class CompletionList {
     Task& task = *request.task;
     any_ = true;
     if (--task.unfinished_ != 0) return;
-    if (task.is_async_) keep(static_cast<AsyncTask&>(task));
+    if (task.is_async_) {
+      AsyncTask*& link = first_ == nullptr ? first_ : last_->next_ended_;
+      last_ = link = static_cast<AsyncTask*>(&task);
+    }
     task.set_done();
   }
   void fail(Request& request, const std::exception_ptr& error) {
@@ -98,7 +100,6 @@ class CompletionList {
   }
 
  private:
-  void keep(AsyncTask& task);
   void run_all();
 
   bool any_ = false;
