@@ -29,7 +29,7 @@ void abort_communicator(const CudaQueue::SharedComm& communicator) {
 }  // namespace
 
 // Consecutive pieces of work form a batch, which the CUDA stream keeps in order. So only the last
-// waits for the GPU before it is done, and so does one that fails, as the rest are then skipped.
+// waits for the GPU before it is done. After a failure or an abort, the rest of a batch is skipped.
 struct CudaQueue::GpuWork {
   // `stream` destroys the items that it skips, which then still have their communicator.
   ~GpuWork() { abort_communicator(communicator); }
@@ -60,7 +60,7 @@ void CudaQueue::add(Enqueue enqueue, SharedComm communicator) {
   work->enqueue = std::move(enqueue);
   work->communicator = std::move(communicator);
   const Event done = work->done;
-  if (const auto last = std::exchange(last_, work).lock()) last->ends_batch = false;
+  const std::weak_ptr<GpuWork> previous = std::exchange(last_, work);
   stream.then([this, work = std::move(work)]() mutable {
     const std::lock_guard lock(mutex_);
     if (is_stopped_) throw Error(ErrorCode::aborted, "the stream was aborted.");
@@ -68,6 +68,7 @@ void CudaQueue::add(Enqueue enqueue, SharedComm communicator) {
     changed_.notify_one();
   });
   stream.wait(done);
+  if (const auto unfinished = previous.lock()) unfinished->ends_batch = false;
 }
 
 void CudaQueue::run_worker() {
@@ -82,8 +83,9 @@ void CudaQueue::run_worker() {
     lock.lock();
     if (work->communicator) in_use_.insert(std::exchange(work->communicator, nullptr));
     current_ = nullptr;
+    const bool is_last = work->ends_batch || error || is_stopped_;
     lock.unlock();
-    const std::exception_ptr on_gpu = error || work->ends_batch ? drain() : nullptr;
+    const std::exception_ptr on_gpu = is_last ? drain() : nullptr;
     work->done.resolve(event_with(error ? error : on_gpu));
   }
 }
