@@ -17,50 +17,59 @@
 
 namespace shoal::ascend {
 
-// Each kind has a code in each of ACL, HCCL and aclnn.
-enum class ErrorKind {
-  null,
-  invalid,
-  unusable,  // A handle or buffer that is not what the call needs, or ranks that disagree.
-  no_such_device,
-  no_context,
-  repeated,
-  unsupported,
-  memory,
-  file,
-  timeout,
-  remote,
-  system,
-  internal,
+// One outcome, as each of the three APIs reports it.
+struct ResultCodes {
+  aclError acl;
+  HcclResult hccl;
+  aclnnStatus aclnn = ACLNN_ERR_RUNTIME_ERROR;
 };
 
+namespace codes {
+inline constexpr aclnnStatus bad_param = ACLNN_ERR_PARAM_INVALID;
+inline constexpr ResultCodes null{ACL_ERROR_INVALID_PARAM, HCCL_E_PTR, ACLNN_ERR_PARAM_NULLPTR};
+inline constexpr ResultCodes invalid{ACL_ERROR_INVALID_PARAM, HCCL_E_PARA, bad_param};
+// A handle or buffer that is not what the call needs, or ranks that disagree.
+inline constexpr ResultCodes unusable{ACL_ERROR_RT_PARAM_INVALID, HCCL_E_PARA, bad_param};
+inline constexpr ResultCodes no_such_device{ACL_ERROR_RT_INVALID_DEVICEID, HCCL_E_PARA, bad_param};
+inline constexpr ResultCodes file{ACL_ERROR_INVALID_PARAM, HCCL_E_OPEN_FILE_FAILURE, bad_param};
+inline constexpr ResultCodes unsupported{ACL_ERROR_RT_FEATURE_NOT_SUPPORT, HCCL_E_NOT_SUPPORT,
+                                         bad_param};
+inline constexpr ResultCodes no_context{ACL_ERROR_RT_CONTEXT_NULL, HCCL_E_RUNTIME};
+inline constexpr ResultCodes repeated{ACL_ERROR_REPEAT_INITIALIZE, HCCL_E_UNAVAIL};
+inline constexpr ResultCodes memory{ACL_ERROR_RT_MEMORY_ALLOCATION, HCCL_E_MEMORY};
+inline constexpr ResultCodes timeout{ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, HCCL_E_TIMEOUT};
+inline constexpr ResultCodes remote{ACL_ERROR_INTERNAL_ERROR, HCCL_E_REMOTE};
+inline constexpr ResultCodes system{ACL_ERROR_INTERNAL_ERROR, HCCL_E_SYSCALL};
+inline constexpr ResultCodes internal{ACL_ERROR_INTERNAL_ERROR, HCCL_E_INTERNAL};
+}  // namespace codes
+
 struct ApiError : std::runtime_error {
-  ApiError(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind(kind) {}
-  ErrorKind kind;
+  ApiError(ResultCodes result, const std::string& text) : runtime_error(text), result(result) {}
+  ResultCodes result;
 };
 
 template <class... Args>
-[[noreturn, gnu::cold, gnu::noinline]] void refuse(ErrorKind kind,
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(ResultCodes result,
                                                    fmt::format_string<const Args&...> format,
                                                    const Args&... args) {
-  throw ApiError(kind, fmt::vformat(format, fmt::make_format_args(args...)));
+  throw ApiError(result, fmt::vformat(format, fmt::make_format_args(args...)));
 }
 
 template <class T>
 T& require(T* pointer, std::string_view name) {
-  if (pointer == nullptr) refuse(ErrorKind::null, "{} is null.", name);
+  if (pointer == nullptr) refuse(codes::null, "{} is null.", name);
   return *pointer;
 }
 
 // Checks a value of an enum that runs from 0 to `last`.
 inline void check_enum(int value, int last, std::string_view type) {
-  if (value < 0 || value > last) refuse(ErrorKind::invalid, "{} is not a valid {}.", value, type);
+  if (value < 0 || value > last) refuse(codes::invalid, "{} is not a valid {}.", value, type);
 }
 
 template <class T>
 [[noreturn]] void refuse_handle(const void* handle) {
-  if (handle == nullptr) refuse(ErrorKind::null, "the {} is null.", T::kind);
-  refuse(ErrorKind::unusable, "{} is not a valid {}: it was destroyed, or never was one.", handle,
+  if (handle == nullptr) refuse(codes::null, "the {} is null.", T::kind);
+  refuse(codes::unusable, "{} is not a valid {}: it was destroyed, or never was one.", handle,
          T::kind);
 }
 
@@ -75,12 +84,6 @@ std::shared_ptr<T> remove_object(const void* handle) {
   if (auto object = HandleTable<T>::remove(handle)) return object;
   refuse_handle<T>(handle);
 }
-
-struct ResultCodes {
-  aclError acl;
-  HcclResult hccl;
-  aclnnStatus aclnn;
-};
 
 // Returns the error's codes, and keeps its message for `aclGetRecentErrMsg`.
 ResultCodes report(std::string_view function, const std::exception& error) noexcept;

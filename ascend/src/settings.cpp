@@ -34,7 +34,7 @@ std::optional<Number> number_in(const char* name, Number min, Number max, std::s
   const char* const end = text->data() + text->size();
   const auto [stop, error] = std::from_chars(text->data(), end, number);
   if (error == std::errc() && stop == end && number >= min && number <= max) return number;
-  refuse(ErrorKind::invalid, "\"{}\" is not a valid {}. Give {}.", *text, name, valid);
+  refuse(codes::invalid, "\"{}\" is not a valid {}. Give {}.", *text, name, valid);
 }
 
 Seconds timeout_in(const char* name, Seconds fallback) {
@@ -119,7 +119,7 @@ class AlgorithmReader {
     if (choices_.size() != before) return;
     std::string valid;
     for (const auto& each : operators) valid.append(valid.empty() ? "" : ", ").append(each.first);
-    refuse(ErrorKind::invalid, "\"{}\" in HCCL_ALGO is no operator. Choose from {}.", only, valid);
+    refuse(codes::invalid, "\"{}\" in HCCL_ALGO is no operator. Choose from {}.", only, valid);
   }
 
   void read_level(const std::string& given, std::array<std::string, 2>& levels) {
@@ -127,7 +127,7 @@ class AlgorithmReader {
     if (text.empty()) return;
     if (text.size() < 8 || !text.starts_with("level") || text[5] < '0' || text[5] > '3' ||
         text[6] != ':') {
-      refuse(ErrorKind::invalid,
+      refuse(codes::invalid,
              "\"{}\" is not a valid HCCL_ALGO. Write it as level0:NA;level1:ring or "
              "broadcast=level1:NHR, with / between operators.",
              setting_);
@@ -163,8 +163,7 @@ std::string address_in(const char* name) {
       return inet_ntop(family, &address, written.data(), written.size());
     }
   }
-  refuse(ErrorKind::invalid, "\"{}\" is not a valid {}. Give an IP address of this host.", given,
-         name);
+  refuse(codes::invalid, "\"{}\" is not a valid {}. Give an IP address of this host.", given, name);
 }
 
 std::optional<bool> deterministic_in(const char* name) {
@@ -173,7 +172,7 @@ std::optional<bool> deterministic_in(const char* name) {
   const std::string text = normalized(*given);
   if (text == "true" || text == "strict" || text == "1") return true;
   if (text == "false" || text == "0") return false;
-  refuse(ErrorKind::invalid, "\"{}\" is not a valid {}. Choose from true, false, strict.", *given,
+  refuse(codes::invalid, "\"{}\" is not a valid {}. Choose from true, false, strict.", *given,
          name);
 }
 
@@ -189,7 +188,7 @@ DeviceBackend& chosen_backend() {
   const std::string name = variable("SHOAL_DEVICE").value_or("cpu");
   if (name == "cpu") return cpu_backend();
   if (name == "cuda") return cuda_backend();
-  refuse(ErrorKind::invalid, "\"{}\" is not a valid SHOAL_DEVICE. Choose from cpu, cuda.", name);
+  refuse(codes::invalid, "\"{}\" is not a valid SHOAL_DEVICE. Choose from cpu, cuda.", name);
 }
 
 int device_count() {

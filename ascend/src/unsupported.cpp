@@ -7,7 +7,7 @@ namespace {
 
 shoal::ascend::ResultCodes unsupported(const char* function, std::string_view feature) {
   return shoal::ascend::guarded(function, [&] {
-    refuse(shoal::ascend::ErrorKind::unsupported, "{} is not supported by Shoal.", feature);
+    refuse(shoal::ascend::codes::unsupported, "{} is not supported by Shoal.", feature);
   });
 }
 

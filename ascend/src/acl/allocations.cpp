@@ -16,15 +16,15 @@ class Allocations {
   }
 
   void* allocate(DeviceBackend& backend, std::size_t bytes, int device) {
-    if (bytes == 0) refuse(ErrorKind::invalid, "the size is 0.");
+    if (bytes == 0) refuse(codes::invalid, "the size is 0.");
     release();
     void* memory = nullptr;
     try {
       memory = backend.allocate(bytes, device);
     } catch (const Error& error) {
-      refuse(ErrorKind::memory, "{}", error.what());
+      refuse(codes::memory, "{}", error.what());
     } catch (const std::bad_alloc&) {
-      refuse(ErrorKind::memory, "cannot allocate {} bytes.", bytes);
+      refuse(codes::memory, "cannot allocate {} bytes.", bytes);
     }
     const AddressRange range(memory, bytes);
     const std::lock_guard lock(mutex_);
@@ -34,7 +34,7 @@ class Allocations {
   }
 
   void free(void* memory, bool is_host) {
-    if (memory == nullptr) refuse(ErrorKind::null, "the pointer is null.");
+    if (memory == nullptr) refuse(codes::null, "the pointer is null.");
     DeferredFree freed{take(memory, is_host), {}};
     for (const auto& stream : AclStream::all()) {
       freed.uses.push_back(stream->end_of_use({memory, freed.region.end - freed.region.begin}));
@@ -94,7 +94,7 @@ class Allocations {
     const std::lock_guard lock(mutex_);
     const auto found = regions_.find(reinterpret_cast<std::uintptr_t>(memory));
     if (found == regions_.end() || (found->second.device == DeviceBackend::host) != is_host) {
-      refuse(ErrorKind::unusable, "{} did not come from {}, or was already freed.", memory,
+      refuse(codes::unusable, "{} did not come from {}, or was already freed.", memory,
              is_host ? "aclrtMallocHost" : "aclrtMalloc");
     }
     ++version_;
@@ -114,25 +114,24 @@ class Allocations {
 AddressRange checked_buffer(std::string_view name, const void* data, std::size_t bytes,
                             const Chip* chip, int device) {
   if (bytes == 0) return {};
-  if (data == nullptr) refuse(ErrorKind::null, "{} is null.", name);
+  if (data == nullptr) refuse(codes::null, "{} is null.", name);
   const MemoryRegion region = find_region(data);
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   const std::size_t room = (region.backend != nullptr ? region.end : UINTPTR_MAX) - address;
   if (bytes > room) {
-    refuse(ErrorKind::unusable, "{} needs {} bytes, but its allocation has only {} from there.",
-           name, bytes, room);
+    refuse(codes::unusable, "{} needs {} bytes, but its allocation has only {} from there.", name,
+           bytes, room);
   }
   if (chip != nullptr && region.device == DeviceBackend::host) {
     refuse(
-        ErrorKind::unusable,
+        codes::unusable,
         "{} is a host pointer, or was freed. {}, which SHOAL_SOC names, needs device memory from "
         "aclrtMalloc.",
         name, chip->name);
   }
   if (chip != nullptr && device != DeviceBackend::host && region.device != device) {
-    refuse(ErrorKind::unusable,
-           "{} is on device {}. {}, which SHOAL_SOC names, needs it on device {}.", name,
-           region.device, chip->name, device);
+    refuse(codes::unusable, "{} is on device {}. {}, which SHOAL_SOC names, needs it on device {}.",
+           name, region.device, chip->name, device);
   }
   return {data, bytes};
 }

@@ -55,8 +55,7 @@ class Devices {
   void destroy_context(void* handle) {
     std::unique_lock lock(mutex_);
     if (uses_.at(object_of<AclContext>(handle)->device->id).default_context == handle) {
-      refuse(ErrorKind::unusable,
-             "that is a device's default context, which aclrtResetDevice ends.");
+      refuse(codes::unusable, "that is a device's default context, which aclrtResetDevice ends.");
     }
     remove_context(handle, lock);
   }
@@ -125,7 +124,7 @@ std::shared_ptr<AclContext> AclContext::find_current() {
 
 std::shared_ptr<AclContext> AclContext::current() {
   if (auto context = find_current()) return context;
-  refuse(ErrorKind::no_context,
+  refuse(codes::no_context,
          "this thread has no context. Call aclrtSetDevice or aclrtSetCurrentContext first.");
 }
 
@@ -141,7 +140,7 @@ std::shared_ptr<AclStream> get_stream(aclrtStream handle) {
 
 void check_device(int id) {
   if (const int count = device_count(); id < 0 || id >= count) {
-    refuse(ErrorKind::no_such_device,
+    refuse(codes::no_such_device,
            "there is no device {}. The devices are 0 to {}; SHOAL_DEVICE_COUNT gives more.", id,
            count - 1);
   }
@@ -157,7 +156,7 @@ aclError aclInit(const char* /*configPath*/) {
     chosen_backend();
     device_count();
     shoal::Chip::from_environment();
-    if (initialized.exchange(true)) refuse(ErrorKind::repeated, "ACL is already initialized.");
+    if (initialized.exchange(true)) refuse(codes::repeated, "ACL is already initialized.");
   });
 }
 
@@ -215,7 +214,7 @@ aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode) {
     const std::shared_ptr<AclDevice> device = AclContext::current()->device;
     const bool saturates = mode == ACL_RT_OVERFLOW_MODE_SATURATION;
     if (saturates && !device->backend.can_saturate()) {
-      refuse(ErrorKind::unsupported, "this kind of device cannot saturate.");
+      refuse(codes::unsupported, "this kind of device cannot saturate.");
     }
     device->saturates = saturates;
   });

@@ -85,7 +85,7 @@ class AclEvent {
 
   void check_backend(const AclStream& stream) const {
     if (&stream.device->backend == &backend_) return;
-    refuse(ErrorKind::unusable, "the event and the stream were made under different SHOAL_DEVICE.");
+    refuse(codes::unusable, "the event and the stream were made under different SHOAL_DEVICE.");
   }
   // A destroyed stream must not use up the record that a later stream waits for.
   void forget_abandoned_waits() {
@@ -111,8 +111,8 @@ class AclEvent {
 void create_event(aclrtEvent* handle, std::uint32_t flag) {
   require(handle, "event");
   if ((flag & ~(ACL_EVENT_SYNC | ACL_EVENT_TIME_LINE)) != 0) {
-    refuse(ErrorKind::invalid,
-           "{:#x} is not a valid flag. Use ACL_EVENT_SYNC and ACL_EVENT_TIME_LINE.", flag);
+    refuse(codes::invalid, "{:#x} is not a valid flag. Use ACL_EVENT_SYNC and ACL_EVENT_TIME_LINE.",
+           flag);
   }
   *handle = HandleTable<AclEvent>::add(std::make_shared<AclEvent>(
       AclContext::current()->device->backend, (flag & ACL_EVENT_SYNC) != 0));
@@ -121,7 +121,7 @@ void create_event(aclrtEvent* handle, std::uint32_t flag) {
 Clock::time_point time_of(aclrtEvent event, std::string_view which) {
   const auto record = object_of<AclEvent>(event)->last_record();
   if (record && record->event.test()) return *record->time;
-  refuse(ErrorKind::unusable, "the {} event has not {}.", which,
+  refuse(codes::unusable, "the {} event has not {}.", which,
          record ? "completed" : "been recorded");
 }
 

@@ -9,7 +9,7 @@ namespace {
 AddressRange checked_destination(void* to, std::size_t room, std::size_t bytes,
                                  const Chip* chip = nullptr) {
   if (to != nullptr && bytes > room) {
-    refuse(ErrorKind::unusable, "{} bytes do not fit a destination of {}.", bytes, room);
+    refuse(codes::unusable, "{} bytes do not fit a destination of {}.", bytes, room);
   }
   return checked_buffer("the destination", to, bytes, chip);
 }
@@ -24,7 +24,7 @@ AddressRange checked_copy(void* to, std::size_t room, const void* from, std::siz
   both |= checked_destination(to, room, bytes, to_device ? chip : nullptr);
   const auto check_is_host = [&](std::string_view name, const void* data) {
     if (find_region(data).device == DeviceBackend::host) return;
-    refuse(ErrorKind::unusable,
+    refuse(codes::unusable,
            "the {} is device memory, but the kind of copy says host. {}, which SHOAL_SOC names, "
            "tells them apart.",
            name, chip->name);

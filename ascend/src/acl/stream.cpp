@@ -42,7 +42,7 @@ std::vector<std::shared_ptr<AclStream>> AclStream::all() {
 
 void AclStream::prepare_to_add(AddressRange buffers) {
   if (closed_) {
-    refuse(ErrorKind::unusable,
+    refuse(codes::unusable,
            "the stream ended when its context was destroyed, or its device reset.");
   }
   // Work that another thread added after the failure is skipped, and must still be reported.

@@ -42,12 +42,12 @@ aclError aclrtSynchronizeStream(aclrtStream stream) {
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout) {
   return acl_call(__func__, [&] {
     if (timeout < -1) {
-      refuse(ErrorKind::invalid, "the timeout is {} ms. Give 0 or more, or -1 for none.", timeout);
+      refuse(codes::invalid, "the timeout is {} ms. Give 0 or more, or -1 for none.", timeout);
     }
     using shoal::Seconds;
     const Seconds limit = timeout == -1 ? Seconds::max() : Seconds(timeout / 1e3);
     if (!get_stream(stream)->synchronize(limit)) {
-      refuse(ErrorKind::timeout,
+      refuse(codes::timeout,
              "timed out after {} ms. The work goes on until the stream is destroyed; "
              "`shoal status` shows who waits for whom.",
              timeout);
@@ -59,7 +59,7 @@ aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout) 
 aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode) {
   return acl_call(__func__, [&] {
     if (mode > ACL_STOP_ON_FAILURE) {
-      refuse(ErrorKind::invalid, "{} is not a valid failure mode: 0 continues, and 1 stops.", mode);
+      refuse(codes::invalid, "{} is not a valid failure mode: 0 continues, and 1 stops.", mode);
     }
     get_stream(stream)->stop_on_failure(mode == ACL_STOP_ON_FAILURE);
   });

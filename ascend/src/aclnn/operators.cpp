@@ -16,7 +16,7 @@ namespace {
 // A tensor argument, with its name for errors. An optional one that is absent has no elements.
 struct OpTensor : TensorView {
   static OpTensor required(const aclTensor* handle, std::string_view name) {
-    if (handle == nullptr) refuse(ErrorKind::null, "{} is null.", name);
+    if (handle == nullptr) refuse(codes::null, "{} is null.", name);
     return {*object_of<TensorView>(handle), name, true};
   }
   static OpTensor optional(const aclTensor* handle, std::string_view name) {
@@ -25,27 +25,27 @@ struct OpTensor : TensorView {
 
   void check_is_float() const {
     if (is_float(elements.type) && elements.type != DataType::float64) return;
-    refuse(ErrorKind::invalid, "{} is {}, but must be float16, bfloat16 or float32.", name,
+    refuse(codes::invalid, "{} is {}, but must be float16, bfloat16 or float32.", name,
            to_string(elements.type));
   }
   void check_dimensions(std::size_t min, std::size_t max) const {
     if (sizes.size() >= min && sizes.size() <= max) return;
-    refuse(ErrorKind::invalid, "{} is {}, which has too {} dimensions.", name, text_of(sizes),
+    refuse(codes::invalid, "{} is {}, which has too {} dimensions.", name, text_of(sizes),
            sizes.size() < min ? "few" : "many");
   }
   // It must have this shape and the type of `model`, with no gaps.
   void check(const Sizes& expected, const OpTensor& model, bool may_be_transposed = false) const {
     if (!is_given) return;
     if (elements.type != model.elements.type) {
-      refuse(ErrorKind::invalid, "{} is {}, but {} is {}.", name, to_string(elements.type),
-             model.name, to_string(model.elements.type));
+      refuse(codes::invalid, "{} is {}, but {} is {}.", name, to_string(elements.type), model.name,
+             to_string(model.elements.type));
     }
     if (sizes != expected) {
-      refuse(ErrorKind::invalid, "{} has the shape {}, but must have {}.", name, text_of(sizes),
+      refuse(codes::invalid, "{} has the shape {}, but must have {}.", name, text_of(sizes),
              text_of(expected));
     }
     if (!is_contiguous() && !(may_be_transposed && is_transposed())) {
-      refuse(ErrorKind::invalid, "{} has the strides {}, but must be contiguous{}.", name,
+      refuse(codes::invalid, "{} has the strides {}, but must be contiguous{}.", name,
              text_of(strides), may_be_transposed ? " or a transposed view" : "");
     }
   }
@@ -94,13 +94,13 @@ class OpBuilder : public Calls<OpBuilder> {
 aclnnStatus execute(const char* function, aclOpExecutor* handle, aclrtStream stream) {
   return aclnn_call(function, [&] {
     if (const std::string_view own = object_of<OpExecutor>(handle)->function; own != function) {
-      refuse(ErrorKind::unusable, "the executor is one of {}.", own);
+      refuse(codes::unusable, "the executor is one of {}.", own);
     }
     // Check the stream first, so that a bad handle does not use the executor up.
     find_stream(stream);
     const std::shared_ptr<OpExecutor> executor = remove_object<OpExecutor>(handle);
     const std::shared_ptr<Comm> comm = executor->comm.lock();
-    if (!comm) refuse(ErrorKind::unusable, "the executor's communicator has been destroyed.");
+    if (!comm) refuse(codes::unusable, "the executor's communicator has been destroyed.");
     comm->submit(*executor->call, executor->buffers, stream, executor->call->out);
   });
 }
@@ -108,7 +108,7 @@ aclnnStatus execute(const char* function, aclOpExecutor* handle, aclrtStream str
 // The shape of the ranks' tensors, joined along dimension 0.
 Sizes joined(Sizes sizes, int ranks) {
   if (__builtin_mul_overflow(sizes[0], ranks, sizes.data())) {
-    refuse(ErrorKind::invalid, "the gathered tensor would be too large.");
+    refuse(codes::invalid, "the gathered tensor would be too large.");
   }
   return sizes;
 }
@@ -130,7 +130,7 @@ struct MatmulOperands {
     right.check({left.sizes.back(), right.sizes[1]}, left, true);
     bias.check({right.sizes[1]}, left);
     if (!has_matmul()) {
-      refuse(ErrorKind::unsupported, "matrix products need oneDNN, which cannot be loaded here.");
+      refuse(codes::unsupported, "matrix products need oneDNN, which cannot be loaded here.");
     }
     std::size_t rows = 1;
     for (const std::int64_t size : std::span(left.sizes).first(left.sizes.size() - 1)) rows *= size;
@@ -156,7 +156,7 @@ struct MatmulOperands {
 
 void check_is_sum(const char* op) {
   if (std::string_view(&require(op, "reduceOp")) == "sum") return;
-  refuse(ErrorKind::invalid, R"(reduceOp is "{:.32}", but must be "sum".)", op);
+  refuse(codes::invalid, R"(reduceOp is "{:.32}", but must be "sum".)", op);
 }
 
 }  // namespace
@@ -179,8 +179,7 @@ aclnnStatus aclnnAllGatherAddGetWorkspaceSize(const aclTensor* a, const aclTenso
     part.check_dimensions(1, SIZE_MAX);
     const Comm& comm = builder.find_group(group);
     if (rankSize != comm.size) {
-      refuse(ErrorKind::invalid, "rankSize is {}, but the group has {} ranks.", rankSize,
-             comm.size);
+      refuse(codes::invalid, "rankSize is {}, but the group has {} ranks.", rankSize, comm.size);
     }
     if (comm.chip != nullptr) {
       comm.chip->check_all_gather_add(function, part.elements.type, part.sizes, comm.size,
@@ -206,8 +205,7 @@ aclnnStatus aclnnAllGatherMatmulGetWorkspaceSize(
     const auto gathered = OpTensor::optional(gatherOut, "gatherOut");
     const int ranks = builder.find_group(group).size;
     if (gatherIndex != 0) {
-      refuse(ErrorKind::invalid, "gatherIndex is {}, but only x1 (0) can be gathered.",
-             gatherIndex);
+      refuse(codes::invalid, "gatherIndex is {}, but only x1 (0) can be gathered.", gatherIndex);
     }
     const shoal::Matmul matmul = product.checked(2);
     product.out.check(joined(product.sizes(), ranks), product.left);
@@ -231,7 +229,7 @@ aclnnStatus aclnnMatmulReduceScatterGetWorkspaceSize(
     const shoal::Matmul matmul = product.checked(2);
     const Sizes whole = product.sizes();
     if (whole[0] % ranks != 0) {
-      refuse(ErrorKind::invalid, "x1 has {} rows, which do not divide among {} ranks.", whole[0],
+      refuse(codes::invalid, "x1 has {} rows, which do not divide among {} ranks.", whole[0],
              ranks);
     }
     product.out.check({whole[0] / ranks, whole[1]}, product.left);

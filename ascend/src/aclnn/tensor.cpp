@@ -25,19 +25,19 @@ DataType type_of(aclDataType type) {
     case ACL_DOUBLE: return DataType::float64;
     case ACL_BOOL: return DataType::boolean;
     case ACL_BF16: return DataType::bfloat16;
-    default: refuse(ErrorKind::invalid, "{} is not a valid aclDataType.", static_cast<int>(type));
+    default: refuse(codes::invalid, "{} is not a valid aclDataType.", static_cast<int>(type));
   }
 }
 
 Sizes read_sizes(const std::int64_t* given, std::uint64_t count, std::string_view name) {
-  if (count > max_dimensions) refuse(ErrorKind::invalid, "{} has {} dimensions.", name, count);
+  if (count > max_dimensions) refuse(codes::invalid, "{} has {} dimensions.", name, count);
   if (count != 0) require(given, name);
   Sizes sizes(given, given + count);
   std::int64_t product = 1;
   for (const std::int64_t size : sizes) {
     if (size < 0 || __builtin_mul_overflow(product, std::max<std::int64_t>(size, 1), &product) ||
         product > max_tensor_elements) {
-      refuse(ErrorKind::invalid, "{} is {}, which is no tensor's shape.", name, text_of(sizes));
+      refuse(codes::invalid, "{} is {}, which is no tensor's shape.", name, text_of(sizes));
     }
   }
   return sizes;
@@ -90,10 +90,10 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
   void* handle = nullptr;
   guarded(__func__, [&] {
     if (format != ACL_FORMAT_ND && format != ACL_FORMAT_NCHW) {
-      refuse(ErrorKind::invalid, "{} is not a valid aclFormat.", static_cast<int>(format));
+      refuse(codes::invalid, "{} is not a valid aclFormat.", static_cast<int>(format));
     }
     if (offset < 0 || offset > max_tensor_elements)
-      refuse(ErrorKind::invalid, "the offset is {}.", offset);
+      refuse(codes::invalid, "the offset is {}.", offset);
     const auto tensor = std::make_shared<TensorView>();
     tensor->sizes = read_sizes(viewDims, viewDimsNum, "viewDims");
     tensor->strides = strides ? Sizes(strides, strides + viewDimsNum) : row_major(tensor->sizes);

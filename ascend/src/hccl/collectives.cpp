@@ -41,14 +41,14 @@ struct ElementType {
     const ElementType type = of(sent);
     const ElementType other = of(received);
     if (sent == received) return type;
-    refuse(ErrorKind::invalid, "sendType is {}, but recvType is {}.", type.name(), other.name());
+    refuse(codes::invalid, "sendType is {}, but recvType is {}.", type.name(), other.name());
   }
 
   std::string_view name() const { return foreign_name ? foreign_name : to_string(stored_as); }
   std::size_t stored_count(std::uint64_t count, std::uint64_t times = 1) const {
     std::uint64_t all = 0;
     if (__builtin_mul_overflow(count, times, &all) || all > max_elements) {
-      refuse(ErrorKind::invalid, "a count or displacement is {}; was it negative?", count);
+      refuse(codes::invalid, "a count or displacement is {}; was it negative?", count);
     }
     return all * width;
   }
@@ -84,8 +84,7 @@ class UnevenBuffer {
       offsets_[rank] = displacements ? type.stored_count(number_at(displacements, rank)) : end;
       begin = std::min(begin, offsets_[rank]);
       end = std::max(end, offsets_[rank] + counts_[rank]);
-      if (end > 4 * max_elements)
-        refuse(ErrorKind::invalid, "the counts add up to {} or more.", end);
+      if (end > 4 * max_elements) refuse(codes::invalid, "the counts add up to {} or more.", end);
     }
     begin = std::min(begin, end);
     for (std::size_t& offset : offsets_) offset -= std::min(offset, begin);
@@ -124,7 +123,7 @@ class HcclCalls : public Calls<HcclCalls> {
   Reduce reduction(HcclReduceOp op, ElementType type) const {
     check_enum(op, HCCL_REDUCE_MIN, "HcclReduceOp");
     if (type.foreign_name != nullptr) {
-      refuse(ErrorKind::unsupported, "{} can be moved, but not reduced.", type.name());
+      refuse(codes::unsupported, "{} can be moved, but not reduced.", type.name());
     }
     if (comm.chip != nullptr) {
       const bool is_double = type.stored_as == D::float64;
@@ -136,8 +135,8 @@ class HcclCalls : public Calls<HcclCalls> {
 
   UnevenBuffer uneven(const void* data, ElementType type, const void* counts,
                       const void* displacements) const {
-    if (counts == nullptr) refuse(ErrorKind::null, "an array of counts is null.");
-    if (displacements == nullptr) refuse(ErrorKind::null, "an array of displacements is null.");
+    if (counts == nullptr) refuse(codes::null, "an array of counts is null.");
+    if (displacements == nullptr) refuse(codes::null, "an array of displacements is null.");
     return {data, type, comm.size, counts, displacements};
   }
 
@@ -242,7 +241,7 @@ HcclResult HcclAlltoAll(const void* sendBuf, uint64_t sendCount, HcclDataType se
   return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(sendType, recvType);
     if (sendCount != recvCount) {
-      refuse(ErrorKind::invalid, "sendCount is {}, but recvCount is {}.", sendCount, recvCount);
+      refuse(codes::invalid, "sendCount is {}, but recvCount is {}.", sendCount, recvCount);
     }
     calls.all_to_all(type.at(sendBuf, sendCount, calls.comm.size),
                      type.at(recvBuf, recvCount, calls.comm.size));
@@ -266,7 +265,7 @@ HcclResult HcclAlltoAllVC(const void* sendBuf, const void* sendCountMatrix, Hccl
                           aclrtStream stream) {
   return operate(__func__, comm, stream, [&](const HcclCalls& calls) {
     const auto type = ElementType::of(sendType, recvType);
-    if (sendCountMatrix == nullptr) refuse(ErrorKind::null, "the matrix of counts is null.");
+    if (sendCountMatrix == nullptr) refuse(codes::null, "the matrix of counts is null.");
     const int size = calls.comm.size;
     const std::size_t rank = calls.comm.rank;
     const UnevenBuffer in(sendBuf, type, size, sendCountMatrix, nullptr, rank * size);

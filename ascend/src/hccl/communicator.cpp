@@ -40,25 +40,25 @@ struct CommConfig {
 // Level 2 asks for a strict order, which level 1 already gives here.
 bool is_deterministic(std::int64_t level) {
   if (level < 0 || level > 2) {
-    refuse(ErrorKind::invalid, "{} is not a valid deterministic setting. Give 0, 1 or 2.", level);
+    refuse(codes::invalid, "{} is not a valid deterministic setting. Give 0, 1 or 2.", level);
   }
   return level != 0;
 }
 
 // The caller's structure may be shorter than ours.
 CommConfig read_config(const HcclCommConfig* given) {
-  if (given == nullptr) refuse(ErrorKind::null, "config is null.");
+  if (given == nullptr) refuse(codes::null, "config is null.");
   ConfigHeader header{};
   std::memcpy(&header, given, sizeof header);
   if (header.magic != HCCL_COMM_CONFIG_MAGIC_WORD || header.size < sizeof header) {
-    refuse(ErrorKind::invalid, "the config has no valid head. Fill it in with HcclCommConfigInit.");
+    refuse(codes::invalid, "the config has no valid head. Fill it in with HcclCommConfigInit.");
   }
   HcclCommConfig all;
   HcclCommConfigInit(&all);
   std::memcpy(&all, given, std::min(header.size, offsetof(HcclCommConfig, hcclUdi)));
   CommConfig config{{all.hcclCommName, strnlen(all.hcclCommName, COMM_NAME_MAX_LENGTH)}};
   if (config.name.size() == COMM_NAME_MAX_LENGTH) {
-    refuse(ErrorKind::invalid, "hcclCommName does not end within {} bytes.", COMM_NAME_MAX_LENGTH);
+    refuse(codes::invalid, "hcclCommName does not end within {} bytes.", COMM_NAME_MAX_LENGTH);
   }
   if (all.hcclDeterministic != unset) {
     config.deterministic = is_deterministic(all.hcclDeterministic);
@@ -84,7 +84,7 @@ auto with_hccl_names(const Start& start) {
     constexpr std::string_view its = "SHOAL_SOCKET_IFNAME";
     const std::string_view text = error.what();
     if (!text.starts_with(its)) throw;
-    refuse(ErrorKind::invalid, "{}{}", interface_variable(), text.substr(its.size()));
+    refuse(codes::invalid, "{}{}", interface_variable(), text.substr(its.size()));
   }
 }
 
@@ -102,7 +102,7 @@ HcclComm join(const CommConfig& config, const std::string& default_name, const S
 }
 
 int checked_number(std::uint32_t number, std::string_view name) {
-  if (number > INT32_MAX) refuse(ErrorKind::invalid, "{} is {}; was it negative?", name, number);
+  if (number > INT32_MAX) refuse(codes::invalid, "{} is {}; was it negative?", name, number);
   return static_cast<int>(number);
 }
 
@@ -122,11 +122,11 @@ void join_by_table(const char* given, std::uint32_t rank, const CommConfig& conf
   require(comm, "comm");
   const auto path = given != nullptr && *given != '\0' ? given : variable("RANK_TABLE_FILE");
   if (!path) {
-    refuse(given == nullptr ? ErrorKind::null : ErrorKind::invalid,
+    refuse(given == nullptr ? codes::null : codes::invalid,
            "the rank table's path is null or empty, and RANK_TABLE_FILE is not set.");
   }
   if (access(path->c_str(), R_OK) != 0) {
-    refuse(ErrorKind::file, "cannot read the rank table {}: {}.", *path,
+    refuse(codes::file, "cannot read the rank table {}: {}.", *path,
            std::generic_category().message(errno));
   }
   // The name comes from the table's contents, since ranks may read their own copies.
@@ -144,8 +144,7 @@ void make_all(std::span<const std::int32_t> devices, HcclComm* comms) {
   std::set<int> seen;
   for (const int device : devices) {
     check_device(device);
-    if (!seen.insert(device).second)
-      refuse(ErrorKind::invalid, "device {} is listed twice.", device);
+    if (!seen.insert(device).second) refuse(codes::invalid, "device {} is listed twice.", device);
   }
   Options options = hccl_options();
   options.name = make_name("all", std::to_string(getpid()), 0);
@@ -167,10 +166,10 @@ HcclComm make_sub(const Comm& parent, std::span<const std::uint32_t> members, st
     seed += fmt::format(",{}", member);
   }
   if (own >= ranks.size()) {
-    refuse(ErrorKind::invalid, "subCommRankId is {}, but rankNum is {}.", own, ranks.size());
+    refuse(codes::invalid, "subCommRankId is {}, but rankNum is {}.", own, ranks.size());
   }
   if (ranks[own] != parent.rank) {
-    refuse(ErrorKind::invalid,
+    refuse(codes::invalid,
            "rankIds[{}] is {}, but this is rank {} of the parent. Only members call, each with its "
            "own place in the list.",
            own, ranks[own], parent.rank);
@@ -200,7 +199,7 @@ std::shared_ptr<Comm> Comm::named(const char* name) {
   std::vector<std::shared_ptr<Comm>> found = HandleTable<Comm>::all();
   std::erase_if(found, [&](const auto& each) { return each->name != name; });
   if (found.empty()) {
-    refuse(ErrorKind::invalid,
+    refuse(codes::invalid,
            "no communicator is called \"{:.128}\". HcclGetCommName gives the group.", name);
   }
   if (context) {
@@ -208,7 +207,7 @@ std::shared_ptr<Comm> Comm::named(const char* name) {
     std::erase_if(found, [&](const auto& each) {
       return each->device != device && each->device != DeviceBackend::host;
     });
-    if (found.empty()) refuse(ErrorKind::invalid, "\"{}\" has no rank on device {}.", name, device);
+    if (found.empty()) refuse(codes::invalid, "\"{}\" has no rank on device {}.", name, device);
   }
   if (found.size() > 1) {
     std::erase_if(found,
@@ -216,7 +215,7 @@ std::shared_ptr<Comm> Comm::named(const char* name) {
   }
   if (found.size() == 1) return found.front();
   refuse(
-      ErrorKind::invalid,
+      codes::invalid,
       "several communicators of this process are called \"{}\", and the thread's device does not "
       "tell them apart.",
       name);
@@ -228,18 +227,18 @@ AddressRange Comm::checked(std::string_view what, Input buffer) const {
 
 int Comm::checked_rank(std::uint32_t number, std::string_view role) const {
   if (number < static_cast<std::uint32_t>(size)) return static_cast<int>(number);
-  refuse(ErrorKind::invalid, "{} is rank {}, but the ranks are 0 to {}.", role, number, size - 1);
+  refuse(codes::invalid, "{} is rank {}, but the ranks are 0 to {}.", role, number, size - 1);
 }
 
 std::shared_ptr<AclStream> Comm::checked_stream(aclrtStream handle) const {
   std::shared_ptr<AclStream> stream = find_stream(handle);
   if (!stream) return nullptr;
   if (&stream->device->backend != &backend) {
-    refuse(ErrorKind::unusable,
+    refuse(codes::unusable,
            "the stream and the communicator were made under different SHOAL_DEVICE.");
   }
   if (chip != nullptr && device != DeviceBackend::host && stream->device->id != device) {
-    refuse(ErrorKind::unusable,
+    refuse(codes::unusable,
            "the stream is on device {}. {}, which SHOAL_SOC names, needs it on the communicator's, "
            "{}.",
            stream->device->id, chip->name, device);
@@ -306,8 +305,8 @@ HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms) {
     require(devices, "devices");
     require(comms, "comms");
     if (const auto max = static_cast<uint32_t>(device_count()); ndev == 0 || ndev > max) {
-      refuse(ErrorKind::invalid,
-             "ndev is {}, but must be from 1 to {}; SHOAL_DEVICE_COUNT gives more.", ndev, max);
+      refuse(codes::invalid, "ndev is {}, but must be from 1 to {}; SHOAL_DEVICE_COUNT gives more.",
+             ndev, max);
     }
     make_all({devices, ndev}, comms);
   });
@@ -321,8 +320,7 @@ HcclResult HcclCreateSubCommConfig(HcclComm* comm, uint32_t rankNum, uint32_t* r
     require(subComm, "subComm");
     const auto parent = object_of<Comm>(require(comm, "comm"));
     if (rankNum > static_cast<uint32_t>(parent->size)) {
-      refuse(ErrorKind::invalid, "rankNum is {}, but the parent has {} ranks.", rankNum,
-             parent->size);
+      refuse(codes::invalid, "rankNum is {}, but the parent has {} ranks.", rankNum, parent->size);
     }
     *subComm = make_sub(*parent, {rankIds, rankNum}, subCommId, subCommRankId, read_config(config));
   });
