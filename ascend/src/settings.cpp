@@ -1,6 +1,7 @@
 #include "settings.hpp"
 
 #include <arpa/inet.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -78,8 +79,9 @@ class AlgorithmReader {
                           [](const std::string& each) { return each.find('=') == each.npos; });
     for (const std::string& entry : entries) read_entry(entry);
     if (!unsupported_.empty()) {
-      warn_once(fmt::format(
-          "HCCL_ALGO asks for {}, which Shoal lacks. It chooses for itself there.", unsupported_));
+      warn_once(
+          fmt::format("HCCL_ALGO asks for {}, which Shoal lacks. It chooses for itself there.",
+                      fmt::join(unsupported_, ", ")));
     }
     return choices_;
   }
@@ -112,7 +114,7 @@ class AlgorithmReader {
       choices_.push_back({collective, levels[0], levels[1]});
       for (const std::string& level : levels) {
         if (!only.empty() && !level.empty() && !has_algorithm(collective, level)) {
-          note_unsupported(fmt::format("{} in {}", level, only));
+          unsupported_.push_back(fmt::format("{} in {}", level, only));
         }
       }
     }
@@ -140,16 +142,12 @@ class AlgorithmReader {
       levels[level] = ours;
       return;
     }
-    note_unsupported(given);
-  }
-
-  void note_unsupported(const std::string& what) {
-    unsupported_.append(unsupported_.empty() ? "" : ", ").append(what);
+    unsupported_.push_back(given);
   }
 
   std::string setting_;
   std::vector<Options::Choice> choices_;
-  std::string unsupported_;
+  std::vector<std::string> unsupported_;
 };
 
 // The variable's IP address in canonical form, as libshoal compares it.

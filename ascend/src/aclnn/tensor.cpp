@@ -1,5 +1,7 @@
 #include "aclnn/tensor.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "errors.hpp"
@@ -68,11 +70,7 @@ bool is_row_major(const Sizes& sizes, const Sizes& strides) {
 
 }  // namespace
 
-std::string text_of(const Sizes& sizes) {
-  std::string text;
-  for (const std::int64_t size : sizes) text += fmt::format("{}{}", text.empty() ? "" : ", ", size);
-  return "[" + text + "]";
-}
+std::string text_of(const Sizes& sizes) { return fmt::format("[{}]", fmt::join(sizes, ", ")); }
 
 bool TensorView::is_contiguous() const { return is_row_major(sizes, strides); }
 

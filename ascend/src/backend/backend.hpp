@@ -30,7 +30,9 @@ class DeviceQueue {
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
   virtual void fill(void* to, int value, std::size_t bytes) = 0;
   // Turns infinities into the largest finite values. Only if the back end `can_saturate`.
-  virtual void saturate(Output floats) = 0;
+  virtual void saturate(Output /*floats*/) {
+    throw Error(ErrorCode::unsupported, "this device cannot saturate.");
+  }
 
   // An event that is reached once the work so far has ended, and no longer uses its buffers.
   Event end() {

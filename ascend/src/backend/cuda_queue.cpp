@@ -131,8 +131,4 @@ void CudaQueue::fill(void* to, int value, std::size_t bytes) {
   });
 }
 
-void CudaQueue::saturate(Output /*floats*/) {
-  throw Error(ErrorCode::unsupported, "a GPU cannot saturate.");
-}
-
 }  // namespace shoal::ascend

@@ -34,7 +34,6 @@ class CudaQueue final : public DeviceQueue {
   void add(Enqueue enqueue, SharedComm communicator = nullptr);
   void copy(void* to, const void* from, std::size_t bytes) override;
   void fill(void* to, int value, std::size_t bytes) override;
-  void saturate(Output floats) override;
 
  private:
   struct GpuWork;

@@ -47,7 +47,7 @@ bool is_deterministic(std::int64_t level) {
 
 // The caller's structure may be shorter than ours.
 CommConfig read_config(const HcclCommConfig* given) {
-  if (given == nullptr) refuse(codes::null, "config is null.");
+  require(given, "config");
   ConfigHeader header{};
   std::memcpy(&header, given, sizeof header);
   if (header.magic != HCCL_COMM_CONFIG_MAGIC_WORD || header.size < sizeof header) {
@@ -67,12 +67,12 @@ CommConfig read_config(const HcclCommConfig* given) {
 }
 
 // Makes a name that is the same on all ranks, and differs each time that a rank reuses the seed.
-std::string make_name(std::string_view way, const std::string& seed, int rank) {
+std::string make_name(std::string_view kind, const std::string& seed, int rank) {
   static std::mutex mutex;
   static auto& uses = *new std::map<std::pair<std::size_t, int>, int>;
   const std::size_t hash = std::hash<std::string>()(seed);
   const std::lock_guard lock(mutex);
-  return fmt::format("{}_{:x}_{}", way, hash, uses[{hash, rank}]++);
+  return fmt::format("{}_{:x}_{}", kind, hash, uses[{hash, rank}]++);
 }
 
 // Runs `start`, and rewords an error about SHOAL_SOCKET_IFNAME for the variable that was set.
@@ -81,10 +81,10 @@ auto with_hccl_names(const Start& start) {
   try {
     return start();
   } catch (const Error& error) {
-    constexpr std::string_view its = "SHOAL_SOCKET_IFNAME";
+    constexpr std::string_view shoal_name = "SHOAL_SOCKET_IFNAME";
     const std::string_view text = error.what();
-    if (!text.starts_with(its)) throw;
-    refuse(codes::invalid, "{}{}", interface_variable(), text.substr(its.size()));
+    if (!text.starts_with(shoal_name)) throw;
+    refuse(codes::invalid, "{}{}", interface_variable(), text.substr(shoal_name.size()));
   }
 }
 
