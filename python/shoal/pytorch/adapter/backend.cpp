@@ -82,10 +82,10 @@ Backend::Pointer Backend::subgroup(Backend* parent, const StorePointer& store,
                                    const std::string& name, Milliseconds timeout) {
   return with_torch_errors([&]() -> Pointer {
     const Chip* chip = Chip::from_environment();
-    const auto source = parent != nullptr ? parent->communicator_if_any() : std::nullopt;
+    const auto source = parent != nullptr ? parent->comms_if_any() : std::nullopt;
     TorchStore keys(store, timeout);
-    const Communicator group = init_subgroup(source ? &*source : nullptr, keys, ranks, own_rank,
-                                             {.name = name, .timeout = timeout});
+    const Communicator group = init_subgroup(source ? &source->host : nullptr, keys, ranks,
+                                             own_rank, {.name = name, .timeout = timeout});
     return c10::make_intrusive<Backend>(group, store, timeout, chip);
   });
 }
@@ -130,14 +130,10 @@ void Backend::setTimeout(Milliseconds timeout) {
   timeout_ = timeout;
 }
 
-std::optional<Communicator> Backend::communicator_if_any() {
-  const std::lock_guard lock(mutex_);
-  return communicator_;
-}
-
 std::optional<Communicators> Backend::comms_if_any() {
-  const auto host = communicator_if_any();
-  return host ? std::optional(Communicators{*host, accelerator_.gpu()}) : std::nullopt;
+  const auto gpu = accelerator_.gpu();
+  const std::lock_guard lock(mutex_);
+  return communicator_ ? std::optional(Communicators{*communicator_, gpu}) : std::nullopt;
 }
 
 Communicator Backend::communicator() {

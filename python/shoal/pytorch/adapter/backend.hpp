@@ -177,7 +177,6 @@ class Backend final : public c10d::Backend {
 
   // Throws once the group has been shut down.
   Communicator communicator();
-  std::optional<Communicator> communicator_if_any();
   // These two add the GPU communicator, if the group has used one.
   Communicators all_comms() { return {communicator(), accelerator_.gpu()}; }
   std::optional<Communicators> comms_if_any();

@@ -10,7 +10,7 @@ namespace {
 using c10d::OpType;
 
 // Coalesced tensors smaller than this on average are copied into one call, which saves latency.
-constexpr std::size_t largest_packed = std::size_t{16} << 10;
+constexpr std::size_t max_packed_bytes = std::size_t{16} << 10;
 
 Counts counts_of(at::TensorList tensors) {
   Counts counts;
@@ -42,7 +42,7 @@ bool is_worth_packing(at::TensorList tensors) {
     return each.layout() == at::kStrided && (each.scalar_type() == scalar || each.numel() == 0);
   };
   return std::all_of(tensors.begin(), tensors.end(), is_alike) &&
-         elements_in(tensors) * c10::elementSize(scalar) < largest_packed * tensors.size();
+         elements_in(tensors) * c10::elementSize(scalar) < max_packed_bytes * tensors.size();
 }
 
 at::TensorList one_for_each_rank(const char* call, at::TensorList tensors, std::size_t ranks) {

@@ -3,9 +3,6 @@
 
 #include <c10/util/Exception.h>
 
-#include <exception>
-#include <string>
-
 #include "shoal/error.hpp"
 
 namespace shoal::pytorch {
@@ -30,15 +27,6 @@ auto with_torch_errors(const Body& body) {
     const bool late = error.code() == ErrorCode::timeout;
     C10_THROW_ERROR(DistBackendError,
                     c10::str(late ? "Shoal timeout in " : "Shoal: ", error.what()));
-  }
-}
-
-inline std::exception_ptr to_torch_error(const std::exception_ptr& error) {
-  try {
-    if (error) with_torch_errors([&] { std::rethrow_exception(error); });
-    return nullptr;
-  } catch (...) {
-    return std::current_exception();
   }
 }
 

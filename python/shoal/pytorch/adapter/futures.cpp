@@ -125,7 +125,7 @@ Pointer from_python(const py::handle& future) {
 void track(const Pointer& future, const StatePointer& state) {
   if (future->completed()) return;
   auto dependencies = std::make_shared<std::vector<Dependency>>();
-  for (const auto& each : state->is_coalesced() ? state->parts() : WorkStates{state}) {
+  for (const auto& each : state->parts().empty() ? WorkStates{state} : state->parts()) {
     if (auto comms = each->comms()) dependencies->push_back({each, each->sequence(), *comms});
   }
   record(future, std::move(dependencies));

@@ -251,8 +251,8 @@ class Sequencer {
 
   std::mutex mutex_;
   CallOrder order_;
-  std::map<const void*, std::deque<CallbackPointer>>
-      by_future_;  // Those of one future run serially.
+  // The callbacks of one future run one after another.
+  std::map<const void*, std::deque<CallbackPointer>> by_future_;
   std::map<std::pair<GroupId, std::thread::id>, SubmissionQueue> queues_;
   OrderKey just_submitted_;
   bool has_monitor_ = false;

@@ -73,9 +73,7 @@ WorkState::WorkState(Finalizer finalizer, sequencer::Sequence sequence, const Op
 }
 
 WorkState::WorkState(WorkStates parts)
-    : is_coalesced_(true),
-      parts_(std::move(parts)),
-      finalizer_(Finalizer("coalesced calls", StartMode::async)) {
+    : parts_(std::move(parts)), finalizer_(Finalizer("coalesced calls", StartMode::async)) {
   for (const auto& part : parts_) {
     const std::optional<Communicators> comms = part->comms();
     if (comms && (!pending_.comms || comms->gpu)) pending_.comms = comms;
@@ -169,7 +167,7 @@ bool WorkState::wait_until(Clock::time_point deadline) {
     become_overdue();
     if (!ends_by(deadline)) return false;
   }
-  for (const auto& part : is_coalesced_ ? parts_ : pending.earlier) {
+  for (const auto& part : parts_.empty() ? pending.earlier : parts_) {
     if (!part->wait_until(deadline)) return false;
     if (!failure) failure = part->error();
   }
@@ -234,13 +232,15 @@ void WorkState::finish(const std::exception_ptr& failure) {
   const auto finalizer = std::exchange(finalizer_, std::nullopt);
   const PendingCalls ended = std::exchange(pending_, {});
   try {
-    if (is_overdue_) ended.comms->set_timeout(own_timeout_->group_limit);
-    if (failure) std::rethrow_exception(failure);
-    const c10::OptionalStreamGuard current(stream_);
-    finalizer->run();
-    if (stream_) ready_event_.emplace(*stream_);
+    with_torch_errors([&] {
+      if (is_overdue_) ended.comms->set_timeout(own_timeout_->group_limit);
+      if (failure) std::rethrow_exception(failure);
+      const c10::OptionalStreamGuard current(stream_);
+      finalizer->run();
+      if (stream_) ready_event_.emplace(*stream_);
+    });
   } catch (...) {
-    error_ = to_torch_error(std::current_exception());
+    error_ = std::current_exception();
   }
   if (finalizer->end_profile) finalizer->end_profile();
   is_finished_ = true;

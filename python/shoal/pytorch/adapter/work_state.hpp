@@ -81,7 +81,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   const sequencer::Sequence& sequence() const { return sequence_; }
   // Empty once the operation has finished.
   std::optional<Communicators> comms();
-  bool is_coalesced() const { return is_coalesced_; }
+  // Empty unless the operation is a coalesced one.
   const WorkStates& parts() const { return parts_; }
   bool is_finished() const { return is_finished_; }
   std::exception_ptr error() const { return is_finished_ ? error_ : nullptr; }
@@ -118,7 +118,6 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   void finish(const std::exception_ptr& failure);
 
   const sequencer::Sequence sequence_{};
-  const bool is_coalesced_ = false;
   const WorkStates parts_{};
   bool is_barrier_ = false;
   std::unique_ptr<DeferredStart> deferred_;
