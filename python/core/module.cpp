@@ -131,7 +131,6 @@ py::dict facts_of(const OperatorPlan& plan) {
   for (const Redistribution& input : plan.inputs) inputs.append(input.to);
   for (const Collective each : plan.collectives) collectives.append(to_string(each));
   py::dict facts;
-  facts["rule"] = plan.rule;
   facts["inputs"] = inputs;
   facts["outputs"] = py::cast(plan.outputs, py::return_value_policy::copy);
   facts["masked_dimension"] = plan.masked_dimension;

@@ -44,7 +44,6 @@ class TensorSpec:
     def draw_text(self) -> str: ...
 
 class _Facts(TypedDict):
-    rule: str
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     masked_dimension: int | None

@@ -186,7 +186,9 @@ def check_all_ranks_call(spec: Spec, device: torch.device, tag: int) -> None:
         with separate_groups("check"):
             group = group_of(ranks := tuple(sorted(spec.mesh.ranks)))
         tags = torch.tensor([tag >> 1, -(tag >> 1)], device=device)
-        group.allreduce([tags], _options(dist.ReduceOp.MAX)).wait()
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX
+        group.allreduce([tags], options).wait()
         if tags.sum():
             raise dist.DistBackendError(
                 f"a mismatch among the ranks {ranks}: they read or save different DistTensors. "
@@ -204,12 +206,6 @@ def check_all_ranks_call(spec: Spec, device: torch.device, tag: int) -> None:
                 time.sleep(pause)
                 pause = min(pause + 1e-6, 1e-3)
         _tagged(tag, works[0].wait)
-
-
-def _options(op: Any) -> Any:
-    options = dist.AllreduceOptions()
-    options.reduceOp = op
-    return options
 
 
 def report_failure(spec: Spec, device: torch.device) -> None:
