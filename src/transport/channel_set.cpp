@@ -3,17 +3,17 @@
 namespace shoal::detail {
 
 SendSlot ChannelSet::reserve(std::span<const int> peers, const Message& message) {
-  const SendSlot slot = ZeroCopySends::slot_for(transport(), message.zero_copy, message.bytes);
+  const SendSlot slot = zero_copy_slot(transport(), message.zero_copy, message.bytes);
   if (!is_zero_copy(slot.protocol))
     return buffers_.reserve(channels_, peers, message.bytes, message.is_sendrecv);
-  zero_copy_.add(channels_, peers);
+  for (const int peer : peers) last_zero_copy_[peer] = channels_[peer].sent() + 1;
   may_have_unread_sends_ = true;
   return slot;
 }
 
 std::byte* ChannelSet::block_for(int peer, const Message& reply) const {
   if (!channels_[peer].is_connected() || reply.bytes <= Cell::inline_bytes ||
-      is_zero_copy(ZeroCopySends::slot_for(transport(), reply.zero_copy, reply.bytes).protocol)) {
+      is_zero_copy(zero_copy_slot(transport(), reply.zero_copy, reply.bytes).protocol)) {
     return nullptr;
   }
   const Address buffer = buffers_.next_ping_pong(peer, channels_[peer].next(), reply.bytes);
@@ -27,7 +27,7 @@ int ChannelSet::send_remote(int peer, int path, Signature signature, std::span<i
 
 bool ChannelSet::has_unread_send(int peer) {
   return channels_.has_used_remote(peer) ? !transport().net()->has_flushed(channels_.remote(peer))
-                                         : !zero_copy_.are_read(channels_, peer);
+                                         : !channels_.delivered(peer, last_zero_copy_[peer]);
 }
 
 int ChannelSet::find_pending_reader() {

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
+#include <vector>
 
 #include "transport/channels/channel_table.hpp"
 #include "transport/channels/send_buffers.hpp"
@@ -29,7 +31,7 @@ class ChannelSet {
              std::size_t round_bytes)
       : channels_(transport, number),
         buffers_(transport.size(), number == point_to_point_set, chunk_bytes, round_bytes),
-        zero_copy_(transport.size()) {}
+        last_zero_copy_(transport.size()) {}
 
   // Sends to all of `peers`, none of them remote, and returns `no_peer`. Or sends to none, and
   // returns a peer that must first make room. `fill` writes the payload to the address given to it.
@@ -91,7 +93,7 @@ class ChannelSet {
   ChannelTable channels_;
   bool may_have_unread_sends_ = false;
   SendBuffers buffers_;
-  ZeroCopySends zero_copy_;
+  std::vector<std::uint64_t> last_zero_copy_;  // By peer: that message's number in the channel.
 };
 
 template <class Fill>

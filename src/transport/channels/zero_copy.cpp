@@ -4,8 +4,7 @@
 
 namespace shoal::detail {
 
-SendSlot ZeroCopySends::slot_for(const GroupTransport& transport, const std::byte* data,
-                                 std::size_t bytes) {
+SendSlot zero_copy_slot(const GroupTransport& transport, const std::byte* data, std::size_t bytes) {
   // Below this, a copy costs less than waiting to hear that the buffer has been read.
   constexpr std::size_t min_bytes = 4097;
   if (data == nullptr || bytes < min_bytes) return {};

@@ -1,5 +1,4 @@
-// A rank's clean exit: it sends each remote rank a close notice, and waits for its output to
-// arrive.
+// A rank's clean exit: it sends close notices to remote ranks, and waits for its output to arrive.
 #pragma once
 
 #include <list>

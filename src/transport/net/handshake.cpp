@@ -9,13 +9,6 @@ namespace shoal::detail {
 static_assert(sizeof(Hello) == 48 && sizeof(Reply) == 40, "A MAC must cover no padding.");
 
 template <class T>
-T Handshake::take() {
-  T message;
-  std::memcpy(&message, input_.data(), sizeof message);
-  return message;
-}
-
-template <class T>
 void Handshake::send(const T& message) {
   std::memcpy(&output_.at(queued_), &message, sizeof message);
   queued_ += sizeof message;
@@ -59,7 +52,6 @@ Mac Handshake::acceptor_mac() const {
 Mac Handshake::close_notice_mac() const {
   Hello rest = hello_;
   rest.nonce = {};
-  // The label is part of the protocol, like the two above.
   return mac_of(bytes_in(key_), {"shoal data close", bytes_in(rest)});
 }
 
@@ -79,18 +71,19 @@ void Handshake::received(std::size_t bytes) {
   received_ += bytes;
   if (state_ != State::waiting || !input().empty()) return;
   received_ = 0;
+  const std::string_view message = bytes_in(input_);
   switch (step_) {
-    case Step::hello: state_ = on_hello(); break;
-    case Step::challenge: state_ = on_challenge(); break;
+    case Step::hello: state_ = on_hello(from_bytes<Hello>(message)); break;
+    case Step::challenge: state_ = on_challenge(from_bytes<Reply>(message)); break;
     case Step::proof:
-      state_ = same_mac(take<Mac>(), dialer_mac()) ? State::proven : State::failed;
+      state_ = same_mac(from_bytes<Mac>(message), dialer_mac()) ? State::proven : State::failed;
       break;
-    case Step::verdict: state_ = on_verdict(); break;
+    case Step::verdict: state_ = on_verdict(from_bytes<Reply>(message)); break;
   }
 }
 
-Handshake::State Handshake::on_hello() {
-  hello_ = take<Hello>();
+Handshake::State Handshake::on_hello(const Hello& hello) {
+  hello_ = hello;
   if (hello_.version != wire_version || hello_.to != rank_ || hello_.from >= ranks_ ||
       hello_.from == rank_ || hello_.path >= all_paths) {
     return State::failed;
@@ -104,8 +97,7 @@ Handshake::State Handshake::on_hello() {
   return State::waiting;
 }
 
-Handshake::State Handshake::on_challenge() {
-  const auto reply = take<Reply>();
+Handshake::State Handshake::on_challenge(const Reply& reply) {
   if (reply.version != wire_version) return State::failed;
   if (reply.status == Reply::Status::no_descriptor) {
     verdict_ = reply.status;
@@ -118,8 +110,7 @@ Handshake::State Handshake::on_challenge() {
   return State::waiting;
 }
 
-Handshake::State Handshake::on_verdict() {
-  const auto reply = take<Reply>();
+Handshake::State Handshake::on_verdict(const Reply& reply) {
   verdict_ = reply.status;
   return reply.version == wire_version && same_mac(reply.value, acceptor_mac()) ? State::decided
                                                                                 : State::failed;

@@ -79,12 +79,10 @@ class Handshake {
 
   Handshake(const Key& key, Step step) : key_(key), step_(step) {}
   template <class T>
-  T take();
-  template <class T>
   void send(const T& message);
-  State on_hello();
-  State on_challenge();
-  State on_verdict();
+  State on_hello(const Hello& hello);
+  State on_challenge(const Reply& reply);
+  State on_verdict(const Reply& reply);
   Mac dialer_mac() const;
   Mac acceptor_mac() const;
   Mac close_notice_mac() const;

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <chrono>
+#include <cstdint>
 
 #include "base/fail.hpp"
 #include "base/limits.hpp"

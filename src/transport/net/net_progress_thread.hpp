@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <functional>
 #include <thread>
 
@@ -17,8 +16,6 @@ class NetProgressThread {
  public:
   // `progress` does pending work, and returns a descriptor to wait on, or -1 if there is more.
   explicit NetProgressThread(std::function<int()> progress);
-  NetProgressThread(const NetProgressThread&) = delete;
-  NetProgressThread& operator=(const NetProgressThread&) = delete;
   ~NetProgressThread();
 
   void note_poll() { polled_.store(true, std::memory_order_relaxed); }

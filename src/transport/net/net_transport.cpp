@@ -64,8 +64,7 @@ int NetTransport::progress_in_background() {
   return connections_.backend().arm();
 }
 
-// Reading the connection where a message is expected saves the system call that asks which is
-// ready.
+// Reading only the `likely` connection saves the system call that asks which are ready.
 void NetTransport::progress(PeerConnection* likely) {
   const NoCancellation no_cancellation;
   progress_thread_->note_poll();

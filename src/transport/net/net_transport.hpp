@@ -1,6 +1,5 @@
 // A rank's messages to and from other hosts, for all of its groups. Each channel has its own
-// credit, and a receiver buffers whatever that covers, so a stalled group never blocks a
-// connection.
+// credit, and a receiver buffers whatever that covers, so a stalled group blocks no connection.
 #pragma once
 
 #include <map>
@@ -89,7 +88,7 @@ class NetTransport final : private FrameHandler<PeerConnection> {
   void set_rate(int network, double bytes_per_second);
   void before_sleep() { progress_thread_->take_over(); }
 
-  // The rest is in net_status.cpp. This asks a peer for its status in a group.
+  // The rest is in net_status.cpp. `probe` asks a peer for its status in a group.
   void probe(std::uint64_t group, int peer);
   // Sends this rank's status to the members without their asking.
   void push_snapshot(const ControlBlock& control_block, std::span<const int> peers);

@@ -8,9 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/doorbell.hpp"
 #include "call/signature.hpp"
-#include "transport/shm/segment.hpp"
 
 namespace shoal::detail {
 

@@ -8,9 +8,9 @@
 #include <cerrno>
 #include <cstring>
 
-#include "base/fail.hpp"
 #include "base/limits.hpp"
 #include "base/log.hpp"
+#include "shoal/error.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -110,7 +110,7 @@ bool HeapSnapshot::install(int window) const {
                   MREMAP_MAYMOVE | MREMAP_FIXED, place.data()) != MAP_FAILED;
   }
   return replace_pages(place.data(), place.size(), PROT_READ | PROT_WRITE) &&
-         std::all_of(blocks_.begin(), blocks_.end(), [&](const auto& each) {
+         std::ranges::all_of(blocks_, [&](const auto& each) {
            const auto& [memory, block] = each;
            return Region::window_of(block.offset) != window ||
                   region_.read(block.offset, block.bytes, static_cast<std::byte*>(memory));

@@ -33,7 +33,6 @@ class HeapSnapshot {
     unused,        // The window has no live block.
     copied,        // The child moves the copy into place.
     child_copies,  // No address space for a copy: the child makes one while its parent waits.
-                   // waits.
     refused,       // There is no memory for a copy, so the child gets no access.
   };
   struct WindowCopy {

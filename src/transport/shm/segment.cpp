@@ -31,12 +31,7 @@ std::uint64_t table_start(int ranks, int rank) {
 }
 
 struct flock byte_of(int rank) {
-  struct flock lock {};
-  lock.l_type = F_WRLCK;
-  lock.l_whence = SEEK_SET;
-  lock.l_start = rank;
-  lock.l_len = 1;
-  return lock;
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1, .l_pid = 0};
 }
 
 // A query that fails proves no death, so it counts as locked.

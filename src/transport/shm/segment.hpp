@@ -102,8 +102,7 @@ class Segment {
   std::vector<PeerHeap*> heaps_;
 };
 
-// Lets peers notice a rank's death. Create and destroy it on one thread that outlives the rank's
-// calls.
+// Lets peers notice a rank's death. One thread, which outlives its calls, makes and destroys this.
 //
 // The rank holds a lock on the job's file, which the kernel drops when the process ends. That works
 // in sandboxes too, but happens only after the process's memory has been freed, which can take
@@ -112,8 +111,6 @@ class Segment {
 class LivenessLock {
  public:
   LivenessLock(Segment& segment, int rank);
-  LivenessLock(const LivenessLock&) = delete;
-  LivenessLock& operator=(const LivenessLock&) = delete;
   ~LivenessLock();
 
  private:

@@ -120,12 +120,12 @@ class UcxStream final : public ByteStream {
     if (worker_.handle() == nullptr) return;
     const std::string& address = worker_.address();
     const UcxOffer own{wire_version, static_cast<std::uint32_t>(address.size()), flow_->id()};
-    unsent_.append(reinterpret_cast<const char*>(&own), sizeof own).append(address);
+    unsent_.append(bytes_in(own)).append(address);
   }
 
   void take_offer() {
-    UcxOffer theirs{};
-    if (received_.copy(reinterpret_cast<char*>(&theirs), sizeof theirs) < sizeof theirs) return;
+    if (received_.size() < sizeof(UcxOffer)) return;
+    const auto theirs = from_bytes<UcxOffer>(received_);
     if (theirs.version != wire_version || theirs.address_bytes > UcxOffer::longest_address) {
       tcp_->state = StreamState::invalid;
       return;
@@ -193,8 +193,8 @@ class UcxBackend final : public NetBackend {
   }
 
   int arm() override {
-    const auto has_events = [](const UcxStream* stream) { return stream->has_events(); };
-    return std::ranges::none_of(streams_, has_events) && worker_.arm() ? events_.get() : -1;
+    return std::ranges::none_of(streams_, &UcxStream::has_events) && worker_.arm() ? events_.get()
+                                                                                   : -1;
   }
 
   void stop() override {

@@ -87,8 +87,7 @@ void UcxFlow::receive(ucp_worker_h worker, std::size_t bytes) {
 }
 
 bool UcxFlow::is_idle() const {
-  return requests_ == 0 && std::all_of(inbox_.begin(), inbox_.end(),
-                                       [](const InboxEntry& each) { return each.whole; });
+  return requests_ == 0 && std::ranges::all_of(inbox_, &InboxEntry::whole);
 }
 
 std::size_t UcxFlow::read(std::span<const iovec> pieces) {

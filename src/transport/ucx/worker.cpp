@@ -74,7 +74,7 @@ void UcxWorker::receive_messages() {
 
 UcxFlow& UcxWorker::open_flow() {
   std::uint64_t id = 0;
-  while (id == 0 || flows_.contains(id)) fill_random(std::as_writable_bytes(std::span(&id, 1)));
+  while (id == 0 || flows_.contains(id)) id = random_word();
   // Reserve now, so that `abandon` cannot throw.
   abandoned_.reserve(flows_.size() + 1);
   UcxFlow& flow = flows_.try_emplace(id, id).first->second;

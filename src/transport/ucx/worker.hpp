@@ -16,8 +16,6 @@ namespace shoal::detail {
 class UcxWorker {
  public:
   UcxWorker();
-  UcxWorker(const UcxWorker&) = delete;
-  UcxWorker& operator=(const UcxWorker&) = delete;
   ~UcxWorker() { stop(); }
 
   // Null after `stop`.
