@@ -1,5 +1,4 @@
-// How the ranks of a starting job find each other. One rank is the server, and the rest its
-// clients.
+// How the ranks of a starting job find each other. One is the server, and the rest are clients.
 //
 // The server listens on a Unix socket whose name comes from the job's credentials, and for other
 // hosts on TCP ports. Each client authenticates (handshake.hpp), and then:

@@ -1,8 +1,8 @@
 #include "bootstrap/handshake.hpp"
 
+#include <fmt/core.h>
 #include <unistd.h>
 
-#include "base/fail.hpp"
 #include "bootstrap/user_secret.hpp"
 
 namespace shoal::detail {

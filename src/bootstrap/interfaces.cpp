@@ -54,7 +54,7 @@ std::vector<HostInterface> matching_addresses(const std::string& setting,
   const bool exact = skip('=');
   const std::vector<std::string> patterns = split_list(text);
   const auto first_match = [&](const HostInterface& interface) {
-    return std::find_if(patterns.begin(), patterns.end(), [&](const std::string& pattern) {
+    return std::ranges::find_if(patterns, [&](const std::string& pattern) {
       if (interface.address.host() == pattern) return true;
       return exact ? interface.name == pattern : interface.name.starts_with(pattern);
     });
@@ -104,22 +104,20 @@ void check_interfaces(const Settings& settings) {
   const std::vector<HostInterface> all = all_addresses();
   if (!settings.interfaces.empty()) matching_addresses(settings.interfaces, all);
   for (const Rate& rate : settings.rates) {
-    const auto has_name = [&](const HostInterface& each) { return each.name == rate.interface; };
-    if (std::none_of(all.begin(), all.end(), has_name))
+    if (std::ranges::count(all, rate.interface, &HostInterface::name) == 0)
       fail_no_interface(fmt::format("\"{}\" in SHOAL_BANDWIDTH", rate.interface), all);
   }
 }
 
 std::vector<HostInterface> choose_interfaces(const Settings& settings, const Endpoint& reachable) {
   const std::vector<HostInterface> all = all_addresses();
-  const auto has_reachable = [&](const HostInterface& each) { return each.address == reachable; };
   std::vector<HostInterface> chosen =
       settings.interfaces.empty()
           ? all
           : one_per_interface(matching_addresses(settings.interfaces, all), reachable);
   // An interface that is merely not excluded may lead nowhere, so only one is used.
   if (settings.interfaces.empty() || settings.interfaces.starts_with('^')) {
-    const auto found = std::find_if(chosen.begin(), chosen.end(), has_reachable);
+    const auto found = std::ranges::find(chosen, reachable, &HostInterface::address);
     chosen = {found != chosen.end()         ? *found
               : settings.interfaces.empty() ? HostInterface{"?", reachable}
                                             : chosen.front()};
@@ -137,16 +135,14 @@ std::vector<Endpoint> external_addresses(const Settings& settings) {
   std::vector<Endpoint> addresses;
   for (const HostInterface& each :
        settings.interfaces.empty() ? all : matching_addresses(settings.interfaces, all)) {
-    const bool is_new =
-        std::find(addresses.begin(), addresses.end(), each.address) == addresses.end();
+    const bool is_new = std::ranges::count(addresses, each.address) == 0;
     if (is_new && !each.address.is_loopback()) addresses.push_back(each.address);
   }
   return addresses;
 }
 
 bool is_own_address(const Endpoint& endpoint) {
-  const std::vector<HostInterface> all = all_addresses();
-  return std::any_of(all.begin(), all.end(), [&](const HostInterface& each) {
+  return std::ranges::any_of(all_addresses(), [&](const HostInterface& each) {
     return each.address.address == endpoint.address;
   });
 }

@@ -144,8 +144,8 @@ constexpr Launcher launchers[] = {
 struct LauncherValues {
   bool is_alone() const { return size == 1; }
   bool is_marked() const {
-    return std::any_of(launcher->markers.begin(), launcher->markers.end(),
-                       [](const char* name) { return name != nullptr && environment(name); });
+    return std::ranges::any_of(
+        launcher->markers, [](const char* name) { return name != nullptr && environment(name); });
   }
   std::vector<const char*> variables() const {
     std::vector<const char*> names{launcher->rank, launcher->size[0], launcher->size[1]};

@@ -22,8 +22,7 @@ BootstrapListener::BootstrapListener(const Credentials& credentials, Socket loca
 void BootstrapListener::add_listeners(std::vector<Descriptor> listeners) {
   for (Descriptor& added : listeners) {
     // Ranks that were forked from the process that made the root info all pass the same sockets.
-    const auto is_it = [&](const Descriptor& each) { return inode_of(each) == inode_of(added); };
-    if (std::none_of(listeners_.begin(), listeners_.end(), is_it))
+    if (std::ranges::count(listeners_, inode_of(added), inode_of) == 0)
       listeners_.push_back(std::move(added));
   }
 }

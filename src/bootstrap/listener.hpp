@@ -22,8 +22,6 @@ class BootstrapListener {
   };
 
   BootstrapListener(const Credentials& credentials, Socket local_listener, int ranks);
-  BootstrapListener(const BootstrapListener&) = delete;
-  BootstrapListener& operator=(const BootstrapListener&) = delete;
   ~BootstrapListener() { close(); }
 
   void add_listeners(std::vector<Descriptor> listeners);

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "base/fail.hpp"
+#include "base/log.hpp"
 #include "bootstrap/interfaces.hpp"
 #include "bootstrap/root_info.hpp"
 
@@ -21,7 +22,7 @@ std::vector<Endpoint> resolve_master(const std::string& host, std::uint16_t port
   std::vector<Endpoint> found;
   for (Endpoint each : Endpoint::resolve(host, port)) {
     if (each.is_any() || each.host() == "0.0.0.0") each = Endpoint::loopback().with_port(port);
-    if (std::find(found.begin(), found.end(), each) == found.end()) found.push_back(each);
+    if (std::ranges::count(found, each) == 0) found.push_back(each);
   }
   return found;
 }
@@ -29,9 +30,8 @@ std::vector<Endpoint> resolve_master(const std::string& host, std::uint16_t port
 std::vector<Endpoint> find_master(const Settings& settings, const std::string& host,
                                   std::uint16_t port) {
   std::vector<Endpoint> addresses = resolve_master(host, port);
-  const bool is_own_name =
-      !addresses.empty() && !is_spelt_as_loopback(host) &&
-      std::all_of(addresses.begin(), addresses.end(), std::mem_fn(&Endpoint::is_loopback));
+  const bool is_own_name = !addresses.empty() && !is_spelt_as_loopback(host) &&
+                           std::ranges::all_of(addresses, &Endpoint::is_loopback);
   // A host's own name may resolve to 127.0.1.1, while rank 0 listens at its external address.
   if (is_own_name) {
     for (const Endpoint& each : external_addresses(settings)) {
@@ -88,10 +88,8 @@ class MasterListeners {
       listeners.push_back(listen_at(address));
     } catch (const Error& error) {
       if (is_needed) fail(error.code(), "init: {}. SHOAL_PORT chooses another port.", error.what());
-      warn(
-          fmt::format("{}. Ranks of other hosts cannot join there. SHOAL_PORT chooses another "
-                      "port.",
-                      error.what()));
+      warn(error.what(),
+           ". Ranks of other hosts cannot join there. SHOAL_PORT chooses another port.");
     }
   }
 
@@ -116,10 +114,8 @@ std::string canonical_address(const std::string& host) {
     return name;
   }
   // A resolver may list them in any order.
-  const Endpoint least = *std::min_element(
-      addresses.begin(), addresses.end(), [](const Endpoint& a, const Endpoint& b) {
-        return std::pair(!a.is_v4(), a.address) < std::pair(!b.is_v4(), b.address);
-      });
+  const Endpoint least = *std::ranges::min_element(
+      addresses, {}, [](const Endpoint& each) { return std::pair(!each.is_v4(), each.address); });
   return (least.is_loopback() && !least.is_v4() ? Endpoint::loopback() : least).host();
 }
 

@@ -12,10 +12,10 @@ constexpr std::array<char, 8> magic = {'s', 'h', 'o', 'a', 'l', 'j', 'o', 'b'};
 struct PacketHeader {
   std::array<char, 8> magic;
   std::uint32_t version;
-  std::uint32_t kind;
+  Packet::Kind kind;
   std::int32_t rank;
   std::int32_t size;
-  std::uint32_t code;
+  ErrorCode code;
   std::uint32_t text_bytes;
 };
 static_assert(sizeof(PacketHeader) + Packet::max_text_bytes == Packet::max_bytes);
@@ -30,13 +30,8 @@ std::size_t Packet::length_of(std::string_view header) {
 
 std::string Packet::encode() const {
   const std::string_view kept = std::string_view(text).substr(0, max_text_bytes);
-  const PacketHeader header{magic,
-                            version,
-                            static_cast<std::uint32_t>(kind),
-                            rank,
-                            size,
-                            static_cast<std::uint32_t>(code),
-                            static_cast<std::uint32_t>(kept.size())};
+  const auto text_bytes = static_cast<std::uint32_t>(kept.size());
+  const PacketHeader header{magic, version, kind, rank, size, code, text_bytes};
   return std::string(bytes_in(header)).append(kept);
 }
 
@@ -45,13 +40,12 @@ std::optional<Packet> Packet::decode(std::string_view bytes) {
   const auto header = from_bytes<PacketHeader>(bytes);
   bytes.remove_prefix(sizeof header);
   const bool valid = header.magic == magic && header.text_bytes == bytes.size() &&
-                     header.kind <= static_cast<std::uint32_t>(Kind::probe) &&
-                     header.code >= static_cast<std::uint32_t>(ErrorCode::invalid_argument) &&
-                     header.code <= static_cast<std::uint32_t>(ErrorCode::forked) &&
-                     header.rank >= 0 && header.rank < header.size && header.size <= max_ranks;
+                     header.kind <= Kind::probe && header.code >= ErrorCode::invalid_argument &&
+                     header.code <= ErrorCode::forked && header.rank >= 0 &&
+                     header.rank < header.size && header.size <= max_ranks;
   if (!valid) return std::nullopt;
-  return Packet{static_cast<Kind>(header.kind),      header.rank,        header.size,
-                static_cast<ErrorCode>(header.code), std::string(bytes), header.version};
+  return Packet{header.kind, header.rank,        header.size,
+                header.code, std::string(bytes), header.version};
 }
 
 }  // namespace shoal::detail

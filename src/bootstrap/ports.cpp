@@ -57,8 +57,7 @@ std::vector<Descriptor> reserve_ports(const Settings& settings,
   for (const std::string& hint : hints) {
     if (addresses.size() < 2) break;
     const auto own = address_towards(hint);
-    if (own && std::find(addresses.begin(), addresses.end(), *own) != addresses.end())
-      addresses = {*own};
+    if (own && std::ranges::count(addresses, *own) != 0) addresses = {*own};
   }
   std::vector<Descriptor> sockets;
   for (const Endpoint& address : addresses) {

@@ -60,8 +60,7 @@ bool are_from_one_host(const std::vector<RootInfo>& infos) {
   const auto host_of = [](const RootInfo& info) {
     return std::bit_cast<RootInfoFields>(info).host;
   };
-  return std::all_of(infos.begin(), infos.end(),
-                     [&](const RootInfo& each) { return host_of(each) == host_of(infos[0]); });
+  return std::ranges::count(infos, host_of(infos[0]), host_of) == std::ssize(infos);
 }
 
 bool must_request_listening(const RootInfo& info) {
@@ -93,9 +92,7 @@ std::string token_of(const RootInfo& info, std::string_view source) {
 std::vector<Endpoint> remote_addresses_of(const RootInfo& info) {
   const auto fields = std::bit_cast<RootInfoFields>(info);
   if (!is_from_other_host(fields)) return {};
-  const auto is_unused = [](const Endpoint& each) { return each.port == 0; };
-  return {fields.addresses.begin(),
-          std::find_if(fields.addresses.begin(), fields.addresses.end(), is_unused)};
+  return {fields.addresses.begin(), std::ranges::find(fields.addresses, 0, &Endpoint::port)};
 }
 
 }  // namespace shoal::detail

@@ -32,10 +32,8 @@ class SecondServerCheck {
     if (attempt_) receive(deadline);
     if (Clock::now() < next_attempt_) return;
     if (!addresses_ && bootstrap_.server_may_be_local) addresses_ = bootstrap_.find_server();
-    if (!attempt_ && addresses_ &&
-        std::none_of(addresses_->begin(), addresses_->end(), is_in_this_host)) {
+    if (!attempt_ && addresses_ && std::ranges::none_of(*addresses_, is_in_this_host))
       connect(deadline);
-    }
     next_attempt_ = deadline_after(period);
   }
   void stop() {
@@ -160,12 +158,10 @@ class BootstrapServer {
     for (const JoinedClient& client : clients_) {
       if (!client.socket.is_remote()) continue;
       const Endpoint address = client.socket.own_address();
-      if (std::find(addresses.begin(), addresses.end(), address) == addresses.end())
-        addresses.push_back(address);
+      if (std::ranges::count(addresses, address) == 0) addresses.push_back(address);
     }
     const auto is_loopback = [](const Endpoint& each) { return each.is_loopback(); };
-    if (!std::all_of(addresses.begin(), addresses.end(), is_loopback))
-      std::erase_if(addresses, is_loopback);
+    if (!std::ranges::all_of(addresses, is_loopback)) std::erase_if(addresses, is_loopback);
     return addresses;
   }
 

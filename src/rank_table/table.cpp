@@ -235,9 +235,8 @@ class TableReader {
 
   // The rank of each entry. Either all of them state it, or they follow file order.
   std::vector<std::size_t> claimed_ranks() const {
-    const bool stated = std::any_of(entries_.begin(), entries_.end(), [](const DeviceEntry& entry) {
-      return entry.rank_id != nullptr;
-    });
+    const bool stated = std::ranges::any_of(
+        entries_, [](const DeviceEntry& entry) { return entry.rank_id != nullptr; });
     std::vector<std::size_t> ranks;
     ranks.reserve(entries_.size());
     for (const DeviceEntry& entry : entries_) {
