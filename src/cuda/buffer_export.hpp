@@ -16,7 +16,6 @@
 
 #include <array>
 #include <memory>
-#include <span>
 #include <vector>
 
 #include "cuda/comm_resources.hpp"
@@ -43,8 +42,7 @@ struct DeviceCall {
 void copy_inputs(DeviceApi& device, const DeviceCall& call, const StagingBuffers& to);
 void copy_outputs(DeviceApi& device, const DeviceCall& call, const StagingBuffers& from);
 
-// The signals within a process. The exporter owns them, and the executor uses them during its
-// claim.
+// The signals within a process. The exporter owns them, and the executor uses them in its claim.
 struct ExportEvents {
   SharedEvent ready;
   SharedEvent done;

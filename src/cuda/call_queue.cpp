@@ -57,7 +57,7 @@ std::shared_ptr<CallQueue> CallQueue::open(const Communicator& host,
       try {
         start_thread("shoal-close", [held] { held->close(); }).detach();
       } catch (const std::exception& error) {
-        warn("a CUDA communicator stays open:  ", error.what());
+        warn("a CUDA communicator stays open: ", error.what());
         held->abandoned_ = held;
       }
     } else {

@@ -19,8 +19,8 @@
 
 namespace shoal::detail::gpu {
 
-// One call or one batch. It is done once its calls are enqueued on the GPU, or have failed. Until
-// then, its queue's mutex guards every write to it.
+// One call or one batch. It is done once its calls are enqueued on the GPU, or have failed. Its
+// queue's mutex guards it while any of its calls is unfinished.
 struct GpuTask {
   Completion completion;
   std::size_t unfinished = 0;

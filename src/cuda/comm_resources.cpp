@@ -11,8 +11,7 @@ namespace {
 
 bool has_remote_member(const Communicator& host) {
   const Segment& segment = CommImpl::of(host)->context.allocator.segment();
-  const std::vector<int>& ranks = host.world_ranks();
-  return !std::all_of(ranks.begin(), ranks.end(), [&](int rank) { return segment.is_here(rank); });
+  return !std::ranges::all_of(host.world_ranks(), [&](int rank) { return segment.is_here(rank); });
 }
 
 Communicator private_group(const Communicator& host, std::string_view purpose, bool spans_hosts) {

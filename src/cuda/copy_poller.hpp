@@ -1,6 +1,5 @@
 // Resumes calls once their streams have copied the inputs to the host. It has a thread, since
-// waiting in a step would block the engine, or a caller of `after`, for as long as the stream is
-// busy.
+// to wait for a busy stream would block the CPU engine, or the caller of an asynchronous call.
 #pragma once
 
 #include <deque>

@@ -29,8 +29,7 @@ struct DeviceAllocation {
   std::byte* base;
   std::size_t bytes;
   std::uint64_t id;  // Never reused in its process, though the address may be.
-  bool shareable;    // IPC and peer access reach it. They do not reach pool, virtual or managed
-                     // memory.
+  bool shareable;    // IPC and peer access reach it, unlike pool, virtual or managed memory.
 };
 
 // A word of pinned host memory, by its device address, and the value to wait for or to write.

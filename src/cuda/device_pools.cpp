@@ -20,9 +20,8 @@ constexpr std::chrono::seconds max_idle_time(1);
 }  // namespace
 
 std::shared_ptr<DevicePools> DevicePools::of(const std::shared_ptr<DeviceApi>& device) {
-  // Never destroyed, since communicators may outlive static objects.
-  static auto& all = *new WeakCache<const DeviceApi*, DevicePools>;
-  return all.get(device.get(), [&] { return std::make_shared<DevicePools>(device); });
+  return find_or_make<DevicePools>(device.get(),
+                                   [&] { return std::make_shared<DevicePools>(device); });
 }
 
 DevicePools::DevicePools(std::shared_ptr<DeviceApi> device)
@@ -81,19 +80,16 @@ std::shared_ptr<std::byte> DevicePools::stage(Stream stream, std::size_t bytes, 
   return memory;
 }
 
-// Takes the smallest idle block that fits. If none does, a new one replaces those that are too
-// small.
+// Takes the smallest idle block that fits. If none does, a new one replaces the smaller ones.
 DevicePools::StagingBlock DevicePools::take_block(Stream stream, std::size_t bytes,
                                                   MemoryKind kind) {
   std::unique_lock lock(mutex_);
-  std::sort(idle_blocks_.begin(), idle_blocks_.end(),
-            [](const StagingBlock& a, const StagingBlock& b) { return a.bytes < b.bytes; });
+  std::ranges::sort(idle_blocks_, {}, &StagingBlock::bytes);
   // Waiting for another stream's use would tie together calls that the program has kept apart.
-  const auto fit =
-      std::find_if(idle_blocks_.begin(), idle_blocks_.end(), [&](const StagingBlock& idle) {
-        return idle.kind == kind && idle.bytes >= bytes &&
-               (idle.last_stream == stream || device_->has_passed(idle.last_use));
-      });
+  const auto fit = std::ranges::find_if(idle_blocks_, [&](const StagingBlock& idle) {
+    return idle.kind == kind && idle.bytes >= bytes &&
+           (idle.last_stream == stream || device_->has_passed(idle.last_use));
+  });
   if (fit != idle_blocks_.end()) {
     const StagingBlock block = *fit;
     idle_blocks_.erase(fit);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -22,8 +21,6 @@ class DevicePools : public std::enable_shared_from_this<DevicePools> {
  public:
   static std::shared_ptr<DevicePools> of(const std::shared_ptr<DeviceApi>& device);
   explicit DevicePools(std::shared_ptr<DeviceApi> device);
-  DevicePools(const DevicePools&) = delete;
-  DevicePools& operator=(const DevicePools&) = delete;
   ~DevicePools();
 
   IpcMemory& ipc() const { return *ipc_; }

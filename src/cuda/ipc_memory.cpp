@@ -24,9 +24,7 @@ constexpr Seconds max_wait_for_importers(1);
 }  // namespace
 
 std::shared_ptr<IpcMemory> IpcMemory::of(const std::shared_ptr<DeviceApi>& device) {
-  // Never destroyed, since communicators may outlive static objects.
-  static auto& all = *new WeakCache<const DeviceApi*, IpcMemory>;
-  return all.get(device.get(), [&] { return std::make_shared<IpcMemory>(device); });
+  return find_or_make<IpcMemory>(device.get(), [&] { return std::make_shared<IpcMemory>(device); });
 }
 
 IpcMemory::IpcMemory(std::shared_ptr<DeviceApi> device)

@@ -55,8 +55,7 @@ std::vector<KernelArgs> make_kernel_args(std::span<const Dataflow> flows,
                                          std::span<const RankOperands> ranks, DataType type,
                                          Reduce op);
 
-// With `row_bytes`, an all-reduce and norm of `in_bytes`. Otherwise an all-gather of parts that
-// long.
+// An all-reduce and norm if there is a `row_bytes`, else an all-gather. Each input has `in_bytes`.
 FusedKernelArgs make_fused_args(std::span<const FusedRankArgs> ranks, DataType type,
                                 std::size_t in_bytes, std::optional<std::size_t> row_bytes);
 

@@ -5,7 +5,6 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <thread>
 
 #include "base/process.hpp"
 #include "support/clock.hpp"

@@ -1,13 +1,12 @@
 #include "cuda/sync_state.hpp"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <new>
 
-#include "base/fail.hpp"
 #include "base/hash.hpp"
+#include "base/mapping.hpp"
 #include "engine/diagnose/report.hpp"
 
 namespace shoal::detail::gpu {
@@ -26,7 +25,7 @@ constexpr Seconds wait_for_dead_kernel(0.25);
 }  // namespace
 
 std::size_t SyncState::slab_bytes() {
-  static const std::size_t bytes = std::max<std::size_t>(sysconf(_SC_PAGESIZE), 16 << 10);
+  static const std::size_t bytes = std::max<std::size_t>(system_page_bytes(), 16 << 10);
   return bytes;
 }
 
@@ -38,19 +37,9 @@ SyncState::SyncState(CommImpl& control, bool is_private)
       transport_(control.context.allocator, nullptr, 0,
                  control.children.next(Hash().add("cuda sync").value()),
                  is_private ? std::span(world_ranks_).subspan(control.rank, 1) : world_ranks_,
-                 is_private ? 0 : control.rank, control.name) {
-  processes_.reserve(control.size());
-  for (const int rank : control.world_ranks) {
-    processes_.push_back(transport_.segment().record(rank).process);
-  }
-}
+                 is_private ? 0 : control.rank, control.name) {}
 
 bool SyncState::is_gone(int rank) {
-  const std::lock_guard lock(mutex_);
-  return is_gone_locked(rank);
-}
-
-bool SyncState::is_gone_locked(int rank) {
   const ControlBlock* control_block = transport_.control_block_of(rank);
   return !is_alive(rank) || (control_block != nullptr && control_block->retired);
 }
@@ -139,12 +128,13 @@ bool SyncState::check_peers() {
   // Read liveness before the flags, or a rank that sets its flag and then leaves could be blamed.
   std::vector<bool> gone(transport_.size());
   for (int rank = 0; !watched_.empty() && rank < transport_.size(); ++rank) {
-    gone[rank] = is_gone_locked(rank);
+    gone[rank] = is_gone(rank);
   }
   const std::size_t arrived = std::erase_if(
       watched_, [](const WatchedFlag& each) { return has_reached(*each.flag, each.epoch); });
   if (arrived != 0 || watched_.empty()) last_progress_ = Clock::now();
-  const bool late = Clock::now() - last_progress_ > timeout();
+  const Seconds timeout = timeout_;
+  const bool late = Clock::now() - last_progress_ > timeout;
   bool gave_up = false;
   for (WatchedFlag& each : watched_) {
     if (gone[each.rank] || (late && !each.release_by)) {
@@ -153,7 +143,7 @@ bool SyncState::check_peers() {
       if (!error_) publish(explain_missing(each));
       cancel(each.kernel);
       const Seconds limit =
-          gone[each.rank] ? wait_for_dead_kernel : std::max(timeout(), min_wait_for_kernel);
+          gone[each.rank] ? wait_for_dead_kernel : std::max(timeout, min_wait_for_kernel);
       each.release_by =
           std::min(each.release_by.value_or(Clock::time_point::max()), deadline_after(limit));
     }
@@ -173,7 +163,7 @@ Error SyncState::explain_missing(const WatchedFlag& wait) {
                      " died before the GPU had done its part. The survivors can go on with "
                      "shrink().");
   }
-  if (is_gone_locked(wait.rank)) {
+  if (is_gone(wait.rank)) {
     return error(wait.id, ErrorCode::peer_left,
                  name +
                      " left before the GPU had done its part. A rank must synchronize its "
@@ -181,7 +171,7 @@ Error SyncState::explain_missing(const WatchedFlag& wait) {
   }
   return error(wait.id, ErrorCode::timeout,
                fmt::format("{} timed out after {:g} s, waiting for the stream of {}.",
-                           name_of(transport_.rank()), timeout().count(), name));
+                           name_of(transport_.rank()), timeout_.load().count(), name));
 }
 
 std::optional<Error> SyncState::find_failure() {
@@ -197,10 +187,9 @@ void SyncState::publish(const Error& error) {
   transport_.fail(error);
 }
 
-std::exception_ptr SyncState::fail(const Error& error) {
+void SyncState::fail(const Error& error) {
   const std::lock_guard lock(mutex_);
   if (!error_) publish(error);
-  return error_;
 }
 
 std::exception_ptr SyncState::error() {
@@ -223,7 +212,7 @@ Error SyncState::explain(const CallId& id, const Error& symptom) {
     const ControlBlock* control_block = transport_.control_block_of(rank);
     if (control_block == nullptr || control_block->call_log.started() < id.number) waits_for = rank;
   }
-  return Diagnosis(transport_, pending, waits_for).timeout(timeout());
+  return Diagnosis(transport_, pending, waits_for).timeout(timeout_);
 }
 
 Error SyncState::error(const CallId& id, ErrorCode code, const std::string& cause) const {

@@ -1,7 +1,6 @@
 // The state that a GPU rank publishes in shared memory: its call log, its first error, and the
 // flags with which streams of different processes wait for each other. The watchdog uses it to
-// release streams whose peer has failed, and errors are worded from it as the CPU engine words
-// them.
+// release streams whose peer has failed, and errors are worded from it as on the CPU.
 #pragma once
 
 #include <atomic>
@@ -59,16 +58,11 @@ class SyncState {
   // A private state, for a group that spans hosts, sees no peers. It only numbers this rank's calls
   // and keeps its error.
   SyncState(CommImpl& control, bool is_private);
-  SyncState(const SyncState&) = delete;
-  SyncState& operator=(const SyncState&) = delete;
   ~SyncState() { transport_.close(); }
 
-  bool shares_process(int rank) const { return processes_[rank] == processes_[transport_.rank()]; }
+  bool shares_process(int rank) const { return process_of(rank) == process_of(transport_.rank()); }
   bool within_process() const { return transport_.within_process(); }
-  Seconds timeout() const { return timeout_; }
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
-  // Whether the rank has left this group or the job. `is_alive` asks only about the job.
-  bool is_gone(int rank);
   bool is_alive(int rank) const { return transport_.liveness_of(rank) == Liveness::alive; }
 
   // Logs the start of a collective, and returns its number.
@@ -94,16 +88,15 @@ class SyncState {
   // Whether the kernel will not touch any buffer from now on.
   bool has_ended(SlotHandle kernel) const;
 
-  // Tells the watchdog that a local stream waits for `rank` to set a flag, before or after
-  // `kernel`.
+  // Tells the watchdog that a stream here waits for a flag of `rank`, before or after `kernel`.
   void watch_flag(std::atomic<std::uint32_t>& flag, std::uint32_t epoch, int rank,
                   SlotHandle kernel, const CallId& id);
   // One pass of the watchdog. If a flag's rank has gone or timed out, it cancels the kernel, and
   // sets the flag once that can touch no buffer. True if this failed the communicator.
   bool check_peers();
 
-  // Publishes the rank's first error, and returns that.
-  std::exception_ptr fail(const Error& error);
+  // Publishes the error, unless the rank has failed already.
+  void fail(const Error& error);
   // This rank's error, or else any peer's.
   std::exception_ptr error();
   // Turns an error of a control message into its cause, worded for the user's call.
@@ -121,10 +114,13 @@ class SyncState {
     int rank;
     SlotHandle kernel;
     CallId id;
-    std::optional<Clock::time_point>
-        release_by{};  // Set once the watchdog has given up on the rank.
+    std::optional<Clock::time_point> release_by{};  // Set once the watchdog has given up.
   };
-  bool is_gone_locked(int rank);
+  std::uint64_t process_of(int rank) const {
+    return transport_.segment().record(world_ranks_[rank]).process;
+  }
+  // These need `mutex_`. A rank is gone once it has left this group or the job.
+  bool is_gone(int rank);
   std::optional<Error> find_failure();
   Error explain_missing(const WatchedFlag& wait);
   void publish(const Error& error);
@@ -134,7 +130,6 @@ class SyncState {
   const std::string name_;
   const std::vector<int> world_ranks_;
   std::atomic<Seconds> timeout_;
-  std::vector<std::uint64_t> processes_;
   std::mutex mutex_;
   GroupTransport transport_;
   std::exception_ptr error_;

@@ -26,8 +26,6 @@ namespace {
 class CudaDevice final : public DeviceApi {
  public:
   explicit CudaDevice(int number) : number_(number), context_(number) {}
-  CudaDevice(const CudaDevice&) = delete;
-  CudaDevice& operator=(const CudaDevice&) = delete;
 
   ~CudaDevice() override {
     if (module_ != nullptr) context_.call(cu_.cuModuleUnload, module_);
@@ -288,9 +286,7 @@ std::shared_ptr<DeviceApi> open_device(int number) {
   if (const int count = count_devices(); number < 0 || number >= count) {
     fail(ErrorCode::invalid_argument, "there is no GPU {}: this process sees {}.", number, count);
   }
-  // Never destroyed, since communicators may outlive static objects.
-  static auto& devices = *new WeakCache<int, DeviceApi>;
-  return devices.get(number, [&] {
+  return find_or_make<DeviceApi>(number, [&] {
     auto device = std::make_shared<CudaDevice>(number);
     device->load_kernels();
     return device;

@@ -15,8 +15,6 @@ namespace shoal::detail::gpu {
 class StreamFlags {
  public:
   explicit StreamFlags(const PrimaryContext& context) : context_(context) {}
-  StreamFlags(const StreamFlags&) = delete;
-  StreamFlags& operator=(const StreamFlags&) = delete;
   ~StreamFlags();
 
   bool are_supported();
