@@ -22,6 +22,8 @@ std::exception_ptr failure_of(const Action& action) {
   }
 }
 
+Error stream_aborted() { return {ErrorCode::aborted, "the stream was aborted."}; }
+
 void abort_communicator(const CudaQueue::SharedComm& communicator) {
   if (communicator) failure_of([&] { communicator->abort(); });
 }
@@ -61,9 +63,14 @@ void CudaQueue::add(Enqueue enqueue, SharedComm communicator) {
   work->communicator = std::move(communicator);
   const Event done = work->done;
   const std::weak_ptr<GpuWork> previous = std::exchange(last_, work);
+  {
+    const std::lock_guard lock(mutex_);
+    while (!unfinished_.empty() && unfinished_.front().expired()) unfinished_.pop_front();
+    unfinished_.push_back(work);
+  }
   stream.then([this, work = std::move(work)]() mutable {
     const std::lock_guard lock(mutex_);
-    if (is_stopped_) throw Error(ErrorCode::aborted, "the stream was aborted.");
+    if (is_stopped_) throw stream_aborted();
     current_ = std::move(work);
     changed_.notify_one();
   });
@@ -74,18 +81,17 @@ void CudaQueue::add(Enqueue enqueue, SharedComm communicator) {
 void CudaQueue::run_worker() {
   for (;;) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return current_ || is_stopped_; });
+    changed_.wait(lock, [&] { return current_ || is_stopping_; });
+    if (is_stopping_) return;
     const std::shared_ptr<GpuWork> work = current_;
     lock.unlock();
-    if (!work) return;
     const std::exception_ptr error = failure_of([&] { work->enqueue(cuda_stream_); });
     if (error) abort_communicator(work->communicator);
     lock.lock();
     if (work->communicator) in_use_.insert(std::exchange(work->communicator, nullptr));
     current_ = nullptr;
-    const bool is_last = work->ends_batch || error || is_stopped_;
     lock.unlock();
-    const std::exception_ptr on_gpu = is_last ? drain() : nullptr;
+    const std::exception_ptr on_gpu = work->ends_batch || error ? drain() : nullptr;
     work->done.resolve(event_with(error ? error : on_gpu));
   }
 }
@@ -101,13 +107,22 @@ std::exception_ptr CudaQueue::drain() {
 void CudaQueue::stop_work() {
   std::call_once(stop_once_, [&] {
     std::unique_lock lock(mutex_);
-    is_stopped_ = true;
+    is_stopping_ = true;
     changed_.notify_one();
-    const SharedComm waiting_for_peers = current_ ? current_->communicator : nullptr;
+    std::set<SharedComm> unstarted;
+    for (const auto& each : unfinished_) {
+      if (const auto work = each.lock()) unstarted.insert(work->communicator);
+    }
     lock.unlock();
-    abort_communicator(waiting_for_peers);
+    for (const SharedComm& each : unstarted) abort_communicator(each);
     worker_.join();
     drain();
+    lock.lock();
+    is_stopped_ = true;
+    // Work that came meanwhile has kept `stream` from reaching its events too early.
+    const std::shared_ptr<GpuWork> held = std::move(current_);
+    lock.unlock();
+    if (held) held->done.resolve(event_with(std::make_exception_ptr(stream_aborted())));
   });
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -52,7 +53,9 @@ class CudaQueue final : public DeviceQueue {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::shared_ptr<GpuWork> current_;  // The work to enqueue. `stream` hands over one at a time.
-  bool is_stopped_ = false;
+  std::deque<std::weak_ptr<GpuWork>> unfinished_;
+  bool is_stopping_ = false;
+  bool is_stopped_ = false;  // The GPU has finished too, so `stream` may now skip its items.
   std::once_flag stop_once_;
   std::thread worker_;
 };
