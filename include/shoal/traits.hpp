@@ -51,16 +51,16 @@ enum class Collective : std::uint8_t {
 struct DataTypeTraits {
   enum class Kind : std::uint8_t { integer, floating, boolean };
 
-  DataType value{};
   std::string_view name = "unknown";
+  DataType value{};
   std::uint8_t size = 1;
   Kind kind = Kind::integer;
 };
 
 /// Every operator is defined for integers.
 struct ReduceTraits {
-  Reduce value{};
   std::string_view name = "unknown";
+  Reduce value{};
   bool takes_floats = false;
   bool takes_bool = false;
 };
@@ -80,8 +80,8 @@ struct CollectiveTraits {
   /// Whether the data is one part for each rank. Otherwise an algorithm may slice it as it likes.
   constexpr bool has_parts() const { return input.has_all_parts || output.has_all_parts; }
 
-  Collective value{};
   std::string_view name = "unknown";
+  Collective value{};
   BufferTraits input{};
   BufferTraits output{};
   bool reduces = false;
@@ -91,26 +91,26 @@ struct CollectiveTraits {
 namespace detail {
 
 inline constexpr DataTypeTraits data_type_table[] = {
-    {DataType::int8, "int8", 1},
-    {DataType::int16, "int16", 2},
-    {DataType::int32, "int32", 4},
-    {DataType::int64, "int64", 8},
-    {DataType::uint8, "uint8", 1},
-    {DataType::uint16, "uint16", 2},
-    {DataType::uint32, "uint32", 4},
-    {DataType::uint64, "uint64", 8},
-    {DataType::float16, "float16", 2, DataTypeTraits::Kind::floating},
-    {DataType::bfloat16, "bfloat16", 2, DataTypeTraits::Kind::floating},
-    {DataType::float32, "float32", 4, DataTypeTraits::Kind::floating},
-    {DataType::float64, "float64", 8, DataTypeTraits::Kind::floating},
-    {DataType::boolean, "bool", 1, DataTypeTraits::Kind::boolean},
+    {"int8", DataType::int8, 1},
+    {"int16", DataType::int16, 2},
+    {"int32", DataType::int32, 4},
+    {"int64", DataType::int64, 8},
+    {"uint8", DataType::uint8, 1},
+    {"uint16", DataType::uint16, 2},
+    {"uint32", DataType::uint32, 4},
+    {"uint64", DataType::uint64, 8},
+    {"float16", DataType::float16, 2, DataTypeTraits::Kind::floating},
+    {"bfloat16", DataType::bfloat16, 2, DataTypeTraits::Kind::floating},
+    {"float32", DataType::float32, 4, DataTypeTraits::Kind::floating},
+    {"float64", DataType::float64, 8, DataTypeTraits::Kind::floating},
+    {"bool", DataType::boolean, 1, DataTypeTraits::Kind::boolean},
 };
 
 inline constexpr ReduceTraits reduce_table[] = {
-    {Reduce::sum, "sum", true, true},        {Reduce::prod, "prod", true, true},
-    {Reduce::min, "min", true, true},        {Reduce::max, "max", true, true},
-    {Reduce::avg, "avg", true, false},       {Reduce::bit_and, "bit_and", false, true},
-    {Reduce::bit_or, "bit_or", false, true}, {Reduce::bit_xor, "bit_xor", false, true},
+    {"sum", Reduce::sum, true, true},        {"prod", Reduce::prod, true, true},
+    {"min", Reduce::min, true, true},        {"max", Reduce::max, true, true},
+    {"avg", Reduce::avg, true, false},       {"bit_and", Reduce::bit_and, false, true},
+    {"bit_or", Reduce::bit_or, false, true}, {"bit_xor", Reduce::bit_xor, false, true},
 };
 
 namespace buffer_traits {
@@ -121,20 +121,20 @@ inline constexpr BufferTraits one_on_root{BufferTraits::Use::on_root};
 inline constexpr BufferTraits all_on_root{BufferTraits::Use::on_root, true};
 
 inline constexpr CollectiveTraits collective_table[] = {
-    {Collective::all_reduce, "all_reduce", one, one, /*reduces=*/true},
-    {Collective::reduce, "reduce", one, one_on_root, /*reduces=*/true},
-    {Collective::broadcast, "broadcast", one_on_root, one},
-    {Collective::all_gather, "all_gather", one, all},
-    {Collective::reduce_scatter, "reduce_scatter", all, one, /*reduces=*/true},
-    {Collective::gather, "gather", one, all_on_root},
-    {Collective::scatter, "scatter", all_on_root, one},
-    {Collective::all_to_all, "all_to_all", all, all},
-    {Collective::barrier, "barrier", none, none},
-    {Collective::all_gather_v, "all_gather_v", one, all, /*reduces=*/false, /*is_uneven=*/true},
-    {Collective::reduce_scatter_v, "reduce_scatter_v", all, one, true, true},
-    {Collective::all_to_all_v, "all_to_all_v", all, all, false, true},
-    {Collective::send, "send", one, none},
-    {Collective::recv, "recv", none, one},
+    {"all_reduce", Collective::all_reduce, one, one, /*reduces=*/true},
+    {"reduce", Collective::reduce, one, one_on_root, /*reduces=*/true},
+    {"broadcast", Collective::broadcast, one_on_root, one},
+    {"all_gather", Collective::all_gather, one, all},
+    {"reduce_scatter", Collective::reduce_scatter, all, one, /*reduces=*/true},
+    {"gather", Collective::gather, one, all_on_root},
+    {"scatter", Collective::scatter, all_on_root, one},
+    {"all_to_all", Collective::all_to_all, all, all},
+    {"barrier", Collective::barrier, none, none},
+    {"all_gather_v", Collective::all_gather_v, one, all, /*reduces=*/false, /*is_uneven=*/true},
+    {"reduce_scatter_v", Collective::reduce_scatter_v, all, one, true, true},
+    {"all_to_all_v", Collective::all_to_all_v, all, all, false, true},
+    {"send", Collective::send, one, none},
+    {"recv", Collective::recv, none, one},
 };
 }  // namespace buffer_traits
 using buffer_traits::collective_table;

@@ -1,4 +1,4 @@
-// The list of algorithms, with their names and properties. No other file names an algorithm.
+// The list of algorithms, with their names and properties. No other folder names one.
 #pragma once
 
 #include <array>

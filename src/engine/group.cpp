@@ -25,7 +25,7 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
 
 inline void Group::begin(const Call& call, const CheckedCall& checked) {
   const Plan& plan = planner_.plan_for(checked.signature, checked.bytes);
-  // Ranks must agree on a collective's tag too, which tells apart calls of one type and count.
+  // In place of a tag, a collective's messages carry a hash of all calls so far and of their tags.
   const std::uint32_t hash = sequence_hash_ + static_cast<std::uint32_t>(call.tag);
   const Signature signature = checked.signature.with_tag(hash, plan.algorithm);
   sequence_hash_ = signature.next_sequence_hash();
@@ -42,7 +42,7 @@ void Group::run(const Call& call) {
   check_may_block(in_library.thread());
   lock_.take();
   last_submitter_ = &in_library.thread();
-  if (listed_ || !collectives_.empty() || error_ || is_point_to_point(call.collective))
+  if (in_progress_list_ || !collectives_.empty() || error_ || is_point_to_point(call.collective))
     return queue(call, checked, Stage::unsubmitted);
   Backoff backoff(context_->progress.first_budget(), transport_, lock_,
                   context_->progress.yield_policy());
@@ -106,50 +106,10 @@ void Group::run(std::span<const Call> batch) {
 void Group::start(const std::shared_ptr<AsyncTask>& task) {
   if (task->requests().empty()) return;
   ProgressGuard guard(*this);
-  guard.submitted = guard.leaves_unattended = true;
+  guard.submitted = guard.caller_returns = true;
   last_submitter_ = &this_thread_state;
   AsyncTask::keep_until_ended(task);
   submit(task->requests(), no_waiting, guard.completions);
-}
-
-// Returns `place`, unless `cause` is queued behind it: a placeholder there would keep `cause` from
-// starting. Then returns the first position past `cause`, its batch and its placeholders.
-Request* Group::place_after(const Request& cause, Request& place) {
-  for (const Request* each = &place; each != nullptr; each = RequestList::before(*each)) {
-    if (each == &cause) return &place;
-  }
-  Request* next = &place;
-  while (next != nullptr && next != &cause) next = RequestList::after(*next);
-  if (next == nullptr) return &place;
-  do {
-    next = RequestList::after(*next);
-  } while (next != nullptr && (next->call == nullptr || next->task == cause.task));
-  return next;
-}
-
-void Group::hold(Request& request, const Request* cause) {
-  const InLibrary in_library;
-  lock_.take();
-  if (!error_) {
-    request.is_held = true;
-    Request* const place = Reservation::place_in(*this);
-    collectives_.push(request, place && cause ? place_after(*cause, *place) : place);
-    if (request.call == nullptr) ++placeholders_;
-  }
-  lock_.release();
-}
-
-// Starts no call itself, or each callback of a long queue would run inside the one before.
-void Group::release(Request& placeholder) {
-  ProgressGuard guard(*this);
-  if (!placeholder.is_held) return;
-  remove_placeholder(placeholder);
-  guard.submitted = guard.leaves_unattended = true;
-}
-
-void Group::remove_placeholder(Request& placeholder) {
-  collectives_.remove(placeholder).is_held = false;
-  --placeholders_;
 }
 
 inline void Group::submit(std::span<Request> requests, ProgressBudget budget,

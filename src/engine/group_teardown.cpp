@@ -36,7 +36,7 @@ bool Group::cancel(Task& task) {
   bool any = false;
   for (Request& request : task.requests()) any |= p2p_->cancel(request, error, guard.completions);
   advance(no_waiting, guard.completions);
-  guard.leaves_unattended = true;
+  guard.caller_returns = true;
   return any;
 }
 

@@ -25,14 +25,14 @@ class FusedOp {
     const std::byte* in;
     std::byte* out;
     bool takes_output = false;  // It wants calls of `deliver`.
-    bool works = false;         // It wants calls of `work`.
+    bool computes = false;      // It wants calls of `work`.
   };
   struct Piece {
     std::size_t offset;  // In the output.
     const std::byte* from;
     std::size_t bytes;
     std::byte* keep;  // Unless null, the operator must also copy the piece here.
-    // A copy that the operator must make too, and that may overwrite `from`. None if it `works`.
+    // A copy that the operator must make too, and that may overwrite `from`. None if it `computes`.
     RecvSend recv_send;
   };
 

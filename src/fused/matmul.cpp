@@ -113,7 +113,7 @@ class MultiplyThenReduce : public TiledMatmul {
     left_ = static_cast<const std::byte*>(call.in.data);
     begin(matmul, matmul.rows, whole, thread_limit);
     band_bytes_ = product.band_rows() * row_bytes;
-    return {.in = whole, .out = out, .works = true};
+    return {.in = whole, .out = out, .computes = true};
   }
 
   bool has_input(std::size_t offset, std::size_t bytes) override {

@@ -210,7 +210,7 @@ TEST(Inference, EveryRuleKeepsToItsPolicyOrRefusesAnyArguments) {
         }
       }
     }
-    EXPECT_GE(planned, 3) << op;
+    EXPECT_GE(planned, 3) << op << ": are its arguments among the names that this test tries?";
   }
 }
 

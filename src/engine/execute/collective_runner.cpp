@@ -25,7 +25,7 @@ void CollectiveRunner::start_fused(const Call& call, CheckedCall checked, const 
   if (plan.spans_hosts) distribute_passes(call, checked, plan, signature);
   if (unfinished_.empty()) first_.use(fused_op, bindings);
   for (PlanRunner* each : unfinished_) each->use(fused_op, bindings);
-  if (!bindings.works) return;
+  if (!bindings.computes) return;
   computing_op_ = &fused_op;
   if (unfinished_.empty()) unfinished_.push_back(&first_);
 }

@@ -16,7 +16,7 @@ void PlanRunner::use(WorkerPool& workers) {
 }
 
 void PlanRunner::use(FusedOp& op, const FusedOp::Bindings& bindings) {
-  writer_.use(FusedDelivery{&op, bindings.takes_output, bindings.works});
+  writer_.use(FusedDelivery{&op, bindings.takes_output, bindings.computes});
   if (bindings.out == nullptr) chunks_.keep_output_in_scratch();
 }
 
@@ -50,6 +50,7 @@ template <bool plain>
   const Message message{signature_of<plain>(step), bytes,
                         may_send_zero_copy<plain>(step) ? source : nullptr, step.is_sendrecv};
   const auto fill = [&](std::byte* to) {
+    // The write before this send may already have put the payload there.
     if (std::exchange(prefilled_[step.peers.front()], nullptr) == to) return;
     if (single) return writer_.copy<plain>(source, to, bytes, Stores::cached);
     if (plain) return;
@@ -143,6 +144,7 @@ bool PlanRunner::advance(Backoff& backoff) {
     for (const LoweredStep* step = next_step_; step != end; ++step) {
       std::size_t bytes = 0;
       chunks_.for_each_chunk<plain>(*step, [&](int, std::size_t length) { bytes += length; });
+      // An empty step is taken only in a call's first pass, to compare the signatures.
       if (bytes == 0 && (chunks_.pass().position != 0 || !is_first_)) continue;
       const int blocker = !step->sends   ? receive<plain>(*step, bytes, backoff)
                           : step->remote ? send_remote<plain>(*step, backoff)

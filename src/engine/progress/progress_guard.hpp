@@ -14,7 +14,7 @@ class Group::ProgressGuard {
   // With `is_locked`, it takes over a lock that the caller holds.
   explicit ProgressGuard(Group& group, bool is_locked = false) : group_(group) {
     if (!is_locked) group.lock_.take();
-    was_listed_ = group.listed_;
+    was_listed_ = group.in_progress_list_;
     was_held_up_ = group.collectives_.size() > 1 || !group.finalizers_.empty();
   }
 
@@ -25,20 +25,20 @@ class Group::ProgressGuard {
     while (!group_.finalizers_.empty() && group_.collectives_.empty() && !group_.has_requests()) {
       completions.end(group_.finalizers_.pop());
     }
-    const bool listed = group_.listed_ = group_.busy();
+    const bool listed = group_.in_progress_list_ = group_.busy();
     if (was_listed_ && !listed) progress.remove(group_);
     group_.lock_.release();
     // A call that began and ended under this guard concerns no other thread.
     if (was_listed_ || was_held_up_ ? completions.any() || submitted : listed)
       progress.wake_drivers();
-    if (listed && leaves_unattended) progress.wake_progress_thread();
+    if (listed && caller_returns) progress.wake_progress_thread();
     // Last, since a callback may destroy the group.
     completions.run_callbacks();
   }
 
   CompletionList completions;
   bool submitted = false;
-  bool leaves_unattended = false;  // This thread is not going to wait for what is unfinished.
+  bool caller_returns = false;  // This thread is not going to wait for what is unfinished.
 
  private:
   const InLibrary in_library_;
