@@ -37,7 +37,7 @@ void Group::release(Request& placeholder) {
   ProgressGuard guard(*this);
   if (!placeholder.is_held) return;
   remove_placeholder(placeholder);
-  guard.submitted = guard.leaves_unattended = true;
+  guard.submitted = guard.caller_returns = true;
 }
 
 void Group::remove_placeholder(Request& placeholder) {

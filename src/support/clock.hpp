@@ -3,7 +3,8 @@
 
 #include <chrono>
 
-namespace shoal::inline support {
+namespace shoal {
+inline namespace support {
 
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
@@ -15,4 +16,5 @@ inline Clock::time_point deadline_after(Seconds limit) {
          std::chrono::duration_cast<Clock::duration>(limit.count() > 0 ? limit : Seconds(0));
 }
 
-}  // namespace shoal::inline support
+}  // namespace support
+}  // namespace shoal

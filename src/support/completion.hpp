@@ -11,7 +11,8 @@
 
 #include "support/clock.hpp"
 
-namespace shoal::inline support {
+namespace shoal {
+inline namespace support {
 
 // Work ends in two steps, so that its owner can end it under a lock and run the callbacks outside:
 // first `set_done`, which takes no lock, and then `notify`. One thread at a time may call those and
@@ -80,4 +81,5 @@ class Completion {
   std::vector<Callback> other_callbacks_;
 };
 
-}  // namespace shoal::inline support
+}  // namespace support
+}  // namespace shoal

@@ -8,7 +8,8 @@
 
 #include "support/thread.hpp"
 
-namespace shoal::inline support {
+namespace shoal {
+inline namespace support {
 
 class Descriptor {
  public:
@@ -38,4 +39,5 @@ class Descriptor {
   int number_ = -1;
 };
 
-}  // namespace shoal::inline support
+}  // namespace support
+}  // namespace shoal

@@ -9,7 +9,8 @@
 #include <unordered_map>
 #include <vector>
 
-namespace shoal::inline support {
+namespace shoal {
+inline namespace support {
 
 // Shared by all tables. It starts above every address, so no pointer is mistaken for a handle.
 inline std::atomic<std::uintptr_t> last_handle{std::uintptr_t{0x5A} << 56};
@@ -69,4 +70,5 @@ class HandleTable {
   }
 };
 
-}  // namespace shoal::inline support
+}  // namespace support
+}  // namespace shoal

@@ -7,7 +7,8 @@
 #include <string>
 #include <string_view>
 
-namespace shoal::inline support {
+namespace shoal {
+inline namespace support {
 
 // What is left empty or 0 is inherited from the group or the picture.
 struct SvgStyle {
@@ -112,4 +113,5 @@ class Svg {
   std::string body_;
 };
 
-}  // namespace shoal::inline support
+}  // namespace support
+}  // namespace shoal

@@ -10,7 +10,8 @@
 
 #include "shoal/error.hpp"
 
-namespace shoal::inline support {
+namespace shoal {
+inline namespace support {
 
 // Blocks the program's signals on this thread, and so on any thread that it starts meanwhile.
 class SignalsBlocked {
@@ -58,4 +59,5 @@ std::thread start_thread(const char* name, Body body, std::string (*describe_lim
   }
 }
 
-}  // namespace shoal::inline support
+}  // namespace support
+}  // namespace shoal

@@ -152,7 +152,8 @@ class Kernels : public InstructionSetTest {
         return failure() << "element " << i << " of " << testing::PrintToString(column) << " is "
                          << output.element(i) << ", not " << expected;
       }
-      if (placement.echoes && echo.element(i) != expected) return failure() << "the copy for the next send differs";
+      if (placement.echoes && echo.element(i) != expected)
+        return failure() << "the copy for the next send differs";
     }
     const bool intact = output.markers_intact() && echo.markers_intact();
     return intact ? testing::AssertionSuccess() : failure() << "wrote outside";

@@ -56,11 +56,12 @@ LoweredStep lower(const Step& step, bool has_partials) {
 
 void mark_sendrecvs(std::vector<LoweredStep>& steps) {
   std::set<std::pair<int, int>> later_receives;  // By round and peer.
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
-    if (!step->sends) {
-      for (const int peer : step->peers) later_receives.emplace(step->round, peer);
-    } else if (step->peers.size() == 1) {
-      step->is_sendrecv = later_receives.contains({step->round, step->peers.front()});
+  for (std::size_t index = steps.size(); index-- > 0;) {
+    LoweredStep& step = steps[index];
+    if (!step.sends) {
+      for (const int peer : step.peers) later_receives.emplace(step.round, peer);
+    } else if (step.peers.size() == 1) {
+      step.is_sendrecv = later_receives.contains({step.round, step.peers.front()});
     }
   }
 }
