@@ -174,6 +174,8 @@ template <Collective collective>
   const bool has_out = uses(traits.output.use);
 
   CheckedCall checked;
+  checked.has_parts = traits.has_parts();
+  checked.is_uneven = traits.is_uneven;
   DataType type = DataType::uint8;
   if (has_in) {
     checked.in_bytes = checked_bytes(call, "input", call.in);
@@ -226,6 +228,8 @@ template <Collective collective>
           .bytes = std::max(in, out),
           .part_bytes = std::min(in, out),
           .in_place = inner.in_place,
+          .has_parts = has_parts(call.collective),
+          .is_uneven = false,
           .thread_limit = inner.thread_limit};
 }
 

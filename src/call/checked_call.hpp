@@ -19,6 +19,9 @@ struct CheckedCall {
   std::size_t bytes = 0;       // The larger buffer of any rank. 0 in the uneven forms.
   std::size_t part_bytes = 0;  // One rank's share, in an even call that has parts.
   bool in_place;
+  // As in `CollectiveTraits`. They are here to save each call the look-up.
+  bool has_parts;
+  bool is_uneven;
   int thread_limit = 1;  // For a fused product.
 };
 

@@ -23,7 +23,7 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
       sequence_hash_(static_cast<std::uint32_t>(transport_.control_block().order)),
       hang_detector_(transport_, runner_, settings.timeout) {}
 
-inline void Group::begin(const Call& call, const CheckedCall& checked) {
+[[gnu::always_inline]] inline void Group::begin(const Call& call, const CheckedCall& checked) {
   const Plan& plan = planner_.plan_for(checked.signature, checked.bytes);
   // In place of a tag, a collective's messages carry a hash of all calls so far and of their tags.
   const std::uint32_t hash = sequence_hash_ + static_cast<std::uint32_t>(call.tag);

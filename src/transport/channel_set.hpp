@@ -64,7 +64,7 @@ class ChannelSet {
   // null if that is not known. The peeked message has the same length, and may lie in that buffer.
   std::byte* block_for(int peer, const Message& reply) const;
   // Consumes the message that `peek` gave.
-  void take(int peer, std::size_t bytes) {
+  [[gnu::always_inline]] void take(int peer, std::size_t bytes) {
     Channel& channel = channels_[peer];
     if (!channel.is_connected()) [[unlikely]]
       return transport().net()->take(channels_.remote(peer));

@@ -248,6 +248,29 @@ TEST(Collectives, TakeAnyContiguousRangeAndEmptyBuffers) {
   });
 }
 
+TEST(Collectives, ARankWithEqualPartsMatchesPeersWithUnequalOnes) {
+  on_threads(3, [](auto& world) {
+    const int rank = world.rank();
+    for (const std::size_t count : {3, 1000, 300'000}) {
+      std::vector<std::size_t> counts(3, count);
+      if (rank != 0) counts[3 - rank] = 2 * count + 1;
+      std::vector<std::uint64_t> in;
+      std::vector<std::uint64_t> expected;
+      for (int peer = 0; peer < 3; ++peer) {
+        for (std::size_t i = 0; i < counts[peer]; ++i) {
+          in.push_back(mix(3 * rank + peer, i));
+          expected.push_back(mix(3 * peer + rank, i));
+        }
+      }
+      std::vector<std::uint64_t> out(in.size());
+      world.all_to_all_v(in, counts, out, counts);
+      EXPECT_TRUE(out == expected) << count;
+      world.all_to_all_v(in, counts, in, counts);
+      EXPECT_TRUE(in == expected) << count << ", in place";
+    }
+  });
+}
+
 TEST(Collectives, InputPartsMayOverlapEachOther) {
   on_threads(3, [](auto& world) {
     const std::vector<int> in = {world.rank(), 7};

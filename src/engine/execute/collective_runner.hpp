@@ -17,7 +17,8 @@ class CollectiveRunner {
   CollectiveRunner(GroupTransport& transport, Context& context, const Planner& planner,
                    bool reproducible);
 
-  void start(const Call& call, const CheckedCall& checked, const Plan& plan, Signature signature) {
+  [[gnu::always_inline]] void start(const Call& call, const CheckedCall& checked, const Plan& plan,
+                                    Signature signature) {
     if (call.fusion != nullptr) return start_fused(call, checked, plan, signature);
     first_.start(call, checked, plan, signature);
     if (plan.threads > 1 && checked.bytes >= min_threaded_bytes) first_.use(worker_pool_);

@@ -18,11 +18,15 @@ class PlanRunner {
   PlanRunner(GroupTransport& transport, const Kernels& kernels, int number,
              std::size_t largest_chunk);
 
-  void start(const Call& call, const CheckedCall& checked, const Plan& plan, Signature signature) {
+  [[gnu::always_inline]] void start(const Call& call, const CheckedCall& checked, const Plan& plan,
+                                    Signature signature) {
     signature_ = signature;
     next_step_ = plan.steps.data();
     writer_.start(checked);
     chunks_.start(call, checked, plan);
+    // A peer's parts may be uneven even so, and it then expects each message to give its count.
+    if (checked.is_uneven && !chunks_.slices().is_uneven())
+      signature_ = signature.with_count(call.in_parts.counts[0]).with_type(call.in.type);
   }
   // These three may follow `start`: for a large call, for a fused one, and between hosts. The last
   // leaves this runner every `period`th pass over a range of each slice, and one network path.

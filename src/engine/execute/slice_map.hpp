@@ -24,18 +24,18 @@ class SliceMap {
  public:
   SliceMap(int rank, int size) : rank_(rank), size_(size) {}
 
-  void lay_out(const Call& call, const CheckedCall& checked, int slices) {
+  [[gnu::always_inline]] void lay_out(const Call& call, const CheckedCall& checked, int slices) {
     bytes_ = checked.bytes;
-    longest_ = has_parts(call.collective) || slices == 1
-                   ? checked.part_bytes
-                   : whole_lines((bytes_ + slices - 1) / slices);
+    longest_ = checked.has_parts || slices == 1 ? checked.part_bytes
+                                                : whole_lines((bytes_ + slices - 1) / slices);
     data_ = {const_cast<std::byte*>(checked.in), checked.out};
     stride_ = {checked.in_bytes == bytes_ ? longest_ : 0,
                checked.out_bytes == bytes_ ? longest_ : 0};
-    uneven_ = detail::is_uneven(call.collective);
+    uneven_ = checked.is_uneven;
     if (uneven_) lay_out_uneven(call, checked);
   }
 
+  // False for an uneven collective whose parts on this rank happen to be equal.
   bool is_uneven() const { return uneven_; }
   // Set only in an uneven call.
   DataType type() const { return type_; }
@@ -62,7 +62,24 @@ class SliceMap {
   const Extent& extent(BufferKind buffer, int slice) const {
     return extents_[(buffer == BufferKind::output ? size_ : 0) + slice];
   }
+  static bool has_equal_parts(const Call& call) {
+    if (call.collective != Collective::all_to_all_v) return false;
+    const std::size_t first = call.in_parts.counts[0];
+    const auto are_equal = [&](const Parts& parts) {
+      return parts.offsets.empty() &&
+             std::ranges::count(parts.counts, first) == std::ssize(parts.counts);
+    };
+    return first != 0 && are_equal(call.in_parts) && are_equal(call.out_parts);
+  }
   [[gnu::noinline]] void lay_out_uneven(const Call& call, const CheckedCall& checked) {
+    // PyTorch's all_to_all_single comes in the uneven form, but mostly with equal parts.
+    if (has_equal_parts(call)) {
+      longest_ = call.in_parts.counts[0] * size_of(call.in.type);
+      bytes_ = longest_ * size_;
+      stride_ = {longest_, longest_};
+      uneven_ = false;
+      return;
+    }
     extents_.resize(2 * static_cast<std::size_t>(size_));
     type_ = call.in.type;
     find_extents(call, checked, rank_, extents_);
