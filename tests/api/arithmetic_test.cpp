@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "shoal/explain.hpp"
-#include "shoal/sharded.hpp"
 #include "support/float_modes.hpp"
 #include "support/ranks.hpp"
 
@@ -169,27 +168,6 @@ TEST(FloatMode, ChangesNoPrediction) {
     return numbers;
   };
   for (const Mode mode : every_mode) EXPECT_EQ(predictions(mode), predictions(Mode::standard));
-}
-
-TEST(FloatMode, ChangesNoBitOfAShardedLayerNorm) {
-  on_threads(2, [](const Communicator& world) {
-    MeshCommunicator ranks(world, Mesh::parse("x=2"));
-    // Rows that round, that are subnormal, and that give NaN.
-    std::vector<float> whole(300);
-    for (std::size_t i = 0; i < whole.size(); ++i) {
-      whole[i] = static_cast<float>(mix(i) % 1000) * (i < 100 ? 0.1F : 0x1p-145F);
-    }
-    whole.back() = std::numeric_limits<float>::infinity();
-    const DistTensor x = ranks.distribute(whole, {3, 100}, ranks.mesh().layout("-, x"));
-    const auto bytes_in = [&](Mode mode) {
-      const InMode in_mode(mode);
-      const DistTensor y = ranks.layer_norm(x, {100});
-      EXPECT_TRUE(in_mode.is_intact());
-      return std::string(static_cast<const char*>(y.local().data), y.local().count * sizeof(float));
-    };
-    const std::string expected = bytes_in(Mode::standard);
-    for (const Mode mode : every_mode) EXPECT_TRUE(bytes_in(mode) == expected) << int(mode);
-  });
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "kernels/targets.hpp"
 #include "layout/samples.hpp"
+#include "support/float_modes.hpp"
 
 #include <hwy/targets.h>
 
@@ -288,6 +289,27 @@ TEST(ShardedOperators, SplitMovesNothingAlongAnyDimension) {
       }
       EXPECT_EQ(start, sample.length);
     }
+  });
+}
+
+TEST(ShardedOperators, TheFloatModeChangesNoBitOfALayerNorm) {
+  on_threads(2, [](const Communicator& world) {
+    MeshCommunicator ranks(world, Mesh::parse("x=2"));
+    // Rows that round, that are subnormal, and that give NaN.
+    std::vector<float> whole(300);
+    for (std::size_t i = 0; i < whole.size(); ++i) {
+      whole[i] = static_cast<float>(mix(i) % 1000) * (i < 100 ? 0.1F : 0x1p-145F);
+    }
+    whole.back() = std::numeric_limits<float>::infinity();
+    const DistTensor x = ranks.distribute(whole, {3, 100}, ranks.mesh().layout("-, x"));
+    const auto bytes_in = [&](Mode mode) {
+      const InMode in_mode(mode);
+      const DistTensor y = ranks.layer_norm(x, {100});
+      EXPECT_TRUE(in_mode.is_intact());
+      return std::string(static_cast<const char*>(y.local().data), y.local().count * sizeof(float));
+    };
+    const std::string expected = bytes_in(Mode::standard);
+    for (const Mode mode : every_mode) EXPECT_TRUE(bytes_in(mode) == expected) << int(mode);
   });
 }
 
