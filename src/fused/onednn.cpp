@@ -86,7 +86,7 @@ void OneDnn::multiply(const Gemm& gemm, int threads) const {
                   gemm.left.data, gemm.left.stride, gemm.right.data, gemm.right.stride,
                   gemm.accumulates ? 1 : 0, gemm.out.data, gemm.out.stride);
   });
-  if (!std::all_of(modes.begin(), modes.end(), [](FloatMode mode) { return mode.is_default(); })) {
+  if (!std::ranges::all_of(modes, &FloatMode::is_default)) {
     on_each_worker(threads, [&](int number) { modes[number].apply(); });
   }
   if (threads != before) set_threads_(before);

@@ -47,8 +47,7 @@ class RuleBinder {
   Factor& named(const std::string& name) { return bound_.factors[number_of(name)]; }
 
   static int ellipsis_in(const ParsedRule::Tensor& tensor) {
-    const auto found =
-        std::find(tensor.begin(), tensor.end(), ParsedRule::Dimension{std::string(ellipsis)});
+    const auto found = std::ranges::find(tensor, ParsedRule::Dimension{std::string(ellipsis)});
     return found == tensor.end() ? -1 : static_cast<int>(found - tensor.begin());
   }
 
@@ -238,12 +237,8 @@ class RuleBinder {
   }
 
   void add_merge(const Role& role) {
-    const auto same = [&](const OperatorPlan::Merge& other) {
-      return other.summary == role.summary;
-    };
-    if (role.kind != Role::merge || std::any_of(bound_.merges.begin(), bound_.merges.end(), same)) {
-      return;
-    }
+    if (role.kind != Role::merge) return;
+    if (std::ranges::count(bound_.merges, role.summary, &OperatorPlan::Merge::summary) > 0) return;
     OperatorPlan::Merge merge{role.summary};
     if (role.summary == Summary::best) {
       if (!role.count.empty()) bind_to_argument(named(role.count));

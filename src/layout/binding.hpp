@@ -1,7 +1,6 @@
 // Binds a parsed rule to the shapes and arguments of one call.
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "layout/operator_call.hpp"

@@ -6,7 +6,9 @@
 #include "support/svg.hpp"
 
 namespace shoal {
-namespace layouts {
+
+using namespace layouts;
+
 namespace {
 
 using TextTable = std::vector<std::vector<std::string>>;
@@ -47,7 +49,7 @@ std::vector<Band> bands_of(const TensorSpec& tensor, const std::vector<int>& dim
 
 // As "0-3,6". Holders of partial values are joined by "+".
 std::string holders_text(std::vector<int> ranks, bool partial) {
-  std::sort(ranks.begin(), ranks.end());
+  std::ranges::sort(ranks);
   std::string text;
   for (int first = 0, last = 0; first < count_of(ranks); first = ++last) {
     while (last + 1 < count_of(ranks) && ranks[last + 1] == ranks[last] + 1) ++last;
@@ -112,16 +114,15 @@ std::string caption_of(const TensorSpec& tensor) {
 }
 
 }  // namespace
-}  // namespace layouts
 
 std::string draw_text(const TensorSpec& tensor) {
-  const layouts::TextTable table = layouts::grid_of(tensor).labels;
-  const std::vector<int> widths = layouts::column_widths(table);
+  const TextTable table = grid_of(tensor).labels;
+  const std::vector<int> widths = column_widths(table);
   std::string rule(widths[0] + 1, ' ');
   for (std::size_t column = 1; column < widths.size(); ++column) {
     rule += "+" + std::string(widths[column] + 2, '-');
   }
-  std::string text = layouts::caption_of(tensor) + "\n";
+  std::string text = caption_of(tensor) + "\n";
   for (const auto& row : table) {
     const char* bar = &row == table.data() ? " " : "|";
     text += fmt::format("{:>{}} {}", row[0], widths[0], bar);
@@ -135,7 +136,6 @@ std::string draw_text(const TensorSpec& tensor) {
 }
 
 std::string draw_svg(std::span<const TensorSpec> tensors, std::span<const std::string> titles) {
-  using namespace layouts;
   constexpr int margin = 12;
   constexpr int letter_width = 8;
   constexpr const char* colours[] = {"#a6cee3", "#fdbf6f", "#b2df8a", "#fb9a99",

@@ -44,8 +44,7 @@ void check_sharding(const Mesh& mesh, const Sharding& sharding, int dimension) {
     refuse("dimension {} has {} shards, which takes {} cuts, but it has {}.", dimension, shards,
            needed, sharding.cuts.size());
   }
-  const Extents bounds = Pieces::of(mesh, sharding, max_elements).bounds;
-  if (!std::is_sorted(bounds.begin(), bounds.end())) {
+  if (!std::ranges::is_sorted(Pieces::of(mesh, sharding, max_elements).bounds)) {
     refuse("the cuts of dimension {} must ascend from 0, each within its segment, but are {}.",
            dimension, join(sharding.cuts, " "));
   }
@@ -74,7 +73,7 @@ Layout::Layout(Mesh mesh, std::vector<Sharding> dimensions, std::vector<int> par
                Reduce partial_op) {
   if (!has(partial_ops, partial_op)) refuse("partial values are reduced by sum, prod, min or max.");
   if (partial_axes.empty()) partial_op = Reduce::sum;
-  std::sort(partial_axes.begin(), partial_axes.end());
+  std::ranges::sort(partial_axes);
   detail::Hash hash;
   hash.add(mesh.hash()).add(dimensions.size()).add(static_cast<int>(partial_op));
   Axes used;

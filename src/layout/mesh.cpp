@@ -2,6 +2,7 @@
 #include <climits>
 #include <numeric>
 
+#include "base/bounds.hpp"
 #include "base/hash.hpp"
 #include "layout/pieces.hpp"
 #include "layout/text.hpp"
@@ -18,8 +19,8 @@ struct Mesh::Data {
   std::size_t hash = 0;
 
   int position_of(int rank) const {
-    const auto found = std::partition_point(by_rank.begin(), by_rank.end(),
-                                            [&](int position) { return ranks[position] < rank; });
+    const auto found =
+        std::ranges::partition_point(by_rank, [&](int position) { return ranks[position] < rank; });
     return found != by_rank.end() && ranks[*found] == rank ? *found : -1;
   }
 };
@@ -27,7 +28,6 @@ struct Mesh::Data {
 namespace {
 
 int checked_mesh_size(const std::vector<int>& shape, const std::vector<std::string>& names) {
-  constexpr int max_ranks = 65536;
   if (shape.empty()) refuse("a mesh needs at least one axis.");
   if (shape.size() != names.size()) {
     refuse("a mesh with {} axes needs as many names, but has {}.", shape.size(), names.size());
@@ -39,12 +39,10 @@ int checked_mesh_size(const std::vector<int>& shape, const std::vector<std::stri
       refuse("\"{}\" cannot name a mesh axis. Use letters, digits and _, with no digit first.",
              name);
     }
-    if (std::count(names.begin(), names.end(), name) > 1) {
-      refuse("the mesh axis \"{}\" is repeated.", name);
-    }
+    if (std::ranges::count(names, name) > 1) refuse("the mesh axis \"{}\" is repeated.", name);
     if (shape[axis] < 1) refuse("mesh axis \"{}\" has size {}, not 1 or more.", name, shape[axis]);
     size *= shape[axis];
-    if (size > max_ranks) refuse("a mesh may have at most {} ranks.", max_ranks);
+    if (size > detail::max_ranks) refuse("a mesh may have at most {} ranks.", detail::max_ranks);
   }
   return static_cast<int>(size);
 }
@@ -65,8 +63,7 @@ Mesh::Mesh(std::vector<int> shape, std::vector<std::string> names, std::vector<i
     refuse("a mesh of shape {} needs {} ranks, but lists {}.", join(data.shape, "x"),
            data.by_rank.size(), data.ranks.size());
   }
-  std::sort(data.by_rank.begin(), data.by_rank.end(),
-            [&](int a, int b) { return data.ranks[a] < data.ranks[b]; });
+  std::ranges::sort(data.by_rank, {}, [&](int position) { return data.ranks[position]; });
   detail::Hash hash;
   for (int position = 0; position < count_of(data.ranks); ++position) {
     const int rank = data.ranks[position];
@@ -150,7 +147,7 @@ std::string to_string(const Mesh& mesh) {
     text += fmt::format("{}{}={}", axis > 0 ? ", " : "", mesh.names()[axis], mesh.shape()[axis]);
   }
   const std::vector<int>& ranks = mesh.ranks();
-  const bool plain = std::is_sorted(ranks.begin(), ranks.end()) && ranks.back() == mesh.size() - 1;
+  const bool plain = std::ranges::is_sorted(ranks) && ranks.back() == mesh.size() - 1;
   return plain ? text : fmt::format("{}; ranks({})", text, join(ranks, " "));
 }
 

@@ -67,19 +67,15 @@ void shard_followers(const BoundRule& rule, std::span<const TensorSpec> inputs,
 
 // The widest float type of the inputs, or else their widest type.
 DataType result_type(std::span<const TensorSpec> inputs) {
-  const auto score = [](DataType type) {
-    return type == DataType::boolean ? 0 : size_of(type) + (is_float(type) ? 8 : 0);
+  const auto score = [](const TensorSpec& x) {
+    return x.type == DataType::boolean ? 0 : size_of(x.type) + (is_float(x.type) ? 8 : 0);
   };
-  DataType type = inputs[0].type;
-  for (const TensorSpec& input : inputs) {
-    if (score(input.type) > score(type)) type = input.type;
-  }
-  return type;
+  return std::ranges::max_element(inputs, {}, score)->type;
 }
 
 int dimension_with(const BoundRule::Tensor& tensor, int factor) {
-  const auto is_it = [&](const BoundRule::Dimension& each) { return each.factor == factor; };
-  return static_cast<int>(std::find_if(tensor.begin(), tensor.end(), is_it) - tensor.begin());
+  const auto found = std::ranges::find(tensor, factor, &BoundRule::Dimension::factor);
+  return static_cast<int>(found - tensor.begin());
 }
 
 void add_ranges(const BoundRule& rule, OperatorPlan& plan) {
@@ -149,7 +145,7 @@ void add_costs(OperatorPlan& plan) {
   Extents bytes;
   for (const int rank : ranks) bytes.push_back(merge_bytes_received(plan, rank));
   for (const Redistribution& input : plan.inputs) add_bytes_received(input, bytes);
-  plan.bytes_received = *std::max_element(bytes.begin(), bytes.end());
+  plan.bytes_received = std::ranges::max(bytes);
 }
 
 }  // namespace
@@ -261,12 +257,11 @@ std::string to_string(const OperatorPlan& plan) {
   for (int input = 0; input < count_of(plan.inputs); ++input) {
     line(fmt::format("input {}", input), to_string(plan.inputs[input].from));
     for (const Redistribution::Step& step : plan.inputs[input].steps) {
-      const std::string how =
-          step.collective
-              ? fmt::format("{} over {}", to_string(*step.collective), axes_text(mesh, step.axes))
-              : "locally";
-      line("", fmt::format("to [{}] {}{}", to_string(step.to.layout), step.collective ? "by " : "",
-                           how));
+      std::string how = "locally";
+      if (step.collective) {
+        how = fmt::format("by {} over {}", to_string(*step.collective), axes_text(mesh, step.axes));
+      }
+      line("", fmt::format("to [{}] {}", to_string(step.to.layout), how));
     }
   }
   for (const OperatorPlan::Merge& merge : plan.merges) {

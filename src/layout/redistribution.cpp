@@ -5,7 +5,9 @@
 #include "layout/text.hpp"
 
 namespace shoal {
-namespace layouts {
+
+using namespace layouts;
+
 namespace {
 
 using Step = Redistribution::Step;
@@ -46,9 +48,8 @@ Axes crossed_axes(const TensorSpec& from, const TensorSpec& to) {
 
 bool anyone_receives(const Step& step) {
   const StepTransfers traffic(step);
-  const std::vector<int>& ranks = step.from.layout.mesh().ranks();
-  return std::any_of(ranks.begin(), ranks.end(),
-                     [&](int rank) { return traffic.bytes_received(rank) > 0; });
+  return std::ranges::any_of(step.from.layout.mesh().ranks(),
+                             [&](int rank) { return traffic.bytes_received(rank) > 0; });
 }
 
 // Adds the step that moves elements without reducing them, if one is needed. `to` must be partial
@@ -137,9 +138,6 @@ TensorSpec add_reduction(const TensorSpec& from, const TensorSpec& to, std::vect
 }
 
 }  // namespace
-}  // namespace layouts
-
-using namespace layouts;
 
 Redistribution plan_redistribution(const TensorSpec& from, const Layout& to) {
   Redistribution plan{from, {from.shape, to, from.type}};
@@ -177,7 +175,7 @@ std::int64_t Redistribution::bytes_received(int rank) const {
 std::int64_t Redistribution::bytes_received() const {
   Extents bytes(from.layout.mesh().size());
   add_bytes_received(*this, bytes);
-  return *std::max_element(bytes.begin(), bytes.end());
+  return std::ranges::max(bytes);
 }
 
 }  // namespace shoal

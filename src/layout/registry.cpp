@@ -9,7 +9,9 @@
 #include "layout/text.hpp"
 
 namespace shoal {
-namespace layouts {
+
+using namespace layouts;
+
 namespace {
 
 using SharedPlan = std::shared_ptr<const OperatorPlan>;
@@ -50,10 +52,8 @@ std::uint64_t hash_of(const PlanKey& key) {
 // The rest of the key, the operator and the inputs, is in the plan itself.
 struct CachedPlan {
   bool matches(const PlanKey& key) const {
-    const auto same = [](const TensorSpec& a, const Redistribution& b) { return a == b.from; };
     return policy == key.policy && plan->op == key.op && arguments == key.arguments &&
-           std::equal(key.inputs.begin(), key.inputs.end(), plan->inputs.begin(),
-                      plan->inputs.end(), same);
+           std::ranges::equal(key.inputs, plan->inputs, {}, {}, &Redistribution::from);
   }
 
   OperatorArguments arguments;
@@ -162,9 +162,6 @@ OperatorPlan infer_uncached(const PlanKey& key, const RuleWriter& writer) {
 }
 
 }  // namespace
-}  // namespace layouts
-
-using namespace layouts;
 
 std::shared_ptr<const OperatorPlan> infer(std::string_view op, std::span<const TensorSpec> inputs,
                                           const OperatorArguments& arguments, Policy policy) {

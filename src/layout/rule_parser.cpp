@@ -89,14 +89,13 @@ class RuleParser {
     } else if (name == "indices") {
       rule_.indices = numbers(count_of(rule_.outputs));
     } else {
-      if (!names(rule_.inputs, name))
-        refuse("the rule has a note on {}, which no input has.", name);
+      if (!an_input_has(name)) refuse("the rule has a note on {}, which no input has.", name);
       rule_.notes.push_back({std::move(name), role()});
     }
   }
 
-  static bool names(const std::vector<ParsedRule::Tensor>& tensors, const std::string& name) {
-    for (const ParsedRule::Tensor& tensor : tensors) {
+  bool an_input_has(const std::string& name) const {
+    for (const ParsedRule::Tensor& tensor : rule_.inputs) {
       for (const ParsedRule::Dimension& dimension : tensor) {
         if (has(dimension, name)) return true;
       }

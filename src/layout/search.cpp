@@ -8,21 +8,13 @@ namespace {
 // A merge keeps the user's layout, so resharding in its place must save at least this many bytes.
 constexpr std::int64_t min_saving = 4096;
 
-bool overlap(const Axes& a, const Axes& b) {
-  return std::find_first_of(a.begin(), a.end(), b.begin(), b.end()) != a.end();
-}
+bool overlap(const Axes& a, const Axes& b) { return std::ranges::find_first_of(a, b) != a.end(); }
 
 const Redistribution::Step* first_collective(const Redistribution& redistribution) {
   for (const Redistribution::Step& step : redistribution.steps) {
     if (step.collective) return &step;
   }
   return nullptr;
-}
-
-bool moves_a_tensor(const OperatorPlan& plan) {
-  return std::any_of(plan.inputs.begin(), plan.inputs.end(), [](const Redistribution& input) {
-    return first_collective(input) != nullptr;
-  });
 }
 
 // What reduce-scattering the partial outputs will cost later.
@@ -73,8 +65,7 @@ class PlanSearch {
     if (factor != own || (!sharding.segments.empty() && !rule_.factors[factor].allows_segments)) {
       sharding = {sharding.axes};
     }
-    auto options = std::find_if(options_.begin(), options_.end(),
-                                [&](const FactorShardings& each) { return each.factor == factor; });
+    auto options = std::ranges::find(options_, factor, &FactorShardings::factor);
     if (options == options_.end()) options = options_.insert(options, {factor, {}});
     if (!has(options->shardings, sharding)) options->shardings.push_back(std::move(sharding));
   }
@@ -153,7 +144,7 @@ class PlanSearch {
   void consider(Assignment assignment, std::int64_t penalty) {
     if (best_ && best_->collectives.empty()) return;
     std::optional<OperatorPlan> plan = make_plan(rule_, inputs_, std::move(assignment));
-    if (!plan || (!may_move_ && moves_a_tensor(*plan))) return;
+    if (!plan || (!may_move_ && std::ranges::any_of(plan->inputs, first_collective))) return;
     const Cost cost = plan->collectives.empty()
                           ? Cost()
                           : Cost(plan->bytes_received + deferred_reduction_bytes(*plan) + penalty,

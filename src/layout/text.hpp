@@ -1,7 +1,8 @@
 // What all of the layout code shares: its errors, helpers for lists, and a scanner for short texts.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -42,13 +43,7 @@ int count_of(const Range& range) {
 
 template <class Range>
 std::string join(const Range& items, std::string_view between) {
-  std::string text;
-  std::string_view before;
-  for (const auto& item : items) {
-    text += fmt::format("{}{}", before, item);
-    before = between;
-  }
-  return text;
+  return fmt::format("{}", fmt::join(items, between));
 }
 
 // As "8x16", or "scalar".

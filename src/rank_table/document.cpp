@@ -114,7 +114,7 @@ class TreeBuilder {
   bool number_unsigned(std::uint64_t value) { return scalar(Kind::literal, std::to_string(value)); }
   bool number_float(double, std::string text) {
     // The lexer has put in the decimal point of the program's locale.
-    std::replace(text.begin(), text.end(), ',', '.');
+    std::ranges::replace(text, ',', '.');
     return scalar(Kind::literal, text);
   }
   bool string(const std::string& text) { return scalar(Kind::string, text); }
@@ -218,10 +218,8 @@ class TreeBuilder {
 }  // namespace
 
 const JsonNode* JsonNode::member(std::string_view name) const {
-  for (const JsonNode& child : children) {
-    if (child.key == name) return &child;
-  }
-  return nullptr;
+  const auto found = std::ranges::find(children, name, &JsonNode::key);
+  return found == children.end() ? nullptr : &*found;
 }
 
 const JsonNode* JsonNode::non_empty_member(std::string_view name) const {

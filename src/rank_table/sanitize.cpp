@@ -11,8 +11,7 @@ bool is_digit(char c) { return c >= '0' && c <= '9'; }
 std::size_t comment_or_space_at(const SourceText& source, std::size_t offset) {
   const std::string_view rest = source.text().substr(offset);
   if (rest.starts_with("//") || rest.starts_with('#') || rest.starts_with("```")) {
-    return std::find_if(rest.begin(), rest.end(), [](char c) { return c == '\n' || c == '\r'; }) -
-           rest.begin();
+    return std::ranges::find_if(rest, [](char c) { return c == '\n' || c == '\r'; }) - rest.begin();
   }
   if (rest.starts_with("/*")) {
     const std::size_t end = rest.find("*/", 2);

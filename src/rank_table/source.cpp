@@ -93,11 +93,6 @@ std::string SourceText::excerpt(std::size_t offset) const {
   return printable(trim(part));
 }
 
-void SourceText::throw_at(std::size_t offset, fmt::string_view format,
-                          fmt::format_args args) const {
-  refuse_file(fmt::format("{}, line {}", name_, line(offset)), fmt::vformat(format, args));
-}
-
 std::size_t space_at(std::string_view text) {
   if (text.empty()) return 0;
   if ((text[0] & 0x80) == 0) return is_ascii_space(text[0]) ? 1 : 0;

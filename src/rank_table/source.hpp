@@ -29,13 +29,10 @@ class SourceText {
   template <class... Args>
   [[noreturn]] void refuse(std::size_t offset, fmt::format_string<const Args&...> format,
                            const Args&... args) const {
-    throw_at(offset, format, fmt::make_format_args(args...));
+    refuse_file(fmt::format("{}, line {}", name_, line(offset)), fmt::format(format, args...));
   }
 
  private:
-  [[noreturn]] void throw_at(std::size_t offset, fmt::string_view format,
-                             fmt::format_args args) const;
-
   std::string name_;
   std::string text_;
 };

@@ -117,7 +117,7 @@ class TableReader {
     if (node == nullptr) return {};
     const std::string_view text = trim(node->text);
     const auto is_control = [](unsigned char c) { return c < ' ' || c == 0x7F; };
-    if (text.empty() || std::any_of(text.begin(), text.end(), is_control)) {
+    if (text.empty() || std::ranges::any_of(text, is_control)) {
       refuse(*node, "must be one line of text.");
     }
     return std::string(text);
@@ -187,10 +187,9 @@ class TableReader {
   // `owner` is a server or an instance. `index` is a known host's, or the next one for a new host.
   void add_devices(const JsonNode& owner, const JsonNode& devices, std::size_t index) {
     if (index == table_.hosts.size()) table_.hosts.emplace_back().id = name(owner, "server_id");
-    if (std::string address = name(owner, "host_ip"); is_address(address)) {
-      std::string& known = table_.hosts[index].address;
-      if (known.empty()) known = std::move(address);
-    }
+    const std::string address = name(owner, "host_ip");
+    std::string& known = table_.hosts[index].address;
+    if (known.empty() && is_address(address)) known = address;
     const auto owner_port = port(owner);
     const JsonNode* first_rank = owner.non_empty_member("rank_id");
     std::size_t rank_offset = 0;
@@ -235,8 +234,7 @@ class TableReader {
 
   // The rank of each entry. Either all of them state it, or they follow file order.
   std::vector<std::size_t> claimed_ranks() const {
-    const bool stated = std::ranges::any_of(
-        entries_, [](const DeviceEntry& entry) { return entry.rank_id != nullptr; });
+    const bool stated = std::ranges::any_of(entries_, &DeviceEntry::rank_id);
     std::vector<std::size_t> ranks;
     ranks.reserve(entries_.size());
     for (const DeviceEntry& entry : entries_) {

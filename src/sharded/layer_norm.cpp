@@ -12,7 +12,9 @@
 #include "shoal/summaries.hpp"
 
 namespace shoal {
-namespace layouts {
+
+using namespace layouts;
+
 namespace {
 
 struct Moments {
@@ -154,9 +156,6 @@ Rows trailing_rows(const OperatorPlan& plan, int rank) {
 }
 
 }  // namespace
-}  // namespace layouts
-
-using namespace layouts;
 
 void summarise_layer_norm(const OperatorPlan& plan, int rank, Input in,
                           std::span<std::byte> summary) {

@@ -1,7 +1,6 @@
 // `MeshCommunicator`: runs redistributions and operators' plans on host buffers.
 #include <cstring>
 
-#include "layout/pieces.hpp"
 #include "layout/text.hpp"
 #include "sharded/buffers.hpp"
 #include "sharded/steps.hpp"
@@ -28,7 +27,7 @@ void DistTensor::expect_type(DataType type) const {
 
 MeshCommunicator::MeshCommunicator(Communicator communicator, Mesh mesh, Policy policy)
     : communicator_(std::move(communicator)), mesh_(std::move(mesh)), policy_(policy) {
-  const int last = *std::max_element(mesh_.ranks().begin(), mesh_.ranks().end());
+  const int last = std::ranges::max(mesh_.ranks());
   if (last >= communicator_.size()) {
     refuse("the mesh {} has rank {}, but the communicator has only {} ranks.", to_string(mesh_),
            last, communicator_.size());
@@ -49,7 +48,7 @@ const Communicator& MeshCommunicator::group(const std::vector<int>& axes) {
   }
   const std::vector<int> members = mesh_.group(rank(), axes);
   const bool everyone =
-      count_of(members) == communicator_.size() && std::is_sorted(members.begin(), members.end());
+      count_of(members) == communicator_.size() && std::ranges::is_sorted(members);
   if (everyone || axes.empty()) return groups_.emplace_back(axes, communicator_).second;
   const Options options{.name = communicator_.name() + "/" + axes_text(mesh_, axes),
                         .id = mesh_.hash()};

@@ -92,20 +92,20 @@ std::int64_t run_step(const Redistribution::Step& step, int rank, const Communic
   const Output received = incoming.received_for(out);
   if (!step.collective) {
     if (sent.count > 0) std::memcpy(received.data, sent.data, sent.count * width);
-  } else {
-    const CollectiveTraits& traits = traits_of(*step.collective);
-    const auto parts = [&](BufferTraits buffer, const PackedBoxes& messages) {
-      return traits.is_uneven && buffer.has_all_parts ? Parts(messages.counts()) : Parts();
-    };
-    group.run(Call{.collective = traits.value,
-                   .in = sent,
-                   .out = received,
-                   .op = reduces ? op : Reduce::sum,
-                   .in_parts = parts(traits.input, outgoing),
-                   .out_parts = parts(traits.output, incoming)});
+    incoming.deliver(out);
+    return 0;
   }
+  const CollectiveTraits& traits = traits_of(*step.collective);
+  const auto parts = [&](BufferTraits buffer, const PackedBoxes& messages) {
+    return traits.is_uneven && buffer.has_all_parts ? Parts(messages.counts()) : Parts();
+  };
+  group.run(Call{.collective = traits.value,
+                 .in = sent,
+                 .out = received,
+                 .op = reduces ? op : Reduce::sum,
+                 .in_parts = parts(traits.input, outgoing),
+                 .out_parts = parts(traits.output, incoming)});
   incoming.deliver(out);
-  if (!step.collective) return 0;
   return width *
          (reduces ? peers * received.count : received.count - incoming.counts()[group.rank()]);
 }

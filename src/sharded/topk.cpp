@@ -7,7 +7,9 @@
 #include "shoal/summaries.hpp"
 
 namespace shoal {
-namespace layouts {
+
+using namespace layouts;
+
 namespace {
 
 // A row's summary is `Merge::count` of these, each an index and then a value, without padding.
@@ -143,9 +145,6 @@ void with_selector(const Rows& rows, bool largest, const Use& use) {
 }
 
 }  // namespace
-}  // namespace layouts
-
-using namespace layouts;
 
 void summarise_topk(const OperatorPlan& plan, int rank, Input in, bool largest,
                     std::span<std::byte> summary) {

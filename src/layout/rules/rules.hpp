@@ -42,13 +42,6 @@ struct DimensionNames {
   std::vector<std::string> each;
 };
 
-// As "0 1 2".
-inline std::string all_inputs(const OperatorCall& call) {
-  std::string text = "0";
-  for (int input = 1; input < call.inputs(); ++input) text += fmt::format(" {}", input);
-  return text;
-}
-
 // A rule in which all inputs broadcast together, followed by `notes`.
 std::string pointwise_rule(const OperatorCall& call, std::string_view notes);
 

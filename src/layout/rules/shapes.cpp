@@ -132,6 +132,13 @@ std::string unbind_rule(const OperatorCall& call, std::string_view) {
   return movement_rule(names.text(), join(outputs, ", "));
 }
 
+// As "0 1 2".
+std::string all_inputs(const OperatorCall& call) {
+  std::string text = "0";
+  for (int input = 1; input < call.inputs(); ++input) text += fmt::format(" {}", input);
+  return text;
+}
+
 std::string cat_rule(const OperatorCall& call, std::string_view) {
   // torch lets an empty vector join tensors of any rank.
   int ndim = 0;
@@ -305,7 +312,7 @@ class ReshapeFactorizer {
 // Fills in a length of -1.
 Extents with_count(const Extents& wanted, std::int64_t count) {
   Extents shape = wanted;
-  const auto open = std::find(shape.begin(), shape.end(), -1);
+  const auto open = std::ranges::find(shape, -1);
   if (open != shape.end()) *open = 1;
   if (has(shape, -1)) refuse("only one length of ({}) may be -1.", join(wanted, ", "));
   const std::int64_t known = element_count(shape);
