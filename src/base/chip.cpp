@@ -48,7 +48,7 @@ void Chip::check_all_gather_add(std::string_view call, DataType type,
   }
   if (type != DataType::float16) takes_only("float16", to_string(type));
   if (ranks != 2) takes_only("2 ranks", ranks);
-  if (!std::equal(part.begin(), part.end(), only_part.begin(), only_part.end())) {
+  if (!std::ranges::equal(part, only_part)) {
     takes_only("an input of [240, 256]", fmt::format("[{}]", fmt::join(part, ", ")));
   }
   if (!contiguous) takes_only("contiguous tensors", "strided ones");

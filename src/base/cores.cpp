@@ -72,12 +72,9 @@ Oversubscription oversubscription_of(const Cores& own, std::span<const Cores> al
 }
 
 int share_of(const Cores& own, std::span<const Cores> all) {
-  const auto overlapping = std::count_if(all.begin(), all.end(), [&](const Cores& other) {
-    return (other.allowed & own.allowed).any();
-  });
-  const auto same_quota = std::count_if(all.begin(), all.end(), [&](const Cores& other) {
-    return other.quota_group == own.quota_group;
-  });
+  const auto overlapping = std::ranges::count_if(
+      all, [&](const Cores& other) { return (other.allowed & own.allowed).any(); });
+  const auto same_quota = std::ranges::count(all, own.quota_group, &Cores::quota_group);
   auto share = static_cast<long>(own.allowed.count()) / std::max(overlapping, 1L);
   if (own.quota > 0) share = std::min(share, static_cast<long>(own.quota) / same_quota);
   return static_cast<int>(std::max(share, 1L));

@@ -18,15 +18,11 @@ namespace {
 constexpr std::array<std::uint8_t, 12> v4_prefix = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
 constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-void set_option(const Descriptor& socket, int level, int option, int value) {
-  setsockopt(socket.get(), level, option, &value, sizeof value);
-}
-
 Descriptor make_socket(const Endpoint& endpoint) {
   Descriptor made(socket(endpoint.is_v4() ? AF_INET : AF_INET6, SOCK_STREAM | socket_flags, 0));
   if (!made && errno != EAFNOSUPPORT) fail_system("create a socket");
   // Accepted sockets inherit this option.
-  if (made) set_option(made, IPPROTO_TCP, TCP_NODELAY, 1);
+  if (made) set_option(made.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   return made;
 }
 
@@ -49,8 +45,8 @@ Endpoint query_address(Query query, const Descriptor& socket) {
 
 Endpoint make_v4(std::array<std::uint8_t, 4> bytes, std::uint16_t port) {
   Endpoint endpoint{{}, port};
-  std::copy(bytes.begin(), bytes.end(),
-            std::copy(v4_prefix.begin(), v4_prefix.end(), endpoint.address.begin()));
+  std::ranges::copy(v4_prefix, endpoint.address.begin());
+  std::ranges::copy(bytes, endpoint.address.begin() + v4_prefix.size());
   return endpoint;
 }
 
@@ -127,14 +123,18 @@ std::string Endpoint::text() const {
   return is_v4() ? fmt::format("{}:{}", host(), port) : fmt::format("[{}]:{}", host(), port);
 }
 
+void set_option(int socket, int level, int option, int value) {
+  setsockopt(socket, level, option, &value, sizeof value);
+}
+
 Descriptor listen_at(const Endpoint& endpoint) {
   Descriptor socket = make_socket(endpoint);
   // On a kernel without IPv6, fall back on the IPv4 wildcard address.
   if (!socket && endpoint.is_any()) return listen_at(make_v4({}, endpoint.port));
   if (socket) {
     // A relaunched job need not wait for the previous job's connections to leave TIME_WAIT.
-    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-    if (!endpoint.is_v4()) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+    if (!endpoint.is_v4()) set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   }
   if (!socket || !call_with_address(bind, socket, endpoint) ||
       listen(socket.get(), SOMAXCONN) != 0) {
@@ -150,7 +150,7 @@ Descriptor reserve_port(const Endpoint& endpoint) {
 
 bool start_listening(const Descriptor& reserved) {
   // With SO_REUSEADDR set any earlier, another socket could have bound the reserved port.
-  set_option(reserved, SOL_SOCKET, SO_REUSEADDR, 1);
+  set_option(reserved.get(), SOL_SOCKET, SO_REUSEADDR, 1);
   return listen(reserved.get(), SOMAXCONN) == 0;
 }
 
@@ -169,7 +169,7 @@ Descriptor start_connecting(const Endpoint& to, const Endpoint& from) {
   Descriptor socket = make_socket(to);
   if (!socket) return {};
   if (!from.is_any() && !from.is_loopback() && from.is_v4() == to.is_v4()) {
-    set_option(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+    set_option(socket.get(), IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
     call_with_address(bind, socket, from.with_port(0));
   }
   if (call_with_address(connect, socket, to) || errno == EINPROGRESS) return socket;

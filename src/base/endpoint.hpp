@@ -37,6 +37,8 @@ struct Endpoint {
   std::uint16_t port = 0;
 };
 
+// Ignores failure.
+void set_option(int socket, int level, int option, int value);
 // Port 0 picks a free port. The wildcard address listens on both IPv4 and IPv6. Throws on failure.
 Descriptor listen_at(const Endpoint& endpoint);
 // Binds the port, which refuses connections until `start_listening`. Empty on failure.

@@ -136,6 +136,8 @@ void check_file_size(std::uint64_t bytes) {
   }
 }
 
+bool has_address_limit() { return soft_limit(RLIMIT_AS) != RLIM_INFINITY; }
+
 std::string describe_address_limits() {
   std::string text;
   if (const rlim_t limit = soft_limit(RLIMIT_AS); limit != RLIM_INFINITY)

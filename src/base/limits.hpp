@@ -13,6 +13,8 @@ std::uint64_t file_size_limit();
 // Throws unless a file may grow to that size. Exceeding the limit would raise SIGXFSZ.
 void check_file_size(std::uint64_t bytes);
 
+// Whether `ulimit -v` is set.
+bool has_address_limit();
 // Text to append to an error, naming `ulimit -v` and `ulimit -d`. Empty if neither is set.
 std::string describe_address_limits();
 

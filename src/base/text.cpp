@@ -12,7 +12,7 @@ namespace shoal {
 
 std::size_t detail::find_name(std::string_view what, std::string_view name,
                               std::span<const std::string_view> valid) {
-  const auto found = std::find(valid.begin(), valid.end(), name);
+  const auto found = std::ranges::find(valid, name);
   if (found == valid.end()) {
     fail(ErrorCode::invalid_argument, "\"{}\" is not a valid {}. Choose from: {}.", name, what,
          fmt::format("{}", fmt::join(valid, ", ")));

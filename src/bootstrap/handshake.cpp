@@ -127,11 +127,9 @@ Mac derive_job_key(std::string_view secret, const Nonce& salt) {
 }
 
 std::string how_to_share_the_secret() {
-  return fmt::format(
-      "Hosts that share no home folder each make their own. Copy {} from rank 0's host to the "
-      "others, as with `scp -rp ~/.shoal HOST:`, or set SHOAL_TOKEN to a secret, the same on every "
-      "rank.",
-      user_secret_file);
+  return "Hosts that share no home folder each make their own. Copy ~/.shoal/secret from rank 0's "
+         "host to the others, as with `scp -rp ~/.shoal HOST:`, or set SHOAL_TOKEN to a secret, "
+         "the same on every rank.";
 }
 
 }  // namespace shoal::detail

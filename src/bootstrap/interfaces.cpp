@@ -41,9 +41,10 @@ std::vector<HostInterface> all_addresses() {
 }
 
 // `setting` has NCCL's syntax: a list of name prefixes or addresses. After "=" the names are exact,
-// and after "^" they are excluded. The result is in the order of the list.
+// and after "^" they are excluded. The result is in the list's order. An empty setting allows all.
 std::vector<HostInterface> matching_addresses(const std::string& setting,
                                               const std::vector<HostInterface>& all) {
+  if (setting.empty()) return all;
   std::string_view text = setting;
   const auto skip = [&](char prefix) {
     const bool present = text.starts_with(prefix);
@@ -64,9 +65,8 @@ std::vector<HostInterface> matching_addresses(const std::string& setting,
     return (first_match(each) != patterns.end()) == excludes;
   });
   if (found.empty()) fail_no_interface(fmt::format("SHOAL_SOCKET_IFNAME={}", setting), all);
-  std::stable_sort(found.begin(), found.end(), [&](const HostInterface& a, const HostInterface& b) {
-    return std::tuple(first_match(a), a.address.is_loopback(), a.name) <
-           std::tuple(first_match(b), b.address.is_loopback(), b.name);
+  std::ranges::stable_sort(found, {}, [&](const HostInterface& each) {
+    return std::tuple(first_match(each), each.address.is_loopback(), each.name);
   });
   return found;
 }
@@ -102,7 +102,7 @@ std::uint64_t host_id() {
 void check_interfaces(const Settings& settings) {
   if (settings.interfaces.empty() && settings.rates.empty()) return;
   const std::vector<HostInterface> all = all_addresses();
-  if (!settings.interfaces.empty()) matching_addresses(settings.interfaces, all);
+  matching_addresses(settings.interfaces, all);  // Throws if none matches.
   for (const Rate& rate : settings.rates) {
     if (std::ranges::count(all, rate.interface, &HostInterface::name) == 0)
       fail_no_interface(fmt::format("\"{}\" in SHOAL_BANDWIDTH", rate.interface), all);
@@ -110,11 +110,8 @@ void check_interfaces(const Settings& settings) {
 }
 
 std::vector<HostInterface> choose_interfaces(const Settings& settings, const Endpoint& reachable) {
-  const std::vector<HostInterface> all = all_addresses();
-  std::vector<HostInterface> chosen =
-      settings.interfaces.empty()
-          ? all
-          : one_per_interface(matching_addresses(settings.interfaces, all), reachable);
+  std::vector<HostInterface> chosen = matching_addresses(settings.interfaces, all_addresses());
+  if (!settings.interfaces.empty()) chosen = one_per_interface(chosen, reachable);
   // An interface that is merely not excluded may lead nowhere, so only one is used.
   if (settings.interfaces.empty() || settings.interfaces.starts_with('^')) {
     const auto found = std::ranges::find(chosen, reachable, &HostInterface::address);
@@ -131,10 +128,8 @@ std::vector<HostInterface> choose_interfaces(const Settings& settings, const End
 }
 
 std::vector<Endpoint> external_addresses(const Settings& settings) {
-  const std::vector<HostInterface> all = all_addresses();
   std::vector<Endpoint> addresses;
-  for (const HostInterface& each :
-       settings.interfaces.empty() ? all : matching_addresses(settings.interfaces, all)) {
+  for (const HostInterface& each : matching_addresses(settings.interfaces, all_addresses())) {
     const bool is_new = std::ranges::count(addresses, each.address) == 0;
     if (is_new && !each.address.is_loopback()) addresses.push_back(each.address);
   }

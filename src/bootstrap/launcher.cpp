@@ -219,12 +219,12 @@ std::vector<std::string> read_ancestors() {
 std::ptrdiff_t inheritance_depth(const std::vector<const char*>& variables,
                                  const std::vector<std::string>& ancestors) {
   const auto differs = [&](const std::string& entries) {
-    return std::any_of(variables.begin(), variables.end(), [&](const char* name) {
+    return std::ranges::any_of(variables, [&](const char* name) {
       const auto value = name != nullptr ? environment(name) : std::nullopt;
       return value && entries.find('\0' + std::string(name) + '=' + *value + '\0') == entries.npos;
     });
   };
-  return std::find_if(ancestors.begin(), ancestors.end(), differs) - ancestors.begin();
+  return std::ranges::find_if(ancestors, differs) - ancestors.begin();
 }
 
 [[noreturn]] void fail_ambiguous(const LauncherValues& a, const LauncherValues& b) {
@@ -271,7 +271,7 @@ std::optional<HostCount> host_count_of(const LauncherValues& candidate) {
 LaunchInfo launch_of(const LauncherValues& chosen, const std::vector<LauncherValues>& all) {
   const auto of_kind = [&](bool generic) -> const LauncherValues* {
     if (chosen.launcher->is_generic == generic) return &chosen;
-    const auto found = std::find_if(all.begin(), all.end(), [&](const LauncherValues& each) {
+    const auto found = std::ranges::find_if(all, [&](const LauncherValues& each) {
       return each.launcher->is_generic == generic && each.size && each.size == chosen.size;
     });
     return found != all.end() ? &*found : nullptr;
@@ -284,13 +284,13 @@ LaunchInfo launch_of(const LauncherValues& chosen, const std::vector<LauncherVal
   const HostCount guess = is_spelt_as_loopback(environment("MASTER_ADDR").value_or(""))
                               ? HostCount::one
                               : HostCount::unknown;
-  LaunchInfo launch{chosen.launcher->name,      chosen.rank, chosen.size, "",
-                    host_count.value_or(guess), false};
+  const HostCount hosts = host_count.value_or(guess);
+  std::string identity;
   if (manager != nullptr)
-    launch.identity = manager->launcher->identity(host_count_of(*manager).value_or(guess));
-  if (generic != nullptr) launch.identity += generic->launcher->identity(launch.host_count);
-  launch.needs_address = generic != nullptr || launch.host_count != HostCount::one;
-  return launch;
+    identity = manager->launcher->identity(host_count_of(*manager).value_or(guess));
+  if (generic != nullptr) identity += generic->launcher->identity(hosts);
+  const bool needs_address = generic != nullptr || hosts != HostCount::one;
+  return {chosen.launcher->name, chosen.rank, chosen.size, identity, hosts, needs_address};
 }
 
 // The first host of a Slurm node list such as "node[03-05,9],other".

@@ -69,7 +69,7 @@ std::vector<Descriptor> reserve_ports(const Settings& settings,
 
 std::vector<Endpoint> addresses_of(const std::vector<Descriptor>& sockets) {
   std::vector<Endpoint> addresses(sockets.size());
-  std::transform(sockets.begin(), sockets.end(), addresses.begin(), Endpoint::local_end);
+  std::ranges::transform(sockets, addresses.begin(), Endpoint::local_end);
   return addresses;
 }
 
@@ -94,8 +94,8 @@ RootInfo make_root_info_with_ports(const Settings& settings) {
 std::vector<Descriptor> take_reserved_ports(const std::string& token) {
   const std::lock_guard lock(reserved_ports().mutex);
   auto& by_token = reserved_ports().by_token;
-  const auto found = std::find_if(by_token.begin(), by_token.end(),
-                                  [&](const auto& each) { return each.first == token; });
+  const auto found =
+      std::ranges::find_if(by_token, [&](const auto& each) { return each.first == token; });
   if (found == by_token.end()) return {};
   std::vector<Descriptor> sockets = std::move(found->second);
   by_token.erase(found);

@@ -131,9 +131,6 @@ class BootstrapServer {
   }
 
  private:
-  // The kind of packet that the server needs from every client before it goes on.
-  enum class Stage : std::uint8_t { ready, probe, peer_info };
-
   struct JoinedClient {
     Socket socket;
     int rank;
@@ -142,7 +139,7 @@ class BootstrapServer {
   void serve_until_all_answer() {
     while (answer_count_ < bootstrap_.size) {
       if (Clock::now() >= deadline_) time_out(fmt::format("{:g}", bootstrap_.timeout.count()));
-      if (stage_ == Stage::ready) {
+      if (stage_ == Kind::ready) {
         if (bootstrap_.open_listeners) listener_.add_listeners(bootstrap_.open_listeners());
         check_denials();
       }
@@ -168,7 +165,7 @@ class BootstrapServer {
   // A client may have used a network that the others are not on, so all of them probe each address.
   Endpoint most_reachable(const std::vector<Endpoint>& addresses) {
     if (addresses.size() == 1) return addresses.front();
-    stage_ = Stage::probe;
+    stage_ = Kind::probe;
     votes_.resize(std::min(addresses.size(), Packet::max_text_bytes / sizeof(Endpoint)));
     std::string text;
     for (std::size_t i = 0; i < votes_.size(); ++i) text += bytes_in(addresses[i]);
@@ -176,11 +173,11 @@ class BootstrapServer {
       if (client.socket.is_remote()) ask(client, {.kind = Kind::probe, .text = text});
     }
     serve_until_all_answer();
-    return addresses[std::max_element(votes_.begin(), votes_.end()) - votes_.begin()];
+    return addresses[std::ranges::max_element(votes_) - votes_.begin()];
   }
 
   void collect_peer_infos(const Endpoint& reachable, const Nonce& salt) {
-    stage_ = Stage::peer_info;
+    stage_ = Kind::peer_info;
     for (const JoinedClient& client : clients_) {
       const PeerInfoRequest request{reachable, client.socket.is_remote() ? salt : job_key_};
       ask(client, {.kind = Kind::peer_info_request, .text = std::string(bytes_in(request))});
@@ -256,17 +253,14 @@ class BootstrapServer {
     if (packet->kind == Kind::timeout) time_out(packet->text);
     if (packet->kind == Kind::error) throw Error(packet->code, packet->text);
     if (packet->kind == Kind::listeners) return listener_.add_listeners(std::move(files));
-    if (has_answered_[client.rank]) return;
+    if (has_answered_[client.rank] || packet->kind != stage_) return;
     const std::string& text = packet->text;
-    if (stage_ == Stage::ready && packet->kind == Kind::ready &&
-        files.size() == (client.socket.is_remote() ? 0 : 1)) {
+    if (stage_ == Kind::ready && files.size() == (client.socket.is_remote() ? 0 : 1)) {
       record_answer(client.rank, files.empty() ? Descriptor() : std::move(files.front()));
-    } else if (stage_ == Stage::probe && packet->kind == Kind::probe &&
-               text.size() == votes_.size()) {
+    } else if (stage_ == Kind::probe && text.size() == votes_.size()) {
       for (std::size_t i = 0; i < text.size(); ++i) votes_[i] += text[i] == '1' ? 1 : 0;
       record_answer(client.rank, {});
-    } else if (stage_ == Stage::peer_info && packet->kind == Kind::peer_info &&
-               text.size() == peer_infos_[bootstrap_.rank].size()) {
+    } else if (stage_ == Kind::peer_info && text.size() == peer_infos_[bootstrap_.rank].size()) {
       peer_infos_[client.rank] = text;
       record_answer(client.rank, {});
     }
@@ -354,7 +348,7 @@ class BootstrapServer {
   BootstrapListener listener_;
   SecondServerCheck second_server_;
   Clock::time_point deadline_;
-  Stage stage_ = Stage::ready;
+  Kind stage_ = Kind::ready;  // The packet that the server needs from every client to go on.
   Descriptor job_file_;
   Mac job_key_{};
   std::vector<int> votes_;  // For each probed address, how many clients reach it.

@@ -5,9 +5,6 @@
 
 namespace shoal::detail {
 
-// The path as error messages show it.
-inline constexpr const char* user_secret_file = "~/.shoal/secret";
-
 // Creates the file if there is none, and never replaces one. Throws if it cannot be made or used.
 std::string user_secret();
 

@@ -18,19 +18,18 @@ Context::Context(std::shared_ptr<Segment> segment, int rank, int threads)
 }
 
 void Context::place_on_one_host() {
-  std::vector<Cores> all(allocator.segment().ranks());
-  for (std::size_t rank = 0; rank < all.size(); ++rank) {
-    all[rank] = allocator.segment().record(static_cast<int>(rank)).cores;
-  }
+  const Segment& segment = allocator.segment();
+  std::vector<Cores> all(segment.ranks());
+  for (int rank = 0; rank < segment.ranks(); ++rank) all[rank] = segment.record(rank).cores;
   const Cores& own = all[allocator.rank()];
   place({{}, {}, ranks_per_core(all), oversubscription_of(own, all), share_of(own, all), nullptr});
 }
 
 void Context::place(Placement placement) {
   placement_ = std::move(placement);
-  for (int rank = 0; rank < allocator.segment().ranks(); ++rank) {
-    if (!allocator.segment().is_here(rank)) continue;
-    max_threads_ = std::max(max_threads_, allocator.segment().record(rank).threads);
+  const Segment& segment = allocator.segment();
+  for (int rank = 0; rank < segment.ranks(); ++rank) {
+    if (segment.is_here(rank)) max_threads_ = std::max(max_threads_, segment.record(rank).threads);
   }
   progress.set_up(placement_.oversubscription, net());
   progress.yield_policy().allow_for(placement_.ranks_per_core);

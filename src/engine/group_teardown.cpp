@@ -23,8 +23,8 @@ void Group::interrupt() {
 
 std::exception_ptr Group::cancellation(const char* reason) {
   return std::make_exception_ptr(
-      Error(ErrorCode::cancelled, fmt::format("a send or receive on \"{}\" was cancelled{}",
-                                              transport_.control_block().name.data(), reason)));
+      Error(ErrorCode::cancelled,
+            fmt::format("a send or receive on \"{}\" was cancelled{}", transport_.name(), reason)));
 }
 
 bool Group::cancel(Task& task) {
@@ -110,7 +110,7 @@ std::optional<std::string> Group::name_if_behind(const Teardown& notice, bool in
                              ? !notice.is_exempt(transport_.world_rank(transport_.rank()))
                              : !error_ && last_collective() < notice.count;
   if (!is_behind) return std::nullopt;
-  return transport_.control_block().name.data();
+  return transport_.name();
 }
 
 // Called without the lock, since it locks another group, which may be doing the same to this one.

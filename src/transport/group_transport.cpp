@@ -34,11 +34,11 @@ std::string GroupTransport::cause_of_death(int rank) const {
 void GroupTransport::refresh_snapshots() {
   for (int rank = 0; net_ != nullptr && rank < size(); ++rank) {
     if (!is_remote(rank)) continue;
-    if (const auto notice = net_->take_teardown(control_block().id, world_rank(rank))) {
+    if (const auto notice = net_->take_teardown(id(), world_rank(rank))) {
       remote_teardowns_.erase(rank);
       if (notice->kind != Teardown::Kind::none) remote_teardowns_.emplace(rank, *notice);
     }
-    const auto snapshot = net_->take_snapshot(control_block().id, world_rank(rank));
+    const auto snapshot = net_->take_snapshot(id(), world_rank(rank));
     if (!snapshot) continue;
     apply_snapshot(remote_blocks_[rank], *snapshot);
     peers_[rank].control_block = &remote_blocks_[rank];

@@ -32,11 +32,13 @@ class GroupTransport {
   bool within_process() const { return within_process_; }
 
   ControlBlock& control_block() const { return *allocation_.control_block; }
+  std::uint64_t id() const { return control_block().id; }
+  const char* name() const { return control_block().name.data(); }
   // Null until that rank has created the group. A remote rank's is as of `refresh_snapshots`.
   const ControlBlock* control_block_of(int rank) {
     Peer& peer = peers_[rank];
     if (peer.control_block == nullptr && !is_remote(rank))
-      peer.control_block = allocator_.find(peer.world_rank, control_block().id);
+      peer.control_block = allocator_.find(peer.world_rank, id());
     return peer.control_block;
   }
   Liveness liveness_of(int rank) const {
@@ -46,7 +48,7 @@ class GroupTransport {
   std::string cause_of_death(int rank) const;
   // Asks a remote rank for its status. A later `refresh_snapshots` picks up the answer.
   void ask(int rank) const {
-    if (is_remote(rank)) net_->probe(control_block().id, world_rank(rank));
+    if (is_remote(rank)) net_->probe(id(), world_rank(rank));
   }
   void refresh_snapshots();
   // For a remote rank, the notice is as old as the last `refresh_snapshots`.

@@ -27,7 +27,7 @@ std::string Diagnosis::name_of(int rank) const {
 }
 
 std::string Diagnosis::title() const {
-  std::string group = fmt::format("\"{}\"", transport_.control_block().name.data());
+  std::string group = fmt::format("\"{}\"", transport_.name());
   if (transfer_) return transfer_title(transfer_->signature, transfer_->peer) + " on " + group;
   if (!in_collective()) return group;
   const std::uint64_t number = call_log_.started();
@@ -76,8 +76,8 @@ bool Diagnosis::went_before_the_barrier(int rank) const {
   if (awaited_ < 0 || !in_collective()) return false;
   if (call_log_.call(call_log_.started())->collective() != Collective::barrier) return false;
   if (!transport_.is_remote(awaited_)) return transport_.control_block_of(awaited_) == nullptr;
-  return transport_.net()->was_absent_after(
-      transport_.control_block().id, transport_.world_rank(awaited_), transport_.world_rank(rank));
+  return transport_.net()->was_absent_after(transport_.id(), transport_.world_rank(awaited_),
+                                            transport_.world_rank(rank));
 }
 
 Error Diagnosis::death_of(int rank) const {
@@ -139,8 +139,8 @@ std::optional<Error> Diagnosis::find_departure() const {
 }
 
 Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Signature ours) const {
-  const std::string head = fmt::format("{} on \"{}\": ", collective_title(ours, number),
-                                       transport_.control_block().name.data());
+  const std::string head =
+      fmt::format("{} on \"{}\": ", collective_title(ours, number), transport_.name());
   const int rank = transport_.rank();
   // An empty part of an uneven all-to-all has no type, so only its count can differ.
   const bool only_counts_differ = ours.collective() == Collective::all_to_all_v &&
@@ -211,8 +211,8 @@ Error Diagnosis::explain(const SignatureMismatch& differing) const {
     return {ErrorCode::mismatch,
             fmt::format("{} on \"{}\": {} sent {}, but {} expects {}. A receive must have the "
                         "sender's type and count.",
-                        transfer_title(ours, peer), transport_.control_block().name.data(),
-                        name_of(peer), theirs.arguments(), own_name(), ours.arguments())};
+                        transfer_title(ours, peer), transport_.name(), name_of(peer),
+                        theirs.arguments(), own_name(), ours.arguments())};
   }
   if (auto earliest = find_mismatch()) return *earliest;
   if (theirs.sequence_hash() != ours.sequence_hash()) {
@@ -254,8 +254,7 @@ std::optional<Error> Diagnosis::find_unseen_mismatch() const {
   if (transport_.net() != nullptr) transport_.net()->poll();
   for (int rank = 0; rank < transport_.size(); ++rank) {
     if (!transport_.is_remote(rank)) continue;
-    const auto theirs =
-        transport_.net()->unread(transport_.control_block().id, transport_.world_rank(rank));
+    const auto theirs = transport_.net()->unread(transport_.id(), transport_.world_rank(rank));
     if (auto found = theirs ? find_call_by_hash(rank, *theirs) : std::nullopt) return found;
   }
   for (int rank = 0; rank < transport_.size(); ++rank) {
@@ -289,12 +288,10 @@ Error Diagnosis::timeout(Seconds limit) const {
   // Ranks that are in no call come first: they are the likely cause, and a control block truncates
   // a long message.
   std::vector<std::pair<std::string, std::vector<int>>> lines(ranks_at.begin(), ranks_at.end());
-  const auto key = [](const auto& line) {
+  std::ranges::sort(lines, {}, [](const auto& line) {
     return std::pair(line.first.starts_with("is in ") && !line.first.starts_with("is in no"),
                      line.second);
-  };
-  std::sort(lines.begin(), lines.end(),
-            [&](const auto& a, const auto& b) { return key(a) < key(b); });
+  });
   text += ".";
   for (const auto& [progress, ranks] : lines) {
     text += fmt::format("\n  {} {} {}.", ranks.size() == 1 ? "rank" : "each of ranks",

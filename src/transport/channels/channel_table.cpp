@@ -27,8 +27,7 @@ bool ChannelTable::connect(int peer) {
 NetChannel& ChannelTable::remote(int peer) {
   NetChannel*& channel = entries_[peer].net;
   if (channel == nullptr)
-    channel = &transport_.net()->channel(transport_.control_block().id, transport_.world_rank(peer),
-                                         number_);
+    channel = &transport_.net()->channel(transport_.id(), transport_.world_rank(peer), number_);
   return *channel;
 }
 

@@ -23,6 +23,14 @@ constexpr std::uint64_t messages_before_half_duplex = 8;
 
 Descriptor any_descriptor() { return Descriptor(eventfd(0, EFD_CLOEXEC)); }
 
+// A new descriptor gets the lowest free number, which shows roughly how many are in use.
+bool has_descriptors_to_spare() {
+  rlimit limit{};
+  const Descriptor lowest = any_descriptor();
+  return lowest && getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
+         static_cast<rlim_t>(lowest.get()) < limit.rlim_cur / 4;
+}
+
 }  // namespace
 
 ConnectionManager::ConnectionManager(std::unique_ptr<NetBackend> backend, int rank, Key key,
@@ -76,14 +84,6 @@ PeerConnection* ConnectionManager::connection_to(int peer, int path) {
 PeerConnection* ConnectionManager::ready_connection(int peer, int path) const {
   PeerConnection* const connection = peers_[peer].out.at(path);
   return connection != nullptr && connection->is_ready() ? connection : nullptr;
-}
-
-// A new descriptor gets the lowest free number, which shows roughly how many are in use.
-bool ConnectionManager::has_descriptors_to_spare() const {
-  rlimit limit{};
-  const Descriptor lowest = any_descriptor();
-  return lowest && getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
-         static_cast<rlim_t>(lowest.get()) < limit.rlim_cur / 4;
 }
 
 PeerConnection* ConnectionManager::claim_half_duplex(int peer) {
@@ -203,7 +203,7 @@ void ConnectionManager::on_acceptor_handshake(PeerConnection& connection) {
   connection.path = hello.path;
   const auto is_it = [&](const PeerConnection& each) { return &each == &connection; };
   peer_connections_.splice(peer_connections_.end(), unauthenticated_,
-                           std::find_if(unauthenticated_.begin(), unauthenticated_.end(), is_it));
+                           std::ranges::find_if(unauthenticated_, is_it));
   PeerState& peer = peers_[connection.peer];
   peer.connections.push_back(&connection);
   if (connection.path == 0) peer.in = &connection;

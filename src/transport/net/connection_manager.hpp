@@ -113,7 +113,6 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
   PeerConnection& dial(int peer, int path);
   void connect(PeerConnection& connection);
   void redial_if_due();
-  bool has_descriptors_to_spare() const;
   bool accept_incoming();
   void reject_incoming();
   void on_dialer_handshake(PeerConnection& connection);

@@ -142,7 +142,7 @@ void NetTransport::survey(std::span<const int> peers, Clock::time_point deadline
     if (net_peer.probed) connections_.check_descriptors(peer, Clock::now() - net_peer.probed_at);
     return net_peer.probed || connections_.has_ended(peer);
   };
-  while (std::any_of(peers.begin(), peers.end(), is_undecided) && Clock::now() < deadline) {
+  while (std::ranges::any_of(peers, is_undecided) && Clock::now() < deadline) {
     check_interrupt();
     poll();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));

@@ -83,9 +83,7 @@ void NetTransport::open(const ControlBlock& control_block) {
   groups_[control_block.id].control_block = &control_block;
 }
 
-bool NetTransport::is_remote(int rank) const {
-  return std::binary_search(remote_.begin(), remote_.end(), rank);
-}
+bool NetTransport::is_remote(int rank) const { return std::ranges::binary_search(remote_, rank); }
 
 void NetTransport::retire(const ControlBlock& control_block) {
   const NoCancellation no_cancellation;

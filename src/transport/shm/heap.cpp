@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #include <cerrno>
 #include <chrono>
@@ -11,6 +10,7 @@
 #include <thread>
 
 #include "base/fail.hpp"
+#include "base/limits.hpp"
 #include "support/clock.hpp"
 #include "support/thread.hpp"
 
@@ -48,11 +48,6 @@ class HeapLock {
     is_in_heap = false;
   }
 };
-
-bool has_address_limit() {
-  rlimit limit{};
-  return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
-}
 
 }  // namespace
 

@@ -17,10 +17,6 @@
 namespace shoal::detail {
 namespace {
 
-void set_option(int socket, int level, int option, int value) {
-  setsockopt(socket, level, option, &value, sizeof value);
-}
-
 // A socket, as epoll's events point at it.
 struct PolledSocket {
   explicit PolledSocket(Descriptor socket) : socket(std::move(socket)) {}

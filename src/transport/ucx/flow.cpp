@@ -17,16 +17,9 @@ ucp_request_param_t ucx_send_request(void* user_data, ucp_send_nbx_callback_t do
   return param;
 }
 
-// True if the message is complete at once. Otherwise `param`'s callback reports its completion.
+// True if the message is complete at once. Otherwise `whole`, unless null, reports its completion.
 bool receive_message(ucp_worker_h worker, std::uint64_t tag, std::span<std::byte> bytes,
-                     const ucp_request_param_t& param) {
-  const Ucp& ucp = Ucp::get();
-  ucp_tag_recv_info_t info{};
-  ucp_tag_message_h message = ucp.tag_probe_nb(worker, tag, UINT64_MAX, /*remove=*/1, &info);
-  return ucp.tag_msg_recv_nbx(worker, bytes.data(), bytes.size(), message, &param) == nullptr;
-}
-
-ucp_request_param_t ucx_recv_request(bool* whole) {
+                     bool* whole) {
   ucp_request_param_t param{};
   param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
   param.user_data = whole;
@@ -34,13 +27,16 @@ ucp_request_param_t ucx_recv_request(bool* whole) {
     if (flag != nullptr) *static_cast<bool*>(flag) = status == UCS_OK;
     Ucp::get().request_free(request);
   };
-  return param;
+  const Ucp& ucp = Ucp::get();
+  ucp_tag_recv_info_t info{};
+  ucp_tag_message_h message = ucp.tag_probe_nb(worker, tag, UINT64_MAX, /*remove=*/1, &info);
+  return ucp.tag_msg_recv_nbx(worker, bytes.data(), bytes.size(), message, &param) == nullptr;
 }
 
 }  // namespace
 
 void discard_message(ucp_worker_h worker, std::uint64_t tag) {
-  receive_message(worker, tag, {}, ucx_recv_request(nullptr));
+  receive_message(worker, tag, {}, nullptr);
 }
 
 void UcxFlow::connect(ucp_worker_h worker, const void* address, std::uint64_t peer_id) {
@@ -82,8 +78,7 @@ void UcxFlow::receive(ucp_worker_h worker, std::size_t bytes) {
   // A message that is too long or lost never becomes whole, so nothing after it is read.
   InboxEntry& message =
       inbox_.emplace_back(InboxEntry{std::vector<std::byte>(std::min(bytes, longest_message))});
-  if (receive_message(worker, id_, message.bytes, ucx_recv_request(&message.whole)))
-    message.whole = true;
+  if (receive_message(worker, id_, message.bytes, &message.whole)) message.whole = true;
 }
 
 bool UcxFlow::is_idle() const {
