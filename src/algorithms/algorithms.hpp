@@ -37,6 +37,6 @@ Schedule nhr_reduce_scatter(RankInfo info);
 
 // Mesh inside each host, and `inner` between hosts. With one host, or one rank in each, it is just
 // `inner`. For all_reduce, reduce_scatter, all_gather, broadcast, reduce and barrier.
-Schedule hierarchical(Collective collective, Schedule (*inner)(RankInfo), RankInfo info);
+Schedule hierarchical(Collective collective, BuildSchedule inner, RankInfo info);
 
 }  // namespace shoal::detail

@@ -16,7 +16,7 @@ namespace {
 Slices compact(std::vector<int> slices) {
   const int stride = slices.size() > 1 ? slices[1] - slices[0] : 1;
   const auto uneven = [&](int a, int b) { return b - a != stride; };
-  if (stride < 0 || std::adjacent_find(slices.begin(), slices.end(), uneven) != slices.end()) {
+  if (stride < 0 || std::ranges::adjacent_find(slices, uneven) != slices.end()) {
     return Slices::of(std::move(slices));
   }
   return {slices.front(), static_cast<int>(slices.size()), stride};
@@ -24,19 +24,13 @@ Slices compact(std::vector<int> slices) {
 
 class Hierarchy {
  public:
-  Hierarchy(Collective collective, Schedule (*inner)(RankInfo), RankInfo info, const Hosts& hosts)
+  Hierarchy(Collective collective, BuildSchedule inner, RankInfo info, const Hosts& hosts)
       : info_(info),
         hosts_(hosts),
         has_parts_(has_parts(collective)),
         // A barrier has no data to share out.
         rails_(collective == Collective::barrier ? 1 : hosts.size(hosts.smallest())),
-        host_(info.hosts[info.rank]),
-        root_host_(info.hosts[info.root]),
-        here_(hosts.ranks(host_)),
-        index_(static_cast<int>(std::find(here_.begin(), here_.end(), info.rank) - here_.begin())),
-        inner_(inner({host_, hosts.count(), root_host_})),
-        slices_(has_parts_ ? info.size : rails_ * inner_.slices),
-        steps_(slices_) {}
+        inner_(inner({host_, hosts.count(), root_host_})) {}
 
   Schedule all_reduce() {
     run_inner(reduce_to_leaders(), output);
@@ -171,8 +165,8 @@ class Hierarchy {
           operand.partial |=
               step->sources.size() > 1 && operand.is_peer() && hosts_.size(operand.peer) > 1;
         }
-        std::for_each(step->sources.begin(), step->sources.end(), translate);
-        std::for_each(step->destinations.begin(), step->destinations.end(), translate);
+        std::ranges::for_each(step->sources, translate);
+        std::ranges::for_each(step->destinations, translate);
         const StepOperand from = step->sources.front();
         const StepOperand to = step->destinations.front();
         Slices slices = on_rail(index_, step->slices);
@@ -189,18 +183,19 @@ class Hierarchy {
   const Hosts& hosts_;
   bool has_parts_;
   int rails_;
-  int host_;
-  int root_host_;
-  std::span<const int> here_;  // The ranks of this host.
-  int index_;                  // This rank's place among them.
+  int host_ = info_.hosts[info_.rank];
+  int root_host_ = info_.hosts[info_.root];
+  // The ranks of this host, and this rank's place among them.
+  std::span<const int> here_ = hosts_.ranks(host_);
+  int index_ = static_cast<int>(std::ranges::find(here_, info_.rank) - here_.begin());
   Schedule inner_;
-  int slices_;
-  ScheduleBuilder steps_;
+  int slices_ = has_parts_ ? info_.size : rails_ * inner_.slices;
+  ScheduleBuilder steps_{slices_};
 };
 
 }  // namespace
 
-Schedule hierarchical(Collective collective, Schedule (*inner)(RankInfo), RankInfo info) {
+Schedule hierarchical(Collective collective, BuildSchedule inner, RankInfo info) {
   if (info.hosts.empty()) return inner(info);
   const Hosts hosts(info.hosts);
   if (hosts.count() == 1 || hosts.count() == info.size) return inner(info);

@@ -8,15 +8,17 @@
 namespace shoal::detail {
 namespace {
 
-Family find_family(std::string_view setting, std::string_view name, bool flat_only) {
+// One of the families that need no hosts, or nothing for an empty name.
+std::optional<Family> find_flat_family(std::string_view name) {
+  if (name.empty()) return std::nullopt;
   std::vector<Family> valid;
   std::vector<std::string_view> names;
   for (const FamilyTraits& each : family_table) {
-    if (flat_only && each.needs_hosts) continue;
+    if (each.needs_hosts) continue;
     valid.push_back(each.value);
     names.push_back(each.name);
   }
-  return valid[find_name(setting, name, names)];
+  return valid[find_name("choice of algorithm", name, names)];
 }
 
 }  // namespace
@@ -28,7 +30,7 @@ void Preference::force(std::string_view name, std::string_view setting) {
     variant = each.variant;
     return;
   }
-  forced = find_family(setting, name, /*flat_only=*/false);
+  forced = find_row(setting, name, family_table).value;
   variant.clear();
 }
 
@@ -37,11 +39,7 @@ void Preference::choose(const Options::Choice& choice) {
   if (index >= levels.size()) {
     fail(ErrorCode::invalid_argument, "{} is not a valid collective.", index);
   }
-  const auto family = [](std::string_view name) -> std::optional<Family> {
-    if (name.empty()) return std::nullopt;
-    return find_family("choice of algorithm", name, /*flat_only=*/true);
-  };
-  levels[index] = {family(choice.in_one_host), family(choice.between_hosts)};
+  levels[index] = {find_flat_family(choice.in_one_host), find_flat_family(choice.between_hosts)};
 }
 
 std::string Preference::forced_name() const {

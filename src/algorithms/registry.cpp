@@ -10,19 +10,18 @@ namespace {
 
 using C = Collective;
 using F = Family;
-using Build = Schedule (*)(RankInfo);
 
-template <Collective collective, Build inner>
+template <Collective collective, BuildSchedule inner>
 Schedule over_hosts(RankInfo info) {
   return hierarchical(collective, inner, info);
 }
 
-template <Collective collective, Build inner>
+template <Collective collective, BuildSchedule inner>
 constexpr Algorithm hierarchy(std::string_view variant) {
   return {collective, F::hierarchical, variant, over_hosts<collective, inner>};
 }
 
-template <Collective collective, Build mesh, Build nhr>
+template <Collective collective, BuildSchedule mesh, BuildSchedule nhr>
 constexpr Algorithm concurrent() {
   return {collective,
           F::concurrent_mesh_nhr,

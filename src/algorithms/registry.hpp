@@ -42,10 +42,10 @@ struct Algorithm {
   Collective collective;
   Family family;
   std::string_view variant;  // Empty if the family has only one for this collective.
-  Schedule (*build)(RankInfo);
+  BuildSchedule build;
   // If set, a second lane with as many slices. It runs at the same time over the second network, on
   // the part of each slice that the first lane leaves.
-  Schedule (*build_second)(RankInfo) = nullptr;
+  BuildSchedule build_second = nullptr;
   std::array<Family, 2> lane_families{};  // Only with a second lane.
 
   std::string name() const;

@@ -8,16 +8,10 @@
 namespace shoal::detail {
 namespace {
 
+int core_of(int size) { return static_cast<int>(std::bit_floor(static_cast<unsigned>(size))); }
+
 struct Fold {
-  Fold(RankInfo info, int slices)
-      : rank(info.rank),
-        size(info.size),
-        core(static_cast<int>(std::bit_floor(static_cast<unsigned>(info.size)))),
-        slices(slices),
-        needed(core < info.size),
-        extra(rank >= core),
-        has_extra(rank + core < info.size),
-        twin(peer(rank ^ core)) {}
+  Fold(RankInfo info, int slices) : rank(info.rank), size(info.size), slices(slices) {}
 
   Slices all() const { return {0, slices}; }
   Slices congruent(int to, int modulus) const {
@@ -25,9 +19,12 @@ struct Fold {
     return {first, (slices - first + modulus - 1) / modulus, modulus};
   }
 
-  int rank, size, core, slices;
-  bool needed, extra, has_extra;
-  StepOperand twin;
+  int rank, size, slices;
+  int core = core_of(size);
+  bool needed = core < size;
+  bool extra = rank >= core;
+  bool has_extra = rank + core < size;
+  StepOperand twin = peer(rank ^ core);
 };
 
 // Leaves each core rank's slices, reduced over all ranks, in `result`.
@@ -68,7 +65,7 @@ void double_up(ScheduleBuilder& steps, const Fold& fold) {
 }  // namespace
 
 Schedule rhd_all_reduce(RankInfo info) {
-  const Fold fold(info, static_cast<int>(std::bit_floor(static_cast<unsigned>(info.size))));
+  const Fold fold(info, core_of(info.size));
   ScheduleBuilder steps(fold.slices);
   halve(steps, fold, output);
   double_up(steps, fold);

@@ -86,8 +86,7 @@ void check_disjoint(const Call& call, Parts parts) {
   std::pmr::vector<unsigned> order(parts.counts.size(), &pool);
   std::iota(order.begin(), order.end(), 0);
   std::erase_if(order, [&](unsigned rank) { return parts.counts[rank] == 0; });
-  std::sort(order.begin(), order.end(),
-            [&](unsigned a, unsigned b) { return parts.offsets[a] < parts.offsets[b]; });
+  std::ranges::sort(order, {}, [&](unsigned rank) { return parts.offsets[rank]; });
   for (std::size_t i = 1; i < order.size(); ++i) {
     if (parts.offsets[order[i - 1]] + parts.counts[order[i - 1]] > parts.offsets[order[i]]) {
       refuse(call, "the output's parts for ranks {} and {} overlap", order[i - 1], order[i]);

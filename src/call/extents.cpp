@@ -10,7 +10,7 @@ void find_extents(const Call& call, const CheckedCall& checked, int rank,
   const auto fill = [&](std::span<Extent> half, BufferTraits buffer, Parts parts,
                         std::size_t bytes) {
     if (!buffer.has_all_parts) {
-      std::fill(half.begin(), half.end(), Extent{});
+      std::ranges::fill(half, Extent{});
       half[has_parts(call.collective) ? rank : 0] = {0, bytes};
     } else if (traits.is_uneven) {
       const std::size_t element = size_of(call.in.type);

@@ -59,16 +59,14 @@ std::string Signature::arguments() const {
   const Collective kind = collective();
   if (kind == Collective::barrier) return "";
   if (kind == Collective::all_to_all_v && count() == 0) return "uneven parts";
-  std::string notes;
-  const auto note = [&](std::string_view text) {
-    notes.append(notes.empty() ? "" : ", ").append(text);
-  };
-  if (reduces(kind)) note(to_string(op()));
-  if (has_root(kind)) note(fmt::format("root {}", root()));
-  if (const std::string fused = describe_fusion(); !fused.empty()) note(fused);
-  if (is_point_to_point(kind)) note(fmt::format("tag {}", tag()));
+  std::vector<std::string> notes;
+  if (reduces(kind)) notes.emplace_back(to_string(op()));
+  if (has_root(kind)) notes.push_back(fmt::format("root {}", root()));
+  if (const std::string fused = describe_fusion(); !fused.empty()) notes.push_back(fused);
+  if (is_point_to_point(kind)) notes.push_back(fmt::format("tag {}", tag()));
   return fmt::format("{}{}{}", is_uneven(kind) ? "parts of " : fmt::format("{} x ", count()),
-                     to_string(type()), notes.empty() ? "" : " (" + notes + ")");
+                     to_string(type()),
+                     notes.empty() ? "" : fmt::format(" ({})", fmt::join(notes, ", ")));
 }
 
 }  // namespace shoal::detail

@@ -62,8 +62,7 @@ Communicator join_by_table(const std::filesystem::path& file, const RankTable& t
   const std::string& own = table.hosts[table.ranks[rank].host].address;
   const auto addresses = own.empty() ? std::vector<Endpoint>() : Endpoint::resolve(own, 0);
   const bool has_real_addresses =
-      !first.address.empty() &&
-      (own.empty() || std::any_of(addresses.begin(), addresses.end(), is_own_address));
+      !first.address.empty() && (own.empty() || std::ranges::any_of(addresses, is_own_address));
   const HostCount host_count = launch ? launch->host_count : HostCount::unknown;
   const std::string host =
       has_real_addresses && !environment("MASTER_ADDR") ? first.address : master_host();
@@ -259,7 +258,7 @@ Communicator init_subgroup(const Communicator* parent, Store& store, const std::
                                           : detail::Settings::from_environment());
   detail::warn(fmt::format("\"{}\" falls back on a full start through the store, since {}.",
                            named.name, reason));
-  const auto own = std::find(ranks.begin(), ranks.end(), own_rank);
+  const auto own = std::ranges::find(ranks, own_rank);
   return detail::join_by_store(startup, store, key, static_cast<int>(own - ranks.begin()),
                                static_cast<int>(ranks.size()));
 }

@@ -78,7 +78,7 @@ Bootstrap PeerTable::local_bootstrap() const {
       .token = std::string(bytes_in(mac_of(bytes_in(job_key_), {"neighbours"}))),
       .identity = fmt::format("{:x}", locality)};
   return {.rank = static_cast<int>(std::count_if(infos_.begin(), infos_.begin() + rank_, is_local)),
-          .size = static_cast<int>(std::count_if(infos_.begin(), infos_.end(), is_local)),
+          .size = static_cast<int>(std::ranges::count_if(infos_, is_local)),
           .credentials = [credentials] { return credentials; },
           .timeout = settings_.time_to_start()};
 }

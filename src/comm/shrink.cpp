@@ -63,7 +63,7 @@ void check_quorum(const CommImpl& group, const Communicator& shrunk) {
   const Context& context = group.context;
   const auto is_here = [&](int rank) { return context.allocator.segment().is_here(rank); };
   const std::vector<int>& members = group.world_ranks;
-  if (shrunk.size() == group.size() || std::all_of(members.begin(), members.end(), is_here)) return;
+  if (shrunk.size() == group.size() || std::ranges::all_of(members, is_here)) return;
 
   // One pass finds the missing ranks, since the survivors keep their order.
   const std::vector<int>& survivors = CommImpl::of(shrunk)->world_ranks;
@@ -81,8 +81,7 @@ void check_quorum(const CommImpl& group, const Communicator& shrunk) {
   shrunk.all_reduce(evidence, evidence, Reduce::max);
 
   // A refused connection counts as a death, unless a silent peer puts the network in doubt.
-  if (std::count(evidence.begin(), evidence.end(), static_cast<int>(Evidence::presumed)) == 0)
-    return;
+  if (std::ranges::count(evidence, static_cast<int>(Evidence::presumed)) == 0) return;
   std::vector<int> unreachable;
   for (std::size_t i = 0; i < missing.size(); ++i) {
     if (evidence[i] != static_cast<int>(Evidence::certain)) unreachable.push_back(missing[i]);
@@ -127,9 +126,7 @@ Communicator Communicator::shrink() const {
   old.group->begin_shrink();
   const std::vector<int> destroyed = detail::await_members(old);
   std::vector<int> survivors = detail::survivors_of(old);
-  std::erase_if(survivors, [&](int rank) {
-    return std::count(destroyed.begin(), destroyed.end(), rank) != 0;
-  });
+  std::erase_if(survivors, [&](int rank) { return std::ranges::count(destroyed, rank) != 0; });
   const std::uint64_t id = old.shrink_ids->next(detail::hash_of(survivors).value());
   const auto child = detail::make_child(old, id, std::move(survivors), old.name, old.settings);
   child->shrink_ids = old.shrink_ids;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <tuple>
+#include <utility>
 
 #include "base/fail.hpp"
 #include "base/text.hpp"
@@ -13,7 +13,7 @@ namespace detail {
 namespace {
 
 std::vector<int> sorted(std::vector<int> ranks) {
-  std::sort(ranks.begin(), ranks.end());
+  std::ranges::sort(ranks);
   return ranks;
 }
 
@@ -29,11 +29,10 @@ std::vector<int> checked_members(const std::vector<int>& ranks, int own_rank, in
   std::vector<int> members = sorted(ranks);
   if (members.empty()) fail(ErrorCode::invalid_argument, "subgroup: the list of ranks is empty.");
   check_rank("subgroup", members.front() < 0 ? members.front() : members.back(), parent_size);
-  if (const auto twice = std::adjacent_find(members.begin(), members.end());
-      twice != members.end()) {
+  if (const auto twice = std::ranges::adjacent_find(members); twice != members.end()) {
     fail(ErrorCode::invalid_argument, "subgroup: rank {} is listed twice.", *twice);
   }
-  if (!std::binary_search(members.begin(), members.end(), own_rank)) {
+  if (!std::ranges::binary_search(members, own_rank)) {
     fail(ErrorCode::invalid_argument,
          "subgroup: rank {} is not a member of {{{}}}. Only members make this call.", own_rank,
          ranges_of(members));
@@ -53,8 +52,7 @@ std::shared_ptr<CommImpl> make_child(const CommImpl& parent, std::uint64_t id,
   const InLibrary in_library;
   const bool logs = settings.logs(LogLevel::info);
   const Clock::time_point start = logs ? Clock::now() : Clock::time_point();
-  const auto own =
-      std::find(world_ranks.begin(), world_ranks.end(), parent.world_ranks[parent.rank]);
+  const auto own = std::ranges::find(world_ranks, parent.world_ranks[parent.rank]);
   const int rank = static_cast<int>(own - world_ranks.begin());
   auto child = std::make_shared<CommImpl>(parent.progress_thread, id, std::move(world_ranks), rank,
                                           std::move(name), settings);
@@ -72,8 +70,8 @@ Communicator derive(CommImpl& parent, const std::vector<int>& ranks, const Optio
   const std::vector<int> members = checked_members(ranks, parent.rank, parent.size());
   const Settings settings = parent.settings.with(options);
   std::vector<int> world_ranks(ranks.size());
-  std::transform(ranks.begin(), ranks.end(), world_ranks.begin(),
-                 [&](int rank) { return parent.world_ranks[rank]; });
+  std::ranges::transform(ranks, world_ranks.begin(),
+                         [&](int rank) { return parent.world_ranks[rank]; });
   // The key uses the sorted list, so that members who order the ranks differently still get the
   // same id, and the engine can report the mismatch.
   const std::uint64_t key =
@@ -101,9 +99,7 @@ std::optional<Communicator> Communicator::split(int colour, int key, const Optio
   for (int rank = 0; rank < size(); ++rank) {
     if (all[2 * rank] == colour) ranks.push_back(rank);
   }
-  std::sort(ranks.begin(), ranks.end(), [&](int a, int b) {
-    return std::tie(all[2 * a + 1], a) < std::tie(all[2 * b + 1], b);
-  });
+  std::ranges::sort(ranks, {}, [&](int rank) { return std::pair(all[2 * rank + 1], rank); });
   return detail::derive(*impl_, ranks, options, "split");
 }
 

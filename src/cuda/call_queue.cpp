@@ -246,7 +246,7 @@ bool CallQueue::wait(const GpuTask& task, Clock::time_point deadline) {
 
 // The engine call that holds up the task, or any task if it is null. The caller holds `mutex_`.
 Handle CallQueue::awaited_by(const GpuTask* task) const {
-  const auto own = std::find_if(transfers_.begin(), transfers_.end(), [&](const QueuedCall& each) {
+  const auto own = std::ranges::find_if(transfers_, [&](const QueuedCall& each) {
     return task == nullptr || each.task.get() == task;
   });
   return own != transfers_.end() ? own->awaited

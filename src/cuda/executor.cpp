@@ -42,7 +42,7 @@ class KernelSlot {
  public:
   KernelSlot(SyncState& sync, std::span<const PeerExport> peers) : sync_(sync) {
     const auto is_process = [](const PeerExport& each) { return each.info->events == nullptr; };
-    if (std::any_of(peers.begin(), peers.end(), is_process)) handle = sync.allocate_slot();
+    if (std::ranges::any_of(peers, is_process)) handle = sync.allocate_slot();
   }
   KernelSlot(const KernelSlot&) = delete;
   KernelSlot& operator=(const KernelSlot&) = delete;

@@ -127,7 +127,7 @@ void IpcMemory::leave(const SyncState& sync) noexcept {
     revoked_.insert(exports_.extract(each));
   }
   lock.unlock();
-  await_importers([&] { return std::none_of(revoked_.begin(), revoked_.end(), is_its); });
+  await_importers([&] { return std::ranges::none_of(revoked_, is_its); });
 }
 
 // `have_closed` runs under the mutex.
@@ -181,7 +181,7 @@ bool IpcMemory::close_imports(const SyncState* leaving) {
     if (&sync != leaving) {
       if ((sync.word(each.state) & revoked_bit) == 0 && sync.is_alive(each.owner)) return false;
       const auto has_ended = [&](SlotHandle kernel) { return sync.has_ended(kernel); };
-      if (!std::all_of(each.kernels.begin(), each.kernels.end(), has_ended)) return false;
+      if (!std::ranges::all_of(each.kernels, has_ended)) return false;
     }
     unused.push_back(each);
     return true;

@@ -78,7 +78,7 @@ void find_opposites(std::vector<Dataflow>& flows) {
 }
 
 bool are_aligned(std::span<std::byte* const> pointers) {
-  return std::all_of(pointers.begin(), pointers.end(), [](std::byte* pointer) {
+  return std::ranges::all_of(pointers, [](std::byte* pointer) {
     return reinterpret_cast<std::uintptr_t>(pointer) % pack_bytes == 0;
   });
 }

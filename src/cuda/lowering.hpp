@@ -18,9 +18,7 @@ struct RankSlice {
   int rank;
   int index;
 
-  bool operator<(const RankSlice& other) const {
-    return rank != other.rank ? rank < other.rank : index < other.index;
-  }
+  auto operator<=>(const RankSlice&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 // Input slices, and the output slices that get their reduction, or a copy if there is only one.

@@ -59,7 +59,7 @@ void SyncState::finish(std::uint64_t number) {
 
 SlotHandle SyncState::allocate_slot() {
   const std::lock_guard lock(mutex_);
-  const auto idle = std::find_if(idle_slots_.begin(), idle_slots_.end(), [&](SlotHandle each) {
+  const auto idle = std::ranges::find_if(idle_slots_, [&](SlotHandle each) {
     return slot(each).done == each.epoch && slot(each).ready == each.epoch;
   });
   SlotHandle handle{};

@@ -13,7 +13,7 @@ class Hosts {
  public:
   // `hosts` gives each rank's host, counted from 0 in the order of their lowest ranks.
   explicit Hosts(std::span<const int> hosts)
-      : ranks_(hosts.size()), starts_(*std::max_element(hosts.begin(), hosts.end()) + 2) {
+      : ranks_(hosts.size()), starts_(*std::ranges::max_element(hosts) + 2) {
     for (const int host : hosts) ++starts_[host];
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     for (int rank = static_cast<int>(hosts.size()); rank-- > 0;) {

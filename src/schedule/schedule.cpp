@@ -6,13 +6,8 @@ namespace shoal::detail {
 
 void ScheduleBuilder::add(Slices slices, std::vector<StepOperand> sources,
                           std::vector<StepOperand> destinations, bool completes) {
-  schedule_.steps.push_back({std::max(round_, 0), std::move(slices), std::move(sources),
-                             std::move(destinations), completes});
-}
-
-Schedule ScheduleBuilder::finish() {
-  schedule_.rounds = round_ + 1;
-  return std::move(schedule_);
+  schedule_.steps.push_back({std::max(schedule_.rounds - 1, 0), std::move(slices),
+                             std::move(sources), std::move(destinations), completes});
 }
 
 namespace {

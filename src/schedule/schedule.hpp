@@ -90,12 +90,15 @@ struct RankInfo {
   bool is_root() const { return rank == root; }
 };
 
+// An algorithm is a function that builds one rank's schedule.
+using BuildSchedule = Schedule (*)(RankInfo);
+
 class ScheduleBuilder {
  public:
-  explicit ScheduleBuilder(int slices) { schedule_.slices = slices; }
+  explicit ScheduleBuilder(int slices) : schedule_{.slices = slices, .rounds = 0, .steps = {}} {}
 
   // Opens a round, the first one too; local steps before it join it. Idle ranks count it as well.
-  void next_round() { ++round_; }
+  void next_round() { ++schedule_.rounds; }
   void copy(Slices slices, StepOperand from, StepOperand to) {
     add(std::move(slices), {from}, {to});
   }
@@ -105,14 +108,13 @@ class ScheduleBuilder {
   void reduce(Slices slices, std::vector<StepOperand> sources, StepOperand to, bool completes) {
     add(std::move(slices), std::move(sources), {to}, completes);
   }
-  Schedule finish();
+  Schedule finish() { return std::move(schedule_); }
 
  private:
   void add(Slices slices, std::vector<StepOperand> sources, std::vector<StepOperand> destinations,
            bool completes = false);
 
   Schedule schedule_;
-  int round_ = -1;
 };
 
 // For each step, whether it may be a zero-copy send: its peers read its source where it lies, at

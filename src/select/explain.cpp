@@ -112,7 +112,7 @@ std::vector<Explanation::Step> describe(const Schedule& schedule) {
 
 void add_lanes(Explanation& explanation, const Algorithm& algorithm, const Topology& topology,
                RankInfo info) {
-  const auto add = [&](Schedule (*build)(RankInfo), std::string name, double share) {
+  const auto add = [&](BuildSchedule build, std::string name, double share) {
     const Schedule schedule = build(info);
     explanation.lanes.push_back(
         {std::move(name), share, schedule.rounds, describe(schedule),

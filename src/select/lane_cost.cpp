@@ -69,8 +69,7 @@ struct RoundTime {
 
 class LaneProfiler {
  public:
-  LaneProfiler(Schedule (*build)(RankInfo), const Topology& topology, const Network& network,
-               int width)
+  LaneProfiler(BuildSchedule build, const Topology& topology, const Network& network, int width)
       : build_(build), topology_(topology), network_(network), width_(width) {}
 
   void add_host(std::span<const int> ranks) {
@@ -191,7 +190,7 @@ class LaneProfiler {
     }
   }
 
-  Schedule (*build_)(RankInfo);
+  BuildSchedule build_;
   const Topology& topology_;
   const Network& network_;
   int width_;
@@ -223,8 +222,8 @@ LaneTime time_of(const LaneProfile& lane, double slice, double largest_chunk) {
 
 }  // namespace
 
-LaneProfile lane_profile_of(Schedule (*build)(RankInfo), const Topology& topology,
-                            const Network& network, int width) {
+LaneProfile lane_profile_of(BuildSchedule build, const Topology& topology, const Network& network,
+                            int width) {
   const Hosts hosts(topology.hosts);
   LaneProfiler profiler(build, topology, network, width);
   for (const int host : sampled_hosts(hosts, topology)) profiler.add_host(hosts.ranks(host));

@@ -6,8 +6,8 @@
 
 namespace shoal::detail {
 
-LaneProfile lane_profile_of(Schedule (*build)(RankInfo), const Topology& topology,
-                            const Network& network, int width);
+LaneProfile lane_profile_of(BuildSchedule build, const Topology& topology, const Network& network,
+                            int width);
 
 Cost cost_between_hosts(Collective collective, const Profile& profile, const Topology& topology,
                         std::size_t bytes);

@@ -28,7 +28,7 @@ std::vector<Round> rounds_to_picture(int total) {
 
 class RoundCollector {
  public:
-  RoundCollector(Schedule (*build)(RankInfo), RankInfo info, const std::vector<int>& ranks)
+  RoundCollector(BuildSchedule build, RankInfo info, const std::vector<int>& ranks)
       : build_(build), info_(info), pictured_(info.size) {
     for (const int rank : ranks) pictured_[rank] = true;
   }
@@ -82,7 +82,7 @@ class RoundCollector {
     return rounds;
   }
 
-  Schedule (*build_)(RankInfo);
+  BuildSchedule build_;
   RankInfo info_;
   std::vector<bool> pictured_;
   std::map<int, std::vector<bool>> reducing_rounds_;
@@ -97,25 +97,21 @@ std::vector<int> ranks_to_picture(Collective collective, RankInfo info) {
   if (has_root(collective)) first = info.root;
   for (int i = 0; i < std::ssize(ranks); ++i) ranks[i] = all ? i : (first + i) % info.size;
   if (!info.hosts.empty()) {
-    std::stable_sort(ranks.begin(), ranks.end(),
-                     [&](int a, int b) { return info.hosts[a] < info.hosts[b]; });
+    std::ranges::stable_sort(ranks, {}, [&](int rank) { return info.hosts[rank]; });
   }
   return ranks;
 }
 
-std::vector<Round> picture_of(Schedule (*build)(RankInfo), RankInfo info,
-                              const std::vector<int>& ranks, int rounds) {
+std::vector<Round> picture_of(BuildSchedule build, RankInfo info, const std::vector<int>& ranks,
+                              int rounds) {
   std::vector<Round> picture = rounds_to_picture(rounds);
   RoundCollector collector(build, info, ranks);
   for (const int rank : ranks) {
     const Schedule schedule = collector.schedule_of(rank);
     for (Round& round : picture) collector.add_messages(rank, schedule, round);
   }
-  for (Round& round : picture) {
-    std::sort(round.messages.begin(), round.messages.end(), [](const auto& a, const auto& b) {
-      return std::pair(a.from, a.to) < std::pair(b.from, b.to);
-    });
-  }
+  const auto ends = [](const Message& each) { return std::pair(each.from, each.to); };
+  for (Round& round : picture) std::ranges::sort(round.messages, {}, ends);
   return picture;
 }
 

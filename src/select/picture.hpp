@@ -9,7 +9,7 @@ namespace shoal::detail {
 std::vector<int> ranks_to_picture(Collective collective, RankInfo info);
 
 // It builds the schedules of only those ranks, so a large group costs no more than a small one.
-std::vector<Explanation::Round> picture_of(Schedule (*build)(RankInfo), RankInfo info,
+std::vector<Explanation::Round> picture_of(BuildSchedule build, RankInfo info,
                                            const std::vector<int>& ranks, int rounds);
 
 }  // namespace shoal::detail

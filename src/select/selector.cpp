@@ -58,12 +58,11 @@ std::vector<Candidate> candidates_for(Collective collective, const Topology& top
   const auto reorders = [&](const Algorithm& each) {
     return floats && reduces(collective) && !each.keeps_rank_order();
   };
-  const bool force_applies =
-      std::any_of(algorithms.begin(), algorithms.end(), [&](const auto& each) {
-        return each.serves(topology.ranks) && is_forced(each, topology, preference) &&
-               why_it_cannot_run(each, topology).empty() &&
-               !(preference.reproducible && reorders(each));
-      });
+  const bool force_applies = std::ranges::any_of(algorithms, [&](const auto& each) {
+    return each.serves(topology.ranks) && is_forced(each, topology, preference) &&
+           why_it_cannot_run(each, topology).empty() &&
+           !(preference.reproducible && reorders(each));
+  });
   // Rank order costs next to nothing in one host. Between hosts it costs bytes on the network.
   const bool wants_order = preference.reproducible || !topology.spans_hosts();
 
@@ -96,10 +95,8 @@ std::size_t best_of(const std::vector<Candidate>& candidates) {
   const auto key = [](const Candidate& each) {
     return std::pair(!each.excluded.empty(), std::floor(each.cost.total() * 1e9));
   };
-  const auto best = in_default_float_mode([&] {
-    return std::min_element(candidates.begin(), candidates.end(),
-                            [&](const auto& a, const auto& b) { return key(a) < key(b); });
-  });
+  const auto best =
+      in_default_float_mode([&] { return std::ranges::min_element(candidates, {}, key); });
   return static_cast<std::size_t>(best - candidates.begin());
 }
 

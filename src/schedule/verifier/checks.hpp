@@ -27,7 +27,6 @@ struct Proof {
   // Whether the rank's buffer has the slice. In place, an input and an output that both have a
   // slice share its memory.
   bool has(int rank, BufferKind buffer, int slice) const;
-  bool is_all_to_all() const;
   std::string describe(StepId at) const;
 
   template <class... Args>

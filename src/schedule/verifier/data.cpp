@@ -78,7 +78,7 @@ class SymbolicRun {
     }
     if (!tree.completed) reject(Defect::wrong_completion, "is never completed");
     if (proof_.expected.keeps_rank_order &&
-        (tree.height > 1 || !std::is_sorted(tree.ranks.begin(), tree.ranks.end()))) {
+        (tree.height > 1 || !std::ranges::is_sorted(tree.ranks))) {
       reject(Defect::rank_order, "is not reduced in one step, in rank order");
     }
     if (collective == Collective::all_reduce &&

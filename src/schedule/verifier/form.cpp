@@ -7,8 +7,8 @@ namespace shoal::detail::verifier {
 namespace {
 
 bool has_repeats(std::vector<int> values) {
-  std::sort(values.begin(), values.end());
-  return std::adjacent_find(values.begin(), values.end()) != values.end();
+  std::ranges::sort(values);
+  return std::ranges::adjacent_find(values) != values.end();
 }
 
 std::vector<int> peers_of(const Step& step) {
@@ -52,7 +52,7 @@ void check_step(const Proof& proof, StepId at) {
       first >= 0 && first < proof.slices() && count >= 1 && count <= proof.slices() && stride >= 1,
       "names slices that do not exist");
   const auto exists = [&](int slice) { return slice >= 0 && slice < proof.slices(); };
-  require(std::all_of(listed.begin(), listed.end(), exists), "lists slices that do not exist");
+  require(std::ranges::all_of(listed, exists), "lists slices that do not exist");
   require(listed.empty() || (std::ssize(listed) == count && listed.front() == first),
           "lists other slices than it counts");
   require(!has_repeats(proof.slices_of(step)), "names a slice twice");
@@ -99,9 +99,11 @@ void check_message(const Proof& proof, StepId from, StepId to) {
     proof.reject(Defect::wrong_round, from, "is received by {}", proof.describe(to));
   }
   // In an all-to-all, each end files the message under the rank at the other end.
-  const bool agree = proof.is_all_to_all() ? proof.slices_of(send) == std::vector{to.rank} &&
-                                                 proof.slices_of(receive) == std::vector{from.rank}
-                                           : proof.slices_of(send) == proof.slices_of(receive);
+  const bool is_all_to_all = proof.expected.collective == Collective::all_to_all ||
+                             proof.expected.collective == Collective::all_to_all_v;
+  const bool agree = is_all_to_all ? proof.slices_of(send) == std::vector{to.rank} &&
+                                         proof.slices_of(receive) == std::vector{from.rank}
+                                   : proof.slices_of(send) == proof.slices_of(receive);
   if (!agree) {
     proof.reject(Defect::wrong_slices, from, "sends other slices than {} expects",
                  proof.describe(to));

@@ -31,7 +31,7 @@ void check_partials(const Proof& proof, const Partners& partners) {
         const auto is_as_marked = [&](int slice) {
           return from.partial == (from.buffer == BufferKind::scratch ? in_scratch[slice] : sent);
         };
-        if (std::all_of(slices.begin(), slices.end(), is_as_marked)) continue;
+        if (std::ranges::all_of(slices, is_as_marked)) continue;
         proof.reject(Defect::wrong_form, at, "reads {} from the {} in the other form",
                      from.partial ? "elements" : "a partial result", name_of(from.buffer));
       }

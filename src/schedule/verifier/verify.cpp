@@ -19,11 +19,6 @@ bool Proof::has(int rank, BufferKind buffer, int slice) const {
   return own.has_all_parts || !traits.has_parts() || slice == rank;
 }
 
-bool Proof::is_all_to_all() const {
-  return expected.collective == Collective::all_to_all ||
-         expected.collective == Collective::all_to_all_v;
-}
-
 std::string Proof::describe(StepId at) const {
   return fmt::format("step {} of rank {} (round {})", at.step, at.rank, step(at).round);
 }
