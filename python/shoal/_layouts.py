@@ -84,13 +84,9 @@ class Mesh:
                 found[dimension] = integers(values, what)
             return found
 
-        parts = (
-            map(axes, dimensions),
-            by_dimension(segments, "segments"),
-            by_dimension(cuts, "cuts"),
-        )
-        core = _core.Layout(self._core, list(zip(*parts, strict=True)), axes(partial), op)
-        return from_core(self, core)
+        extents = by_dimension(segments, "segments"), by_dimension(cuts, "cuts")
+        shardings = list(zip(map(axes, dimensions), *extents, strict=True))
+        return from_core(self, _core.Layout(self._core, shardings, axes(partial), op))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self._core == other._core

@@ -24,6 +24,10 @@ def note_write(local: Tensor) -> None:
         writes.count += 1
 
 
+def version_of(local: Tensor) -> int:
+    return 0 if local.is_inference() else int(local._version)
+
+
 class WriteTracker:
     """Tells whether a local tensor has changed in place."""
 
@@ -32,14 +36,11 @@ class WriteTracker:
         self._writes = _write_counts.setdefault(torch._C._storage_id(local), _WriteCount())
         self.reset()
 
-    def _state(self) -> tuple[int, int]:
-        return self._writes.count, 0 if self._local.is_inference() else self._local._version
-
     def reset(self) -> None:
-        self._seen = self._state()
+        self._seen = self._writes.count, version_of(self._local)
 
     def changed(self) -> bool:
-        return self._state() != self._seen
+        return self._seen != (self._writes.count, version_of(self._local))
 
 
 class ViewSource:

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ReduceOp
 from torch.distributed import distributed_c10d as c10d
 
 from shoal._layouts import LayoutError, Mesh
@@ -27,7 +28,7 @@ from shoal._tensor.tags import tag_of
 
 Ranks = tuple[int, ...]
 
-_OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
+_OPS = {"sum": ReduceOp.SUM, "prod": ReduceOp.PRODUCT, "min": ReduceOp.MIN, "max": ReduceOp.MAX}
 # PyTorch is renaming these, and the old names then cost a warning on every call.
 _RENAMED = hasattr(dist, "all_gather_single")
 ALL_GATHER = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
@@ -187,7 +188,7 @@ def check_all_ranks_call(spec: Spec, device: torch.device, tag: int) -> None:
             group = group_of(ranks := tuple(sorted(spec.mesh.ranks)))
         tags = torch.tensor([tag >> 1, -(tag >> 1)], device=device)
         options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.MAX
+        options.reduceOp = ReduceOp.MAX
         group.allreduce([tags], options).wait()
         if tags.sum():
             raise dist.DistBackendError(
@@ -262,7 +263,7 @@ def all_reduce(data: Tensor, op: str, ranks: Ranks, tag: int) -> None:
         all_reduce(keys := _as_keys(data, op), op, ranks, tag)
         data.copy_(_from_keys(keys))
     else:
-        _tagged(tag, dist.all_reduce, data, getattr(dist.ReduceOp, _OPS[op]), group_of(ranks))
+        _tagged(tag, dist.all_reduce, data, _OPS[op], group_of(ranks))
 
 
 def all_gather(part: Tensor, ranks: Ranks, tag: int) -> Tensor:
@@ -279,8 +280,7 @@ def reduce_scatter(whole: Tensor, op: str, ranks: Ranks, tag: int) -> Tensor:
     if _drops_nan(whole, op):
         return _from_keys(reduce_scatter(_as_keys(whole, op), op, ranks, tag)).to(whole.dtype)
     part = whole.new_empty(len(whole) // len(ranks))
-    reduce = getattr(dist.ReduceOp, _OPS[op])
-    _tagged(tag, getattr(dist, REDUCE_SCATTER), part, whole, reduce, group_of(ranks))
+    _tagged(tag, getattr(dist, REDUCE_SCATTER), part, whole, _OPS[op], group_of(ranks))
     return part
 
 
@@ -288,13 +288,6 @@ def all_to_all(
     data: Tensor, sent: list[int], received: list[int], ranks: Ranks, tag: int
 ) -> Tensor:
     out = data.new_empty(sum(received))
-    _tagged(
-        tag,
-        dist.all_to_all_single,
-        _sendable(out),
-        _sendable(data),
-        received,
-        sent,
-        group_of(ranks),
-    )
+    buffers = _sendable(out), _sendable(data)
+    _tagged(tag, dist.all_to_all_single, *buffers, received, sent, group_of(ranks))
     return out

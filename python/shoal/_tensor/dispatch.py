@@ -124,13 +124,9 @@ def _into_out(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     for target, value in zip(tree_leaves(out), tree_leaves(results), strict=True):
         if not torch.can_cast(value.dtype, target.dtype):
             raise TypeError(f"{name_of(func)} gives {value.dtype}, but `out` is of {target.dtype}")
-        if (
-            isinstance(value, DistTensor)
-            and not isinstance(target, DistTensor)
-            and not target.numel()
-        ):
-            target.resize_(value.shape)
         if isinstance(value, DistTensor):
+            if not isinstance(target, DistTensor) and not target.numel():
+                target.resize_(value.shape)
             overwrite(name_of(func), target, value)
         elif isinstance(target, DistTensor) and target.shape != value.shape:
             raise LayoutError(f"{name_of(func)} cannot change the shape of a DistTensor in place")

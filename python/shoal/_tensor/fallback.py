@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from shoal._layouts import LayoutError
 from shoal._plans import current_policy
 from shoal._tensor import collectives
+from shoal._tensor.aliasing import version_of
 from shoal._tensor.planning import as_view, begin_write, end_write, needs_gradient, overwrite, plan
 from shoal._tensor.redistribution import redistributor
 from shoal._tensor.spec import Spec, replicated
@@ -48,10 +49,6 @@ def _declared_writes(func: Function, args: Any, kwargs: dict[str, Any]) -> set[i
     return set(map(id, tree_leaves(found)))
 
 
-def _version(local: Tensor) -> int:
-    return 0 if local.is_inference() else int(local._version)
-
-
 @contextlib.contextmanager
 def _versioned() -> Iterator[None]:
     """Copies made in this block have version counters, even in inference mode."""
@@ -71,11 +68,10 @@ def run_user_rule(name: str, func: Function, args: Any, kwargs: dict[str, Any]) 
         raise LayoutError(f"the rule of {name} needs more than a local call of it")
     if needs_gradient(*given) and any(each.partial_op != "sum" for each in call.outputs):
         raise LayoutError(f"the rule of {name} gives partial values that have no local gradient")
-    varying = {a for x in call.inputs + call.outputs for a in x.sharded_axes + x.partial_axes}
 
     def allow_write(index: int) -> None:
         begin_write(tensors[index], spec := call.inputs[index])
-        if varying - {*spec.sharded_axes, *spec.partial_axes}:
+        if call.varying_axes - spec.varying_axes:
             raise LayoutError(
                 f"{name} writes to its input {index}, whose replicas would then differ, since its "
                 "rule does not shard that input as it does the others"
@@ -86,14 +82,14 @@ def run_user_rule(name: str, func: Function, args: Any, kwargs: dict[str, Any]) 
         allow_write(index)
     with _versioned():
         parts = call.move_inputs(given)
-    versions, supply = list(map(_version, parts)), iter(parts)
+    versions, supply = list(map(version_of, parts)), iter(parts)
     args, kwargs = tree_unflatten(
         [next(supply) if isinstance(x, Tensor) else x for x in leaves], tree
     )
     results = func(*args, **kwargs)
     changed = {}
     for index, (tensor, part) in enumerate(zip(tensors, parts, strict=True)):
-        if id(tensor) in declared or _version(part) != versions[index]:
+        if id(tensor) in declared or version_of(part) != versions[index]:
             allow_write(index)
             changed[id(part)] = tensor
             if torch._C._is_alias_of(part, given[index]):
@@ -173,16 +169,17 @@ def run_gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -
             begin_write(each, spec)
     with _versioned():
         wholes = {key: _whole(name, each) for key, each in given.items()}
-    versions = {key: _version(whole) for key, whole in wholes.items()}
+    versions = {key: version_of(whole) for key, whole in wholes.items()}
     args, kwargs = tree_map_only(DistTensor, lambda each: wholes[id(each)], (args, kwargs))
     with contextlib.ExitStack() as stack:
-        if _RANDOM.search(name) or _is_seeded(func):
+        # A custom operator can say by a tag that it draws random numbers.
+        if _RANDOM.search(name) or torch.Tag.nondeterministic_seeded in getattr(func, "_tags", ()):
             stack.enter_context(synchronized_rng(next(iter(wholes.values())).device, spec.whole))
         results = func(*args, **kwargs)
     changed = {
         key: each
         for key, each in given.items()
-        if key in declared or _version(wholes[key]) != versions[key]
+        if key in declared or version_of(wholes[key]) != versions[key]
     }
     _write_back(name, [(each, wholes[key]) for key, each in changed.items()])
     for key, each in given.items():
@@ -204,11 +201,6 @@ def run_gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -
         return wrap(result, whole)
 
     return tree_map_only(Tensor, wrap_result, results)
-
-
-def _is_seeded(func: Function) -> bool:
-    """A custom operator can say that it draws random numbers."""
-    return torch.Tag.nondeterministic_seeded in getattr(func, "_tags", ())
 
 
 def _write_back(name: str, changed: list[tuple[DistTensor, Tensor]]) -> None:

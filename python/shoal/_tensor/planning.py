@@ -1,6 +1,7 @@
 """The C++ library's plan for an operator call, specialised for one rank and cached."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -31,11 +32,9 @@ class Merge:
         self.ranks = tuple(sorted(self.shards))
         self.position = self.shards.index(spec.rank)
         self._order = [self.ranks.index(rank) for rank in self.shards]
-        self.lengths = [spec.row_length(dims, rank) for rank in self.shards]  # Of a row, by shard.
-
-    @property
-    def length(self) -> int:
-        return sum(self.lengths)
+        shapes = map(spec.core.local_shape, self.shards)
+        self.lengths = [math.prod(x[dim] for dim in dims) for x in shapes]  # Of a row, by shard.
+        self.length = sum(self.lengths)
 
     def all_gather(self, summary: Tensor) -> Tensor:
         """Returns every shard's summary, stacked in the order of the shards."""
@@ -121,17 +120,12 @@ class LocalPlan:
         self.output = self.outputs[0] if self.outputs else sources[0]
         self.merges = [Merge(self.inputs[0], *merge) for merge in self.core.merges(self.rank)]
         self.merge = self.merges[0] if self.merges and self.merges[0].needed else None
-        varying = [
-            axis
-            for spec in self.inputs + self.outputs
-            for axis in spec.sharded_axes + spec.partial_axes
-        ]
+        self.varying_axes = varying = {a for x in self.inputs + outputs for a in x.varying_axes}
         self.moves = [Redistributor(*x, varying) for x in zip(sources, self.inputs, strict=True)]
         self._factors = partials.factors_of(rule, self.inputs)
         self.direct = all(move.direct for move in self.moves) and not self._factors
-        self.communicates = any(x.communicates for x in self.moves) or any(
-            each.needed for each in self.merges
-        )
+        needs_merge = any(merge.needed for merge in self.merges)
+        self.communicates = needs_merge or any(move.communicates for move in self.moves)
         self.keeps_narrow_partial = any(
             dtype in _NARROW and source.partial_axes and target.partial_axes
             for (source, dtype), target in zip(operands, self.inputs, strict=True)

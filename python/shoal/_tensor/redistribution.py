@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -137,11 +137,11 @@ class Redistributor:
     """Moves a tensor between two layouts. If the ranks along the `varying` axes use a replica in
     different ways, each finds only a part of its gradient, and the backward pass sums those."""
 
-    def __init__(self, source: Spec, target: Spec, varying: Sequence[int] = ()) -> None:
+    def __init__(self, source: Spec, target: Spec, varying: Iterable[int] = ()) -> None:
         self.source, self.target = source, target
         self.steps = _steps(source, target)
         self.communicates = any(step.collective for step in self.steps)
-        self._summed = sorted({*varying} - {*target.sharded_axes, *target.partial_axes})
+        self._summed = sorted({*varying} - target.varying_axes)
         self._moves = bool(self.steps or self._summed)
         self.copies = bool(self.steps) or source.upcast != target.upcast
         self.direct = not self._moves and not self.copies

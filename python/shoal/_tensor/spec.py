@@ -1,7 +1,6 @@
 """`Spec`: the shape, layout and strides of a distributed tensor, as one rank sees them."""
 
 import functools
-import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -50,7 +49,8 @@ class Spec:
         self.sharded_axes = [axis for axes in self.axes for axis in axes]
         self.partial_axes = layout._core.partial_axes()
         self.partial_op = layout._core.partial_op()
-        self.replicated = not self.sharded_axes and not self.partial_axes
+        self.varying_axes = {*self.sharded_axes, *self.partial_axes}  # Along them, parts differ.
+        self.replicated = not self.varying_axes
 
     def partial_over(self, axes: Iterable[int]) -> "Spec":
         """The same shards, as partial sums over just these axes."""
@@ -137,10 +137,6 @@ class Spec:
             found += (index >= held) * (start - reached)
             held, reached = held + stop - start, stop
         return found
-
-    def row_length(self, dims: Sequence[int], rank: int) -> int:
-        shape = self.core.local_shape(rank)
-        return math.prod(shape[dim] for dim in dims)
 
 
 @functools.lru_cache(CACHED)

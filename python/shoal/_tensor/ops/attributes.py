@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from shoal._layouts import LayoutError
 from shoal._tensor.dispatch import HANDLERS, Function, handles
-from shoal._tensor.planning import end_write, first_spec
+from shoal._tensor.planning import as_view, end_write, first_spec
 from shoal._tensor.redistribution import as_replica, from_replica, redistributor
 from shoal._tensor.serialization import staging_buffer
 from shoal._tensor.spec import Spec
@@ -130,9 +130,7 @@ def _set_gradient(func: Function, tensor: Tensor, value: Tensor | None = None) -
 
 @handles("data", Tensor)
 def _get_data(func: Function, tensor: DistTensor) -> DistTensor:
-    data = wrap(local_of(tensor).data, tensor._spec)
-    data._view_source = tensor._view_source
-    return data
+    return as_view("data", local_of(tensor).data, tensor._spec, tensor, copied=False)
 
 
 def _set_data(func: Function, tensor: DistTensor, value: Tensor) -> None:

@@ -114,9 +114,7 @@ def _attention(
     tensors = [each for each in (query, key, value, attn_mask) if each is not None]
     flags = {"is_causal": is_causal, "enable_gqa": enable_gqa}
     call, parts = prepare("scaled_dot_product_attention", tensors, **flags)
-    with contextlib.ExitStack() as stack:
-        if dropout_p:
-            stack.enter_context(_shared_dropout(call, parts[0].device))
+    with _shared_dropout(call, parts[0].device) if dropout_p else contextlib.nullcontext():
         if 0 not in call.output.local_shape:
             return wrap(func(*parts, dropout_p=dropout_p, scale=scale, **flags), call.output)
     # torch's kernels fail without heads, or leave the inputs out of the graph.

@@ -31,7 +31,6 @@ from shoal._tensor.spec import Spec
 from shoal._tensor.tags import OWN, derive_tags, function_tag
 from shoal._tensor.tensor import DistTensor, local_of, plain_like, wrap
 
-# Each name also covers its in-place form.
 _NOT_LINEAR = """
     abs absolute acos acosh addcdiv addcmul arccos arccosh arcsin arcsinh arctan arctan2 arctanh
     asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
@@ -44,15 +43,10 @@ _NOT_LINEAR = """
     nan_to_num ne nextafter not_equal pow rad2deg reciprocal relu relu6 remainder round rsqrt rsub
     selu sgn sigmoid sign signbit silu sin sinc sinh softplus softshrink softsign sqrt square tan
     tanh tanhshrink threshold trunc xlogy
-""".split()
-_OPERATORS = "and or xor lshift rshift floordiv mod pow".split()
-_LINEAR = {
-    "add": "add",
-    "sub": "sub subtract",
-    "mul": "mul multiply",
-    "div": "div divide true_divide",
-    "neg": "neg negative",
-}
+    __and__ __eq__ __floordiv__ __ge__ __gt__ __invert__ __le__ __lshift__ __lt__ __mod__ __ne__
+    __or__ __pow__ __rand__ __rdiv__ __rfloordiv__ __rlshift__ __rmod__ __ror__ __rpow__
+    __rrshift__ __rshift__ __rsub__ __rtruediv__ __rxor__ __xor__
+"""
 
 
 def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -87,9 +81,8 @@ def _rule_for(rule: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     if rule != "div":
         return rule
     numerator = args[0] if args else kwargs["input"]
-    return (
-        rule if isinstance(numerator, Tensor) and not kwargs.get("rounding_mode") else "pointwise"
-    )
+    is_linear = isinstance(numerator, Tensor) and not kwargs.get("rounding_mode")
+    return rule if is_linear else "pointwise"
 
 
 def elementwise(rule: str, func: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,24 +114,20 @@ def _in_place(rule: str, func: Function, /, *args: Any, **kwargs: Any) -> Tensor
     return end_write(tensors[0])
 
 
-def _register(rule: str, names: Sequence[str], in_place: Sequence[str]) -> None:
-    handles(" ".join(names))(functools.partial(elementwise, rule))
+def _register(rule: str, names: str) -> None:
+    """Each name also covers its in-place form, as `add_` for `add` and `__iadd__` for `__add__`."""
+    in_place = (f"__i{name[2:]}" if name.startswith("__") else f"{name}_" for name in names.split())
+    handles(names)(functools.partial(elementwise, rule))
     handles(" ".join(in_place))(functools.partial(_in_place, rule))
 
 
-_register("pointwise", _NOT_LINEAR, [f"{name}_" for name in [*_NOT_LINEAR, "copy", "fill", "zero"]])
-_register(
-    "pointwise",
-    [f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")]
-    + [f"__{name}__" for name in "eq ne lt le gt ge invert rsub rtruediv rdiv".split()],
-    [f"__i{name}__" for name in _OPERATORS],
-)
-for _rule, _names in _LINEAR.items():
-    _register(_rule, _names.split(), [f"{name}_" for name in _names.split()])
-_register("add", ["__add__", "__radd__"], ["__iadd__"])
-_register("sub", ["__sub__"], ["__isub__"])
-_register("mul", ["__mul__", "__rmul__"], ["__imul__"])
-_register("div", ["__div__", "__truediv__"], ["__idiv__", "__itruediv__"])
+_register("pointwise", _NOT_LINEAR)
+_register("add", "add __add__ __radd__")
+_register("sub", "sub subtract __sub__")
+_register("mul", "mul multiply __mul__ __rmul__")
+_register("div", "div divide true_divide __div__ __truediv__")
+_register("neg", "neg negative")
+handles("copy_ fill_ zero_")(functools.partial(_in_place, "pointwise"))
 
 
 def _operator(rule: str, name: str) -> Function:
@@ -252,9 +241,8 @@ def _like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> DistT
     local, spec = local_of(input), input._spec.without_partial.with_upcast(False)
     if input._spec.upcast:
         kwargs["dtype"] = kwargs.get("dtype") or input.dtype
-    args, kwargs = (
-        tree_map_only(DistTensor, DistTensor.full, (args, kwargs)) if args else (args, kwargs)
-    )
+    if args:
+        args, kwargs = tree_map_only(DistTensor, DistTensor.full, (args, kwargs))
     return wrap(func(local, *args, **kwargs), _of_a_copy(spec, kwargs.get("memory_format")))
 
 

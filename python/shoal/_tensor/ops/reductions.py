@@ -1,7 +1,6 @@
 """Handlers for reductions, whose results are partial, and for cumsum."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -78,20 +77,13 @@ class _PartialReduction(torch.autograd.Function):  # type: ignore[misc]
         return from_replica(local, source), None, None, None, None
 
 
-def _kept(gradient: Tensor, input: Tensor, dims: Sequence[int]) -> Tensor:
-    if len(gradient.shape) == len(input.shape):
-        return gradient
-    return functools.reduce(torch.unsqueeze, dims, gradient)
-
-
 def _partial(
     rule: str, input: DistTensor, dim: Any, keepdim: bool, reduce: Function, slope: Function
 ) -> DistTensor:
     call, (local,) = prepare_arithmetic(rule, [input], dim=dim, keepdim=keepdim)
     if call.output.partial_axes and needs_gradient(local):
-        return wrap(
-            _PartialReduction.apply(local, reduce, slope, call.inputs[0], call.output), call.output
-        )
+        result = _PartialReduction.apply(local, reduce, slope, call.inputs[0], call.output)
+        return wrap(result, call.output)
     return wrap(reduce(local), call.output)
 
 
@@ -107,7 +99,9 @@ def extremum(func: Function, input: DistTensor, dim: Any = (), keepdim: bool = F
         """Equal extremes share the gradient."""
         x = x.detach()
         hits = ((x == func(x, dim, True)) | x.isnan()).to(gradient.dtype)
-        return hits * (_kept(gradient, x, dims_of(dim, x)) / hits.sum(dim, True))
+        if len(gradient.shape) != len(x.shape):
+            gradient = functools.reduce(torch.unsqueeze, dims_of(dim, x), gradient)
+        return hits * (gradient / hits.sum(dim, True))
 
     return _partial(func.__name__, input, None if dim == () else dim, keepdim, reduce, slope)
 
@@ -116,6 +110,7 @@ def extremum(func: Function, input: DistTensor, dim: Any = (), keepdim: bool = F
 def _prod(
     func: Function, input: DistTensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> DistTensor:
+    input = input if dtype is None else input.to(dtype)
     along = () if dim is None else (dim, keepdim)
 
     def reduce(local: Tensor) -> Tensor:
@@ -129,9 +124,7 @@ def _prod(
             (found,) = torch.autograd.grad(result, whole, seed, create_graph=again)
         return distribute(found, x._spec.without_partial.layout)
 
-    return _partial(
-        "prod", input if dtype is None else input.to(dtype), dim, keepdim, reduce, slope
-    )
+    return _partial("prod", input, dim, keepdim, reduce, slope)
 
 
 @handles("cumsum")

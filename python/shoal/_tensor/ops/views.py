@@ -154,9 +154,8 @@ def _select(func: Function, input: DistTensor, dim: int, index: int) -> DistTens
 @handles("unbind")
 def _unbind(func: Function, input: DistTensor, dim: int = 0) -> tuple[DistTensor, ...]:
     call, (local,) = prepare("unbind", [input], dim=dim)
-    return tuple(
-        _view("unbind", call, x, input, index) for index, x in enumerate(local.unbind(dim))
-    )
+    pieces = local.unbind(dim)
+    return tuple(_view("unbind", call, piece, input, index) for index, piece in enumerate(pieces))
 
 
 def _basic_index(input: Tensor, index: Any) -> list[Any] | None:
@@ -197,9 +196,8 @@ def _get_item(func: Function, input: DistTensor, index: Any) -> Any:
 
 @handles("__setitem__")
 def _set_item(func: Function, input: DistTensor, index: Any, value: Any) -> Any:
-    if (entries := _basic_index(input, index)) is None or not isinstance(
-        value, Tensor | float | int
-    ):
+    entries = _basic_index(input, index)
+    if entries is None or not isinstance(value, Tensor | float | int):
         return NotImplemented
     # An integer on a sharded dimension would move data, but a slice of length one does not.
     ones = [dim for dim, entry in enumerate(entries) if isinstance(entry, int)]

@@ -31,8 +31,8 @@ std::ptrdiff_t offset_of(const Counts& counts, int rank) {
 }
 
 bool is_even(at::TensorList tensors) {
-  return std::all_of(tensors.begin(), tensors.end(),
-                     [&](const at::Tensor& each) { return each.numel() == tensors[0].numel(); });
+  return std::ranges::all_of(
+      tensors, [&](const at::Tensor& each) { return each.numel() == tensors[0].numel(); });
 }
 
 bool is_worth_packing(at::TensorList tensors) {
@@ -41,7 +41,7 @@ bool is_worth_packing(at::TensorList tensors) {
   const auto is_alike = [&](const at::Tensor& each) {
     return each.layout() == at::kStrided && (each.scalar_type() == scalar || each.numel() == 0);
   };
-  return std::all_of(tensors.begin(), tensors.end(), is_alike) &&
+  return std::ranges::all_of(tensors, is_alike) &&
          elements_in(tensors) * c10::elementSize(scalar) < max_packed_bytes * tensors.size();
 }
 
@@ -85,7 +85,7 @@ Counts counts_of_splits(const char* call, const at::Tensor& tensor, Sizes rows, 
   const std::int64_t all_rows = tensor.size(0);
   if (rows.empty()) rows.assign(ranks, all_rows / static_cast<std::int64_t>(ranks));
   const auto fits = [&](std::int64_t each) { return each >= 0 && each <= all_rows; };
-  if (rows.size() != ranks || !std::all_of(rows.begin(), rows.end(), fits) ||
+  if (rows.size() != ranks || !std::ranges::all_of(rows, fits) ||
       c10::sum_integers(rows) != all_rows) {
     refuse(call, "the split sizes ", at::IntArrayRef(rows), " do not divide ", all_rows,
            " rows among ", ranks, " ranks");
@@ -256,8 +256,7 @@ WorkPointer Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
     const auto is_like_inputs = [&](const Tensors& list) {
       return counts_of(list) == counts_of(inputs);
     };
-    if (std::ssize(outputs) != size_ ||
-        !std::all_of(outputs.begin(), outputs.end(), is_like_inputs)) {
+    if (std::ssize(outputs) != size_ || !std::ranges::all_of(outputs, is_like_inputs)) {
       refuse(request.name, "the outputs must be ", size_, " lists, each like the list of inputs");
     }
     if (!inputs.empty()) lower_all_gather(request, whole, inputs);

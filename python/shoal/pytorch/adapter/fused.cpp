@@ -62,14 +62,8 @@ auto matmul_fusion(const char* title,
       TensorBuffers& buffers = request.buffers();
       const std::size_t rows = c10::multiply_integers(left.sizes().slice(0, left.dim() - 1));
       const std::size_t inner = left.size(-1), columns = out.size(-1);
-      const Matmul matmul{data.in,
-                          buffers.read(right),
-                          rows,
-                          inner,
-                          columns,
-                          is_transposed,
-                          bias ? buffers.read(*bias) : Input()};
-      add_call(request, matmul, data);
+      const Input factor = buffers.read(right), addend = bias ? buffers.read(*bias) : Input();
+      add_call(request, {data.in, factor, rows, inner, columns, is_transposed, addend}, data);
     };
     run_fused(backend, title, left, out, gathered, add_matmul);
   };

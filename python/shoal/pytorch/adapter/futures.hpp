@@ -5,7 +5,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <memory>
 #include <vector>
 
 #include "work_state.hpp"

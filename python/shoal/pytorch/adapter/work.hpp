@@ -1,7 +1,6 @@
 // Shoal's implementation of c10d::Work, the handle that PyTorch gets for an operation.
 #pragma once
 
-#include <memory>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "work_state.hpp"
