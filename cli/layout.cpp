@@ -1,7 +1,6 @@
 // `shoal layout`: what an operator does to layouts, with no ranks started.
 #include <fmt/core.h>
 
-#include <charconv>
 #include <nlohmann/json.hpp>
 #include <optional>
 
@@ -19,14 +18,6 @@ struct Operands {
   std::vector<TensorSpec> tensors;
   OperatorArguments arguments;
 };
-
-template <class Number>
-std::optional<Number> whole_text_as(std::string_view text) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
-  return number;
-}
 
 // Reads "2,3", "2x3", "(2,)" or "[]".
 std::optional<Extents> read_integers(std::string text) {

@@ -4,7 +4,6 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
-#include <charconv>
 #include <cstdio>
 #include <limits>
 #include <string>
@@ -12,7 +11,6 @@
 
 #include "commands.hpp"
 #include "errors.hpp"
-#include "shoal/error.hpp"
 #include "shoal/status.hpp"
 #include "shoal/traits.hpp"
 #include "text.hpp"
@@ -26,15 +24,12 @@ constexpr int max_ranks = 65536;
 
 // For the help, wrapped to fit a terminal.
 std::string list_collectives() {
-  std::string text = "Collectives:";
+  std::string text = "Collectives: ";
   for (int index = 0; index < collective_count; ++index) {
     const auto collective = static_cast<Collective>(index);
     if (collective == Collective::send || collective == Collective::recv) continue;
-    text += fmt::format("{}{}",
-                        index == 0       ? " "
-                        : index % 7 == 0 ? ",\n"
-                                         : ", ",
-                        to_string(collective));
+    if (index > 0) text += index % 7 == 0 ? ",\n" : ", ";
+    text += to_string(collective);
   }
   return text;
 }
@@ -43,10 +38,11 @@ CLI::Option* add_number(CLI::App& command, const std::string& name, int& value, 
                         const std::string& help) {
   const auto store = [&value, least, most,
                       shown = name.substr(0, name.find(','))](const std::string& text) {
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc{} || *end != '\0' || value < least || value > most) {
+    const std::optional<int> number = whole_text_as<int>(text);
+    if (!number || *number < least || *number > most) {
       refuse("{}: \"{}\" is not a whole number from {} to {}.", shown, text, least, most);
     }
+    value = *number;
   };
   return command.add_option_function<std::string>(name, store, help)->type_name("N");
 }

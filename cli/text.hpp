@@ -1,12 +1,22 @@
 // Sizes, counts, lists and tables, as the subcommands read and print them.
 #pragma once
 
+#include <charconv>
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace shoal::cli {
+
+template <class Number>
+std::optional<Number> whole_text_as(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  if (error != std::errc{} || end != text.end()) return std::nullopt;
+  return number;
+}
 
 // Reads 4096, 64K, 1.5M, 1GB or 4KiB, in any letter case. Every unit is a power of 1024, as in
 // nccl-tests. An error names `option`.

@@ -29,13 +29,13 @@ constexpr std::size_t legend_columns = 4;
 
 struct Point {
   double bytes;
-  double value;
+  double seconds;
+  double bandwidth;
 };
 
 struct Curve {
   std::string name;
-  std::vector<Point> times{};
-  std::vector<Point> bandwidths{};
+  std::vector<Point> points{};
 };
 
 struct Tick {
@@ -102,8 +102,7 @@ SvgStyle stroke_of(std::size_t curve) {
 }
 
 void draw_panel(Svg& svg, double left, std::string_view title, const ChartAxis& across,
-                const ChartAxis& up, const std::vector<Curve>& curves,
-                std::vector<Point> Curve::*points) {
+                const ChartAxis& up, const std::vector<Curve>& curves, double Point::*quantity) {
   const auto x = [&](double bytes) { return left + panel_width * across.fraction(bytes); };
   const auto y = [&](double value) { return panel_bottom - panel_height * up.fraction(value); };
   svg.text(left, panel_top - 14, title, {.font_size = 14, .bold = true});
@@ -123,9 +122,9 @@ void draw_panel(Svg& svg, double left, std::string_view title, const ChartAxis& 
 
   for (std::size_t curve = 0; curve < curves.size(); ++curve) {
     std::string corners;
-    for (const Point& point : curves[curve].*points) {
-      corners += fmt::format("{:.1f},{:.1f} ", x(point.bytes), y(point.value));
-      svg.circle(x(point.bytes), y(point.value), 2.5, {.fill = stroke_of(curve).stroke});
+    for (const Point& point : curves[curve].points) {
+      corners += fmt::format("{:.1f},{:.1f} ", x(point.bytes), y(point.*quantity));
+      svg.circle(x(point.bytes), y(point.*quantity), 2.5, {.fill = stroke_of(curve).stroke});
     }
     svg.polyline(corners, stroke_of(curve));
   }
@@ -158,12 +157,10 @@ std::string label_of(const Series& series, std::span<const Result> all, bool sha
 std::vector<Curve> curves_of(std::span<const Result> results, double Timing::*bandwidth) {
   std::vector<Curve> curves;
   const auto add = [&](const std::string& name, const Case& what, const Timing& timing) {
-    auto curve = std::find_if(curves.begin(), curves.end(),
-                              [&](const Curve& each) { return each.name == name; });
+    auto curve = std::ranges::find(curves, name, &Curve::name);
     if (curve == curves.end()) curve = curves.insert(curve, {name});
     const auto bytes = static_cast<double>(what.bytes());
-    curve->times.push_back({bytes, std::max(1e-9, timing.seconds)});
-    curve->bandwidths.push_back({bytes, timing.*bandwidth});
+    curve->points.push_back({bytes, std::max(1e-9, timing.seconds), timing.*bandwidth});
   };
   for (const Result& result : results) {
     if (result.what.bytes() == 0) continue;
@@ -195,17 +192,12 @@ std::string draw_chart(std::span<const Result> results, const std::string& subti
   const bool bus = results.back().out_of_place.bus_bandwidth > 0;
   const std::vector<Curve> curves =
       curves_of(results, bus ? &Timing::bus_bandwidth : &Timing::algorithm_bandwidth);
-  Point least = curves.front().times.front();
-  Point most = least;
-  double fastest = 1e-6;
-  for (const Curve& curve : curves) {
-    for (const Point& point : curve.times) {
-      least = {std::min(least.bytes, point.bytes), std::min(least.value, point.value)};
-      most = {std::max(most.bytes, point.bytes), std::max(most.value, point.value)};
-    }
-    for (const Point& point : curve.bandwidths) fastest = std::max(fastest, point.value);
-  }
-  const ChartAxis sizes = size_axis(least.bytes, most.bytes);
+  std::vector<Point> all;
+  for (const Curve& curve : curves) all.insert(all.end(), curve.points.begin(), curve.points.end());
+  const auto [smallest, largest] = std::ranges::minmax(all, {}, &Point::bytes);
+  const auto [quickest, slowest] = std::ranges::minmax(all, {}, &Point::seconds);
+  const double peak = std::max(1e-6, std::ranges::max(all, {}, &Point::bandwidth).bandwidth);
+  const ChartAxis sizes = size_axis(smallest.bytes, largest.bytes);
   const bool one_series = results.front().what.series == results.back().what.series;
   const std::size_t legend_rows = (curves.size() + legend_columns - 1) / legend_columns;
 
@@ -213,10 +205,10 @@ std::string draw_chart(std::span<const Result> results, const std::string& subti
   svg.text(panel_lefts[0], 32, "Shoal: " + label_of(results.front().what.series, results, true),
            {.font_size = 18, .bold = true});
   svg.text(panel_lefts[0], 52, subtitle + (one_series ? "" : ", out of place"), {.fill = "#555"});
-  draw_panel(svg, panel_lefts[0], "Time of a call", sizes, time_axis(least.value, most.value),
-             curves, &Curve::times);
+  draw_panel(svg, panel_lefts[0], "Time of a call", sizes,
+             time_axis(quickest.seconds, slowest.seconds), curves, &Point::seconds);
   draw_panel(svg, panel_lefts[1], bus ? "Bus bandwidth (GB/s)" : "Algorithm bandwidth (GB/s)",
-             sizes, bandwidth_axis(fastest), curves, &Curve::bandwidths);
+             sizes, bandwidth_axis(peak), curves, &Point::bandwidth);
   draw_legend(svg, curves);
   return svg.document(page_width, legend_top + legend_row_height * static_cast<double>(legend_rows),
                       {.fill = "#222", .font = "sans-serif", .font_size = 12});

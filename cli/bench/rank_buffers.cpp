@@ -8,29 +8,23 @@ namespace {
 using C = Collective;
 
 // A buffer cut into a part for each rank. Uneven parts go 1 : 2 : 3 : 1 : 2 : 3 and so on.
-class Partition {
- public:
-  Partition(std::size_t whole, int ranks, bool uneven)
-      : whole_(whole), ranks_(ranks), uneven_(uneven) {}
-
-  std::size_t start(int part) const { return whole_ * weight_before(part) / weight_before(ranks_); }
+struct Partition {
+  std::size_t weight_before(int part) const {
+    return uneven ? part / 3 * 6 + part % 3 * (part % 3 + 1) / 2 : part;
+  }
+  std::size_t start(int part) const { return whole * weight_before(part) / weight_before(ranks); }
   std::size_t count(int part) const { return start(part + 1) - start(part); }
 
   // Rank r's all-to-all buffers begin with part r, so that two ranks send each other equal counts.
-  std::size_t count_between(int a, int b) const { return count((a + b) % ranks_); }
+  std::size_t count_between(int a, int b) const { return count((a + b) % ranks); }
   std::size_t start_in(int rank, int peer) const {
-    const std::size_t rotated = start((rank + peer) % ranks_);
-    return rotated + (rank + peer >= ranks_ ? whole_ : 0) - start(rank);
+    const std::size_t rotated = start((rank + peer) % ranks);
+    return rotated + (rank + peer >= ranks ? whole : 0) - start(rank);
   }
 
- private:
-  std::size_t weight_before(int part) const {
-    return uneven_ ? part / 3 * 6 + part % 3 * (part % 3 + 1) / 2 : part;
-  }
-
-  std::size_t whole_;
-  int ranks_;
-  bool uneven_;
+  std::size_t whole;
+  int ranks;
+  bool uneven;
 };
 
 }  // namespace
@@ -38,7 +32,7 @@ class Partition {
 RankBuffers::RankBuffers(const Case& what, int rank, int ranks) {
   const C collective = what.series.collective;
   const bool uneven = traits_of(collective).is_uneven;
-  const Partition parts(what.whole, ranks, uneven);
+  const Partition parts{what.whole, ranks, uneven};
   const auto is_used = [&](BufferTraits buffer) {
     return buffer.use != BufferTraits::Use::on_root || rank == bench_root;
   };

@@ -128,11 +128,12 @@ struct FloatModel : ReductionSpec {
 template <class Arithmetic>
 std::vector<Pattern> patterns_for(const Arithmetic& arithmetic) {
   const std::size_t width = size_of(arithmetic.type);
-  std::vector tables(arithmetic.ranks + 1, std::vector<std::byte>(Pattern::period * width));
+  const Pattern zeros{width, std::vector<std::byte>(Pattern::period * width)};
+  std::vector<Pattern> patterns(arithmetic.ranks + 1, zeros);
   for (std::size_t position = 0; position < Pattern::period; ++position) {
     const auto store = [&](int source, auto value) {
       const std::uint64_t bits = arithmetic.encode(value);
-      std::memcpy(&tables[source - Reference::reduced][position * width], &bits, width);
+      std::memcpy(&patterns[source - Reference::reduced].elements[position * width], &bits, width);
     };
     typename Arithmetic::Value result{};
     for (int rank = 0; rank < arithmetic.ranks; ++rank) {
@@ -142,9 +143,6 @@ std::vector<Pattern> patterns_for(const Arithmetic& arithmetic) {
     }
     store(Reference::reduced, arithmetic.op == Reduce::avg ? arithmetic.average(result) : result);
   }
-  std::vector<Pattern> patterns;
-  patterns.reserve(tables.size());
-  for (auto& table : tables) patterns.emplace_back(std::move(table), width);
   return patterns;
 }
 
@@ -158,8 +156,8 @@ Reduce on_bool(Reduce op) {
 void Pattern::write(std::byte* data, std::size_t position, std::size_t count) const {
   for (position %= period; count > 0; position = 0) {
     const std::size_t run = std::min(count, period - position);
-    std::memcpy(data, &elements_[position * width_], run * width_);
-    data += run * width_;
+    std::memcpy(data, &elements[position * width], run * width);
+    data += run * width;
     count -= run;
   }
 }
@@ -169,13 +167,13 @@ std::uint64_t Pattern::differences(const std::byte* data, std::size_t position,
   std::uint64_t found = 0;
   for (position %= period; count > 0; position = 0) {
     const std::size_t run = std::min(count, period - position);
-    const std::byte* expected = &elements_[position * width_];
-    if (std::memcmp(data, expected, run * width_) != 0) {
-      for (std::size_t at = 0; at < run * width_; at += width_) {
-        found += std::memcmp(data + at, expected + at, width_) != 0 ? 1 : 0;
+    const std::byte* expected = &elements[position * width];
+    if (std::memcmp(data, expected, run * width) != 0) {
+      for (std::size_t at = 0; at < run * width; at += width) {
+        found += std::memcmp(data + at, expected + at, width) != 0 ? 1 : 0;
       }
     }
-    data += run * width_;
+    data += run * width;
     count -= run;
   }
   return found;

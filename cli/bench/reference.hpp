@@ -11,20 +11,15 @@ namespace shoal::cli {
 
 // An endless sequence of elements. It repeats, so that gigabytes are written and checked at the
 // speed of memory, with a prime period, so that a slice in the wrong place does not match.
-class Pattern {
- public:
+struct Pattern {
   static constexpr std::size_t period = 4093;
-
-  Pattern(std::vector<std::byte> elements, std::size_t width)
-      : elements_(std::move(elements)), width_(width) {}
 
   // In both, the `count` elements at `data` stand for the pattern's from `position` on.
   void write(std::byte* data, std::size_t position, std::size_t count) const;
   std::uint64_t differences(const std::byte* data, std::size_t position, std::size_t count) const;
 
- private:
-  std::vector<std::byte> elements_;
-  std::size_t width_;
+  std::size_t width;                // Of an element, in bytes.
+  std::vector<std::byte> elements;  // One period.
 };
 
 // Values differ by rank and by position, and are chosen so that every partial result is exact. The

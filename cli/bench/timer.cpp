@@ -21,9 +21,7 @@ constexpr double longest_sample_seconds = 10e-3;
 }  // namespace
 
 std::size_t largest_bytes(std::span<const Case> cases) {
-  std::size_t largest = 0;
-  for (const Case& each : cases) largest = std::max(largest, each.bytes());
-  return largest;
+  return std::ranges::max(cases, {}, &Case::bytes).bytes();
 }
 
 CallTimer::CallTimer(Communicator world, std::span<const Case> cases, const BenchOptions& options)
@@ -71,7 +69,7 @@ Timing CallTimer::time(const Case& what, bool in_place) {
     calls =
         static_cast<int>(std::max(1.0, sample_seconds_ / std::max(1e-7, all.seconds_with_checks)));
   }
-  std::sort(times.begin(), times.end());
+  std::ranges::sort(times);
   return timing_of(what, world_.size(), times[samples / 2], wrong_elements);
 }
 
@@ -101,6 +99,7 @@ CallTimer::TimeSample CallTimer::sample(const Series& series, const RankBuffers&
   Batch ring;
   if (point_to_point)
     ring.send(call.in, (rank + 1) % ranks).recv(call.out, buffers.expected[0].source);
+  const auto run = [&](const auto& work) { gpu_ ? gpu_->run(work) : world_.run(work); };
 
   std::uint64_t max_wrong = 0;
   Clock::duration in_calls{};

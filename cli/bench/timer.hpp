@@ -42,10 +42,6 @@ class CallTimer {
   static Buffer make_buffer(std::size_t bytes, bool from_shoal);
   Timing time(const Case& what, bool in_place);
   TimeSample sample(const Series& series, const RankBuffers& buffers, bool in_place, int calls);
-  template <class CallOrBatch>
-  void run(const CallOrBatch& calls) const {
-    gpu_ ? gpu_->run(calls) : world_.run(calls);
-  }
   TimeSample combine(const TimeSample& own) const;
 
   Communicator world_;

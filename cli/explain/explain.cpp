@@ -45,8 +45,7 @@ int explain(const ExplainOptions& options) {
                                    .root = options.root,
                                    .rank = options.rank,
                                    .algorithm = options.algorithm,
-                                   .op = parse_reduce(options.op)},
-                       .explanation = {}};
+                                   .op = parse_reduce(options.op)}};
   if (options.rank_table.empty()) {
     assign_hosts(options, report.request);
   } else {

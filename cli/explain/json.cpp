@@ -40,18 +40,13 @@ Json json_of(const std::vector<Explanation::End>& operands) {
 }
 
 Json json_of(const Explanation::Step& step) {
-  Json json;
-  json["round"] = step.round;
-  if (step.listed_slices.empty()) {
-    json["slices"] = {
-        {"first", step.first_slice}, {"count", step.slice_count}, {"stride", step.slice_stride}};
-  } else {
-    json["slices"] = step.listed_slices;
-  }
-  json["from"] = json_of(step.sources);
-  json["to"] = json_of(step.destinations);
-  json["completes"] = step.completes;
-  return json;
+  const Json strided = {
+      {"first", step.first_slice}, {"count", step.slice_count}, {"stride", step.slice_stride}};
+  return {{"round", step.round},
+          {"slices", step.listed_slices.empty() ? strided : Json(step.listed_slices)},
+          {"from", json_of(step.sources)},
+          {"to", json_of(step.destinations)},
+          {"completes", step.completes}};
 }
 
 Json json_of(const Explanation::Round& round) {

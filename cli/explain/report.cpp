@@ -51,11 +51,9 @@ std::string format_duration(double seconds) {
 
 std::string message_sizes(const Explanation::Round& round) {
   if (round.messages.empty()) return "";
-  const auto [least, most] =
-      std::minmax_element(round.messages.begin(), round.messages.end(),
-                          [](const auto& a, const auto& b) { return a.slices < b.slices; });
-  if (least->slices == most->slices) return counted(most->slices, "slice");
-  return fmt::format("{}-{} slices", least->slices, most->slices);
+  const auto [least, most] = std::ranges::minmax(round.messages, {}, &Explanation::Message::slices);
+  if (least.slices == most.slices) return counted(most.slices, "slice");
+  return fmt::format("{}-{} slices", least.slices, most.slices);
 }
 
 const char* name_of(Explanation::Place place) {

@@ -26,7 +26,7 @@ struct ExplainReport {
   std::string lane(std::size_t index) const;
 
   ExplainRequest request;
-  Explanation explanation;
+  Explanation explanation{};
   std::vector<std::string> notes{};  // Assumptions made, and options that had no effect.
 };
 

@@ -20,7 +20,7 @@ namespace {
 // As "ranks 0, 2 and 3".
 std::string list_ranks(std::vector<int> ranks) {
   constexpr std::size_t max_listed = 8;
-  std::sort(ranks.begin(), ranks.end());
+  std::ranges::sort(ranks);
   std::string text = fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", ranks.front());
   for (std::size_t i = 1; i < ranks.size(); ++i) {
     if (i == max_listed) return fmt::format("{} and {} more", text, ranks.size() - i);
@@ -45,12 +45,11 @@ std::string Failure::how() const {
 const Failure& first_of(const std::vector<Failure>& failures) {
   // A killed rank can take longer to exit than its peers take to notice and exit. A rank that loses
   // a peer exits with a status or by SIGABRT, so any other signal marks a cause.
-  const auto killed = std::find_if(failures.begin(), failures.end(), [](const Failure& each) {
+  const auto killed = std::ranges::find_if(failures, [](const Failure& each) {
     return each.early && WIFSIGNALED(each.wait_status) && WTERMSIG(each.wait_status) != SIGABRT;
   });
   if (killed != failures.end() && !killed->secondary) return *killed;
-  const auto own = std::find_if(failures.begin(), failures.end(),
-                                [](const Failure& each) { return !each.secondary; });
+  const auto own = std::ranges::find(failures, false, &Failure::secondary);
   return own != failures.end() ? *own : failures.front();
 }
 

@@ -1,5 +1,6 @@
 #include "run/output_prefixer.hpp"
 
+#include <fmt/core.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 
@@ -8,7 +9,6 @@
 #include <cerrno>
 #include <string_view>
 
-#include "errors.hpp"
 #include "run/signals.hpp"
 
 namespace shoal::cli {

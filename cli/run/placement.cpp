@@ -27,11 +27,9 @@ Cpus cpus_in(hwloc_const_cpuset_t set) {
 std::vector<NumaNode> usable_nodes() {
   hwloc_topology_t machine = nullptr;
   if (hwloc_topology_init(&machine) != 0) return {};
-  const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(machine,
-                                                                          hwloc_topology_destroy);
+  const std::shared_ptr<hwloc_topology> owner(machine, hwloc_topology_destroy);
   if (hwloc_topology_load(machine) != 0) return {};
-  const std::unique_ptr<hwloc_bitmap_s, void (*)(hwloc_bitmap_t)> allowed(hwloc_bitmap_alloc(),
-                                                                          hwloc_bitmap_free);
+  const std::shared_ptr<hwloc_bitmap_s> allowed(hwloc_bitmap_alloc(), hwloc_bitmap_free);
   if (hwloc_get_cpubind(machine, allowed.get(), HWLOC_CPUBIND_THREAD) != 0 ||
       hwloc_topology_restrict(machine, allowed.get(), 0) != 0) {
     return {};
@@ -59,7 +57,7 @@ std::vector<Cpus> cores_of(const std::vector<NumaNode>& nodes) {
 Cpus merge(std::span<const Cpus> units) {
   Cpus all;
   for (const Cpus& unit : units) all.insert(all.end(), unit.begin(), unit.end());
-  std::sort(all.begin(), all.end());
+  std::ranges::sort(all);
   return all;
 }
 
@@ -106,7 +104,7 @@ std::vector<Cpus> place_ranks(int ranks) {
     split_evenly(cores, count, shares);
   } else if (count < nodes.size()) {
     std::vector<Cpus> whole_nodes(nodes.size());
-    std::transform(nodes.begin(), nodes.end(), whole_nodes.begin(), merge);
+    std::ranges::transform(nodes, whole_nodes.begin(), merge);
     split_evenly(whole_nodes, count, shares);
   } else {
     const std::vector<std::size_t> counts = ranks_on(nodes, count);

@@ -60,7 +60,7 @@ class Supervisor {
   void watch(const Descriptor& source, pid_t pid);
 
   template <class Condition>
-  bool wait_until(Condition done, double seconds = INFINITY);
+  void wait_until(Condition done, double seconds = INFINITY);
   void read_signals();
   void forward(SignalMatcher::MatchedSignal matched);
   void reap(pid_t pid);
@@ -193,8 +193,7 @@ void Supervisor::exec_rank(int rank, const Descriptor& output, const Descriptor&
 
   std::vector<std::string> words = options_.command;
   std::vector<char*> arguments(words.size() + 1);
-  std::transform(words.begin(), words.end(), arguments.begin(),
-                 [](std::string& word) { return word.data(); });
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
   execvp(arguments.front(), arguments.data());
   const int error = errno;
   _exit(write(exec_error.get(), &error, sizeof error) > 0 ? exit_bad_input : exit_failed);
@@ -206,11 +205,11 @@ void Supervisor::watch(const Descriptor& source, pid_t pid) {
 }
 
 template <class Condition>
-bool Supervisor::wait_until(Condition done, double seconds) {
+void Supervisor::wait_until(Condition done, double seconds) {
   const double deadline = now() + seconds;
   while (!done()) {
     const double left = deadline - now();
-    if (left <= 0) return false;
+    if (left <= 0) return;
     // epoll lists ranks in the order in which they ended, which neither wait nor SIGCHLD does.
     epoll_event event{};
     const double pause = std::clamp(std::min(left, matcher_.next_time() - now()), 0.0, 3600.0);
@@ -221,7 +220,6 @@ bool Supervisor::wait_until(Condition done, double seconds) {
     if (ready && event.data.u32 != 0) reap(static_cast<pid_t>(event.data.u32));
     reap_unwatched();
   }
-  return true;
 }
 
 void Supervisor::read_signals() {
@@ -253,8 +251,7 @@ void Supervisor::forward(SignalMatcher::MatchedSignal matched) {
   }
   // A script's background jobs begin with SIGINT and SIGQUIT ignored, and most leave it so.
   const auto ignores_it = [&](const auto& entry) { return ignores(entry.first, matched.signal); };
-  if (ignores(getpid(), matched.signal) &&
-      std::all_of(running_.begin(), running_.end(), ignores_it))
+  if (ignores(getpid(), matched.signal) && std::ranges::all_of(running_, ignores_it))
     matched = {SIGTERM, false};
   stop_signal_ = matched.signal;
   signal_job(matched.signal, matched.reached_group);
@@ -304,8 +301,8 @@ void Supervisor::wait_for_checkpoints() {
     if (!running_.empty()) return true;
     kill_at_ = std::min(kill_at_, now() + grace(signal_grace_seconds));
     const std::vector<pid_t> rest = descendants();
-    return !childless_ && std::any_of(rest.begin(), rest.end(),
-                                      [&](pid_t pid) { return !ignores(pid, stop_signal_); });
+    return !childless_ &&
+           std::ranges::any_of(rest, [&](pid_t pid) { return !ignores(pid, stop_signal_); });
   };
   while (!kill_now_ && are_ending()) {
     wait_until([&] { return kill_now_ || childless_; },

@@ -58,9 +58,7 @@ class AclStream {
   void add(AddressRange buffers, const Action& action, const CommBackend* comm = nullptr) {
     const std::lock_guard lock(mutex_);
     prepare_to_add(buffers);
-    if (comm != nullptr && std::find(comms_.begin(), comms_.end(), comm) == comms_.end()) {
-      comms_.push_back(comm);
-    }
+    if (comm != nullptr && std::ranges::count(comms_, comm) == 0) comms_.push_back(comm);
     action(*queue_);
   }
   // Returns false at the limit. Throws the error of the stream's work.

@@ -3,6 +3,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "errors.hpp"
 
@@ -46,9 +48,7 @@ Sizes read_sizes(const std::int64_t* given, std::uint64_t count, std::string_vie
 }
 
 std::int64_t product_of(const Sizes& sizes) {
-  std::int64_t product = 1;
-  for (const std::int64_t size : sizes) product *= size;
-  return product;
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies());
 }
 
 Sizes row_major(const Sizes& sizes) {

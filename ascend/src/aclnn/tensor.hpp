@@ -1,8 +1,6 @@
 // The object behind an `aclTensor`.
 #pragma once
 
-#include <acl/acl.h>
-
 #include <cstdint>
 #include <string>
 #include <string_view>

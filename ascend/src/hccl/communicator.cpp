@@ -249,10 +249,8 @@ std::shared_ptr<AclStream> Comm::checked_stream(aclrtStream handle) const {
 // A program that has stopped waiting for a call is cleaning up, and must not be made to wait again.
 void Comm::close() const {
   constexpr Seconds grace_after_timeout{2};
-  const std::vector<std::shared_ptr<AclStream>> streams = AclStream::all();
-  const bool has_given_up = std::any_of(streams.begin(), streams.end(), [&](const auto& each) {
-    return each->has_given_up_on(*comm_backend);
-  });
+  const bool has_given_up = std::ranges::any_of(
+      AclStream::all(), [&](const auto& each) { return each->has_given_up_on(*comm_backend); });
   comm_backend->close(has_given_up ? grace_after_timeout : Seconds::max());
   release_freed_memory();
 }
