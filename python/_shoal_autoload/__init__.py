@@ -4,21 +4,44 @@ It is outside the package `shoal`, so that a program's own module of that name c
 """
 
 import functools
+import os
 import sys
 from typing import Any
 
 
 def on_import() -> None:
-    """From 2.14 on, PyTorch loads a backend's entry point when a job names it. This does the same
-    for earlier versions, in which registering any backend changes how "cpu:gloo" is set up."""
     if hasattr(sys.modules.get("shoal"), "_LAZY_NAMES"):
         # Shoal was imported before torch, and so could not register its names then.
         from shoal._loading import allow_loading
 
         allow_loading()
     c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    if not hasattr(c10d, "BackendConfig") or hasattr(c10d.Backend, "_ensure_backend_registered"):
+    if not hasattr(c10d, "BackendConfig"):
         return
+    if not hasattr(c10d.Backend, "_ensure_backend_registered"):
+        _register_on_demand(c10d)
+    if hasattr(c10d, "_new_process_group_helper"):
+        _replace_on_demand(c10d)
+
+
+def _replace_on_demand(c10d: Any) -> None:
+    """Reads SHOAL_REPLACE when a group is made, since a program may set it after `import torch`."""
+    create = c10d._new_process_group_helper
+
+    @functools.wraps(create)
+    def create_or_replace(*args: Any, **kwargs: Any) -> Any:
+        if not os.environ.get("SHOAL_REPLACE"):
+            return create(*args, **kwargs)
+        from shoal.pytorch._replace import create_group
+
+        return create_group(create, *args, **kwargs)
+
+    c10d._new_process_group_helper = create_or_replace
+
+
+def _register_on_demand(c10d: Any) -> None:
+    """From 2.14 on, PyTorch loads a backend's entry point when a job names it. This does the same
+    for earlier versions, in which registering any backend changes how "cpu:gloo" is set up."""
     configure = c10d.BackendConfig.__init__
 
     @functools.wraps(configure)

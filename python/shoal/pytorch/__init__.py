@@ -101,6 +101,10 @@ def _create(group: Any, _options: object) -> Any:
         )
     # The group's own name and store can differ between its members.
     world, store = dist.group.WORLD, dist.distributed_c10d._get_default_store()
+    if (parent := _backend_of(world)) is None and os.environ.get("SHOAL_REPLACE"):
+        # A Gloo group beside NCCL's default one is usual, so it starts as Gloo's would, unwarned.
+        name = f"group {group.group_id}"
+        return backends.start(group.store, group.group_rank, group.group_size, name, group.timeout)
     if group.group_id.startswith("shoal-"):
         # Another thread may create a DistTensor's groups in any order, so they are not counted.
         number = -zlib.crc32(group.group_id.encode()) // 2
@@ -108,4 +112,4 @@ def _create(group: Any, _options: object) -> Any:
         made = _groups_made.setdefault(world, Counter())
         number = made[frozenset(ranks)] = made[frozenset(ranks)] + 1
     own_rank = ranks[group.group_rank]
-    return backends.derive(_backend_of(world), store, ranks, own_rank, number, group.timeout)
+    return backends.derive(parent, store, ranks, own_rank, number, group.timeout)
