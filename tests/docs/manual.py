@@ -88,4 +88,5 @@ def check_transcript(block, folder, variables, set_up=""):
         pattern = r"(?:.*\n)*".join(map(re.escape, re.split(r"^\.\.\.\n", shown, flags=re.M)))
         report = f"$ {command}\nexited with {status} and printed:\n{printed}"
         assert re.fullmatch(pattern, printed), f"{report}but {block.name} shows:\n{shown}"
-        assert (status != "0") == shown.startswith("shoal: "), report
+        is_error = shown.startswith("shoal: ") and not shown.startswith("shoal: serving ")
+        assert (status != "0") == is_error, report

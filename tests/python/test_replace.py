@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import fork, run_job, statuses
+from ranks import fork, run_job, statuses, store_barrier
 from torch.distributed.device_mesh import init_device_mesh
 
 pytestmark = pytest.mark.usefixtures("first_use")
@@ -110,6 +110,30 @@ def test_a_backend_that_is_not_named_stays(monkeypatch, capfd):
     monkeypatch.setenv("SHOAL_REPLACE", "nccl")
     run_job(body, 3, "gloo")
     assert shoals_lines(capfd) == [NOTICE.format("NCCL")]
+
+
+def test_a_timeout_that_is_set_later_holds(monkeypatch):
+    def body():
+        group = dist.new_group()
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), group)
+        if dist.get_rank() == 0:
+            with pytest.raises(dist.DistBackendError, match=r"0\.2 s"):
+                dist.barrier(group)
+        store_barrier("timed out")
+
+    monkeypatch.setenv("SHOAL_REPLACE", "gloo")
+    run_job(body, 2, "gloo")
+
+
+@pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="this PyTorch cannot reconfigure")
+def test_a_group_that_may_be_reconfigured_stays_on_gloo(monkeypatch):
+    def body():
+        store = dist.HashStore()
+        dist.init_process_group("gloo", store=store, world_size=1, rank=0, enable_reconfigure=True)
+        assert server_of(None) == "gloo"
+
+    monkeypatch.setenv("SHOAL_REPLACE", "gloo")
+    assert statuses([fork(body)]) == [0]
 
 
 def test_an_unknown_name_is_refused(monkeypatch):

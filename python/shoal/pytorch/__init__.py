@@ -52,6 +52,7 @@ def _adapter() -> ModuleType:
     module = build.load()
     _futures.install(module)
     _correct_shrunk_groups(module.ProcessGroupShoal)
+    _correct_setting_timeouts()
     atexit.register(_AfterExitHandlers(module.prepare_for_exit))
     atexit.register(_finish_gpu_calls)
     return module
@@ -74,6 +75,24 @@ def _correct_shrunk_groups(backend_class: type) -> None:
         return group
 
     c10d["_create_shrunk_process_group"] = create_group
+
+
+def _correct_setting_timeouts() -> None:
+    """A PyTorch without `set_timeout` has a private form, which ignores every plug-in's groups."""
+    c10d = vars(dist.distributed_c10d)
+    if "set_timeout" in c10d:
+        return
+    original = c10d["_set_pg_timeout"]
+
+    @functools.wraps(original)
+    def set_timeout(timeout: Any, group: Any = None) -> None:
+        chosen = dist.group.WORLD if group is None else group
+        if isinstance(chosen, dist.ProcessGroup) and _backend_of(chosen):
+            chosen.set_timeout(timeout)
+        else:
+            original(timeout, group)
+
+    c10d["_set_pg_timeout"] = set_timeout
 
 
 def _finish_gpu_calls() -> None:

@@ -40,7 +40,8 @@ def create_group(create: Callable[..., Any], *arguments: Any, **named: Any) -> A
     requested = given["backend"]
     config = c10d.BackendConfig(requested)
     by_device = config.get_device_backend_map()
-    if not set(by_device.values()) & set(replaced):
+    # Shoal has no `reconfigure`, so a group that asks for it stays as it is.
+    if not set(by_device.values()) & set(replaced) or given.get("enable_reconfigure"):
         return create(*arguments, **named)
 
     register()
