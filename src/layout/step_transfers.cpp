@@ -84,22 +84,25 @@ std::int64_t StepTransfers::bytes_received(int rank) const {
   }
 }
 
-bool StepTransfers::is_even() const {
-  for (const Dimension& dimension : dimensions_) {
-    // A receiver's shard fixes the sender's coordinates on the axes that the group does not span.
-    const Axes open = without(dimension.from_axes, without(dimension.to_axes, step_.axes));
-    Coordinate sender(mesh_.shape().size());
-    const std::int64_t first = common_length(dimension.from, 0, dimension.to, 0);
-    for (int shard = 0; shard < dimension.to.shards; ++shard) {
-      move_to_shard(mesh_, dimension.to_axes, shard, sender);
-      for (int member = 0; member < shard_count(mesh_, open); ++member) {
-        move_to_shard(mesh_, open, member, sender);
-        const int from = shard_at(mesh_, dimension.from_axes, sender);
-        if (common_length(dimension.from, from, dimension.to, shard) != first) return false;
-      }
+bool StepTransfers::is_even(const Dimension& dimension) const {
+  // A receiver's shard fixes the sender's coordinates on the axes that the group does not span.
+  const Axes open = without(dimension.from_axes, without(dimension.to_axes, step_.axes));
+  Coordinate sender(mesh_.shape().size());
+  const std::int64_t first = common_length(dimension.from, 0, dimension.to, 0);
+  for (int shard = 0; shard < dimension.to.shards; ++shard) {
+    move_to_shard(mesh_, dimension.to_axes, shard, sender);
+    for (int member = 0; member < shard_count(mesh_, open); ++member) {
+      move_to_shard(mesh_, open, member, sender);
+      const int from = shard_at(mesh_, dimension.from_axes, sender);
+      if (common_length(dimension.from, from, dimension.to, shard) != first) return false;
     }
   }
   return true;
+}
+
+bool StepTransfers::is_even() const {
+  return std::all_of(dimensions_.begin(), dimensions_.end(),
+                     [&](const Dimension& dimension) { return is_even(dimension); });
 }
 
 void add_bytes_received(const Redistribution& redistribution, Extents& bytes) {

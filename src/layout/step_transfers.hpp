@@ -33,6 +33,7 @@ class StepTransfers {
   // When a replicated value becomes partial, only the first replica keeps it.
   bool keeps_values(const Coordinate& coordinate) const;
   std::int64_t supplied_length(const Dimension& dimension, const Coordinate& coordinate) const;
+  bool is_even(const Dimension& dimension) const;
   std::vector<Redistribution::Box> boxes(const Coordinate& sender, const Coordinate& receiver,
                                          std::int64_t Overlap::*side) const;
 
