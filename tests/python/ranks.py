@@ -33,6 +33,13 @@ def command(*words, status=0, limit=300, **options):
     return result
 
 
+def torchrun(*words, **options):
+    """Runs a program on two ranks, which meet on loopback."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return command(*launcher, *local, *words, **options)
+
+
 def fork(body):
     """The process id of a child that runs `body`, and exits with 1 if that raises."""
     sys.stdout.flush()

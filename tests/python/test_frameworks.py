@@ -1,11 +1,10 @@
 """Jobs of real frameworks, which never name Shoal, give Gloo's results under SHOAL_REPLACE."""
 
 import os
-import sys
 
 import pytest
 import torch
-from ranks import ROOT, command
+from ranks import ROOT, torchrun
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
 ON_REQUEST = ["hf_accelerate", "hf_tensor_parallel", "lightning_fit", "deepspeed_zero"]
@@ -13,11 +12,9 @@ ON_REQUEST = ["hf_accelerate", "hf_tensor_parallel", "lightning_fit", "deepspeed
 
 def results_on(backend, program, folder):
     folder.mkdir()
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     variables = os.environ | OFFLINE | {"SHOAL_REPLACE": "gloo" if backend == "shoal" else ""}
     path = ROOT / f"tests/python/frameworks/{program}.py"
-    job = command(*launcher, *local, path, folder, env=variables, cwd=folder, limit=600)
+    job = torchrun(path, folder, env=variables, cwd=folder, limit=600)
     assert job.stderr.count("shoal: ") == (backend == "shoal"), job.stderr
     backends, results = zip(*(torch.load(folder / f"rank{r}.pt") for r in range(2)), strict=True)
     assert backends == (backend, backend)

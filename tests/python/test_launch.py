@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import EXAMPLES, ROOT, command, on_ranks, run_job
+from ranks import EXAMPLES, ROOT, command, on_ranks, run_job, torchrun
 
 PROGRAMS = ROOT / "tests/python/programs"
 SUMS = [f"rank {rank} of 2: [3.0, 3.0, 3.0, 3.0]" for rank in range(2)]
@@ -18,9 +18,7 @@ def test_shoal_run(first_use):
 
 @pytest.mark.usefixtures("first_use")
 def test_torchrun():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    job = command(*launcher, *local, EXAMPLES / "all_reduce.py")
+    job = torchrun(EXAMPLES / "all_reduce.py")
     assert sorted(job.stdout.splitlines()) == SUMS
     assert "shoal" not in job.stderr
 
