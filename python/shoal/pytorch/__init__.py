@@ -118,12 +118,13 @@ def _create(group: Any, _options: object) -> Any:
         return backends.start(
             group.store, group.group_rank, group.group_size, "world", group.timeout
         )
-    # The group's own name and store can differ between its members.
-    world, store = dist.group.WORLD, dist.distributed_c10d._get_default_store()
+    world = dist.group.WORLD
     if (parent := _backend_of(world)) is None and os.environ.get("SHOAL_REPLACE"):
         # A Gloo group beside NCCL's default one is usual, so it starts as Gloo's would, unwarned.
         name = f"group {group.group_id}"
         return backends.start(group.store, group.group_rank, group.group_size, name, group.timeout)
+    # The group's own name and store can differ between its members.
+    store = dist.distributed_c10d._get_default_store()
     if group.group_id.startswith("shoal-"):
         # Another thread may create a DistTensor's groups in any order, so they are not counted.
         number = -zlib.crc32(group.group_id.encode()) // 2
