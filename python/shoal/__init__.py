@@ -36,8 +36,8 @@ if "torch.serialization" in sys.modules:
 def __getattr__(name: str) -> Any:
     if name in _LAZY_NAMES:
         return globals().setdefault(name, getattr(import_module(_LAZY_NAMES[name]), name))
-    if name == "fused":
-        return import_module("shoal.fused")
+    if name in ("fused", "ops"):
+        return import_module(f"shoal.{name}")
     if name == "__version__":
         from importlib.metadata import version
 
@@ -46,4 +46,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*_LAZY_NAMES, "fused", "__version__"})
+    return sorted({*_LAZY_NAMES, "fused", "ops", "__version__"})
