@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from bench.arrays import report as arrays
 from bench.ascend import report as ascend
 from bench.fused import report as fused
 from bench.grid import across_hosts, baseline, choice, one_host
@@ -33,6 +34,7 @@ BENCHMARKS = {
     "pytorch": pytorch.backends,
     "layouts": layouts.operators,
     "inference": layouts.plans,
+    "mpi4py": arrays.beside_mpi4py,
 }
 
 
