@@ -1,10 +1,11 @@
-// The Python module shoal._core, which binds meshes, layouts and plans. See python/shoal/_core.pyi.
+// The Python module shoal._core, and its meshes, layouts and plans. See python/shoal/_core.pyi.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <tuple>
 
+#include "communicator.hpp"
 #include "shoal/infer.hpp"
 #include "shoal/summaries.hpp"
 
@@ -194,9 +195,10 @@ void bind_summaries(py::module_& module) {
 }  // namespace shoal
 
 PYBIND11_MODULE(_core, module) {
-  // Nothing here communicates, so every error is about an argument.
+  // Nothing that pybind11 binds communicates, so every error there is about an argument.
   py::register_local_exception<shoal::Error>(module, "LayoutError", PyExc_ValueError);
   shoal::bind_layouts(module);
   shoal::bind_plans(module);
   shoal::bind_summaries(module);
+  if (!shoal::python::bind_communicator(module.ptr())) throw py::error_already_set();
 }

@@ -10,13 +10,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shoal._core import Communicator, Error, Handle, init
     from shoal._layouts import Layout, LayoutError, Mesh
     from shoal._plans import Plan, infer, policy, register_rule
     from shoal._tensor import DistTensor as DistTensor
     from shoal._tensor import distribute as distribute
 
 # Names that need PyTorch are left out, so that `import *` works without it.
-__all__ = ["Layout", "LayoutError", "Mesh", "Plan", "infer", "policy", "register_rule"]
+__all__ = [
+    "Communicator",
+    "Error",
+    "Handle",
+    "Layout",
+    "LayoutError",
+    "Mesh",
+    "Plan",
+    "infer",
+    "init",
+    "policy",
+    "register_rule",
+]
 
 # What CMake installed: `bin`, `include` and `lib`. In an editable install the package has two
 # folders, and these are not in the one that holds this file.
@@ -24,6 +37,7 @@ _PREFIX = Path(max(__path__, key=lambda folder: Path(folder, "bin").is_dir())).r
 
 # Each name's module is imported on first use, so that the command and the backend start quickly.
 _LAZY_NAMES = {
+    **dict.fromkeys(("Communicator", "Error", "Handle", "init"), "shoal._core"),
     **dict.fromkeys(("Layout", "LayoutError", "Mesh"), "shoal._layouts"),
     **dict.fromkeys(("Plan", "infer", "policy", "register_rule"), "shoal._plans"),
     **dict.fromkeys(("DistTensor", "distribute"), "shoal._tensor"),

@@ -1,7 +1,19 @@
-"""Stubs for the C++ bindings. See include/shoal/{layout,redistribution,infer,summaries}.hpp."""
+"""Stubs for the C++ bindings. See docs/python.md, and the headers in include/shoal."""
 
 from collections.abc import Sequence
-from typing import TypeAlias, TypedDict
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    Protocol,
+    SupportsIndex,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    final,
+)
+
+from typing_extensions import Buffer, Unpack
 
 _Ints: TypeAlias = Sequence[int]
 _Box: TypeAlias = list[tuple[int, int]]
@@ -9,6 +21,110 @@ _Box: TypeAlias = list[tuple[int, int]]
 _Transfer: TypeAlias = tuple[int, list[_Box], list[_Box]]
 # An address, a count of elements, and their type.
 _Memory: TypeAlias = tuple[int, int, str]
+
+class _SupportsDLPack(Protocol):
+    def __dlpack__(self) -> Any: ...
+
+_Array: TypeAlias = Buffer | _SupportsDLPack
+_Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "bit_and", "bit_or", "bit_xor"]
+_Result = TypeVar("_Result")
+_Received = TypeVar("_Received")
+
+class _Indices(Protocol):
+    """A sequence or an array of integers."""
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> SupportsIndex: ...
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    timeout: float | None
+    algorithm: str | None
+    reproducible: bool | None
+
+class Error(RuntimeError):
+    code: Literal[
+        "invalid_argument",
+        "unsupported",
+        "mismatch",
+        "timeout",
+        "peer_died",
+        "peer_left",
+        "aborted",
+        "system",
+        "forked",
+        "cancelled",
+    ]
+
+@final
+class Handle:
+    def wait(self, timeout: float | None = None) -> bool: ...
+    def test(self) -> bool: ...
+    def cancel(self) -> bool: ...
+    @property
+    def source(self) -> int | None: ...
+
+class _Calls(Generic[_Result, _Received]):
+    def all_reduce(self, data: _Array, out: _Array | None = None, op: _Op = "sum") -> _Result: ...
+    def reduce(
+        self, data: _Array, out: _Array | None = None, root: int = 0, op: _Op = "sum"
+    ) -> _Result: ...
+    def broadcast(self, data: _Array, root: int = 0) -> _Result: ...
+    def all_gather(self, part: _Array, whole: _Array) -> _Result: ...
+    def reduce_scatter(self, whole: _Array, part: _Array, op: _Op = "sum") -> _Result: ...
+    def gather(self, part: _Array, whole: _Array | None, root: int = 0) -> _Result: ...
+    def scatter(self, whole: _Array | None, part: _Array, root: int = 0) -> _Result: ...
+    def all_to_all(self, data: _Array, out: _Array | None = None) -> _Result: ...
+    def barrier(self) -> _Result: ...
+    def all_gather_v(
+        self, part: _Array, whole: _Array, counts: _Indices, offsets: _Indices | None = None
+    ) -> _Result: ...
+    def reduce_scatter_v(
+        self,
+        whole: _Array,
+        counts: _Indices,
+        part: _Array,
+        op: _Op = "sum",
+        offsets: _Indices | None = None,
+    ) -> _Result: ...
+    def all_to_all_v(
+        self,
+        data: _Array,
+        counts: _Indices,
+        out: _Array,
+        out_counts: _Indices,
+        offsets: _Indices | None = None,
+        out_offsets: _Indices | None = None,
+    ) -> _Result: ...
+    def send(self, data: _Array, to: int, tag: int = 0) -> _Result: ...
+    def recv(self, data: _Array, source: int | None = None, tag: int = 0) -> _Received: ...
+
+@final
+class AsyncCalls(_Calls[Handle, Handle]): ...
+
+@final
+class Communicator(_Calls[None, int]):
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def world_ranks(self) -> tuple[int, ...]: ...
+    @property
+    def async_(self) -> AsyncCalls: ...
+    def subgroup(self, ranks: _Indices, **options: Unpack[_Options]) -> Communicator: ...
+    def split(
+        self, colour: int | None, /, key: int = 0, **options: Unpack[_Options]
+    ) -> Communicator | None: ...
+    def shrink(
+        self, excluded: _Indices | None = None, **options: Unpack[_Options]
+    ) -> Communicator: ...
+    def finalize(self) -> None: ...
+    def abort(self) -> None: ...
+    def set_timeout(self, seconds: float, /) -> None: ...
+
+def init(**options: Unpack[_Options]) -> Communicator: ...
 
 class LayoutError(ValueError): ...
 
