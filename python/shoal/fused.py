@@ -1,17 +1,18 @@
 """Collectives fused with arithmetic, on torch tensors and a process group of the backend "shoal".
 
 Each call blocks, and all ranks of the group make it. Ranks' parts are joined or cut along
-dimension 0. None is differentiable.
+dimension 0. All have gradients, and compile.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from shoal.pytorch import _backend_of
+from shoal._fusions import SHAPES, Checker
+from shoal._operators import backend_named, check_tensor, operators, place_in
+from shoal.pytorch import _adapter
 
 __all__ = [
     "all_gather_add",
@@ -21,69 +22,29 @@ __all__ = [
     "matmul_reduce_scatter",
 ]
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
+def _call(name: str, group: Any, arguments: tuple[Any, ...], **outs: Tensor | None) -> list[Any]:
+    """Returns each result. That of `gather_out` may be None, unless the caller gave it."""
+    given = (*arguments, *outs.values())
+    tensors = [each for each in given if each is not None and not isinstance(each, float)]
+    for each in (arguments[0], *tensors):
+        check_tensor(name, "an argument", each)
+    place = place_in(name, group)
+    call = Checker(name, arguments[0], place[-1])
+    results = list(zip(outs.items(), SHAPES[name](call, *arguments[1:]), strict=True))
+    for (role, out), shape in results:
+        call.check(role, out, shape)
 
-class _Checker:
-    """Checks a call's tensors against its input, before anything is sent."""
-
-    def __init__(self, name: str, input: Tensor, group: Any, any_type: bool = False) -> None:
-        self._name, self._input = name, input
-        self.check("input", input, input.shape)
-        if not any_type and input.dtype not in _FLOATS:
-            raise self.refusal(f"the input is {input.dtype}, not float16, bfloat16 or float32")
-        if not dist.is_initialized():
-            raise self.refusal('call torch.distributed.init_process_group("shoal") first')
-        if dist.get_rank(group) < 0:
-            raise self.refusal("this rank is not in the group")
-        self.backend: Any = _backend_of(group or dist.group.WORLD)
-        if self.backend is None:
-            raise self.refusal(f'the group\'s backend is "{dist.get_backend(group)}", not "shoal"')
-        self.ranks: int = dist.get_world_size(group)
-
-    def refusal(self, reason: str) -> ValueError:
-        return ValueError(f"{self._name}: {reason}.")
-
-    def check(self, role: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
-        if tensor is None:
-            return
-        if type(tensor) not in (Tensor, torch.nn.Parameter):
-            raise self.refusal(f"{role} is a {type(tensor).__name__}, not a plain tensor")
-        if tensor.shape != tuple(shape):
-            raise self.refusal(f"{role} has shape {tuple(tensor.shape)}, but needs {tuple(shape)}")
-        if tensor.dtype != self._input.dtype:
-            raise self.refusal(f"the input is {self._input.dtype}, but {role} is {tensor.dtype}")
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise self.refusal(
-                f"{role} requires a gradient, and there is none. Use torch.no_grad()"
-            )
-
-    def output(self, out: Tensor | None, shape: Sequence[int]) -> Tensor:
-        self.check("out", out, shape)
-        return self._input.new_empty(shape) if out is None else out
-
-    def gathered_shape(self) -> tuple[int, ...]:
-        first, *rest = self._input.shape or (1,)
-        return (first * self.ranks, *rest)
-
-    def multiply(
-        self,
-        method: Callable[..., None],
-        leading: Sequence[int],
-        other: Tensor,
-        bias: Tensor | None,
-        out: Tensor | None,
-        gather_out: Tensor | None = None,
-    ) -> Tensor:
-        if self._input.dim() < 2 or other.dim() != 2:
-            dimensions = f"{self._input.dim()} and {other.dim()}"
-            raise self.refusal(f"it takes 2 or more dimensions times 2, not {dimensions}")
-        self.check("other", other, (self._input.shape[-1], other.shape[1]))
-        self.check("bias", bias, other.shape[1:])
-        out = self.output(out, (*leading, other.shape[1]))
-        transposed = not other.is_contiguous()
-        method(self._input, other.t() if transposed else other, transposed, bias, out, gather_out)
-        return out
+    if is_dynamo_compiling() or not all(map(_adapter().skips_dispatcher, tensors)):
+        values = getattr(operators, name)(*arguments, *place)
+        pairs = zip(outs.values(), values if len(outs) > 1 else [values], strict=True)
+        return [value if out is None else out.copy_(value) for out, value in pairs]
+    filled = [
+        call.input.new_empty(shape) if out is None and role != "gather_out" else out
+        for (role, out), shape in results
+    ]
+    getattr(backend_named(*place), name)(*arguments, *(*filled, None)[:2])
+    return filled
 
 
 def all_gather_add(
@@ -95,12 +56,7 @@ def all_gather_add(
     gather_out: Tensor | None = None,
 ) -> Tensor:
     """`all_gather(input) + other`. `gather_out` gets the all-gather, and `out` may be `other`."""
-    call = _Checker("all_gather_add", input, group, any_type=True)
-    call.check("other", other, call.gathered_shape())
-    call.check("gather_out", gather_out, call.gathered_shape())
-    out = call.output(out, call.gathered_shape())
-    call.backend.all_gather_add(input, other, out, gather_out)
-    return out
+    return _call("all_gather_add", group, (input, other), out=out, gather_out=gather_out)[0]
 
 
 def all_reduce_add_rms_norm(
@@ -117,13 +73,9 @@ def all_reduce_add_rms_norm(
 
     `out` and `sum_out` may each be `input` or `residual`.
     """
-    call = _Checker("all_reduce_add_rms_norm", input, group)
-    call.check("residual", residual, input.shape)
-    call.check("weight", weight, input.shape[-1:])
-    call.check("sum_out", sum_out, input.shape)
-    total, out = call.output(sum_out, input.shape), call.output(out, input.shape)
-    call.backend.all_reduce_add_rms_norm(input, residual, weight, eps, out, total)
-    return out, total
+    arguments = input, residual, weight, float(eps)
+    normed, total = _call("all_reduce_add_rms_norm", group, arguments, out=out, sum_out=sum_out)
+    return normed, total
 
 
 def all_gather_matmul(
@@ -136,10 +88,8 @@ def all_gather_matmul(
     gather_out: Tensor | None = None,
 ) -> Tensor:
     """`all_gather(input) @ other + bias`. `gather_out` gets the all-gather."""
-    call = _Checker("all_gather_matmul", input, group)
-    call.check("gather_out", gather_out, call.gathered_shape())
-    leading = call.gathered_shape()[:-1]
-    return call.multiply(call.backend.all_gather_matmul, leading, other, bias, out, gather_out)
+    arguments = input, other, bias
+    return _call("all_gather_matmul", group, arguments, out=out, gather_out=gather_out)[0]
 
 
 def matmul_reduce_scatter(
@@ -151,12 +101,7 @@ def matmul_reduce_scatter(
     out: Tensor | None = None,
 ) -> Tensor:
     """This rank's part of the sum of every rank's `input @ other + bias`."""
-    call = _Checker("matmul_reduce_scatter", input, group)
-    first, *rest = input.shape[:-1] or (0,)
-    if first % call.ranks != 0:
-        raise call.refusal(f"dimension 0, of {first}, does not divide among {call.ranks} ranks")
-    leading = first // call.ranks, *rest
-    return call.multiply(call.backend.matmul_reduce_scatter, leading, other, bias, out)
+    return _call("matmul_reduce_scatter", group, (input, other, bias), out=out)[0]
 
 
 def matmul_all_reduce(
@@ -168,5 +113,4 @@ def matmul_all_reduce(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum of every rank's `input @ other + bias`."""
-    call = _Checker("matmul_all_reduce", input, group)
-    return call.multiply(call.backend.matmul_all_reduce, input.shape[:-1], other, bias, out)
+    return _call("matmul_all_reduce", group, (input, other, bias), out=out)[0]

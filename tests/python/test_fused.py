@@ -88,7 +88,6 @@ def test_bad_arguments_are_refused_by_name_and_change_nothing():
         "but other is torch.float16": lambda: fused.all_gather_add(x, wide.half()),
         "float8_e4m3fn": lambda: fused.all_gather_add(x.to(fp8), wide.to(fp8)),
         "overlap": lambda: fused.all_gather_add(x, wide, out=wide, gather_out=wide),
-        "requires a gradient": lambda: fused.matmul_all_reduce(x, torch.nn.Parameter(x.t())),
         "does not divide among 2": lambda: fused.matmul_reduce_scatter(x, x.t()),
         "not 1 and 2": lambda: fused.all_gather_matmul(x[0], x.t()),
         "torch.float64, not float16": lambda: fused.matmul_all_reduce(x.double(), x.t().double()),

@@ -142,6 +142,8 @@ def _unhandled(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(args[0]._local, *args[1:])
     if getattr(func, "__module__", None) == dist.all_reduce.__module__:
         raise LayoutError(f"torch.distributed's {name} takes no DistTensor. Pass `.local`")
+    if _is_operator(func) and str(func).startswith("shoal."):
+        raise LayoutError(f"{name} is a collective, and takes no DistTensor. Pass `.local`")
     if _RESHAPING.fullmatch(name):
         raise LayoutError(f"{name} cannot change the shape of a DistTensor in place")
     if name in user_rules and func not in HANDLERS:

@@ -108,10 +108,8 @@ class Backend final : public c10d::Backend {
 
   // Every operation goes through here. `lower` checks its arguments and adds its Shoal calls.
   WorkPointer run(const OpInfo& info, Lowering lower);
-  void lower_all_reduce(OpRequest& request, at::TensorList tensors, const c10d::ReduceOp& op) const;
-  void lower_all_gather(OpRequest& request, at::TensorList whole, at::TensorList part) const;
-  void lower_reduce_scatter(OpRequest& request, const at::Tensor& part, at::TensorList whole,
-                            const c10d::ReduceOp& op) const;
+  // The chip whose limits apply, or null.
+  const Chip* chip() const { return chip_; }
 
   // PyTorch is renaming these. Both names are defined, so one overrides in every version.
   // NOLINTBEGIN(modernize-use-override)
@@ -174,6 +172,10 @@ class Backend final : public c10d::Backend {
   WorkPointer point_to_point(c10d::OpType type, const char* title, Tensors& tensors, int peer,
                              int tag);
 
+  void lower_all_reduce(OpRequest& request, at::TensorList tensors, const c10d::ReduceOp& op) const;
+  void lower_all_gather(OpRequest& request, at::TensorList whole, at::TensorList part) const;
+  void lower_reduce_scatter(OpRequest& request, const at::Tensor& part, at::TensorList whole,
+                            const c10d::ReduceOp& op) const;
   void lower_gather(OpRequest& request, at::TensorList whole, const at::Tensor& part,
                     int root) const;
 

@@ -31,7 +31,13 @@ void run_fused(Backend& backend, const char* title, const Tensor& in, const Tens
     add_call(request, {buffers.read(in), buffers.write(out),
                        intermediate ? buffers.write(*intermediate) : Output()});
   };
-  backend.run({c10d::OpType::UNKNOWN, title, in, results, /*is_async=*/false}, lower);
+  backend.run({.type = c10d::OpType::UNKNOWN,
+               .title = title,
+               .inputs = in,
+               .results = results,
+               .is_async = false,
+               .is_direct = true},
+              lower);
 }
 
 void all_gather_add(Backend& backend, const Tensor& part, const Tensor& addend, const Tensor& sum,
@@ -56,13 +62,16 @@ void all_reduce_add_rms_norm(Backend& backend, const Tensor& in, const Tensor& r
 // Returns the binding of a matrix fusion, which `add_call(request, matmul, data)` records.
 auto matmul_fusion(const char* title,
                    void (*add_call)(OpRequest&, const Matmul&, const FusedBuffers&)) {
-  return [=](Backend& backend, const Tensor& left, const Tensor& right, bool is_transposed,
-             const OptionalTensor& bias, const Tensor& out, const OptionalTensor& gathered) {
+  return [=](Backend& backend, const Tensor& left, const Tensor& right, const OptionalTensor& bias,
+             const Tensor& out, const OptionalTensor& gathered) {
     const auto add_matmul = [&](OpRequest& request, const FusedBuffers& data) {
       TensorBuffers& buffers = request.buffers();
       const std::size_t rows = c10::multiply_integers(left.sizes().slice(0, left.dim() - 1));
       const std::size_t inner = left.size(-1), columns = out.size(-1);
-      const Input factor = buffers.read(right), addend = bias ? buffers.read(*bias) : Input();
+      const bool is_transposed = !right.is_contiguous();
+      const NoAutogradGuard no_autograd;
+      const Input factor = buffers.read(is_transposed ? right.t() : right);
+      const Input addend = bias ? buffers.read(*bias) : Input();
       add_call(request, {data.in, factor, rows, inner, columns, is_transposed, addend}, data);
     };
     run_fused(backend, title, left, out, gathered, add_matmul);

@@ -8,6 +8,7 @@
 #include "fused.hpp"
 #include "futures.hpp"
 #include "interrupts.hpp"
+#include "operators.hpp"
 #include "shoal/interrupt.hpp"
 
 PYBIND11_MODULE(shoal_adapter, module) {
@@ -18,6 +19,7 @@ PYBIND11_MODULE(shoal_adapter, module) {
 
   shoal::pytorch::BackendClass backend_class(module, "ProcessGroupShoal");
   shoal::pytorch::bind_fused_calls(backend_class);
+  shoal::pytorch::bind_operators(module);
   backend_class.def_static("start", &Backend::start, WithoutGil())
       .def_static("derive", &Backend::derive, WithoutGil())
       .def_static("set_collective_tag", [](int tag) { Backend::collective_tag = tag; })

@@ -1,0 +1,66 @@
+"""Blocking collectives on torch tensors, without the overhead of `torch.distributed`.
+
+All ranks of the group make each call. The group's backend is Shoal, and by default it is the whole
+job. `op` is "sum", "avg", "min", "max" or "prod". The calls compile, and sums and averages have
+gradients.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from shoal._operators import check_tensor, operators, place_in
+from shoal.pytorch import _adapter
+
+__all__ = ["all_gather", "all_reduce", "all_reduce_", "reduce_scatter"]
+
+_world = dist.distributed_c10d._world
+
+
+def _call(name: str, group: Any, tensor: Tensor, *arguments: Any) -> Tensor:
+    if not is_dynamo_compiling() and (chosen := group or _world.default_pg):
+        result = getattr(_adapter(), name)(tensor, *arguments, chosen)
+        if result is not None:
+            return result
+    check_tensor(name, "the input", tensor)
+    return getattr(operators, name)(tensor, *arguments, *place_in(name, group))
+
+
+def all_reduce_(
+    tensor: Tensor, group: dist.ProcessGroup | None = None, *, op: str = "sum"
+) -> Tensor:
+    """Reduces all ranks' tensors in place, and returns the tensor."""
+    return _call("all_reduce_", group, tensor, op)
+
+
+def all_reduce(
+    tensor: Tensor, group: dist.ProcessGroup | None = None, *, op: str = "sum"
+) -> Tensor:
+    """The reduction of all ranks' tensors, as a new tensor."""
+    return _call("all_reduce", group, tensor, op)
+
+
+def all_gather(
+    tensor: Tensor,
+    group: dist.ProcessGroup | None = None,
+    *,
+    dim: int = 0,
+    sizes: Sequence[int] | None = None,
+) -> Tensor:
+    """All ranks' tensors joined along `dim`. If their lengths there differ, `sizes` lists them."""
+    return _call("all_gather", group, tensor, dim, sizes)
+
+
+def reduce_scatter(
+    tensor: Tensor,
+    group: dist.ProcessGroup | None = None,
+    *,
+    dim: int = 0,
+    sizes: Sequence[int] | None = None,
+    op: str = "sum",
+) -> Tensor:
+    """This rank's part of the reduction, cut along `dim`: evenly, or into the lengths `sizes`."""
+    return _call("reduce_scatter", group, tensor, dim, sizes, op)

@@ -1,0 +1,268 @@
+#include "operators.hpp"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/accumulate.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "backend.hpp"
+
+namespace shoal::pytorch {
+namespace operators {
+namespace {
+
+namespace py = pybind11;
+using at::Tensor;
+using c10d::OpType;
+
+c10d::ReduceOp reduce_op(const char* call, std::string_view op) {
+  if (op == "sum") return c10d::ReduceOp::SUM;
+  if (op == "avg") return c10d::ReduceOp::AVG;
+  if (op == "min") return c10d::ReduceOp::MIN;
+  if (op == "max") return c10d::ReduceOp::MAX;
+  TORCH_CHECK_VALUE(op == "prod", call, ": op is \"", op, "\", not sum, avg, min, max or prod.");
+  return c10d::ReduceOp::PRODUCT;
+}
+
+Tensor empty_result(const Tensor& input, at::IntArrayRef shape) {
+  if (input.is_cpu()) return at::detail::empty_cpu(shape, input.scalar_type());
+  return input.new_empty(shape);
+}
+
+void run(Backend& backend, OpType type, const char* title, const Tensor& in, const Tensor& out,
+         Lowering lower) {
+  backend.run({.type = type,
+               .title = title,
+               .inputs = in,
+               .results = out,
+               .is_async = false,
+               .is_direct = true},
+              lower);
+}
+
+// A tensor cut along one dimension into a part for each rank.
+class Partition {
+ public:
+  Partition(const char* call, const Backend& backend, const Tensor& input, std::int64_t dim)
+      : call_(call), rank_(backend.getRank()), lengths_(backend.getSize()) {
+    TORCH_CHECK_VALUE(dim >= -input.dim() && dim < input.dim(), call, ": dim is ", dim,
+                      ", but the tensor has ", input.dim(), " dimensions.");
+    dim_ = dim < 0 ? dim + input.dim() : dim;
+    shape_.assign(input.sizes().begin(), input.sizes().end());
+  }
+
+  // The input is this rank's part.
+  void join(at::OptionalIntArrayRef sizes) {
+    const std::int64_t own = shape_[dim_];
+    set_lengths(sizes, own);
+    TORCH_CHECK_VALUE(lengths_[rank_] == own, call_, ": sizes gives this rank ", lengths_[rank_],
+                      ", but dimension ", dim_, " of its tensor is ", own, ".");
+    shape_[dim_] = c10::sum_integers(lengths_);
+  }
+
+  // The input is the whole.
+  void cut(at::OptionalIntArrayRef sizes) {
+    const std::int64_t all = shape_[dim_];
+    set_lengths(sizes, all / std::ssize(lengths_));
+    TORCH_CHECK_VALUE(sizes || c10::sum_integers(lengths_) == all, call_, ": dimension ", dim_,
+                      ", of ", all, ", does not divide among ", lengths_.size(),
+                      " ranks. Pass sizes.");
+    TORCH_CHECK_VALUE(c10::sum_integers(lengths_) == all, call_, ": sizes ", *sizes,
+                      " do not add up to dimension ", dim_, ", of ", all, ".");
+    shape_[dim_] = lengths_[rank_];
+  }
+
+  at::IntArrayRef result_shape() const { return shape_; }
+  bool is_even() const { return std::ranges::count(lengths_, lengths_[0]) == std::ssize(lengths_); }
+
+  // Tensors whose elements, end to end, are the parts in rank order.
+  Tensors parts_of(const Tensor& whole) const {
+    if (c10::multiply_integers(whole.sizes().slice(0, dim_)) <= 1) return {whole};
+    const NoAutogradGuard no_autograd;
+    return whole.split_with_sizes(lengths_, dim_);
+  }
+
+  Counts counts(at::ScalarType scalar) const {
+    at::DimVector slice = shape_;
+    slice[dim_] = 1;
+    Counts counts(lengths_.begin(), lengths_.end());
+    for (auto& count : counts) count *= c10::multiply_integers(slice) * DtypeInfo(scalar).units;
+    return counts;
+  }
+
+ private:
+  void set_lengths(at::OptionalIntArrayRef sizes, std::int64_t even) {
+    if (!sizes) return std::fill(lengths_.begin(), lengths_.end(), even);
+    // The upper limit keeps their sum from overflowing.
+    const auto fits = [](std::int64_t each) { return each >= 0 && each >> 40 == 0; };
+    TORCH_CHECK_VALUE(sizes->size() == lengths_.size() && std::ranges::all_of(*sizes, fits), call_,
+                      ": sizes is ", *sizes, ", but needs a length for each of ", lengths_.size(),
+                      " ranks.");
+    lengths_.assign(sizes->begin(), sizes->end());
+  }
+
+  const char* call_;
+  int rank_;
+  at::DimVector lengths_;
+  std::int64_t dim_ = 0;
+  at::DimVector shape_;
+};
+
+void all_reduce_into(Backend& backend, const Tensor& in, const Tensor& out, std::string_view op) {
+  const c10d::ReduceOp asked = reduce_op("all_reduce", op);
+  run(backend, OpType::ALLREDUCE, "shoal:all_reduce", in, out, [&](OpRequest& request) {
+    const ReduceSpec reduction(request.name, asked, in.scalar_type(), backend.chip());
+    TensorBuffers& buffers = request.buffers();
+    request.bumps_versions = in.is_same(out);
+    const Output result = in.is_same(out) ? buffers.update(out) : buffers.write(out);
+    request.all_reduce(in.is_same(out) ? Input(result) : buffers.read(in), result, reduction.op);
+  });
+}
+
+Tensor all_reduce_(Backend& backend, const Tensor& tensor, std::string_view op) {
+  all_reduce_into(backend, tensor, tensor, op);
+  return tensor;
+}
+
+Tensor all_reduce(Backend& backend, const Tensor& input, std::string_view op) {
+  Tensor result = empty_result(input, input.sizes());
+  all_reduce_into(backend, input, result, op);
+  return result;
+}
+
+Tensor all_gather(Backend& backend, const Tensor& part, std::int64_t dim,
+                  at::OptionalIntArrayRef sizes) {
+  Partition partition("all_gather", backend, part, dim);
+  partition.join(sizes);
+  Tensor whole = empty_result(part, partition.result_shape());
+  run(backend, OpType::ALLGATHER, "shoal:all_gather", part, whole, [&](OpRequest& request) {
+    const Input in = request.buffers().read(part);
+    const Output out = request.buffers().write(partition.parts_of(whole));
+    if (partition.is_even()) return request.all_gather(in, out);
+    const Counts counts = partition.counts(part.scalar_type());
+    request.all_gather_v(in, out, Parts(counts));
+  });
+  return whole;
+}
+
+Tensor reduce_scatter(Backend& backend, const Tensor& whole, std::int64_t dim,
+                      at::OptionalIntArrayRef sizes, std::string_view op) {
+  const c10d::ReduceOp asked = reduce_op("reduce_scatter", op);
+  Partition partition("reduce_scatter", backend, whole, dim);
+  partition.cut(sizes);
+  Tensor part = empty_result(whole, partition.result_shape());
+  const auto lower = [&](OpRequest& request) {
+    const ReduceSpec reduction(request.name, asked, whole.scalar_type(), backend.chip());
+    const Input in = request.buffers().read(partition.parts_of(whole));
+    const Output out = request.buffers().write(part);
+    if (partition.is_even()) return request.reduce_scatter(in, out, reduction.op);
+    const Counts counts = partition.counts(whole.scalar_type());
+    request.reduce_scatter_v(in, Parts(counts), out, reduction.op);
+  };
+  run(backend, OpType::REDUCE_SCATTER, "shoal:reduce_scatter", whole, part, lower);
+  return part;
+}
+
+c10::intrusive_ptr<Backend> backend_of(c10d::ProcessGroup& group, const Tensor& tensor) {
+  return c10::dynamic_intrusive_pointer_cast<Backend>(group.getBackend(tensor.device().type()));
+}
+
+// Whether nothing needs to see a call on this object: no gradient, subclass, tracer or mode.
+bool skips_dispatcher(py::handle object) {
+  if (!THPVariable_CheckExact(object.ptr())) return false;
+  using Key = c10::DispatchKey;
+  static const c10::DispatchKeySet passive =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+      c10::DispatchKeySet({Key::Dense, Key::BackendSelect, Key::AutocastCPU, Key::AutocastCUDA,
+                           Key::AutocastPrivateUse1, Key::Conjugate, Key::Negative}) |
+      c10::DispatchKeySet(c10::DispatchKeySet::RAW, c10::full_backend_mask);
+  const Tensor& tensor = THPVariable_Unpack(object.ptr());
+  const c10::DispatchKeySet keys =
+      tensor.key_set() | c10::impl::tls_local_dispatch_key_set().included_;
+  return (keys | passive) == passive && !tensor.is_meta() &&
+         !(tensor.requires_grad() && c10::GradMode::is_enabled()) &&
+         !tensor.unsafeGetTensorImpl()->_fw_grad(0, tensor).defined() &&
+         !at::impl::torch_function_mode_enabled();
+}
+
+// The type in which Python passes an argument.
+template <class Argument>
+using FromPython = std::conditional_t<std::is_same_v<Argument, at::OptionalIntArrayRef>,
+                                      const std::optional<Sizes>&, Argument>;
+
+at::OptionalIntArrayRef to_kernel(const std::optional<Sizes>& sizes) {
+  return sizes ? at::OptionalIntArrayRef(*sizes) : std::nullopt;
+}
+
+template <class Argument>
+Argument to_kernel(Argument argument) requires std::is_trivially_copyable_v<Argument> {
+  return argument;
+}
+
+template <auto kernel>
+struct Entry;
+
+// The two ways into a kernel.
+template <class... Arguments, Tensor (*kernel)(Backend&, const Tensor&, Arguments...)>
+struct Entry<kernel> {
+  static std::optional<Tensor> from_python(py::handle input, FromPython<Arguments>... arguments,
+                                           py::handle group) {
+    py::detail::make_caster<c10d::ProcessGroup&> caster;
+    if (!skips_dispatcher(input) || !caster.load(group, /*convert=*/false)) return std::nullopt;
+    const Tensor& tensor = THPVariable_Unpack(input.ptr());
+    const auto backend = backend_of(py::detail::cast_op<c10d::ProcessGroup&>(caster), tensor);
+    if (!backend) return std::nullopt;
+    const py::gil_scoped_release release;
+    return kernel(*backend, tensor, to_kernel(arguments)...);
+  }
+
+  static Tensor from_dispatcher(const Tensor& input, Arguments... arguments, std::string_view name,
+                                std::int64_t rank, std::int64_t ranks, std::int64_t tag) {
+    const auto group = c10d::resolve_process_group(std::string(name));
+    auto backend = backend_of(*group, input);
+    if (!backend || backend->getRank() != rank || backend->getSize() != ranks) {
+      // Python can see through the debugging wrapper, and otherwise says what is wrong.
+      const py::gil_scoped_acquire gil;
+      backend = py::module_::import("shoal._operators")
+                    .attr("backend_named")(name, rank, ranks)
+                    .template cast<c10::intrusive_ptr<Backend>>();
+    }
+    const int outer_tag = Backend::collective_tag;
+    const auto restore = c10::make_scope_exit([&] { Backend::collective_tag = outer_tag; });
+    if (tag != 0) Backend::collective_tag = static_cast<int>(tag);
+    return kernel(*backend, input, arguments...);
+  }
+};
+
+TORCH_LIBRARY_IMPL(shoal, CompositeExplicitAutograd, library) {
+  library.impl("all_reduce", &Entry<all_reduce>::from_dispatcher);
+  library.impl("all_gather", &Entry<all_gather>::from_dispatcher);
+  library.impl("reduce_scatter", &Entry<reduce_scatter>::from_dispatcher);
+}
+
+}  // namespace
+}  // namespace operators
+
+void bind_operators(pybind11::module_& module) {
+  using namespace operators;
+  const auto bind = [&](const char* name, auto function) {
+    module.def(name, function);
+    // The dispatcher converts other arguments, or names the one that it cannot.
+    module.def(name, [](const pybind11::args& /*others*/) {});
+  };
+  bind("all_reduce_", &Entry<all_reduce_>::from_python);
+  bind("all_reduce", &Entry<all_reduce>::from_python);
+  bind("all_gather", &Entry<all_gather>::from_python);
+  bind("reduce_scatter", &Entry<reduce_scatter>::from_python);
+  module.def("skips_dispatcher", &skips_dispatcher);
+}
+
+}  // namespace shoal::pytorch
