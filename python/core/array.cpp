@@ -124,13 +124,27 @@ PyObject* export_capsule(PyObject* object) {
   return capsule;
 }
 
-// PyTorch can negate a view by a flag, which its DLPack export drops.
-bool is_lazily_negated(PyObject* object) {
-  static PyObject* const method = checked(PyUnicode_InternFromString("is_neg")).release();
-  if (PyObject_HasAttr(reinterpret_cast<PyObject*>(Py_TYPE(object)), method) == 0) return false;
-  PyObject* answer = nullptr;
-  park_if_ended([&] { answer = PyObject_CallMethodNoArgs(object, method); });
-  return checked(answer).get() == Py_True;
+Ref call_method(PyObject* object, PyObject* name) {
+  PyObject* result = nullptr;
+  park_if_ended([&] { result = PyObject_CallMethodNoArgs(object, name); });
+  return checked(result);
+}
+
+// For a tensor that has elements. PyTorch's export drops the flag that negates a view, and gives a
+// fake or wrapper tensor, which has no memory, its offset as its address.
+void check_memory(PyObject* object, const dlpack::Tensor& tensor, const Argument& argument) {
+  static PyObject* const is_neg = checked(PyUnicode_InternFromString("is_neg")).release();
+  static PyObject* const offset = checked(PyUnicode_InternFromString("storage_offset")).release();
+  auto storage = reinterpret_cast<std::uintptr_t>(tensor.data);
+  if (PyObject_HasAttr(reinterpret_cast<PyObject*>(Py_TYPE(object)), is_neg) != 0) {
+    if (call_method(object, is_neg).get() == Py_True) {
+      argument.refuse(ErrorCode::unsupported, {"is a negated view. Pass its resolve_neg()"});
+    }
+    storage -= argument.to_index(call_method(object, offset).get()) * (tensor.bits / 8);
+  }
+  if (tensor.data == nullptr || storage == 0) {
+    argument.refuse(ErrorCode::invalid_argument, {"has elements, but no memory"});
+  }
 }
 
 const dlpack::Tensor& tensor_in(PyObject* capsule, std::uint64_t& flags, const Argument& argument) {
@@ -270,15 +284,10 @@ void Array::open_dlpack(PyObject* object, Access access, const Argument& argumen
                     {"has elements of ", std::to_string(tensor.bits * tensor.lanes),
                      " bits with DLPack's type code ", std::to_string(tensor.code), type_advice});
   }
-  if (is_lazily_negated(object)) {
-    argument.refuse(ErrorCode::unsupported, {"is a negated view. Pass its resolve_neg()"});
-  }
   type_ = *type;
   count_ = 1;
   for (int i = 0; i < tensor.dimensions; ++i) count_ *= tensor.shape[i];
-  if (tensor.data == nullptr && count_ != 0) {
-    argument.refuse(ErrorCode::invalid_argument, {"has elements, but no memory"});
-  }
+  if (count_ != 0) check_memory(object, tensor, argument);
   data_ = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   // What is written to an exporter's copy never reaches the object.
   using Flag = dlpack::VersionedTensor::Flag;

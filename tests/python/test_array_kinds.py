@@ -36,6 +36,17 @@ class OldExporter(Exporter):
         return self.source.__dlpack__()
 
 
+class Wrapper(torch.Tensor):
+    """Has no memory of its own, like a distributed tensor."""
+
+    def __new__(cls, offset):
+        return cls._make_wrapper_subclass(cls, (4,), strides=(1,), storage_offset=offset)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        return NotImplemented
+
+
 @in_world(2)
 def test_the_standard_librarys_buffers_are_arrays(world):
     own = [world.rank + 1, 5, 7]
@@ -138,6 +149,8 @@ def test_memory_that_cannot_be_used_is_refused(world):
         ("does not give its memory: .*detach", torch.zeros(2, requires_grad=True)),
         ("does not give its memory: .*conj", torch.ones(2, dtype=torch.complex64).conj()),
         ("does not give its memory", torch.zeros(2, device="meta")),
+        ("memory", Wrapper(0)),
+        ("memory", Wrapper(1 << 20)),
         ("read-only", Exporter(data, [(Exporter.FLAGS, 2)])),
     ):
         with fails("invalid_argument", message):
