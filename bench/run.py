@@ -34,7 +34,7 @@ BENCHMARKS = {
     "pytorch": pytorch.backends,
     "layouts": layouts.operators,
     "inference": layouts.plans,
-    "mpi4py": arrays.beside_mpi4py,
+    "arrays": arrays.beside_mpi4py,
 }
 
 

@@ -5,6 +5,9 @@ import functools
 import inspect
 import os
 import signal
+import sys
+import threading
+import time
 import uuid
 
 import pytest
@@ -45,3 +48,20 @@ def fails(code, match=None):
     with pytest.raises(shoal.Error, match=match) as caught:
         yield caught
     assert caught.value.code == code, caught.value
+
+
+def interrupt(call):
+    """Checks that Ctrl-C ends `call`. Its sender cannot run until the call releases the GIL."""
+    is_calling = threading.Event()
+
+    def press():
+        is_calling.wait()
+        time.sleep(0.03)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.setswitchinterval(60)
+    threading.Thread(target=press).start()
+    with pytest.raises(KeyboardInterrupt):
+        is_calling.set()
+        call()

@@ -11,7 +11,7 @@ import weakref
 import numpy as np
 import pytest
 import shoal
-from array_jobs import fails, in_world, run_ranks
+from array_jobs import fails, in_world, interrupt, run_ranks
 from numpy.testing import assert_array_equal
 from ranks import ROOT, command, eventually, fork, statuses, torchrun
 
@@ -123,13 +123,6 @@ def test_threads_block_side_by_side(world):
         alone.recv(bytearray(1))
 
 
-def interrupt(call):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.03, os.kill, [os.getpid(), signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        call()
-
-
 @pytest.mark.parametrize("blocks", [True, False])
 @in_world(2)
 def test_ctrl_c_ends_a_wait_and_tells_the_peers(world, blocks):
@@ -232,15 +225,8 @@ def test_the_example_runs_under_mpirun():
 
 
 BESIDE_THE_BACKEND = """
-import os, signal, sys, threading, torch, torch.distributed as dist, shoal
-def interrupt(call):
-    threading.Timer(0.03, os.kill, [os.getpid(), signal.SIGINT]).start()
-    try:
-        call()
-    except KeyboardInterrupt:
-        return
-    sys.exit("no interrupt")
-signal.signal(signal.SIGINT, signal.default_int_handler)
+import os, sys, torch, torch.distributed as dist, shoal
+from array_jobs import interrupt
 # The two ranks load the two modules in opposite orders.
 if os.environ["RANK"] == "0":
     shoal.Communicator
@@ -252,7 +238,8 @@ dist.all_reduce(data)
 world.all_reduce(data)
 assert data.item() == 6
 groups = [dist.new_group([0, 1]) for _ in range(2)]
-interrupt(lambda: world.subgroup([world.rank]).recv(data))
+alone = world.subgroup([world.rank])
+interrupt(lambda: alone.recv(data))
 for rank, group in enumerate(groups):
     if rank == world.rank:
         interrupt(lambda: dist.all_reduce(data, group=group))
@@ -264,4 +251,6 @@ for rank, group in enumerate(groups):
 def test_ctrl_c_reaches_both_this_and_the_pytorch_backend():
     variables = os.environ | {"SHOAL_TIMEOUT": "30"}
     program = [sys.executable, "-c", BESIDE_THE_BACKEND]
-    command("shoal", "run", "-n", "2", *program, env=variables, limit=120)
+    command(
+        "shoal", "run", "-n", "2", *program, env=variables, cwd=ROOT / "tests/python", limit=120
+    )
