@@ -230,8 +230,8 @@ from array_jobs import interrupt
 # The two ranks load the two modules in opposite orders.
 if os.environ["RANK"] == "0":
     shoal.Communicator
-assert ("shoal._core" in sys.modules) == (os.environ["RANK"] == "0")
 dist.init_process_group("shoal")
+assert ("shoal._core" in sys.modules) == (os.environ["RANK"] == "0")
 world = shoal.init()
 data = torch.tensor([world.rank + 1.0])
 dist.all_reduce(data)
