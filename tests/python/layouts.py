@@ -9,6 +9,7 @@ from unittest import mock
 import shoal
 import torch
 import torch.distributed as dist
+from shoal import ops
 from shoal._tensor import collectives
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
@@ -71,26 +72,35 @@ def scatter(random, whole, layout):
 
 @contextlib.contextmanager
 def counting():
-    """Lists the bytes that each call of torch.distributed brings from other ranks."""
+    """Lists the bytes that each collective brings from other ranks."""
     received = []
 
-    def all_reduce(data, op, group):
+    def all_reduce(data, group, op):
         return 2 * (group.size() - 1) * -(-data.numel() // group.size()) * data.itemsize
 
     def all_to_all(out, data, counts, sent, group):
         return (sum(counts) - counts[group.rank()]) * out.itemsize
 
     def counted(measure, real):
-        return lambda *arguments: (received.append(measure(*arguments)), real(*arguments))
+        def spy(*arguments, **named):
+            received.append(measure(*arguments, **named))
+            return real(*arguments, **named)
+
+        return spy
 
     measures = {
-        "all_reduce": all_reduce,
-        "all_to_all_single": all_to_all,
-        collectives.ALL_GATHER: lambda whole, part, group: whole.nbytes - part.nbytes,
-        collectives.REDUCE_SCATTER: lambda part, whole, op, group: whole.nbytes - part.nbytes,
+        (dist, "all_reduce"): lambda data, op, group: all_reduce(data, group, op),
+        (dist, "all_to_all_single"): all_to_all,
+        (dist, collectives.ALL_GATHER): lambda whole, part, group: whole.nbytes - part.nbytes,
+        (dist, collectives.REDUCE_SCATTER): lambda part, whole, *rest: whole.nbytes - part.nbytes,
+        (ops, "all_reduce_"): all_reduce,
+        (ops, "all_gather"): lambda part, group: part.nbytes * (group.size() - 1),
+        (ops, "reduce_scatter"): lambda x, group, op: x.nbytes - x.nbytes // group.size(),
     }
-    spies = {name: counted(measure, getattr(dist, name)) for name, measure in measures.items()}
-    with mock.patch.multiple(dist, **spies):
+    with contextlib.ExitStack() as patches:
+        for (module, name), measure in measures.items():
+            spy = counted(measure, getattr(module, name))
+            patches.enter_context(mock.patch.object(module, name, spy))
         yield received
 
 

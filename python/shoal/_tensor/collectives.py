@@ -1,4 +1,4 @@
-"""A DistTensor's collectives. They go through torch.distributed, and so work on any backend.
+"""A DistTensor's collectives: `shoal.ops` on Shoal's backend, and torch.distributed on any other.
 
 `ranks` is always ascending, and includes the caller. Buffers are flat and dense.
 
@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 from torch.distributed import distributed_c10d as c10d
 
+from shoal import ops
 from shoal._layouts import LayoutError, Mesh
 from shoal._tensor.spec import Spec
 from shoal._tensor.tags import tag_of
@@ -134,13 +135,13 @@ def _new_group(world: Any, ranks: Ranks, purpose: str) -> Any:
     return group
 
 
-def _tagged(tag: int, call: Callable[..., Any], *arguments: Any) -> Any:
+def _tagged(tag: int, call: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """Makes a call with a tag. Its group must come from `group_of`."""
     if not (set_tag := _states[0].set_tag):
-        return call(*arguments)
+        return call(*arguments, **named)
     set_tag(tag % 0x7FFFFFFF + 1)
     try:
-        return call(*arguments)
+        return call(*arguments, **named)
     except dist.DistError as error:
         raise type(error)(
             f"{error}\nA DistTensor made this call. All ranks of its mesh must make the same calls "
@@ -238,7 +239,7 @@ def _sendable(data: Tensor) -> Tensor:
 
 def _drops_nan(data: Tensor, op: str) -> bool:
     """Gloo's extremes keep or lose a NaN according to which rank holds it."""
-    return op in ("min", "max") and data.is_floating_point() and dist.get_backend() != "shoal"
+    return op in ("min", "max") and data.is_floating_point()
 
 
 def _flipped(bits: Tensor) -> Tensor:
@@ -259,28 +260,34 @@ def _from_keys(keys: Tensor) -> Tensor:
 def all_reduce(data: Tensor, op: str, ranks: Ranks, tag: int) -> None:
     if len(ranks) == 1:
         return
-    if _drops_nan(data, op):
+    if _world_state().set_tag:
+        _tagged(tag, ops.all_reduce_, data, group_of(ranks), op=op)
+    elif _drops_nan(data, op):
         all_reduce(keys := _as_keys(data, op), op, ranks, tag)
         data.copy_(_from_keys(keys))
     else:
-        _tagged(tag, dist.all_reduce, data, _OPS[op], group_of(ranks))
+        dist.all_reduce(data, _OPS[op], group_of(ranks))
 
 
 def all_gather(part: Tensor, ranks: Ranks, tag: int) -> Tensor:
-    whole = part.new_empty(len(ranks) * len(part))
     if len(ranks) == 1:
-        return whole.copy_(part)
-    _tagged(tag, getattr(dist, ALL_GATHER), _sendable(whole), _sendable(part), group_of(ranks))
+        return part.clone()
+    if _world_state().set_tag:
+        return _tagged(tag, ops.all_gather, part, group_of(ranks))
+    whole = part.new_empty(len(ranks) * len(part))
+    getattr(dist, ALL_GATHER)(_sendable(whole), _sendable(part), group_of(ranks))
     return whole
 
 
 def reduce_scatter(whole: Tensor, op: str, ranks: Ranks, tag: int) -> Tensor:
     if len(ranks) == 1:
         return whole.clone()
+    if _world_state().set_tag:
+        return _tagged(tag, ops.reduce_scatter, whole, group_of(ranks), op=op)
     if _drops_nan(whole, op):
         return _from_keys(reduce_scatter(_as_keys(whole, op), op, ranks, tag)).to(whole.dtype)
     part = whole.new_empty(len(whole) // len(ranks))
-    _tagged(tag, getattr(dist, REDUCE_SCATTER), part, whole, _OPS[op], group_of(ranks))
+    getattr(dist, REDUCE_SCATTER)(part, whole, _OPS[op], group_of(ranks))
     return part
 
 
