@@ -7,12 +7,16 @@ import torch
 from ranks import ROOT, torchrun
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
+# DeepSpeed's launcher sets this, and its shared-memory operator needs it.
+LOCAL = {"LOCAL_SIZE": "2"}
 ON_REQUEST = ["hf_accelerate", "hf_tensor_parallel", "lightning_fit", "deepspeed_zero"]
+ON_REQUEST += ["deepspeed_inference"]
 
 
 def results_on(backend, program, folder):
     folder.mkdir()
-    variables = os.environ | OFFLINE | {"SHOAL_REPLACE": "gloo" if backend == "shoal" else ""}
+    variables = os.environ | OFFLINE | LOCAL
+    variables["SHOAL_REPLACE"] = "gloo" if backend == "shoal" else ""
     path = ROOT / f"tests/python/frameworks/{program}.py"
     job = torchrun(path, folder, env=variables, cwd=folder, limit=600)
     assert job.stderr.count("shoal: ") == (backend == "shoal"), job.stderr

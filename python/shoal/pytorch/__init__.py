@@ -3,10 +3,12 @@
 import atexit
 import functools
 import os
+import sys
 import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -114,6 +116,8 @@ def _backend_of(group: Any) -> Any:
 
 def _create(group: Any, _options: object) -> Any:
     backends = _adapter().ProcessGroupShoal
+    if "deepspeed.comm" in sys.modules:
+        import_module("shoal.pytorch._deepspeed").install()
     if not (ranks := group.global_ranks_in_group):
         return backends.start(
             group.store, group.group_rank, group.group_size, "world", group.timeout
