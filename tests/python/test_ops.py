@@ -226,6 +226,9 @@ def test_results_and_gradients_are_those_of_one_process(check, compiler):
     if check is check_fused:
         need_onednn()
 
+    # Once here, and not in every forked rank.
+    import torch._dynamo
+
     def wrap(calls):
         return torch.compile(calls, fullgraph=True, backend=compiler) if compiler else calls
 

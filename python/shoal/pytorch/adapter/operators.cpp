@@ -37,14 +37,9 @@ Tensor empty_result(const Tensor& input, at::IntArrayRef shape) {
   return input.new_empty(shape);
 }
 
-void run(Backend& backend, OpType type, const char* title, const Tensor& in, const Tensor& out,
-         Lowering lower) {
-  backend.run({.type = type,
-               .title = title,
-               .inputs = in,
-               .results = out,
-               .is_async = false,
-               .is_direct = true},
+// It lists no results, since a second reference to a tensor makes PyTorch take the GIL.
+void run(Backend& backend, OpType type, const char* title, const Tensor& in, Lowering lower) {
+  backend.run({.type = type, .title = title, .inputs = in, .is_async = false, .is_direct = true},
               lower);
 }
 
@@ -118,18 +113,19 @@ class Partition {
 
 void all_reduce_into(Backend& backend, const Tensor& in, const Tensor& out, std::string_view op) {
   const c10d::ReduceOp asked = reduce_op("all_reduce", op);
-  run(backend, OpType::ALLREDUCE, "shoal:all_reduce", in, out, [&](OpRequest& request) {
+  run(backend, OpType::ALLREDUCE, "shoal:all_reduce", in, [&](OpRequest& request) {
     const ReduceSpec reduction(request.name, asked, in.scalar_type(), backend.chip());
     TensorBuffers& buffers = request.buffers();
-    request.bumps_versions = in.is_same(out);
     const Output result = in.is_same(out) ? buffers.update(out) : buffers.write(out);
     request.all_reduce(in.is_same(out) ? Input(result) : buffers.read(in), result, reduction.op);
   });
 }
 
+// Returns an undefined tensor, which stands for the input.
 Tensor all_reduce_(Backend& backend, const Tensor& tensor, std::string_view op) {
   all_reduce_into(backend, tensor, tensor, op);
-  return tensor;
+  bump_versions(tensor);
+  return {};
 }
 
 Tensor all_reduce(Backend& backend, const Tensor& input, std::string_view op) {
@@ -143,7 +139,7 @@ Tensor all_gather(Backend& backend, const Tensor& part, std::int64_t dim,
   Partition partition("all_gather", backend, part, dim);
   partition.join(sizes);
   Tensor whole = empty_result(part, partition.result_shape());
-  run(backend, OpType::ALLGATHER, "shoal:all_gather", part, whole, [&](OpRequest& request) {
+  run(backend, OpType::ALLGATHER, "shoal:all_gather", part, [&](OpRequest& request) {
     const Input in = request.buffers().read(part);
     const Output out = request.buffers().write(partition.parts_of(whole));
     if (partition.is_even()) return request.all_gather(in, out);
@@ -167,7 +163,7 @@ Tensor reduce_scatter(Backend& backend, const Tensor& whole, std::int64_t dim,
     const Counts counts = partition.counts(whole.scalar_type());
     request.reduce_scatter_v(in, Parts(counts), out, reduction.op);
   };
-  run(backend, OpType::REDUCE_SCATTER, "shoal:reduce_scatter", whole, part, lower);
+  run(backend, OpType::REDUCE_SCATTER, "shoal:reduce_scatter", whole, lower);
   return part;
 }
 
@@ -213,15 +209,18 @@ struct Entry;
 // The two ways into a kernel.
 template <class... Arguments, Tensor (*kernel)(Backend&, const Tensor&, Arguments...)>
 struct Entry<kernel> {
-  static std::optional<Tensor> from_python(py::handle input, FromPython<Arguments>... arguments,
-                                           py::handle group) {
+  static py::object from_python(py::handle input, FromPython<Arguments>... arguments,
+                                py::handle group) {
     py::detail::make_caster<c10d::ProcessGroup&> caster;
-    if (!skips_dispatcher(input) || !caster.load(group, /*convert=*/false)) return std::nullopt;
+    if (!skips_dispatcher(input) || !caster.load(group, /*convert=*/false)) return py::none();
     const Tensor& tensor = THPVariable_Unpack(input.ptr());
     const auto backend = backend_of(py::detail::cast_op<c10d::ProcessGroup&>(caster), tensor);
-    if (!backend) return std::nullopt;
-    const py::gil_scoped_release release;
-    return kernel(*backend, tensor, to_kernel(arguments)...);
+    if (!backend) return py::none();
+    const Tensor result = [&] {
+      const py::gil_scoped_release release;
+      return kernel(*backend, tensor, to_kernel(arguments)...);
+    }();
+    return result.defined() ? py::cast(result) : py::reinterpret_borrow<py::object>(input);
   }
 
   static Tensor from_dispatcher(const Tensor& input, Arguments... arguments, std::string_view name,
@@ -241,6 +240,25 @@ struct Entry<kernel> {
     return kernel(*backend, input, arguments...);
   }
 };
+
+// The gradients are in Python, which costs more than a small call. This goes there only if needed.
+void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                     torch::jit::Stack* stack) {
+  const Tensor& input = (*stack)[stack->size() - op.schema().arguments().size()].toTensor();
+  const c10::DispatchKeySet below = keys & c10::after_autograd_keyset;
+  if (input.requires_grad() && c10::GradMode::is_enabled()) {
+    // Python's kernel still has every other device's key.
+    return op.redispatchBoxed(below.add(c10::DispatchKey::AutogradOther), stack);
+  }
+  const at::AutoDispatchBelowAutograd below_autograd;
+  op.redispatchBoxed(below, stack);
+}
+
+TORCH_LIBRARY_IMPL(shoal, AutogradCPU, library) {
+  for (const char* name : {"all_reduce", "all_gather", "reduce_scatter"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&autograd_kernel>());
+  }
+}
 
 TORCH_LIBRARY_IMPL(shoal, CompositeExplicitAutograd, library) {
   library.impl("all_reduce", &Entry<all_reduce>::from_dispatcher);
