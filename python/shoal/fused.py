@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from shoal._fusions import SHAPES, Checker
-from shoal._operators import backend_named, check_tensor, operators, place_in
+from shoal._operators import check_tensor, operators, place_in
 from shoal.pytorch import _adapter
 
 __all__ = [
@@ -25,26 +25,27 @@ __all__ = [
 
 def _call(name: str, group: Any, arguments: tuple[Any, ...], **outs: Tensor | None) -> list[Any]:
     """Returns each result. That of `gather_out` may be None, unless the caller gave it."""
-    given = (*arguments, *outs.values())
-    tensors = [each for each in given if each is not None and not isinstance(each, float)]
-    for each in (arguments[0], *tensors):
-        check_tensor(name, "an argument", each)
-    place = place_in(name, group)
-    call = Checker(name, arguments[0], place[-1])
-    results = list(zip(outs.items(), SHAPES[name](call, *arguments[1:]), strict=True))
-    for (role, out), shape in results:
+    input, *others = *arguments, *outs.values()
+    tensors = [input, *[each for each in others if each is not None and type(each) is not float]]
+    chosen = None if is_dynamo_compiling() else group or dist.group.WORLD
+    backend = chosen and _adapter().direct_backend(tensors, chosen)
+    if not backend:
+        for each in tensors:
+            check_tensor(name, "an argument", each)
+        place = place_in(name, group)
+    call = Checker(name, input, backend.size() if backend else place[-1])
+    results = []
+    for (role, out), shape in zip(outs.items(), SHAPES[name](call, *arguments[1:]), strict=True):
         call.check(role, out, shape)
+        needs_memory = backend and out is None and role != "gather_out"
+        results.append(input.new_empty(shape) if needs_memory else out)
 
-    if is_dynamo_compiling() or not all(map(_adapter().skips_dispatcher, tensors)):
-        values = getattr(operators, name)(*arguments, *place)
-        pairs = zip(outs.values(), values if len(outs) > 1 else [values], strict=True)
-        return [value if out is None else out.copy_(value) for out, value in pairs]
-    filled = [
-        call.input.new_empty(shape) if out is None and role != "gather_out" else out
-        for (role, out), shape in results
-    ]
-    getattr(backend_named(*place), name)(*arguments, *(*filled, None)[:2])
-    return filled
+    if backend:
+        getattr(backend, name)(*arguments, *(*results, None)[:2])
+        return results
+    values = getattr(operators, name)(*arguments, *place)
+    pairs = zip(results, values if len(outs) > 1 else [values], strict=True)
+    return [value if out is None else out.copy_(value) for out, value in pairs]
 
 
 def all_gather_add(

@@ -189,6 +189,15 @@ bool skips_dispatcher(py::handle object) {
          !at::impl::torch_function_mode_enabled();
 }
 
+// Returns null unless a call on `input` can go straight to the group's backend.
+c10::intrusive_ptr<Backend> direct_backend(py::handle input, py::handle group) {
+  py::detail::make_caster<c10d::ProcessGroup&> caster;
+  if (!skips_dispatcher(input) || group.is_none() || !caster.load(group, /*convert=*/false))
+    return {};
+  return backend_of(py::detail::cast_op<c10d::ProcessGroup&>(caster),
+                    THPVariable_Unpack(input.ptr()));
+}
+
 // The type in which Python passes an argument.
 template <class Argument>
 using FromPython = std::conditional_t<std::is_same_v<Argument, at::OptionalIntArrayRef>,
@@ -211,11 +220,9 @@ template <class... Arguments, Tensor (*kernel)(Backend&, const Tensor&, Argument
 struct Entry<kernel> {
   static py::object from_python(py::handle input, FromPython<Arguments>... arguments,
                                 py::handle group) {
-    py::detail::make_caster<c10d::ProcessGroup&> caster;
-    if (!skips_dispatcher(input) || !caster.load(group, /*convert=*/false)) return py::none();
-    const Tensor& tensor = THPVariable_Unpack(input.ptr());
-    const auto backend = backend_of(py::detail::cast_op<c10d::ProcessGroup&>(caster), tensor);
+    const auto backend = direct_backend(input, group);
     if (!backend) return py::none();
+    const Tensor& tensor = THPVariable_Unpack(input.ptr());
     const Tensor result = [&] {
       const py::gil_scoped_release release;
       return kernel(*backend, tensor, to_kernel(arguments)...);
@@ -280,7 +287,10 @@ void bind_operators(pybind11::module_& module) {
   bind("all_reduce", &Entry<all_reduce>::from_python);
   bind("all_gather", &Entry<all_gather>::from_python);
   bind("reduce_scatter", &Entry<reduce_scatter>::from_python);
-  module.def("skips_dispatcher", &skips_dispatcher);
+  module.def("direct_backend", [](const pybind11::list& tensors, pybind11::handle group) {
+    const bool are_plain = std::all_of(tensors.begin(), tensors.end(), skips_dispatcher);
+    return are_plain ? direct_backend(tensors[0], group) : nullptr;
+  });
 }
 
 }  // namespace shoal::pytorch
