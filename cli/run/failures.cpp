@@ -14,6 +14,11 @@
 
 #include "errors.hpp"
 
+#if !__GLIBC_PREREQ(2, 32)
+// Every glibc exports this table, but no header declares it.
+extern "C" const char* const sys_sigabbrev[NSIG];
+#endif
+
 namespace shoal::cli {
 namespace {
 
@@ -68,7 +73,11 @@ std::string describe(const std::vector<Failure>& failures) {
 }
 
 std::string signal_name(int signal) {
+#if __GLIBC_PREREQ(2, 32)
   const char* name = sigabbrev_np(signal);
+#else
+  const char* name = signal > 0 && signal < NSIG ? sys_sigabbrev[signal] : nullptr;
+#endif
   return name != nullptr ? fmt::format("SIG{}", name) : fmt::format("signal {}", signal);
 }
 

@@ -21,6 +21,11 @@
 #include "support/clock.hpp"
 #include "text.hpp"
 
+// The headers of kernels before 5.3 lack it. The number is the same on x86-64 and AArch64.
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+
 namespace shoal::cli {
 namespace {
 

@@ -1,6 +1,7 @@
 #include "interrupts.hpp"
 
 #include <pybind11/pybind11.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -31,7 +32,8 @@ void park_daemon_threads_at_exit() {
 
 }  // namespace
 
-bool is_main_thread() { return gettid() == getpid(); }
+// glibc has had gettid only since 2.30.
+bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 
 void check_interrupts() {
   sequencer::note_blocked();
