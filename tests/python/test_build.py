@@ -28,6 +28,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("SHOAL_CACHE", str(tmp_path))
     monkeypatch.setattr(build, "ENVIRONMENT_CACHE", tmp_path / "environment")
+    monkeypatch.setattr(build, "BUILT_IN", tmp_path / "built-in")
     return tmp_path
 
 
@@ -37,6 +38,31 @@ def steps(cache):
 
 def expect_whole():
     assert build.ahead_of_time().read_text() == "whole\n"
+
+
+def build_in(cache):
+    """Does what `./dev wheel` does, and forgets the compiler's steps."""
+    (cache / "go").touch()
+    compiled = build.ahead_of_time()
+    (cache / "steps").unlink()
+    build.BUILT_IN.mkdir(exist_ok=True)
+    return compiled.replace(build.BUILT_IN / compiled.name)
+
+
+def loaded_file():
+    """The stand-in's output is no library, so the error tells which file was chosen."""
+    with pytest.raises(build.BuildError, match="does not load") as error:
+        build.load()
+    return Path(re.search(r"Delete (\S+)", str(error.value))[1])
+
+
+def grow_library(name, cache, monkeypatch):
+    """Stands in for a PyTorch that differs only in that library."""
+    (folder := cache / "torch/lib").mkdir(parents=True)
+    for each in ("libtorch_cpu.so", "libtorch_python.so"):
+        with (folder / each).open("wb") as file:
+            file.truncate((build.TORCH / "lib" / each).stat().st_size + (each == name))
+    monkeypatch.setattr(build, "TORCH", folder.parent)
 
 
 def test_the_first_job_compiles_once_and_says_so(first_use):
@@ -97,9 +123,50 @@ def test_a_build_ahead_of_time_serves_users_without_a_compiler(cache, monkeypatc
     path = build.ahead_of_time()
     assert path.parent == build.ENVIRONMENT_CACHE
     monkeypatch.setenv("CXX", "absent")
-    # The stand-in's output is found, though it is no library.
-    with pytest.raises(build.BuildError, match=f"does not load.*Delete {re.escape(str(path))}"):
-        build.load()
+    assert loaded_file() == path
+
+
+def test_a_built_in_adapter_serves_its_pytorch_wherever_that_is(cache, monkeypatch):
+    built_in = build_in(cache)
+    monkeypatch.setenv("CXX", "absent")
+    assert loaded_file() == build.ahead_of_time() == built_in
+    grow_library(None, cache, monkeypatch)
+    assert loaded_file() == built_in
+
+
+@pytest.mark.parametrize(
+    "change", ["2.99.0", "+cu999", "commit", "libtorch_cpu.so", "libtorch_python.so"]
+)
+def test_any_other_build_of_pytorch_compiles_despite_a_built_in_adapter(change, cache, monkeypatch):
+    build_in(cache)
+    if change == "commit":
+        monkeypatch.setattr(torch.version, "git_version", "0" * 40)
+    elif change.endswith(".so"):
+        grow_library(change, cache, monkeypatch)
+    else:
+        release = torch.__version__.split("+")[0] if change.startswith("+") else ""
+        monkeypatch.setattr(torch, "__version__", release + change)
+    assert loaded_file().parent == cache / "pytorch"
+    assert steps(cache) == ["-c", "-shared"]
+
+
+def test_without_a_compiler_the_built_in_versions_are_named(cache, monkeypatch):
+    def refused(yours):
+        words = f"built in for PyTorch 2.14.1+cu130, 2.16.0+cpu, but yours is {yours}."
+        with pytest.raises(build.BuildError, match=re.escape(words)):
+            build.load()
+
+    for version in ("2.14.1+cu130", "2.16.0+cpu"):
+        monkeypatch.setattr(torch, "__version__", version)
+        build_in(cache)
+    grow_library("libtorch_cpu.so", cache, monkeypatch)
+    with monkeypatch.context() as patch:
+        patch.setattr(build.sysconfig, "get_path", lambda name: str(cache))
+        refused("another build of 2.16.0+cpu")
+    monkeypatch.delenv("CXX")
+    monkeypatch.setenv("PATH", str(cache))
+    monkeypatch.setattr(torch, "__version__", "2.14.1")
+    refused("2.14.1")
 
 
 def test_what_prevents_a_build_is_named(cache, monkeypatch):

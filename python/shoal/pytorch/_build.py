@@ -1,4 +1,4 @@
-"""Compiles the adapter against the installed PyTorch, whose C++ interface changes each release."""
+"""Finds or compiles the adapter for the installed PyTorch, whose C++ interface keeps changing."""
 
 import ctypes
 import fcntl
@@ -24,6 +24,8 @@ OLDEST_PYTORCH = (2, 11)
 ADAPTER = Path(__file__).resolve().parent / "adapter"
 HEADER_FOLDERS = [_PREFIX / "include", _PREFIX / "internal"]
 TORCH = Path(torch.__file__).resolve().parent
+# `./dev wheel` puts adapters here, under the names that they would have in a cache.
+BUILT_IN = _PREFIX / "lib/pytorch"
 ENVIRONMENT_CACHE = Path(sys.prefix) / "share/shoal/pytorch"
 FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
 
@@ -33,11 +35,10 @@ class BuildError(RuntimeError):
 
 
 def load() -> ModuleType:
-    """The adapter's module, compiled first if no cache has it."""
+    """The adapter's module, compiled first if neither the package nor a cache has it."""
     name = _file_name()
-    path = ENVIRONMENT_CACHE / name
-    if not path.exists():
-        path = _provide(_user_cache() / name)
+    installed = (folder / name for folder in (BUILT_IN, ENVIRONMENT_CACHE))
+    path = next(filter(Path.exists, installed), None) or _provide(_user_cache() / name)
     # With the library loaded first, the module needs no RPATH, and so can be moved.
     ctypes.CDLL(str(_PREFIX / "lib/libshoal.so"))
     spec = importlib.util.spec_from_file_location("shoal_adapter", path)
@@ -55,8 +56,11 @@ def load() -> ModuleType:
 
 def ahead_of_time() -> Path:
     """Compiles the adapter into the Python environment if possible, where every user finds it."""
+    name = _file_name()
+    if (BUILT_IN / name).exists():
+        return BUILT_IN / name
     shared = not os.environ.get("SHOAL_CACHE") and os.access(sys.prefix, os.W_OK)
-    return _provide((ENVIRONMENT_CACHE if shared else _user_cache()) / _file_name())
+    return _provide((ENVIRONMENT_CACHE if shared else _user_cache()) / name)
 
 
 def include_folders() -> list[Path]:
@@ -85,8 +89,11 @@ def _user_cache() -> Path:
 
 
 def _file_name() -> str:
-    # The library's size tells apart builds of one version, such as pip's and conda's.
-    build = (torch.version.git_version, (TORCH / "lib/libtorch_cpu.so").stat().st_size, FLAGS)
+    """Differs for each build of PyTorch, version of Python and state of the adapter's sources."""
+    # Builds of one version, such as pip's and conda's, may differ in their options, compiler and
+    # pybind11. The libraries' sizes tell them apart.
+    sizes = [(TORCH / f"lib/libtorch_{part}.so").stat().st_size for part in ("cpu", "python")]
+    build = (torch.version.git_version, sizes, FLAGS)
     digest = hashlib.sha256(repr(build).encode())
     for folder in (ADAPTER, *HEADER_FOLDERS):
         for source in sorted(folder.rglob("*.?pp")):
@@ -124,14 +131,25 @@ def _checked_compiler() -> list[str]:
         raise BuildError(
             f"Shoal compiles its PyTorch backend on first use, but {missing} was not found. "
             "Install g++ 12 or later, or set CXX. For an image without a compiler, run "
-            "`shoal build-torch` while building the image."
+            f"`shoal build-torch` while building the image.{_about_built_in()}"
         )
     if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
         raise BuildError(
             "Shoal compiles its PyTorch backend on first use, but Python's headers are missing. "
-            "Install python3-dev, or your system's equivalent."
+            f"Install python3-dev, or your system's equivalent.{_about_built_in()}"
         )
     return compiler
+
+
+def _about_built_in() -> str:
+    versions = sorted({path.name.split("-")[1] for path in BUILT_IN.glob("torch-*.so")})
+    if not versions:
+        return ""
+    yours = f"another build of {torch.__version__}"
+    return (
+        f" The backend is built in for PyTorch {', '.join(versions)}, "
+        f"but yours is {yours if torch.__version__ in versions else torch.__version__}."
+    )
 
 
 @contextmanager
