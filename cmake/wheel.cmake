@@ -28,5 +28,8 @@ install(TARGETS shoal_python LIBRARY DESTINATION .)
 # The PyTorch adapter is compiled on the user's machine, and needs these. They are not public.
 install(DIRECTORY src/support DESTINATION internal FILES_MATCHING PATTERN "*.hpp")
 
-install(CODE "set(program $<TARGET_FILE:shoal_cli>)")
-install(SCRIPT cmake/bundle.cmake)
+option(SHOAL_BUNDLE "Copy in the shared libraries. Off for a wheel that auditwheel will repair" ON)
+if(SHOAL_BUNDLE)
+  install(CODE "set(program $<TARGET_FILE:shoal_cli>)")
+  install(SCRIPT cmake/bundle.cmake)
+endif()
