@@ -6,6 +6,7 @@ It is outside the package `shoal`, so that a program's own module of that name c
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 
@@ -22,6 +23,27 @@ def on_import() -> None:
         _register_on_demand(c10d)
     if hasattr(c10d, "_new_process_group_helper"):
         _replace_on_demand(c10d)
+    wrap_flight_recorder()
+
+
+@functools.cache
+def wrap_flight_recorder() -> None:
+    """Once a job has used Shoal, its calls appear in the flight recorder's dumps. The functions are
+    wrapped now, since a program may import them by name before that."""
+
+    def wrapped(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if ours := getattr(sys.modules.get("shoal.pytorch._recorder"), name, None):
+                return ours(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return call
+
+    core = sys.modules.get("torch._C._distributed_c10d")
+    for name in ("_dump_fr_trace", "_dump_fr_trace_json", "_dump_fr_trace_file", "_reset_fr_trace"):
+        if original := getattr(core, name, None):
+            setattr(core, name, wrapped(name, original))
 
 
 def _replace_on_demand(c10d: Any) -> None:

@@ -142,8 +142,7 @@ def test_a_split_and_a_shrunk_group_obey_the_timeout_setting():
     groups = [dist.group.WORLD.split_group([0, 1, 2], timeout=default, group_name=name)]
     assert members_of(groups[0]) == [0, 1, 2]
     if dist.get_rank() != 2:
-        options = dist.group.WORLD._get_backend(CPU).options
-        options._timeout = default
+        options = torch._C._distributed_c10d.Backend.Options("shoal", default)
         groups.append(dist.shrink_group([2], dist.new_group(), pg_options=options))
     else:
         dist.new_group()

@@ -126,11 +126,15 @@ def test_a_timeout_that_is_set_later_holds(monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="this PyTorch cannot reconfigure")
-def test_a_group_that_may_be_reconfigured_stays_on_gloo(monkeypatch):
+def test_a_group_that_awaits_reconfiguration_is_served(monkeypatch):
     def body():
         store = dist.HashStore()
-        dist.init_process_group("gloo", store=store, world_size=1, rank=0, enable_reconfigure=True)
-        assert server_of(None) == "gloo"
+        dist.init_process_group("gloo", store=store, world_size=3, rank=2, enable_reconfigure=True)
+        assert (server_of(None), dist.get_backend()) == ("shoal", "gloo")
+        dist._reconfigure(1, [dist._get_reconfigure_handle()]).wait()
+        assert (dist.get_rank(), dist.get_world_size()) == (0, 1)
+        dist.all_reduce(data := torch.tensor([5]))
+        assert data.item() == 5
 
     monkeypatch.setenv("SHOAL_REPLACE", "gloo")
     assert statuses([fork(body)]) == [0]

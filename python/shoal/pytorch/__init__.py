@@ -20,8 +20,10 @@ from shoal.pytorch import _futures
 
 __all__ = ["register"]
 
-# For each default group, how many groups this rank has joined with each set of ranks.
-_groups_made: weakref.WeakKeyDictionary[Any, Counter[frozenset[int]]] = weakref.WeakKeyDictionary()
+# For each default group, how many groups this rank has joined with each set of ranks. The counts
+# start afresh with each generation of the default group, whose new members have made none.
+_groups_made: weakref.WeakKeyDictionary[Any, Counter[tuple[int, frozenset[int]]]]
+_groups_made = weakref.WeakKeyDictionary()
 
 
 def register() -> None:
@@ -115,18 +117,30 @@ def _backend_of(group: Any) -> Any:
 
 
 def _create(group: Any, _options: object) -> Any:
-    backends = _adapter().ProcessGroupShoal
+    adapter = _adapter()
+    # Importing this is what makes the flight recorder's dumps use the adapter.
+    import_module("shoal.pytorch._recorder").start(adapter)
     if "deepspeed.comm" in sys.modules:
         import_module("shoal.pytorch._deepspeed").install()
-    if not (ranks := group.global_ranks_in_group):
-        return backends.start(
-            group.store, group.group_rank, group.group_size, "world", group.timeout
-        )
+    backend = _connect(adapter.ProcessGroupShoal, group)
+    backend.options.group_name = group.group_id
+    backend.options.global_ranks_in_group = group.global_ranks_in_group
+    return backend
+
+
+def _connect(backends: Any, group: Any) -> Any:
+    ranks, place = group.global_ranks_in_group, (group.store, group.group_rank, group.group_size)
+    name = f"group {group.group_id}" if ranks else "world"
+    if getattr(group, "enable_reconfigure", False):
+        backend = backends.without_members(*place, name, group.timeout)
+        backend.options.enable_reconfigure = True
+        return backend
+    if not ranks:
+        return backends.start(*place, name, group.timeout)
     world = dist.group.WORLD
     if (parent := _backend_of(world)) is None and os.environ.get("SHOAL_REPLACE"):
         # A Gloo group beside NCCL's default one is usual, so it starts as Gloo's would, unwarned.
-        name = f"group {group.group_id}"
-        return backends.start(group.store, group.group_rank, group.group_size, name, group.timeout)
+        return backends.start(*place, name, group.timeout)
     # The group's own name and store can differ between its members.
     store = dist.distributed_c10d._get_default_store()
     if group.group_id.startswith("shoal-"):
@@ -134,6 +148,7 @@ def _create(group: Any, _options: object) -> Any:
         number = -zlib.crc32(group.group_id.encode()) // 2
     else:
         made = _groups_made.setdefault(world, Counter())
-        number = made[frozenset(ranks)] = made[frozenset(ranks)] + 1
+        key = parent.generation if parent else 0, frozenset(ranks)
+        number = made[key] = made[key] + 1
     own_rank = ranks[group.group_rank]
     return backends.derive(parent, store, ranks, own_rank, number, group.timeout)

@@ -40,15 +40,15 @@ def create_group(create: Callable[..., Any], *arguments: Any, **named: Any) -> A
     requested = given["backend"]
     config = c10d.BackendConfig(requested)
     by_device = config.get_device_backend_map()
-    # Shoal has no `reconfigure`, so a group that asks for it stays as it is.
-    if not set(by_device.values()) & set(replaced) or given.get("enable_reconfigure"):
+    if not set(by_device.values()) & set(replaced):
         return create(*arguments, **named)
 
     register()
     _report_requested_names()
     if (dist.get_rank() if dist.is_initialized() else given["group_rank"]) == 0:
         _announce(replaced)
-    if not dist.is_initialized() and by_device.get("cpu") == "gloo" and "gloo" in replaced:
+    starts_job = not dist.is_initialized() and not given.get("enable_reconfigure")
+    if starts_job and by_device.get("cpu") == "gloo" and "gloo" in replaced:
         store = dist.PrefixStore(
             "cpu/", dist.PrefixStore(f"{given['group_name']}/", given["store"])
         )

@@ -64,6 +64,7 @@ class Accelerator {
   // The streams on which the calling thread may have GPU calls in flight, if `gpu` exists.
   std::optional<StreamPair> streams_in_use();
   void close();
+  bool is_direct() const { return is_direct_; }
 
  private:
   StreamPair streams_of(c10::Device device);

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <numeric>
 
 #include "shoal/init.hpp"
 #include "store.hpp"
@@ -14,7 +14,7 @@ namespace shoal::pytorch {
 namespace {
 
 constexpr int shrink_aborts = 1;  // torch.distributed's SHRINK_ABORT.
-constexpr Milliseconds shrink_grace(3000);
+constexpr Milliseconds old_calls_grace(3000);
 
 std::atomic<sequencer::GroupId> groups_made = 0;
 
@@ -42,21 +42,37 @@ std::string group_name(const char* kind, int number, std::vector<int> ranks) {
   return name;
 }
 
-// The keys through which a new group and its subgroups bootstrap if they have no working parent.
-StorePointer store_within(const StorePointer& store, const std::string& name) {
-  return c10::make_intrusive<c10d::PrefixStore>(name, store);
-}
+Backend& as_shoal(const Backend::Pointer& backend) { return static_cast<Backend&>(*backend); }
 
 }  // namespace
 
-Backend::Backend(const Communicator& communicator, StorePointer store, Milliseconds timeout,
+Backend::Backend(int rank, int size, std::string name, StorePointer store, Milliseconds timeout,
                  const Chip* chip)
-    : c10d::Backend(communicator.rank(), communicator.size()),
+    : c10d::Backend(rank, size),
       id_(++groups_made),
-      store_(std::move(store)),
+      name_(std::move(name)),
+      first_store_(store),
+      options_(c10::make_intrusive<Options>("shoal", timeout)),
       chip_(chip),
       timeout_(timeout),
-      communicator_(communicator) {}
+      refusal_(not_configured),
+      store_(std::move(store)) {}
+
+Backend::Backend(const Communicator& communicator, StorePointer store, Milliseconds timeout,
+                 const Chip* chip)
+    : Backend(communicator.rank(), communicator.size(), communicator.name(), std::move(store),
+              timeout, chip) {
+  communicator_ = communicator;
+  refusal_ = nullptr;
+}
+
+Backend::Pointer Backend::without_members(const StorePointer& store, int rank, int size,
+                                          const std::string& name, Milliseconds timeout) {
+  return with_torch_errors([&]() -> Pointer {
+    return c10::make_intrusive<Backend>(rank, size, name, store, effective_timeout(timeout),
+                                        Chip::from_environment());
+  });
+}
 
 Backend::Pointer Backend::start(const StorePointer& store, int rank, int size,
                                 const std::string& name, Milliseconds timeout) {
@@ -73,7 +89,7 @@ Backend::Pointer Backend::derive(Backend* parent, const StorePointer& store,
                                  const std::vector<int>& ranks, int own_rank, int number,
                                  Milliseconds timeout) {
   const std::string name = group_name("group", number, ranks);
-  return subgroup(parent, store_within(parent != nullptr ? parent->store_ : store, name), ranks,
+  return subgroup(parent, store_within(parent != nullptr ? parent->store() : store, name), ranks,
                   own_rank, name, effective_timeout(timeout));
 }
 
@@ -98,8 +114,13 @@ Backend::Pointer Backend::split(const StorePointer& /*store*/, const std::vector
   std::unique_lock lock(mutex_);
   const std::string name = group_name("split", ++splits_[members], members);
   lock.unlock();
-  return subgroup(this, store_within(store_, name), ranks, rank_, name,
-                  effective_timeout(options->timeout));
+  Pointer child = subgroup(this, store_within(store(), name), ranks, rank_, name,
+                           effective_timeout(options->timeout));
+  Options& filled = *as_shoal(child).options_;
+  filled.group_name = options->group_name;
+  const std::vector<std::uint64_t> all = global_ranks();
+  for (const int rank : ranks) filled.global_ranks_in_group.push_back(all.at(rank));
+  return child;
 }
 
 Backend::Pointer Backend::shrink(const Sizes& excluded, int flags,
@@ -111,22 +132,51 @@ Backend::Pointer Backend::shrink(const Sizes& excluded, int flags,
         parent.shrink(std::vector<int>(excluded.begin(), excluded.end()),
                       {.name = parent.name() + ", shrunk", .timeout = timeout});
     // PyTorch destroys this group next, which would hang on a call that needs an excluded rank.
-    const Clock::time_point deadline = deadline_after(shrink_grace);
-    const auto ends = [&](const auto& state) { return state->wait_until(deadline); };
-    if ((flags & shrink_aborts) != 0 ||
-        !std::ranges::all_of(pending_collectives_->unfinished(), ends))
-      abort();
+    if ((flags & shrink_aborts) != 0 || !collectives_end_soon()) abort();
     const std::string place = group_name("shrunk", 1, shrunk.world_ranks());
-    return c10::make_intrusive<Backend>(shrunk, store_within(store_, place), timeout, chip_);
+    auto child = c10::make_intrusive<Backend>(shrunk, store_within(store(), place), timeout, chip_);
+    // The default group lists no ranks, and PyTorch numbers them afresh when that shrinks.
+    const std::vector<std::uint64_t>& listed = options_->global_ranks_in_group;
+    for (std::int64_t rank = 0; rank < std::ssize(listed); ++rank) {
+      if (std::ranges::count(excluded, rank) != 0) continue;
+      child->options_->global_ranks_in_group.push_back(listed[rank]);
+    }
+    return child;
   });
 }
 
+bool Backend::collectives_end_soon() {
+  const Clock::time_point deadline = deadline_after(old_calls_grace);
+  return std::ranges::all_of(pending_collectives_->unfinished(),
+                             [&](const auto& state) { return state->wait_until(deadline); });
+}
+
+StorePointer Backend::store() {
+  const std::lock_guard lock(mutex_);
+  return store_;
+}
+
+std::vector<std::uint64_t> Backend::global_ranks() const {
+  if (std::ssize(options_->global_ranks_in_group) == size_) return options_->global_ranks_in_group;
+  std::vector<std::uint64_t> all(size_);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
 c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
-  return c10::make_intrusive<Options>(getBackendName(), timeout_.load());
+  return c10::make_intrusive<Options>(*options_);
 }
 
 void Backend::setTimeout(Milliseconds timeout) {
-  with_torch_errors([&] { all_comms().set_timeout(timeout); });
+  const Milliseconds usual = timeout_;
+  // A call on another thread applies whatever differs in the options, so they change first.
+  options_->timeout = timeout;
+  try {
+    if (const auto comms = comms_if_any()) with_torch_errors([&] { comms->set_timeout(timeout); });
+  } catch (const c10::Error&) {
+    options_->timeout = usual;
+    throw;
+  }
   timeout_ = timeout;
 }
 
@@ -138,8 +188,8 @@ std::optional<Communicators> Backend::comms_if_any() {
 
 Communicator Backend::communicator() {
   const std::lock_guard lock(mutex_);
-  if (!refuses_calls_) return *communicator_;
-  fail(ErrorCode::invalid_argument, "the process group has been destroyed.");
+  if (refusal_ == nullptr) return *communicator_;
+  fail(ErrorCode::invalid_argument, refusal_);
 }
 
 c10d::ErrorType Backend::getError() {
@@ -164,6 +214,8 @@ void Backend::abort() {
 // Waits for the collectives that have started, and for those that earlier callbacks will make,
 // since peers depend on them. Sends and receives are cancelled, since they may never be matched.
 void Backend::shutdown() {
+  // A hook often refers to its group, and Python cannot collect a cycle that runs through C++.
+  const auto release_hooks = c10::make_scope_exit([&] { abort_hooks_->clear(); });
   const std::optional<Communicators> comms = comms_if_any();
   if (!comms) return;
   try {
@@ -178,11 +230,15 @@ void Backend::shutdown() {
   } catch (const Error&) {
     // The group has failed. Its calls report that.
   }
+  close(*comms, "the process group has been destroyed.");
+}
+
+void Backend::close(const Communicators& comms, const char* refusal) {
   std::unique_lock lock(mutex_);
-  refuses_calls_ = true;
+  refusal_ = refusal;
   lock.unlock();
   with_torch_errors([&] {
-    comms->host.finalize();
+    comms.host.finalize();
     for (const auto& state : pending_collectives_->unfinished()) state->wait();
     // `finalize` has cancelled those on the host, so only GPU ones can be left.
     for (const auto& state : pending_p2p_->unfinished()) state->abort();

@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
@@ -52,6 +53,11 @@ class Backend final : public c10d::Backend {
   // by itself, through the parent's store or else through `store`.
   static Pointer derive(Backend* parent, const StorePointer& store, const std::vector<int>& ranks,
                         int own_rank, int number, Milliseconds timeout);
+  // Creates a group that waits for no peer, and refuses calls until `reconfigure`.
+  static Pointer without_members(const StorePointer& store, int rank, int size,
+                                 const std::string& name, Milliseconds timeout);
+  Backend(int rank, int size, std::string name, StorePointer store, Milliseconds timeout,
+          const Chip* chip);
   Backend(const Communicator& communicator, StorePointer store, Milliseconds timeout,
           const Chip* chip);
 
@@ -60,7 +66,10 @@ class Backend final : public c10d::Backend {
 
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "shoal"; }
+  // A copy, since older PyTorch writes a split's name and timeout into it.
   c10::intrusive_ptr<Options> getBackendOptions() override;
+  // The group's own. A change to their timeout applies from the next call.
+  c10::intrusive_ptr<Options> options() const { return options_; }
   void setTimeout(Milliseconds timeout) override;
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
@@ -74,6 +83,29 @@ class Backend final : public c10d::Backend {
   bool supportsShrinking() const override { return true; }
   Pointer shrink(const Sizes& excluded, int flags,
                  const c10::intrusive_ptr<Options>& options) override;
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return true; }
+  std::string get_reconfigure_handle() const override;
+  // Blocks until all members have called it. If they do not, the group refuses calls.
+  WorkPointer reconfigure(const c10d::ReconfigureOptions& options) override;
+#endif
+  // How often the group has been reconfigured.
+  int generation() const { return generation_; }
+
+  void enableCollectivesTiming() override { times_calls_ = true; }
+  // These override in the versions of PyTorch that have them.
+  // NOLINTBEGIN(modernize-use-override)
+  bool collectivesTimingEnabled() const { return times_calls_ && !accelerator_.is_direct(); }
+  bool supportsAbortHooks() const { return true; }
+  void registerAbortHook(std::int64_t id, AbortHooks::Hook hook) {
+    abort_hooks_->add(id, std::move(hook));
+  }
+  void unregisterAbortHook(std::int64_t id) { abort_hooks_->remove(id); }
+  // NOLINTEND(modernize-use-override)
+  std::shared_ptr<const flight_recorder::GroupLabel> label();
+  // Finishes the operations whose calls have ended, so that the flight recorder shows them so.
+  void poll_pending();
 
   // Calls start at once, so grouping them only gives one Work for all. supportsCoalescing stays
   // false, for batch_isend_irecv to return a Work for each operation, as it does with Gloo.
@@ -149,6 +181,9 @@ class Backend final : public c10d::Backend {
   // NOLINTEND(modernize-use-override)
 
  private:
+  static constexpr const char* not_configured =
+      "the process group has no members. Call reconfigure first.";
+
   // Lets a blocking call wait longer than the group's timeout, until the returned guard goes.
   [[nodiscard]] auto extend_timeout(const Communicators& comms, Milliseconds limit) const {
     const bool extends = limit > timeout_.load();
@@ -163,6 +198,10 @@ class Backend final : public c10d::Backend {
                   at::TensorList results, const CallOptions& options, Lowering lower) {
     return run({type, title, inputs, results, options.asyncOp, options.timeout}, lower);
   }
+  WorkPointer run_traced(const OpInfo& info, Lowering lower, OpTrace& trace);
+  OpTrace start_trace(const OpInfo& info, const OpRequest& request, const OpContext& context,
+                      std::uint64_t collectives, Milliseconds timeout);
+  void run_abort_hooks_if_failed();
   // Blocks until the sequencer lets this thread make collectives on the group.
   std::unique_ptr<sequencer::OrderedLock> lock_group(const char* call, Milliseconds timeout);
   StatePointer start_async(OpRequest& request, const OpContext& context);
@@ -179,25 +218,50 @@ class Backend final : public c10d::Backend {
   void lower_gather(OpRequest& request, at::TensorList whole, const at::Tensor& part,
                     int root) const;
 
-  // Throws once the group has been shut down.
+  // Waits a few seconds for the asynchronous collectives, and returns whether all have ended.
+  bool collectives_end_soon();
+  // Ends the group's calls and drops its communicators. Later calls fail with `refusal`.
+  void close(const Communicators& comms, const char* refusal);
+  void leave_members();
+  void wait_for_old_callbacks(const Communicator& group);
+  void join_members(const Communicator& group, const StorePointer& store, std::int64_t uuid,
+                    Milliseconds timeout);
+
+  StorePointer store();
+  std::vector<std::uint64_t> global_ranks() const;
+  // Throws once the group has been shut down, and while it has no members.
   Communicator communicator();
   // These two add the GPU communicator, if the group has used one.
   Communicators all_comms() { return {communicator(), accelerator_.gpu()}; }
   std::optional<Communicators> comms_if_any();
 
   const sequencer::GroupId id_;
-  const StorePointer store_;
+  const std::string name_;
+  const StorePointer first_store_;
+  const c10::intrusive_ptr<Options> options_;
   const Chip* const chip_;
   Accelerator accelerator_;
   std::atomic<Milliseconds> timeout_;
   std::atomic<std::uint64_t> collectives_ = 0;
+  std::atomic<std::uint64_t> transfers_ = 0;
+  std::atomic<bool> times_calls_ = false;
+  std::atomic<int> generation_ = 0;
   // Shared with queued operations, which may outlive the backend.
+  const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
   const std::shared_ptr<WorkList> pending_collectives_ = std::make_shared<WorkList>();
   const std::shared_ptr<WorkList> pending_p2p_ = std::make_shared<WorkList>();
 
+  mutable std::once_flag handle_made_;
+  mutable std::string handle_;
+  std::mutex reconfigure_mutex_;
+  std::set<std::int64_t> used_uuids_;
+
   std::mutex mutex_;
   std::optional<Communicator> communicator_;
-  bool refuses_calls_ = false;
+  const char* refusal_ = nullptr;  // Why the group refuses calls, if it does.
+  StorePointer store_;             // It has keys of its own for each reconfiguration.
+  std::shared_ptr<const flight_recorder::GroupLabel> label_;
+  std::string label_suffix_;
   std::map<std::vector<int>, int> splits_;  // Counts the splits of each set of ranks.
   std::optional<WorkStates> coalescing_;
 };

@@ -98,6 +98,31 @@ Output TensorBuffers::map(at::TensorList tensors, bool is_read, bool is_written)
   return {start, bytes / size_of(type), type};
 }
 
+Output TensorBuffers::merged(at::TensorList inputs, at::TensorList outputs, Combine combine) {
+  const at::Tensor& model = outputs.front();
+  for (const at::Tensor& tensor : outputs) {
+    check(tensor, model.scalar_type(), /*is_written=*/true);
+    if (tensor.sizes() != model.sizes()) {
+      refuse(call_, "the tensors must have one shape, but are ", model.sizes(), " and ",
+             tensor.sizes());
+    }
+  }
+  const DataType type = DtypeInfo(model.scalar_type()).type;
+  if (model.numel() == 0) return {nullptr, 0, type};
+  std::byte* const start = allocate(model.nbytes());
+  copy_input([inputs = inputs.vec(), start, combine](const TensorBuffers& self) {
+    if (inputs.empty()) return;
+    self.pack(inputs.front(), start);
+    const NoAutogradGuard no_autograd;
+    at::Tensor into = self.view(start, inputs.front().sizes(), inputs.front().scalar_type());
+    for (const at::Tensor& other : at::TensorList(inputs).slice(1)) {
+      combine(into, other.to(self.buffer_device_));
+    }
+  });
+  for (const at::Tensor& tensor : outputs) output_copies_.emplace_back(tensor, start);
+  return {start, model.nbytes() / size_of(type), type};
+}
+
 std::byte* TensorBuffers::allocate(std::size_t bytes) {
   const NoAutogradGuard no_autograd;
   const auto options =

@@ -47,6 +47,10 @@ class TensorBuffers {
   Input read(at::TensorList tensors) { return map(tensors, true, false); }
   Output write(at::TensorList tensors) { return map(tensors, false, true); }
   Output update(at::TensorList tensors) { return map(tensors, true, true); }
+  // Returns one buffer, whose result goes to each of `outputs`, which must be alike. It starts as
+  // the first of `inputs`, which are among them, and `combine` folds the others into it.
+  using Combine = void (*)(at::Tensor& into, const at::Tensor& other);
+  Output merged(at::TensorList inputs, at::TensorList outputs, Combine combine);
 
   // Returns `in` times `factor`, if there is one. `scalar` is the type of its tensors.
   Input scaled(Input in, at::ScalarType scalar, std::optional<double> factor);

@@ -101,6 +101,24 @@ int root_of(const char* call, std::int64_t root, int ranks) {
   return static_cast<int>(root);
 }
 
+// Returns what reduces one rank's own tensors. An average or a factor has no one meaning for them.
+TensorBuffers::Combine local_reduction(const char* call, const ReduceSpec& reduction) {
+  using at::Tensor;
+  if (!reduction.factor) {
+    switch (reduction.op) {
+      case Reduce::sum: return [](Tensor& into, const Tensor& other) { into.add_(other); };
+      case Reduce::prod: return [](Tensor& into, const Tensor& other) { into.mul_(other); };
+      case Reduce::min: return [](Tensor& into, const Tensor& b) { into.copy_(into.minimum(b)); };
+      case Reduce::max: return [](Tensor& into, const Tensor& b) { into.copy_(into.maximum(b)); };
+      case Reduce::bit_and: return [](Tensor& into, const Tensor& b) { into.bitwise_and_(b); };
+      case Reduce::bit_or: return [](Tensor& into, const Tensor& b) { into.bitwise_or_(b); };
+      case Reduce::bit_xor: return [](Tensor& into, const Tensor& b) { into.bitwise_xor_(b); };
+      default: break;
+    }
+  }
+  refuse(call, "AVG and PREMUL_SUM take one tensor from each rank");
+}
+
 }  // namespace
 
 void Backend::lower_all_reduce(OpRequest& request, at::TensorList tensors,
@@ -115,6 +133,12 @@ void Backend::lower_all_reduce(OpRequest& request, at::TensorList tensors,
 WorkPointer Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   return run(
       OpType::ALLREDUCE, "shoal:all_reduce", tensors, tensors, options, [&](OpRequest& request) {
+        if (tensors.size() > 1) {
+          const ReduceSpec reduction(request.name, options.reduceOp, type_of(tensors), chip_);
+          const Output data =
+              request.buffers().merged(tensors, tensors, local_reduction(request.name, reduction));
+          return request.all_reduce(data, data, reduction.op);
+        }
         const at::Tensor& tensor = single_tensor(request.name, tensors);
         if (!tensor.is_sparse()) return lower_all_reduce(request, tensor, options.reduceOp);
         all_reduce_sparse(request, tensor,
@@ -193,15 +217,24 @@ WorkPointer Backend::reduce_scatter_single_coalesced(Tensors& outputs, Tensors& 
 }
 
 WorkPointer Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return run(OpType::BROADCAST, "shoal:broadcast", tensors, tensors, options,
-             [&](OpRequest& request) {
-               const at::Tensor& tensor = single_tensor(request.name, tensors);
-               const int root = root_of(request.name, options.rootRank, size_);
-               if (rank_ != root) return request.broadcast(request.buffers().write(tensor), root);
-               // An in-place broadcast never writes to the root's buffer.
-               const Input data = request.buffers().read(tensor);
-               request.broadcast(Output(const_cast<void*>(data.data), data.count, data.type), root);
-             });
+  const auto lower = [&](OpRequest& request) {
+    const int root = root_of(request.name, options.rootRank, size_);
+    TensorBuffers& buffers = request.buffers();
+    if (tensors.size() > 1) {
+      const std::int64_t index = options.rootTensor;
+      if (rank_ == root && (index < 0 || index >= std::ssize(tensors))) {
+        refuse(request.name, "the root tensor is ", index, ", but there are ", tensors.size());
+      }
+      const auto source = rank_ == root ? at::TensorList(tensors[index]) : at::TensorList();
+      return request.broadcast(buffers.merged(source, tensors, nullptr), root);
+    }
+    const at::Tensor& tensor = single_tensor(request.name, tensors);
+    if (rank_ != root) return request.broadcast(buffers.write(tensor), root);
+    // An in-place broadcast never writes to the root's buffer.
+    const Input data = buffers.read(tensor);
+    request.broadcast(Output(const_cast<void*>(data.data), data.count, data.type), root);
+  };
+  return run(OpType::BROADCAST, "shoal:broadcast", tensors, tensors, options, lower);
 }
 
 void Backend::lower_all_gather(OpRequest& request, at::TensorList whole,

@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.hpp"
+#include "flight_recorder.hpp"
 #include "fused.hpp"
 #include "futures.hpp"
 #include "interrupts.hpp"
@@ -14,6 +15,7 @@
 PYBIND11_MODULE(shoal_adapter, module) {
   namespace py = pybind11;
   namespace futures = shoal::pytorch::futures;
+  namespace recorder = shoal::pytorch::flight_recorder;
   using shoal::pytorch::Backend;
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
@@ -22,8 +24,13 @@ PYBIND11_MODULE(shoal_adapter, module) {
   shoal::pytorch::bind_operators(module);
   backend_class.def_static("start", &Backend::start, WithoutGil())
       .def_static("derive", &Backend::derive, WithoutGil())
+      .def_static("without_members", &Backend::without_members, WithoutGil())
       .def_static("set_collective_tag", [](int tag) { Backend::collective_tag = tag; })
-      .def_property_readonly("options", &Backend::getBackendOptions)
+      .def_property_readonly("options", &Backend::options)
+      .def_property_readonly("generation", &Backend::generation)
+      .def("_set_default_timeout", &Backend::setTimeout, py::arg("timeout"), WithoutGil())
+      .def("poll_pending", &Backend::poll_pending, WithoutGil())
+      .def("label", [](Backend& backend) { return recorder::to_python(*backend.label()); })
       .def(
           "get_error", [](Backend& backend) { return static_cast<int>(backend.getError()); },
           WithoutGil())
@@ -33,6 +40,10 @@ PYBIND11_MODULE(shoal_adapter, module) {
 
   shoal::set_interrupt_check(&shoal::pytorch::check_interrupts);
   module.def("prepare_for_exit", &shoal::pytorch::prepare_for_exit, WithoutGil());
+
+  module.def("configure_recorder", &recorder::configure);
+  module.def("recorded_calls", py::overload_cast<bool>(&recorder::to_python));
+  module.def("clear_recorder", &recorder::clear, WithoutGil());
 
   module.def("attach", &futures::attach);
   module.def("wait", [](const py::handle& future) {

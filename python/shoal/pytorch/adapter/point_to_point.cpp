@@ -83,8 +83,9 @@ WorkPointer Backend::recvAnysource(Tensors& tensors, int tag) {
                         tag);
 }
 
-void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_all_ranks) {
+void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_all_ranks) try {
   with_torch_errors([&] {
+    if (options_->timeout != timeout_.load()) setTimeout(options_->timeout);
     const Communicators comms = all_comms();
     if (!sequencer::is_idle()) lock_group("monitored_barrier", options.timeout);
     const Milliseconds limit = options.timeout.count() >= 0 ? options.timeout : timeout_.load();
@@ -92,6 +93,9 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_a
     const auto longer_timeout = extend_timeout(comms, limit + timeout_.load());
     rank_ == 0 ? monitor_barrier(comms, limit, names_all_ranks) : join_barrier(comms.host);
   });
+} catch (const c10::DistBackendError&) {
+  run_abort_hooks_if_failed();
+  throw;
 }
 
 }  // namespace shoal::pytorch

@@ -21,6 +21,9 @@ class OpRequest : public Calls<OpRequest> {
         call.fusion != nullptr || (copies_parts_ && traits_of(call.collective).is_uneven);
     calls.push_back(needs_copy ? *copies_.emplace_back(call) : call);
     if (call.in.count == 0 || call.out.count == 0) ignore_empty_types(calls.back());
+    if (call.in.type == DataType::boolean || call.out.type == DataType::boolean) {
+      move_bool_as_bytes(calls.back());
+    }
   }
   TensorBuffers& buffers() { return finalizer.buffers; }
   // Promises that the arrays behind the calls' `Parts` outlive `Backend::run`.
@@ -49,6 +52,13 @@ class OpRequest : public Calls<OpRequest> {
     } else {
       call.in.type = call.out.type = DataType::uint8;
     }
+  }
+
+  // Programs send a mask as bool and receive it as uint8, or the reverse, as Gloo allows.
+  static void move_bool_as_bytes(Call& call) {
+    if (call.fusion != nullptr || traits_of(call.collective).reduces) return;
+    if (call.in.type == DataType::boolean) call.in.type = DataType::uint8;
+    if (call.out.type == DataType::boolean) call.out.type = DataType::uint8;
   }
 
   bool copies_parts_ = true;

@@ -62,13 +62,25 @@ struct ThreadedOp {
 }  // namespace
 
 WorkPointer Backend::run(const OpInfo& info, Lowering lower) {
+  OpTrace trace;
+  try {
+    return run_traced(info, lower, trace);
+  } catch (const std::exception&) {
+    trace.end(/*succeeded=*/false);
+    run_abort_hooks_if_failed();
+    throw;
+  }
+}
+
+WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& trace) {
   return with_torch_errors([&]() -> WorkPointer {
     auto work =
         c10::make_intrusive<WorkShoal>(info.type, info.title, info.inputs, info.results.vec());
     OpContext context{{communicator()}};
-    if (const Milliseconds usual = timeout_; info.timeout.count() > 0 && info.timeout < usual) {
+    const Milliseconds usual = options_->timeout;
+    if (usual != timeout_.load()) setTimeout(usual);
+    if (info.timeout.count() > 0 && info.timeout < usual)
       context.own_timeout = {info.timeout, usual};
-    }
     const bool blocks = !info.is_async && !context.own_timeout;
     const bool may_queue = !sequencer::is_idle();
     const StartMode if_async = may_queue ? StartMode::queued : StartMode::async;
@@ -90,7 +102,15 @@ WorkPointer Backend::run(const OpInfo& info, Lowering lower) {
       for (Call& call : request.calls) call.tag = collective_tag;
     }
     context.comms.host.set_thread_limit(at::get_num_threads());
-    work->set_sequence_number(is_p2p ? collectives_.load() : ++collectives_);
+    const std::uint64_t sequence = is_p2p ? collectives_.load() : ++collectives_;
+    if (!info.is_direct) {
+      const bool has_own = context.own_timeout || (blocks && info.timeout > usual);
+      const Milliseconds timeout = has_own ? info.timeout : usual;
+      trace = start_trace(info, request, context, sequence, timeout);
+      work->set_sequence_number(sequence);
+      work->set_timeout(timeout);
+      work->set_stopwatch(trace.stopwatch);
+    }
     const at::TensorList overwritten = request.bumps_versions ? info.results : at::TensorList();
 
     if (blocks) {
@@ -103,12 +123,17 @@ WorkPointer Backend::run(const OpInfo& info, Lowering lower) {
       bump_versions(overwritten);
       if (context.streams) work->attach(context.streams->caller);
       if (is_profiled) request.finalizer.end_profile();
+      trace.end(/*succeeded=*/true);
       return work;
     }
     request.finalizer.overwritten.append(overwritten.begin(), overwritten.end());
+    request.finalizer.trace = trace;
+    request.finalizer.abort_hooks = abort_hooks_;
     const auto state =
         request.first_step ? start_on_thread(request, context) : start_async(request, context);
     work->attach(state);
+    if (!context.own_timeout) work->allow_longer_waits(options_);
+    if (trace.stopwatch) state->when_ended([stopwatch = trace.stopwatch] { stopwatch->stop(); });
     // Otherwise the profiler's event would last until somebody waited.
     if (is_profiled) state->finish_in_background();
     const std::lock_guard lock(mutex_);
@@ -154,6 +179,8 @@ StatePointer Backend::start_on_thread(OpRequest& request, const OpContext& conte
   const char* const name = request.name;
   Finalizer profile(name, StartMode::async);
   profile.end_profile = std::exchange(request.finalizer.end_profile, nullptr);
+  profile.trace = request.finalizer.trace;
+  profile.abort_hooks = request.finalizer.abort_hooks;
   // The results are new tensors, which PyTorch's allocator must assign to the caller's stream.
   OpContext on_caller = context;
   if (on_caller.streams) on_caller.streams->side = on_caller.streams->caller;
@@ -183,6 +210,7 @@ WorkPointer Backend::endCoalescing() {
   auto work = c10::make_intrusive<WorkShoal>(c10d::OpType::COALESCED, "shoal:coalesced",
                                              at::TensorList(), Tensors());
   if (const auto end_profile = work->take_end_of_profile()) end_profile();
+  work->set_timeout(timeout_);
   work->attach(std::make_shared<WorkState>(std::move(states)));
   return work;
 }

@@ -12,6 +12,12 @@
 
 namespace shoal::pytorch {
 
+// The keys through which a new group and its subgroups bootstrap if they have no working parent.
+inline c10::intrusive_ptr<c10d::Store> store_within(const c10::intrusive_ptr<c10d::Store>& store,
+                                                    const std::string& name) {
+  return c10::make_intrusive<c10d::PrefixStore>(name, store);
+}
+
 class TorchStore final : public Store {
  public:
   TorchStore(c10::intrusive_ptr<c10d::Store> store, std::chrono::milliseconds timeout)

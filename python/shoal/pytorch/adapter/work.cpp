@@ -1,11 +1,21 @@
 #include "work.hpp"
 
 #include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 
 #include "errors.hpp"
 #include "futures.hpp"
 
 namespace shoal::pytorch {
+namespace {
+
+c10::IValue outcome_of(const WorkState* state) {
+  using enum c10d::WorkResult;
+  if (state == nullptr || !state->error()) return static_cast<int>(SUCCESS);
+  return static_cast<int>(state->has_timed_out() ? TIMEOUT : COMM_ERROR);
+}
+
+}  // namespace
 
 WorkShoal::WorkShoal(c10d::OpType type, const char* title, at::TensorList inputs,
                      std::vector<at::Tensor> results)
@@ -60,8 +70,18 @@ bool WorkShoal::isCompleted() {
          (ready_event() == nullptr || ready_event()->is_reached());
 }
 
+bool WorkShoal::ends_within(std::chrono::milliseconds limit) {
+  const auto comms = group_ && limit > group_->timeout ? state_->comms() : std::nullopt;
+  // With time to spare, so that it is the wait which ends, and not the group.
+  if (comms) with_torch_errors([&] { comms->set_timeout(limit + group_->timeout); });
+  const auto restore = c10::make_scope_exit([&] {
+    if (comms && group_->timeout.count() > 0) comms->set_timeout(group_->timeout);
+  });
+  return ends_by(deadline_after(limit));
+}
+
 bool WorkShoal::wait(std::chrono::milliseconds timeout) {
-  if (!ends_by(timeout == kNoTimeout ? Clock::time_point::max() : deadline_after(timeout))) {
+  if (!(timeout == kNoTimeout ? ends_by(Clock::time_point::max()) : ends_within(timeout))) {
     with_torch_errors([&] {
       fail(ErrorCode::timeout, "the wait for ", title_, ": it timed out after ",
            std::chrono::duration<double>(timeout).count(), " s. The call goes on.");
@@ -103,6 +123,32 @@ c10::intrusive_ptr<Future> WorkShoal::getFuture() {
     complete(*future_, results_, nullptr, stream_);
   }
   return future_;
+}
+
+c10::intrusive_ptr<Future> WorkShoal::getFutureResult() {
+  std::unique_lock lock(mutex_);
+  if (result_future_) return result_future_;
+  auto outcome = result_future_ = c10::make_intrusive<Future>(c10::IntType::get());
+  lock.unlock();
+  if (!state_) {
+    outcome->markCompleted(outcome_of(nullptr));
+    return outcome;
+  }
+  // The state completes that future, and so is alive when the callback runs.
+  getFuture()->addCallback([outcome, state = state_.get()](
+                               Future& /*results*/) { outcome->markCompleted(outcome_of(state)); },
+                           /*uses_future=*/false);
+  futures::track(outcome, state_);
+  return outcome;
+}
+
+float WorkShoal::getDuration() const {
+  TORCH_CHECK(stopwatch_, "Shoal: ", title_, " was not timed. Call the group's ",
+              "_enable_collectives_timing first. A batch of coalesced calls is never timed, nor ",
+              "is a call on device memory.");
+  TORCH_CHECK(!state_ || state_->is_finished(), "Shoal: ", title_,
+              " has not completed. Wait for it first.");
+  return stopwatch_->stop();
 }
 
 }  // namespace shoal::pytorch

@@ -1,6 +1,7 @@
 // Shoal's implementation of c10d::Work, the handle that PyTorch gets for an operation.
 #pragma once
 
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "work_state.hpp"
@@ -20,6 +21,12 @@ class WorkShoal final : public c10d::Work {
   // For a blocking operation on a device: the results are ready after the work now in `stream`.
   void attach(c10::Stream stream);
   void set_sequence_number(std::uint64_t sequence) { sequence_ = sequence; }
+  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+  void set_stopwatch(std::shared_ptr<Stopwatch> stopwatch) { stopwatch_ = std::move(stopwatch); }
+  // Lets `wait` outlast the timeout that is in the `group`'s options.
+  void allow_longer_waits(c10::intrusive_ptr<c10d::Backend::Options> group) {
+    group_ = std::move(group);
+  }
 
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
@@ -31,9 +38,19 @@ class WorkShoal final : public c10d::Work {
   bool wait(std::chrono::milliseconds timeout) override;
   void abort() override;
   c10::intrusive_ptr<Future> getFuture() override;
+  // Its value is a `c10d::WorkResult`, so it completes without an error after a failure too.
+  c10::intrusive_ptr<Future> getFutureResult() override;
+  // In milliseconds, from the call until its data had moved.
+  float getDuration() const override;
   std::uint64_t getSequencenumber() const override { return sequence_; }
+  // These override in the versions of PyTorch that have them.
+  // NOLINTBEGIN(modernize-use-override)
+  bool hasFutureResult() const { return true; }
+  std::chrono::milliseconds getTimeout() const { return timeout_; }
+  // NOLINTEND(modernize-use-override)
 
  private:
+  bool ends_within(std::chrono::milliseconds limit);
   bool ends_by(Clock::time_point deadline);
   const ReadyEvent* ready_event() const;
   // Throws the error of a finished operation, or makes the current stream wait for its results.
@@ -45,7 +62,11 @@ class WorkShoal final : public c10d::Work {
   std::optional<c10::Stream> stream_;
   std::optional<ReadyEvent> ready_event_;
   c10::intrusive_ptr<Future> future_;  // Made on demand, since a pool thread must complete it.
+  c10::intrusive_ptr<Future> result_future_;
   std::uint64_t sequence_ = 0;
+  std::chrono::milliseconds timeout_{};
+  std::shared_ptr<Stopwatch> stopwatch_;
+  c10::intrusive_ptr<c10d::Backend::Options> group_;
 };
 
 }  // namespace shoal::pytorch

@@ -2,10 +2,25 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include <algorithm>
+
 #include "completion_pool.hpp"
 #include "errors.hpp"
 
 namespace shoal::pytorch {
+namespace {
+
+bool is_timeout(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    return error.code() == ErrorCode::timeout;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+}  // namespace
 
 void complete(Future& future, std::vector<at::Tensor> results, const std::exception_ptr& error,
               const std::optional<c10::Stream>& stream) {
@@ -223,7 +238,18 @@ void WorkState::abort() {
   wait();
 }
 
+void WorkState::run_abort_hooks() {
+  std::unique_lock lock(mutex_);
+  if (is_finished_) return;
+  const std::shared_ptr<AbortHooks> hooks = finalizer_->abort_hooks;
+  const std::optional<Communicators> own = pending_.comms;
+  lock.unlock();
+  // A send or receive may fail alone.
+  if (hooks && own->error()) hooks->run();
+}
+
 void WorkState::finish(const std::exception_ptr& failure) {
+  if (failure) run_abort_hooks();
   // Copying the results out waits for a stream, which must not break a CUDA graph capture.
   std::optional<cuda::RelaxedCaptureMode> relaxed;
   if (stream_) relaxed.emplace();
@@ -241,7 +267,10 @@ void WorkState::finish(const std::exception_ptr& failure) {
     });
   } catch (...) {
     error_ = std::current_exception();
+    has_timed_out_ =
+        (failure && is_timeout(failure)) || std::ranges::any_of(parts_, &WorkState::has_timed_out);
   }
+  finalizer->trace.end(/*succeeded=*/!error_);
   if (finalizer->end_profile) finalizer->end_profile();
   is_finished_ = true;
   lock.unlock();

@@ -11,11 +11,13 @@
 #include <optional>
 #include <vector>
 
+#include "abort_hooks.hpp"
 #include "accelerator.hpp"
 #include "buffers.hpp"
 #include "interrupts.hpp"
 #include "sequencer.hpp"
 #include "support/completion.hpp"
+#include "trace.hpp"
 
 namespace shoal::pytorch {
 
@@ -32,6 +34,8 @@ struct Finalizer {
   c10::SmallVector<at::Tensor, 1> overwritten;  // Their version counters rise.
   std::function<void()> last_step;
   std::function<void()> end_profile;  // Runs after a failure too.
+  OpTrace trace;
+  std::shared_ptr<AbortHooks> abort_hooks;
 };
 
 // An operation's own timeout, which is shorter than its group's. It is set on the communicator only
@@ -85,6 +89,8 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   const WorkStates& parts() const { return parts_; }
   bool is_finished() const { return is_finished_; }
   std::exception_ptr error() const { return is_finished_ ? error_ : nullptr; }
+  // Whether the operation has finished with a timeout.
+  bool has_timed_out() const { return is_finished_ && has_timed_out_; }
   int source() const { return source_; }
   // The stream that copies the results out, if they are on a device.
   const std::optional<c10::Stream>& stream() const { return stream_; }
@@ -115,6 +121,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   PendingCalls copy_pending();
   bool starts_by(Clock::time_point deadline);
   void become_overdue();
+  void run_abort_hooks();
   void finish(const std::exception_ptr& failure);
 
   const sequencer::Sequence sequence_{};
@@ -138,6 +145,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   std::vector<at::Tensor> results_;
   std::optional<ReadyEvent> ready_event_;
   std::exception_ptr error_;
+  bool has_timed_out_ = false;
 };
 
 // Completes a future. If the results are on a device, its users then wait for `stream`.
