@@ -12,6 +12,18 @@ from bench.harness.page import ROOT, machine, publish
 from bench.harness.results import Results, size_text, table, time_text
 
 PYTHON = [str(ROOT / "dev"), "python"]
+FUNCTIONAL = "functional all_reduce"
+
+
+def functional_table(samples: Samples) -> str:
+    """Sets the functional all-reduce beside the plain one, each against the fake backend's."""
+    results, rows = Results(samples, ["fake"]), []
+    for size in [size for name, size in samples if name == FUNCTIONAL]:
+        for cell in (("all_reduce", size), (FUNCTIONAL, size)):
+            times = [time_text(results.time(cell, name)) for name in ("gloo", "shoal", "fake")]
+            over_fake = 1 / results.ratio(cell, "shoal")
+            rows.append([f"{cell[0]} {size_text(size)}", *times, f"{over_fake:.2f}"])
+    return table(["Cell", "Gloo's µs", "Shoal's µs", "Fake's µs", "Time over fake's"], rows)
 
 
 def figures(version: str, samples: Samples) -> list[str]:
@@ -52,7 +64,8 @@ def figures(version: str, samples: Samples) -> list[str]:
         f"4 KiB, a call takes at most **{max(over_fake.values()):.2f}** times the fake backend's."
     )
     head = ["Cell", "Gloo's µs", "Shoal's µs", "Speed", "Quartiles", "Time over fake's"]
-    return [intro, table(["", "Gloo", "Shoal", "Speed", "Quartiles"], jobs), table(head, rows)]
+    whole_jobs = table(["", "Gloo", "Shoal", "Speed", "Quartiles"], jobs)
+    return [intro, whole_jobs, table(head, rows), functional_table(samples)]
 
 
 def run_ranks(module: str, rounds: int) -> Any:
