@@ -9,7 +9,9 @@
 #include <memory>
 #include <mutex>
 
+#include "accelerator.hpp"
 #include "completion_pool.hpp"
+#include "shoal/error.hpp"
 
 namespace shoal::pytorch {
 
@@ -35,8 +37,14 @@ class AbortHooks {
     lock.unlock();
   }
 
-  // Runs the hooks and disarms them, so that they run once for each failure.
-  void run() {
+  // Runs the hooks and disarms them, so that they run once for each failure. It does nothing if the
+  // group still works, as it does after a bad argument or a cancelled receive.
+  void run_if_failed(const Communicators& comms) {
+    try {
+      if (!comms.error()) return;
+    } catch (const Error&) {
+      return;  // This is a forked child, and the group is its parent's.
+    }
     if (!is_armed_.exchange(false) || completion_pool::is_closed()) return;
     std::unique_lock lock(mutex_);
     const auto hooks = hooks_;

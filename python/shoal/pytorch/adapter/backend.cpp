@@ -168,15 +168,18 @@ c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
 }
 
 void Backend::setTimeout(Milliseconds timeout) {
-  const Milliseconds usual = timeout_;
-  // A call on another thread applies whatever differs in the options, so they change first.
+  const std::lock_guard lock(timeout_mutex_);
   options_->timeout = timeout;
-  try {
-    if (const auto comms = comms_if_any()) with_torch_errors([&] { comms->set_timeout(timeout); });
-  } catch (const c10::Error&) {
-    options_->timeout = usual;
-    throw;
+  apply_timeout();
+}
+
+void Backend::apply_timeout() {
+  const Milliseconds timeout = options_->timeout;
+  if (timeout.count() <= 0) {
+    options_->timeout = timeout_;
+    with_torch_errors([&] { refuse("set_timeout", "the timeout must be positive"); });
   }
+  if (const auto comms = comms_if_any()) with_torch_errors([&] { comms->set_timeout(timeout); });
   timeout_ = timeout;
 }
 

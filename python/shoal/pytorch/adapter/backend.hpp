@@ -103,7 +103,7 @@ class Backend final : public c10d::Backend {
   }
   void unregisterAbortHook(std::int64_t id) { abort_hooks_->remove(id); }
   // NOLINTEND(modernize-use-override)
-  std::shared_ptr<const flight_recorder::GroupLabel> label();
+  const flight_recorder::GroupLabel& label();
   // Finishes the operations whose calls have ended, so that the flight recorder shows them so.
   void poll_pending();
 
@@ -184,6 +184,17 @@ class Backend final : public c10d::Backend {
   static constexpr const char* not_configured =
       "the process group has no members. Call reconfigure first.";
 
+  // Gives the communicators the options' timeout. The caller holds `timeout_mutex_`.
+  void apply_timeout();
+  // The group's timeout, which the program may just have changed in the options.
+  Milliseconds current_timeout() {
+    if (options_->timeout != timeout_.load()) {
+      const std::lock_guard lock(timeout_mutex_);
+      apply_timeout();
+    }
+    return timeout_;
+  }
+
   // Lets a blocking call wait longer than the group's timeout, until the returned guard goes.
   [[nodiscard]] auto extend_timeout(const Communicators& comms, Milliseconds limit) const {
     const bool extends = limit > timeout_.load();
@@ -204,6 +215,8 @@ class Backend final : public c10d::Backend {
   void run_abort_hooks_if_failed();
   // Blocks until the sequencer lets this thread make collectives on the group.
   std::unique_ptr<sequencer::OrderedLock> lock_group(const char* call, Milliseconds timeout);
+  void leave_pending(WorkShoal& work, const OpInfo& info, OpRequest& request,
+                     const OpContext& context, const OpTrace& trace);
   StatePointer start_async(OpRequest& request, const OpContext& context);
   StatePointer start_on_thread(OpRequest& request, const OpContext& context);
   static Pointer subgroup(Backend* parent, const StorePointer& store, const std::vector<int>& ranks,
@@ -224,8 +237,7 @@ class Backend final : public c10d::Backend {
   void close(const Communicators& comms, const char* refusal);
   void leave_members();
   void wait_for_old_callbacks(const Communicator& group);
-  void join_members(const Communicator& group, const StorePointer& store, std::int64_t uuid,
-                    Milliseconds timeout);
+  void join_members(const Communicator& group, const StorePointer& store, std::int64_t uuid);
 
   StorePointer store();
   std::vector<std::uint64_t> global_ranks() const;
@@ -241,6 +253,7 @@ class Backend final : public c10d::Backend {
   const c10::intrusive_ptr<Options> options_;
   const Chip* const chip_;
   Accelerator accelerator_;
+  std::mutex timeout_mutex_;
   std::atomic<Milliseconds> timeout_;
   std::atomic<std::uint64_t> collectives_ = 0;
   std::atomic<std::uint64_t> transfers_ = 0;
@@ -260,7 +273,9 @@ class Backend final : public c10d::Backend {
   std::optional<Communicator> communicator_;
   const char* refusal_ = nullptr;  // Why the group refuses calls, if it does.
   StorePointer store_;             // It has keys of its own for each reconfiguration.
-  std::shared_ptr<const flight_recorder::GroupLabel> label_;
+  // One for each generation. They are kept, so that calls can use the latest without the lock.
+  std::vector<std::shared_ptr<const flight_recorder::GroupLabel>> labels_;
+  std::atomic<const flight_recorder::GroupLabel*> label_ = nullptr;
   std::string label_suffix_;
   std::map<std::vector<int>, int> splits_;  // Counts the splits of each set of ranks.
   std::optional<WorkStates> coalescing_;

@@ -4,9 +4,12 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/profiler/combined_traceback.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <ctime>
 #include <mutex>
+#include <thread>
 
 #include "process_local.hpp"
 
@@ -15,7 +18,9 @@ namespace {
 
 namespace py = pybind11;
 
-struct Record {
+constexpr std::size_t cache_line = 64;
+
+struct alignas(cache_line) Record {
   std::uint64_t number = 0;
   std::shared_ptr<const GroupLabel> group;
   CallLabel call{};
@@ -23,10 +28,10 @@ struct Record {
   std::int64_t created_ns = 0;
   std::int64_t completed_ns = 0;  // Stays 0 if the call fails.
   std::optional<float> milliseconds;
-  bool is_retired = false;
   std::uint32_t input_count = 0;
+  bool is_retired = false;
   // Each input and then each output, as its type, its number of dimensions and its sizes.
-  c10::SmallVector<std::int64_t, 10> tensors;
+  c10::SmallVector<std::int64_t, 8> tensors;
   std::shared_ptr<torch::CapturedTraceback> stack;
 };
 
@@ -38,6 +43,12 @@ class RecordRing {
     if (next_ == records_.size()) records_.emplace_back();
     Record& record = records_[next_++];
     record.number = added_++;
+    // The oldest record has left the cache, and fetching it is most of what a call would cost.
+    if (next_ < records_.size()) {
+      const auto* const bytes = reinterpret_cast<const char*>(&records_[next_]);
+      for (std::size_t at = 0; at < sizeof(Record); at += cache_line)
+        __builtin_prefetch(bytes + at, 1);
+    }
     return record;
   }
   // Null if the record has been overwritten.
@@ -66,20 +77,34 @@ class RecordRing {
   std::uint64_t cleared_ = 0;
 };
 
+// It is held for tens of nanoseconds, in which a mutex would cost as much as the work.
+class SpinLock {
+ public:
+  void lock() {
+    while (is_held_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  }
+  void unlock() { is_held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> is_held_ = false;
+};
+
 struct Recorder {
   std::once_flag configured;
   std::atomic<std::size_t> capacity = 0;
   bool keeps_stacks = false;
   bool keeps_cpp_stacks = false;
 
-  std::mutex mutex;  // No stack is released under it, since that may wait for a holder of the GIL.
+  SpinLock mutex;  // No stack is released under it, since that may wait for a holder of the GIL.
   std::array<RecordRing, 2> rings;  // Indexed by `RecordId::is_p2p`.
 };
 
 Recorder& recorder() { return process_local<Recorder>(); }
 
-std::int64_t now_ns() {
-  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+std::int64_t now_ns(clockid_t clock) {
+  timespec now{};
+  clock_gettime(clock, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
 }
 
 void append_shapes(c10::SmallVectorImpl<std::int64_t>& words, at::TensorList tensors) {
@@ -153,19 +178,19 @@ void configure(std::size_t capacity, bool keeps_stacks, bool keeps_cpp_stacks) {
 
 bool is_enabled() { return recorder().capacity != 0; }
 
-RecordId add(std::shared_ptr<const GroupLabel> group, const CallLabel& call, at::TensorList inputs,
-             at::TensorList outputs) {
+[[gnu::flatten]] RecordId add(const GroupLabel& group, const CallLabel& call, at::TensorList inputs,
+                              at::TensorList outputs) {
   Recorder& own = recorder();
   std::shared_ptr<torch::CapturedTraceback> stack;
   if (own.keeps_stacks) stack = torch::CapturedTraceback::gather(true, true, own.keeps_cpp_stacks);
   const bool is_p2p = c10d::isP2POp(call.type);
   const std::lock_guard lock(own.mutex);
   Record& record = own.rings[is_p2p].add(own.capacity);
-  record.group.swap(group);
-  record.stack.swap(stack);
+  if (record.group.get() != &group) record.group = group.shared_from_this();
+  if (own.keeps_stacks) record.stack.swap(stack);
   record.call = call;
   record.thread = pthread_self();
-  record.created_ns = now_ns();
+  record.created_ns = now_ns(CLOCK_REALTIME);
   record.completed_ns = 0;
   record.milliseconds.reset();
   record.is_retired = false;
@@ -176,14 +201,18 @@ RecordId add(std::shared_ptr<const GroupLabel> group, const CallLabel& call, at:
   return {record.number, is_p2p};
 }
 
-void retire(RecordId id, bool succeeded, std::optional<float> milliseconds) {
+[[gnu::flatten]] void retire(RecordId id, bool succeeded, std::optional<float> milliseconds) {
   Recorder& own = recorder();
   const std::lock_guard lock(own.mutex);
   Record* const record = own.rings[id.is_p2p].find(id.number);
   if (record == nullptr) return;
   record->is_retired = true;
   record->milliseconds = milliseconds;
-  if (succeeded) record->completed_ns = now_ns();
+  if (!succeeded) return;
+  // The cheaper clock is good to a few milliseconds, which is all that a search for a hang needs.
+  const bool is_precise = own.keeps_stacks || milliseconds;
+  record->completed_ns =
+      std::max(record->created_ns, now_ns(is_precise ? CLOCK_REALTIME : CLOCK_REALTIME_COARSE));
 }
 
 void clear() {

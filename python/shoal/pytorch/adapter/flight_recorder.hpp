@@ -1,5 +1,5 @@
 // Keeps a process's latest calls for PyTorch's flight recorder. PyTorch's own buffer is hidden from
-// plug-ins before 2.16, and walks Python's stack for every call, which takes longer than a small
+// plug-ins before 2.16, and walks Python's stack for every call, which slows a small
 // all-reduce. So the calls go here, and _recorder.py adds them to PyTorch's dumps.
 #pragma once
 
@@ -17,12 +17,12 @@
 namespace shoal::pytorch::flight_recorder {
 
 // A group as PyTorch knows it.
-struct GroupLabel {
-  std::uint64_t id;
+struct GroupLabel : std::enable_shared_from_this<GroupLabel> {
+  std::uint64_t id = 0;
   std::string name;
   std::string description;
   std::vector<std::uint64_t> global_ranks;
-  int rank;
+  int rank = 0;
 };
 
 struct CallLabel {
@@ -45,7 +45,7 @@ void configure(std::size_t capacity, bool keeps_stacks, bool keeps_cpp_stacks);
 bool is_enabled();
 
 // Takes the GIL if stacks are kept.
-RecordId add(std::shared_ptr<const GroupLabel> group, const CallLabel& call, at::TensorList inputs,
+RecordId add(const GroupLabel& group, const CallLabel& call, at::TensorList inputs,
              at::TensorList outputs);
 void retire(RecordId id, bool succeeded, std::optional<float> milliseconds);
 void clear();

@@ -3,15 +3,21 @@
 
 namespace shoal::pytorch {
 
-std::shared_ptr<const flight_recorder::GroupLabel> Backend::label() {
+// It is made on first use, since PyTorch names a group after creating it.
+const flight_recorder::GroupLabel& Backend::label() {
+  if (const auto* const known = label_.load()) return *known;
   static std::atomic<std::uint64_t> labels_made = 0;
   const std::lock_guard lock(mutex_);
-  // Made on first use, since PyTorch names a group after creating it.
-  if (!label_) {
-    label_ = std::make_shared<flight_recorder::GroupLabel>(flight_recorder::GroupLabel{
-        labels_made++, pg_uid_ + label_suffix_, pg_desc_, global_ranks(), rank_});
+  if (label_ == nullptr) {
+    const auto made = std::make_shared<flight_recorder::GroupLabel>();
+    made->id = labels_made++;
+    made->name = pg_uid_ + label_suffix_;
+    made->description = pg_desc_;
+    made->global_ranks = global_ranks();
+    made->rank = rank_;
+    label_ = labels_.emplace_back(made).get();
   }
-  return label_;
+  return *label_;
 }
 
 OpTrace Backend::start_trace(const OpInfo& info, const OpRequest& request, const OpContext& context,
@@ -37,7 +43,7 @@ void Backend::poll_pending() {
 }
 
 void Backend::run_abort_hooks_if_failed() {
-  if (const auto comms = comms_if_any(); comms && comms->error()) abort_hooks_->run();
+  if (const auto comms = comms_if_any()) abort_hooks_->run_if_failed(*comms);
 }
 
 }  // namespace shoal::pytorch

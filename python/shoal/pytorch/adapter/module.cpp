@@ -30,7 +30,7 @@ PYBIND11_MODULE(shoal_adapter, module) {
       .def_property_readonly("generation", &Backend::generation)
       .def("_set_default_timeout", &Backend::setTimeout, py::arg("timeout"), WithoutGil())
       .def("poll_pending", &Backend::poll_pending, WithoutGil())
-      .def("label", [](Backend& backend) { return recorder::to_python(*backend.label()); })
+      .def("label", [](Backend& backend) { return recorder::to_python(backend.label()); })
       .def(
           "get_error", [](Backend& backend) { return static_cast<int>(backend.getError()); },
           WithoutGil())

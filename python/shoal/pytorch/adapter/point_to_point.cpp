@@ -85,12 +85,12 @@ WorkPointer Backend::recvAnysource(Tensors& tensors, int tag) {
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_all_ranks) try {
   with_torch_errors([&] {
-    if (options_->timeout != timeout_.load()) setTimeout(options_->timeout);
+    const Milliseconds usual = current_timeout();
     const Communicators comms = all_comms();
     if (!sequencer::is_idle()) lock_group("monitored_barrier", options.timeout);
-    const Milliseconds limit = options.timeout.count() >= 0 ? options.timeout : timeout_.load();
+    const Milliseconds limit = options.timeout.count() >= 0 ? options.timeout : usual;
     // Rank 0 must be able to name the absent ranks before the group's own timeout fires.
-    const auto longer_timeout = extend_timeout(comms, limit + timeout_.load());
+    const auto longer_timeout = extend_timeout(comms, limit + usual);
     rank_ == 0 ? monitor_barrier(comms, limit, names_all_ranks) : join_barrier(comms.host);
   });
 } catch (const c10::DistBackendError&) {

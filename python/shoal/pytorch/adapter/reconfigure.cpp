@@ -62,7 +62,7 @@ WorkPointer Backend::reconfigure(const c10d::ReconfigureOptions& options) {
     const std::vector<std::string> members = members_of(options);
     const auto own = std::ranges::find(members, get_reconfigure_handle());
     if (own == members.end()) refuse("reconfigure", "this rank's own handle is not listed");
-    const Milliseconds timeout = options_->timeout;
+    const Milliseconds timeout = current_timeout();
     const Milliseconds limit = options.timeout.value_or(timeout);
     if (limit.count() <= 0) refuse("reconfigure", "the timeout must be positive");
     if (!used_uuids_.insert(options.uuid).second) {
@@ -79,10 +79,10 @@ WorkPointer Backend::reconfigure(const c10d::ReconfigureOptions& options) {
         shoal::init(keys, static_cast<int>(own - members.begin()), static_cast<int>(members.size()),
                     {.name = name_, .timeout = timeout, .start_timeout = limit});
     wait_for_old_callbacks(group);
-    join_members(group, store, options.uuid, timeout);
+    join_members(group, store, options.uuid);
 
     auto work = c10::make_intrusive<WorkShoal>(c10d::OpType::UNKNOWN, "shoal:reconfigure",
-                                               at::TensorList(), Tensors());
+                                               at::TensorList(), at::TensorList());
     if (const auto end_profile = work->take_end_of_profile()) end_profile();
     work->set_timeout(limit);
     return work;
@@ -113,14 +113,14 @@ void Backend::wait_for_old_callbacks(const Communicator& group) {
   }
 }
 
-void Backend::join_members(const Communicator& group, const StorePointer& store, std::int64_t uuid,
-                           Milliseconds timeout) {
+void Backend::join_members(const Communicator& group, const StorePointer& store,
+                           std::int64_t uuid) {
   const std::lock_guard lock(mutex_);
   if (group.size() != size_) options_->global_ranks_in_group.clear();
   rank_ = group.rank();
   size_ = group.size();
   store_ = store;
-  timeout_ = timeout;
+  group.set_timeout(timeout_.load());
   // Old and new members must count alike from here on.
   collectives_ = 0;
   transfers_ = 0;

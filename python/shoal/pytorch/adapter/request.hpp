@@ -6,6 +6,7 @@
 
 #include "elements.hpp"
 #include "shoal/call.hpp"
+#include "shoal/handle.hpp"
 #include "work_state.hpp"
 
 namespace shoal::pytorch {
@@ -39,6 +40,7 @@ class OpRequest : public Calls<OpRequest> {
   // If set, this runs at the operation's start. It makes blocking calls, and then records the rest.
   std::function<void(OpRequest&, const Communicator&)> first_step;
   mutable c10::SmallVector<Call, 1> calls;
+  std::optional<Handle> started;  // The only call, if that has been started ahead of its state.
 
  private:
   // A tensor with no elements matches one of any type. In an uneven all-to-all the peers may have

@@ -10,6 +10,30 @@
 namespace shoal::pytorch {
 namespace {
 
+// A call with no more than this uses one thread, and takes about as long as its own overhead.
+constexpr std::size_t max_small_bytes = std::size_t{16} << 10;
+
+bool is_one_small_call(const OpRequest& request) {
+  if (request.calls.size() != 1) return false;
+  const Call& call = request.calls.front();
+  return call.fusion == nullptr &&
+         std::max(call.in.count * size_of(call.in.type), call.out.count * size_of(call.out.type)) <=
+             max_small_bytes;
+}
+
+// An error is left for the wait to report.
+bool has_succeeded(const Handle& handle) try { return handle.test(); } catch (const Error&) {
+  return false;
+}
+
+// Finishes an operation whose calls have ended before the backend's method returns.
+void finish_now(const OpInfo& info, const OpRequest& request, const OpTrace& trace) {
+  request.finalizer.run();
+  if (request.bumps_versions) bump_versions(info.results);
+  if (request.finalizer.end_profile) request.finalizer.end_profile();
+  trace.end(/*succeeded=*/true);
+}
+
 void run_calls(OpRequest& request, const OpContext& context) {
   const Communicators& comms = context.comms;
   if (request.first_step) request.first_step(request, comms.host);
@@ -74,11 +98,9 @@ WorkPointer Backend::run(const OpInfo& info, Lowering lower) {
 
 WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& trace) {
   return with_torch_errors([&]() -> WorkPointer {
-    auto work =
-        c10::make_intrusive<WorkShoal>(info.type, info.title, info.inputs, info.results.vec());
+    auto work = c10::make_intrusive<WorkShoal>(info.type, info.title, info.inputs, info.results);
     OpContext context{{communicator()}};
-    const Milliseconds usual = options_->timeout;
-    if (usual != timeout_.load()) setTimeout(usual);
+    const Milliseconds usual = current_timeout();
     if (info.timeout.count() > 0 && info.timeout < usual)
       context.own_timeout = {info.timeout, usual};
     const bool blocks = !info.is_async && !context.own_timeout;
@@ -86,7 +108,6 @@ WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& tra
     const StartMode if_async = may_queue ? StartMode::queued : StartMode::async;
     OpRequest request(info.title + std::strlen("shoal:"), blocks ? StartMode::blocking : if_async);
     request.finalizer.end_profile = work->take_end_of_profile();
-    const bool is_profiled = request.finalizer.end_profile != nullptr;
     auto ordered_lock = may_queue && blocks ? lock_group(request.name, info.timeout) : nullptr;
     const at::TensorList tensors = info.inputs.empty() ? info.results : info.inputs;
     if (!tensors.empty() && !tensors.front().is_cpu()) {
@@ -101,7 +122,8 @@ WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& tra
     if (!is_p2p) {
       for (Call& call : request.calls) call.tag = collective_tag;
     }
-    context.comms.host.set_thread_limit(at::get_num_threads());
+    const bool is_small = is_one_small_call(request);
+    if (!is_small) context.comms.host.set_thread_limit(at::get_num_threads());
     const std::uint64_t sequence = is_p2p ? collectives_.load() : ++collectives_;
     if (!info.is_direct) {
       const bool has_own = context.own_timeout || (blocks && info.timeout > usual);
@@ -111,7 +133,6 @@ WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& tra
       work->set_timeout(timeout);
       work->set_stopwatch(trace.stopwatch);
     }
-    const at::TensorList overwritten = request.bumps_versions ? info.results : at::TensorList();
 
     if (blocks) {
       const auto longer_timeout = extend_timeout(context.comms, info.timeout);
@@ -119,27 +140,41 @@ WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& tra
       run_calls(request, context);
       ordered_lock.reset();
       for (const auto& state : earlier) state->wait();
-      request.finalizer.run();
-      bump_versions(overwritten);
+      finish_now(info, request, trace);
       if (context.streams) work->attach(context.streams->caller);
-      if (is_profiled) request.finalizer.end_profile();
-      trace.end(/*succeeded=*/true);
       return work;
     }
-    request.finalizer.overwritten.append(overwritten.begin(), overwritten.end());
-    request.finalizer.trace = trace;
-    request.finalizer.abort_hooks = abort_hooks_;
-    const auto state =
-        request.first_step ? start_on_thread(request, context) : start_async(request, context);
-    work->attach(state);
-    if (!context.own_timeout) work->allow_longer_waits(options_);
-    if (trace.stopwatch) state->when_ended([stopwatch = trace.stopwatch] { stopwatch->stop(); });
-    // Otherwise the profiler's event would last until somebody waited.
-    if (is_profiled) state->finish_in_background();
-    const std::lock_guard lock(mutex_);
-    if (coalescing_) coalescing_->push_back(state);
+    // On the last rank to make it, a small collective ends at once, and then needs no `WorkState`.
+    if (is_small && request.mode == StartMode::async && !is_p2p && !request.follows_earlier &&
+        !context.streams && !context.own_timeout) {
+      request.started = context.comms.host.async().run(request.calls.front());
+      if (has_succeeded(*request.started)) {
+        finish_now(info, request, trace);
+        return work;
+      }
+    }
+    leave_pending(*work, info, request, context, trace);
     return work;
   });
+}
+
+void Backend::leave_pending(WorkShoal& work, const OpInfo& info, OpRequest& request,
+                            const OpContext& context, const OpTrace& trace) {
+  Finalizer& finalizer = request.finalizer;
+  const bool is_profiled = finalizer.end_profile != nullptr;
+  if (request.bumps_versions)
+    finalizer.overwritten.append(info.results.begin(), info.results.end());
+  finalizer.trace = trace;
+  finalizer.abort_hooks = abort_hooks_;
+  const auto state =
+      request.first_step ? start_on_thread(request, context) : start_async(request, context);
+  work.attach(state);
+  if (!context.own_timeout) work.allow_longer_waits(options_);
+  if (trace.stopwatch) state->when_ended([stopwatch = trace.stopwatch] { stopwatch->stop(); });
+  // Otherwise the profiler's event would last until somebody waited.
+  if (is_profiled) state->finish_in_background();
+  const std::lock_guard lock(mutex_);
+  if (coalescing_) coalescing_->push_back(state);
 }
 
 std::unique_ptr<sequencer::OrderedLock> Backend::lock_group(const char* call,
@@ -155,7 +190,8 @@ StatePointer Backend::start_async(OpRequest& request, const OpContext& context) 
   const auto& pending = sequence.is_p2p() ? pending_p2p_ : pending_collectives_;
   auto state = std::make_shared<WorkState>(std::move(request.finalizer), sequence, context);
   if (request.mode == StartMode::async) {
-    state->start(request.calls, earlier_work(request, *pending));
+    request.started ? state->adopt(std::move(*request.started))
+                    : state->start(request.calls, earlier_work(request, *pending));
     pending->add(state);
     return state;
   }
@@ -208,7 +244,7 @@ WorkPointer Backend::endCoalescing() {
   WorkStates states = std::exchange(coalescing_, std::nullopt).value_or(WorkStates());
   lock.unlock();
   auto work = c10::make_intrusive<WorkShoal>(c10d::OpType::COALESCED, "shoal:coalesced",
-                                             at::TensorList(), Tensors());
+                                             at::TensorList(), at::TensorList());
   if (const auto end_profile = work->take_end_of_profile()) end_profile();
   work->set_timeout(timeout_);
   work->attach(std::make_shared<WorkState>(std::move(states)));

@@ -18,11 +18,11 @@ c10::IValue outcome_of(const WorkState* state) {
 }  // namespace
 
 WorkShoal::WorkShoal(c10d::OpType type, const char* title, at::TensorList inputs,
-                     std::vector<at::Tensor> results)
+                     at::TensorList results)
     : c10d::Work(-1, type, at::hasCallbacks() ? title : nullptr,
                  at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt),
       title_(title),
-      results_(std::move(results)) {}
+      results_(results.begin(), results.end()) {}
 
 WorkShoal::~WorkShoal() {
   try {
@@ -102,7 +102,7 @@ std::vector<at::Tensor> WorkShoal::result() {
   TORCH_CHECK(ends_by(Clock::time_point::min()), "Shoal: ", title_,
               " has not completed. Wait for it first.");
   use_results();
-  return results_;
+  return results();
 }
 
 void WorkShoal::abort() {
@@ -117,10 +117,10 @@ c10::intrusive_ptr<Future> WorkShoal::getFuture() {
       stream_ ? std::vector{stream_->device()} : std::vector<c10::Device>());
   lock.unlock();
   if (state_) {
-    state_->set_future(future_, results_);
+    state_->set_future(future_, results());
     futures::track(future_, state_);
   } else {
-    complete(*future_, results_, nullptr, stream_);
+    complete(*future_, results(), nullptr, stream_);
   }
   return future_;
 }

@@ -8,12 +8,11 @@
 
 namespace shoal::pytorch {
 
-// It has a `WorkState` unless the operation was a blocking one.
+// It has a `WorkState` unless the operation finished before the backend's method returned.
 class WorkShoal final : public c10d::Work {
  public:
   // `title` names the operation in a profile, beside the shapes of `inputs`.
-  WorkShoal(c10d::OpType type, const char* title, at::TensorList inputs,
-            std::vector<at::Tensor> results);
+  WorkShoal(c10d::OpType type, const char* title, at::TensorList inputs, at::TensorList results);
   ~WorkShoal() override;
 
   std::function<void()> take_end_of_profile() { return std::move(recordFunctionEndCallback_); }
@@ -50,6 +49,7 @@ class WorkShoal final : public c10d::Work {
   // NOLINTEND(modernize-use-override)
 
  private:
+  std::vector<at::Tensor> results() const { return {results_.begin(), results_.end()}; }
   bool ends_within(std::chrono::milliseconds limit);
   bool ends_by(Clock::time_point deadline);
   const ReadyEvent* ready_event() const;
@@ -57,7 +57,7 @@ class WorkShoal final : public c10d::Work {
   void use_results() const;
 
   const char* title_;
-  std::vector<at::Tensor> results_;
+  c10::SmallVector<at::Tensor, 1> results_;
   StatePointer state_;
   std::optional<c10::Stream> stream_;
   std::optional<ReadyEvent> ready_event_;

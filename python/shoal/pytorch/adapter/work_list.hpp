@@ -14,6 +14,8 @@ class WorkList {
  public:
   void add(const StatePointer& state) {
     const std::lock_guard lock(mutex_);
+    // A weak pointer holds on to a state's memory, which the next call should find in the cache.
+    if (!states_.empty() && states_.back().expired()) states_.pop_back();
     if (states_.size() == states_.capacity()) {
       std::erase_if(states_, [](const auto& each) { return each.expired(); });
       states_.reserve(2 * states_.size());

@@ -1,6 +1,7 @@
 #include "work_state.hpp"
 
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
@@ -63,6 +64,10 @@ void Finalizer::run() const {
 bool WorkState::PendingCall::ends_by(Clock::time_point deadline,
                                      std::exception_ptr& failure) const {
   try {
+    if (!work && deadline == Clock::time_point::max()) {
+      handle.wait();
+      return true;
+    }
     const bool polls = deadline == Clock::time_point::min();
     const Clock::duration limit = polls ? Clock::duration() : deadline - Clock::now();
     if (work) return work->wait_for(waiting_stream, limit);
@@ -73,7 +78,7 @@ bool WorkState::PendingCall::ends_by(Clock::time_point deadline,
   }
 }
 
-WorkState::WorkState(Finalizer finalizer, sequencer::Sequence sequence, const OpContext& context)
+WorkState::WorkState(Finalizer&& finalizer, sequencer::Sequence sequence, const OpContext& context)
     : sequence_(sequence),
       streams_(context.streams),
       own_timeout_(context.own_timeout),
@@ -103,6 +108,10 @@ void WorkState::start(std::span<const Call> calls, WorkStates earlier) {
   std::erase_if(earlier, [](const auto& each) { return each->is_barrier_; });
   pending_.earlier = std::move(earlier);
   is_barrier_ = !calls.empty() && calls.front().collective == Collective::barrier;
+  if (!deferred_) {
+    is_one_host_call_ =
+        calls.size() == 1 && !comms.gpu && !own_timeout_ && pending_.earlier.empty();
+  }
   try {
     for (Call call : calls) {
       if (call.collective == Collective::recv) call.source = &source_;
@@ -120,6 +129,11 @@ void WorkState::start(std::span<const Call> calls, WorkStates earlier) {
     for (const PendingCall& call : pending_.calls) call.ends_by(Clock::time_point::max(), aborted);
     throw;
   }
+}
+
+void WorkState::adopt(Handle call) {
+  pending_.calls.push_back({std::move(call)});
+  is_one_host_call_ = true;
 }
 
 void WorkState::defer_start(std::chrono::milliseconds timeout) {
@@ -140,12 +154,25 @@ void WorkState::start_queued(std::span<const Call> calls, WorkStates earlier,
 
 std::optional<Communicators> WorkState::comms() {
   const std::lock_guard lock(mutex_);
-  return pending_.comms;
+  return is_finished_ ? std::nullopt : pending_.comms;
 }
 
 WorkState::PendingCalls WorkState::copy_pending() {
   const std::lock_guard lock(mutex_);
-  return pending_;
+  return is_finished_ ? PendingCalls() : pending_;
+}
+
+// Most operations need none of what `wait_until` copies and checks. The library itself fails the
+// group if a signal handler raises.
+bool WorkState::host_call_ends_by(Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  if (is_finished_) return true;
+  const PendingCall call{pending_.calls.front().handle};
+  lock.unlock();
+  std::exception_ptr failure;
+  if (!call.ends_by(deadline, failure)) return false;
+  finish(failure);
+  return true;
 }
 
 bool WorkState::starts_by(Clock::time_point deadline) {
@@ -170,6 +197,7 @@ bool WorkState::starts_by(Clock::time_point deadline) {
 
 bool WorkState::wait_until(Clock::time_point deadline) {
   if (is_finished_) return true;
+  if (is_one_host_call_) return host_call_ends_by(deadline);
   if (deferred_ && !with_torch_errors([&] { return starts_by(deadline); })) return false;
   const PendingCalls pending = copy_pending();
   std::exception_ptr failure = deferred_ ? deferred_->started.error() : nullptr;
@@ -244,8 +272,7 @@ void WorkState::run_abort_hooks() {
   const std::shared_ptr<AbortHooks> hooks = finalizer_->abort_hooks;
   const std::optional<Communicators> own = pending_.comms;
   lock.unlock();
-  // A send or receive may fail alone.
-  if (hooks && own->error()) hooks->run();
+  if (hooks) hooks->run_if_failed(*own);
 }
 
 void WorkState::finish(const std::exception_ptr& failure) {
@@ -255,14 +282,18 @@ void WorkState::finish(const std::exception_ptr& failure) {
   if (stream_) relaxed.emplace();
   std::unique_lock lock(mutex_);
   if (is_finished_) return;
-  const auto finalizer = std::exchange(finalizer_, std::nullopt);
-  const PendingCalls ended = std::exchange(pending_, {});
+  const auto release = c10::make_scope_exit([&] {
+    pending_.calls.clear();
+    pending_.earlier.clear();
+    pending_.comms.reset();
+    finalizer_.reset();
+  });
   try {
     with_torch_errors([&] {
-      if (is_overdue_) ended.comms->set_timeout(own_timeout_->group_limit);
+      if (is_overdue_) pending_.comms->set_timeout(own_timeout_->group_limit);
       if (failure) std::rethrow_exception(failure);
       const c10::OptionalStreamGuard current(stream_);
-      finalizer->run();
+      finalizer_->run();
       if (stream_) ready_event_.emplace(*stream_);
     });
   } catch (...) {
@@ -270,8 +301,8 @@ void WorkState::finish(const std::exception_ptr& failure) {
     has_timed_out_ =
         (failure && is_timeout(failure)) || std::ranges::any_of(parts_, &WorkState::has_timed_out);
   }
-  finalizer->trace.end(/*succeeded=*/!error_);
-  if (finalizer->end_profile) finalizer->end_profile();
+  finalizer_->trace.end(/*succeeded=*/!error_);
+  if (finalizer_->end_profile) finalizer_->end_profile();
   is_finished_ = true;
   lock.unlock();
   // No other thread touches `future_` or `results_` once `is_finished_` is set.

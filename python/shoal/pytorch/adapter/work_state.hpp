@@ -57,12 +57,14 @@ struct OpContext {
 // device memory has ended once it is enqueued on the GPU. Errors are already of PyTorch's types.
 class WorkState : public std::enable_shared_from_this<WorkState> {
  public:
-  WorkState(Finalizer finalizer, sequencer::Sequence sequence, const OpContext& context);
+  WorkState(Finalizer&& finalizer, sequencer::Sequence sequence, const OpContext& context);
   // A coalesced operation, which finishes with the last of `parts` and needs no start.
   explicit WorkState(WorkStates parts);
 
   // The operation finishes after `earlier`, whose calls must end no later than its own.
   void start(std::span<const Call> calls, WorkStates earlier);
+  // In place of `start`, for an operation whose only call, on the host, has started already.
+  void adopt(Handle call);
   // Announces that `start_queued` will follow, before other threads see this object. A wait for a
   // send or receive to start lasts at most `timeout`.
   void defer_start(std::chrono::milliseconds timeout);
@@ -119,6 +121,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
     Completion started;
   };
   PendingCalls copy_pending();
+  bool host_call_ends_by(Clock::time_point deadline);
   bool starts_by(Clock::time_point deadline);
   void become_overdue();
   void run_abort_hooks();
@@ -127,6 +130,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   const sequencer::Sequence sequence_{};
   const WorkStates parts_{};
   bool is_barrier_ = false;
+  bool is_one_host_call_ = false;  // And there is nothing else to wait for.
   std::unique_ptr<DeferredStart> deferred_;
   const std::optional<StreamPair> streams_{};
   std::optional<c10::Stream> stream_;
@@ -136,7 +140,8 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   std::atomic<bool> finishes_in_background_ = false;
   std::atomic<bool> is_finished_ = false;
 
-  // Guards the members below. Nothing that may take the GIL runs under it.
+  // Guards the members below. Nothing that may take the GIL runs under it. Once the operation has
+  // finished, only the thread that finished it may touch `pending_` and `finalizer_`.
   std::mutex mutex_;
   PendingCalls pending_;
   bool is_overdue_ = false;
