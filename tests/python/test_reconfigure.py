@@ -1,6 +1,7 @@
 """`reconfigure` gives a group new members: after a failure, to let one join, or to drop one."""
 
 import functools
+import json
 import os
 import runpy
 import signal
@@ -91,6 +92,20 @@ def test_bad_arguments_change_nothing_and_an_absent_member_times_out():
         dist._reconfigure(1, handles)
     dist._reconfigure(2, handles)
     check_members(rank, [0, 1])
+
+
+@on_ranks(2)
+def test_abort_hooks_and_the_recorder_follow_the_group():
+    rank, failures = dist.get_rank(), []
+    dist.group.WORLD.register_abort_hook(0, lambda: failures.append(uuid))
+    for uuid in (5, 6):
+        dist._reconfigure(uuid, handles_of(uuid, rank, [0, 1]))
+        with fails("2 x float32"):
+            dist.all_reduce(torch.ones(rank + 1))
+    assert failures == [5, 6]
+    calls = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]
+    found = [(each["process_group"][0], each["collective_seq_id"]) for each in calls]
+    assert found == [(f"{dist.group.WORLD.group_name}@{uuid}", 1) for uuid in (5, 6)]
 
 
 @on_ranks(3, killed=[2])

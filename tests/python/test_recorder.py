@@ -19,12 +19,13 @@ def entries(**options):
 
 
 def states(found):
-    return [(each["profiling_name"], each["state"], each["retired"]) for each in found]
+    names = [each["profiling_name"].split(":")[1].removeprefix("all_reduce_") for each in found]
+    return [(name, each["state"], each["retired"]) for name, each in zip(names, found, strict=True)]
 
 
 @on_ranks(2)
 def test_finished_hung_and_failed_calls_are_told_apart():
-    done = ("gloo:all_reduce", "completed", True)
+    done = ("all_reduce", "completed", True)
     dist.all_reduce(torch.ones(2, 3))
     unawaited = dist.all_reduce(torch.ones(4, dtype=torch.int64), async_op=True)
     eventually(lambda: states(entries()) == [done, done])
@@ -40,7 +41,7 @@ def test_finished_hung_and_failed_calls_are_told_apart():
 
     if dist.get_rank() == 0:
         works = [dist.irecv(torch.ones(1), 1), dist.barrier(async_op=True)]
-        hung = [("gloo:recv 0<-1", "scheduled", False), ("gloo:barrier", "scheduled", False)]
+        hung = [("recv 0<-1", "scheduled", False), ("barrier", "scheduled", False)]
         assert states(entries()) == [done, done, *hung]
         assert states(entries(onlyActive=True)) == hung
         as_json = json.loads(_dump_fr_trace_json())
@@ -54,7 +55,7 @@ def test_finished_hung_and_failed_calls_are_told_apart():
         for call in (works[1].wait, dist.barrier):
             with pytest.raises(dist.DistBackendError):
                 call()
-        assert states(entries()[-2:]) == [("gloo:barrier", "scheduled", True)] * 2
+        assert states(entries()[-2:]) == [("barrier", "scheduled", True)] * 2
     store_barrier("checked")
 
 
@@ -114,7 +115,7 @@ def test_the_analyser_names_the_absent_rank_and_nothing_else(tmp_path):
     *matched, hung = build_db(details, arguments, version).collectives
     assert [each.missing_ranks or each.type_of_mismatch for each in matched] == [None] * 15
     assert all(each.pass_check for each in matched)
-    assert (hung.collective_name, hung.input_sizes) == ("gloo:all_reduce", [[5]])
+    assert hung.collective_name.endswith(":all_reduce") and hung.input_sizes == [[5]]
     assert (hung.collective_state, hung.missing_ranks) == ("scheduled", {2})
 
 
@@ -155,7 +156,7 @@ def test_the_record_can_be_reset_and_written_to_a_file(tmp_path, monkeypatch):
         dist.all_reduce(torch.ones(1))
         core._dump_fr_trace_file(dist.get_rank())
         written = pickle.loads((tmp_path / f"rank_{dist.get_rank()}").read_bytes())["entries"]
-        assert states(written) == [("gloo:all_reduce", "completed", True)]
+        assert states(written) == [("all_reduce", "completed", True)]
         assert written == entries(backend="shoal") and entries(backend="nccl2") == []
 
     monkeypatch.setenv("TORCH_FR_DUMP_TEMP_FILE", str(tmp_path / "rank_"))

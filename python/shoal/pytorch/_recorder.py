@@ -18,6 +18,8 @@ from shoal import pytorch
 
 Fields = dict[str, Any]
 DEFAULT_CAPACITY = 2000
+# The analyser refuses the name of any library that it does not know, and at first even Gloo's.
+LIBRARY = "gloo" if torch.__version__ >= (2, 14) else "nccl"
 
 
 def _setting(*names: str) -> str:
@@ -168,8 +170,7 @@ def _entry(call: Fields, first_group_id: int, stacks: bool, is_json: bool) -> Fi
         "p2p_seq_id": call["transfers"],
         "op_id": call["collectives"] + call["transfers"],
         "is_p2p": call["is_p2p"],
-        # The analyser refuses the name of any library that it does not know.
-        "profiling_name": f"gloo:{name}",
+        "profiling_name": f"{LIBRARY}:{name}",
         "input_dtypes": [dtype for dtype, _ in inputs],
         "input_sizes": [sizes for _, sizes in inputs],
         "output_dtypes": [dtype for dtype, _ in outputs],
@@ -195,6 +196,8 @@ def _as_analysed(call: Fields) -> tuple[str, list[Any], list[Any]]:
     if call["is_p2p"]:
         rank, peer = call["group"]["rank"], call["peer"]
         return f"send {rank}->{peer}" if name == "send" else f"recv {rank}<-{peer}", inputs, outputs
+    if name == "barrier" and LIBRARY == "nccl":
+        return "all_reduce_barrier", inputs, outputs
     if name == "all_to_all" and len(inputs) > 1:
         return name, _joined(inputs), _joined(outputs)
     if call["has_list"]:
