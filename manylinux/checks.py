@@ -10,6 +10,7 @@ from manylinux.commands import ROOT, VARIABLES, Failure, run, say
 from manylinux.environments import PyTorch
 from manylinux.toolchain import Toolchain
 
+ARRAY_JOB, PYTORCH_JOB = ROOT / "manylinux/array_job.py", ROOT / "manylinux/pytorch_job.py"
 JOB_SECONDS = 300
 # The compiler that a user would have, unless CXX names another.
 OWN_COMPILER = f"{VARIABLES.get('CMAKE_CXX_COMPILER_LAUNCHER', '')} {VARIABLES.get('CXX', 'c++')}"
@@ -37,9 +38,7 @@ class Installation:
 
     def run_job(self, first_import: str, expected: Path, *, before: Sequence[str] = ()) -> None:
         """`expected` is the folder from which the adapter must come."""
-        printed = self.run(
-            *before, self.python, "-I", "-B", ROOT / "manylinux/job.py", first_import
-        )
+        printed = self.run(*before, self.python, "-I", "-B", PYTORCH_JOB, first_import)
         used = json.loads(printed.splitlines()[-1])
         if not Path(used["adapter"]).resolve().is_relative_to(expected.resolve()):
             raise Failure(f"the job used the adapter {used['adapter']}, not one in {expected}.")
@@ -80,6 +79,7 @@ def _check_built_in(installation: Installation, toolchain: Toolchain) -> None:
         raise Failure(f"{example} printed:\n{printed}")
     for first_import in ("torch", "shoal"):
         installation.run_job(first_import, installation.package)
+    installation.run("shoal", "run", "-n", "2", "python", ARRAY_JOB)
 
     # auditwheel reads only the versions of symbols. A function that the link left undefined has
     # none, and fails only here. Then STATELESS_MEMBERS lacks the member that defines it.
@@ -93,7 +93,8 @@ def _check_built_in(installation: Installation, toolchain: Toolchain) -> None:
         say("this Python or PyTorch itself needs newer libraries, so no job runs on the oldest")
     else:
         installation.run_job("shoal", installation.package, before=oldest)
-        say("a job also ran on glibc 2.28 and the libstdc++ of GCC 7")
+        installation.run("shoal", "run", "-n", "2", *oldest, installation.python, ARRAY_JOB)
+        say("jobs also ran on glibc 2.28 and the libstdc++ of GCC 7")
 
 
 def _check_compiled(installation: Installation) -> None:

@@ -92,7 +92,11 @@ def provide_pytorch(word: str, python_version: str) -> PyTorch:
         python = provide(name, [f"torch=={word}"], create) / "bin/python"
     else:
         python = Path(shutil.which(word) or word).absolute()
-    found, version, folder = run(python, "-c", DESCRIBE).splitlines()[-1].split(maxsplit=2)
+    try:
+        description = run(python, "-B", "-c", DESCRIBE)
+    except Failure as failure:
+        raise Failure(f"{python} cannot import PyTorch: {failure}") from failure
+    found, version, folder = description.splitlines()[-1].split(maxsplit=2)
     if found != python_version:
         raise Failure(f"{word} is Python {found}, not {python_version}. Pass --python {found}.")
     return PyTorch(python, version, Path(folder).parent)
