@@ -12,6 +12,7 @@ from bench.fused import report as fused
 from bench.grid import across_hosts, baseline, choice, one_host
 from bench.harness.page import ROOT
 from bench.layouts import report as layouts
+from bench.ops import report as ops
 from bench.pytorch import report as pytorch
 from bench.scale import report as scale
 
@@ -32,6 +33,7 @@ BENCHMARKS = {
     "fused-matmul": fused.products,
     "hccl": ascend.cost,
     "pytorch": pytorch.backends,
+    "ops": ops.all_reduces,
     "layouts": layouts.operators,
     "inference": layouts.plans,
     "arrays": arrays.beside_mpi4py,

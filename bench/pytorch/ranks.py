@@ -16,9 +16,7 @@ from bench.pytorch.timing import Call, checked_call, sample, take_turns, write_r
 
 sys.path.append(str(ROOT / "examples/pytorch"))
 import ddp
-import decode
 
-TOKENS = 32
 SMALL_SIZES = [size for size in SIZES if size <= 4 << 10]
 
 
@@ -52,21 +50,6 @@ def functional_all_reduce(size: int, group: Any, check: bool) -> Call:
     return call
 
 
-def decoders(groups: dict[str, Any]) -> dict[str, Call]:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    whole = AutoModelForCausalLM.from_pretrained(decode.MODEL)
-    prompt = AutoTokenizer.from_pretrained(decode.MODEL).encode("A shoal of fish moves")
-    weights, heads = whole.transformer.state_dict(), whole.config.n_head
-    calls: dict[str, Call] = {
-        name: partial(decode.Gpt2(weights, heads, group).generate, prompt, TOKENS)
-        for name, group in groups.items()
-    }
-    if calls["shoal"]() != calls["gloo"]():
-        raise SystemExit("the backends gave different tokens")
-    return calls
-
-
 def measure(rounds: int) -> Any:
     real = {backend: dist.new_group(backend=backend) for backend in ("shoal", "gloo")}
     with_fake = real | {"fake": dist.new_group(backend="fake")}
@@ -82,7 +65,6 @@ def measure(rounds: int) -> Any:
 
     steps: dict[str, Call] = {name: ddp.Trainer(group).step for name, group in real.items()}
     cells.append(("ddp", 0, take_turns(steps, rounds, least=5)))
-    cells.append(("decode", TOKENS, take_turns(decoders(real), rounds, least=1)))
     cells.append((NEW_GROUP, 64, new_groups(rounds)))
     return cells
 

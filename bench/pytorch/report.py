@@ -51,10 +51,6 @@ def figures(version: str, samples: Samples) -> list[str]:
         for key, (title, text) in {
             NEW_GROUP: ("`new_group` and its first all-reduce, µs", time_text),
             "ddp": ("A DDP step, ms", lambda seconds: f"{seconds * 1e3:.1f}"),
-            "decode": (
-                "Decoding, tokens a second",
-                lambda time: f"{cells['decode'][1] / time:.1f}",
-            ),
         }.items()
     ]
     intro = (
@@ -81,7 +77,6 @@ def run_ranks(module: str, rounds: int) -> Any:
 
 
 def backends(rounds: int) -> None:
-    subprocess.run([*PYTHON, "-m", "pip", "install", "--quiet", "transformers"], check=True)
     run = run_ranks("bench.pytorch.ranks", rounds)
     samples = {(name, size): times for name, size, times in run["cells"]}
     publish("pytorch", figures(run["version"], samples))

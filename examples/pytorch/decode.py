@@ -1,93 +1,110 @@
-"""Tensor-parallel greedy decoding with distilgpt2, which `transformers` downloads.
+"""Tensor-parallel greedy decoding with SmolLM2-135M, which `transformers` downloads.
 
 `shoal run -n 2 python decode.py [--backend gloo] [--check]`
 """
 
 import argparse
 import time
+from collections.abc import Callable
+from typing import Any
 
+import shoal.ops
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn import functional
 
-MODEL = "distilbert/distilgpt2"
-Weights = dict[str, torch.Tensor]
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+AllReduce = Callable[[Tensor], object]
 
 
-class Block:
-    """A rank's share of one layer: some heads and some hidden units. Each ends in an all-reduce."""
+def own_share(count: int) -> Tensor:
+    """This rank's indices among `count`, which need not divide evenly."""
+    return torch.arange(count).tensor_split(dist.get_world_size())[dist.get_rank()]
 
-    def __init__(self, weights: Weights, heads: int, group: dist.ProcessGroup | None) -> None:
-        def share(tensor: torch.Tensor, dim: int) -> torch.Tensor:
-            parts = tensor.tensor_split(dist.get_world_size(group), dim)
-            return parts[dist.get_rank(group)].contiguous()
 
-        self._group = group
-        self._head_size = len(weights["ln_1.weight"]) // heads
-        self._whole = {name: each for name, each in weights.items() if each.dim() == 1}
-        # GPT-2 stores a matrix as (inputs, outputs), with queries, keys and values side by side.
-        self._qkv = [
-            share(weights[f"attn.c_attn.{kind}"].unflatten(-1, (3, heads, -1)), -2).flatten(-3)
-            for kind in ("bias", "weight")
-        ]
-        self._mix = share(weights["attn.c_proj.weight"].unflatten(0, (heads, -1)), 0).flatten(0, 1)
-        self._up = [share(weights[f"mlp.c_fc.{kind}"], -1) for kind in ("bias", "weight")]
-        self._down = share(weights["mlp.c_proj.weight"], 0)
-        self.past: torch.Tensor | None = None
+def normalised(x: Tensor, norm: Any) -> Tensor:
+    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
-    def _normalised(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        weight, bias = self._whole[f"{name}.weight"], self._whole[f"{name}.bias"]
-        return functional.layer_norm(x, weight.shape, weight, bias)
 
-    def _summed(self, partial: torch.Tensor, name: str) -> torch.Tensor:
-        dist.all_reduce(partial, group=self._group)
-        return partial + self._whole[f"{name}.c_proj.bias"]
+class Layer:
+    """A rank's share of one layer: some heads and some hidden units."""
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __init__(self, layer: Any) -> None:
+        def by_head(weight: Tensor, heads: Tensor) -> Tensor:
+            return weight.detach().unflatten(0, (-1, self._head_size))[heads].flatten(0, 1)
+
+        attention, mlp = layer.self_attn, layer.mlp
+        self._head_size = attention.head_dim
+        heads = own_share(attention.config.num_attention_heads)
+        # Several heads use one head of keys and values, which two ranks may then both compute.
+        shared, self._shared_of = (heads // attention.num_key_value_groups).unique(False, True)
+        self._counts = len(heads), len(shared), len(shared)
+        queries = by_head(attention.q_proj.weight, heads)
+        others = [by_head(each.weight, shared) for each in (attention.k_proj, attention.v_proj)]
+        self._qkv = torch.cat([queries, *others])
+        self._mix = by_head(attention.o_proj.weight.t(), heads).t().contiguous()
+        units = own_share(mlp.intermediate_size)
+        self._up = torch.cat([mlp.gate_proj.weight[units], mlp.up_proj.weight[units]]).detach()
+        self._down = mlp.down_proj.weight.detach()[:, units].contiguous()
+        self._norms = layer.input_layernorm, layer.post_attention_layernorm
+        self.past: Tensor | None = None
+
+    def attend(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Takes the whole prompt, and afterwards one token at a time."""
-        qkv = torch.addmm(self._qkv[0], self._normalised(x, "ln_1"), self._qkv[1])
-        qkv = qkv.view(len(x), 3, -1, self._head_size).permute(1, 2, 0, 3)
-        self.past = qkv[1:] if self.past is None else torch.cat([self.past, qkv[1:]], 2)
-        heard = functional.scaled_dot_product_attention(qkv[0], *self.past, is_causal=len(x) > 1)
-        x = x + self._summed(heard.transpose(0, 1).flatten(1) @ self._mix, "attn")
-        hidden = torch.addmm(self._up[0], self._normalised(x, "ln_2"), self._up[1])
-        return x + self._summed(functional.gelu(hidden, approximate="tanh") @ self._down, "mlp")
+
+        def rotated(heads: Tensor) -> Tensor:
+            low, high = heads.chunk(2, -1)
+            return heads * cos + torch.cat([-high, low], -1) * sin
+
+        qkv = functional.linear(normalised(x, self._norms[0]), self._qkv)
+        q, k, v = qkv.view(len(x), -1, self._head_size).transpose(0, 1).split(self._counts)
+        new = torch.stack([rotated(k), v])[:, None, self._shared_of]
+        self.past = new if self.past is None else torch.cat([self.past, new], -2)
+        attention = functional.scaled_dot_product_attention
+        heard = attention(rotated(q)[None], *self.past, is_causal=len(x) > 1)
+        return functional.linear(heard[0].transpose(0, 1).flatten(1), self._mix)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        gate, up = functional.linear(normalised(x, self._norms[1]), self._up).chunk(2, -1)
+        return functional.linear(functional.silu(gate) * up, self._down)
 
 
-class Gpt2:
-    """Each rank scores a part of the vocabulary, and the ranks compare only their best."""
+class Decoder:
+    """A rank's share of a Llama of `transformers`. Each layer takes two all-reduces."""
 
-    def __init__(self, weights: Weights, heads: int, group: dist.ProcessGroup | None = None):
-        def layer(prefix: str) -> Weights:
-            return {n.removeprefix(prefix): w for n, w in weights.items() if n.startswith(prefix)}
+    def __init__(self, whole: Any) -> None:
+        self._layers = [Layer(each) for each in whole.model.layers]
+        self._embed, self._norm = whole.model.embed_tokens, whole.model.norm
+        self._rotary = whole.model.rotary_emb
+        self._words = own_share(whole.config.vocab_size)
+        self._head = whole.lm_head.weight.detach()[self._words]
 
-        layers = sum(name.endswith("ln_1.weight") for name in weights)
-        self._blocks = [Block(layer(f"h.{index}."), heads, group) for index in range(layers)]
-        self._tokens, self._positions = weights["wte.weight"], weights["wpe.weight"]
-        self._norm = weights["ln_f.weight"], weights["ln_f.bias"]
-        self._group = group
-        parts = self._tokens.tensor_split(dist.get_world_size(group))
-        self._vocabulary = parts[dist.get_rank(group)]
-        self._first_token = sum(map(len, parts[: dist.get_rank(group)]))
-
-    def _best_token(self, x: torch.Tensor) -> int:
-        score, token = (self._vocabulary @ functional.layer_norm(x, x.shape, *self._norm)).max(0)
-        own = torch.stack([score.double(), token.double() + self._first_token])
-        best = own.new_empty(dist.get_world_size(self._group), 2)
-        dist.all_gather(list(best), own, self._group)
+    def _best_token(self, x: Tensor, all_reduce: AllReduce) -> int:
+        """Each rank scores a part of the vocabulary, and the ranks compare only their best."""
+        score, index = (self._head @ normalised(x, self._norm)).max(0)
+        best = torch.zeros(dist.get_world_size(), 2)
+        best[dist.get_rank()] = torch.stack([score.float(), self._words[index].float()])
+        all_reduce(best)
         return int(best[best[:, 0].argmax(), 1])
 
     @torch.inference_mode()  # type: ignore[misc]
-    def generate(self, prompt: list[int], count: int) -> list[int]:
-        for block in self._blocks:
-            block.past = None
+    def generate(self, prompt: list[int], count: int, all_reduce: AllReduce) -> list[int]:
+        def summed(partial: Tensor) -> Tensor:
+            all_reduce(partial)
+            return partial
+
+        for layer in self._layers:
+            layer.past = None
         tokens, seen = list(prompt), 0
         for _ in range(count):
-            x = self._tokens[tokens[seen:]] + self._positions[seen : len(tokens)]
-            for block in self._blocks:
-                x = block(x)
+            x = self._embed(torch.tensor(tokens[seen:]))
+            cos, sin = self._rotary(x, torch.arange(seen, len(tokens))[None])
+            for layer in self._layers:
+                x = x + summed(layer.attend(x, cos, sin))
+                x = x + summed(layer.feed_forward(x))
             seen = len(tokens)
-            tokens.append(self._best_token(x[-1]))
+            tokens.append(self._best_token(x[-1], all_reduce))
         return tokens[len(prompt) :]
 
 
@@ -102,13 +119,14 @@ def main() -> None:
     arguments = parser.parse_args()
 
     dist.init_process_group(arguments.backend)
+    all_reduce = shoal.ops.all_reduce_ if arguments.backend == "shoal" else dist.all_reduce
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    whole = AutoModelForCausalLM.from_pretrained(MODEL)
-    model = Gpt2(whole.transformer.state_dict(), whole.config.n_head)
+    whole = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = Decoder(whole)
     prompt = tokenizer.encode(arguments.prompt)
-    model.generate(prompt, 2)
+    model.generate(prompt, 2, all_reduce)
     start = time.perf_counter()
-    tokens = model.generate(prompt, arguments.tokens)
+    tokens = model.generate(prompt, arguments.tokens, all_reduce)
     rate = len(tokens) / (time.perf_counter() - start)
     if dist.get_rank() == 0:
         print(f"{tokenizer.decode(prompt + tokens)}\n\n{rate:.1f} tokens a second")

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
-from ranks import EXAMPLES, on_ranks
+from ranks import EXAMPLES, on_ranks, run_job
+from shoal import ops
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -169,20 +170,22 @@ def test_the_ddp_example_learns_alike_on_all_ranks():
     assert torch.equal(weights, first)
 
 
-@on_ranks(2, 3)
-def test_the_decoding_example_gives_the_tokens_of_one_process():
-    shapes = {"wte.weight": (101, 24), "wpe.weight": (32, 24), "ln_f.weight": (24,)}
-    shapes["ln_f.bias"] = (24,)
-    matrices = {"attn.c_attn": (24, 72), "attn.c_proj": (24, 24), "mlp.c_fc": (24, 96)}
-    matrices |= {"mlp.c_proj": (96, 24), "ln_1": (24,), "ln_2": (24,)}
-    for layer in range(2):
-        for name, shape in matrices.items():
-            shapes |= {f"h.{layer}.{name}.weight": shape, f"h.{layer}.{name}.bias": shape[-1:]}
+@pytest.mark.usefixtures("first_use")
+def test_the_decoding_example_gives_the_tokens_of_transformers():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
     torch.manual_seed(3)
-    weights = {name: torch.randn(shape, dtype=torch.float64) for name, shape in shapes.items()}
-    # Large biases would make the model say one token again and again.
-    weights = {name: each / (20 if "bias" in name else 1) for name, each in weights.items()}
-    alone, _ = dist.new_subgroups(1)
-    expected = decode.Gpt2(weights, 4, alone).generate([5, 7, 11], 20)
-    assert len(set(expected)) > 3
-    assert decode.Gpt2(weights, 4).generate([5, 7, 11], 20) == expected
+    # Neither the heads nor their groups divide evenly among two ranks.
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    sizes = {"vocab_size": 101, "hidden_size": 36, "intermediate_size": 47, "num_hidden_layers": 2}
+    whole = LlamaForCausalLM(LlamaConfig(**heads, **sizes, initializer_range=0.5)).double()
+    tokens = [5, 7, 11]
+    for _ in range(20):
+        tokens.append(int(whole(torch.tensor([tokens])).logits[0, -1].argmax()))
+    assert len(set(tokens)) > 8
+
+    def check():
+        assert decode.Decoder(whole).generate(tokens[:3], 20, ops.all_reduce_) == tokens[3:]
+
+    for size in (2, 4):
+        run_job(check, size)
