@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import runpy
 import signal
 import sys
@@ -43,7 +44,8 @@ def test_a_killed_rank_is_replaced_and_training_ends_with_the_same_weights(tmp_p
     program = EXAMPLES / "replace_rank.py"
     job = command(sys.executable, program, "--save", tmp_path / "replaced")
     assert job.stdout.count("training from step") == 2 and "rank 1" in job.stdout
-    assert "training from step 8" in job.stdout
+    # The survivors may learn of the death while they are still in the step before.
+    assert re.search("training from step [78]", job.stdout)
 
     supervise = runpy.run_path(str(program))["supervise"]
     for name, victim, step in [("undisturbed", 1, -1), ("first rank", 0, 13)]:

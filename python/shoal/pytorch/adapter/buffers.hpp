@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "elements.hpp"
 #include "shoal/types.hpp"
 
 namespace shoal::pytorch {
@@ -49,7 +50,6 @@ class TensorBuffers {
   Output update(at::TensorList tensors) { return map(tensors, true, true); }
   // Returns one buffer, whose result goes to each of `outputs`, which must be alike. It starts as
   // the first of `inputs`, which are among them, and `combine` folds the others into it.
-  using Combine = void (*)(at::Tensor& into, const at::Tensor& other);
   Output merged(at::TensorList inputs, at::TensorList outputs, Combine combine);
 
   // Returns `in` times `factor`, if there is one. `scalar` is the type of its tensors.

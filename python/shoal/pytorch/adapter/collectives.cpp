@@ -101,24 +101,6 @@ int root_of(const char* call, std::int64_t root, int ranks) {
   return static_cast<int>(root);
 }
 
-// Returns what reduces one rank's own tensors. An average or a factor has no one meaning for them.
-TensorBuffers::Combine local_reduction(const char* call, const ReduceSpec& reduction) {
-  using at::Tensor;
-  if (!reduction.factor) {
-    switch (reduction.op) {
-      case Reduce::sum: return [](Tensor& into, const Tensor& other) { into.add_(other); };
-      case Reduce::prod: return [](Tensor& into, const Tensor& other) { into.mul_(other); };
-      case Reduce::min: return [](Tensor& into, const Tensor& b) { into.copy_(into.minimum(b)); };
-      case Reduce::max: return [](Tensor& into, const Tensor& b) { into.copy_(into.maximum(b)); };
-      case Reduce::bit_and: return [](Tensor& into, const Tensor& b) { into.bitwise_and_(b); };
-      case Reduce::bit_or: return [](Tensor& into, const Tensor& b) { into.bitwise_or_(b); };
-      case Reduce::bit_xor: return [](Tensor& into, const Tensor& b) { into.bitwise_xor_(b); };
-      default: break;
-    }
-  }
-  refuse(call, "AVG and PREMUL_SUM take one tensor from each rank");
-}
-
 }  // namespace
 
 void Backend::lower_all_reduce(OpRequest& request, at::TensorList tensors,
@@ -136,7 +118,7 @@ WorkPointer Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& o
         if (tensors.size() > 1) {
           const ReduceSpec reduction(request.name, options.reduceOp, type_of(tensors), chip_);
           const Output data =
-              request.buffers().merged(tensors, tensors, local_reduction(request.name, reduction));
+              request.buffers().merged(tensors, tensors, reduction.local_form(request.name));
           return request.all_reduce(data, data, reduction.op);
         }
         const at::Tensor& tensor = single_tensor(request.name, tensors);

@@ -86,4 +86,21 @@ ReduceSpec::ReduceSpec(const char* call, const c10d::ReduceOp& asked, at::Scalar
   if (chip != nullptr) chip->check_reduces(call, dtype.type);
 }
 
+Combine ReduceSpec::local_form(const char* call) const {
+  using at::Tensor;
+  if (!factor) {
+    switch (op) {
+      case Reduce::sum: return [](Tensor& into, const Tensor& other) { into.add_(other); };
+      case Reduce::prod: return [](Tensor& into, const Tensor& other) { into.mul_(other); };
+      case Reduce::min: return [](Tensor& into, const Tensor& b) { into.copy_(into.minimum(b)); };
+      case Reduce::max: return [](Tensor& into, const Tensor& b) { into.copy_(into.maximum(b)); };
+      case Reduce::bit_and: return [](Tensor& into, const Tensor& b) { into.bitwise_and_(b); };
+      case Reduce::bit_or: return [](Tensor& into, const Tensor& b) { into.bitwise_or_(b); };
+      case Reduce::bit_xor: return [](Tensor& into, const Tensor& b) { into.bitwise_xor_(b); };
+      default: break;
+    }
+  }
+  refuse(call, "AVG and PREMUL_SUM take one tensor from each rank");
+}
+
 }  // namespace shoal::pytorch

@@ -31,10 +31,14 @@ Counts counts_of_rows(const at::Tensor& tensor, at::IntArrayRef rows);
 // The dtype's name in Python, without "torch.".
 std::string name_of(at::ScalarType scalar);
 
+using Combine = void (*)(at::Tensor& into, const at::Tensor& other);
+
 struct ReduceSpec {
   // Refuses a type or an operator that cannot be reduced. `chip` may be null.
   ReduceSpec(const char* call, const c10d::ReduceOp& asked, at::ScalarType scalar,
              const Chip* chip);
+  // Returns what reduces one rank's own tensors. An average or a factor has no one meaning there.
+  Combine local_form(const char* call) const;
 
   Reduce op = Reduce::sum;
   std::optional<double> factor;  // PREMUL_SUM multiplies the input by this.

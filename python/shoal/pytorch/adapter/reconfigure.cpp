@@ -32,7 +32,7 @@ int first_rank_in(const std::string& handle) {
 // Returns the handles in the order of the new ranks.
 std::vector<std::string> members_of(const c10d::ReconfigureOptions& options) {
   const auto to_vector = [](const auto& all) { return std::vector(all.begin(), all.end()); };
-  const std::vector<std::string> given = std::visit(to_vector, options.handles);
+  std::vector<std::string> given = std::visit(to_vector, options.handles);
   std::set<std::pair<int, std::string>> sorted;
   for (const std::string& handle : given) {
     if (!sorted.emplace(first_rank_in(handle), handle).second) {
