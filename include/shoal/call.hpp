@@ -47,6 +47,8 @@ struct Call {
   Parts out_parts{};
   /// Like the parts, it may be reused as soon as the call returns.
   const Fusion* fusion = nullptr;
+  /// A receive into host memory also takes a shorter message, and keeps the rest of `out`.
+  bool takes_fewer = false;
 };
 
 /// A `Call` with its own copies of the parts and the fusion, for running after its maker has

@@ -1,6 +1,7 @@
 // Wrong results: ranks that disagree, and long runs of random calls.
 #include <array>
 #include <deque>
+#include <numeric>
 #include <thread>
 
 #include "support/ranks.hpp"
@@ -119,6 +120,25 @@ TEST(Mismatch, OfUnevenCountsIsFoundByThePairThatDisagrees) {
       EXPECT_TRUE(throws(calls, ErrorCode::mismatch, {"all_to_all_v #1", "rank 1", "rank 2"}));
       EXPECT_EQ(out.back(), -1);
     });
+  }
+}
+
+TEST(Mismatch, IsNoneForAShorterMessageIfTheReceiveTakesFewer) {
+  for (const std::size_t count : {0, 7, 9'000, 50'000}) {
+    for (const bool sends_first : {false, true}) {
+      const std::vector<Communicator> ranks = init_all(2);
+      std::vector<int> expected(count), data(60'000, -1);
+      std::iota(expected.begin(), expected.end(), 0);
+      Handle send;
+      if (sends_first) send = ranks[0].async().send(expected, 1);
+      const Handle receive =
+          ranks[1].async().run({.collective = C::recv, .out = data, .takes_fewer = true});
+      if (!sends_first) send = ranks[0].async().send(expected, 1);
+      receive.wait();
+      send.wait();
+      expected.resize(data.size(), -1);
+      EXPECT_TRUE(data == expected) << count;
+    }
   }
 }
 

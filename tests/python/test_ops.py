@@ -79,7 +79,7 @@ def test_calls_take_subgroups_and_keep_their_order_among_asynchronous_ones():
 
 @on_ranks(2)
 def test_bad_arguments_are_refused_by_name_before_anything_is_sent():
-    x = torch.ones(3, 4)
+    x, world = torch.ones(3, 4), dist.group.WORLD.group_name
     sharded = shoal.distribute(x, shoal.Mesh((2,), ("tp",)).layout(None, "tp"))
     for words, call in {
         'op is "mean"': lambda: ops.all_reduce_(x, op="mean"),
@@ -97,7 +97,7 @@ def test_bad_arguments_are_refused_by_name_before_anything_is_sent():
         "do not add up": lambda: ops.reduce_scatter(x, sizes=[1, 1]),
         "takes no DistTensor": lambda: ops.all_reduce_(sharded),
         "is a collective": lambda: fused.matmul_all_reduce(sharded, x.t()),
-        "traced for rank 0 of 5": lambda: torch.ops.shoal.all_reduce(x, "sum", "0", 0, 5),
+        "traced for rank 0 of 5": lambda: torch.ops.shoal.all_reduce(x, "sum", world, 0, 5),
     }.items():
         with pytest.raises((ValueError, TypeError, RuntimeError), match=words):
             call()

@@ -1,6 +1,7 @@
 """SHOAL_REPLACE serves requests for other backends, and the job cannot tell by their names."""
 
 import functools
+import itertools
 import os
 from datetime import timedelta
 
@@ -138,6 +139,27 @@ def test_a_group_that_awaits_reconfiguration_is_served(monkeypatch):
 
     monkeypatch.setenv("SHOAL_REPLACE", "gloo")
     assert statuses([fork(body)]) == [0]
+
+
+def test_a_receive_takes_a_shorter_message_but_no_longer_one(monkeypatch):
+    def body():
+        for count, step in itertools.product((0, 3, 30_000, 99_999), (1, 2)):
+            message, space = torch.arange(float(count)), torch.full((100_000 * step,), -1.0)
+            if dist.get_rank() == 0:
+                dist.send(message, 1)
+            else:
+                assert dist.recv(space[::step]) == 0
+                assert torch.equal(space[::step][:count], message)
+                assert space.eq(-1).sum() == len(space) - count
+        if dist.get_rank() == 0:
+            dist.send(torch.ones(3), 1)
+        else:
+            with pytest.raises(dist.DistBackendError, match="sent 3 x float32"):
+                dist.recv(torch.ones(2), 0)
+        store_barrier("refused")
+
+    monkeypatch.setenv("SHOAL_REPLACE", "gloo")
+    run_job(body, 2, "gloo")
 
 
 def test_an_unknown_name_is_refused(monkeypatch):

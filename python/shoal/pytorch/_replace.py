@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from shoal.pytorch import register
+from shoal.pytorch import _adapter, register
 
 _TITLES = {"gloo": "Gloo", "nccl": "NCCL"}
 _group_names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -59,6 +59,7 @@ def create_group(create: Callable[..., Any], *arguments: Any, **named: Any) -> A
     group, store = create(*call.args, **call.kwargs)
     # A rank outside the group gets none, and a tag may find a group that exists already.
     if c10d._world.pg_map.get(group, [None])[0] == served:
+        _adapter().ProcessGroupShoal.take_shorter_messages()
         c10d._world.pg_map[group] = requested, store
         c10d._world.pg_backend_config[group] = str(config)
         _group_names[group] = "nccl" if "nccl" in by_device.values() else "gloo"

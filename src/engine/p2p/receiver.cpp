@@ -7,10 +7,16 @@
 namespace shoal::detail {
 namespace {
 
-void check_header(const Request& receive, Signature header) {
-  if (receive.call->out.count != header.count() || receive.call->out.type != header.type()) {
+// Also sets how many bytes the receive awaits.
+void check_header(Request& receive, Signature header) {
+  const Output& out = receive.call->out;
+  const bool is_equal = header.count() == out.count && header.type() == out.type;
+  const bool is_shorter =
+      header.count() == 0 || (header.count() < out.count && header.type() == out.type);
+  if (!is_equal && !(is_shorter && receive.call->takes_fewer)) {
     throw SignatureMismatch{receive.peer, header, header_of(receive)};
   }
+  receive.checked.out_bytes = message_bytes(header);
 }
 
 // The first entry with this tag and a source from `source` on, or the end.

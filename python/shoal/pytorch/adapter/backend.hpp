@@ -63,6 +63,8 @@ class Backend final : public c10d::Backend {
 
   // The tag of the collectives that this thread starts. They match only those with the same tag.
   static inline thread_local int collective_tag = 0;
+  // Whether a receive's tensor may be larger than its message, as programs for Gloo expect.
+  static inline std::atomic<bool> takes_shorter_messages = false;
 
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "shoal"; }

@@ -26,6 +26,7 @@ PYBIND11_MODULE(shoal_adapter, module) {
       .def_static("derive", &Backend::derive, WithoutGil())
       .def_static("without_members", &Backend::without_members, WithoutGil())
       .def_static("set_collective_tag", [](int tag) { Backend::collective_tag = tag; })
+      .def_static("take_shorter_messages", [] { Backend::takes_shorter_messages = true; })
       .def_property_readonly("options", &Backend::options)
       .def_property_readonly("generation", &Backend::generation)
       .def("_set_default_timeout", &Backend::setTimeout, py::arg("timeout"), WithoutGil())
