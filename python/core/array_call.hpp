@@ -24,11 +24,20 @@ class ArrayCall {
   // The sender, once a receive has completed.
   int source() const { return source_; }
 
-  // Fills the stagings, before the call starts.
+  // The stagings to fill before the call starts, or nulls. That of an uneven output is among them,
+  // since the elements between its parts must keep their values.
+  std::array<const Staging*, 2> packed() const {
+    return {in_.staging(), parts_ ? out_.staging() : nullptr};
+  }
   void pack() const {
-    if (in_.staging() != nullptr) in_.staging()->pack();
-    // The elements between uneven parts must keep their values.
-    if (parts_ && out_.staging() != nullptr) out_.staging()->pack();
+    for (const Staging* each : packed()) {
+      if (each != nullptr) each->pack();
+    }
+  }
+  Bounds output_bounds() const {
+    if (must_unpack()) return unpacked_->bounds();
+    const auto first = reinterpret_cast<std::uintptr_t>(call_.out.data);
+    return {first, first + call_.out.count * size_of(call_.out.type)};
   }
   bool must_unpack() const { return unpacked_ != nullptr; }
   // Delivers a staged result, once the call has completed.

@@ -13,6 +13,7 @@ namespace {
 struct CommunicatorObject {
   PyObject base;
   Communicator comm;
+  PendingOutputs outputs;
   int rank;
   int size;
 };
@@ -38,12 +39,13 @@ PyObject* wrap(Communicator comm) {
   object_of(self).rank = comm.rank();
   object_of(self).size = comm.size();
   new (&object_of(self).comm) Communicator(std::move(comm));
+  new (&object_of(self).outputs) PendingOutputs();
   return self;
 }
 
 void destroy_communicator(PyObject* self) {
   // A job's last communicator waits for what it has sent to reach other hosts.
-  without_gil([&] { object_of(self).comm.~Communicator(); });
+  without_gil([&] { object_of(self).~CommunicatorObject(); });
   free_instance(self);
   release_ended_calls();
 }
@@ -64,6 +66,7 @@ using Entry = PyObject*(PyObject* self, PyObject* const* values, Py_ssize_t coun
   return guarded([&] {
     const CommunicatorObject& object = object_of(self);
     const ArrayCall call({collective, values, count, keywords}, object.rank, object.size);
+    object.outputs.wait_before_packing(call);
     without_gil([&] {
       call.pack();
       object.comm.run(call.call());
@@ -77,7 +80,8 @@ using Entry = PyObject*(PyObject* self, PyObject* const* values, Py_ssize_t coun
 [[gnu::noinline]] PyObject* start(PyObject* self, PyObject* const* values, Py_ssize_t count,
                                   PyObject* keywords, Collective collective) {
   return guarded([&] {
-    return start_call(comm_of(owner_of(self)), {collective, values, count, keywords});
+    CommunicatorObject& object = object_of(owner_of(self));
+    return start_call(object.comm, object.outputs, {collective, values, count, keywords});
   });
 }
 

@@ -1,14 +1,13 @@
 #include "handle.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <iterator>
 #include <mutex>
 #include <utility>
 
-#include "array_call.hpp"
-
 namespace shoal::python {
-namespace {
 
 // Shared by a handle and by the call's callbacks, so that the arrays outlive both.
 class PendingCall : public ArrayCall {
@@ -28,6 +27,8 @@ class PendingCall : public ArrayCall {
   std::mutex mutex_;
   bool is_unpacked_ = false;
 };
+
+namespace {
 
 // A stack without a lock, which a fork therefore cannot leave locked.
 std::atomic<PendingCall*> ended_calls{nullptr};
@@ -165,11 +166,39 @@ PyGetSetDef handle_properties[] = {
 
 }  // namespace
 
-PyObject* start_call(const Communicator& comm, const Arguments& arguments) {
+void PendingOutputs::add(const Handle& handle, const std::shared_ptr<PendingCall>& call) {
+  if (detail::is_point_to_point(call->call().collective)) return;
+  if (writers_.size() == writers_.capacity()) {
+    std::erase_if(writers_, [](const Writer& each) { return each.call.expired(); });
+    writers_.reserve(2 * writers_.size() + 1);
+  }
+  writers_.push_back({call->output_bounds(), handle, call});
+}
+
+void PendingOutputs::wait_before_packing(const ArrayCall& call) const {
+  for (const Staging* staging : call.packed()) {
+    if (staging == nullptr || detail::is_point_to_point(call.call().collective)) continue;
+    // Copied, since other threads may add writers during the waits.
+    std::vector<Writer> earlier;
+    std::ranges::copy_if(
+        writers_, std::back_inserter(earlier),
+        [own = staging->bounds()](const Writer& each) { return each.bounds.overlaps(own); });
+    without_gil([&] {
+      for (const Writer& each : earlier) {
+        each.handle.wait();
+        if (const auto writer = each.call.lock()) writer->unpack_once();
+      }
+    });
+  }
+}
+
+PyObject* start_call(const Communicator& comm, PendingOutputs& outputs,
+                     const Arguments& arguments) {
   release_ended_calls();
   Ref self = checked(handle_class->tp_alloc(handle_class, 0));
   HandleState& state = *new (&state_of(self.get())) HandleState{{}, {}, /*has_ended=*/true};
   state.call = {new PendingCall(arguments, comm.rank(), comm.size()), retire};
+  outputs.wait_before_packing(*state.call);
   without_gil([&] {
     state.call->pack();
     state.handle = comm.async().run(state.call->call());
@@ -177,6 +206,7 @@ PyObject* start_call(const Communicator& comm, const Arguments& arguments) {
     // So that a later collective finds the result in place, as it does without a staging.
     if (state.call->must_unpack()) finish_in_background(state);
   });
+  outputs.add(state.handle, state.call);
   return self.release();
 }
 

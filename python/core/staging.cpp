@@ -62,6 +62,15 @@ bool Staging::may_repeat() const {
   return false;
 }
 
+Bounds Staging::bounds() const {
+  const auto first = reinterpret_cast<std::uintptr_t>(array_);
+  Bounds bounds{first, first + element_size_};
+  for (const Axis& axis : axes_) {
+    (axis.stride < 0 ? bounds.low : bounds.high) += (axis.length - 1) * axis.stride;
+  }
+  return bounds;
+}
+
 // Copies the block that begins at `array` and has the axes from `axis` on. Returns its end in the
 // copy.
 template <bool packs>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -10,6 +11,14 @@ namespace shoal::python {
 struct Axis {
   std::ptrdiff_t length;
   std::ptrdiff_t stride;  // In bytes.
+};
+
+// The addresses from an array's lowest byte to just past its highest.
+struct Bounds {
+  bool overlaps(Bounds other) const { return low < other.high && other.low < high; }
+
+  std::uintptr_t low = 0;
+  std::uintptr_t high = 0;
 };
 
 // The copy has the elements in C order and in native byte order.
@@ -23,6 +32,8 @@ class Staging {
   std::byte* data() const { return copy_.get(); }
   // Whether two of the array's elements may share memory, as they do in a broadcast view.
   bool may_repeat() const;
+  // Those of the array, not of the copy.
+  Bounds bounds() const;
 
   void pack() const;
   // Leaves the copy undefined.

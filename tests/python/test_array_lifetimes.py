@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -254,3 +255,18 @@ def test_ctrl_c_reaches_both_this_and_the_pytorch_backend():
     command(
         "shoal", "run", "-n", "2", *program, env=variables, cwd=ROOT / "tests/python", limit=120
     )
+
+
+@pytest.mark.parametrize("step", [1, 2, -3])
+@in_world(2)
+def test_a_collective_finds_an_unfinished_ones_result(world, step):
+    data, whole = np.ones(6)[::step], np.zeros(4 * abs(step))[::step]
+    if world.rank == 1:
+        time.sleep(0.02)
+    handles = [world.async_.all_reduce(data), world.async_.all_reduce(data)]
+    world.all_reduce(data)
+    for value, offsets in ((1.0, [0, 1]), (2.0, [2, 3])):
+        handles.append(world.async_.all_gather_v(np.array([value]), whole, [1, 1], offsets))
+    assert all(handle.wait() for handle in handles)
+    assert_array_equal(data, 8)
+    assert_array_equal(whole, [1, 1, 2, 2])
