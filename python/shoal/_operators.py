@@ -69,6 +69,8 @@ def register(
         ctx.save_for_backward(*saved(inputs, output))
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        for grad in grads:
+            check_tensor(name, "the gradient", grad)
         results = gradient(ctx, *grads)
         return (*results, *[None] * (len(ctx.needs_input_grad) - len(results)))
 

@@ -103,6 +103,8 @@ def test_bad_arguments_are_refused_by_name_before_anything_is_sent():
             call()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         ops.all_reduce(forward_ad.make_dual(x, x))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        (ops.all_reduce(x.clone().requires_grad_()) * forward_ad.make_dual(x, x)).sum().backward()
     with pytest.raises(NotImplementedError, match='"max" has no gradient'):
         ops.all_reduce(x.clone().requires_grad_(), op="max").sum().backward()
     assert torch.equal(ops.all_reduce(x), 2 * x)

@@ -58,6 +58,17 @@ class _WorldState:
         backends = [getattr(each, "wrapped_pg", each) for each in backends]
         setters = [getattr(each, "set_collective_tag", None) for each in backends]
         self.set_tag: Callable[[int], None] | None = setters[0] if all(setters or [0]) else None
+        self._device = world._device_types[0] if self.set_tag else None
+        # Unlike the count of reconfigurations, this is the same on a rank that has joined later.
+        self.name: str = backends[0].label()["name"] if self.set_tag else ""
+        self.rank: int = world.rank()
+        self.members = self.current_members(world)
+
+    def current_members(self, world: Any) -> object:
+        """Changes when `reconfigure` gives the group other members, or numbers them afresh."""
+        if self._device is None:
+            return world.rank(), world.size()
+        return getattr(world._get_backend(self._device), "generation", 0)
 
 
 _states: list[_WorldState] = []
@@ -65,7 +76,8 @@ _states: list[_WorldState] = []
 
 def _world_state() -> _WorldState:
     world = c10d._get_default_group()
-    if not _states or _states[0].world() is not world:
+    state = _states[0] if _states else None
+    if not state or state.world() is not world or state.members != state.current_members(world):
         _states[:] = [_WorldState(world)]
     return _states[0]
 
@@ -127,7 +139,8 @@ def _new_group(world: Any, ranks: Ranks, purpose: str) -> Any:
     timeout = c10d._get_default_timeout(backend)
     with contextlib.suppress(AttributeError, IndexError):
         timeout = world._get_backend(world._device_types[0]).options._timeout
-    name = f"shoal-{hashlib.sha256(repr((ranks, purpose)).encode()).hexdigest()[:16]}"
+    key = repr((ranks, purpose, _world_state().name))
+    name = f"shoal-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     group, _ = c10d._new_process_group_helper(
         len(ranks), ranks.index(world.rank()), list(ranks), backend, store, name, timeout=timeout
     )
@@ -168,10 +181,16 @@ def _start_probe(ranks: Ranks, device: torch.device, tag: int) -> Any:
 def ensure_groups(spec: Spec, device: torch.device) -> None:
     """Precedes each collective. Making a group waits for its members, and no mismatch can end
     that wait. So all ranks first agree, in the whole mesh's group, to make all the others."""
-    if len(spec.mesh.shape) == 1 or len(spec.mesh.ranks) == 1:
+    if len(spec.mesh.ranks) == 1:
         return
     state, key = _world_state(), (spec.mesh, _purpose.get())
-    if state.set_tag and key not in state.meshes_with_groups:
+    if spec.rank != state.rank:
+        report_failure(spec, device)
+        raise LayoutError(
+            f"this DistTensor holds the part of rank {spec.rank}, but the process has since become "
+            f"rank {state.rank}. Distribute or load the tensor again"
+        )
+    if len(spec.mesh.shape) > 1 and state.set_tag and key not in state.meshes_with_groups:
         tag = tag_of("connect", str(spec.mesh))
         _tagged(tag, _start_probe(tuple(sorted(spec.mesh.ranks)), device, tag).wait)
         for ranks in _groups_of(spec):
