@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 import threading
+import time
 import weakref
 
 import pytest
@@ -229,3 +230,22 @@ def test_the_profiler_sees_each_call_with_its_shapes():
 def test_a_program_may_exit_with_calls_and_callbacks_in_flight(tmp_path):
     result = command(sys.executable, ROOT / "tests/python/programs/abrupt_exits.py", tmp_path)
     assert set(result.stdout.split()) == {"0"}, result.stderr
+
+
+@on_ranks(2)
+def test_the_later_of_two_results_that_go_through_copies_stays():
+    rank, parts = dist.get_rank(), [torch.zeros(2), torch.zeros(2)]
+    # Rank 0 is the first to make the first call, and the last to make the second.
+    if rank == 1:
+        store_barrier("first")
+    works = [dist.all_gather(parts, torch.ones(2), async_op=True)]
+    if rank == 0:
+        store_barrier("first")
+        store_barrier("second")
+        time.sleep(0.05)
+    works.append(dist.all_gather(parts, torch.full([2], 2.0), async_op=True))
+    if rank == 1:
+        store_barrier("second")
+    for work in works:
+        work.wait()
+    assert torch.cat(parts).tolist() == [2] * 4

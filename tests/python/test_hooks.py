@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -132,3 +133,30 @@ def test_abort_hooks_run_once_before_the_error_is_raised(is_async):
         with pytest.raises(dist.DistBackendError, match="2 x float32"):
             dist.all_reduce(torch.ones(size), group=group, async_op=is_async).wait()
         assert seen == [[[size]]]
+
+
+@on_ranks(2)
+def test_a_callback_may_wait_for_an_outcome_that_is_asked_for_later():
+    if dist.get_rank() == 1:
+        store_barrier("asked")
+    work = dist.all_reduce(torch.ones(4), async_op=True)
+    seen = work.get_future().then(lambda _: work.get_future_result().wait())
+    outcome = work.get_future_result()
+    if dist.get_rank() == 0:
+        store_barrier("asked")
+    assert WorkResult(outcome.wait()) == WorkResult(seen.wait()) == WorkResult.SUCCESS
+
+
+@on_ranks(2)
+def test_the_end_of_one_long_wait_does_not_shorten_another():
+    group = dist.new_group(timeout=timedelta(seconds=0.2))
+    data = [torch.ones(4), torch.ones(4)]
+    if dist.get_rank() == 0:
+        works = [dist.all_reduce(each, group=group, async_op=True) for each in data]
+        with ThreadPoolExecutor(2) as pool:
+            assert all(pool.map(lambda work: work.wait(JOB_TIMEOUT), works))
+    else:
+        for each in data:
+            time.sleep(0.5)
+            dist.all_reduce(each, group=group, async_op=True).wait(JOB_TIMEOUT)
+    assert torch.cat(data).tolist() == [2] * 8

@@ -11,6 +11,7 @@ import time
 from datetime import timedelta
 
 import pytest
+import shoal
 import torch
 import torch.distributed as dist
 from ranks import EXAMPLES, JOB_TIMEOUT, command, fork, on_ranks, statuses, store_barrier
@@ -135,3 +136,36 @@ def test_old_calls_and_their_callbacks_never_reach_the_new_members():
         with pytest.raises(dist.DistBackendError):
             work.wait()
     check_members(rank, [0, 1])
+
+
+@on_ranks(2)
+def test_a_queued_call_does_not_take_the_place_of_a_slow_callbacks():
+    rank, handles = dist.get_rank(), handles_of(1, dist.get_rank(), [0, 1])
+    first, second, third = torch.ones(4), torch.full([4], 10.0), torch.full([4], 1000.0)
+
+    def callback(_):
+        time.sleep(0.3 if rank == 0 else 0)
+        dist.all_reduce(second)
+
+    if rank == 1:
+        store_barrier("attached")
+    future = dist.all_reduce(first, async_op=True).get_future().then(callback)
+    queued = dist.all_reduce(third, async_op=True)
+    if rank == 0:
+        store_barrier("attached")
+    dist._reconfigure(uuid=1, handles=handles).wait()
+    future.wait()
+    queued.wait()
+    assert (second.tolist(), third.tolist()) == ([20] * 4, [2000] * 4)
+
+
+@on_ranks(4)
+def test_distributed_tensors_follow_the_new_numbering():
+    whole, layout = torch.arange(4.0), shoal.Mesh((2, 2), ("dp", "tp")).layout("tp")
+    old = shoal.distribute(whole, layout)
+    assert torch.equal(old.full(), whole)
+    dist._reconfigure(uuid=1, handles=handles_of(1, dist.get_rank(), [1, 0, 3, 2])).wait()
+    assert torch.equal(shoal.distribute(whole, layout).full(), whole)
+    with pytest.raises(shoal.LayoutError, match="has since become rank"):
+        old.full()
+    store_barrier("refused")

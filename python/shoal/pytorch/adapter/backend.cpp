@@ -145,6 +145,14 @@ Backend::Pointer Backend::shrink(const Sizes& excluded, int flags,
   });
 }
 
+bool Backend::queued_calls_start_soon(const Communicators& comms) try {
+  if (sequencer::is_idle()) return true;
+  const sequencer::OrderedLock lock("reconfigure", id_, comms, timeout_, /*is_shutdown=*/true);
+  return lock.wait_until(deadline_after(old_calls_grace));
+} catch (const Error&) {
+  return false;
+}
+
 bool Backend::collectives_end_soon() {
   const Clock::time_point deadline = deadline_after(old_calls_grace);
   return std::ranges::all_of(pending_collectives_->unfinished(),

@@ -197,15 +197,6 @@ class Backend final : public c10d::Backend {
     return timeout_;
   }
 
-  // Lets a blocking call wait longer than the group's timeout, until the returned guard goes.
-  [[nodiscard]] auto extend_timeout(const Communicators& comms, Milliseconds limit) const {
-    const bool extends = limit > timeout_.load();
-    if (extends) comms.set_timeout(limit);
-    return c10::make_scope_exit([this, &comms, extends] {
-      if (extends) comms.set_timeout(timeout_);
-    });
-  }
-
   template <class CallOptions>
   WorkPointer run(c10d::OpType type, const char* title, at::TensorList inputs,
                   at::TensorList results, const CallOptions& options, Lowering lower) {
@@ -233,6 +224,8 @@ class Backend final : public c10d::Backend {
   void lower_gather(OpRequest& request, at::TensorList whole, const at::Tensor& part,
                     int root) const;
 
+  // Waits a few seconds for earlier callbacks, and returns whether no call is left queued.
+  bool queued_calls_start_soon(const Communicators& comms);
   // Waits a few seconds for the asynchronous collectives, and returns whether all have ended.
   bool collectives_end_soon();
   // Ends the group's calls and drops its communicators. Later calls fail with `refusal`.
@@ -262,6 +255,7 @@ class Backend final : public c10d::Backend {
   std::atomic<bool> times_calls_ = false;
   std::atomic<int> generation_ = 0;
   // Shared with queued operations, which may outlive the backend.
+  const std::shared_ptr<LongWaits> long_waits_ = std::make_shared<LongWaits>(options_);
   const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
   const std::shared_ptr<WorkList> pending_collectives_ = std::make_shared<WorkList>();
   const std::shared_ptr<WorkList> pending_p2p_ = std::make_shared<WorkList>();

@@ -61,6 +61,7 @@ class TensorBuffers {
   void repack() const;
   // Copies results to the tensors that Shoal could not write directly.
   void copy_out() const;
+  bool has_output_copies() const { return !output_copies_.empty(); }
   // Calls `record_stream` on all device memory, so that it is not reused while `stream` needs it.
   void record(c10::Stream stream) const;
 

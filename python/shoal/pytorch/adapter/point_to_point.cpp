@@ -99,7 +99,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_a
     if (!sequencer::is_idle()) lock_group("monitored_barrier", options.timeout);
     const Milliseconds limit = options.timeout.count() >= 0 ? options.timeout : usual;
     // Rank 0 must be able to name the absent ranks before the group's own timeout fires.
-    const auto longer_timeout = extend_timeout(comms, limit + usual);
+    const auto longer_timeout = long_waits_->allow(comms, limit + usual);
     rank_ == 0 ? monitor_barrier(comms, limit, names_all_ranks) : join_barrier(comms.host);
   });
 } catch (const c10::DistBackendError&) {

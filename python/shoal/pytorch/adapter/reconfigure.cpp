@@ -94,7 +94,8 @@ void Backend::leave_members() {
   abort_hooks_->set_armed(false);
   const std::optional<Communicators> comms = comms_if_any();
   if (!comms) return;
-  if (!collectives_end_soon()) comms->abort();
+  // If a callback's call were refused, a call that is queued behind it would take its place.
+  if (!queued_calls_start_soon(*comms) || !collectives_end_soon()) comms->abort();
   close(*comms, not_configured);
 }
 

@@ -135,7 +135,7 @@ WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& tra
     }
 
     if (blocks) {
-      const auto longer_timeout = extend_timeout(context.comms, info.timeout);
+      const auto longer_timeout = long_waits_->allow(context.comms, info.timeout);
       const WorkStates earlier = earlier_work(request, *pending_collectives_);
       run_calls(request, context);
       ordered_lock.reset();
@@ -145,8 +145,9 @@ WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& tra
       return work;
     }
     // On the last rank to make it, a small collective ends at once, and then needs no `WorkState`.
+    // A result that goes through a copy must wait, or an earlier call's copy could overwrite it.
     if (is_small && request.mode == StartMode::async && !is_p2p && !request.follows_earlier &&
-        !context.streams && !context.own_timeout) {
+        !context.streams && !context.own_timeout && !request.buffers().has_output_copies()) {
       request.started = context.comms.host.async().run(request.calls.front());
       if (has_succeeded(*request.started)) {
         finish_now(info, request, trace);
@@ -169,7 +170,7 @@ void Backend::leave_pending(WorkShoal& work, const OpInfo& info, OpRequest& requ
   const auto state =
       request.first_step ? start_on_thread(request, context) : start_async(request, context);
   work.attach(state);
-  if (!context.own_timeout) work.allow_longer_waits(options_);
+  if (!context.own_timeout) work.allow_longer_waits(long_waits_);
   if (trace.stopwatch) state->when_ended([stopwatch = trace.stopwatch] { stopwatch->stop(); });
   // Otherwise the profiler's event would last until somebody waited.
   if (is_profiled) state->finish_in_background();

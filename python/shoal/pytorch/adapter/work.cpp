@@ -1,7 +1,6 @@
 #include "work.hpp"
 
 #include <ATen/record_function.h>
-#include <c10/util/ScopeExit.h>
 
 #include "errors.hpp"
 #include "futures.hpp"
@@ -71,12 +70,12 @@ bool WorkShoal::isCompleted() {
 }
 
 bool WorkShoal::ends_within(std::chrono::milliseconds limit) {
-  const auto comms = group_ && limit > group_->timeout ? state_->comms() : std::nullopt;
+  const bool is_long = long_waits_ && limit > long_waits_->usual_timeout();
+  const auto comms = is_long ? state_->comms() : std::nullopt;
+  if (!comms) return ends_by(deadline_after(limit));
   // With time to spare, so that it is the wait which ends, and not the group.
-  if (comms) with_torch_errors([&] { comms->set_timeout(limit + group_->timeout); });
-  const auto restore = c10::make_scope_exit([&] {
-    if (comms && group_->timeout.count() > 0) comms->set_timeout(group_->timeout);
-  });
+  const auto longer_timeout = with_torch_errors(
+      [&] { return long_waits_->allow(*comms, limit + long_waits_->usual_timeout()); });
   return ends_by(deadline_after(limit));
 }
 
@@ -115,6 +114,12 @@ c10::intrusive_ptr<Future> WorkShoal::getFuture() {
   future_ = c10::make_intrusive<Future>(
       c10::ListType::ofTensors(),
       stream_ ? std::vector{stream_->device()} : std::vector<c10::Device>());
+  // This callback comes first, since one of the program's may wait for the outcome. The state
+  // completes the future, and so is alive when the callback runs.
+  outcome_ = c10::make_intrusive<Future>(c10::IntType::get());
+  future_->addCallback([outcome = outcome_, state = state_.get()](
+                           Future& /*results*/) { outcome->markCompleted(outcome_of(state)); },
+                       /*uses_future=*/false);
   lock.unlock();
   if (state_) {
     state_->set_future(future_, results());
@@ -126,20 +131,9 @@ c10::intrusive_ptr<Future> WorkShoal::getFuture() {
 }
 
 c10::intrusive_ptr<Future> WorkShoal::getFutureResult() {
-  std::unique_lock lock(mutex_);
-  if (result_future_) return result_future_;
-  auto outcome = result_future_ = c10::make_intrusive<Future>(c10::IntType::get());
-  lock.unlock();
-  if (!state_) {
-    outcome->markCompleted(outcome_of(nullptr));
-    return outcome;
-  }
-  // The state completes that future, and so is alive when the callback runs.
-  getFuture()->addCallback([outcome, state = state_.get()](
-                               Future& /*results*/) { outcome->markCompleted(outcome_of(state)); },
-                           /*uses_future=*/false);
-  futures::track(outcome, state_);
-  return outcome;
+  getFuture();
+  if (state_ && !is_outcome_tracked_.exchange(true)) futures::track(outcome_, state_);
+  return outcome_;
 }
 
 float WorkShoal::getDuration() const {

@@ -1,9 +1,9 @@
 // Shoal's implementation of c10d::Work, the handle that PyTorch gets for an operation.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "long_waits.hpp"
 #include "work_state.hpp"
 
 namespace shoal::pytorch {
@@ -22,10 +22,8 @@ class WorkShoal final : public c10d::Work {
   void set_sequence_number(std::uint64_t sequence) { sequence_ = sequence; }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
   void set_stopwatch(std::shared_ptr<Stopwatch> stopwatch) { stopwatch_ = std::move(stopwatch); }
-  // Lets `wait` outlast the timeout that is in the `group`'s options.
-  void allow_longer_waits(c10::intrusive_ptr<c10d::Backend::Options> group) {
-    group_ = std::move(group);
-  }
+  // Lets `wait` outlast the group's timeout.
+  void allow_longer_waits(std::shared_ptr<LongWaits> waits) { long_waits_ = std::move(waits); }
 
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
@@ -61,12 +59,13 @@ class WorkShoal final : public c10d::Work {
   StatePointer state_;
   std::optional<c10::Stream> stream_;
   std::optional<ReadyEvent> ready_event_;
-  c10::intrusive_ptr<Future> future_;  // Made on demand, since a pool thread must complete it.
-  c10::intrusive_ptr<Future> result_future_;
+  c10::intrusive_ptr<Future> future_;   // Made on demand, since a pool thread must complete it.
+  c10::intrusive_ptr<Future> outcome_;  // Made with `future_`.
+  std::atomic<bool> is_outcome_tracked_ = false;
   std::uint64_t sequence_ = 0;
   std::chrono::milliseconds timeout_{};
   std::shared_ptr<Stopwatch> stopwatch_;
-  c10::intrusive_ptr<c10d::Backend::Options> group_;
+  std::shared_ptr<LongWaits> long_waits_;
 };
 
 }  // namespace shoal::pytorch
