@@ -26,7 +26,7 @@ def place_in(call: str, group: Any) -> Place:
     if not dist.is_initialized():
         raise ValueError(f'{call}: call torch.distributed.init_process_group("shoal") first.')
     group = dist.group.WORLD if group is None else group
-    if isinstance(group, int):
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"{call}: this rank is not in the group.")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"{call}: group is a {type(group).__name__}, not a ProcessGroup.")
@@ -40,7 +40,8 @@ def backend_named(name: str, rank: int, ranks: int) -> Any:
     if (rank, ranks) != (group.rank(), group.size()):
         raise ValueError(
             f"the call was traced for rank {rank} of {ranks}, "
-            f"but this is rank {group.rank()} of {group.size()}."
+            f"but this is rank {group.rank()} of {group.size()}. "
+            "After reconfigure, call torch.compiler.reset() on all ranks."
         )
     return backend
 
@@ -71,7 +72,9 @@ def register(
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
         for grad in grads:
             check_tensor(name, "the gradient", grad)
-        results = gradient(ctx, *grads)
+        # A compiler traces this under the forward pass's autocast, which the call itself ignores.
+        with torch.autocast(grads[0].device.type, enabled=False):
+            results = gradient(ctx, *grads)
         return (*results, *[None] * (len(ctx.needs_input_grad) - len(results)))
 
     qualified = f"shoal::{name}"
@@ -83,7 +86,7 @@ def register(
 
 def _linear(op: str) -> str:
     if op not in ("sum", "avg"):
-        raise NotImplementedError(f'a reduction by "{op}" has no gradient. Only sum and avg do.')
+        raise NotImplementedError(f'a reduction by "{op}" has no gradient. Detach its input.')
     return op
 
 

@@ -22,17 +22,26 @@ __all__ = [
     "matmul_reduce_scatter",
 ]
 
+_OPTIONAL = {"bias", "out", "gather_out", "sum_out"}
 
-def _call(name: str, group: Any, arguments: tuple[Any, ...], **outs: Tensor | None) -> list[Any]:
+
+def _call(name: str, group: Any, given: dict[str, Any], **outs: Tensor | None) -> list[Any]:
     """Returns each result. That of `gather_out` may be None, unless the caller gave it."""
-    input, *others = *arguments, *outs.values()
-    tensors = [input, *[each for each in others if each is not None and type(each) is not float]]
-    chosen = None if is_dynamo_compiling() else group or dist.group.WORLD
-    backend = chosen and _adapter().direct_backend(tensors, chosen)
+    input, arguments = given["input"], tuple(given.values())
+    tensors = {
+        role: each
+        for role, each in (*given.items(), *outs.items())
+        if role != "eps" and (each is not None or role not in _OPTIONAL)
+    }
+    chosen = None if is_dynamo_compiling() else dist.group.WORLD if group is None else group
+    backend = None if chosen is None else _adapter().direct_backend([*tensors.values()], chosen)
     if not backend:
-        for each in tensors:
-            check_tensor(name, "an argument", each)
+        for role, each in tensors.items():
+            check_tensor(name, role, each)
         place = place_in(name, group)
+        first, *second = outs.values()
+        if first is not None and second and second[0] is first:
+            raise ValueError(f"{name}: the two outputs overlap.")
     call = Checker(name, input, backend.size() if backend else place[-1])
     results = []
     for (role, out), shape in zip(outs.items(), SHAPES[name](call, *arguments[1:]), strict=True):
@@ -57,7 +66,8 @@ def all_gather_add(
     gather_out: Tensor | None = None,
 ) -> Tensor:
     """`all_gather(input) + other`. `gather_out` gets the all-gather, and `out` may be `other`."""
-    return _call("all_gather_add", group, (input, other), out=out, gather_out=gather_out)[0]
+    given = {"input": input, "other": other}
+    return _call("all_gather_add", group, given, out=out, gather_out=gather_out)[0]
 
 
 def all_reduce_add_rms_norm(
@@ -74,8 +84,10 @@ def all_reduce_add_rms_norm(
 
     `out` and `sum_out` may each be `input` or `residual`.
     """
-    arguments = input, residual, weight, float(eps)
-    normed, total = _call("all_reduce_add_rms_norm", group, arguments, out=out, sum_out=sum_out)
+    if eps is None:
+        raise TypeError("all_reduce_add_rms_norm: eps is None, not a number.")
+    given = {"input": input, "residual": residual, "weight": weight, "eps": float(eps)}
+    normed, total = _call("all_reduce_add_rms_norm", group, given, out=out, sum_out=sum_out)
     return normed, total
 
 
@@ -89,8 +101,8 @@ def all_gather_matmul(
     gather_out: Tensor | None = None,
 ) -> Tensor:
     """`all_gather(input) @ other + bias`. `gather_out` gets the all-gather."""
-    arguments = input, other, bias
-    return _call("all_gather_matmul", group, arguments, out=out, gather_out=gather_out)[0]
+    given = {"input": input, "other": other, "bias": bias}
+    return _call("all_gather_matmul", group, given, out=out, gather_out=gather_out)[0]
 
 
 def matmul_reduce_scatter(
@@ -102,7 +114,8 @@ def matmul_reduce_scatter(
     out: Tensor | None = None,
 ) -> Tensor:
     """This rank's part of the sum of every rank's `input @ other + bias`."""
-    return _call("matmul_reduce_scatter", group, (input, other, bias), out=out)[0]
+    given = {"input": input, "other": other, "bias": bias}
+    return _call("matmul_reduce_scatter", group, given, out=out)[0]
 
 
 def matmul_all_reduce(
@@ -114,4 +127,5 @@ def matmul_all_reduce(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum of every rank's `input @ other + bias`."""
-    return _call("matmul_all_reduce", group, (input, other, bias), out=out)[0]
+    given = {"input": input, "other": other, "bias": bias}
+    return _call("matmul_all_reduce", group, given, out=out)[0]

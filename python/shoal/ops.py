@@ -22,12 +22,17 @@ _world = dist.distributed_c10d._world
 
 def _dispatch(name: str, group: Any, tensor: Tensor, *arguments: Any) -> Tensor:
     check_tensor(name, "the input", tensor)
+    if name != "all_gather" and not isinstance(op := arguments[-1], str):
+        raise TypeError(f'{name}: op is a {type(op).__name__}, not a string such as "sum".')
+    if any(isinstance(each, Tensor) for each in arguments):
+        raise TypeError(f"{name}: dim and sizes take Python's numbers, not a tensor. Use tolist().")
     return getattr(operators, name)(tensor, *arguments, *place_in(name, group))
 
 
 def _call(name: str, group: Any, tensor: Tensor, *arguments: Any) -> Tensor:
-    if not is_dynamo_compiling() and (chosen := group or _world.default_pg):
-        result = getattr(_adapter(), name)(tensor, *arguments, chosen)
+    if not is_dynamo_compiling():
+        chosen = _world.default_pg if group is None else group
+        result = None if chosen is None else getattr(_adapter(), name)(tensor, *arguments, chosen)
         if result is not None:
             return result
     return _dispatch(name, group, tensor, *arguments)
@@ -38,9 +43,10 @@ def all_reduce_(
 ) -> Tensor:
     """Reduces all ranks' tensors in place, and returns the tensor."""
     # `_call`, written out: its own cost would be a fifth of a small call's.
-    chosen = None if is_dynamo_compiling() else group or _world.default_pg
-    if chosen and _adapter().all_reduce_(tensor, op, chosen) is not None:
-        return tensor
+    if not is_dynamo_compiling():
+        chosen = _world.default_pg if group is None else group
+        if chosen is not None and _adapter().all_reduce_(tensor, op, chosen) is not None:
+            return tensor
     return _dispatch("all_reduce_", group, tensor, op)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 
 import pytest
 import shoal
@@ -78,14 +79,29 @@ def test_calls_take_subgroups_and_keep_their_order_among_asynchronous_ones():
 
 
 @on_ranks(2)
+def test_a_call_finds_the_result_of_an_asynchronous_one_that_nobody_has_waited_for():
+    for data in (torch.ones(4, 4), strided(torch.ones(4, 4))):
+        time.sleep(0.02 * dist.get_rank())
+        dist.all_reduce(data, async_op=True)
+        assert ops.reduce_scatter(data, dim=1).unique().tolist() == [4]
+
+
+@on_ranks(2)
 def test_bad_arguments_are_refused_by_name_before_anything_is_sent():
     x, world = torch.ones(3, 4), dist.group.WORLD.group_name
     sharded = shoal.distribute(x, shoal.Mesh((2,), ("tp",)).layout(None, "tp"))
     for words, call in {
         'op is "mean"': lambda: ops.all_reduce_(x, op="mean"),
-        "'str' for argument 'op'": lambda: ops.all_reduce(x, op=dist.ReduceOp.MAX),
+        "not a string such as": lambda: ops.all_reduce(x, op=dist.ReduceOp.MAX),
         "is a list, not a tensor": lambda: ops.all_reduce([1.0]),
         "group is a str": lambda: ops.all_reduce(x, "sum"),
+        "group is a int": lambda: ops.all_gather(x, 0),
+        "group is a Tensor": lambda: ops.all_gather(x, x),
+        "Use tolist": lambda: ops.all_gather(x, sizes=torch.tensor([3, 3])),
+        "weight is a NoneType": lambda: fused.all_reduce_add_rms_norm(x, x, None),
+        "two outputs overlap": lambda: fused.all_reduce_add_rms_norm(
+            x, x, torch.nn.Parameter(x[0]), out=x, sum_out=x
+        ),
         "not dense": lambda: ops.all_reduce(x.to_sparse()),
         "expanded": lambda: ops.all_reduce_(torch.ones(1).expand(3)),
         "moved but not reduced": lambda: ops.all_reduce(x.to(torch.float8_e4m3fn)),
@@ -121,6 +137,8 @@ def forward_against_backward(rank):
         lambda rank: ops.all_reduce_(torch.ones(4 + rank)),
         lambda rank: ops.all_reduce_(torch.ones(4), op=["sum", "max"][rank]),
         lambda rank: ops.reduce_scatter(torch.ones(4), sizes=[[1, 3], [3, 1]][rank]),
+        lambda rank: ops.all_gather(torch.ones(2 + rank, 3 - rank)),
+        lambda rank: ops.reduce_scatter(torch.ones(2, 2), dim=rank),
         forward_against_backward,
     ],
 )

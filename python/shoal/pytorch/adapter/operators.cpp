@@ -85,6 +85,14 @@ class Partition {
     return whole.split_with_sizes(lengths_, dim_);
   }
 
+  // Ranks that agree on the counts may still cut differently, and their tags then differ.
+  int tag() const {
+    const at::IntArrayRef shape = shape_;
+    const std::uint64_t before = c10::multiply_integers(shape.slice(0, dim_));
+    const std::uint64_t after = c10::multiply_integers(shape.slice(dim_ + 1));
+    return static_cast<int>(((before - 1) * 1'000'003 + (after - 1)) % 0x7FFFFF << 8);
+  }
+
   Counts counts(at::ScalarType scalar) const {
     at::DimVector slice = shape_;
     slice[dim_] = 1;
@@ -110,6 +118,19 @@ class Partition {
   std::int64_t dim_ = 0;
   at::DimVector shape_;
 };
+
+void run_on_parts(Backend& backend, OpType type, const char* title, const Tensor& in,
+                  const Partition& partition, Lowering lower) try {
+  run(backend, type, title, in, [&](OpRequest& request) {
+    lower(request);
+    request.calls.back().tag = partition.tag();
+  });
+} catch (const c10::DistBackendError& error) {
+  if (partition.tag() == 0 || error.msg().find(" tag") == std::string::npos) throw;
+  C10_THROW_ERROR(DistBackendError,
+                  c10::str(error.msg(), "\nRanks must agree on dim, and on the ",
+                           "other dimensions. This rank passed ", in.sizes(), "."));
+}
 
 void all_reduce_into(Backend& backend, const Tensor& in, const Tensor& out, std::string_view op) {
   const c10d::ReduceOp asked = reduce_op("all_reduce", op);
@@ -139,13 +160,14 @@ Tensor all_gather(Backend& backend, const Tensor& part, std::int64_t dim,
   Partition partition("all_gather", backend, part, dim);
   partition.join(sizes);
   Tensor whole = empty_result(part, partition.result_shape());
-  run(backend, OpType::ALLGATHER, "shoal:all_gather", part, [&](OpRequest& request) {
-    const Input in = request.buffers().read(part);
-    const Output out = request.buffers().write(partition.parts_of(whole));
-    if (partition.is_even()) return request.all_gather(in, out);
-    const Counts counts = partition.counts(part.scalar_type());
-    request.all_gather_v(in, out, Parts(counts));
-  });
+  run_on_parts(backend, OpType::ALLGATHER, "shoal:all_gather", part, partition,
+               [&](OpRequest& request) {
+                 const Input in = request.buffers().read(part);
+                 const Output out = request.buffers().write(partition.parts_of(whole));
+                 if (partition.is_even()) return request.all_gather(in, out);
+                 const Counts counts = partition.counts(part.scalar_type());
+                 request.all_gather_v(in, out, Parts(counts));
+               });
   return whole;
 }
 
@@ -163,7 +185,7 @@ Tensor reduce_scatter(Backend& backend, const Tensor& whole, std::int64_t dim,
     const Counts counts = partition.counts(whole.scalar_type());
     request.reduce_scatter_v(in, Parts(counts), out, reduction.op);
   };
-  run(backend, OpType::REDUCE_SCATTER, "shoal:reduce_scatter", whole, lower);
+  run_on_parts(backend, OpType::REDUCE_SCATTER, "shoal:reduce_scatter", whole, partition, lower);
   return part;
 }
 
