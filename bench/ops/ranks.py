@@ -50,7 +50,8 @@ def decoders(all_reduces: AllReduces) -> dict[str, Any]:
 
     model = decode.Decoder(AutoModelForCausalLM.from_pretrained(decode.MODEL, dtype=torch.float32))
     prompt = AutoTokenizer.from_pretrained(decode.MODEL).encode("A shoal of fish moves")
-    calls = {name: partial(model.generate, prompt, TOKENS, f) for name, f in all_reduces.items()}
+    ways = {"fused": decode.Fused()} | {name: decode.Plain(f) for name, f in all_reduces.items()}
+    calls = {name: partial(model.generate, prompt, TOKENS, sums) for name, sums in ways.items()}
     if len({tuple(call()) for call in calls.values()}) != 1:
         raise SystemExit("the all-reduces gave different tokens")
     return calls

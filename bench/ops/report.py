@@ -8,6 +8,12 @@ from bench.harness.results import Results, size_text, table, time_text
 from bench.pytorch.report import PYTHON, run_ranks
 
 DEEPSPEED = "0.20.4"
+DECODERS = {
+    "fused": "`shoal.fused`",
+    "shoal": "`shoal.ops`",
+    "deepspeed": "DeepSpeed's operator",
+    "gloo": "Gloo",
+}
 
 
 def figures(version: str, samples: Samples) -> list[str]:
@@ -30,11 +36,15 @@ def figures(version: str, samples: Samples) -> list[str]:
         ]
         for cell in cells
     ]
-    decoders = [["`shoal.ops`", f"{decode[1] / results.time(decode, 'shoal'):.1f}", "", ""]]
-    for name, title in (("deepspeed", "DeepSpeed's operator"), ("gloo", "Gloo")):
-        over = Results(samples, [name])
-        rate, ratio = decode[1] / over.time(decode, name), over.ratio(decode, "shoal")
-        decoders.append([title, f"{rate:.1f}", f"**{ratio:.2f}x**", over.spread(decode, "shoal")])
+    decoders = [
+        [
+            title,
+            f"{decode[1] / results.time(decode, name):.1f}",
+            f"**{results.ratio(decode, name):.2f}x**",
+            results.spread(decode, name),
+        ]
+        for name, title in DECODERS.items()
+    ]
     intro = (
         f"{len(samples[decode]['shoal'])} rounds on {machine()}, with PyTorch {version} and "
         f"DeepSpeed {DEEPSPEED}. Over DeepSpeed's operator, the geometric mean of {len(compared)} "
@@ -51,7 +61,7 @@ def figures(version: str, samples: Samples) -> list[str]:
         "Speed",
         "Quartiles",
     ]
-    decoding = ["Decoding on", "Tokens a second", "Shoal's speed", "Quartiles"]
+    decoding = ["Decoding on", "Tokens a second", "Speed over DeepSpeed's", "Quartiles"]
     return [intro, table(head, rows), table(decoding, decoders)]
 
 

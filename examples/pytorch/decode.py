@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import shoal.fused
 import shoal.ops
 import torch
 import torch.distributed as dist
@@ -15,7 +16,6 @@ from torch import Tensor
 from torch.nn import functional
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-AllReduce = Callable[[Tensor], object]
 
 
 def own_share(count: int) -> Tensor:
@@ -25,6 +25,30 @@ def own_share(count: int) -> Tensor:
 
 def normalised(x: Tensor, norm: Any) -> Tensor:
     return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
+class Plain:
+    """Ends each half of a layer with an all-reduce, and then PyTorch's own addition and norm."""
+
+    def __init__(self, all_reduce: Callable[[Tensor], object]) -> None:
+        self.all_reduce = all_reduce
+
+    def sum_and_normalise(self, part: Tensor, residual: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+        self.all_reduce(part)
+        total = part.add_(residual)
+        return normalised(total, norm), total
+
+
+class Fused(Plain):
+    """Does all three in one call."""
+
+    def __init__(self) -> None:
+        super().__init__(shoal.ops.all_reduce_)
+
+    def sum_and_normalise(self, part: Tensor, residual: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+        return shoal.fused.all_reduce_add_rms_norm(
+            part, residual, norm.weight, norm.variance_epsilon, out=part, sum_out=residual
+        )
 
 
 class Layer:
@@ -47,7 +71,6 @@ class Layer:
         units = own_share(mlp.intermediate_size)
         self._up = torch.cat([mlp.gate_proj.weight[units], mlp.up_proj.weight[units]]).detach()
         self._down = mlp.down_proj.weight.detach()[:, units].contiguous()
-        self._norms = layer.input_layernorm, layer.post_attention_layernorm
         self.past: Tensor | None = None
 
     def attend(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -57,7 +80,7 @@ class Layer:
             low, high = heads.chunk(2, -1)
             return heads * cos + torch.cat([-high, low], -1) * sin
 
-        qkv = functional.linear(normalised(x, self._norms[0]), self._qkv)
+        qkv = functional.linear(x, self._qkv)
         q, k, v = qkv.view(len(x), -1, self._head_size).transpose(0, 1).split(self._counts)
         new = torch.stack([rotated(k), v])[:, None, self._shared_of]
         self.past = new if self.past is None else torch.cat([self.past, new], -2)
@@ -66,7 +89,7 @@ class Layer:
         return functional.linear(heard[0].transpose(0, 1).flatten(1), self._mix)
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        gate, up = functional.linear(normalised(x, self._norms[1]), self._up).chunk(2, -1)
+        gate, up = functional.linear(x, self._up).chunk(2, -1)
         return functional.linear(functional.silu(gate) * up, self._down)
 
 
@@ -75,36 +98,36 @@ class Decoder:
 
     def __init__(self, whole: Any) -> None:
         self._layers = [Layer(each) for each in whole.model.layers]
-        self._embed, self._norm = whole.model.embed_tokens, whole.model.norm
-        self._rotary = whole.model.rotary_emb
+        self._embed, self._rotary = whole.model.embed_tokens, whole.model.rotary_emb
+        pairs = [
+            (each.input_layernorm, each.post_attention_layernorm) for each in whole.model.layers
+        ]
+        self._norms = [*(norm for pair in pairs for norm in pair), whole.model.norm]
         self._words = own_share(whole.config.vocab_size)
         self._head = whole.lm_head.weight.detach()[self._words]
 
-    def _best_token(self, x: Tensor, all_reduce: AllReduce) -> int:
+    def _best_token(self, x: Tensor, sums: Plain) -> int:
         """Each rank scores a part of the vocabulary, and the ranks compare only their best."""
-        score, index = (self._head @ normalised(x, self._norm)).max(0)
+        score, index = (self._head @ x).max(0)
         best = torch.zeros(dist.get_world_size(), 2)
         best[dist.get_rank()] = torch.stack([score.float(), self._words[index].float()])
-        all_reduce(best)
+        sums.all_reduce(best)
         return int(best[best[:, 0].argmax(), 1])
 
     @torch.inference_mode()  # type: ignore[misc]
-    def generate(self, prompt: list[int], count: int, all_reduce: AllReduce) -> list[int]:
-        def summed(partial: Tensor) -> Tensor:
-            all_reduce(partial)
-            return partial
-
+    def generate(self, prompt: list[int], count: int, sums: Plain) -> list[int]:
         for layer in self._layers:
             layer.past = None
         tokens, seen = list(prompt), 0
         for _ in range(count):
-            x = self._embed(torch.tensor(tokens[seen:]))
-            cos, sin = self._rotary(x, torch.arange(seen, len(tokens))[None])
+            total, norms = self._embed(torch.tensor(tokens[seen:])), iter(self._norms)
+            cos, sin = self._rotary(total, torch.arange(seen, len(tokens))[None])
+            x = normalised(total, next(norms))
             for layer in self._layers:
-                x = x + summed(layer.attend(x, cos, sin))
-                x = x + summed(layer.feed_forward(x))
+                x, total = sums.sum_and_normalise(layer.attend(x, cos, sin), total, next(norms))
+                x, total = sums.sum_and_normalise(layer.feed_forward(x), total, next(norms))
             seen = len(tokens)
-            tokens.append(self._best_token(x[-1], all_reduce))
+            tokens.append(self._best_token(x[-1], sums))
         return tokens[len(prompt) :]
 
 
@@ -119,14 +142,14 @@ def main() -> None:
     arguments = parser.parse_args()
 
     dist.init_process_group(arguments.backend)
-    all_reduce = shoal.ops.all_reduce_ if arguments.backend == "shoal" else dist.all_reduce
+    sums = Fused() if arguments.backend == "shoal" else Plain(dist.all_reduce)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     whole = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model = Decoder(whole)
     prompt = tokenizer.encode(arguments.prompt)
-    model.generate(prompt, 2, all_reduce)
+    model.generate(prompt, 2, sums)
     start = time.perf_counter()
-    tokens = model.generate(prompt, arguments.tokens, all_reduce)
+    tokens = model.generate(prompt, arguments.tokens, sums)
     rate = len(tokens) / (time.perf_counter() - start)
     if dist.get_rank() == 0:
         print(f"{tokenizer.decode(prompt + tokens)}\n\n{rate:.1f} tokens a second")

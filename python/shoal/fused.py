@@ -25,6 +25,11 @@ __all__ = [
 _OPTIONAL = {"bias", "out", "gather_out", "sum_out"}
 
 
+def _unless_compiling(group: Any) -> Any:
+    """The group or the default one, or None if the call is being traced."""
+    return None if is_dynamo_compiling() else dist.group.WORLD if group is None else group
+
+
 def _call(name: str, group: Any, given: dict[str, Any], **outs: Tensor | None) -> list[Any]:
     """Returns each result. That of `gather_out` may be None, unless the caller gave it."""
     input, arguments = given["input"], tuple(given.values())
@@ -33,7 +38,7 @@ def _call(name: str, group: Any, given: dict[str, Any], **outs: Tensor | None) -
         for role, each in (*given.items(), *outs.items())
         if role != "eps" and (each is not None or role not in _OPTIONAL)
     }
-    chosen = None if is_dynamo_compiling() else dist.group.WORLD if group is None else group
+    chosen = _unless_compiling(group)
     backend = None if chosen is None else _adapter().direct_backend([*tensors.values()], chosen)
     if not backend:
         for role, each in tensors.items():
@@ -86,6 +91,10 @@ def all_reduce_add_rms_norm(
     """
     if eps is None:
         raise TypeError("all_reduce_add_rms_norm: eps is None, not a number.")
+    if (chosen := _unless_compiling(group)) is not None:
+        try_norm = _adapter().ProcessGroupShoal.try_norm
+        if results := try_norm(input, residual, weight, float(eps), out, sum_out, chosen):
+            return results  # type: ignore[no-any-return]
     given = {"input": input, "residual": residual, "weight": weight, "eps": float(eps)}
     normed, total = _call("all_reduce_add_rms_norm", group, given, out=out, sum_out=sum_out)
     return normed, total

@@ -9,7 +9,6 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
 from ranks import EXAMPLES, on_ranks, run_job
-from shoal import ops
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -178,14 +177,15 @@ def test_the_decoding_example_gives_the_tokens_of_transformers():
     # Neither the heads nor their groups divide evenly among two ranks.
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
     sizes = {"vocab_size": 101, "hidden_size": 36, "intermediate_size": 47, "num_hidden_layers": 2}
-    whole = LlamaForCausalLM(LlamaConfig(**heads, **sizes, initializer_range=0.5)).double()
+    whole = LlamaForCausalLM(LlamaConfig(**heads, **sizes, initializer_range=0.5))
     tokens = [5, 7, 11]
     for _ in range(20):
         tokens.append(int(whole(torch.tensor([tokens])).logits[0, -1].argmax()))
     assert len(set(tokens)) > 8
 
     def check():
-        assert decode.Decoder(whole).generate(tokens[:3], 20, ops.all_reduce_) == tokens[3:]
+        for sums in (decode.Fused(), decode.Plain(dist.all_reduce)):
+            assert decode.Decoder(whole).generate(tokens[:3], 20, sums) == tokens[3:]
 
     for size in (2, 4):
         run_job(check, size)

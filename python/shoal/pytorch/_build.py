@@ -27,7 +27,7 @@ TORCH = Path(torch.__file__).resolve().parent
 # `./dev wheel` puts adapters here, under the names that they would have in a cache.
 BUILT_IN = _PREFIX / "lib/pytorch"
 ENVIRONMENT_CACHE = Path(sys.prefix) / "share/shoal/pytorch"
-FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
+FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
 
 
 class BuildError(RuntimeError):

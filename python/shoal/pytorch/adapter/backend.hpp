@@ -142,6 +142,9 @@ class Backend final : public c10d::Backend {
 
   // Every operation goes through here. `lower` checks its arguments and adds its Shoal calls.
   WorkPointer run(const OpInfo& info, Lowering lower);
+  // A shorter way for one blocking collective on the tensors' own host memory. Does nothing, and
+  // returns false, if the call would have to be ordered after another, or be profiled.
+  bool try_run_alone(Call call);
   // The chip whose limits apply, or null.
   const Chip* chip() const { return chip_; }
 

@@ -14,10 +14,6 @@
 namespace shoal::pytorch {
 namespace {
 
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
-}
-
 // Returns the tensors' first byte, if they are contiguous and adjacent.
 std::optional<std::byte*> start_of(at::TensorList tensors, bool is_written) {
   std::byte* start = nullptr;

@@ -85,6 +85,11 @@ class TensorBuffers {
   std::vector<std::function<void(const TensorBuffers&)>> input_copies_;
 };
 
+// Whether the memory holds the elements as they are, in logical order.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
 // The type of the first tensor that has elements, or else of the first. The list is not empty.
 inline at::ScalarType type_of(at::TensorList tensors) {
   if (tensors.size() == 1) return tensors[0].scalar_type();

@@ -2,6 +2,9 @@
 
 #include <c10/util/accumulate.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "direct.hpp"
 
 namespace shoal::pytorch {
 namespace {
@@ -59,6 +62,39 @@ void all_reduce_add_rms_norm(Backend& backend, const Tensor& in, const Tensor& r
   run_fused(backend, "shoal:all_reduce_add_rms_norm", in, out, sum, add_call);
 }
 
+// A decoder makes this call in every layer, where Python's checks would take most of its time.
+// Returns None, having done nothing, unless the arguments are plainly right.
+pybind11::object try_norm(pybind11::handle input, pybind11::handle residual,
+                          pybind11::handle weight, double epsilon, pybind11::handle out,
+                          pybind11::handle sum, pybind11::handle group) {
+  const auto backend = direct_backend(input, group);
+  if (!backend) return pybind11::none();
+  const Tensor& in = THPVariable_Unpack(input.ptr());
+  const auto has_shape = [&](pybind11::handle object, at::IntArrayRef shape) {
+    if (!skips_dispatcher(object)) return false;
+    const Tensor& tensor = THPVariable_Unpack(object.ptr());
+    return tensor.sizes() == shape && tensor.scalar_type() == in.scalar_type();
+  };
+  const at::ScalarType scalar = in.scalar_type();
+  if ((scalar != at::kFloat && scalar != at::kBFloat16 && scalar != at::kHalf) || in.dim() == 0 ||
+      !has_shape(residual, in.sizes()) || !has_shape(weight, in.size(-1)) ||
+      !(out.is_none() || has_shape(out, in.sizes())) ||
+      !(sum.is_none() || has_shape(sum, in.sizes()))) {
+    return pybind11::none();
+  }
+  const auto result = [&](pybind11::handle given) {
+    return given.is_none() ? in.new_empty(in.sizes()) : THPVariable_Unpack(given.ptr());
+  };
+  const Tensor normed = result(out), total = result(sum);
+  {
+    const pybind11::gil_scoped_release release;
+    all_reduce_add_rms_norm(*backend, in, THPVariable_Unpack(residual.ptr()),
+                            THPVariable_Unpack(weight.ptr()), static_cast<float>(epsilon), normed,
+                            total);
+  }
+  return pybind11::make_tuple(normed, total);
+}
+
 // Returns the binding of a matrix fusion, which `add_call(request, matmul, data)` records.
 auto matmul_fusion(const char* title,
                    void (*add_call)(OpRequest&, const Matmul&, const FusedBuffers&)) {
@@ -84,6 +120,7 @@ void bind_fused_calls(BackendClass& backend_class) {
   const auto bind = [&](const char* name, auto method) {
     backend_class.def(name, method, pybind11::call_guard<pybind11::gil_scoped_release>());
   };
+  backend_class.def_static("try_norm", &try_norm);
   bind("all_gather_add", &all_gather_add);
   bind("all_reduce_add_rms_norm", &all_reduce_add_rms_norm);
   bind("all_gather_matmul",

@@ -1,10 +1,10 @@
 #include "operators.hpp"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/accumulate.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
@@ -14,6 +14,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "backend.hpp"
+#include "direct.hpp"
 
 namespace shoal::pytorch {
 namespace operators {
@@ -133,13 +134,21 @@ void run_on_parts(Backend& backend, OpType type, const char* title, const Tensor
 }
 
 void all_reduce_into(Backend& backend, const Tensor& in, const Tensor& out, std::string_view op) {
-  const c10d::ReduceOp asked = reduce_op("all_reduce", op);
-  run(backend, OpType::ALLREDUCE, "shoal:all_reduce", in, [&](OpRequest& request) {
-    const ReduceSpec reduction(request.name, asked, in.scalar_type(), backend.chip());
-    TensorBuffers& buffers = request.buffers();
+  const char* const name = "all_reduce";
+  const c10d::ReduceOp asked = reduce_op(name, op);
+  const auto call_on = [&](TensorBuffers& buffers) -> Call {
+    const ReduceSpec reduction(name, asked, in.scalar_type(), backend.chip());
     const Output result = in.is_same(out) ? buffers.update(out) : buffers.write(out);
-    request.all_reduce(in.is_same(out) ? Input(result) : buffers.read(in), result, reduction.op);
-  });
+    return {Collective::all_reduce, in.is_same(out) ? Input(result) : buffers.read(in), result,
+            reduction.op};
+  };
+  // Decoding makes many of these, so small that the general way would take most of their time.
+  if (in.is_cpu() && in.layout() == at::kStrided && in.numel() != 0 && is_plain(in)) {
+    TensorBuffers buffers(name, StartMode::blocking);
+    if (backend.try_run_alone(with_torch_errors([&] { return call_on(buffers); }))) return;
+  }
+  run(backend, OpType::ALLREDUCE, "shoal:all_reduce", in,
+      [&](OpRequest& request) { request.run(call_on(request.buffers())); });
 }
 
 // Returns an undefined tensor, which stands for the input.
@@ -187,37 +196,6 @@ Tensor reduce_scatter(Backend& backend, const Tensor& whole, std::int64_t dim,
   };
   run_on_parts(backend, OpType::REDUCE_SCATTER, "shoal:reduce_scatter", whole, partition, lower);
   return part;
-}
-
-c10::intrusive_ptr<Backend> backend_of(c10d::ProcessGroup& group, const Tensor& tensor) {
-  return c10::dynamic_intrusive_pointer_cast<Backend>(group.getBackend(tensor.device().type()));
-}
-
-// Whether nothing needs to see a call on this object: no gradient, subclass, tracer or mode.
-bool skips_dispatcher(py::handle object) {
-  if (!THPVariable_CheckExact(object.ptr())) return false;
-  using Key = c10::DispatchKey;
-  static const c10::DispatchKeySet passive =
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-      c10::DispatchKeySet({Key::Dense, Key::BackendSelect, Key::AutocastCPU, Key::AutocastCUDA,
-                           Key::AutocastPrivateUse1, Key::Conjugate, Key::Negative}) |
-      c10::DispatchKeySet(c10::DispatchKeySet::RAW, c10::full_backend_mask);
-  const Tensor& tensor = THPVariable_Unpack(object.ptr());
-  const c10::DispatchKeySet keys =
-      tensor.key_set() | c10::impl::tls_local_dispatch_key_set().included_;
-  return (keys | passive) == passive && !tensor.is_meta() &&
-         !(tensor.requires_grad() && c10::GradMode::is_enabled()) &&
-         !tensor.unsafeGetTensorImpl()->_fw_grad(0, tensor).defined() &&
-         !at::impl::torch_function_mode_enabled();
-}
-
-// Returns null unless a call on `input` can go straight to the group's backend.
-c10::intrusive_ptr<Backend> direct_backend(py::handle input, py::handle group) {
-  py::detail::make_caster<c10d::ProcessGroup&> caster;
-  if (!skips_dispatcher(input) || group.is_none() || !caster.load(group, /*convert=*/false))
-    return {};
-  return backend_of(py::detail::cast_op<c10d::ProcessGroup&>(caster),
-                    THPVariable_Unpack(input.ptr()));
 }
 
 // The type in which Python passes an argument.
@@ -270,6 +248,15 @@ struct Entry<kernel> {
   }
 };
 
+// `all_reduce_(tensor, op, group)`, without the cost of pybind11's overloads.
+PyObject* call_all_reduce_(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  if (count != 3 || !PyUnicode_Check(arguments[1])) Py_RETURN_NONE;
+  const auto op = py::handle(arguments[1]).cast<std::string_view>();
+  return Entry<all_reduce_>::from_python(arguments[0], op, arguments[2]).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
 // The gradients are in Python, which costs more than a small call. This goes there only if needed.
 void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                      torch::jit::Stack* stack) {
@@ -305,7 +292,12 @@ void bind_operators(pybind11::module_& module) {
     // The dispatcher converts other arguments, or names the one that it cannot.
     module.def(name, [](const pybind11::args& /*others*/) {});
   };
-  bind("all_reduce_", &Entry<all_reduce_>::from_python);
+  static PyMethodDef fast_calls[] = {
+      {"all_reduce_",
+       reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(&call_all_reduce_)),
+       METH_FASTCALL, nullptr},
+      {}};
+  if (PyModule_AddFunctions(module.ptr(), fast_calls) != 0) throw pybind11::error_already_set();
   bind("all_reduce", &Entry<all_reduce>::from_python);
   bind("all_gather", &Entry<all_gather>::from_python);
   bind("reduce_scatter", &Entry<reduce_scatter>::from_python);

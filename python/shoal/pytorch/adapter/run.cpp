@@ -1,5 +1,6 @@
 // Runs a process group's operations: blocking, asynchronously, or through the sequencer's queue.
 #include <ATen/Parallel.h>
+#include <ATen/record_function.h>
 #include <c10/core/StreamGuard.h>
 
 #include <cstring>
@@ -13,9 +14,7 @@ namespace {
 // A call with no more than this uses one thread, and takes about as long as its own overhead.
 constexpr std::size_t max_small_bytes = std::size_t{16} << 10;
 
-bool is_one_small_call(const OpRequest& request) {
-  if (request.calls.size() != 1) return false;
-  const Call& call = request.calls.front();
+bool is_small(const Call& call) {
   return call.fusion == nullptr &&
          std::max(call.in.count * size_of(call.in.type), call.out.count * size_of(call.out.type)) <=
              max_small_bytes;
@@ -96,6 +95,24 @@ WorkPointer Backend::run(const OpInfo& info, Lowering lower) {
   }
 }
 
+bool Backend::try_run_alone(Call call) try {
+  if (!sequencer::is_idle() || pending_collectives_->may_have_any() || at::hasCallbacks())
+    return false;
+  with_torch_errors([&] {
+    const Communicator group = communicator();
+    current_timeout();
+    sequencer::note_call(/*is_p2p=*/false);
+    call.tag = collective_tag;
+    if (!is_small(call)) group.set_thread_limit(at::get_num_threads());
+    ++collectives_;
+    group.run(call);
+  });
+  return true;
+} catch (const std::exception&) {
+  run_abort_hooks_if_failed();
+  throw;
+}
+
 WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& trace) {
   return with_torch_errors([&]() -> WorkPointer {
     auto work = c10::make_intrusive<WorkShoal>(info.type, info.title, info.inputs, info.results);
@@ -127,8 +144,8 @@ WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& tra
     if (!is_p2p) {
       for (Call& call : request.calls) call.tag ^= collective_tag;
     }
-    const bool is_small = is_one_small_call(request);
-    if (!is_small) context.comms.host.set_thread_limit(at::get_num_threads());
+    const bool is_one_small_call = request.calls.size() == 1 && is_small(request.calls.front());
+    if (!is_one_small_call) context.comms.host.set_thread_limit(at::get_num_threads());
     const std::uint64_t sequence = is_p2p ? collectives_.load() : ++collectives_;
     if (!info.is_direct) {
       const bool has_own = context.own_timeout || (blocks && info.timeout > usual);
@@ -151,8 +168,9 @@ WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& tra
     }
     // On the last rank to make it, a small collective ends at once, and then needs no `WorkState`.
     // A result that goes through a copy must wait, or an earlier call's copy could overwrite it.
-    if (is_small && request.mode == StartMode::async && !is_p2p && !request.follows_earlier &&
-        !context.streams && !context.own_timeout && !request.buffers().has_output_copies()) {
+    if (is_one_small_call && request.mode == StartMode::async && !is_p2p &&
+        !request.follows_earlier && !context.streams && !context.own_timeout &&
+        !request.buffers().has_output_copies()) {
       request.started = context.comms.host.async().run(request.calls.front());
       if (has_succeeded(*request.started)) {
         finish_now(info, request, trace);

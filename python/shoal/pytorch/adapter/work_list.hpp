@@ -1,6 +1,7 @@
 // Lists a group's unfinished asynchronous operations, for its barriers and its shutdown.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -21,10 +22,15 @@ class WorkList {
       states_.reserve(2 * states_.size());
     }
     states_.push_back(state);
+    may_have_any_ = true;
   }
+
+  // False only if `unfinished` would find none. It takes no lock.
+  bool may_have_any() const { return may_have_any_; }
 
   WorkStates unfinished() {
     WorkStates found;
+    if (!may_have_any_) return found;
     const std::lock_guard lock(mutex_);
     std::erase_if(states_, [&](const auto& each) {
       auto state = each.lock();
@@ -32,10 +38,12 @@ class WorkList {
       found.push_back(std::move(state));
       return false;
     });
+    may_have_any_ = !states_.empty();
     return found;
   }
 
  private:
+  std::atomic<bool> may_have_any_ = false;
   std::mutex mutex_;
   std::vector<std::weak_ptr<WorkState>> states_;
 };
