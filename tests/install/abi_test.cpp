@@ -23,8 +23,8 @@ TEST(Abi, PublicTypesHaveTheSizesOfThisSoname) {
   EXPECT_EQ(sizeof(Input), 24);
   EXPECT_EQ(sizeof(Output), 24);
   EXPECT_EQ(sizeof(Parts), 32);
-  EXPECT_EQ(sizeof(Call), 152);
-  EXPECT_EQ(sizeof(OwnedCall), 160);
+  EXPECT_EQ(sizeof(Call), 160);
+  EXPECT_EQ(sizeof(OwnedCall), 168);
   EXPECT_EQ(sizeof(Batch), 24);
   EXPECT_EQ(sizeof(Fusion), 136);
   EXPECT_EQ(sizeof(Matmul), 104);

@@ -123,16 +123,16 @@ WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& tra
     const bool blocks = !info.is_async && !context.own_timeout;
     const bool is_p2p = c10d::isP2POp(info.type);
     const at::TensorList tensors = info.inputs.empty() ? info.results : info.inputs;
-    // It follows these anyway. If a tensor goes through a copy, that must have their results.
-    if (blocks && !is_p2p && !tensors.empty() && tensors.front().is_cpu()) {
-      const auto longer_timeout = long_waits_->allow(context.comms, info.timeout);
-      for (const auto& state : pending_collectives_->unfinished()) state->wait();
-    }
     const bool may_queue = !sequencer::is_idle();
     const StartMode if_async = may_queue ? StartMode::queued : StartMode::async;
     OpRequest request(info.title + std::strlen("shoal:"), blocks ? StartMode::blocking : if_async);
     request.finalizer.end_profile = work->take_end_of_profile();
     auto ordered_lock = may_queue && blocks ? lock_group(request.name, info.timeout) : nullptr;
+    // It follows these anyway. If a tensor goes through a copy, that must have their results.
+    if (blocks && !is_p2p && !tensors.empty() && tensors.front().is_cpu()) {
+      const auto longer_timeout = long_waits_->allow(context.comms, info.timeout);
+      for (const auto& state : pending_collectives_->unfinished()) state->wait_leaving_callbacks();
+    }
     if (!tensors.empty() && !tensors.front().is_cpu()) {
       const c10::Device device = tensors.front().device();
       context.streams = accelerator_.prepare(request.name, device, context.comms, timeout_);

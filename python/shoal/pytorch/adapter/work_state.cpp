@@ -11,6 +11,8 @@
 namespace shoal::pytorch {
 namespace {
 
+thread_local bool leaves_callbacks = false;
+
 bool is_timeout(const std::exception_ptr& failure) {
   try {
     std::rethrow_exception(failure);
@@ -218,6 +220,12 @@ bool WorkState::wait_until(Clock::time_point deadline) {
   return true;
 }
 
+void WorkState::wait_leaving_callbacks() {
+  const bool outer = std::exchange(leaves_callbacks, true);
+  const auto restore = c10::make_scope_exit([outer] { leaves_callbacks = outer; });
+  wait();
+}
+
 void WorkState::become_overdue() {
   const std::lock_guard lock(mutex_);
   if (is_finished_) return;
@@ -306,8 +314,14 @@ void WorkState::finish(const std::exception_ptr& failure) {
   is_finished_ = true;
   lock.unlock();
   // No other thread touches `future_` or `results_` once `is_finished_` is set.
-  if (const auto future = std::move(future_))
-    complete(*future, std::move(results_), error_, stream_);
+  if (!future_) return;
+  if (!leaves_callbacks) return complete_future();
+  completion_pool::post([self = shared_from_this()] { self->complete_future(); });
+}
+
+void WorkState::complete_future() {
+  const auto future = std::move(future_);
+  complete(*future, std::move(results_), error_, stream_);
 }
 
 }  // namespace shoal::pytorch

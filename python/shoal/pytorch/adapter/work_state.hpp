@@ -75,6 +75,8 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   // Returns whether the operation has finished by `deadline`, with or without an error.
   bool wait_until(Clock::time_point deadline);
   void wait() { wait_until(Clock::time_point::max()); }
+  // The same, but a pool thread completes the future, since its callbacks may block for any time.
+  void wait_leaving_callbacks();
   // `callback` may run on Shoal's progress thread, so it must not block.
   void when_ended(const std::function<void()>& callback);
   // Makes a pool thread finish the operation, in case nobody waits for it.
@@ -126,6 +128,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   void become_overdue();
   void run_abort_hooks();
   void finish(const std::exception_ptr& failure);
+  void complete_future();
 
   const sequencer::Sequence sequence_{};
   const WorkStates parts_{};
