@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from command import TIMEOUT_SECONDS, CommandTest, Terminal
@@ -35,6 +36,11 @@ def in_a_group_of_its_own() -> None:
     os.setsid()
     for each in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(each, signal.SIG_DFL)
+
+
+def has_pending_sigint(pid: int) -> bool:
+    mask = Path(f"/proc/{pid}/status").read_text().split("ShdPnd:")[1].split()[0]
+    return bool(int(mask, 16) >> (signal.SIGINT - 1) & 1)
 
 
 class Signals(CommandTest):
@@ -101,6 +107,9 @@ class Signals(CommandTest):
             job = self.job(*ranks(600))
             send(job.pid, signal.SIGINT)
             self.assertEqual(job.stdout.readline(), "SIGINT\n")
+            # A rank may be first to take the group's signal, and the kernel merges pending ones.
+            while has_pending_sigint(job.pid) or has_pending_sigint(self.parent):
+                time.sleep(0.001)
             send(job.pid, signal.SIGINT)
             self.assertEqual(job.wait(TIMEOUT_SECONDS), 128 + signal.SIGINT)
 
