@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "algorithms/registry.hpp"
-#include "select/topology.hpp"
+#include "select/chunks.hpp"
 
 namespace shoal::detail {
 

@@ -25,19 +25,6 @@ Topology Topology::one_host(int ranks, double ranks_per_core, CostFactors costs)
   return {ranks, ranks_per_core, fabric};
 }
 
-std::size_t chunk_bytes(Collective collective, const Topology& topology) {
-  if (!topology.spans_hosts()) {
-    // Ranks that share a core gain nothing from an early start, and much from fewer switches.
-    return chunk_bytes(topology.ranks_per_core > 1 ? Collective::all_reduce : collective,
-                       topology.ranks);
-  }
-  const std::size_t bytes_in_400_us = in_default_float_mode(
-      [&] { return static_cast<std::size_t>(std::min(400e-6 / topology.networks[0].byte, 1e9)); });
-  const std::size_t wanted = std::clamp<std::size_t>(bytes_in_400_us, 32 << 10, 256 << 10);
-  return std::bit_floor(
-      std::min(wanted, 4 * largest_round / static_cast<std::size_t>(topology.ranks)));
-}
-
 double first_lane_share(const Topology& topology) {
   const std::vector<Network>& networks = topology.networks;
   return in_default_float_mode(

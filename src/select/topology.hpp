@@ -1,4 +1,4 @@
-// The machine as the cost model sees it, and the sizes of chunks that follow from it.
+// The machine as the cost model sees it.
 #pragma once
 
 #include <algorithm>
@@ -48,28 +48,6 @@ struct Topology {
 
   bool spans_hosts() const { return !hosts.empty(); }
 };
-
-// A schedule runs in passes, each over one chunk of every slice. That bounds the memory of a call,
-// keeps its data in cache, and lets the ranks of a chain work at the same time.
-inline constexpr std::size_t largest_chunk = std::size_t{64} << 10;
-// What one rank may send in a round, and so also the size of its scratch.
-inline constexpr std::size_t largest_round = std::size_t{1} << 20;
-
-// It depends only on values that all ranks agree on, since they must cut their data alike.
-constexpr std::size_t chunk_bytes(Collective collective, int ranks) {
-  // Where data flows one way, the receiver is idle until the first chunk is written.
-  const std::size_t wanted =
-      has_root(collective) || is_point_to_point(collective) ? 16 << 10 : largest_chunk;
-  return std::min(wanted, std::bit_floor(largest_round / static_cast<std::size_t>(ranks)));
-}
-
-// Between hosts a message costs a system call, so chunks are larger, unless the link is so slow
-// that they would take long to fill a pipeline.
-std::size_t chunk_bytes(Collective collective, const Topology& topology);
-
-// Between hosts, this many passes of a schedule are under way at once. So a link stays busy while a
-// rank waits or reduces, and the stages of a hierarchy overlap.
-inline constexpr int passes_in_flight = 4;
 
 // The part of each slice that a concurrent algorithm sends over the first network.
 double first_lane_share(const Topology& topology);

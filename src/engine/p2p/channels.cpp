@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "select/topology.hpp"
+#include "select/chunks.hpp"
 
 namespace shoal::detail {
 namespace {
