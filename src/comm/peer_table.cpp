@@ -38,6 +38,7 @@ std::string PeerTable::make_peer_info(const Endpoint& reachable, bool is_near_se
   }
   info.quota = cores.quota;
   info.quota_group = cores.quota_group;
+  info.binding = Binding::of_this_thread(rank_);
   info.transport = settings_.transport;
   info.measures_rates = settings_.measure_rates;
 
@@ -96,14 +97,21 @@ void PeerTable::configure(Context& context) {
   std::vector<int> remote;
   std::map<std::uint64_t, int> hosts;
   std::map<std::uint64_t, std::vector<Cores>> kernels;
+  std::map<std::uint64_t, std::vector<Binding>> bindings;  // By kernel.
   for (std::size_t rank = 0; rank < infos_.size(); ++rank) {
     const PeerInfo& info = infos_[rank];
     placement.hosts.push_back(hosts.emplace(info.locality, hosts.size()).first->second);
     kernels[info.kernel].push_back(cores_of(info));
+    bindings[info.kernel].push_back(info.binding);
+    placement.locations.push_back(info.binding.location);
     addresses.push_back(info.addresses);
     if (info.locality != infos_[rank_].locality) remote.push_back(static_cast<int>(rank));
   }
+  placement.caches = caches_of(bindings.begin()->second);
   for (const auto& [kernel, cores] : kernels) {
+    const Caches caches = caches_of(bindings[kernel]);
+    placement.caches = {std::min(placement.caches.own, caches.own),
+                        std::min(placement.caches.last, caches.last)};
     placement.ranks_per_core = std::max(placement.ranks_per_core, ranks_per_core(cores));
   }
   const Cores own = cores_of(infos_[rank_]);

@@ -37,6 +37,7 @@ class PeerTable {
     std::array<std::uint64_t, 4> cores;  // The affinity mask, with CPU numbers modulo 256.
     double quota;
     std::uint64_t quota_group;
+    Binding binding;
     std::array<double, max_networks> rates;
     std::array<Endpoint, max_networks> addresses;
     std::uint8_t networks;

@@ -15,14 +15,28 @@ Context::Context(std::shared_ptr<Segment> segment, int rank, int threads)
       progress(allocator.segment().record(rank).doorbell, teardown),
       worker_pool(kernels, threads) {
   allocator.segment().record(rank).threads = threads;
+  allocator.segment().record(rank).binding = Binding::of_this_thread(rank);
 }
 
 void Context::place_on_one_host() {
   const Segment& segment = allocator.segment();
   std::vector<Cores> all(segment.ranks());
-  for (int rank = 0; rank < segment.ranks(); ++rank) all[rank] = segment.record(rank).cores;
+  std::vector<Binding> bindings(segment.ranks());
+  std::vector<Location> locations(segment.ranks());
+  for (int rank = 0; rank < segment.ranks(); ++rank) {
+    all[rank] = segment.record(rank).cores;
+    bindings[rank] = segment.record(rank).binding;
+    locations[rank] = bindings[rank].location;
+  }
   const Cores& own = all[allocator.rank()];
-  place({{}, {}, ranks_per_core(all), oversubscription_of(own, all), share_of(own, all), nullptr});
+  place({.hosts = {},
+         .networks = {},
+         .locations = std::move(locations),
+         .caches = caches_of(bindings),
+         .ranks_per_core = ranks_per_core(all),
+         .oversubscription = oversubscription_of(own, all),
+         .own_cores = share_of(own, all),
+         .net = nullptr});
 }
 
 void Context::place(Placement placement) {
@@ -49,6 +63,7 @@ Liveness Context::liveness_of(int rank) const {
 Planner& Context::planner(std::span<const int> members, int rank, const Settings& settings) {
   const int size = static_cast<int>(members.size());
   Topology topology = Topology::one_host(size, placement_.ranks_per_core, settings.costs);
+  topology.caches = placement_.caches;
   const std::lock_guard lock(mutex_);
   if (!hosts().empty()) {
     std::map<int, int> numbers;

@@ -20,6 +20,8 @@ namespace shoal::detail {
 struct Placement {
   std::vector<int> hosts;
   std::vector<Network> networks;
+  std::vector<Location> locations;
+  Caches caches;
   double ranks_per_core = 1;
   Oversubscription oversubscription = Oversubscription::none;
   int own_cores = 1;
@@ -38,6 +40,8 @@ class Context {
 
   NetTransport* net() const { return placement_.net.get(); }
   const std::vector<int>& hosts() const { return placement_.hosts; }
+  const std::vector<Location>& locations() const { return placement_.locations; }
+  const Caches& caches() const { return placement_.caches; }
   int own_cores() const { return placement_.own_cores; }
   Liveness liveness_of(int rank) const;
   Planner& planner(std::span<const int> members, int rank, const Settings& settings);

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "base/machine.hpp"
 #include "settings/settings.hpp"
 #include "shoal/types.hpp"
 
@@ -45,6 +46,9 @@ struct Topology {
   // At least one if there are several hosts. A lane is one of the two schedules that a concurrent
   // algorithm runs at once. Only its second lane uses the second network.
   std::vector<Network> networks{};
+  Caches caches{};  // The least of any rank of the job.
+  // Where each rank lies in its host. Empty if the ranks of each host all lie alike.
+  std::vector<Location> locations{};
 
   bool spans_hosts() const { return !hosts.empty(); }
 };

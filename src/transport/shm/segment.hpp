@@ -14,6 +14,7 @@
 
 #include "base/cores.hpp"
 #include "base/doorbell.hpp"
+#include "base/machine.hpp"
 #include "base/mapping.hpp"
 #include "base/process.hpp"
 #include "support/descriptor.hpp"
@@ -40,6 +41,7 @@ struct RankRecord {
   std::atomic<Liveness> liveness;
   std::atomic<bool> exiting;
   Cores cores;
+  Binding binding;
   int threads;
   SharedTeardown teardown;
 };
