@@ -59,7 +59,10 @@ void GroupTransport::fail(const Error& error) {
   own.has_failed = true;
   // Pairs with the fence in `ZeroCopyRead`: a reader sees the failure, or we see the reader.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (net_ != nullptr) net_->push_snapshot(own, remote_);
+  if (net_ != nullptr) {
+    net_->messages().withdraw(id());
+    net_->push_snapshot(own, remote_);
+  }
   if (!within_process_) return;
   for (int rank = 0; rank < size(); ++rank) {
     const ControlBlock* theirs = control_block_of(rank);

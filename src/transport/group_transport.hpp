@@ -73,7 +73,7 @@ class GroupTransport {
   }
 
   // Publishes the error, which also revokes every zero-copy send. On return no thread is reading
-  // this rank's buffers, and no process will use what it reads from them.
+  // or writing this rank's buffers, and no process will use what it reads from them.
   void fail(const Error& error);
   // Nothing else may be called afterwards.
   void close();

@@ -15,7 +15,7 @@ using detail::ConnectionManager;
 using detail::Endpoint;
 using detail::Handshake;
 using detail::Liveness;
-using detail::NetChannel;
+using detail::MessageChannel;
 using detail::NetTransport;
 using detail::PeerConnection;
 
@@ -24,9 +24,7 @@ constexpr std::uint64_t some_group = 7;
 
 // Counts frames, and runs out of memory at number `fails_at`.
 struct CountingHandler final : detail::FrameHandler<PeerConnection> {
-  std::byte* on_header(PeerConnection& /*connection*/, const Frame& /*frame*/) override {
-    return nullptr;
-  }
+  void on_header(PeerConnection& /*connection*/, const Frame& /*frame*/) override {}
   void on_frame(PeerConnection& /*connection*/, const Frame& /*frame*/) override {
     if (++frames == fails_at) throw std::bad_alloc();
   }
@@ -129,7 +127,7 @@ TEST_F(Connections, ASnapshotWaitsForEachPathsMessagesWhateverTheOtherPathsBring
   send_bytes(paths[0], bytes_of(Frame{
                            .kind = Kind::snapshot, .bytes = sizeof snapshot, .group = some_group}) +
                            bytes_of(snapshot) + message(0));
-  await([&] { return net.peek(net.channel(some_group, 1, 0), true) != nullptr; });
+  await([&] { return net.messages().channel(some_group, 1, 0).peek(true) != nullptr; });
   EXPECT_FALSE(net.take_snapshot(some_group, 1));
   send_bytes(paths[1], message(1));
   EXPECT_TRUE(eventually([&] { return net.take_snapshot(some_group, 1) != nullptr; }, 10s));
@@ -139,16 +137,16 @@ TEST_F(Connections, MessagesAreTakenInOrderThoughPathsOvertakeEachOther) {
   NetTransport net = make_net();
   const Descriptor simplex = join(0);
   const Descriptor half_duplex = join(detail::max_paths + 1);
-  NetChannel& channel = net.channel(some_group, 1, 0);
+  MessageChannel& channel = net.messages().channel(some_group, 1, 0);
   send_bytes(simplex, message(0, 1) + message(0, 2) + message(1));
-  await([&] { return net.peek(net.channel(some_group, 1, 1), true) != nullptr; });
-  EXPECT_EQ(net.peek(channel, true), nullptr);
+  await([&] { return net.messages().channel(some_group, 1, 1).peek(true) != nullptr; });
+  EXPECT_EQ(channel.peek(true), nullptr);
   send_bytes(half_duplex, message(0, 0));
   send_bytes(simplex, message(0, 3));
   for (std::uint64_t sequence = 0; sequence < 4; ++sequence) {
-    await([&] { return net.peek(channel, true) != nullptr; });
-    EXPECT_EQ(net.peek(channel, false)->signature.count(), sequence);
-    net.take(channel);
+    await([&] { return channel.peek(true) != nullptr; });
+    EXPECT_EQ(channel.peek(false)->signature.count(), sequence);
+    channel.take();
   }
 }
 

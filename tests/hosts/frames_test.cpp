@@ -41,10 +41,10 @@ class ScriptedStream : public detail::ByteStream {
 
 // Writes the frames that it is given back into a stream.
 struct Recorder final : detail::FrameHandler<detail::FrameStream> {
-  std::byte* on_header(detail::FrameStream& /*source*/, const Frame& frame) override {
+  void on_header(detail::FrameStream& source, const Frame& frame) override {
     if (frame.bytes > 4 * mib) throw std::length_error("a length was not bounded");
     payload.assign(frame.bytes + guard.size(), guard[0]);
-    return reinterpret_cast<std::byte*>(payload.data());
+    source.receive_into(payload.data());
   }
   void on_frame(detail::FrameStream& /*source*/, const Frame& frame) override {
     EXPECT_TRUE(payload.ends_with(guard));
@@ -62,6 +62,7 @@ bool is_legal(const Frame& frame) {
   if (frame.sequence != 0 && frame.kind != Kind::data) return false;
   if (frame.kind == Kind::teardown) return frame.bytes == sizeof(detail::Teardown);
   if (frame.kind == Kind::snapshot && frame.bytes == sizeof(detail::StatusSnapshot)) return true;
+  if (frame.kind == Kind::blob) return frame.bytes <= 64 * 1024;
   if (frame.kind != Kind::data) return frame.bytes == 0;
   return frame.bytes <= 4 * mib && frame.signature.collective() <= Collective::recv &&
          frame.signature.type() <= DataType::boolean;
@@ -71,13 +72,14 @@ bool is_legal(const Frame& frame) {
 std::string random_stream(std::mt19937_64& random) {
   std::string stream;
   for (std::size_t frames = 1 + random() % 8; frames > 0; --frames) {
-    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 10),
+    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 11),
                 .channel_set = static_cast<std::uint8_t>(random() % 9),
                 .group = random()};
     if (frame.kind == Kind::data) frame.sequence = random();
     if (frame.kind == Kind::teardown) frame.bytes = sizeof(detail::Teardown);
     if (frame.kind == Kind::snapshot) frame.bytes = random() % 2 * sizeof(detail::StatusSnapshot);
-    if (frame.kind == Kind::data) frame.bytes = random() % (std::size_t{1} << random() % 16);
+    if (frame.kind == Kind::data || frame.kind == Kind::blob)
+      frame.bytes = random() % (std::size_t{1} << random() % 16);
     std::string header = bytes_of(frame);
     if (random() % 10 == 0) header[random() % header.size()] = static_cast<char>(random());
     stream += header;

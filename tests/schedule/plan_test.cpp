@@ -113,10 +113,11 @@ void expect_all_rejected(const Mutation& mutate, const std::vector<std::string>&
     for (Plan& plan : lowered.plans) {
       for (int index = 0; index < std::ssize(plan.steps); ++index) {
         const auto before =
-            std::tuple(plan.steps, plan.last_writes, plan.is_plain, plan.uses_scratch);
+            std::tuple(plan.steps, plan.last_writes, plan.posts, plan.is_plain, plan.uses_scratch);
         if (!mutate(plan, index)) continue;
         const auto violation = lowered.verify();
-        std::tie(plan.steps, plan.last_writes, plan.is_plain, plan.uses_scratch) = before;
+        std::tie(plan.steps, plan.last_writes, plan.posts, plan.is_plain, plan.uses_scratch) =
+            before;
         ASSERT_TRUE(violation) << lowered.name << ": step " << index << " of rank "
                                << &plan - lowered.plans.data();
         EXPECT_EQ(violation->defect, Defect::wrong_flag) << violation->message;
@@ -278,6 +279,8 @@ TEST(PlanVerifierRejects, ReadingAheadInInputThatIsOverwrittenInPlace) {
 TEST(PlanVerifierRejects, EveryZeroCopySendThatIsOverwrittenInItsRound) {
   std::map<std::pair<bool, bool>, int> rejections;  // By whether in place, and whether split.
   for_each_lowering({{0, 0}, {0, 0, 0}, {0, 1, 0, 1}}, [&](Lowered& lowered) {
+    // Otherwise the proof of a post would find the fault first.
+    for (Plan& plan : lowered.plans) plan.posts = {};
     if (lowered.expected.root != 0 || lowered.expected.collective == Collective::barrier) return;
     for (Plan& plan : lowered.plans) {
       for (auto send = plan.steps.begin(); send != plan.steps.end(); ++send) {
@@ -302,6 +305,35 @@ TEST(PlanVerifierRejects, EveryZeroCopySendThatIsOverwrittenInItsRound) {
     }
   });
   EXPECT_EQ(rejections.size(), 4);
+}
+
+// This also shows that every post is as early as it can be, unless a zero-copy send is in the way.
+TEST(PlanVerifierRejects, AnEarlierPost) {
+  for (const int in_place : {0, 1}) {
+    const auto advance_post = [&](Plan& plan, int index) {
+      auto& posts = plan.posts[in_place];
+      const auto post = std::ranges::find(posts, index, &PostedReceive::write);
+      if (post == posts.end() || post->before == 0) return false;
+      const LoweredStep& passed = plan.steps[--post->before];
+      const bool is_certain = passed.sends || passed.peers.empty() ||
+                              std::ranges::count(passed.peers, plan.steps[index].peers[0]) != 0;
+      if (!is_certain) ++post->before;
+      std::ranges::stable_sort(posts, {}, &PostedReceive::before);
+      return is_certain;
+    };
+    std::vector<std::string> reasons = {"takes the message that was posted for another"};
+    if (in_place != 0) reasons.emplace_back("reads where a message may have landed");
+    expect_all_rejected(advance_post, reasons);
+  }
+}
+
+TEST(PlanVerifierRejects, APostForAnyOtherStep) {
+  const auto add_post = [](Plan& plan, int index) {
+    plan.posts[0].push_back({index, index});
+    std::ranges::stable_sort(plan.posts[0], {}, &PostedReceive::before);
+    return true;
+  };
+  expect_all_rejected(add_post, {"no copy from a remote peer", "a second post"});
 }
 
 TEST(PlanVerifierRejects, AWrongTransportOrKernel) {

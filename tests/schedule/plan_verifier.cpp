@@ -57,7 +57,7 @@ void check_form(const Proof& proof, const Plan& plan, std::span<const int> hosts
               (!step.remote || step.peers.size() == 1),
           "takes the wrong transport");
   require(step.reduces == (step.source_count > 1 || step.completes), "takes the wrong kernel");
-  require(!plan.is_plain || is_plain(step), "is not plain, though its plan is");
+  require(!plan.is_plain || (is_plain(step) && hosts.empty()), "is not plain, though its plan is");
   require(plan.uses_scratch || step.buffer != BufferKind::scratch, "has no scratch to use");
   require(step.sends || !(step.zero_copy[0] || step.zero_copy[1]), "is zero-copy, but no send");
   require(!step.is_final || (!step.sends && step.buffer == BufferKind::output),
@@ -89,16 +89,21 @@ void check_form(const Proof& proof, const Plan& plan, std::span<const int> hosts
 // Runs one rank's plan. What peers send does not matter here, since `verify` proves the results.
 class FlagRun {
  public:
-  FlagRun(const Proof& proof, const Plan& plan, int rank, bool in_place)
-      : proof_(proof), plan_(plan), rank_(rank), in_place_(in_place) {}
+  FlagRun(const Proof& proof, const Plan& plan, std::span<const int> hosts, int rank, bool in_place)
+      : proof_(proof), plan_(plan), hosts_(hosts), rank_(rank), in_place_(in_place) {}
 
   // The first pass reads ahead for the second, and any later pair of passes is like those two.
   void run() {
     for (pass_ = 0; pass_ < 2; ++pass_) {
       std::vector<int> last_writes(plan_.slices, -1);
+      const auto& posts = plan_.posts[in_place_ ? 1 : 0];
+      auto post = posts.begin();
       for (index_ = 0; index_ < std::ssize(plan_.steps); ++index_) {
+        for (; post != posts.end() && post->before == index_; ++post) make_post(post->write);
         step().sends ? send() : write(last_writes);
       }
+      if (post != posts.end() || !posted_.empty())
+        throw Violation{Defect::wrong_flag, fmt::format("rank {} has a misplaced post", rank_)};
       // A fused operator gets each slice at its `last_writes` step, and at no other.
       if (last_writes == plan_.last_writes) continue;
       throw Violation{Defect::wrong_flag, fmt::format("rank {} has the wrong last writes", rank_)};
@@ -111,6 +116,9 @@ class FlagRun {
     // Either means that the write may have gone past the cache, or only to a fused operator.
     bool is_final = false;
     bool is_forwarded = false;  // Then only the paired send may read it.
+    int posted_for = -1;        // The step whose message may be landing here.
+    // The peers that may still be reading it for a zero-copy send, and the round of each send.
+    std::map<int, int> readers{};
   };
   // A paired send's payload, which the write has already copied into the block for the peer.
   struct Prefill {
@@ -131,6 +139,7 @@ class FlagRun {
   void read(BufferKind buffer, bool is_paired = false) {
     for (const int slice : slices()) {
       const Chunk& source = chunk(pass_, buffer, slice);
+      require(source.posted_for < 0, "reads where a message may have landed");
       require(!source.is_final, "reads what was written as final");
       require(!source.is_forwarded || is_paired, "reads what was written only to be forwarded");
     }
@@ -148,16 +157,56 @@ class FlagRun {
     require_no_prefill();
     // Even a paired send may have to read its source, since the write may have found no block.
     read(step().buffer, is_paired);
+    if (!step().zero_copy[in_place_ ? 1 : 0]) return;
+    for (const int slice : slices()) {
+      for (const int reader : step().peers)
+        chunk(pass_, step().buffer, slice).readers[reader] = step().round;
+    }
+  }
+
+  void make_post(int index) {
+    require(index >= index_ && index < std::ssize(plan_.steps), "follows a post for no later step");
+    const LoweredStep& write = plan_.steps[index];
+    require(!write.sends && !write.reduces && write.peers.size() == 1 &&
+                write.partial_sources.empty() && !hosts_.empty() &&
+                hosts_[write.peers[0]] != hosts_[rank_],
+            "follows a post for a step that is no copy from a remote peer");
+    require(posted_.emplace(write.peers[0], index).second, "follows a second post for one peer");
+    for (const int slice : proof_.slices_of(proof_.step({rank_, index}))) {
+      Chunk& destination = chunk(pass_, write.buffer, slice);
+      require(std::exchange(destination.posted_for, index) < 0, "follows two posts for one place");
+      // A post at the write itself is as safe as the write, which `verify` judges.
+      if (index == index_) continue;
+      for (const auto& [reader, round] : destination.readers) {
+        require(reader == write.peers[0] && round < write.round,
+                "follows a post over what a peer may be reading");
+      }
+    }
+  }
+
+  // A peer sends in a round only once it has taken the messages of earlier rounds.
+  void note_receives() {
+    for (const int sender : step().peers) {
+      const auto post = posted_.extract(sender);
+      require(!post || post.mapped() == index_, "takes the message that was posted for another");
+      for (auto& [place, each] : memory_) {
+        const auto found = each.readers.find(sender);
+        if (found != each.readers.end() && found->second < step().round) each.readers.erase(found);
+      }
+    }
   }
 
   void write(std::vector<int>& last_writes) {
     require_no_prefill();
+    note_receives();
     for (const auto& local : step().locals) read(local.buffer);
     const LoweredStep* paired = step().paired_send < 0 ? nullptr : &plan_.steps[step().paired_send];
     const bool forwards = paired != nullptr && paired->forwards_result;
     const bool writes =
         !in_place_ || !verifier::copies_input_to_output(proof_.step({rank_, index_}));
     for (const int slice : slices()) {
+      const int posted_for = chunk(pass_, step().buffer, slice).posted_for;
+      require(posted_for < 0 || posted_for == index_, "writes where a message may have landed");
       if (writes) chunk(pass_, step().buffer, slice) = {++versions_, step().is_final, forwards};
       if (step().buffer == BufferKind::output) last_writes[slice] = index_;
     }
@@ -179,12 +228,14 @@ class FlagRun {
 
   const Proof& proof_;
   const Plan& plan_;
+  std::span<const int> hosts_;
   int rank_;
   bool in_place_;
   int pass_ = 0;
   int index_ = 0;
   int versions_ = 0;
   std::map<std::tuple<int, BufferKind, int>, Chunk> memory_;  // By pass, buffer and slice.
+  std::map<int, int> posted_;                                 // By peer: the step.
   std::map<int, Prefill> prefills_;                           // By peer.
 };
 
@@ -210,7 +261,8 @@ std::optional<Violation> verify_plans(ExpectedResult expected, std::span<const P
       for (int step = 0; step < proof.step_count(rank); ++step) {
         check_form(proof, plans[rank], hosts, {rank, step});
       }
-      for (const bool in_place : {false, true}) FlagRun(proof, plans[rank], rank, in_place).run();
+      for (const bool in_place : {false, true})
+        FlagRun(proof, plans[rank], hosts, rank, in_place).run();
     }
   } catch (const Violation& violation) {
     return violation;

@@ -254,7 +254,8 @@ std::optional<Error> Diagnosis::find_unseen_mismatch() const {
   if (transport_.net() != nullptr) transport_.net()->poll();
   for (int rank = 0; rank < transport_.size(); ++rank) {
     if (!transport_.is_remote(rank)) continue;
-    const auto theirs = transport_.net()->unread(transport_.id(), transport_.world_rank(rank));
+    const auto theirs =
+        transport_.net()->messages().unread(transport_.id(), transport_.world_rank(rank));
     if (auto found = theirs ? find_call_by_hash(rank, *theirs) : std::nullopt) return found;
   }
   for (int rank = 0; rank < transport_.size(); ++rank) {

@@ -53,17 +53,17 @@ class PlanRunner {
   // the plan is plain, the parts are even, and there is no fusion and no worker thread.
   template <bool plain>
   bool advance(Backoff& backoff);
-  // These three return `no_peer`, or the peer for which they have given up waiting.
+  // These two return `no_peer`, or the peer for which they have given up waiting.
   template <bool plain>
   int send(const LoweredStep& step, std::size_t bytes, Backoff& backoff);
-  template <bool plain>
-  int send_remote(const LoweredStep& step, Backoff& backoff);
   template <bool plain>
   int receive(const LoweredStep& step, std::size_t bytes, Backoff& backoff);
   template <bool plain>
   Signature signature_of(const LoweredStep& step) const;
   template <bool plain>
   bool may_send_zero_copy(const LoweredStep& step) const;
+  std::span<const iovec> pieces_of(const LoweredStep& step);
+  void post_receives(const LoweredStep* next);
   RecvSend prepare_paired_send(const LoweredStep& step, std::size_t bytes);
   bool stop(const LoweredStep* step, int peer);
 
@@ -73,11 +73,12 @@ class PlanRunner {
   ChunkWriter writer_;
   ChunkMap chunks_;
   const LoweredStep* next_step_ = nullptr;
+  std::size_t next_post_ = 0;  // Among the plan's `posts`. It is 0 between passes.
   int path_ = 0;
   int waits_for_ = no_peer;
   std::uint64_t steps_taken_ = 0;
   std::vector<std::byte*> prefilled_;  // By peer: a block that already holds our next message.
-  std::vector<iovec> iovecs_;
+  std::vector<iovec> pieces_;
 };
 
 }  // namespace shoal::detail

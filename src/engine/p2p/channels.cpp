@@ -8,7 +8,7 @@ namespace shoal::detail {
 namespace {
 
 constexpr std::size_t local_fragment_bytes = chunk_bytes(Collective::send, 2);
-constexpr std::size_t remote_fragment_bytes = std::size_t{128} << 10;
+constexpr std::size_t remote_fragment_bytes = std::size_t{256} << 10;
 
 static_assert(any_source == -1, "it takes the place before rank 0 in the tables");
 
@@ -20,6 +20,7 @@ TransferChannels::TransferChannels(GroupTransport& transport, const Kernels& ker
       data_(transport, point_to_point_set, local_fragment_bytes,
             local_fragment_bytes * (SendFifo::cell_count + 1) / 2),
       replies_(transport, reply_set, 0, 0),
+      is_posted_(transport.size()),
       open_(transport.size() + 1),
       steps_(transport.size() + 1) {}
 
@@ -27,39 +28,43 @@ std::size_t TransferChannels::fragment_bytes(int peer, std::size_t left) const {
   return std::min(left, transport_.is_remote(peer) ? remote_fragment_bytes : local_fragment_bytes);
 }
 
-bool TransferChannels::post(ChannelSet& channels, int peer, Signature signature,
+bool TransferChannels::send(ChannelSet& channels, int peer, Signature signature,
                             std::span<const std::byte> bytes, bool zero_copy) {
-  int blocker = no_peer;
-  if (transport_.is_remote(peer)) {
-    std::array<iovec, 2> iovecs{{{}, {const_cast<std::byte*>(bytes.data()), bytes.size()}}};
-    blocker = channels.send_remote(peer, transport_.network() * max_stripes, signature, iovecs);
-  } else {
-    const Message message{signature, bytes.size(), zero_copy ? bytes.data() : nullptr, false};
-    blocker = channels.send({&peer, 1}, message, [&](std::byte* to) {
-      if (!bytes.empty()) kernels_.copy(bytes.data(), to, bytes.size(), Stores::cached);
-    });
-  }
-  if (blocker == no_peer) count_step(peer);
-  return blocker == no_peer;
+  const iovec piece{const_cast<std::byte*>(bytes.data()), bytes.size()};
+  const bool was_sent = channels.with(peer, 0, [&](auto& channel) {
+    return channel.send({signature, {&piece, 1}, zero_copy, transport_.network() * max_stripes});
+  });
+  if (was_sent) count_step(peer);
+  return was_sent;
+}
+
+void TransferChannels::post(int peer, Signature signature, std::span<std::byte> to) {
+  if (std::exchange(is_posted_[peer], 1) != 0) return;
+  const iovec piece{to.data(), to.size()};
+  data_.with(peer, to.size(), [&](auto& channel) { channel.post(signature, {&piece, 1}); });
 }
 
 void TransferChannels::take(int peer, std::span<std::byte> to) {
-  if (!to.empty()) {
-    const Cell& cell = *data_.peek(peer);
-    std::optional<ChannelSet::DirectReadGuard> guard;
-    if (is_zero_copy(cell.protocol)) guard.emplace(data_, std::span(&peer, 1));
-    kernels_.copy(data_.payload(peer, cell), to.data(), to.size(), Stores::cached);
-    if (guard) guard->confirm();
-  }
-  data_.take(peer, to.size());
+  data_.with(peer, to.size(), [&](auto& channel) {
+    const ArrivedMessage* message = to.empty() ? nullptr : channel.peek(/*polls=*/false);
+    if (message != nullptr && !message->has_landed) {
+      if (message->bytes != to.size()) throw_wrong_length(transport_.world_rank(peer));
+      std::optional<ShmChannels::DirectReadGuard> guard;
+      if (message->is_revocable) guard.emplace(data_.shared(), std::span(&peer, 1));
+      kernels_.copy(message->payload, to.data(), to.size(), Stores::cached);
+      if (guard) guard->confirm();
+      data_.count_copy(peer, to.size());
+    }
+    channel.take();
+  });
+  is_posted_[peer] = 0;
   count_step(peer);
 }
 
 std::optional<Signature> TransferChannels::take_reply(int peer) {
-  const Cell* cell = replies_.peek(peer);
-  if (cell == nullptr) return std::nullopt;
-  const Signature signature = cell->signature;
-  replies_.take(peer, 0);
+  const std::optional<Signature> signature = peek(replies_, peer);
+  if (!signature) return std::nullopt;
+  replies_.with(peer, 0, [](auto& channel) { channel.take(); });
   count_step(peer);
   return signature;
 }

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory_resource>
+#include <optional>
 #include <vector>
 
 #include "engine/progress/task.hpp"
@@ -19,7 +20,7 @@
 
 namespace shoal::detail {
 
-// What a cell holds. For the first two, the signature has the message's type and count. For the
+// What a fragment holds. For the first two, the signature has the message's type and count. For the
 // others, its count is the message's number, which both ends know by counting, or the total credit.
 enum class FragmentKind : std::uint8_t {
   eager,       // Part of a small message.
@@ -70,14 +71,18 @@ class TransferChannels {
   // Both are false if the channel is full. With `zero_copy`, the peer may read `bytes` directly.
   bool send(int peer, Signature signature, std::span<const std::byte> bytes = {},
             bool zero_copy = false) {
-    return post(data_, peer, signature, bytes, zero_copy);
+    return send(data_, peer, signature, bytes, zero_copy);
   }
-  bool reply(int peer, Signature signature) { return post(replies_, peer, signature, {}, false); }
+  bool reply(int peer, Signature signature) { return send(replies_, peer, signature, {}, false); }
   // Whether the peer has read our zero-copy sends, or a remote peer's data has left this process.
-  bool has_released(int peer) { return !data_.has_unread_send(peer); }
+  bool has_released(int peer) {
+    return data_.with(peer, 0, [](auto& channel) { return !channel.has_unread_send(); });
+  }
 
-  const Cell* peek(int peer) { return data_.peek(peer); }
-  // Copies out the fragment that `peek` gave, and frees its cell. Throws if the sender has failed.
+  // Lets the peer's next fragment land in `to`, if it has that signature. It lasts until `take`.
+  void post(int peer, Signature signature, std::span<std::byte> to);
+  std::optional<Signature> peek(int peer) { return peek(data_, peer); }
+  // Consumes the fragment that `peek` gave, and leaves it in `to`. Throws if the sender has failed.
   void take(int peer, std::span<std::byte> to = {});
   std::optional<Signature> take_reply(int peer);
 
@@ -94,8 +99,15 @@ class TransferChannels {
   std::uint64_t steps_with(int peer) const { return steps_[peer + 1]; }
 
  private:
-  bool post(ChannelSet& channels, int peer, Signature signature, std::span<const std::byte> bytes,
+  bool send(ChannelSet& channels, int peer, Signature signature, std::span<const std::byte> bytes,
             bool zero_copy);
+  // `PointToPoint` peeks at every peer, so it polls the network once for all.
+  static std::optional<Signature> peek(ChannelSet& channels, int peer) {
+    return channels.with(peer, 0, [](auto& channel) {
+      const ArrivedMessage* message = channel.peek(/*polls=*/false);
+      return message != nullptr ? std::optional(message->signature) : std::nullopt;
+    });
+  }
   void close(Request& request);
   void count_step(int peer) {
     ++steps_[peer + 1];
@@ -106,6 +118,7 @@ class TransferChannels {
   const Kernels& kernels_;
   ChannelSet data_;
   ChannelSet replies_;
+  std::vector<std::uint8_t> is_posted_;  // By peer.
   std::vector<OpenRequests> open_;
   std::size_t open_count_ = 0;
   std::vector<std::uint64_t> steps_;

@@ -23,7 +23,7 @@ bool PointToPoint::advance(CompletionList& completions) {
       drains |= !sender_.advance(rank, completions);
     }
   }
-  if (transport.net() != nullptr && busy()) transport.net()->poll();
+  if (transport.net() != nullptr && busy()) transport.net()->messages().poll();
   for (int i = 0, rank = receiver_.first_served(); i < transport.size() && busy(); ++i) {
     receiver_.advance(rank, drains, completions);
     if (++rank == transport.size()) rank = 0;

@@ -7,15 +7,17 @@
 namespace shoal::detail {
 namespace {
 
-// Also sets how many bytes the receive awaits.
-void check_header(Request& receive, Signature header) {
+bool fits(const Request& receive, Signature header) {
   const Output& out = receive.call->out;
   const bool is_equal = header.count() == out.count && header.type() == out.type;
   const bool is_shorter =
       header.count() == 0 || (header.count() < out.count && header.type() == out.type);
-  if (!is_equal && !(is_shorter && receive.call->takes_fewer)) {
-    throw SignatureMismatch{receive.peer, header, header_of(receive)};
-  }
+  return is_equal || (is_shorter && receive.call->takes_fewer);
+}
+
+// Also sets how many bytes the receive awaits.
+void check_header(Request& receive, Signature header) {
+  if (!fits(receive, header)) throw SignatureMismatch{receive.peer, header, header_of(receive)};
   receive.checked.out_bytes = message_bytes(header);
 }
 
@@ -125,9 +127,9 @@ void Receiver::advance(int rank, bool drains, CompletionList& completions) {
   for (unsigned count = 0; count < fragments_per_poll; ++count) {
     const bool wants = peer.receives != 0 || receives_from_any_ != 0 || peer.receiving != nullptr ||
                        !peer.matched.empty() || !peer.accepted.empty();
-    const Cell* cell = wants || drains ? channels_.peek(rank) : nullptr;
-    if (cell == nullptr) break;
-    const Signature signature = cell->signature;
+    const auto next = wants || drains ? channels_.peek(rank) : std::nullopt;
+    if (!next) break;
+    const Signature signature = *next;
     switch (kind_of_fragment(signature)) {
       case FragmentKind::eager:
         if (peer.receiving == nullptr && peer.buffering == nullptr) begin_message(rank, signature);
@@ -140,8 +142,25 @@ void Receiver::advance(int rank, bool drains, CompletionList& completions) {
       case FragmentKind::payload: take_payload(rank, completions); break;
       default: drop_message(rank, signature, completions); channels_.take(rank);
     }
+    if (!peer.accepted.empty()) post_destination(rank);
   }
   reply(rank);
+}
+
+// Payloads come in the order of their acceptance, so the next one's place is known.
+void Receiver::post_destination(int rank) {
+  if (!channels_.transport().is_remote(rank)) return;
+  const Request& request = *peers_[rank].accepted.front();
+  std::size_t bytes = request.checked.out_bytes;
+  if (request.moved == 0) {
+    const Signature header = offers_.at({rank, request.number}).header;
+    if (!fits(request, header)) return;
+    bytes = message_bytes(header);
+  }
+  const std::size_t length = channels_.fragment_bytes(rank, bytes - request.moved);
+  if (length == 0) return;
+  channels_.post(rank, numbered(FragmentKind::payload, request.number),
+                 {request.checked.out + request.moved, length});
 }
 
 void Receiver::begin_message(int rank, Signature header) {
@@ -264,6 +283,7 @@ void Receiver::reply(int rank) {
     if (!channels_.reply(rank, numbered(FragmentKind::acceptance, request->number))) return;
     request->state = Request::State::moving;
     peer.accepted.push(peer.matched.pop());
+    post_destination(rank);
   }
 }
 

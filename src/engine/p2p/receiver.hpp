@@ -61,6 +61,7 @@ class Receiver {
   void begin_message(int rank, Signature header);
   Request* set_receiving(RecvState& peer, Request* request);
   void take_eager(int rank, CompletionList& completions);
+  void post_destination(int rank);
   void take_payload(int rank, CompletionList& completions);
   bool take_into(Request& request);
   void drop_message(int rank, Signature withdrawal, CompletionList& completions);

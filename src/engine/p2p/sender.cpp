@@ -66,7 +66,7 @@ bool Sender::may_send_eagerly(const Request& request) {
            peer.credit_returned + eager_credit;
   };
   if (has_credit()) return true;
-  if (transport.is_remote(request.peer)) transport.net()->poll();
+  if (transport.is_remote(request.peer)) transport.net()->messages().poll();
   read_replies(request.peer);
   return has_credit();
 }

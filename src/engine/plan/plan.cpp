@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <span>
 #include <utility>
 
 namespace shoal::detail {
@@ -113,6 +114,67 @@ void pair_across_passes(std::vector<LoweredStep>& steps) {
   }
 }
 
+// Tells whether steps use the memory that one write fills.
+class Destination {
+ public:
+  Destination(const Plan& plan, const LoweredStep& write, bool in_place)
+      : slices_(plan.slices), in_place_(in_place), buffer_(write.buffer), is_written_(slices_) {
+    for (int i = 0; i < write.slices.count; ++i) is_written_[write.slices.at(i, slices_)] = true;
+  }
+
+  bool is_used_by(const LoweredStep& step) const {
+    const auto is_ours = [&](BufferKind other) {
+      return (in_place_ && other == BufferKind::input ? BufferKind::output : other) == buffer_;
+    };
+    if (!is_ours(step.buffer) &&
+        std::ranges::none_of(step.locals, is_ours, &LoweredStep::LocalSource::buffer)) {
+      return false;
+    }
+    for (int i = 0; i < step.slices.count; ++i) {
+      if (is_written_[step.slices.at(i, slices_)]) return true;
+    }
+    return false;
+  }
+
+ private:
+  int slices_;
+  bool in_place_;
+  BufferKind buffer_;
+  std::vector<bool> is_written_;
+};
+
+// A message may land as soon as it is posted. A zero-copy send of the same memory is known to have
+// been read only through the receives that follow it, so the post must not pass those.
+int earliest_post(const Plan& plan, int write, bool in_place) {
+  const int peer = plan.steps[write].peers.front();
+  const Destination destination(plan, plan.steps[write], in_place);
+  const auto earlier = std::span(plan.steps).first(write);
+  const bool was_sent = std::ranges::any_of(earlier, [&](const LoweredStep& step) {
+    return step.zero_copy[in_place ? 1 : 0] && destination.is_used_by(step);
+  });
+  int before = write;
+  for (; before > 0; --before) {
+    const LoweredStep& step = earlier[before - 1];
+    const bool receives = !step.sends && !step.peers.empty();
+    if (receives && (was_sent || std::ranges::count(step.peers, peer) != 0)) break;
+    if (destination.is_used_by(step)) break;
+  }
+  return before;
+}
+
+void place_posts(Plan& plan, RankInfo info) {
+  for (int index = 0; index < std::ssize(plan.steps); ++index) {
+    const LoweredStep& step = plan.steps[index];
+    if (step.sends || step.reduces || step.peers.empty() || !step.partial_sources.empty() ||
+        info.hosts[step.peers.front()] == info.hosts[info.rank]) {
+      continue;
+    }
+    for (const bool in_place : {false, true})
+      plan.posts.at(in_place ? 1 : 0).push_back({earliest_post(plan, index, in_place), index});
+  }
+  for (auto& posts : plan.posts) std::ranges::stable_sort(posts, {}, &PostedReceive::before);
+}
+
 }  // namespace
 
 Plan::Plan(const Schedule& schedule, RankInfo info, int algorithm, std::size_t chunk,
@@ -121,6 +183,7 @@ Plan::Plan(const Schedule& schedule, RankInfo info, int algorithm, std::size_t c
       slices(schedule.slices),
       width(std::max(partial_width, 1)),
       chunk(chunk / width),
+      is_plain(info.hosts.empty()),
       spans_hosts(!info.hosts.empty()),
       last_writes(slices, -1) {
   const Schedule split = split_remote_sends(schedule, info);
@@ -135,6 +198,7 @@ Plan::Plan(const Schedule& schedule, RankInfo info, int algorithm, std::size_t c
   mark_sendrecvs(steps);
   trace_output(*this, split);
   pair_across_passes(steps);
+  if (spans_hosts) place_posts(*this, info);
 }
 
 }  // namespace shoal::detail

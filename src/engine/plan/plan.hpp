@@ -44,6 +44,13 @@ struct LoweredStep {
   std::vector<std::uint8_t> partial_sources;
 };
 
+// The destination of step `write`, which only copies a remote peer's message, may be posted just
+// before step `before`. Nothing else uses that memory, or receives from that peer, in between.
+struct PostedReceive {
+  int before;
+  int write;
+};
+
 // One rank's steps for one algorithm and root. Calls share it, and never change it.
 struct Plan {
   // With a `partial_width` of 0, partial results have the same form as elements.
@@ -58,10 +65,12 @@ struct Plan {
   // on this host, since all ranks must cut their data alike.
   int threads = 1;
   bool uses_scratch = false;
-  bool is_plain = true;  // Each step has one slice, and no partial result.
+  bool is_plain;  // Each step has one slice, no partial result and no remote peer.
   bool spans_hosts;
   std::vector<LoweredStep> steps;
   std::vector<int> last_writes;  // For each slice of the output, the step that writes it last.
+  // Out of place, and in place. Each is sorted by `before`.
+  std::array<std::vector<PostedReceive>, 2> posts;
   // A second lane, which carries what lies beyond the fraction `share` of each slice.
   std::unique_ptr<Plan> second;
   double share = 1;

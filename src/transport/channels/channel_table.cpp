@@ -6,7 +6,7 @@ namespace shoal::detail {
 
 void ChannelTable::open(int peer) {
   const Address address = transport_.allocate(sizeof(SendFifo));
-  entries_[peer].shm.open(*new (transport_.segment().at(address)) SendFifo);
+  entries_[peer].open(*new (transport_.segment().at(address)) SendFifo);
   auto& fifos = transport_.control_block().members()[peer].fifos;
   fifos.at(number_).store(address, std::memory_order_release);
 }
@@ -15,20 +15,13 @@ bool ChannelTable::connect(int peer) {
   const ControlBlock* theirs = transport_.control_block_of(peer);
   if (theirs == nullptr) return false;
   if (theirs->order != transport_.control_block().order) throw PeerFailed();
-  Channel& channel = entries_[peer].shm;
+  Channel& channel = entries_[peer];
   if (!channel.is_open()) open(peer);
   const Address address =
       theirs->members()[transport_.rank()].fifos.at(number_).load(std::memory_order_acquire);
   if (address == 0) return false;
   channel.connect(*reinterpret_cast<const SendFifo*>(transport_.segment().at(address)));
   return true;
-}
-
-NetChannel& ChannelTable::remote(int peer) {
-  NetChannel*& channel = entries_[peer].net;
-  if (channel == nullptr)
-    channel = &transport_.net()->channel(transport_.id(), transport_.world_rank(peer), number_);
-  return *channel;
 }
 
 }  // namespace shoal::detail

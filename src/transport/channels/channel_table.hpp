@@ -1,4 +1,4 @@
-// One rank's channels of one set, by peer. Each is opened and connected on first use.
+// One rank's shared-memory channels of one set, by peer. Each is opened and connected on first use.
 #pragma once
 
 #include <cstdint>
@@ -20,38 +20,29 @@ class ChannelTable {
   GroupTransport& transport() const { return transport_; }
   int number() const { return number_; }
 
-  // The channel through shared memory. That of a remote peer never connects.
-  Channel& operator[](int peer) { return entries_[peer].shm; }
-  const Channel& operator[](int peer) const { return entries_[peer].shm; }
+  // A remote peer's entry is never used.
+  Channel& operator[](int peer) { return entries_[peer]; }
+  const Channel& operator[](int peer) const { return entries_[peer]; }
   // False until the peer has opened its half.
   bool connect(int peer);
   // As the methods of `Channel`, but these open and connect it if need be.
   bool has_room(int peer) {
-    Channel& channel = entries_[peer].shm;
+    Channel& channel = entries_[peer];
     if (!channel.is_open()) open(peer);
     return channel.has_room() || (!channel.is_connected() && connect(peer) && channel.has_room());
   }
   bool delivered(int peer, std::uint64_t count) {
-    Channel& channel = entries_[peer].shm;
+    Channel& channel = entries_[peer];
     return channel.delivered(count) ||
            (!channel.is_connected() && connect(peer) && channel.delivered(count));
   }
 
-  // The channel to a remote peer.
-  NetChannel& remote(int peer);
-  bool has_used_remote(int peer) const { return entries_[peer].net != nullptr; }
-
  private:
-  struct PeerChannel {
-    Channel shm;
-    NetChannel* net = nullptr;
-  };
-
   void open(int peer);
 
   GroupTransport& transport_;
   int number_;
-  std::vector<PeerChannel> entries_;
+  std::vector<Channel> entries_;
 };
 
 }  // namespace shoal::detail

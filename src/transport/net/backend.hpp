@@ -34,6 +34,8 @@ class ByteStream {
   // Both return the bytes moved, which may be 0, as while the stream is still connecting.
   virtual std::size_t write(std::span<const iovec> pieces) = 0;
   virtual std::size_t read(std::span<const iovec> pieces) = 0;
+  // Whether `read` would return bytes that `NetBackend::poll` does not report, as under TLS.
+  virtual bool has_buffered_input() const { return false; }
   // Sets whether `NetBackend::poll` also reports this stream when `write` would take more.
   virtual void watch_writable(bool wanted) = 0;
   // How many of the last bytes written would be lost if this process ended now, given that the peer

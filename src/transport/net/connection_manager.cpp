@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "base/fail.hpp"
 
@@ -32,6 +33,14 @@ bool has_descriptors_to_spare() {
 }
 
 }  // namespace
+
+bool can_lock_by(std::mutex& mutex, Clock::time_point deadline) {
+  for (; !mutex.try_lock(); std::this_thread::yield()) {
+    if (Clock::now() > deadline) return false;
+  }
+  mutex.unlock();
+  return true;
+}
 
 ConnectionManager::ConnectionManager(std::unique_ptr<NetBackend> backend, int rank, Key key,
                                      Addresses addresses, Seconds keep_alive,
@@ -77,7 +86,9 @@ PeerConnection& ConnectionManager::dial(int peer, int path) {
 PeerConnection* ConnectionManager::connection_to(int peer, int path) {
   if (has_ended(peer)) return nullptr;
   PeerConnection*& connection = peers_[peer].out.at(path);
-  if (connection == nullptr) connection = &dial(peer, path);
+  if (connection != nullptr) return connection;
+  connection = &dial(peer, path);
+  if (path == 0) peers_[peer].is_connected = true;
   return connection;
 }
 
@@ -211,7 +222,7 @@ void ConnectionManager::on_acceptor_handshake(PeerConnection& connection) {
   connection.start();
 }
 
-std::byte* ConnectionManager::on_header(FrameStream& source, const Frame& frame) {
+void ConnectionManager::on_header(FrameStream& source, const Frame& frame) {
   auto& connection = static_cast<PeerConnection&>(source);
   connection.has_received = true;
   const auto& readable = peers_[connection.peer].half_duplex_in;
@@ -221,7 +232,6 @@ std::byte* ConnectionManager::on_header(FrameStream& source, const Frame& frame)
           : !connection.dialled;
   if (is_allowed) return handler_.on_header(connection, frame);
   connection.close();
-  return nullptr;
 }
 
 void ConnectionManager::on_frame(FrameStream& source, const Frame& frame) {
@@ -294,7 +304,7 @@ bool ConnectionManager::accept_incoming() {
   return any;
 }
 
-bool ConnectionManager::progress_all() {
+bool ConnectionManager::progress_ready() {
   ready_streams_.clear();
   bool moved = backend_->poll(ready_streams_);
   // Look up all owners first, since handling one connection may destroy the streams of others.
@@ -313,11 +323,13 @@ bool ConnectionManager::progress_all() {
 }
 
 void ConnectionManager::mark_final_output() {
+  const PeerLock lock(mutex_);
   for (PeerConnection& connection : peer_connections_)
     connection.final_output = connection.queued();
 }
 
 ConnectionManager::Undelivered ConnectionManager::undelivered() {
+  const PeerLock lock(mutex_);
   Undelivered bytes;
   for (const PeerConnection& connection : peer_connections_) {
     if (!connection.is_open() || has_ended(connection.peer)) continue;

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <list>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -28,7 +30,12 @@ enum class Evidence : std::uint8_t {
   certain,   // It sent a close notice, or its kernel closed a connection in order.
 };
 
-// Connections are made on first need, and all groups share them. For one thread at a time.
+using PeerLock = std::unique_lock<std::mutex>;
+
+// Whether the mutex is free at some moment before the deadline.
+bool can_lock_by(std::mutex& mutex, Clock::time_point deadline);
+
+// Connections are made on first need, and all groups share them.
 class ConnectionManager final : private FrameHandler<FrameStream> {
  public:
   // Bytes that have yet to reach their hosts.
@@ -41,7 +48,22 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
   ConnectionManager(std::unique_ptr<NetBackend> backend, int rank, Key key, Addresses addresses,
                     Seconds keep_alive, FrameHandler<PeerConnection>& handler);
 
-  NetBackend& backend() const { return *backend_; }
+  // What to do about a peer whose lock another thread holds.
+  enum class IfBusy : std::uint8_t { skip, wait };
+  PeerLock lock(int /*peer*/) { return PeerLock(mutex_); }
+  bool can_lock(Clock::time_point deadline) { return can_lock_by(mutex_, deadline); }
+  int arm() {
+    const PeerLock lock(mutex_);
+    return backend_->arm();
+  }
+  void stop() {
+    const PeerLock lock(mutex_);
+    backend_->stop();
+  }
+  void set_rate(int network, double bytes_per_second) {
+    const PeerLock lock(mutex_);
+    backend_->set_rate(network, bytes_per_second);
+  }
   // The connection to the peer on this path, which may still be connecting. Null if it has gone.
   PeerConnection* connection_to(int peer, int path);
   // Sends a frame whose order among the data does not matter, unless the peer has gone.
@@ -50,7 +72,7 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
   }
   // As `connection_to`, but it never dials, and returns only a connection that is ready.
   PeerConnection* ready_connection(int peer, int path) const;
-  bool is_connected(int peer) const { return peers_[peer].out[0] != nullptr; }
+  bool is_connected(int peer) const { return peers_[peer].is_connected; }
   // A half-duplex connection on which the caller must now send exactly one message, or null.
   PeerConnection* claim_half_duplex(int peer);
   // Where the peer's next message on path 0 will probably come, or null.
@@ -62,7 +84,10 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
 
   // Both move what they can, and say whether anything moved.
   bool progress(PeerConnection& connection);
-  bool progress_all();
+  bool progress_all(IfBusy /*if_busy*/ = IfBusy::wait) {
+    const PeerLock lock(mutex_);
+    return progress_ready();
+  }
   // Marks the output that a leaving rank waits for. Later output only answers the peers' probes,
   // which would go on for as long as it waited.
   void mark_final_output();
@@ -98,7 +123,8 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
 
     bool leaving = false;
     bool drained = false;
-    Evidence evidence = Evidence::none;
+    std::atomic<bool> is_connected = false;
+    std::atomic<Evidence> evidence = Evidence::none;
     StreamState end_cause = StreamState::open;
     int ended_path = 0;
     Clock::time_point ended_at;
@@ -107,7 +133,8 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
     Clock::time_point last_input;
   };
 
-  std::byte* on_header(FrameStream& source, const Frame& frame) override;
+  bool progress_ready();
+  void on_header(FrameStream& source, const Frame& frame) override;
   void on_frame(FrameStream& source, const Frame& frame) override;
   std::unique_ptr<ByteStream> dial_stream(int peer, int path);
   PeerConnection& dial(int peer, int path);
@@ -123,6 +150,7 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
   void record_end(int peer, Evidence evidence, StreamState cause, int path);
   bool is_draining(int peer, Clock::time_point now);
 
+  std::mutex mutex_;
   std::unique_ptr<NetBackend> backend_;
   int rank_;
   Key key_;

@@ -21,6 +21,7 @@ bool is_valid(const Frame& frame) {
     case Kind::data: return frame.bytes <= Frame::largest_data && is_valid(frame.signature);
     case Kind::snapshot: return frame.bytes == 0 || frame.bytes == sizeof(StatusSnapshot);
     case Kind::teardown: return frame.bytes == sizeof(Teardown);
+    case Kind::blob: return frame.bytes <= ControlPlane::largest_blob;
     case Kind::connected:
     case Kind::retired:
     case Kind::retired_ack:

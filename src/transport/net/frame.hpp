@@ -8,8 +8,7 @@
 #include <optional>
 #include <span>
 
-#include "call/signature.hpp"
-#include "transport/channel_ids.hpp"
+#include "transport/channel.hpp"
 
 namespace shoal::detail {
 
@@ -24,8 +23,6 @@ inline constexpr int max_paths = max_networks * max_stripes;
 inline constexpr int all_paths = max_paths + 2;
 constexpr int network_of(int path) { return path < max_paths ? path / max_stripes : 0; }
 
-using MessageCounts = std::array<std::uint64_t, all_paths>;
-
 struct Frame {
   enum class Kind : std::uint8_t {
     connected,    // Opens a simplex connection that has nothing else to carry yet.
@@ -37,6 +34,7 @@ struct Frame {
     retired,      // The sender has destroyed `group`, and would like to forget it.
     retired_ack,  // Answers `retired`: the sender has destroyed `group` as well.
     lost_peer,    // The sender presumes dead the rank whose number is in `group`.
+    blob,         // Bytes for the `MessageTransport`, if that is not TCP.
     close,        // The sender is leaving, so the end of its connections is no death.
   };
   static constexpr std::size_t largest_data = std::size_t{4} << 20;

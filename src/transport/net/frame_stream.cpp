@@ -21,56 +21,121 @@ void FrameStream::reset() {
   stream_.reset();
 }
 
-void FrameStream::send(const Frame& frame, std::span<iovec> pieces) {
-  if (started_ && !is_open()) return;
-  pieces[0] = {const_cast<Frame*>(&frame), sizeof frame};
-  std::size_t written = has_backlog() || !started_ ? 0 : stream_->write(pieces);
-  flushed_ += written;
+void FrameStream::append_to_backlog(std::span<const iovec> pieces) {
   for (const iovec& piece : pieces) {
-    const std::size_t skipped = std::min(written, piece.iov_len);
-    written -= skipped;
     const auto* bytes = static_cast<const std::byte*>(piece.iov_base);
-    if (skipped < piece.iov_len)
-      backlog_.insert(backlog_.end(), bytes + skipped, bytes + piece.iov_len);
+    backlog_.insert(backlog_.end(), bytes, bytes + piece.iov_len);
   }
-  if (has_backlog() && started_) stream_->watch_writable(true);
+}
+
+void FrameStream::send(const Frame& frame, std::span<const iovec> pieces, bool is_stable) try {
+  if (started_ && !is_open()) return;
+  if (has_backlog()) {
+    append_to_backlog(std::array{iovec{const_cast<Frame*>(&frame), sizeof frame}});
+    append_to_backlog(pieces);
+    if (frame.kind == Frame::Kind::data) copied_bytes_ += frame.bytes;
+    return;
+  }
+  uncopied_header_ = frame;
+  uncopied_.clear();
+  uncopied_.append(&uncopied_header_, sizeof frame);
+  uncopied_.append(pieces);
+  const std::size_t written = started_ ? stream_->write(uncopied_.rest()) : 0;
+  flushed_ += written;
+  uncopied_.advance(written);
+  if (!has_backlog()) return;
+  if (!is_stable) copy_backlog();
+  if (started_ && is_open()) stream_->watch_writable(true);
+} catch (...) {
+  // Part of the frame is lost, so nothing may follow it.
+  uncopied_.clear();
+  close();
+  throw;
 }
 
 void FrameStream::send(const Frame& frame, const void* payload) {
-  std::array<iovec, 2> pieces{{{}, {const_cast<void*>(payload), frame.bytes}}};
-  send(frame, pieces);
+  send(frame, std::array{iovec{const_cast<void*>(payload), frame.bytes}}, false);
+}
+
+void FrameStream::copy_backlog() try {
+  if (uncopied_.bytes() == 0) return;
+  if (uncopied_header_.kind == Frame::Kind::data)
+    copied_bytes_ += std::min<std::size_t>(uncopied_.bytes(), uncopied_header_.bytes);
+  const std::size_t later = backlog_.size();
+  append_to_backlog(uncopied_.rest());
+  std::ranges::rotate(backlog_, backlog_.begin() + static_cast<std::ptrdiff_t>(later));
+  uncopied_.clear();
+} catch (...) {
+  uncopied_.clear();
+  close();
+  throw;
 }
 
 bool FrameStream::flush() {
   if (!has_backlog() || !is_open()) return false;
-  const iovec rest{&backlog_[backlog_start_], backlog_.size() - backlog_start_};
-  const std::size_t written = stream_->write({&rest, 1});
-  flushed_ += written;
-  backlog_start_ += written;
-  if (backlog_start_ == backlog_.size()) {
-    backlog_.clear();
-    backlog_start_ = 0;
-    stream_->watch_writable(false);
+  std::size_t written = 0;
+  if (uncopied_.bytes() != 0) {
+    uncopied_.advance(written = stream_->write(uncopied_.rest()));
+  } else {
+    const iovec rest{&backlog_[backlog_start_], backlog_.size() - backlog_start_};
+    backlog_start_ += written = stream_->write({&rest, 1});
+    if (backlog_start_ == backlog_.size()) {
+      backlog_.clear();
+      backlog_start_ = 0;
+    }
   }
+  flushed_ += written;
+  if (!has_backlog()) stream_->watch_writable(false);
   return written != 0;
 }
 
+void FrameStream::receive_into(std::span<const iovec> pieces, const std::byte* so_far) {
+  missing_.clear();
+  missing_.append(pieces);
+  missing_.advance(arrived_, so_far);
+  copied_bytes_ += arrived_;
+}
+
+void FrameStream::receive_into(void* payload) {
+  receive_into(std::array{iovec{payload, frame_.bytes}});
+}
+
+// False if nothing came.
+bool FrameStream::read_once(bool& may_have_more) {
+  const std::size_t wanted = missing_.bytes();
+  // A large payload is probably followed by another, which should not begin in the buffer.
+  const bool only_header = wanted != 0 && frame_.bytes > read_ahead;
+  const std::size_t room = only_header ? sizeof(Frame) : buffer_.size() - buffered_;
+  missing_.append(buffer_.data() + buffered_, room);
+  const std::size_t bytes = stream_->read(missing_.rest());
+  missing_.remove_last();
+  const std::size_t direct = std::min(bytes, wanted);
+  missing_.advance(direct);
+  arrived_ += direct;
+  buffered_ += bytes - direct;
+  // A payload that this read completes should be used while it is in cache.
+  may_have_more = wanted == 0 && bytes == room;
+  return bytes != 0;
+}
+
 bool FrameStream::receive(FrameHandler<FrameStream>& handler) {
+  bool moved = false;
+  bool may_have_more = true;
   // Only a few reads, so that one busy peer cannot keep the others waiting.
-  for (int attempt = 0; attempt < 4 && is_open(); ++attempt) {
-    const std::array<iovec, 2> pieces{{{missing_.data(), missing_.size()},
-                                       {buffer_.data() + buffered_, buffer_.size() - buffered_}}};
-    const std::size_t bytes = stream_->read(std::span(pieces).last(missing_.empty() ? 1 : 2));
-    if (bytes == 0) return attempt != 0;
-    const std::size_t direct = std::min(bytes, missing_.size());
-    missing_ = missing_.subspan(direct);
-    buffered_ += bytes - direct;
+  for (int attempt = 0; is_open(); ++attempt) {
+    // No event would announce what the stream has buffered.
+    if (!stream_->has_buffered_input()) {
+      if (!may_have_more || attempt >= 4) break;
+      if (held_calls_ > 0) {
+        --held_calls_;
+        break;
+      }
+    }
+    if (!read_once(may_have_more)) break;
+    moved = true;
     parse(handler);
-    // Stop if the stream had no more, or a message is complete and should be used while in cache.
-    if (missing_.empty() ? direct != 0 || bytes < pieces[1].iov_len : bytes < pieces[0].iov_len)
-      break;
   }
-  return true;
+  return moved;
 }
 
 void FrameStream::parse(FrameHandler<FrameStream>& handler) {
@@ -82,17 +147,22 @@ void FrameStream::parse(FrameHandler<FrameStream>& handler) {
       if (!frame) return close();
       rest = rest.subspan(sizeof(Frame));
       frame_ = *frame;
-      std::byte* payload = handler.on_header(*this, frame_);
+      arrived_ = 0;
+      missing_.clear();
+      handler.on_header(*this, frame_);
       if (!is_open()) return;
-      missing_ = {payload, frame_.bytes};
       in_payload_ = true;
     }
-    const std::size_t bytes = std::min(rest.size(), missing_.size());
-    std::copy_n(rest.begin(), bytes, missing_.begin());
+    const std::size_t bytes = std::min(rest.size(), frame_.bytes - arrived_);
+    if (missing_.bytes() != 0) {
+      missing_.advance(bytes, rest.data());
+      if (frame_.kind == Frame::Kind::data) copied_bytes_ += bytes;
+    }
     rest = rest.subspan(bytes);
-    missing_ = missing_.subspan(bytes);
-    if (!missing_.empty()) break;
+    arrived_ += bytes;
+    if (arrived_ != frame_.bytes) break;
     in_payload_ = false;
+    held_calls_ = 0;
     handler.on_frame(*this, frame_);
   }
   std::memmove(buffer_.data(), rest.data(), rest.size());

@@ -19,6 +19,7 @@ GracefulShutdown::GracefulShutdown(ConnectionManager& connections, std::span<con
     : connections_(connections), timeout_(timeout) {
   for (const int peer : peers) {
     if (connections.has_ended(peer)) continue;
+    const PeerLock lock = connections.lock(peer);
     PeerConnection* const connection = connections.ready_connection(peer, 0);
     if (connection != nullptr) connection->send({.kind = Frame::Kind::close});
     if (connection == nullptr || connection->has_backlog()) unnotified_.push_back(peer);
@@ -27,6 +28,7 @@ GracefulShutdown::GracefulShutdown(ConnectionManager& connections, std::span<con
 }
 
 bool GracefulShutdown::advance_notices(Clock::time_point now) {
+  const PeerLock lock = connections_.lock(0);
   // If no host answers, this one is cut off.
   if (now - last_notified_ > 2 * short_wait) unnotified_.clear();
   for (; !unnotified_.empty() && notices_.size() < max_notices_at_once; unnotified_.pop_back()) {
@@ -56,16 +58,18 @@ bool GracefulShutdown::advance_notices(Clock::time_point now) {
   return !notices_.empty() || !unnotified_.empty();
 }
 
+void GracefulShutdown::keep_connections_moving(ConnectionManager& connections) try {
+  connections.check_keepalives(Clock::now());
+  connections.progress_all(ConnectionManager::IfBusy::wait);
+} catch (const Error&) {
+  // A connection that cannot be accepted must not cost the other peers their data.
+}
+
 // The kernel would deliver the rest by itself, but it gives up on a stopped peer after some
 // minutes, and a container's network ends with its processes.
 bool GracefulShutdown::advance() {
   const Clock::time_point now = Clock::now();
-  try {
-    connections_.check_keepalives(now);
-    connections_.progress_all();
-  } catch (const Error&) {
-    // A connection that cannot be accepted must not cost the other peers their data.
-  }
+  keep_connections_moving(connections_);
   const bool is_notifying = advance_notices(now);
   const ConnectionManager::Undelivered left = connections_.undelivered();
   if (left.committed < least_left_.committed || left.all < least_left_.all) last_progress_ = now;

@@ -73,6 +73,7 @@ void ConnectionManager::on_closed(PeerConnection& connection) {
 }
 
 void ConnectionManager::check_keepalives(Clock::time_point now) {
+  const PeerLock lock(mutex_);
   if (now < next_keepalive_) return;
   next_keepalive_ = now + keepalive_period;
   for (PeerConnection& connection : peer_connections_) {
@@ -88,7 +89,7 @@ bool ConnectionManager::is_draining(int peer, Clock::time_point now) {
   PeerState& remote = peers_[peer];
   try {
     // This process may not have run during the grace period, so a close notice may be unread.
-    for (int attempt = 0; attempt < max_drain_attempts && progress_all();) ++attempt;
+    for (int attempt = 0; attempt < max_drain_attempts && progress_ready();) ++attempt;
   } catch (const Error&) {
     // A connection that cannot be accepted says nothing about this peer.
   }
@@ -106,6 +107,7 @@ bool ConnectionManager::is_draining(int peer, Clock::time_point now) {
 }
 
 Liveness ConnectionManager::liveness_of(int peer, Clock::time_point now) {
+  const PeerLock lock(mutex_);
   PeerState& remote = peers_[peer];
   if (!remote.drained) {
     if (!has_ended(peer) || now < remote.ended_at + close_notice_grace || is_draining(peer, now))
@@ -119,7 +121,7 @@ Liveness ConnectionManager::liveness_of(int peer, Clock::time_point now) {
 Evidence ConnectionManager::evidence_of(int peer) const {
   const PeerState& remote = peers_[peer];
   return remote.evidence == Evidence::refusal && remote.leaving ? Evidence::certain
-                                                                : remote.evidence;
+                                                                : remote.evidence.load();
 }
 
 std::string ConnectionManager::cause_of_death(int peer) const {

@@ -12,14 +12,15 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "transport/net/frame_stream.hpp"
 #include "transport/net/handshake.hpp"
 #include "transport/net/recv_buffer.hpp"
-#include "transport/net/status_snapshot.hpp"
-#include "transport/shm/teardown.hpp"
 
 namespace shoal::detail {
+
+class TcpChannel;
 
 struct PeerConnection : FrameStream {
   bool is_half_duplex() const { return path >= max_paths; }
@@ -32,15 +33,16 @@ struct PeerConnection : FrameStream {
   bool dialled = false;       // This rank made the connection.
   bool is_managed = true;     // The `ConnectionManager` handles its events.
   bool has_received = false;  // A frame has come, so the peer has read all of the handshake.
+  unsigned polls = 0;
   int failed_handshakes = 0;
   int rejections = 0;              // How often the peer has rejected it for lack of a descriptor.
   std::uint64_t committed = 0;     // The output of completed calls ends at this byte.
   std::uint64_t final_output = 0;  // The bytes queued when this rank began to leave.
   std::optional<Handshake> handshake;
   // The payload of the frame that is being received.
-  Teardown teardown;
-  std::unique_ptr<StatusSnapshot> snapshot;
+  std::vector<std::byte> control_payload;
   std::unique_ptr<RecvBuffer> buffer;
+  TcpChannel* channel = nullptr;  // Null if a data frame's payload is being dropped.
 };
 
 inline bool PeerConnection::advance_handshake() {

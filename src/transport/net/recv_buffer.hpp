@@ -4,33 +4,33 @@
 #include <array>
 #include <cstddef>
 #include <memory>
+#include <mutex>
 #include <vector>
 
-#include "transport/shm/channel.hpp"
+#include "transport/channel.hpp"
 
 namespace shoal::detail {
 
-// It holds a `Cell`, so that the engine reads it just like a message in shared memory.
 struct RecvBuffer {
-  std::byte* payload() { return large.empty() ? cell.payload : large.front().data(); }
+  std::byte* space() { return reinterpret_cast<std::byte*>(lines.data()); }
 
   struct alignas(64) CacheLine : std::array<std::byte, 64> {
     CacheLine() {}  // NOLINT(modernize-use-equals-default): that would zero it
   };
-  Cell cell;
-  std::vector<CacheLine> large;  // Empty if the payload is in the cell, else a power of two.
-  std::size_t bytes = 0;
+  ArrivedMessage message;
+  std::vector<CacheLine> lines;  // Their number is a power of two.
   std::uint16_t sequence = 0;
   std::unique_ptr<RecvBuffer> next;
 };
 
-// Gives out the most recently used buffer first, since that is still in cache.
+// Gives out the most recently used buffer first, since that is still in cache. For any thread.
 class RecvBufferPool {
  public:
-  std::unique_ptr<RecvBuffer> take(std::size_t bytes, Signature signature);
+  std::unique_ptr<RecvBuffer> take(std::size_t bytes);
   void give_back(std::unique_ptr<RecvBuffer> buffer);
 
  private:
+  std::mutex mutex_;
   std::array<std::vector<std::unique_ptr<RecvBuffer>>, 32> spare_;
   std::size_t spare_bytes_ = 0;
 };

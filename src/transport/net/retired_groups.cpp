@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "base/log.hpp"
-
 namespace shoal::detail {
 namespace {
 
@@ -13,8 +11,8 @@ constexpr std::size_t max_recent_groups = 1024;
 
 }  // namespace
 
-void RetiredGroups::add(const ControlBlock& control_block, std::vector<int> members,
-                        std::vector<SentCounts> sent) {
+RetiredGroups::Notice RetiredGroups::add(const ControlBlock& control_block,
+                                         std::vector<int> members, std::vector<SentCounts> sent) {
   auto details = std::make_unique<RecentDetails>(
       RecentDetails{snapshot_of(control_block), control_block.name.data()});
   const StatusSnapshot& snapshot = details->snapshot;
@@ -22,14 +20,15 @@ void RetiredGroups::add(const ControlBlock& control_block, std::vector<int> memb
                                std::move(sent),   std::move(members), false,
                                std::move(details)};
   recent_.push_back(control_block.id);
-  if (recent_.size() <= max_recent_groups) return;
+  if (recent_.size() <= max_recent_groups) return {};
   const std::uint64_t oldest = recent_.front();
   recent_.pop_front();
-  summarise(oldest);
+  Notice notice = summarise(oldest);
   if (groups_.size() >= next_sweep_) forget_ended_members();
+  return notice;
 }
 
-void RetiredGroups::summarise(std::uint64_t group) {
+RetiredGroups::Notice RetiredGroups::summarise(std::uint64_t group) {
   RetiredGroup& record = groups_.at(group);
   record.details.reset();
   std::erase_if(record.awaited, [&](int peer) { return connections_.has_ended(peer); });
@@ -38,14 +37,9 @@ void RetiredGroups::summarise(std::uint64_t group) {
   if (record.awaited.size() > max_dials_per_notice)
     record.has_unnotified_members = std::erase_if(record.awaited, is_unconnected) != 0;
   record.awaited.shrink_to_fit();
-  for (const int peer : record.awaited) {
-    try {
-      connections_.send_control(peer, {.kind = Frame::Kind::retired, .group = group});
-    } catch (const Error&) {
-      // No descriptor is free, so the summary stays until the member's own frame comes.
-    }
-  }
+  Notice notice{group, record.awaited};
   if (!record.is_needed()) groups_.erase(group);
+  return notice;
 }
 
 void RetiredGroups::forget_ended_members() {
@@ -74,33 +68,32 @@ StatusSnapshot RetiredGroups::snapshot_for(std::uint64_t group, int peer) const 
   return snapshot;
 }
 
-void RetiredGroups::on_frame(int peer, const Frame& frame) {
-  RetiredGroup& record = groups_.at(frame.group);
-  if (frame.kind == Frame::Kind::data && record.details)
-    warn_if_mismatched(*record.details, peer, frame.signature);
-  if (frame.kind != Frame::Kind::retired && frame.kind != Frame::Kind::retired_ack) return;
-  if (frame.kind == Frame::Kind::retired)
-    connections_.send_control(peer, {.kind = Frame::Kind::retired_ack, .group = frame.group});
+void RetiredGroups::note_retired_by(std::uint64_t group, int peer) {
+  RetiredGroup& record = groups_.at(group);
   std::erase(record.awaited, peer);
-  if (!record.is_needed()) groups_.erase(frame.group);
+  if (!record.is_needed()) groups_.erase(group);
 }
 
 // Ranks whose mismatched calls had nothing to wait for may all destroy a group while their messages
 // are in flight. A successful call took every message that it expected, so this one is a mismatch.
-void RetiredGroups::warn_if_mismatched(RecentDetails& details, int peer, Signature theirs) {
-  const StatusSnapshot& own = details.snapshot;
-  if (is_point_to_point(theirs.collective()) || own.failure_code != 0) return;
+std::optional<std::string> RetiredGroups::explain_message(std::uint64_t group, int peer,
+                                                          Signature theirs) {
+  RecentDetails* const details = groups_.at(group).details.get();
+  if (details == nullptr || details->warned) return std::nullopt;
+  const StatusSnapshot& own = details->snapshot;
+  if (is_point_to_point(theirs.collective()) || own.failure_code != 0) return std::nullopt;
   for (std::uint64_t age = 0; age < std::min(own.started, CallLog::depth); ++age) {
     const std::uint64_t number = own.started - age;
     const Signature ours = own.calls.at(number % CallLog::depth);
     if (ours == CallLog::unknown_call || ours.sequence_hash() != theirs.sequence_hash()) continue;
-    if (std::exchange(details.warned, true)) return;
-    warn(fmt::format(
+    details->warned = true;
+    return fmt::format(
         "{} #{} on \"{}\": rank {} of the job called {} with {}, but this rank passed {}. Every "
         "rank must make the same call.",
-        to_string(ours.collective()), number, details.name, peer, to_string(theirs.collective()),
-        theirs.arguments(), ours.arguments()));
+        to_string(ours.collective()), number, details->name, peer, to_string(theirs.collective()),
+        theirs.arguments(), ours.arguments());
   }
+  return std::nullopt;
 }
 
 }  // namespace shoal::detail

@@ -9,16 +9,17 @@
 
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "transport/net/connection_manager.hpp"
-#include "transport/net/frame.hpp"
-#include "transport/shm/control_block.hpp"
+#include "transport/net/status_snapshot.hpp"
 
 namespace shoal::detail {
 
+// It does no input or output. For one thread at a time.
 class RetiredGroups {
  public:
   struct SentCounts {
@@ -26,15 +27,23 @@ class RetiredGroups {
     MessageCounts messages;
   };
 
-  explicit RetiredGroups(ConnectionManager& connections) : connections_(connections) {}
+  // The peers that must be sent a `retired` frame, for a group that has grown old.
+  struct Notice {
+    std::uint64_t group = 0;
+    std::vector<int> peers;
+  };
+
+  explicit RetiredGroups(const ConnectionManager& connections) : connections_(connections) {}
 
   // `members` are the remote members, and `sent` lists those that were sent any message.
-  void add(const ControlBlock& control_block, std::vector<int> members,
-           std::vector<SentCounts> sent);
+  Notice add(const ControlBlock& control_block, std::vector<int> members,
+             std::vector<SentCounts> sent);
   bool contains(std::uint64_t group) const { return groups_.contains(group); }
-  // Both need `contains` to be true of the group. `on_frame` takes any frame but a probe.
+  // These three need `contains` to be true of the group.
   StatusSnapshot snapshot_for(std::uint64_t group, int peer) const;
-  void on_frame(int peer, const Frame& frame);
+  void note_retired_by(std::uint64_t group, int peer);
+  // The warning, if any, for a message that has come after the group's end.
+  std::optional<std::string> explain_message(std::uint64_t group, int peer, Signature theirs);
 
  private:
   struct RecentDetails {
@@ -54,11 +63,10 @@ class RetiredGroups {
     bool is_needed() const { return details || has_unnotified_members || !awaited.empty(); }
   };
 
-  void summarise(std::uint64_t group);
+  Notice summarise(std::uint64_t group);
   void forget_ended_members();
-  static void warn_if_mismatched(RecentDetails& details, int peer, Signature theirs);
 
-  ConnectionManager& connections_;
+  const ConnectionManager& connections_;
   std::unordered_map<std::uint64_t, RetiredGroup> groups_;
   std::deque<std::uint64_t> recent_;
   std::size_t next_sweep_ = 0;

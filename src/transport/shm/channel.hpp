@@ -18,7 +18,6 @@ enum class Protocol : std::uint32_t {
   staged,       // In the sender's staging ring.
   exclusive,    // As `staged`, but the one reader writes to each cache line that it read.
   ping_pong,    // In a buffer that passes to the reader, to carry its next message back.
-  network,      // In a receive buffer of this process, having come from another host.
   direct_heap,  // In the user's buffer, at an offset in the sender's heap.
   direct,       // In the user's buffer, at an address in this process.
 };
