@@ -10,6 +10,7 @@
 #include "base/process.hpp"
 #include "base/wire.hpp"
 #include "bootstrap/interfaces.hpp"
+#include "transport/ucx/transport.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -42,7 +43,7 @@ std::string PeerTable::make_peer_info(const Endpoint& reachable, bool is_near_se
   info.transport = settings_.transport;
   info.measures_rates = settings_.measure_rates;
 
-  backend_ = make_backend(settings_);
+  backend_ = make_tcp_backend(settings_.keep_alive);
   for (const HostInterface& each : choose_interfaces(settings_, reachable)) {
     if (info.networks == max_networks) break;
     const Endpoint address =
@@ -128,9 +129,13 @@ void PeerTable::configure(Context& context) {
   }
   static_assert(sizeof(Key) <= sizeof(Mac));
   const auto key = from_bytes<Key>(bytes_in(mac_of(bytes_in(job_key_), {"connections"})));
+  const MakeMessageTransport make_ucx = [&](ControlPlane& control, Doorbell& doorbell) {
+    return make_ucx_transport({rank_, control, doorbell});
+  };
   placement.net = std::make_unique<NetTransport>(
       std::move(backend_), rank_, key, std::move(addresses), std::move(remote),
-      context.allocator.segment().record(rank_), settings_);
+      context.allocator.segment().record(rank_), settings_,
+      settings_.transport == Transport::ucx ? make_ucx : nullptr);
   context.place(std::move(placement));
 }
 

@@ -1,7 +1,8 @@
 # Only UCX's headers are needed here, since the library is loaded at run time.
 find_path(SHOAL_UCX_INCLUDE_DIR ucp/api/ucp.h NO_SYSTEM_ENVIRONMENT_PATH)
 if(SHOAL_UCX_INCLUDE_DIR)
-  set(ucx ucx/backend.cpp ucx/flow.cpp ucx/library.cpp ucx/worker.cpp)
+  set(ucx ucx/channel_state.cpp ucx/channel_table.cpp ucx/context.cpp ucx/library.cpp ucx/links.cpp
+          ucx/transport.cpp ucx/worker.cpp)
   include_directories(SYSTEM ${SHOAL_UCX_INCLUDE_DIR})
 else()
   set(ucx ucx/absent.cpp)

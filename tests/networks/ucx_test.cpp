@@ -41,7 +41,13 @@ TEST(Ucx, IsLoadedOnRequestAndLeavesTheProcessAsItWas) {
     if (error.code() != shoal::ErrorCode::unsupported) throw;
     GTEST_SKIP() << error.what();
   }
-  EXPECT_NE(dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD), nullptr);
+  void* const library = dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD);
+  ASSERT_NE(library, nullptr);
+  if (const char* const folder = std::getenv("EXPECTED_UCX")) {
+    Dl_info info{};
+    dladdr(dlsym(library, "ucp_cleanup"), &info);
+    EXPECT_EQ(info.dli_fname, folder + std::string("/libucp.so.0"));
+  }
   EXPECT_EQ(signal_handlers(), handlers);
   EXPECT_EQ(start_of_mmap(), code);
   EXPECT_EQ(std::getenv("UCX_HANDLE_ERRORS"), nullptr);

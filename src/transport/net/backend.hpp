@@ -76,10 +76,5 @@ class NetBackend {
 };
 
 std::unique_ptr<NetBackend> make_tcp_backend(Seconds keep_alive);
-std::unique_ptr<NetBackend> make_ucx_backend(Seconds keep_alive);
-inline std::unique_ptr<NetBackend> make_backend(const Settings& settings) {
-  if (settings.transport == Transport::ucx) return make_ucx_backend(settings.keep_alive);
-  return make_tcp_backend(settings.keep_alive);
-}
 
 }  // namespace shoal::detail

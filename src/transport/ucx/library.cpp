@@ -12,7 +12,7 @@
 #include "base/fail.hpp"
 #include "support/descriptor.hpp"
 
-namespace shoal::detail {
+namespace shoal::detail::ucx {
 namespace {
 
 // As it loads, UCX would take over signals, patch mmap and malloc, and log to standard output,
@@ -78,4 +78,4 @@ void Ucp::check(ucs_status_t status, std::string_view action) const {
        action, status_string_(status));
 }
 
-}  // namespace shoal::detail
+}  // namespace shoal::detail::ucx

@@ -5,7 +5,7 @@
 
 #include <string_view>
 
-namespace shoal::detail {
+namespace shoal::detail::ucx {
 
 class Ucp {
  public:
@@ -40,16 +40,16 @@ class Ucp {
   decltype(&ucp_worker_progress) worker_progress = find("ucp_worker_progress");
   decltype(&ucp_worker_get_efd) worker_get_efd = find("ucp_worker_get_efd");
   decltype(&ucp_worker_arm) worker_arm = find("ucp_worker_arm");
-  decltype(&ucp_worker_signal) worker_signal = find("ucp_worker_signal");
+  decltype(&ucp_worker_set_am_recv_handler) set_am_handler = find("ucp_worker_set_am_recv_handler");
   decltype(&ucp_worker_get_address) worker_get_address = find("ucp_worker_get_address");
   decltype(&ucp_worker_release_address) worker_release_address = find("ucp_worker_release_address");
   decltype(&ucp_ep_create) ep_create = find("ucp_ep_create");
   decltype(&ucp_ep_close_nbx) ep_close_nbx = find("ucp_ep_close_nbx");
   decltype(&ucp_ep_flush_nbx) ep_flush_nbx = find("ucp_ep_flush_nbx");
-  decltype(&ucp_tag_send_nbx) tag_send_nbx = find("ucp_tag_send_nbx");
-  decltype(&ucp_tag_probe_nb) tag_probe_nb = find("ucp_tag_probe_nb");
-  decltype(&ucp_tag_msg_recv_nbx) tag_msg_recv_nbx = find("ucp_tag_msg_recv_nbx");
+  decltype(&ucp_am_send_nbx) am_send_nbx = find("ucp_am_send_nbx");
+  decltype(&ucp_am_recv_data_nbx) am_recv_data_nbx = find("ucp_am_recv_data_nbx");
+  decltype(&ucp_am_data_release) am_data_release = find("ucp_am_data_release");
   decltype(&ucp_request_free) request_free = find("ucp_request_free");
 };
 
-}  // namespace shoal::detail
+}  // namespace shoal::detail::ucx
