@@ -12,7 +12,11 @@ from bench.harness.jobs import Contender
 from bench.harness.page import BUILD, ROOT
 
 HOME = Path(os.environ.get("SHOAL_PEERS", Path.home() / ".cache/shoal/peers"))
-PACKAGES = {"openmpi": ["openmpi", "ucx", "ucc"], "mpich": ["mpich"]}
+PACKAGES = {
+    "openmpi": ["openmpi", "ucx", "ucc"],
+    "mpich": ["mpich"],
+    "intel": ["impi-rt", "impi-devel"],
+}
 ENVIRONMENT = {
     "UCX_TLS": "sm,self",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -36,18 +40,26 @@ class Mpi:
         return Contender(name, command, ENVIRONMENT)
 
 
+def install(name: str, prefix: Path) -> bool:
+    """Intel MPI comes from PyPI, which has it only for x86-64, and the others from conda-forge."""
+    if name == "intel":
+        command = [sys.executable, "-m", "pip", "install", "-q", "--ignore-installed", "--prefix"]
+    else:
+        command = ["micromamba", "create", "-qy", "-c", "conda-forge", "-p"]
+    command += [str(prefix), *PACKAGES[name]]
+    print(f"Installing {name} into {prefix}", file=sys.stderr)
+    if shutil.which(command[0]) and subprocess.run(command, check=False).returncode == 0:
+        return True
+    print(f"Skipping {name}. To get it: {' '.join(command)}", file=sys.stderr)
+    return False
+
+
 @cache
 def find(name: str, program: str) -> Mpi | None:
-    """Builds bench/`program`/mpi.cpp, after installing the MPI with micromamba if it is missing."""
+    """Builds bench/`program`/mpi.cpp, after installing the MPI if it is missing."""
     prefix = HOME / name
-    if not (prefix / "bin/mpirun").exists():
-        command = ["micromamba", "create", "-qy", "-p", str(prefix), "-c", "conda-forge"]
-        command += PACKAGES[name]
-        if not shutil.which("micromamba"):
-            print(f"Skipping {name}. To get it: {' '.join(command)}", file=sys.stderr)
-            return None
-        print(f"Installing {name} into {prefix}", file=sys.stderr)
-        subprocess.run(command, check=True)
+    if not (prefix / "bin/mpirun").exists() and not install(name, prefix):
+        return None
     driver = BUILD / f"bin/{program}_{name}"
     source = ROOT / "bench" / program / "mpi.cpp"
     flags = f"-std=c++20 -O3 -I{prefix}/include -L{prefix}/lib -Wl,-rpath,{prefix}/lib -lmpi"
@@ -55,6 +67,19 @@ def find(name: str, program: str) -> Mpi | None:
         flags += f" -I{ROOT}/include -L{BUILD}/lib -Wl,-rpath,{BUILD}/lib -lshoal"
     subprocess.run(["c++", str(source), "-o", str(driver), *flags.split()], check=True)
     return Mpi(prefix, driver)
+
+
+def intel(mpi: Mpi, ranks: int) -> Contender:
+    flags = ["-launcher", "fork", "-localhost", "127.0.0.1", "-n", str(ranks)]
+    environment = {
+        "PATH": f"{mpi.prefix}/bin:{os.environ['PATH']}",
+        "I_MPI_ROOT": str(mpi.prefix),
+        "I_MPI_FABRICS": "shm",
+        "I_MPI_HYDRA_IFACE": "lo",
+        "I_MPI_PIN_PROCESSOR_LIST": ",".join(map(str, sorted(os.sched_getaffinity(0))[:ranks])),
+    }
+    command = [str(mpi.prefix / "bin/mpiexec"), *flags, str(mpi.driver)]
+    return Contender("Intel MPI", command, environment)
 
 
 def with_a_core_each(ranks: int, program: str) -> list[Contender]:
@@ -65,6 +90,8 @@ def with_a_core_each(ranks: int, program: str) -> list[Contender]:
         found.append(mpi.contender("UCC", ranks, f"--bind-to core {UCX} {UCC}"))
     if mpi := find("mpich", program):
         found.append(mpi.contender("MPICH", ranks, "-bind-to core"))
+    if mpi := find("intel", program):
+        found.append(intel(mpi, ranks))
     return found
 
 
