@@ -23,21 +23,22 @@ inline float value(int rank, std::size_t index, int call) {
   return static_cast<float>(((static_cast<int>(index) + call) & 0xffff) + 7 * rank);
 }
 
-inline float expected(Collective collective, int rank, int ranks, std::size_t part,
-                      std::size_t index, int call) {
+// The element at `offset` in the part of the output that has the number `sender`.
+inline float expected(Collective collective, int rank, int ranks, std::size_t part, int sender,
+                      std::size_t offset, int call) {
   const auto sum_at = [&](std::size_t at) {
     float sum = 0;
     for (int peer = 0; peer < ranks; ++peer) sum += value(peer, at, call);
     return sum;
   };
   const std::size_t own = static_cast<std::size_t>(rank) * part;
-  const int sender = static_cast<int>(index / part);
+  const std::size_t index = static_cast<std::size_t>(sender) * part + offset;
   switch (collective) {
     case Collective::new_group:
     case Collective::all_reduce: return sum_at(index);
-    case Collective::all_gather: return value(sender, index % part, call);
+    case Collective::all_gather: return value(sender, offset, call);
     case Collective::reduce_scatter: return sum_at(own + index);
-    case Collective::all_to_all: return value(sender, own + index % part, call);
+    case Collective::all_to_all: return value(sender, own + offset, call);
     case Collective::broadcast: break;
   }
   return value(0, index, call);
@@ -73,8 +74,12 @@ harness::Reply sample(Library& library, const harness::SampleRequest& request, f
   };
   const auto call = [&] { call_once(library, collective, in, out); };
   harness::Reply reply{harness::mean_seconds(library, request, refresh, call), 0};
-  for (std::size_t i = 0; i < out.size(); ++i) {
-    reply.wrong_elements += out[i] != expected(collective, rank, ranks, part, i, 0) ? 1 : 0;
+  std::span<const float> rest = out;
+  for (int sender = 0; !rest.empty(); ++sender, rest = rest.subspan(part)) {
+    for (std::size_t i = 0; i < part; ++i) {
+      const float right = expected(collective, rank, ranks, part, sender, i, 0);
+      reply.wrong_elements += rest[i] != right ? 1 : 0;
+    }
   }
   return reply;
 }

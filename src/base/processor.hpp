@@ -1,6 +1,8 @@
 // Architecture-specific instructions and queries, other than those of src/kernels.
 #pragma once
 
+#include <cstddef>
+
 namespace shoal::detail {
 
 // For the body of a spin loop.
@@ -19,6 +21,12 @@ inline void prefetch_to_write(const void* line) {
 #else
   __builtin_prefetch(line, 1);
 #endif
+}
+
+// Overwrites a byte in each cache line. Between cache domains, another core's next store to a line
+// that only this core holds is several times quicker than one to a line that both hold.
+[[gnu::always_inline]] inline void claim_lines(volatile std::byte* lines, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += 64) lines[at] = std::byte{};
 }
 
 // Whether cores may sit behind different last-level caches, as on AMD's chiplets.

@@ -9,6 +9,7 @@
 
 #include <hwy/highway.h>
 
+#include <cstddef>
 #include <cstdint>
 
 HWY_BEFORE_NAMESPACE();
@@ -110,12 +111,14 @@ struct BFloat16Format : Encoding<std::int16_t, 7> {
   static HWY_INLINE auto narrow(Pair<V> v) {
     const auto even = as<std::uint32_t>(v.first);
     const auto odd = as<std::uint32_t>(v.second);
-    const auto upper = splat(odd, 0xffff0000);
-    const auto kept = as<std::uint16_t>(hn::OrAnd(hn::ShiftRight<16>(even), odd, upper));
-    const auto dropped = as<std::uint16_t>(hn::OrAnd(hn::ShiftLeft<16>(odd), even, hn::Not(upper)));
-    // An odd `kept` lifts a tie above the half.
-    const auto up = hn::OrAnd(dropped, kept, splat(kept, 1)) > splat(kept, 0x8000);
-    return with_plain_nans(as<Bits>(hn::IfThenElse(up, kept + splat(kept, 1), kept)));
+    const auto kept =
+        hn::OddEven(as<std::uint16_t>(odd), as<std::uint16_t>(hn::ShiftRight<16>(even)));
+    const auto dropped =
+        hn::OddEven(as<std::uint16_t>(hn::ShiftLeft<16>(odd)), as<std::uint16_t>(even));
+    // An odd `kept` lifts a tie above the half, and only then has the mean its top bit set.
+    const auto lifted = hn::OrAnd(dropped, kept, splat(kept, 1));
+    const auto carry = hn::ShiftRight<15>(hn::AverageRound(lifted, splat(kept, 0x7ffe)));
+    return with_plain_nans(as<Bits>(kept + carry));
   }
 };
 
@@ -132,6 +135,16 @@ struct Float16Format : Encoding<std::int16_t, 10> {
     return Pair<hn::Vec<decltype(wide)>>{
         hn::PromoteTo(wide, as<hwy::float16_t>(hn::LowerHalf(half, bytes))),
         hn::PromoteTo(wide, as<hwy::float16_t>(hn::UpperHalf(half, bytes)))};
+  }
+
+  // Two loads of half a vector spare a shuffle, which would compete with the conversions.
+  static HWY_INLINE auto widen_at(const std::byte* from) {
+    const hn::ScalableTag<float> wide;
+    const hn::Half<hn::ScalableTag<std::uint8_t>> half;
+    const auto* bytes = reinterpret_cast<const std::uint8_t*>(from);
+    return Pair<hn::Vec<decltype(wide)>>{
+        hn::PromoteTo(wide, as<hwy::float16_t>(hn::LoadU(half, bytes))),
+        hn::PromoteTo(wide, as<hwy::float16_t>(hn::LoadU(half, bytes + hn::Lanes(half))))};
   }
 
   template <class V>

@@ -74,6 +74,10 @@ struct Kernels {
   // Null also where `partial_width` is 0.
   PartialKernel reduce_partials[data_type_count][reduce_count];
   CopyKernel copy;
+  // A copy to or from lines that another cache domain holds. `claimed` is null, or else `from`,
+  // whose bytes are then lost to `claim_lines` as they are read.
+  void (*copy_shared)(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores,
+                      std::byte* claimed);
   ReduceKernel recv_copy_send;  // From the one source.
   RowKernels rows[data_type_count];
   // `row / sqrt(mean(row^2) + epsilon) * weight` in place, with the same bits on any processor.

@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/processor.hpp"
 #include "kernels/kernels.hpp"
 #include "kernels/operators-inl.hpp"
 
@@ -28,6 +29,38 @@ inline constexpr std::size_t vector_bytes = hn::MaxLanes(Whole());
 inline constexpr std::size_t block_bytes = 4 * vector_bytes;
 // Below this, stores that straddle cache lines cost less than the steps that would align them.
 inline constexpr std::size_t aligned_from_bytes = 1024;
+
+// Visits the whole blocks of a range, in one or in three interleaved runs. A processor prefetches
+// only so far ahead in one run, and between cache domains three move up to twice as many bytes a
+// second. Thirds seldom fall in the same cache sets, as halves and quarters would.
+class BlockOrder {
+ public:
+  BlockOrder(std::size_t from, std::size_t to, bool interleaves) : at_(from) {
+    constexpr std::size_t min_interleaved_bytes = 12 << 10;
+    const std::size_t blocks = (to - from) / block_bytes;
+    const bool thirds = interleaves && to - from >= min_interleaved_bytes;
+    left_ = thirds ? blocks / 3 * 3 : blocks;
+    run_ = (thirds ? blocks / 3 : blocks) * block_bytes;
+    end_ = from + left_ * block_bytes;
+    back_ = end_ - from - block_bytes;
+  }
+
+  bool has_more() const { return left_ != 0; }
+  std::size_t at() const { return at_; }
+  std::size_t end() const { return end_; }
+  void next() {
+    --left_;
+    at_ += run_;
+    if (at_ >= end_) at_ -= back_;
+  }
+
+ private:
+  std::size_t at_;
+  std::size_t left_;
+  std::size_t run_;
+  std::size_t end_;
+  std::size_t back_;  // From past the last run to the next block of the first.
+};
 
 HWY_INLINE std::size_t bytes_to_next_line(const std::byte* at) {
   return -reinterpret_cast<std::uintptr_t>(at) % line_bytes;
@@ -47,6 +80,16 @@ HWY_INLINE void write(T value, std::byte* to) {
 
 HWY_INLINE hn::Vec<Whole> load(const std::byte* from) {
   return hn::LoadU(Whole(), reinterpret_cast<const std::uint8_t*>(from));
+}
+
+// An operator's `open` of a whole vector in memory.
+template <class Op>
+HWY_INLINE auto open_at(const std::byte* from) {
+  if constexpr (requires { Op::open_at(from); }) {
+    return Op::open_at(from);
+  } else {
+    return Op::open(load(from));
+  }
 }
 
 template <class V>
@@ -113,9 +156,9 @@ HWY_NOINLINE void reduce_short(const Reduction& job, std::size_t at, std::size_t
   const std::size_t start = at;
   if (job.keep != nullptr) std::memcpy(job.keep + at, job.sources[0] + at, end - at);
   for (; end - at >= vector_bytes; at += vector_bytes) {
-    auto total = Op::open(load(job.sources[0] + at));
+    auto total = open_at<Op>(job.sources[0] + at);
     for (int source = 1; source < job.source_count; ++source) {
-      total = Op::combine(total, Op::open(load(job.sources[source] + at)));
+      total = Op::combine(total, open_at<Op>(job.sources[source] + at));
     }
     store(Op::close(total, job.divisor), job.destination + at);
   }
@@ -141,22 +184,25 @@ HWY_NOINLINE void reduce_long(const Reduction& job) {
   const bool aligns = bytes >= aligned_from_bytes && head % Op::element_bytes == 0;
   const bool streamed = aligns && stores == Stores::streamed;
   const bool keep_streamed = streamed && bytes_to_next_line(keep) == head;
-  std::size_t at = aligns ? head : 0;
-  if (at > 0) reduce_short<Op>(job, 0, at);
+  const std::size_t start = aligns ? head : 0;
+  if (start > 0) reduce_short<Op>(job, 0, start);
 
-  for (; bytes - at >= block_bytes; at += block_bytes) {
+  // Streamed stores must complete one page at a time, and many sources are many runs already.
+  BlockOrder order(start, bytes, !streamed && source_count <= 2);
+  for (; order.has_more(); order.next()) {
+    const std::size_t at = order.at();
     const std::byte* from = sources[0] + at;
     if (keep != nullptr) copy_block(from, keep + at, keep_streamed);
-    auto a = Op::open(load(from));
-    auto b = Op::open(load(from + vector_bytes));
-    auto c = Op::open(load(from + 2 * vector_bytes));
-    auto d = Op::open(load(from + 3 * vector_bytes));
+    auto a = open_at<Op>(from);
+    auto b = open_at<Op>(from + vector_bytes);
+    auto c = open_at<Op>(from + 2 * vector_bytes);
+    auto d = open_at<Op>(from + 3 * vector_bytes);
     for (int source = 1; source < source_count; ++source) {
       from = sources[source] + at;
-      a = Op::combine(a, Op::open(load(from)));
-      b = Op::combine(b, Op::open(load(from + vector_bytes)));
-      c = Op::combine(c, Op::open(load(from + 2 * vector_bytes)));
-      d = Op::combine(d, Op::open(load(from + 3 * vector_bytes)));
+      a = Op::combine(a, open_at<Op>(from));
+      b = Op::combine(b, open_at<Op>(from + vector_bytes));
+      c = Op::combine(c, open_at<Op>(from + 2 * vector_bytes));
+      d = Op::combine(d, open_at<Op>(from + 3 * vector_bytes));
     }
     const auto [e, f, g, h] = std::array{Op::close(a, divisor), Op::close(b, divisor),
                                          Op::close(c, divisor), Op::close(d, divisor)};
@@ -172,7 +218,7 @@ HWY_NOINLINE void reduce_long(const Reduction& job) {
       if (sources[source] != recv_send.to) prefetch_next_page(sources[source], at, bytes);
     }
   }
-  if (at < bytes) reduce_short<Op>(job, at, bytes);
+  if (order.end() < bytes) reduce_short<Op>(job, order.end(), bytes);
 }
 
 // Two functions, so that short calls do not pay for the long loop's set-up.
@@ -190,6 +236,21 @@ HWY_NOINLINE inline void copy_streamed(const std::byte* from, std::byte* to, std
     prefetch_next_page(from, at, bytes);
   }
   std::memcpy(to + at, from + at, bytes - at);
+}
+
+inline void copy_shared(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores,
+                        std::byte* claimed) {
+  const std::size_t start = bytes >= aligned_from_bytes ? bytes_to_next_line(to) : 0;
+  const bool streamed = bytes >= aligned_from_bytes && stores == Stores::streamed;
+  if (start > 0) std::memcpy(to, from, start);
+  BlockOrder order(start, bytes, !streamed);
+  for (; order.has_more(); order.next()) {
+    copy_block(from + order.at(), to + order.at(), streamed);
+    if (claimed != nullptr) claim_lines(claimed + order.at(), block_bytes);
+  }
+  if (order.end() == bytes) return;
+  std::memcpy(to + order.end(), from + order.end(), bytes - order.end());
+  if (claimed != nullptr) claim_lines(claimed + order.end(), bytes - order.end());
 }
 
 // The C library's copy is already tuned for each processor, but cannot be asked to stream.

@@ -9,6 +9,7 @@
 
 #include <hwy/highway.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -73,6 +74,12 @@ struct FloatArithmetic {
     return Format::widen(bytes);
   }
 
+  template <class Byte>
+    requires requires(const Byte* from) { Format::widen_at(from); }
+  static HWY_INLINE auto open_at(const Byte* from) {
+    return Format::widen_at(from);
+  }
+
   template <class V>
   static HWY_INLINE V combine(V a, V b) {
     return op == Reduce::prod ? a * b : a + b;
@@ -91,6 +98,8 @@ struct FloatAverage : FloatArithmetic<Format, Reduce::sum> {
   using Real = typename Format::Real;
   static constexpr Real scale = std::is_same_v<Format, Float16Format> ? 1 : 0x1p-16;
   static constexpr bool keeps_both = sizeof(typename Format::Bits) == sizeof(Real);
+  // The inherited `open_at` does not scale.
+  static_assert(scale == 1 || !requires(const std::byte* from) { Format::widen_at(from); });
 
   template <class V>
   static HWY_INLINE auto open(V bytes) {

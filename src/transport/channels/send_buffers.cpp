@@ -40,17 +40,28 @@ SendSlot SendBuffers::stage(ChannelTable& channels, std::span<const int> peers, 
                             int size_class) {
   GroupTransport& transport = channels.transport();
   StagingRing& ring = ring_for(peers.front(), size_class);
-  if (!ring.is_open()) {
-    constexpr std::size_t min_ring_bytes = std::size_t{32} << 10;
-    // A ring holds two rounds: a rank must never wait for space that its own round has taken.
-    const std::size_t readers = has_ring_per_peer_ ? 1 : std::bit_ceil(ping_pong_.size());
-    const std::size_t round = size_class == 0 ? readers * small_bytes : round_bytes_;
-    const std::size_t size = std::max(2 * std::bit_ceil(round), min_ring_bytes);
+  const std::size_t readers = has_ring_per_peer_ ? 1 : std::bit_ceil(ping_pong_.size());
+  const auto open = [&](std::size_t size) {
     ring.open(transport.allocate(size), size, readers * (SendFifo::cell_count + 1));
-  }
+  };
+  // A full ring holds two rounds: a rank must never wait for space that its own round has taken.
+  const auto full_bytes = [&](std::size_t round) {
+    constexpr std::size_t min_ring_bytes = std::size_t{32} << 10;
+    return std::max(2 * std::bit_ceil(round), min_ring_bytes);
+  };
+  const std::size_t longest = size_class == 0 ? small_bytes : chunk_bytes_;
+  const std::size_t round = size_class == 0 ? readers * small_bytes : round_bytes_;
+  // Most rounds stage one message, so a group of many starts with the ring of a group of two.
+  if (!ring.is_open())
+    open(full_bytes(has_ring_per_peer_ ? round : std::min(round, 2 * std::max(longest, bytes))));
   while (const StagingRing::PendingRead* oldest = ring.blocker(bytes, peers.size())) {
-    if (!channels.delivered(oldest->peer, oldest->count)) return {.blocker = oldest->peer};
+    if (!channels.delivered(oldest->peer, oldest->count)) break;
     ring.drop_oldest();
+  }
+  if (!ring.fits(bytes, peers.size())) {
+    if (ring.bytes() == full_bytes(round))
+      return {.blocker = ring.blocker(bytes, peers.size())->peer};
+    open(full_bytes(round));
   }
   const Address address = ring.take(bytes);
   for (const int peer : peers) ring.add_reader(peer, channels[peer].sent() + 1);
@@ -70,10 +81,7 @@ void SendBuffers::release(const Segment& segment, int peer, const Cell& incoming
     PingPongBuffers& buffers = ping_pong_[peer][size_class_of(bytes)];
     buffers.held.at(buffers.count++) = incoming.location;
   } else if (incoming.protocol == Protocol::exclusive) {
-    // Between cache domains, the sender's next store to a line that both cores hold is several
-    // times slower than one to a line that only we hold.
-    volatile std::byte* lines = segment.at(incoming.location);
-    for (std::size_t at = 0; at < bytes; at += 64) lines[at] = std::byte{};
+    claim_lines(segment.at(incoming.location), bytes);
   }
 }
 

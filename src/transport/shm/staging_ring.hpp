@@ -20,11 +20,13 @@ class StagingRing {
   };
 
   bool is_open() const { return start_ != 0; }
-  // Both sizes are powers of two.
+  std::size_t bytes() const { return bytes_; }
+  // Both sizes are powers of two. Any earlier space is left to its readers, and not used again.
   void open(Address start, std::size_t bytes, std::size_t max_reads) {
+    reads_.resize(max_reads);
     start_ = start;
     bytes_ = bytes;
-    reads_.resize(max_reads);
+    newest_ = end_ = first_ = last_ = 0;
   }
 
   // The read that must end before a payload for `readers` peers fits, or null if it fits now.
@@ -34,6 +36,9 @@ class StagingRing {
     const bool fits = place_for(bytes) + bytes - oldest.start <= bytes_ &&
                       last_ - first_ + readers <= reads_.size();
     return fits ? nullptr : &oldest;
+  }
+  bool fits(std::size_t bytes, std::size_t readers) const {
+    return bytes <= bytes_ && blocker(bytes, readers) == nullptr;
   }
   void drop_oldest() { ++first_; }
 
