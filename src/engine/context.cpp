@@ -45,6 +45,7 @@ void Context::place(Placement placement) {
   for (int rank = 0; rank < segment.ranks(); ++rank) {
     if (segment.is_here(rank)) max_threads_ = std::max(max_threads_, segment.record(rank).threads);
   }
+  kernels.streamed_bytes = streamed_bytes(placement_.caches);
   progress.set_up(placement_.oversubscription, net());
   progress.yield_policy().allow_for(placement_.ranks_per_core);
 }

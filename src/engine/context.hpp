@@ -48,7 +48,7 @@ class Context {
 
   const ForkCheck fork;
   const Error out_of_memory;  // Made in advance, for when no other error can be.
-  const Kernels& kernels;
+  Kernels kernels;
   ShmAllocator allocator;
   TeardownState teardown;
   Progress progress;

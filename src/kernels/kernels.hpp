@@ -15,11 +15,6 @@ enum class Stores : bool {
   streamed,
 };
 
-// An output of 8 MiB would leave the cache before anybody read it.
-constexpr Stores stores_for(std::size_t output_bytes) {
-  return output_bytes >= std::size_t{8} << 20 ? Stores::streamed : Stores::cached;
-}
-
 // A copy into the next send's buffer, as long as the reduction and made in the same loop, so that
 // the two wait for memory together. `to` may be a source, which is then overwritten as it is read.
 // `from` may be the destination, which gives the result. Nothing else overlaps them.
@@ -83,6 +78,12 @@ struct Kernels {
   // `row / sqrt(mean(row^2) + epsilon) * weight` in place, with the same bits on any processor.
   void (*rms_norm)(float* row, const float* weight, std::size_t count, float epsilon);
   void (*finish_streaming)();
+
+  // An output of this size would leave the cache before anybody read it. A rank sets it in its copy.
+  std::size_t streamed_bytes = SIZE_MAX;
+  Stores stores_for(std::size_t output_bytes) const {
+    return output_bytes >= streamed_bytes ? Stores::streamed : Stores::cached;
+  }
 };
 
 // For the best instruction set that Highway allows at this moment. Keep the reference.

@@ -359,8 +359,28 @@ TEST_P(Kernels, CopyExactlyTheBytesAskedFor) {
   }
 }
 
+TEST_P(Kernels, CopySharedBytesAndClaimNoOthers) {
+  for (const std::size_t bytes : {1, 225, 1024, 4159, 12288, 12545, 16384, 20001}) {
+    const Elements values = random_values(DataType::uint8, bytes, random_);
+    for (std::size_t offset = 0; offset < 64; offset += 9) {
+      for (const Stores stores : {Stores::cached, Stores::streamed}) {
+        const bool claims = offset % 2 == 0;
+        Buffer original(values, 1, 0);
+        Buffer from(values, 1, 0);
+        Buffer to(Elements(bytes), 1, offset);
+        kernels().copy_shared(from.data(), to.data(), bytes, stores,
+                              claims ? from.data() : nullptr);
+        kernels().finish_streaming();
+        ASSERT_EQ(std::memcmp(original.data(), to.data(), bytes), 0) << bytes << " at " << offset;
+        ASSERT_TRUE(claims || std::memcmp(original.data(), from.data(), bytes) == 0);
+        ASSERT_TRUE(from.markers_intact() && to.markers_intact()) << bytes << " at " << offset;
+      }
+    }
+  }
+}
+
 TEST_P(Kernels, KeepTheFirstSourceAndThenOverwriteItForTheNextSend) {
-  for (const std::size_t bytes : {0, 1, 63, 255, 256, 1023, 1025, 9001}) {
+  for (const std::size_t bytes : {0, 1, 63, 255, 256, 1023, 1025, 9001, 13001}) {
     const std::vector<Elements> inputs = random_inputs(DataType::uint8, 3, bytes);
     for (std::size_t offset = 0; offset < 64; offset += 7) {
       for (const Stores stores : {Stores::cached, Stores::streamed}) {

@@ -21,7 +21,7 @@ class ChunkWriter {
 
   [[gnu::always_inline]] void start(const CheckedCall& checked) {
     in_place_ = checked.in_place;
-    streams_ = stores_for(checked.out_bytes) == Stores::streamed;
+    streams_ = kernels_.stores_for(checked.out_bytes) == Stores::streamed;
     workers_ = nullptr;
     fused_ = {};
   }

@@ -7,8 +7,8 @@
 namespace shoal::detail {
 namespace {
 
-constexpr std::size_t local_fragment_bytes = chunk_bytes(Collective::send, 2);
 constexpr std::size_t remote_fragment_bytes = std::size_t{256} << 10;
+constexpr std::size_t local_fragment_bytes = 16 << 10;
 
 static_assert(any_source == -1, "it takes the place before rank 0 in the tables");
 
