@@ -33,7 +33,8 @@ class Add : public FusedOp {
   Bindings start(const Call& call, int /*thread_limit*/) override {
     const auto& [addend, gathered] = std::get<AddArguments>(*call.fusion);
     adder_ = {setting.kernels, addend, call.out};
-    stores_ = setting.kernels.stores_for((call.out.count + gathered.count) * size_of(call.out.type));
+    stores_ =
+        setting.kernels.stores_for((call.out.count + gathered.count) * size_of(call.out.type));
     return {.in = static_cast<const std::byte*>(call.in.data),
             .out = gathered.count == 0 ? nullptr : static_cast<std::byte*>(gathered.data),
             .takes_output = true};

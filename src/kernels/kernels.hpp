@@ -15,6 +15,9 @@ enum class Stores : bool {
   streamed,
 };
 
+// From this length, a loop goes through its buffers in three interleaved runs.
+inline constexpr std::size_t min_interleaved_bytes = 12 << 10;
+
 // A copy into the next send's buffer, as long as the reduction and made in the same loop, so that
 // the two wait for memory together. `to` may be a source, which is then overwritten as it is read.
 // `from` may be the destination, which gives the result. Nothing else overlaps them.
@@ -69,17 +72,16 @@ struct Kernels {
   // Null also where `partial_width` is 0.
   PartialKernel reduce_partials[data_type_count][reduce_count];
   CopyKernel copy;
-  // A copy to or from lines that another cache domain holds. `claimed` is null, or else `from`,
-  // whose bytes are then lost to `claim_lines` as they are read.
-  void (*copy_shared)(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores,
-                      std::byte* claimed);
+  // Quicker to or from lines that another cache domain holds.
+  void (*copy_interleaved)(const std::byte* from, std::byte* to, std::size_t bytes);
   ReduceKernel recv_copy_send;  // From the one source.
   RowKernels rows[data_type_count];
   // `row / sqrt(mean(row^2) + epsilon) * weight` in place, with the same bits on any processor.
   void (*rms_norm)(float* row, const float* weight, std::size_t count, float epsilon);
   void (*finish_streaming)();
 
-  // An output of this size would leave the cache before anybody read it. A rank sets it in its copy.
+  // An output of this size would leave the cache before anybody read it. A rank sets it in its
+  // copy.
   std::size_t streamed_bytes = SIZE_MAX;
   Stores stores_for(std::size_t output_bytes) const {
     return output_bytes >= streamed_bytes ? Stores::streamed : Stores::cached;

@@ -8,12 +8,12 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
-#include "base/processor.hpp"
 #include "kernels/kernels.hpp"
 #include "kernels/operators-inl.hpp"
 
@@ -36,7 +36,6 @@ inline constexpr std::size_t aligned_from_bytes = 1024;
 class BlockOrder {
  public:
   BlockOrder(std::size_t from, std::size_t to, bool interleaves) : at_(from) {
-    constexpr std::size_t min_interleaved_bytes = 12 << 10;
     const std::size_t blocks = (to - from) / block_bytes;
     const bool thirds = interleaves && to - from >= min_interleaved_bytes;
     left_ = thirds ? blocks / 3 * 3 : blocks;
@@ -238,19 +237,14 @@ HWY_NOINLINE inline void copy_streamed(const std::byte* from, std::byte* to, std
   std::memcpy(to + at, from + at, bytes - at);
 }
 
-inline void copy_shared(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores,
-                        std::byte* claimed) {
-  const std::size_t start = bytes >= aligned_from_bytes ? bytes_to_next_line(to) : 0;
-  const bool streamed = bytes >= aligned_from_bytes && stores == Stores::streamed;
-  if (start > 0) std::memcpy(to, from, start);
-  BlockOrder order(start, bytes, !streamed);
+inline void copy_interleaved(const std::byte* from, std::byte* to, std::size_t bytes) {
+  const std::size_t start = std::min(bytes, bytes_to_next_line(to));
+  std::memcpy(to, from, start);
+  BlockOrder order(start, bytes, /*interleaves=*/true);
   for (; order.has_more(); order.next()) {
-    copy_block(from + order.at(), to + order.at(), streamed);
-    if (claimed != nullptr) claim_lines(claimed + order.at(), block_bytes);
+    copy_block(from + order.at(), to + order.at(), /*streamed=*/false);
   }
-  if (order.end() == bytes) return;
   std::memcpy(to + order.end(), from + order.end(), bytes - order.end());
-  if (claimed != nullptr) claim_lines(claimed + order.end(), bytes - order.end());
 }
 
 // The C library's copy is already tuned for each processor, but cannot be asked to stream.

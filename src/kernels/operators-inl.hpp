@@ -75,10 +75,8 @@ struct FloatArithmetic {
   }
 
   template <class Byte>
-    requires requires(const Byte* from) { Format::widen_at(from); }
-  static HWY_INLINE auto open_at(const Byte* from) {
-    return Format::widen_at(from);
-  }
+  requires requires(const Byte* from) { Format::widen_at(from); }
+  static HWY_INLINE auto open_at(const Byte* from) { return Format::widen_at(from); }
 
   template <class V>
   static HWY_INLINE V combine(V a, V b) {

@@ -196,6 +196,17 @@ TEST_P(Kernels, MatchTheReferenceForAnySourceCountLengthAndPlacement) {
   }
 }
 
+TEST_P(Kernels, MatchTheReferenceInInterleavedRuns) {
+  for (const Operation operation : valid_operations()) {
+    const std::size_t count = ((12 << 10) + random_() % 1500) / size_of(operation.type);
+    Placement placement{random_() % 8 * 8, Stores::cached};
+    if (random_() % 2 == 0) placement.overwritten_source = random_() % 2;
+    placement.echoes = random_() % 2 == 0;
+    ASSERT_TRUE(matches_reference(operation, random_inputs(operation.type, 2, count),
+                                  operation.op == Reduce::avg ? 2 : 1, placement));
+  }
+}
+
 TEST_P(Kernels, StreamToEveryAlignment) {
   for (const DataType type : {DataType::uint8, DataType::bfloat16, DataType::float64}) {
     for (std::size_t offset = 0; offset < 64; ++offset) {
@@ -359,22 +370,15 @@ TEST_P(Kernels, CopyExactlyTheBytesAskedFor) {
   }
 }
 
-TEST_P(Kernels, CopySharedBytesAndClaimNoOthers) {
-  for (const std::size_t bytes : {1, 225, 1024, 4159, 12288, 12545, 16384, 20001}) {
+TEST_P(Kernels, CopyExactlyTheBytesAskedForInInterleavedRuns) {
+  for (const std::size_t bytes : {1, 225, 4159, 12288, 12545, 16384, 20001}) {
     const Elements values = random_values(DataType::uint8, bytes, random_);
     for (std::size_t offset = 0; offset < 64; offset += 9) {
-      for (const Stores stores : {Stores::cached, Stores::streamed}) {
-        const bool claims = offset % 2 == 0;
-        Buffer original(values, 1, 0);
-        Buffer from(values, 1, 0);
-        Buffer to(Elements(bytes), 1, offset);
-        kernels().copy_shared(from.data(), to.data(), bytes, stores,
-                              claims ? from.data() : nullptr);
-        kernels().finish_streaming();
-        ASSERT_EQ(std::memcmp(original.data(), to.data(), bytes), 0) << bytes << " at " << offset;
-        ASSERT_TRUE(claims || std::memcmp(original.data(), from.data(), bytes) == 0);
-        ASSERT_TRUE(from.markers_intact() && to.markers_intact()) << bytes << " at " << offset;
-      }
+      Buffer from(values, 1, random_() % 64);
+      Buffer to(Elements(bytes), 1, offset);
+      kernels().copy_interleaved(from.data(), to.data(), bytes);
+      ASSERT_EQ(std::memcmp(from.data(), to.data(), bytes), 0) << bytes << " at " << offset;
+      ASSERT_TRUE(to.markers_intact()) << bytes << " at " << offset;
     }
   }
 }

@@ -87,12 +87,13 @@ TEST(Cost, OfALoneRankIsItsCopy) {
 
 TEST(Cost, PaysForEachPassButFillsAPipelineOnce) {
   const Topology topology = on(8, only(&Fabric::round));
-  const std::size_t chunk = chunk_bytes(C::all_reduce, 8);
+  const std::size_t chunk = chunk_bytes(C::all_reduce, Topology::one_host(8));
   EXPECT_EQ(cost(C::all_reduce, "ring", topology, 8 * chunk).passes, 1);
   EXPECT_EQ(cost(C::all_reduce, "ring", topology, 8 * chunk + 8).passes, 2);
   EXPECT_EQ(cost(C::all_reduce, "ring", topology, 80 * chunk).total(), 10 * 14);
   // 100 chunks are 7 channels full, and the last has 6 more hops to go.
-  EXPECT_EQ(cost(C::broadcast, "ring", topology, 100 * chunk_bytes(C::broadcast, 8)).total(), 13);
+  EXPECT_EQ(cost(C::broadcast, "ring", topology, 100 * chunk_bytes(C::broadcast, topology)).total(),
+            13);
 }
 
 TEST(Cost, IsFiniteAndGrowsWithSizeAndWithSharedCores) {

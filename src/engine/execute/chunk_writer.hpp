@@ -88,8 +88,8 @@ class ChunkWriter {
     }
     if (!plain && has_workers()) return workers_->run(nullptr, {&from, 1, to, bytes, 1, stores});
     if (stores == Stores::streamed) return kernels_.copy(from, to, bytes, stores);
-    if (bytes >= 12 << 10 && has_cache_domains())
-      return kernels_.copy_shared(from, to, bytes, stores, nullptr);
+    if (bytes >= min_interleaved_bytes && has_cache_domains())
+      return kernels_.copy_interleaved(from, to, bytes);
     std::memcpy(to, from, bytes);
   }
   // Makes streamed stores visible to other threads. A fused operator may have made some too.

@@ -6,6 +6,18 @@
 #include "base/processor.hpp"
 
 namespace shoal::detail {
+namespace {
+
+// False if a peer has yet to read a message that is in the way.
+bool make_room(StagingRing& ring, ChannelTable& channels, std::size_t bytes, std::size_t readers) {
+  while (const StagingRing::PendingRead* oldest = ring.blocker(bytes, readers)) {
+    if (!channels.delivered(oldest->peer, oldest->count)) return false;
+    ring.drop_oldest();
+  }
+  return bytes <= ring.bytes();
+}
+
+}  // namespace
 
 SendSlot SendBuffers::reserve(ChannelTable& channels, std::span<const int> peers, std::size_t bytes,
                               bool is_sendrecv) {
@@ -54,25 +66,34 @@ SendSlot SendBuffers::stage(ChannelTable& channels, std::span<const int> peers, 
   // Most rounds stage one message, so a group of many starts with the ring of a group of two.
   if (!ring.is_open())
     open(full_bytes(has_ring_per_peer_ ? round : std::min(round, 2 * std::max(longest, bytes))));
-  while (const StagingRing::PendingRead* oldest = ring.blocker(bytes, peers.size())) {
-    if (!channels.delivered(oldest->peer, oldest->count)) break;
-    ring.drop_oldest();
-  }
-  if (!ring.fits(bytes, peers.size())) {
+  if (!make_room(ring, channels, bytes, peers.size())) {
     if (ring.bytes() == full_bytes(round))
       return {.blocker = ring.blocker(bytes, peers.size())->peer};
     open(full_bytes(round));
   }
   const Address address = ring.take(bytes);
   for (const int peer : peers) ring.add_reader(peer, channels[peer].sent() + 1);
-  const bool exclusive = peers.size() == 1 && has_cache_domains();
+  // The lines of a collective's small message are better claimed by `prepare_next`.
+  const bool exclusive =
+      peers.size() == 1 && (bytes > small_bytes || has_ring_per_peer_) && has_cache_domains();
   return {no_peer, exclusive ? Protocol::exclusive : Protocol::staged, address,
           transport.segment().at(address)};
 }
 
-void SendBuffers::prefetch_next(const Segment& segment, int peer, std::size_t bytes) {
-  const std::byte* next = segment.at(ring_for(peer, size_class_of(bytes)).next(bytes));
-  for (std::size_t at = 0; at < bytes; at += 64) prefetch_to_write(next + at);
+void SendBuffers::prepare_next(ChannelTable& channels, int peer, std::size_t bytes,
+                               Collective collective) {
+  StagingRing& ring = ring_for(peer, size_class_of(bytes));
+  std::byte* const next = channels.transport().segment().at(ring.next(bytes));
+  if (!has_cache_domains()) {
+    for (std::size_t at = 0; at < bytes; at += 64) prefetch_to_write(next + at);
+    return;
+  }
+  // Only a store takes a line from another cache domain. It holds up later stores and fences, so
+  // it pays only where this message was the rank's last.
+  if (!has_root(collective) || collective == Collective::scatter) return;
+  if (!make_room(ring, channels, bytes, 1)) return;
+  channels.transport().wake_peers();
+  claim_lines(next, bytes);
 }
 
 void SendBuffers::release(const Segment& segment, int peer, const Cell& incoming,

@@ -35,8 +35,8 @@ class SendBuffers {
   // Reserves space for the next message to `peers`.
   SendSlot reserve(ChannelTable& channels, std::span<const int> peers, std::size_t bytes,
                    bool is_sendrecv);
-  // Prefetches the ring space for another such message, while the readers are busy with this one.
-  void prefetch_next(const Segment& segment, int peer, std::size_t bytes);
+  // Fetches the ring space for another small message, while the readers are busy with this one.
+  void prepare_next(ChannelTable& channels, int peer, std::size_t bytes, Collective collective);
   // The ping-pong buffer that `reserve` will give once `incoming` has been released, or 0.
   Address next_ping_pong(int peer, const Cell& incoming, std::size_t bytes) const;
   // Does the reader's part, once it has read the payload of `incoming`.

@@ -140,7 +140,7 @@ template <class Fill>
     publish(peer, slot.protocol, message.signature);
   }
   if (slot.protocol == Protocol::staged && bytes <= SendBuffers::small_bytes)
-    buffers_.prefetch_next(transport().segment(), peers.front(), bytes);
+    buffers_.prepare_next(channels_, peers.front(), bytes, message.signature.collective());
   return no_peer;
 }
 

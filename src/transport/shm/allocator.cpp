@@ -91,6 +91,7 @@ void ShmAllocator::sweep() {
     retry_oldest();
     if (retired_.size() == before) ++failures;
   }
+  arena_.trim();
 }
 
 void ShmAllocator::note_absences() {
@@ -154,7 +155,7 @@ void ShmAllocator::try_to_free(GroupAllocation allocation) {
   }
   if (!is_read && !has_late_member) {
     allocation.entry->id.store(0, std::memory_order_relaxed);
-    for (const Arena::Block& block : allocation.blocks) arena_.free(block);
+    for (const Arena::Block& block : allocation.blocks) arena_.free_later(block);
     return;
   }
   if (!is_read && allocation.blocks.size() > 1 && withdraw_messages(control_block)) {

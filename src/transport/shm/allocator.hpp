@@ -41,7 +41,8 @@ class ShmAllocator {
   // Never waits. Peers may still read the memory, so it is freed when all have retired the group or
   // gone. While a member has yet to create the group, only what it could need is kept.
   void retire(GroupAllocation allocation);
-  // Frees the retired allocations that no peer needs any more. Call it a few times a second.
+  // Frees the retired allocations that no peer needs any more, and returns their memory to the
+  // system. Call it a few times a second.
   void sweep();
 
  private:

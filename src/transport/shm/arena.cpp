@@ -11,6 +11,7 @@ namespace {
 constexpr std::size_t smallest_bytes = 64;
 constexpr std::size_t page_bytes = 4096;
 constexpr std::size_t first_window_bytes = std::size_t{128} << 10;
+constexpr std::size_t largest_deferred_bytes = std::size_t{32} << 10;
 constexpr std::size_t max_alignment = std::size_t{64} << 10;
 
 }  // namespace
@@ -63,7 +64,7 @@ Arena::Block Arena::allocate(std::size_t bytes) {
   if (std::vector<Block>& cached = cache_for(bytes); !cached.empty()) {
     const Block block = cached.back();
     cached.pop_back();
-    cache_room_ += block.bytes;
+    cached_ -= block.bytes;
     if (block.bytes >= bytes) return block;
     release(block);
   }
@@ -120,12 +121,34 @@ void Arena::release(Block block) {
   free_list_for(block.bytes).add(block);
 }
 
-void Arena::free(Block block) try {
+void Arena::trim() {
+  std::vector<Block> blocks;
+  for (std::size_t bytes = largest_deferred_bytes; bytes >= page_bytes; bytes /= 2) {
+    for (std::vector<Block>& cached = cache_for(bytes); cached_ > max_cached_ && !cached.empty();) {
+      cached_ -= blocks.emplace_back(cached.back()).bytes;
+      cached.pop_back();
+    }
+  }
+  std::ranges::sort(blocks, {}, &Block::offset);
+  for (std::size_t next = 0; next < blocks.size();) {
+    Block range = blocks[next++];
+    while (next < blocks.size() && blocks[next].offset == range.offset + range.bytes)
+      range.bytes += blocks[next++].bytes;
+    region_.discard(range.offset, range.bytes);
+    free_list_for(page_bytes).add(range);
+  }
+}
+
+void Arena::free(Block block) { free(block, false); }
+
+void Arena::free_later(Block block) { free(block, block.bytes <= largest_deferred_bytes); }
+
+void Arena::free(Block block, bool may_exceed_limit) try {
   if (block.bytes < page_bytes) {
     cache_for(block.bytes).push_back(block);
-  } else if (block.bytes <= cache_room_) {
+  } else if (may_exceed_limit || cached_ + block.bytes <= max_cached_) {
     cache_for(block.bytes).push_back(block);
-    cache_room_ -= block.bytes;
+    cached_ += block.bytes;
   } else {
     release(block);
   }

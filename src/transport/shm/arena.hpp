@@ -26,11 +26,14 @@ class Arena {
   // Up to `cache_bytes` of freed blocks keep their memory, so that reuse makes no system call.
   Arena(Region& region, std::atomic<std::uint64_t>& file_end, Region::Inheritance inheritance,
         std::size_t cache_bytes)
-      : region_(region), file_end_(file_end), inheritance_(inheritance), cache_room_(cache_bytes) {}
+      : region_(region), file_end_(file_end), inheritance_(inheritance), max_cached_(cache_bytes) {}
 
   // The block is not zeroed. A power of two up to 64 KiB is aligned to its size in any process.
   Block allocate(std::size_t bytes);
   void free(Block block);
+  // Caches a small block even beyond the limit, so that `trim` can release many in one system call.
+  void free_later(Block block);
+  void trim();
 
  private:
   // The unallocated ranges of some windows, with no memory behind them. Neighbours are merged.
@@ -51,11 +54,13 @@ class Arena {
   Block allocate_pages(std::size_t bytes);
   Block grow(FreeList& list, std::size_t bytes);
   void release(Block block);
+  void free(Block block, bool may_exceed_limit);
 
   Region& region_;
   std::atomic<std::uint64_t>& file_end_;
   Region::Inheritance inheritance_;
-  std::size_t cache_room_;
+  std::size_t max_cached_;
+  std::size_t cached_ = 0;  // The bytes of the cached blocks of a page or more.
   std::array<std::vector<Block>, Region::position_bits> cache_;  // By log2 of the size.
   std::array<FreeList, 2> free_lists_;
 };

@@ -37,9 +37,6 @@ class StagingRing {
                       last_ - first_ + readers <= reads_.size();
     return fits ? nullptr : &oldest;
   }
-  bool fits(std::size_t bytes, std::size_t readers) const {
-    return bytes <= bytes_ && blocker(bytes, readers) == nullptr;
-  }
   void drop_oldest() { ++first_; }
 
   // Takes the space for a payload that fits. Then call `add_reader` for each of its readers.
