@@ -12,7 +12,7 @@ shoal_layer(
   SOURCES channel_set.cpp group_transport.cpp
           channels/channel_table.cpp channels/send_buffers.cpp
           channels/shm_channels.cpp channels/zero_copy.cpp
-          net/connection_manager.cpp net/connection_poller.cpp
+          net/acceptor.cpp net/connection_manager.cpp net/connection_poller.cpp
           net/frame.cpp net/frame_stream.cpp net/graceful_shutdown.cpp
           net/handshake.cpp net/liveness.cpp net/net_progress_thread.cpp net/net_status.cpp
           net/net_transport.cpp net/recv_buffer.cpp net/retired_groups.cpp net/status_snapshot.cpp

@@ -102,11 +102,7 @@ class Connections : public testing::Test {
 TEST_F(Connections, AResetIsNotTakenForACloseWhenReadAgain) {
   Descriptor socket = connect_to_rank_0();
   std::unique_ptr<detail::ByteStream> stream;
-  await([&] {
-    std::vector<detail::ByteStream*> ready;
-    backend_->poll(ready);
-    return (stream = backend_->accept()) != nullptr;
-  });
+  await([&] { return (stream = backend_->accept(0)) != nullptr; });
   const linger at_once{1, 0};
   checked(setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once), "setsockopt");
   socket = {};
@@ -246,16 +242,16 @@ TEST_F(Connections, ASurveyOfAPeerThatDoesNotAnswerCanBeInterrupted) {
   peers_listener_ = {};
 }
 
-// Exits under the transport's lock, as a signal handler that interrupts a call might.
+// Exits under a peer's lock, as a signal handler that interrupts a call might.
 struct ExitingBackend final : detail::NetBackend {
   std::unique_ptr<detail::ByteStream> dial(int /*network*/, const Endpoint& /*peer*/) override {
     std::exit(0);
   }
   std::uint16_t listen(const Endpoint& /*address*/, double /*rate*/) override { return 0; }
   void set_rate(int /*network*/, double /*rate*/) override {}
-  bool poll(std::vector<detail::ByteStream*>& /*ready*/) override { return false; }
-  std::unique_ptr<detail::ByteStream> accept() override { return nullptr; }
-  int arm() override { return -1; }
+  std::size_t poll(std::span<detail::StreamTag> /*ready*/) override { return 0; }
+  std::unique_ptr<detail::ByteStream> accept(int /*network*/) override { return nullptr; }
+  int descriptor() const override { return -1; }
 };
 
 TEST_F(Connections, AnExitFromInsideACallDoesNotHang) {

@@ -29,6 +29,7 @@ class ScriptedStream : public detail::ByteStream {
     return moved;
   }
   std::size_t write(std::span<const iovec> /*pieces*/) override { return 0; }
+  void report_as(detail::StreamTag /*tag*/) override {}
   void watch_writable(bool /*wanted*/) override {}
   std::uint64_t unacknowledged() override { return 0; }
   void check_keepalive(Clock::time_point /*now*/) override {}

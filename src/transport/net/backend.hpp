@@ -1,12 +1,13 @@
-// What a network (TCP or UCX) offers: ordered byte streams, with no blocking. Not thread-safe.
+// Ordered byte streams between hosts, with no blocking. TCP implements them, and a decorator may
+// wrap that.
 #pragma once
 
 #include <sys/uio.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "base/endpoint.hpp"
 #include "settings/settings.hpp"
@@ -21,26 +22,29 @@ enum class StreamState : std::uint8_t {
   refused,   // The other host's TCP refused it, as when nothing listens.
   blocked,   // A firewall or a route rejected it.
   silent,    // Nothing answered within the keepalive limit.
-  broken,    // The peer lives, but the backend cannot reach it.
+  broken,    // Never a stream's state: the `MessageTransport` cannot reach the peer.
   invalid,   // This end could not authenticate or process the input.
   reported,  // Never a stream's state: a third rank has lost the peer.
 };
 
+// What `NetBackend::poll` reports. It is no pointer, since another thread may destroy the stream at
+// any moment. A listener's tag is the number of its network.
+using StreamTag = std::uint64_t;
+
+// For one thread at a time.
 class ByteStream {
  public:
   virtual ~ByteStream() = default;
-  // The handshake is over. From now on, only frames are written and read.
-  virtual void authenticated() {}
-  // Both return the bytes moved, which may be 0, as while the stream is still connecting.
+  // From now on, `NetBackend::poll` gives this tag whenever the stream is readable.
+  virtual void report_as(StreamTag tag) = 0;
+  // Both return the bytes moved, which may be 0, as while the stream is still connecting. What
+  // `write` has taken must arrive even if this process ends, given that the peer sends nothing.
   virtual std::size_t write(std::span<const iovec> pieces) = 0;
   virtual std::size_t read(std::span<const iovec> pieces) = 0;
   // Whether `read` would return bytes that `NetBackend::poll` does not report, as under TLS.
   virtual bool has_buffered_input() const { return false; }
   // Sets whether `NetBackend::poll` also reports this stream when `write` would take more.
   virtual void watch_writable(bool wanted) = 0;
-  // How many of the last bytes written would be lost if this process ended now, given that the peer
-  // sends nothing.
-  virtual std::uint64_t at_risk() { return 0; }
   // How many of the bytes written have yet to reach the other host.
   virtual std::uint64_t unacknowledged() = 0;
   // Makes the destructor reset the connection instead of closing it in order.
@@ -52,9 +56,9 @@ class ByteStream {
 
   // Changes only in a `read` that finds nothing more, or in `check_keepalive`.
   StreamState state = StreamState::open;
-  void* owner = nullptr;
 };
 
+// After the last `listen`, any number of threads may use it at once.
 class NetBackend {
  public:
   virtual ~NetBackend() = default;
@@ -63,16 +67,12 @@ class NetBackend {
   virtual std::uint16_t listen(const Endpoint& address, double bytes_per_second) = 0;
   virtual void set_rate(int network, double bytes_per_second) = 0;
   virtual std::unique_ptr<ByteStream> dial(int network, const Endpoint& peer) = 0;
-  // Whether a reply on the same stream saves the network a separate acknowledgement.
-  virtual bool gains_by_half_duplex() const { return false; }
-  // Appends the streams that are readable or writable. True if any stream's `at_risk` has fallen.
-  virtual bool poll(std::vector<ByteStream*>& ready) = 0;
-  // The next incoming stream that `poll` has noticed, or null. Throws if no descriptor is free.
-  virtual std::unique_ptr<ByteStream> accept() = 0;
-  // Returns a descriptor that becomes readable when `poll` has work, or -1 if it already has.
-  virtual int arm() = 0;
-  // The rank has left. Other threads may still call, but nothing need move any more.
-  virtual void stop() {}
+  // Fills in the tags of ready streams and listeners, and returns their number.
+  virtual std::size_t poll(std::span<StreamTag> ready) = 0;
+  // The network's next incoming stream, or null. Throws if no descriptor is free.
+  virtual std::unique_ptr<ByteStream> accept(int network) = 0;
+  // It is readable whenever `poll` has something to report.
+  virtual int descriptor() const = 0;
 };
 
 std::unique_ptr<NetBackend> make_tcp_backend(Seconds keep_alive);

@@ -11,9 +11,6 @@
 namespace shoal::detail {
 namespace {
 
-// Beyond this many and all that our peers could make, the oldest unauthenticated one is dropped.
-constexpr std::size_t max_unauthenticated = 64;
-constexpr int max_accepts_at_once = 64;
 // A peer drops a handshake when it has too many unauthenticated connections, or is just ending.
 constexpr int max_failed_handshakes = 8;
 // A lack of descriptors may pass, so it is an error only after about a second.
@@ -22,17 +19,17 @@ constexpr int max_rejections = 4;
 // Ranks add half-duplex connections once this many messages have gone each way.
 constexpr std::uint64_t messages_before_half_duplex = 8;
 
-Descriptor any_descriptor() { return Descriptor(eventfd(0, EFD_CLOEXEC)); }
+}  // namespace
+
+Descriptor ConnectionManager::any_descriptor() { return Descriptor(eventfd(0, EFD_CLOEXEC)); }
 
 // A new descriptor gets the lowest free number, which shows roughly how many are in use.
-bool has_descriptors_to_spare() {
+bool ConnectionManager::has_descriptors_to_spare() {
   rlimit limit{};
   const Descriptor lowest = any_descriptor();
   return lowest && getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
          static_cast<rlim_t>(lowest.get()) < limit.rlim_cur / 4;
 }
-
-}  // namespace
 
 bool can_lock_by(std::mutex& mutex, Clock::time_point deadline) {
   for (; !mutex.try_lock(); std::this_thread::yield()) {
@@ -54,6 +51,19 @@ ConnectionManager::ConnectionManager(std::unique_ptr<NetBackend> backend, int ra
       peers_(addresses_.size()),
       spare_descriptor_(any_descriptor()) {}
 
+PeerLock ConnectionManager::take(std::mutex& mutex, IfBusy if_busy) {
+  return if_busy == IfBusy::wait ? PeerLock(mutex) : PeerLock(mutex, std::try_to_lock);
+}
+
+bool ConnectionManager::can_lock(Clock::time_point deadline) {
+  const auto is_free = [&](PeerState& peer) { return can_lock_by(peer.mutex, deadline); };
+  return can_lock_by(acceptor_mutex_, deadline) && std::ranges::all_of(peers_, is_free);
+}
+
+StreamTag ConnectionManager::next_tag(int peer) const {
+  return peer_tag | peers_[peer].connections.size() << 32 | static_cast<StreamTag>(peer);
+}
+
 std::unique_ptr<ByteStream> ConnectionManager::dial_stream(int peer, int path) {
   const int network = network_of(path);
   return backend_->dial(network, addresses_[peer].at(network));
@@ -67,19 +77,22 @@ void ConnectionManager::dial_close_notice(PeerConnection& connection, int peer) 
 // The handshake may dial again or presume the peer dead, so it is left to `progress_all`.
 void ConnectionManager::connect(PeerConnection& connection) {
   connection.handshake = Handshake::dial(key_, rank_, connection.peer, connection.path);
-  connection.attach(dial_stream(connection.peer, connection.path));
-  connection.stream()->watch_writable(true);
+  std::unique_ptr<ByteStream> stream = dial_stream(connection.peer, connection.path);
+  stream->watch_writable(true);
+  stream->report_as(connection.tag);
+  connection.attach(std::move(stream));
+  connection.awaits_redial = false;
 }
 
 PeerConnection& ConnectionManager::dial(int peer, int path) {
-  std::list<PeerConnection> made(1);
-  PeerConnection& connection = made.front();
+  auto made = std::make_unique<PeerConnection>();
+  PeerConnection& connection = *made;
+  connection.tag = next_tag(peer);
   connection.peer = peer;
   connection.path = path;
   connection.dialled = true;
   connect(connection);
-  peers_[peer].connections.push_back(&connection);
-  peer_connections_.splice(peer_connections_.end(), made);
+  peers_[peer].connections.push_back(std::move(made));
   return connection;
 }
 
@@ -110,8 +123,7 @@ PeerConnection* ConnectionManager::claim_half_duplex(int peer) {
     return nullptr;
   }
   try {
-    if (backend_->gains_by_half_duplex() && has_descriptors_to_spare())
-      connection_to(peer, max_paths + (rank_ < peer ? 0 : 1));
+    if (has_descriptors_to_spare()) connection_to(peer, max_paths + (rank_ < peer ? 0 : 1));
   } catch (const Error&) {
     // The simplex connection will do.
   }
@@ -127,7 +139,7 @@ PeerConnection* ConnectionManager::likely_connection(int peer, bool is_small) co
 void ConnectionManager::check_descriptors(int peer, Clock::duration waited) const {
   if (has_ended(peer) || waited < max_rejections * redial_period) return;
   const PeerState& remote = peers_[peer];
-  const auto is_rejected = [](const auto* each) { return each->rejections > max_rejections; };
+  const auto is_rejected = [](const auto& each) { return each->rejections > max_rejections; };
   const bool theirs = std::ranges::any_of(remote.connections, is_rejected);
   const bool ours =
       rejections_ > max_rejections && remote.in == nullptr && ready_connection(peer, 0) != nullptr;
@@ -138,13 +150,32 @@ void ConnectionManager::check_descriptors(int peer, Clock::duration waited) cons
        theirs ? peer : rank_, theirs ? rank_ : peer);
 }
 
-void ConnectionManager::redial_if_due() {
+void ConnectionManager::redial_later(PeerConnection& connection) {
+  connection.awaits_redial = true;
+  peers_[connection.peer].has_redials = true;
+  has_redials_ = true;
+}
+
+void ConnectionManager::redial_if_due(IfBusy if_busy) try {
   const Clock::time_point now = Clock::now();
-  if (now < next_redial_) return;
+  if (now < next_redial_.load()) return;
   next_redial_ = now + redial_period;
-  for (; !to_redial_.empty(); to_redial_.pop_back()) {
-    if (!has_ended(to_redial_.back()->peer)) connect(*to_redial_.back());
+  has_redials_ = false;
+  for (PeerState& peer : peers_) {
+    if (!peer.has_redials) continue;
+    const PeerLock lock = take(peer.mutex, if_busy);
+    if (!lock) {
+      has_redials_ = true;
+      continue;
+    }
+    for (const auto& connection : peer.connections) {
+      if (connection->awaits_redial && !has_ended(connection->peer)) connect(*connection);
+    }
+    peer.has_redials = false;
   }
+} catch (...) {
+  has_redials_ = true;
+  throw;
 }
 
 void ConnectionManager::on_dialer_handshake(PeerConnection& connection) {
@@ -168,7 +199,7 @@ void ConnectionManager::on_dialer_handshake(PeerConnection& connection) {
     if (verdict != Reply::Status::no_descriptor || &connection == peer.liveness_check)
       return presume_dead(connection.peer, StreamState::reset, connection.path);
     ++connection.rejections;
-    return to_redial_.push_back(&connection);
+    return redial_later(connection);
   }
   if (state == StreamState::refused)
     return record_end(connection.peer, Evidence::refusal, state, connection.path);
@@ -177,49 +208,9 @@ void ConnectionManager::on_dialer_handshake(PeerConnection& connection) {
   if (has_ended(connection.peer) && &connection != peer.liveness_check) return;
   if (++connection.failed_handshakes == max_failed_handshakes)
     return presume_dead(connection.peer, StreamState::invalid, connection.path);
-  to_redial_.push_back(&connection);
+  // In case no descriptor is free now.
+  redial_later(connection);
   connect(connection);
-  to_redial_.pop_back();
-}
-
-Reply::Status ConnectionManager::decide_admission(const Hello& hello) {
-  const int peer = static_cast<int>(hello.from);
-  if (has_ended(peer)) return Reply::Status::rejected;
-  if (hello.path >= max_paths)
-    return has_descriptors_to_spare() ? Reply::Status::admitted : Reply::Status::no_descriptor;
-  try {
-    // Dial back, for our replies. That connection's end also proves to the peer that we have ended.
-    connection_to(peer, 0);
-  } catch (const Error&) {
-    ++rejections_;
-    return Reply::Status::no_descriptor;
-  }
-  rejections_ = 0;
-  return Reply::Status::admitted;
-}
-
-void ConnectionManager::on_acceptor_handshake(PeerConnection& connection) {
-  Handshake& handshake = *connection.handshake;
-  if (connection.is_open() && handshake.state() == Handshake::State::waiting) return;
-  const Hello hello = handshake.hello();
-  if (handshake.state() == Handshake::State::close_notice) peers_[hello.from].leaving = true;
-  if (handshake.state() == Handshake::State::proven) {
-    handshake.decide(decide_admission(hello));
-    connection.advance_handshake();
-  }
-  if (handshake.verdict() != Reply::Status::admitted || !handshake.output().empty())
-    return connection.release();
-  connection.handshake.reset();
-  connection.peer = static_cast<int>(hello.from);
-  connection.path = hello.path;
-  const auto is_it = [&](const PeerConnection& each) { return &each == &connection; };
-  peer_connections_.splice(peer_connections_.end(), unauthenticated_,
-                           std::ranges::find_if(unauthenticated_, is_it));
-  PeerState& peer = peers_[connection.peer];
-  peer.connections.push_back(&connection);
-  if (connection.path == 0) peer.in = &connection;
-  if (connection.is_half_duplex()) peer.half_duplex_in.push_back(&connection);
-  connection.start();
 }
 
 void ConnectionManager::on_header(FrameStream& source, const Frame& frame) {
@@ -255,7 +246,7 @@ bool ConnectionManager::progress(PeerConnection& connection) {
   bool moved = false;
   if (connection.handshake) [[unlikely]] {
     moved = connection.advance_handshake();
-    connection.dialled ? on_dialer_handshake(connection) : on_acceptor_handshake(connection);
+    on_dialer_handshake(connection);
     if (!connection.is_started()) return moved;
   }
   if (connection.flush()) return true;
@@ -272,73 +263,45 @@ bool ConnectionManager::progress(PeerConnection& connection) {
   return true;
 }
 
-void ConnectionManager::reject_incoming() {
-  spare_descriptor_ = {};
-  if (const std::unique_ptr<ByteStream> incoming = backend_->accept()) {
-    ++rejections_;
-    Reply reply = Handshake::no_descriptor();
-    const iovec piece{&reply, sizeof reply};
-    incoming->write({&piece, 1});
-  }
-  spare_descriptor_ = any_descriptor();
-}
-
-bool ConnectionManager::accept_incoming() {
-  bool any = false;
-  for (int attempt = 0; attempt < max_accepts_at_once; ++attempt) {
-    std::unique_ptr<ByteStream> stream;
-    try {
-      stream = backend_->accept();
-    } catch (const Error&) {
-      if (!spare_descriptor_) throw;
-      reject_incoming();
+bool ConnectionManager::progress_all(IfBusy if_busy) {
+  std::array<StreamTag, 64> ready;
+  std::size_t incoming = 0;
+  bool moved = false;
+  for (const StreamTag tag : std::span(ready).first(backend_->poll(ready))) {
+    if ((tag & peer_tag) == 0) {
+      ready.at(incoming++) = tag;
+      continue;
     }
-    if (!stream) break;
-    any = true;
-    if (!spare_descriptor_) spare_descriptor_ = any_descriptor();
-    PeerConnection& connection = unauthenticated_.emplace_back();
-    connection.handshake = Handshake::accept(key_, rank_, peers_.size());
-    connection.attach(std::move(stream));
-    progress(connection);
+    PeerState& peer = peers_[static_cast<std::uint32_t>(tag)];
+    const std::size_t index = (tag & ~peer_tag) >> 32;
+    const PeerLock lock = take(peer.mutex, if_busy);
+    if (lock && index < peer.connections.size()) moved |= progress(*peer.connections[index]);
   }
-  return any;
-}
-
-bool ConnectionManager::progress_ready() {
-  ready_streams_.clear();
-  bool moved = backend_->poll(ready_streams_);
-  // Look up all owners first, since handling one connection may destroy the streams of others.
-  ready_.clear();
-  for (const ByteStream* stream : ready_streams_)
-    ready_.push_back(static_cast<PeerConnection*>(static_cast<FrameStream*>(stream->owner)));
-  for (PeerConnection* connection : ready_)
-    moved |= connection->is_managed && progress(*connection);
-  // Accept last, so that a rank with no spare descriptor still answers its connected peers.
-  moved |= accept_incoming();
-  unauthenticated_.remove_if([](const PeerConnection& each) { return !each.is_open(); });
-  while (unauthenticated_.size() > max_unauthenticated + peers_.size() * all_paths)
-    unauthenticated_.pop_front();
-  if (!to_redial_.empty()) redial_if_due();
+  // These come last, so that a rank with no spare descriptor still answers its connected peers.
+  if (incoming != 0) moved |= progress_incoming(std::span(ready).first(incoming), if_busy);
+  if (has_redials_) redial_if_due(if_busy);
   return moved;
 }
 
 void ConnectionManager::mark_final_output() {
-  const PeerLock lock(mutex_);
-  for (PeerConnection& connection : peer_connections_)
-    connection.final_output = connection.queued();
+  for (PeerState& peer : peers_) {
+    const PeerLock lock(peer.mutex);
+    for (const auto& connection : peer.connections) connection->final_output = connection->queued();
+  }
 }
 
 ConnectionManager::Undelivered ConnectionManager::undelivered() {
-  const PeerLock lock(mutex_);
   Undelivered bytes;
-  for (const PeerConnection& connection : peer_connections_) {
-    if (!connection.is_open() || has_ended(connection.peer)) continue;
-    const std::uint64_t unacknowledged =
-        connection.is_started() ? connection.stream()->unacknowledged() : 0;
-    const std::uint64_t delivered =
-        connection.flushed() - std::min(connection.flushed(), unacknowledged);
-    bytes.committed += connection.committed - std::min(connection.committed, delivered);
-    bytes.all += std::max({connection.final_output, connection.committed, delivered}) - delivered;
+  for (PeerState& peer : peers_) {
+    const PeerLock lock(peer.mutex);
+    for (const auto& each : peer.connections) {
+      if (!each->is_open() || has_ended(each->peer)) continue;
+      const std::uint64_t unacknowledged =
+          each->is_started() ? each->stream()->unacknowledged() : 0;
+      const std::uint64_t delivered = each->flushed() - std::min(each->flushed(), unacknowledged);
+      bytes.committed += each->committed - std::min(each->committed, delivered);
+      bytes.all += std::max({each->final_output, each->committed, delivered}) - delivered;
+    }
   }
   return bytes;
 }

@@ -4,9 +4,10 @@
 
 #include <array>
 #include <atomic>
-#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -35,7 +36,8 @@ using PeerLock = std::unique_lock<std::mutex>;
 // Whether the mutex is free at some moment before the deadline.
 bool can_lock_by(std::mutex& mutex, Clock::time_point deadline);
 
-// Connections are made on first need, and all groups share them.
+// Connections are made on first need, and all groups share them. Any thread may use it. Each peer
+// has a lock, which guards its connections and is held across their system calls.
 class ConnectionManager final : private FrameHandler<FrameStream> {
  public:
   // Bytes that have yet to reach their hosts.
@@ -50,20 +52,30 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
 
   // What to do about a peer whose lock another thread holds.
   enum class IfBusy : std::uint8_t { skip, wait };
-  PeerLock lock(int /*peer*/) { return PeerLock(mutex_); }
-  bool can_lock(Clock::time_point deadline) { return can_lock_by(mutex_, deadline); }
-  int arm() {
-    const PeerLock lock(mutex_);
-    return backend_->arm();
-  }
-  void stop() {
-    const PeerLock lock(mutex_);
-    backend_->stop();
-  }
-  void set_rate(int network, double bytes_per_second) {
-    const PeerLock lock(mutex_);
-    backend_->set_rate(network, bytes_per_second);
-  }
+
+  NetBackend& backend() const { return *backend_; }
+  bool is_connected(int peer) const { return peers_[peer].is_connected; }
+  bool has_ended(int peer) const { return peers_[peer].evidence != Evidence::none; }
+  // Starts a connection that carries only this rank's close notice, and that `progress_all`
+  // ignores.
+  void dial_close_notice(PeerConnection& connection, int peer);
+
+  // The caller of these must hold no peer's lock.
+  PeerLock lock(int peer) { return PeerLock(peers_[peer].mutex); }
+  bool can_lock(Clock::time_point deadline);
+  // Moves what it can, and says whether anything moved.
+  bool progress_all(IfBusy if_busy = IfBusy::wait);
+  // Marks the output that a leaving rank waits for. Later output only answers the peers' probes,
+  // which would go on for as long as it waited.
+  void mark_final_output();
+  Undelivered undelivered();
+  // Call it often: it limits its own rate.
+  void check_keepalives(Clock::time_point now);
+  // A peer counts as alive until all that it sent has been read.
+  Liveness liveness_of(int peer, Clock::time_point now);
+
+  // The caller of the rest must hold the peer's lock, as `handler` does.
+  bool progress(PeerConnection& connection);
   // The connection to the peer on this path, which may still be connecting. Null if it has gone.
   PeerConnection* connection_to(int peer, int path);
   // Sends a frame whose order among the data does not matter, unless the peer has gone.
@@ -72,33 +84,13 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
   }
   // As `connection_to`, but it never dials, and returns only a connection that is ready.
   PeerConnection* ready_connection(int peer, int path) const;
-  bool is_connected(int peer) const { return peers_[peer].is_connected; }
   // A half-duplex connection on which the caller must now send exactly one message, or null.
   PeerConnection* claim_half_duplex(int peer);
   // Where the peer's next message on path 0 will probably come, or null.
   PeerConnection* likely_connection(int peer, bool is_small) const;
   // Throws if this rank or the peer has long lacked a descriptor for a connection between them.
   void check_descriptors(int peer, Clock::duration waited) const;
-  // Starts a connection that carries only this rank's close notice.
-  void dial_close_notice(PeerConnection& connection, int peer);
-
-  // Both move what they can, and say whether anything moved.
-  bool progress(PeerConnection& connection);
-  bool progress_all(IfBusy /*if_busy*/ = IfBusy::wait) {
-    const PeerLock lock(mutex_);
-    return progress_ready();
-  }
-  // Marks the output that a leaving rank waits for. Later output only answers the peers' probes,
-  // which would go on for as long as it waited.
-  void mark_final_output();
-  Undelivered undelivered();
-
-  // The rest is in liveness.cpp. Call `check_keepalives` often: it limits its own rate.
-  void check_keepalives(Clock::time_point now);
-  // A peer counts as alive until all that it sent has been read.
-  Liveness liveness_of(int peer, Clock::time_point now);
   Evidence evidence_of(int peer) const;
-  bool has_ended(int peer) const { return peers_[peer].evidence != Evidence::none; }
   // When the end of a peer that has gone was noticed.
   Clock::time_point ended_at(int peer) const { return peers_[peer].ended_at; }
   std::string cause_of_death(int peer) const;
@@ -109,7 +101,9 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
 
  private:
   struct PeerState {
-    std::vector<PeerConnection*> connections;
+    std::mutex mutex;
+    // Closed ones stay, since channels and tags refer to them.
+    std::vector<std::unique_ptr<PeerConnection>> connections;
     std::array<PeerConnection*, all_paths> out{};
     PeerConnection* in = nullptr;  // The peer's simplex connection on path 0.
     // The half-duplex connections on which this rank, or the peer, may write next. Each end uses
@@ -120,10 +114,11 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
     bool tried_half_duplex = false;
     std::uint64_t messages_in = 0;
     std::size_t losses_reported = 0;
+    std::atomic<bool> is_connected = false;
+    std::atomic<bool> has_redials = false;
 
     bool leaving = false;
     bool drained = false;
-    std::atomic<bool> is_connected = false;
     std::atomic<Evidence> evidence = Evidence::none;
     StreamState end_cause = StreamState::open;
     int ended_path = 0;
@@ -133,24 +128,36 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
     Clock::time_point last_input;
   };
 
-  bool progress_ready();
+  // A peer's connection has this bit in its tag, beside the peer and its own position.
+  static constexpr StreamTag peer_tag = StreamTag{1} << 63;
+
+  static PeerLock take(std::mutex& mutex, IfBusy if_busy);
+  static Descriptor any_descriptor();
+  static bool has_descriptors_to_spare();
+  StreamTag next_tag(int peer) const;
   void on_header(FrameStream& source, const Frame& frame) override;
   void on_frame(FrameStream& source, const Frame& frame) override;
   std::unique_ptr<ByteStream> dial_stream(int peer, int path);
   PeerConnection& dial(int peer, int path);
   void connect(PeerConnection& connection);
-  void redial_if_due();
-  bool accept_incoming();
-  void reject_incoming();
+  void redial_later(PeerConnection& connection);
+  void redial_if_due(IfBusy if_busy);
   void on_dialer_handshake(PeerConnection& connection);
-  void on_acceptor_handshake(PeerConnection& connection);
+
+  // In acceptor.cpp.
+  bool progress_incoming(std::span<const StreamTag> tags, IfBusy if_busy);
+  bool accept_incoming(int network);
+  void reject_incoming(int network);
+  bool progress_unauthenticated(StreamTag tag);
+  void admit(std::unique_ptr<PeerConnection> incoming);
   Reply::Status decide_admission(const Hello& hello);
 
+  // In liveness.cpp.
   void on_closed(PeerConnection& connection);
   void record_end(int peer, Evidence evidence, StreamState cause, int path);
+  void read_what_has_come();
   bool is_draining(int peer, Clock::time_point now);
 
-  std::mutex mutex_;
   std::unique_ptr<NetBackend> backend_;
   int rank_;
   Key key_;
@@ -158,17 +165,20 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
   Seconds keep_alive_;
   FrameHandler<PeerConnection>& handler_;
   std::vector<PeerState> peers_;
+  std::atomic<bool> has_redials_ = false;
+  std::atomic<Clock::time_point> next_redial_{};
+  std::atomic<Clock::time_point> next_keepalive_{};
+  // Dialers rejected for lack of a descriptor, since one was admitted.
+  std::atomic<int> rejections_ = 0;
+
+  std::mutex losses_mutex_;  // Guards the next, and is taken last.
   std::vector<int> presumed_dead_;
-  std::list<PeerConnection> unauthenticated_;
-  std::list<PeerConnection> peer_connections_;  // Closed ones stay, since channels point at them.
-  std::vector<ByteStream*> ready_streams_;
-  std::vector<PeerConnection*> ready_;
-  std::vector<PeerConnection*> to_redial_;
-  Clock::time_point next_redial_;
-  Clock::time_point next_keepalive_;
+
+  std::mutex acceptor_mutex_;  // Guards the next three, and is taken before a peer's.
+  std::map<StreamTag, std::unique_ptr<PeerConnection>> unauthenticated_;  // The oldest is first.
+  StreamTag next_unauthenticated_ = max_networks;
   // A spare descriptor. It is closed for a moment to accept a dialer and say that none is free.
   Descriptor spare_descriptor_;
-  int rejections_ = 0;  // Dialers rejected for lack of a descriptor, since one was admitted.
 };
 
 }  // namespace shoal::detail

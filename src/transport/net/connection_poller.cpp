@@ -7,7 +7,7 @@ namespace shoal::detail {
 void ConnectionPoller::start_thread() {
   thread_.emplace([this] {
     finish_poll(connections_.progress_all(ConnectionManager::IfBusy::wait));
-    return connections_.arm();
+    return connections_.backend().descriptor();
   });
 }
 

@@ -5,14 +5,8 @@
 
 namespace shoal::detail {
 
-void FrameStream::attach(std::unique_ptr<ByteStream> stream) {
-  stream_ = std::move(stream);
-  stream_->owner = this;
-}
-
 void FrameStream::start() {
   started_ = true;
-  stream_->authenticated();
   stream_->watch_writable(has_backlog());
 }
 

@@ -40,7 +40,7 @@ class FrameStream {
   FrameStream& operator=(const FrameStream&) = delete;
 
   // Until `start`, frames are only queued, and another stream may be attached in this one's place.
-  void attach(std::unique_ptr<ByteStream> stream);
+  void attach(std::unique_ptr<ByteStream> stream) { stream_ = std::move(stream); }
   void start();
   // Null after `release` or `reset`.
   ByteStream* stream() const { return stream_.get(); }
@@ -64,10 +64,6 @@ class FrameStream {
     return flushed_ + uncopied_.bytes() + backlog_.size() - backlog_start_;
   }
   std::uint64_t flushed() const { return flushed_; }
-  // Whether the first `bytes` given to `send` will arrive even if this process ends now.
-  bool has_handed_over(std::uint64_t bytes) const {
-    return flushed_ >= bytes && (!stream_ || flushed_ - stream_->at_risk() >= bytes);
-  }
 
   // Both return whether anything moved.
   bool flush();

@@ -28,12 +28,10 @@ GracefulShutdown::GracefulShutdown(ConnectionManager& connections, std::span<con
 }
 
 bool GracefulShutdown::advance_notices(Clock::time_point now) {
-  const PeerLock lock = connections_.lock(0);
   // If no host answers, this one is cut off.
   if (now - last_notified_ > 2 * short_wait) unnotified_.clear();
   for (; !unnotified_.empty() && notices_.size() < max_notices_at_once; unnotified_.pop_back()) {
     CloseNotice& notice = notices_.emplace_back();
-    notice.is_managed = false;
     notice.deadline = now + short_wait;
     try {
       connections_.dial_close_notice(notice, unnotified_.back());

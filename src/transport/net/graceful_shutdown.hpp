@@ -14,11 +14,6 @@ class GracefulShutdown {
   // `timeout` bounds the wait for a live peer that reads nothing, such as a stopped process.
   GracefulShutdown(ConnectionManager& connections, std::span<const int> peers, Seconds timeout);
 
-  ~GracefulShutdown() {
-    const PeerLock lock = connections_.lock(0);
-    notices_.clear();
-  }
-
   // Serves the connections once, for a rank that waits for something else before it leaves.
   static void keep_connections_moving(ConnectionManager& connections);
   // Never waits. False once there is nothing more to wait for.

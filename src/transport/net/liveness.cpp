@@ -26,7 +26,7 @@ void ConnectionManager::record_end(int peer, Evidence evidence, StreamState caus
   if (remote.evidence == Evidence::presumed || evidence < remote.evidence) return;
   if (remote.evidence == Evidence::none) {
     remote.last_input = remote.ended_at = Clock::now();
-    for (const PeerConnection* connection : remote.connections) {
+    for (const auto& connection : remote.connections) {
       if (connection->is_open()) connection->stream()->expect_end();
     }
   }
@@ -40,15 +40,18 @@ void ConnectionManager::presume_dead(int peer, StreamState cause, int path) {
   if (remote.evidence == Evidence::presumed) return;
   record_end(peer, remote.leaving ? Evidence::certain : Evidence::presumed, cause, path);
   if (remote.evidence != Evidence::presumed) return;
-  for (PeerConnection* connection : remote.connections) connection->reset();
+  for (const auto& connection : remote.connections) connection->reset();
+  const std::lock_guard lock(losses_mutex_);
   presumed_dead_.push_back(peer);
 }
 
 void ConnectionManager::report_losses(int peer) {
   std::size_t& reported = peers_[peer].losses_reported;
-  for (; reported < presumed_dead_.size(); ++reported) {
+  for (std::unique_lock lock(losses_mutex_); reported < presumed_dead_.size(); lock.lock()) {
     const auto lost = static_cast<std::uint64_t>(presumed_dead_[reported]);
+    lock.unlock();
     send_control(peer, {.kind = Frame::Kind::lost_peer, .group = lost});
+    ++reported;
   }
 }
 
@@ -73,30 +76,39 @@ void ConnectionManager::on_closed(PeerConnection& connection) {
 }
 
 void ConnectionManager::check_keepalives(Clock::time_point now) {
-  const PeerLock lock(mutex_);
-  if (now < next_keepalive_) return;
+  if (now < next_keepalive_.load()) return;
   next_keepalive_ = now + keepalive_period;
-  for (PeerConnection& connection : peer_connections_) {
-    if (!connection.is_open()) continue;
-    connection.stream()->check_keepalive(now);
-    if (!connection.is_open())
-      connection.is_started() ? on_closed(connection) : on_dialer_handshake(connection);
+  for (PeerState& peer : peers_) {
+    const PeerLock lock(peer.mutex);
+    // NOLINTNEXTLINE(modernize-loop-convert): a connection that has ended may add another
+    for (std::size_t index = 0; index < peer.connections.size(); ++index) {
+      PeerConnection& connection = *peer.connections[index];
+      if (!connection.is_open()) continue;
+      connection.stream()->check_keepalive(now);
+      if (!connection.is_open())
+        connection.is_started() ? on_closed(connection) : on_dialer_handshake(connection);
+    }
   }
+}
+
+// This process may not have run during the grace period, so a close notice may be unread.
+void ConnectionManager::read_what_has_come() {
+  try {
+    for (int attempt = 0; attempt < max_drain_attempts && progress_all();) ++attempt;
+  } catch (const Error&) {
+    // A connection that cannot be accepted says nothing about the peer that has ended.
+  }
+  // Another thread may be in the middle of that notice.
+  const std::lock_guard lock(acceptor_mutex_);
 }
 
 // Over a slow link, the kernel of a process that has ended may go on sending for long.
 bool ConnectionManager::is_draining(int peer, Clock::time_point now) {
   PeerState& remote = peers_[peer];
-  try {
-    // This process may not have run during the grace period, so a close notice may be unread.
-    for (int attempt = 0; attempt < max_drain_attempts && progress_ready();) ++attempt;
-  } catch (const Error&) {
-    // A connection that cannot be accepted says nothing about this peer.
-  }
-  const auto may_bring_input = [&](const PeerConnection* connection) {
+  const auto may_bring_input = [&](const auto& connection) {
     return connection->is_open() &&
            (connection->brings_input() ||
-            (connection == remote.liveness_check && evidence_of(peer) == Evidence::refusal));
+            (connection.get() == remote.liveness_check && evidence_of(peer) == Evidence::refusal));
   };
   if (std::ranges::none_of(remote.connections, may_bring_input)) return false;
   if (std::exchange(remote.has_new_input, false)) remote.last_input = now;
@@ -107,13 +119,17 @@ bool ConnectionManager::is_draining(int peer, Clock::time_point now) {
 }
 
 Liveness ConnectionManager::liveness_of(int peer, Clock::time_point now) {
-  const PeerLock lock(mutex_);
+  if (!has_ended(peer)) return Liveness::alive;
   PeerState& remote = peers_[peer];
+  PeerLock lock(remote.mutex);
   if (!remote.drained) {
-    if (!has_ended(peer) || now < remote.ended_at + close_notice_grace || is_draining(peer, now))
-      return Liveness::alive;
+    if (now < remote.ended_at + close_notice_grace) return Liveness::alive;
+    lock.unlock();
+    read_what_has_come();
+    lock.lock();
+    if (is_draining(peer, now)) return Liveness::alive;
     remote.drained = true;
-    for (PeerConnection* connection : remote.connections) connection->reset();
+    for (const auto& connection : remote.connections) connection->reset();
   }
   return remote.leaving && remote.evidence != Evidence::presumed ? Liveness::left : Liveness::died;
 }

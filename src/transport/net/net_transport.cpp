@@ -47,7 +47,6 @@ void NetTransport::shut_down() try {
   }
   for (GracefulShutdown shutdown(connections_, remote_, timeout_); shutdown.advance();) pause();
   messages_->stop();
-  connections_.stop();
 } catch (const std::exception& error) {
   warn(error.what());
 }
@@ -63,7 +62,7 @@ void NetTransport::before_sleep() {
 }
 
 void NetTransport::set_rate(int network, double bytes_per_second) {
-  connections_.set_rate(network, bytes_per_second);
+  connections_.backend().set_rate(network, bytes_per_second);
 }
 
 void NetTransport::open(const ControlBlock& control_block) {

@@ -30,8 +30,9 @@ struct PeerConnection : FrameStream {
 
   int peer = -1;  // -1 until an incoming connection is authenticated.
   int path = 0;
-  bool dialled = false;       // This rank made the connection.
-  bool is_managed = true;     // The `ConnectionManager` handles its events.
+  StreamTag tag = 0;
+  bool dialled = false;  // This rank made the connection.
+  bool awaits_redial = false;
   bool has_received = false;  // A frame has come, so the peer has read all of the handshake.
   unsigned polls = 0;
   int failed_handshakes = 0;

@@ -7,8 +7,11 @@
 #include <sys/ioctl.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cerrno>
 #include <deque>
+#include <optional>
 
 #include "base/fail.hpp"
 #include "base/process.hpp"
@@ -17,20 +20,9 @@
 namespace shoal::detail {
 namespace {
 
-// A socket, as epoll's events point at it.
-struct PolledSocket {
-  explicit PolledSocket(Descriptor socket) : socket(std::move(socket)) {}
-
-  // A forked child must not keep a dead rank's connections open.
-  UninheritedDescriptor socket;
-  ByteStream* stream = nullptr;  // Null for a listener.
-  int network = 0;
-  bool has_incoming = false;
-};
-
-void watch(int epoll, int operation, PolledSocket& source, std::uint32_t events) {
-  epoll_event event{events, {.ptr = &source}};
-  if (epoll_ctl(epoll, operation, source.socket.get(), &event) != 0) fail_system("watch a socket");
+void watch(int epoll, int operation, int socket, StreamTag tag, std::uint32_t events) {
+  epoll_event event{events, {.u64 = tag}};
+  if (epoll_ctl(epoll, operation, socket, &event) != 0) fail_system("watch a socket");
 }
 
 // A firewall's ICMP message gives the same error as a closed port, but leaves a record.
@@ -56,8 +48,7 @@ class TcpStream final : public ByteStream {
  public:
   // If `error` is set, the stream has failed, and `socket` is any descriptor that is readable.
   TcpStream(Descriptor socket, int error, int epoll, Seconds keep_alive, double rate)
-      : source_(std::move(socket)), error_(error), epoll_(epoll), keep_alive_(keep_alive) {
-    source_.stream = this;
+      : socket_(std::move(socket)), error_(error), epoll_(epoll), keep_alive_(keep_alive) {
     const int period = static_cast<int>(std::clamp(keep_alive.count() / 4, 1.0, 3600.0));
     set_option(number(), SOL_SOCKET, SO_KEEPALIVE, 1);
     set_option(number(), IPPROTO_TCP, TCP_KEEPIDLE, period);
@@ -67,9 +58,15 @@ class TcpStream final : public ByteStream {
     const double buffer = std::max<double>(rate * 2e-3, 32 << 10);
     if (rate > 0 && buffer < (200 << 10))
       set_option(number(), SOL_SOCKET, SO_SNDBUF, static_cast<int>(buffer));
-    watch(epoll_, EPOLL_CTL_ADD, source_, EPOLLIN);
   }
-  ~TcpStream() override { epoll_ctl(epoll_, EPOLL_CTL_DEL, number(), nullptr); }
+  ~TcpStream() override {
+    if (tag_) epoll_ctl(epoll_, EPOLL_CTL_DEL, number(), nullptr);
+  }
+
+  void report_as(StreamTag tag) override {
+    watch(epoll_, tag_ ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, number(), tag, events());
+    tag_ = tag;
+  }
 
   std::size_t write(std::span<const iovec> pieces) override {
     if (error_ != 0) return 0;
@@ -95,8 +92,8 @@ class TcpStream final : public ByteStream {
   }
 
   void watch_writable(bool wanted) override {
-    if (std::exchange(watches_writable_, wanted) == wanted) return;
-    watch(epoll_, EPOLL_CTL_MOD, source_, wanted ? EPOLLIN | EPOLLOUT : EPOLLIN);
+    if (std::exchange(watches_writable_, wanted) == wanted || !tag_) return;
+    watch(epoll_, EPOLL_CTL_MOD, number(), *tag_, events());
   }
 
   std::uint64_t unacknowledged() override {
@@ -129,7 +126,8 @@ class TcpStream final : public ByteStream {
   }
 
  private:
-  int number() const { return source_.socket.get(); }
+  int number() const { return socket_.get(); }
+  std::uint32_t events() const { return watches_writable_ ? EPOLLIN | EPOLLOUT : EPOLLIN; }
   static msghdr message_of(std::span<const iovec> pieces) {
     msghdr message{};
     message.msg_iov = const_cast<iovec*>(pieces.data());
@@ -137,7 +135,9 @@ class TcpStream final : public ByteStream {
     return message;
   }
 
-  PolledSocket source_;
+  // A forked child must not keep a dead rank's connections open.
+  UninheritedDescriptor socket_;
+  std::optional<StreamTag> tag_;
   int error_;
   int epoll_;
   Seconds keep_alive_;
@@ -155,10 +155,8 @@ class TcpBackend final : public NetBackend {
   std::uint16_t listen(const Endpoint& address, double bytes_per_second) override {
     Descriptor socket = listen_at(address);
     const std::uint16_t port = Endpoint::local_end(socket).port;
-    PolledSocket& listener = listeners_.emplace_back(std::move(socket));
-    listener.network = static_cast<int>(networks_.size());
-    networks_.push_back({address, bytes_per_second});
-    watch(epoll_.get(), EPOLL_CTL_ADD, listener, EPOLLIN);
+    watch(epoll_.get(), EPOLL_CTL_ADD, socket.get(), networks_.size(), EPOLLIN);
+    networks_.emplace_back(std::move(socket), address, bytes_per_second);
     return port;
   }
 
@@ -175,40 +173,29 @@ class TcpBackend final : public NetBackend {
     return make_stream(std::move(socket), error, network);
   }
 
-  bool gains_by_half_duplex() const override { return true; }
-
-  bool poll(std::vector<ByteStream*>& ready) override {
-    for (PolledSocket& listener : listeners_) listener.has_incoming = false;
+  std::size_t poll(std::span<StreamTag> ready) override {
     std::array<epoll_event, 64> events;
-    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
-    for (int i = 0; i < count; ++i) {
-      PolledSocket& source = *static_cast<PolledSocket*>(events.at(i).data.ptr);
-      if (source.stream != nullptr) {
-        ready.push_back(source.stream);
-      } else {
-        source.has_incoming = true;
-      }
-    }
-    return false;
+    const int room = static_cast<int>(std::min(events.size(), ready.size()));
+    const int count = std::max(epoll_wait(epoll_.get(), events.data(), room, 0), 0);
+    for (int i = 0; i < count; ++i) ready[i] = events.at(i).data.u64;
+    return count;
   }
 
-  std::unique_ptr<ByteStream> accept() override {
-    for (PolledSocket& listener : listeners_) {
-      if (!listener.has_incoming) continue;
-      if (Descriptor socket = accept_from(listener.socket.descriptor())) {
-        return make_stream(std::move(socket), 0, listener.network);
-      }
-      listener.has_incoming = false;
-    }
-    return nullptr;
+  std::unique_ptr<ByteStream> accept(int network) override {
+    Descriptor socket = accept_from(networks_.at(network).listener.descriptor());
+    return socket ? make_stream(std::move(socket), 0, network) : nullptr;
   }
 
-  int arm() override { return epoll_.get(); }
+  int descriptor() const override { return epoll_.get(); }
 
  private:
   struct LocalNetwork {
+    LocalNetwork(Descriptor listener, const Endpoint& address, double rate)
+        : listener(std::move(listener)), address(address), rate(rate) {}
+
+    UninheritedDescriptor listener;
     Endpoint address;
-    double rate;
+    std::atomic<double> rate;
   };
 
   std::unique_ptr<ByteStream> make_stream(Descriptor socket, int error, int network) const {
@@ -218,8 +205,7 @@ class TcpBackend final : public NetBackend {
 
   Descriptor epoll_;
   Seconds keep_alive_;
-  std::vector<LocalNetwork> networks_;
-  std::deque<PolledSocket> listeners_;
+  std::deque<LocalNetwork> networks_;
 };
 
 }  // namespace

@@ -64,7 +64,7 @@ bool TcpChannel::send(const OutgoingMessage& message) {
 
 bool TcpChannel::has_handed_over() const {
   return (half_duplex_ == nullptr || !half_duplex_->has_backlog()) &&
-         out_->has_handed_over(queued_until_);
+         out_->flushed() >= queued_until_;
 }
 
 bool TcpChannel::has_unread_send() {
