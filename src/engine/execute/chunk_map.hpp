@@ -46,8 +46,8 @@ class ChunkMap {
     output_in_scratch_ = true;
     lay_out_scratch();
   }
-  void restrict(std::size_t from, std::size_t to, int period) {
-    pass_ = {from, to, pass_.chunk, period * pass_.chunk};
+  void restrict(std::size_t from, std::size_t to, std::size_t chunk, int period) {
+    pass_ = {from, to, chunk, period * chunk};
   }
   // False after the last pass.
   [[gnu::always_inline]] bool next_pass() {

@@ -40,6 +40,8 @@ class CollectiveRunner {
  private:
   // A smaller call would be over before the worker threads had woken.
   static constexpr std::size_t min_threaded_bytes = std::size_t{1} << 20;
+  // A shorter message fits one packet anyway.
+  static constexpr std::size_t min_fitted_chunk = std::size_t{64} << 10;
 
   bool has_single_runner() const { return unfinished_.empty() && computing_op_ == nullptr; }
   void start_fused(const Call& call, CheckedCall checked, const Plan& plan, Signature signature);

@@ -30,8 +30,9 @@ void PlanRunner::use(FusedOp& op, const FusedOp::Bindings& bindings) {
   if (bindings.out == nullptr) chunks_.keep_output_in_scratch();
 }
 
-void PlanRunner::restrict(std::size_t from, std::size_t to, int period, int path) {
-  chunks_.restrict(from, to, period);
+void PlanRunner::restrict(std::size_t from, std::size_t to, std::size_t chunk, int period,
+                          int path) {
+  chunks_.restrict(from, to, chunk, period);
   path_ = path;
 }
 

@@ -30,9 +30,10 @@ class PlanRunner {
   }
   // These three may follow `start`: for a large call, for a fused one, and between hosts. The last
   // leaves this runner every `period`th pass over a range of each slice, and one network path.
+  // Its `chunk` may be shorter than the plan's.
   void use(WorkerPool& workers);
   void use(FusedOp& op, const FusedOp::Bindings& bindings);
-  void restrict(std::size_t from, std::size_t to, int period, int path);
+  void restrict(std::size_t from, std::size_t to, std::size_t chunk, int period, int path);
 
   // True once the call has completed. Throws `SignatureMismatch` or `PeerFailed` rather than use
   // wrong data.

@@ -3,11 +3,12 @@
 #include <algorithm>
 
 #include "select/chunks.hpp"
+#include "select/network_chunks.hpp"
 
 namespace shoal::detail {
 namespace {
 
-constexpr std::size_t remote_fragment_bytes = std::size_t{256} << 10;
+constexpr std::size_t remote_fragment_bytes = fit_to_packets(std::size_t{256} << 10);
 constexpr std::size_t local_fragment_bytes = 16 << 10;
 
 static_assert(any_source == -1, "it takes the place before rank 0 in the tables");

@@ -12,8 +12,8 @@ namespace {
 constexpr std::uint64_t credit_window = std::uint64_t{1} << 20;
 constexpr std::uint64_t credit_for(std::size_t bytes) { return std::max<std::size_t>(bytes, 4096); }
 
-// A larger message takes so many packets that TCP acknowledges it at once on any connection.
-constexpr std::size_t largest_half_duplex = std::size_t{64} << 10;
+// A larger message takes several packets, which TCP acknowledges at once on any connection.
+constexpr std::size_t largest_half_duplex = std::size_t{60} << 10;
 
 // A payload that nobody has asked for stays in the socket for this many polls, within which a
 // running call will ask. Then it is buffered, so that it holds up no other channel.
