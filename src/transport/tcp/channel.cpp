@@ -15,7 +15,7 @@ constexpr std::uint64_t credit_for(std::size_t bytes) { return std::max<std::siz
 // A larger message takes several packets, which TCP acknowledges at once on any connection.
 constexpr std::size_t largest_half_duplex = std::size_t{60} << 10;
 
-// A payload that nobody has asked for stays in the socket for this many polls, within which a
+// A large payload that nobody has asked for stays in the socket for this many polls, within which a
 // running call will ask. Then it is buffered, so that it holds up no other channel.
 constexpr int polls_before_buffering = 16;
 
@@ -171,7 +171,9 @@ void TcpChannel::on_header(PeerConnection& connection, const Frame& frame) {
   connection.channel = this;
   if (lands) return land(connection);
   connection.receive_into(buffer.space());
-  if (!is_awaited_ || frame.sequence != next_taken_) connection.hold(polls_before_buffering);
+  const bool is_asked_for = is_awaited_ && frame.sequence == next_taken_;
+  if (!is_asked_for && frame.bytes > FrameStream::read_ahead)
+    connection.hold(polls_before_buffering);
 }
 
 void TcpChannel::on_payload(PeerConnection& connection, const Frame& frame) {
