@@ -113,7 +113,6 @@ constexpr Kernels make_kernels() {
   add_float<Float64Format, DataType::float64>(table);
   add_bool(table);
   table.copy = copy;
-  table.copy_interleaved = copy_interleaved;
   table.recv_copy_send = integer_kernel<std::uint8_t, Reduce::bit_or>();
   table.rms_norm = in_default_mode<rms_norm_row>;
   table.finish_streaming = finish_streaming;

@@ -72,8 +72,6 @@ struct Kernels {
   // Null also where `partial_width` is 0.
   PartialKernel reduce_partials[data_type_count][reduce_count];
   CopyKernel copy;
-  // Quicker to or from lines that another cache domain holds.
-  void (*copy_interleaved)(const std::byte* from, std::byte* to, std::size_t bytes);
   ReduceKernel recv_copy_send;  // From the one source.
   RowKernels rows[data_type_count];
   // `row / sqrt(mean(row^2) + epsilon) * weight` in place, with the same bits on any processor.

@@ -8,12 +8,12 @@
 
 #include <hwy/highway.h>
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
+#include "base/processor.hpp"
 #include "kernels/kernels.hpp"
 #include "kernels/operators-inl.hpp"
 
@@ -237,8 +237,8 @@ HWY_NOINLINE inline void copy_streamed(const std::byte* from, std::byte* to, std
   std::memcpy(to + at, from + at, bytes - at);
 }
 
-inline void copy_interleaved(const std::byte* from, std::byte* to, std::size_t bytes) {
-  const std::size_t start = std::min(bytes, bytes_to_next_line(to));
+HWY_NOINLINE inline void copy_interleaved(const std::byte* from, std::byte* to, std::size_t bytes) {
+  const std::size_t start = bytes_to_next_line(to);
   std::memcpy(to, from, start);
   BlockOrder order(start, bytes, /*interleaves=*/true);
   for (; order.has_more(); order.next()) {
@@ -247,10 +247,13 @@ inline void copy_interleaved(const std::byte* from, std::byte* to, std::size_t b
   std::memcpy(to + order.end(), from + order.end(), bytes - order.end());
 }
 
-// The C library's copy is already tuned for each processor, but cannot be asked to stream.
+// The C library's copy is already tuned for each processor, but cannot be asked to stream, and is
+// slow to or from lines that another cache domain holds.
 inline void copy(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores) {
   if (stores == Stores::streamed && bytes >= aligned_from_bytes) {
     copy_streamed(from, to, bytes);
+  } else if (bytes >= min_interleaved_bytes && has_cache_domains()) {
+    copy_interleaved(from, to, bytes);
   } else if (bytes > 0) {
     std::memcpy(to, from, bytes);
   }

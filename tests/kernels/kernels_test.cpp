@@ -355,7 +355,7 @@ TEST_P(Kernels, RoundEverySixteenBitValueToNearestEven) {
 }
 
 TEST_P(Kernels, CopyExactlyTheBytesAskedFor) {
-  for (const std::size_t bytes : {0, 1, 63, 64, 1023, 1024, 1025, 4159}) {
+  for (const std::size_t bytes : {0, 1, 63, 64, 1023, 1024, 1025, 4159, 12288, 12545, 20001}) {
     const Elements values = random_values(DataType::uint8, bytes, random_);
     for (std::size_t offset = 0; offset < 64; ++offset) {
       for (const Stores stores : {Stores::cached, Stores::streamed}) {
@@ -366,19 +366,6 @@ TEST_P(Kernels, CopyExactlyTheBytesAskedFor) {
         ASSERT_EQ(std::memcmp(from.data(), to.data(), bytes), 0) << bytes << " at " << offset;
         ASSERT_TRUE(to.markers_intact()) << bytes << " at " << offset;
       }
-    }
-  }
-}
-
-TEST_P(Kernels, CopyExactlyTheBytesAskedForInInterleavedRuns) {
-  for (const std::size_t bytes : {1, 225, 4159, 12288, 12545, 16384, 20001}) {
-    const Elements values = random_values(DataType::uint8, bytes, random_);
-    for (std::size_t offset = 0; offset < 64; offset += 9) {
-      Buffer from(values, 1, random_() % 64);
-      Buffer to(Elements(bytes), 1, offset);
-      kernels().copy_interleaved(from.data(), to.data(), bytes);
-      ASSERT_EQ(std::memcmp(from.data(), to.data(), bytes), 0) << bytes << " at " << offset;
-      ASSERT_TRUE(to.markers_intact()) << bytes << " at " << offset;
     }
   }
 }

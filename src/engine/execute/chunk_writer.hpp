@@ -87,9 +87,8 @@ class ChunkWriter {
       return kernels_.recv_copy_send({&from, 1, to, bytes, 1, stores, recv_send});
     }
     if (!plain && has_workers()) return workers_->run(nullptr, {&from, 1, to, bytes, 1, stores});
-    if (stores == Stores::streamed) return kernels_.copy(from, to, bytes, stores);
-    if (bytes >= min_interleaved_bytes && has_cache_domains())
-      return kernels_.copy_interleaved(from, to, bytes);
+    if (stores == Stores::streamed || bytes >= min_interleaved_bytes)
+      return kernels_.copy(from, to, bytes, stores);
     std::memcpy(to, from, bytes);
   }
   // Makes streamed stores visible to other threads. A fused operator may have made some too.

@@ -8,7 +8,7 @@
 namespace shoal::detail {
 namespace {
 
-// False if a peer has yet to read a message that is in the way.
+// False if the ring is too small, or a peer has yet to read a message that is in the way.
 bool make_room(StagingRing& ring, ChannelTable& channels, std::size_t bytes, std::size_t readers) {
   while (const StagingRing::PendingRead* oldest = ring.blocker(bytes, readers)) {
     if (!channels.delivered(oldest->peer, oldest->count)) return false;
@@ -48,28 +48,30 @@ Address SendBuffers::next_ping_pong(int peer, const Cell& incoming, std::size_t 
   return buffers.count > 0 ? buffers.held[buffers.count - 1] : 0;
 }
 
+// A full ring holds two rounds: a rank must never wait for space that its own round has taken. But
+// most rounds stage few messages, so a ring starts with room for four, and doubles when it is
+// short.
+bool SendBuffers::grow(StagingRing& ring, GroupTransport& transport, std::size_t bytes,
+                       int size_class) const {
+  constexpr std::size_t min_ring_bytes = std::size_t{32} << 10;
+  const std::size_t readers = has_ring_per_peer_ ? 1 : std::bit_ceil(ping_pong_.size());
+  const std::size_t round = size_class == 0 ? readers * small_bytes : round_bytes_;
+  const std::size_t full = std::max(2 * std::bit_ceil(round), min_ring_bytes);
+  if (ring.bytes() == full) return false;
+  const std::size_t longest = std::max(size_class == 0 ? small_bytes : chunk_bytes_, bytes);
+  const std::size_t wanted = std::max(2 * ring.bytes(), std::bit_ceil(4 * longest));
+  const std::size_t size = has_ring_per_peer_ ? full : std::clamp(wanted, min_ring_bytes, full);
+  ring.open(transport.allocate(size), size, readers * (SendFifo::cell_count + 1));
+  return true;
+}
+
 SendSlot SendBuffers::stage(ChannelTable& channels, std::span<const int> peers, std::size_t bytes,
                             int size_class) {
   GroupTransport& transport = channels.transport();
   StagingRing& ring = ring_for(peers.front(), size_class);
-  const std::size_t readers = has_ring_per_peer_ ? 1 : std::bit_ceil(ping_pong_.size());
-  const auto open = [&](std::size_t size) {
-    ring.open(transport.allocate(size), size, readers * (SendFifo::cell_count + 1));
-  };
-  // A full ring holds two rounds: a rank must never wait for space that its own round has taken.
-  const auto full_bytes = [&](std::size_t round) {
-    constexpr std::size_t min_ring_bytes = std::size_t{32} << 10;
-    return std::max(2 * std::bit_ceil(round), min_ring_bytes);
-  };
-  const std::size_t longest = size_class == 0 ? small_bytes : chunk_bytes_;
-  const std::size_t round = size_class == 0 ? readers * small_bytes : round_bytes_;
-  // Most rounds stage one message, so a group of many starts with the ring of a group of two.
-  if (!ring.is_open())
-    open(full_bytes(has_ring_per_peer_ ? round : std::min(round, 2 * std::max(longest, bytes))));
-  if (!make_room(ring, channels, bytes, peers.size())) {
-    if (ring.bytes() == full_bytes(round))
+  while (!make_room(ring, channels, bytes, peers.size())) {
+    if (!grow(ring, transport, bytes, size_class))
       return {.blocker = ring.blocker(bytes, peers.size())->peer};
-    open(full_bytes(round));
   }
   const Address address = ring.take(bytes);
   for (const int peer : peers) ring.add_reader(peer, channels[peer].sent() + 1);

@@ -55,6 +55,7 @@ class SendBuffers {
     return rings_[has_ring_per_peer_ ? peer : 0][size_class];
   }
   Address take_ping_pong(GroupTransport& transport, int peer, std::size_t bytes);
+  bool grow(StagingRing& ring, GroupTransport& transport, std::size_t bytes, int size_class) const;
   SendSlot stage(ChannelTable& channels, std::span<const int> peers, std::size_t bytes,
                  int size_class);
 

@@ -19,8 +19,7 @@ class StagingRing {
     std::uint64_t start;
   };
 
-  bool is_open() const { return start_ != 0; }
-  std::size_t bytes() const { return bytes_; }
+  std::size_t bytes() const { return bytes_; }  // 0 until it is opened.
   // Both sizes are powers of two. Any earlier space is left to its readers, and not used again.
   void open(Address start, std::size_t bytes, std::size_t max_reads) {
     reads_.resize(max_reads);
