@@ -49,42 +49,46 @@ std::optional<Arena::Block> Arena::FreeList::find(std::size_t bytes, std::size_t
   return std::nullopt;
 }
 
-std::vector<Arena::Block>& Arena::cache_for(std::size_t bytes) {
-  return cache_.at(std::bit_width(bytes - 1));
+std::vector<Arena::Block>& Arena::cache_for(std::size_t bytes, int node) {
+  return cache_[node].at(std::bit_width(bytes - 1));
 }
 
 Arena::Block Arena::allocate(std::size_t bytes) {
-  if (bytes <= page_bytes / 2)
-    return allocate_small(std::bit_ceil(std::max(bytes, smallest_bytes)));
+  const int node = preferred_node();
+  if (bytes > page_bytes / 2) return allocate_large(bytes, node);
+  return allocate_small(std::bit_ceil(std::max(bytes, smallest_bytes)), node);
+}
+
+Arena::Block Arena::allocate_large(std::size_t bytes, int node) {
   if (bytes > Region::max_window_bytes) {
     fail(ErrorCode::system, "cannot get {} bytes of shared memory: the limit is {}.", bytes,
          Region::max_window_bytes);
   }
   bytes = round_up(bytes, bytes >= huge_page_bytes ? huge_page_bytes : page_bytes);
-  if (std::vector<Block>& cached = cache_for(bytes); !cached.empty()) {
+  if (std::vector<Block>& cached = cache_for(bytes, node); !cached.empty()) {
     const Block block = cached.back();
     cached.pop_back();
     cached_ -= block.bytes;
     if (block.bytes >= bytes) return block;
     release(block);
   }
-  return allocate_pages(bytes);
+  return allocate_pages(bytes, node);
 }
 
 // Small blocks share pages, and such a page stays with its size class for good.
-Arena::Block Arena::allocate_small(std::size_t bytes) {
-  std::vector<Block>& cached = cache_for(bytes);
+Arena::Block Arena::allocate_small(std::size_t bytes, int node) {
+  std::vector<Block>& cached = cache_for(bytes, node);
   if (cached.empty()) {
-    const Block page = allocate(page_bytes);
+    const Block page = allocate_large(page_bytes, node);
     for (std::size_t at = 0; at < page_bytes; at += bytes)
-      cached.push_back({page.offset + at, bytes});
+      cached.push_back({page.offset + at, bytes, node});
   }
   const Block block = cached.back();
   cached.pop_back();
   return block;
 }
 
-Arena::Block Arena::allocate_pages(std::size_t bytes) {
+Arena::Block Arena::allocate_pages(std::size_t bytes, int node) {
   FreeList& list = free_list_for(bytes);
   const std::size_t alignment =
       std::has_single_bit(bytes) && bytes <= max_alignment ? bytes : page_bytes;
@@ -95,13 +99,16 @@ Arena::Block Arena::allocate_pages(std::size_t bytes) {
   list.remove(range);
   if (offset > range.offset) list.add({range.offset, offset - range.offset});
   if (offset + bytes < range_end) list.add({offset + bytes, range_end - offset - bytes});
+  // A range keeps its policy when it is freed, so once any has one, each gets its own.
+  has_preferred_ |= node != Location::none;
+  if (has_preferred_) prefer_node(region_.at(offset), bytes, node);
   try {
     region_.commit(offset, bytes);
   } catch (...) {
     release({offset, bytes});
     throw;
   }
-  return {offset, bytes};
+  return {offset, bytes, node};
 }
 
 // A region has few window slots, so windows grow geometrically. Large ones grow more slowly, since
@@ -124,9 +131,10 @@ void Arena::release(Block block) {
 void Arena::trim() {
   std::vector<Block> blocks;
   for (std::size_t bytes = largest_deferred_bytes; bytes >= page_bytes; bytes /= 2) {
-    for (std::vector<Block>& cached = cache_for(bytes); cached_ > max_cached_ && !cached.empty();) {
-      cached_ -= blocks.emplace_back(cached.back()).bytes;
-      cached.pop_back();
+    for (const auto& of_node : cache_) {
+      std::vector<Block>& cached = cache_for(bytes, of_node.first);
+      for (; cached_ > max_cached_ && !cached.empty(); cached.pop_back())
+        cached_ -= blocks.emplace_back(cached.back()).bytes;
     }
   }
   std::ranges::sort(blocks, {}, &Block::offset);
@@ -145,9 +153,9 @@ void Arena::free_later(Block block) { free(block, block.bytes <= largest_deferre
 
 void Arena::free(Block block, bool may_exceed_limit) try {
   if (block.bytes < page_bytes) {
-    cache_for(block.bytes).push_back(block);
+    cache_for(block.bytes, block.node).push_back(block);
   } else if (may_exceed_limit || cached_ + block.bytes <= max_cached_) {
-    cache_for(block.bytes).push_back(block);
+    cache_for(block.bytes, block.node).push_back(block);
     cached_ += block.bytes;
   } else {
     release(block);

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/numa.hpp"
 #include "transport/shm/region.hpp"
 
 namespace shoal::detail {
@@ -19,8 +20,9 @@ namespace shoal::detail {
 class Arena {
  public:
   struct Block {
-    std::uint64_t offset;  // Never 0.
-    std::size_t bytes;     // At least as many as were asked for.
+    std::uint64_t offset;       // Never 0.
+    std::size_t bytes;          // At least as many as were asked for.
+    int node = Location::none;  // The NUMA node that was preferred for it.
   };
 
   // Up to `cache_bytes` of freed blocks keep their memory, so that reuse makes no system call.
@@ -29,6 +31,7 @@ class Arena {
       : region_(region), file_end_(file_end), inheritance_(inheritance), max_cached_(cache_bytes) {}
 
   // The block is not zeroed. A power of two up to 64 KiB is aligned to its size in any process.
+  // It lies on the calling thread's `preferred_node`, where the kernel grants that.
   Block allocate(std::size_t bytes);
   void free(Block block);
   // Caches a small block even beyond the limit, so that `trim` can release many in one system call.
@@ -47,11 +50,12 @@ class Arena {
     std::size_t window_bytes = 0;
   };
 
-  std::vector<Block>& cache_for(std::size_t bytes);
+  std::vector<Block>& cache_for(std::size_t bytes, int node);
   // Blocks of huge pages have windows of their own, which keeps them aligned.
   FreeList& free_list_for(std::size_t bytes) { return free_lists_[bytes >= huge_page_bytes]; }
-  Block allocate_small(std::size_t bytes);
-  Block allocate_pages(std::size_t bytes);
+  Block allocate_small(std::size_t bytes, int node);
+  Block allocate_large(std::size_t bytes, int node);
+  Block allocate_pages(std::size_t bytes, int node);
   Block grow(FreeList& list, std::size_t bytes);
   void release(Block block);
   void free(Block block, bool may_exceed_limit);
@@ -61,7 +65,9 @@ class Arena {
   Region::Inheritance inheritance_;
   std::size_t max_cached_;
   std::size_t cached_ = 0;  // The bytes of the cached blocks of a page or more.
-  std::array<std::vector<Block>, Region::position_bits> cache_;  // By log2 of the size.
+  // By node, since ranks that are threads share a heap, and then by log2 of the size.
+  std::map<int, std::array<std::vector<Block>, Region::position_bits>> cache_;
+  bool has_preferred_ = false;
   std::array<FreeList, 2> free_lists_;
 };
 
