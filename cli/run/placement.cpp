@@ -13,7 +13,8 @@
 namespace shoal::cli {
 namespace {
 
-using NumaNode = std::vector<Cpus>;  // The cores of a NUMA node.
+using Cores = std::vector<Cpus>;
+using NumaNode = std::vector<Cores>;  // The cores behind each of its last-level caches.
 
 Cpus cpus_in(hwloc_const_cpuset_t set) {
   Cpus cpus;
@@ -21,6 +22,14 @@ Cpus cpus_in(hwloc_const_cpuset_t set) {
     cpus.push_back(cpu);
   }
   return cpus;
+}
+
+const hwloc_obj* last_cache_of(const hwloc_obj* core) {
+  const hwloc_obj* last = nullptr;
+  for (const hwloc_obj* above = core; above != nullptr; above = above->parent) {
+    if (hwloc_obj_type_is_dcache(above->type) != 0) last = above;
+  }
+  return last;
 }
 
 // Empty where hwloc cannot read the topology, as in some sandboxes.
@@ -43,14 +52,23 @@ std::vector<NumaNode> usable_nodes() {
     if (nodes.empty() || hwloc_bitmap_isequal(core->nodeset, core->prev_cousin->nodeset) == 0) {
       nodes.emplace_back();
     }
-    nodes.back().push_back(cpus_in(core->cpuset));
+    if (nodes.back().empty() || last_cache_of(core) != last_cache_of(core->prev_cousin)) {
+      nodes.back().emplace_back();
+    }
+    nodes.back().back().push_back(cpus_in(core->cpuset));
   }
   return nodes;
 }
 
-std::vector<Cpus> cores_of(const std::vector<NumaNode>& nodes) {
-  std::vector<Cpus> cores;
-  for (const NumaNode& node : nodes) cores.insert(cores.end(), node.begin(), node.end());
+Cores joined(const std::vector<Cores>& domains) {
+  Cores cores;
+  for (const Cores& each : domains) cores.insert(cores.end(), each.begin(), each.end());
+  return cores;
+}
+
+std::vector<Cores> cores_by_node(const std::vector<NumaNode>& nodes) {
+  std::vector<Cores> cores(nodes.size());
+  std::ranges::transform(nodes, cores.begin(), joined);
   return cores;
 }
 
@@ -70,14 +88,14 @@ void split_evenly(std::span<const Cpus> units, std::size_t count, std::vector<Cp
   }
 }
 
-// Each rank in turn goes to the node where it gets the most cores.
-std::vector<std::size_t> ranks_on(const std::vector<NumaNode>& nodes, std::size_t ranks) {
-  std::vector<std::size_t> counts(nodes.size());
+// Each rank in turn goes to the domain where it gets the most cores.
+std::vector<std::size_t> ranks_in(const std::vector<Cores>& domains, std::size_t ranks) {
+  std::vector<std::size_t> counts(domains.size());
   for (std::size_t rank = 0; rank < ranks; ++rank) {
     std::size_t best = 0;
-    for (std::size_t node = 1; node < nodes.size(); ++node) {
-      if (nodes[node].size() * (counts[best] + 1) > nodes[best].size() * (counts[node] + 1)) {
-        best = node;
+    for (std::size_t next = 1; next < domains.size(); ++next) {
+      if (domains[next].size() * (counts[best] + 1) > domains[best].size() * (counts[next] + 1)) {
+        best = next;
       }
     }
     ++counts[best];
@@ -85,10 +103,25 @@ std::vector<std::size_t> ranks_on(const std::vector<NumaNode>& nodes, std::size_
   return counts;
 }
 
+// Keeps each rank within one cache domain, so that collectives can use that level. But a job runs
+// at the pace of the rank with the fewest cores, so not if that would get fewer.
+void split_node(const NumaNode& node, std::size_t ranks, std::vector<Cpus>& shares) {
+  const Cores cores = joined(node);
+  const std::vector<std::size_t> counts = ranks_in(node, ranks);
+  for (std::size_t cache = 0; cache < node.size(); ++cache) {
+    if (counts[cache] == 0 || node[cache].size() / counts[cache] < cores.size() / ranks) {
+      return split_evenly(cores, ranks, shares);
+    }
+  }
+  for (std::size_t cache = 0; cache < node.size(); ++cache) {
+    split_evenly(node[cache], counts[cache], shares);
+  }
+}
+
 }  // namespace
 
 int usable_cores() {
-  const std::size_t cores = cores_of(usable_nodes()).size();
+  const std::size_t cores = joined(cores_by_node(usable_nodes())).size();
   if (cores != 0) return static_cast<int>(cores);
   cpu_set_t allowed;
   return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
@@ -97,19 +130,20 @@ int usable_cores() {
 std::vector<Cpus> place_ranks(int ranks) {
   const auto count = static_cast<std::size_t>(ranks);
   const std::vector<NumaNode> nodes = usable_nodes();
-  const std::vector<Cpus> cores = cores_of(nodes);
+  const std::vector<Cores> by_node = cores_by_node(nodes);
+  const Cores cores = joined(by_node);
   if (cores.empty()) return std::vector<Cpus>(count);
   std::vector<Cpus> shares;
   if (count >= cores.size()) {
     split_evenly(cores, count, shares);
   } else if (count < nodes.size()) {
     std::vector<Cpus> whole_nodes(nodes.size());
-    std::ranges::transform(nodes, whole_nodes.begin(), merge);
+    std::ranges::transform(by_node, whole_nodes.begin(), merge);
     split_evenly(whole_nodes, count, shares);
   } else {
-    const std::vector<std::size_t> counts = ranks_on(nodes, count);
+    const std::vector<std::size_t> counts = ranks_in(by_node, count);
     for (std::size_t node = 0; node < nodes.size(); ++node)
-      split_evenly(nodes[node], counts[node], shares);
+      split_node(nodes[node], counts[node], shares);
   }
   return shares;
 }

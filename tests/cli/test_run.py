@@ -130,6 +130,12 @@ class Pinning(CommandTest):
         self.assertEqual(self.cpus(1, allowed), [allowed])
         self.assertEqual(self.cpus(2, allowed, "--no-pin"), [allowed] * 2)
 
+    def test_ranks_stay_in_one_cache_domain_unless_the_smallest_share_would_shrink(self) -> None:
+        machine = "package:1 l3:2 core:5 pu:1"
+        self.assertEqual(self.plan("package:1 l3:2 core:4 pu:1", 3), ["0-1", "2-3", "4-7"])
+        self.assertEqual(self.plan(machine, 3), ["0-2", "3-5", "6-9"])
+        self.assertEqual(self.plan(machine, 1), ["0-9"])
+
     def test_the_launchers_affinity_is_respected(self) -> None:
         last = {max(os.sched_getaffinity(0))}
         self.assertEqual(self.cpus(3, last), [last] * 3)
