@@ -2,7 +2,8 @@ add_executable(
   shoal_cli main.cpp layout.cpp text.cpp topology.cpp
   bench/bench.cpp bench/cases.cpp bench/chart.cpp bench/rank_buffers.cpp bench/reference.cpp
   bench/report.cpp bench/timer.cpp
-  explain/explain.cpp explain/json.cpp explain/plot.cpp explain/report.cpp explain/tables.cpp
+  explain/explain.cpp explain/json.cpp explain/machine_plot.cpp explain/plot.cpp explain/report.cpp
+  explain/tables.cpp
   run/environment.cpp run/failures.cpp run/output_prefixer.cpp run/placement.cpp run/processes.cpp
   run/run.cpp run/signals.cpp run/supervisor.cpp)
 set_target_properties(shoal_cli PROPERTIES OUTPUT_NAME shoal)

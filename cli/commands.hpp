@@ -42,7 +42,7 @@ int bench(const BenchOptions& options);
 
 struct ExplainOptions {
   std::string collective;
-  int ranks = 0;  // 0 to take the number from the rank table.
+  int ranks = 0;  // 0 to take the number from the rank table or the machine.
   int hosts = 0;  // 0 for one, or those of the rank table.
   std::size_t bytes = 0;
   std::string type = "float32";
@@ -50,6 +50,8 @@ struct ExplainOptions {
   int root = 0;
   int rank = 0;  // Whose steps to list.
   std::string rank_table;
+  std::string machine;
+  std::string placement;
   std::string algorithm;
   bool json = false;
   std::string plot;

@@ -118,7 +118,7 @@ CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
   CLI::App& command = *app.add_subcommand("explain", "Show which algorithm a call gets, and why");
   add_text(command, "COLLECTIVE", "", options.collective, "The call to explain")->required();
   add_number(command, "--ranks,-n", options.ranks, 1, max_ranks,
-             "How many ranks (as many as in the rank table)");
+             "How many ranks (as many as in the rank table, or a rank per core)");
   add_number(command, "--hosts", options.hosts, 1, max_ranks,
              "Share the ranks out among this many hosts, in equal blocks (1)");
   add_size(command, "--bytes,-b", options.bytes, "The larger of a rank's two buffers, as 64K");
@@ -127,6 +127,10 @@ CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
   add_number(command, "--root", options.root, 0, max_ranks - 1, "The root, if there is one (0)");
   add_number(command, "--rank", options.rank, 0, max_ranks - 1, "Whose steps to list (0)");
   add_text(command, "--rank-table", "FILE", options.rank_table, "Where the ranks are (one host)");
+  add_text(command, "--machine", "LEVELS", options.machine,
+           "Each host, as \"package:2 numa:2 l3:4 core:8\", or this");
+  add_text(command, "--placement", "NAME", options.placement,
+           "How ranks lie on it: blocks or round-robin (blocks)");
   add_text(command, "--algorithm", "NAME", options.algorithm,
            "Force one, such as ring, hierarchical or concurrent_mesh_nhr");
   command.add_flag("--json", options.json, "Print JSON");

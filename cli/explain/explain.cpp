@@ -10,8 +10,11 @@ namespace shoal::cli {
 namespace {
 
 void assign_hosts(const ExplainOptions& options, ExplainRequest& request) {
-  if (options.ranks == 0) refuse("explain needs --ranks N or --rank-table FILE.");
+  if (options.ranks == 0 && options.machine.empty()) {
+    refuse("explain needs --ranks N or --rank-table FILE, or a --machine.");
+  }
   if (options.hosts == 0) return;
+  if (options.ranks == 0) refuse("--hosts needs --ranks N, the number in all of them.");
   if (options.ranks % options.hosts != 0) {
     refuse(
         "--hosts: {} cannot be shared equally among {} hosts. For unequal hosts, give a "
@@ -35,6 +38,17 @@ void read_ranks(const ExplainOptions& options, ExplainRequest& request) {
   for (const RankTable::Rank& rank : table.ranks) request.hosts.push_back(rank.host);
 }
 
+ExplainRequest::Placement placement_of(const ExplainOptions& options) {
+  if (!options.placement.empty() && options.machine.empty()) {
+    refuse("--placement says how ranks lie on a machine, so it needs --machine.");
+  }
+  if (options.placement == "round-robin") return ExplainRequest::Placement::round_robin;
+  if (!options.placement.empty() && options.placement != "blocks") {
+    refuse("\"{}\" is not a valid placement. Give blocks or round-robin.", options.placement);
+  }
+  return ExplainRequest::Placement::blocks;
+}
+
 }  // namespace
 
 int explain(const ExplainOptions& options) {
@@ -45,7 +59,9 @@ int explain(const ExplainOptions& options) {
                                    .root = options.root,
                                    .rank = options.rank,
                                    .algorithm = options.algorithm,
-                                   .op = parse_reduce(options.op)}};
+                                   .op = parse_reduce(options.op),
+                                   .machine = options.machine,
+                                   .placement = placement_of(options)}};
   if (options.rank_table.empty()) {
     assign_hosts(options, report.request);
   } else {
@@ -54,6 +70,15 @@ int explain(const ExplainOptions& options) {
   report.explanation = shoal::explain(report.request);
 
   const Explanation& explanation = report.explanation;
+  report.request.ranks = explanation.ranks;
+  if (report.has_levels()) {
+    report.notes.emplace_back(
+        "The prices of a host's levels are estimates, and were not measured.");
+  }
+  if (report.has_machine() && !explanation.levels_are_counted) {
+    report.notes.push_back(fmt::format("Messages are counted by level for up to {} ranks.",
+                                       Explanation::max_counted_ranks));
+  }
   if (!explanation.forcing_ignored.empty()) {
     report.notes.push_back(fmt::format("Forcing {} has no effect: {}.", explanation.forced,
                                        explanation.forcing_ignored));

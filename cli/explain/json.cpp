@@ -29,12 +29,11 @@ Json json_of(const Explanation::Candidate& candidate) {
           {"link_bytes", candidate.link_bytes}};
 }
 
-// A peer is written as its rank, and a buffer as its name.
+// A peer is written as its rank, and a buffer as its name, with the slice if that is another.
 Json json_of(const std::vector<Explanation::End>& operands) {
   Json list = Json::array();
   for (const Explanation::End& end : operands) {
-    list.push_back(end.place == Explanation::Place::peer ? Json(end.peer)
-                                                         : Json(name_of(end.place)));
+    list.push_back(end.place == Explanation::Place::peer ? Json(end.peer) : Json(name_of(end)));
   }
   return list;
 }
@@ -69,6 +68,26 @@ Json json_of(const std::vector<Explanation::Network>& networks) {
   return list;
 }
 
+// `pictured` gives the domain of each pictured rank.
+Json levels_of(const ExplainReport& report) {
+  const Explanation& explanation = report.explanation;
+  const auto if_counted = [&](double number) {
+    return explanation.levels_are_counted ? Json(number) : Json();
+  };
+  Json list = Json::array();
+  for (const Explanation::Level& level : explanation.levels) {
+    std::vector<int> pictured = explanation.pictured_ranks;
+    for (int& each : pictured)
+      each = level.domains.empty() ? each : report.domain_of(list.size(), each);
+    list.push_back({{"name", level.name},
+                    {"count", level.count},
+                    {"messages", if_counted(level.messages)},
+                    {"bytes", if_counted(level.bytes)},
+                    {"pictured", pictured}});
+  }
+  return list;
+}
+
 // An interface's name need not be UTF-8.
 std::string text_of(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -96,8 +115,10 @@ void print_members(const char* indent, const Json& object) {
 void print_lane(const Explanation::Lane& lane, bool last) {
   const char* indent = "      ";
   fmt::print("    {{\n");
-  print_members(indent,
-                {{"algorithm", lane.algorithm}, {"share", lane.share}, {"rounds", lane.rounds}});
+  print_members(indent, {{"algorithm", lane.algorithm},
+                         {"share", lane.share},
+                         {"rounds", lane.rounds},
+                         {"gathers", lane.gathers}});
   print_list(indent, "pictured_rounds", lane.pictured_rounds, ",");
   print_list(indent, "steps", lane.steps, "");
   fmt::print("    }}{}\n", last ? "" : ",");
@@ -113,6 +134,7 @@ void print_explanation_as_json(const ExplainReport& report) {
                      {"ranks", request.ranks},
                      {"hosts", explanation.hosts},
                      {"networks", json_of(explanation.networks)},
+                     {"machine", text_or_null(request.machine)},
                      {"bytes", request.bytes},
                      {"priced_bytes", explanation.priced_bytes},
                      {"type", to_string(request.type)},
@@ -123,6 +145,7 @@ void print_explanation_as_json(const ExplainReport& report) {
                      {"reproducible", explanation.reproducible},
                      {"notes", notes},
                      {"choice", explanation.chosen().algorithm},
+                     {"levels", levels_of(report)},
                      {"pictured_ranks", explanation.pictured_ranks},
                      {"pictured_hosts", hosts}};
   fmt::print("{{\n");

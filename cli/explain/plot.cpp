@@ -6,6 +6,7 @@
 #include <cmath>
 #include <utility>
 
+#include "explain/machine_plot.hpp"
 #include "explain/report.hpp"
 #include "support/svg.hpp"
 #include "text.hpp"
@@ -33,7 +34,7 @@ constexpr TimePart parts[] = {{"waiting", "#a6adb7", &Candidate::waiting},
                               {"computing", "#e69f00", &Candidate::computing}};
 
 constexpr double margin = 28;
-constexpr double left = 180;
+constexpr double level_label_width = 76;
 constexpr double min_span = 780;
 constexpr double min_column_width = 48;
 constexpr double row_height = 32;
@@ -58,11 +59,15 @@ class RoundsPlot {
 
   std::string draw() {
     draw_heading();
+    if (report_.has_machine()) {
+      svg_.text(margin, y_ += 38, "Levels", subheading);
+      y_ = draw_levels(svg_, report_, left_, y_, span_);
+    }
     for (std::size_t lane = 0; lane < explanation_.lanes.size(); ++lane) draw_lane(lane);
     y_ += 28;
     draw_legend();
     draw_candidates();
-    return svg_.document(left + span_ + margin + 8, y_ + margin,
+    return svg_.document(left_ + span_ + margin + 8, y_ + margin,
                          {.fill = "#222", .font = "Helvetica, Arial, sans-serif", .font_size = 13},
                          report_.call());
   }
@@ -91,14 +96,17 @@ class RoundsPlot {
   }
 
   int shown() const { return static_cast<int>(explanation_.pictured_ranks.size()); }
-  int rows() const { return std::min(shown() + 1, report_.request.ranks); }
-  // All ranks outside the picture share the last row.
+  // All ranks outside the picture share a last row. With levels they have none, since arrows to it
+  // would seem to cross every boundary.
+  int rows() const {
+    return report_.has_levels() ? shown() : std::min(shown() + 1, report_.request.ranks);
+  }
   int row_of(int rank) const {
     const auto& ranks = explanation_.pictured_ranks;
     return static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
   }
   double x_of(std::size_t column) const {
-    return left + column_width_ * static_cast<double>(column);
+    return left_ + column_width_ * static_cast<double>(column);
   }
   double y_of(int row) const { return grid_top_ + row_height * (row + 0.5); }
   double grid_bottom() const { return grid_top_ + row_height * rows(); }
@@ -128,8 +136,8 @@ class RoundsPlot {
     if (explanation_.lanes.size() > 1) {
       svg_.text(margin, y_ += 38, report_.lane(index), subheading);
       // A bar shows the lane's share of each slice.
-      svg_.rect(left, y_ += 10, span_, 8, {.fill = "#e3e6ea"});
-      svg_.rect(left + (index == 0 ? 0 : 1 - lane.share) * span_, y_, lane.share * span_, 8,
+      svg_.rect(left_, y_ += 10, span_, 8, {.fill = "#e3e6ea"});
+      svg_.rect(left_ + (index == 0 ? 0 : 1 - lane.share) * span_, y_, lane.share * span_, 8,
                 {.fill = dark_grey});
     }
     columns_ = columns_of(lane);
@@ -145,20 +153,34 @@ class RoundsPlot {
     y_ = grid_bottom();
   }
 
-  void draw_host(int row) {
-    svg_.text(margin, y_of(row) + 4.5,
-              fmt::format("host {}", report_.host_of(explanation_.pictured_ranks[row])), remark);
-    if (row == 0) return;
-    svg_.path(
-        fmt::format("M{:.1f} {:.1f}H{:.1f}", margin, y_of(row) - row_height / 2, left + span_),
-        {.css_class = "boundary", .stroke = dark_grey, .dashes = "5 4"});
+  // Labels the domains that start in this row. The further out a boundary, the heavier its line.
+  void draw_domains(int row) {
+    const auto levels = report_.domain_levels();
+    const std::size_t outermost = report_.level_started_at(row);
+    const auto x_of_level = [](std::size_t level) {
+      return margin + level_label_width * static_cast<double>(level);
+    };
+    for (std::size_t level = outermost; level < levels.size(); ++level) {
+      const std::string& name = levels[level].name;
+      svg_.text(x_of_level(level), y_of(row) + 4.5,
+                fmt::format("{} {}", name.substr(0, name.find(' ')),
+                            report_.domain_of(level, explanation_.pictured_ranks[row])),
+                remark);
+    }
+    if (row == 0 || outermost == levels.size()) return;
+    svg_.path(fmt::format("M{:.1f} {:.1f}H{:.1f}", x_of_level(outermost),
+                          y_of(row) - row_height / 2, left_ + span_),
+              {.css_class = "boundary",
+               .stroke = dark_grey,
+               .stroke_width = 0.2 + 0.8 / static_cast<double>(outermost + 1),
+               .dashes = outermost == 0 ? "5 4" : "2 3"});
   }
 
   void draw_grid() {
     const double numbers_y = grid_top_ - (report_.has_data() ? 26 : 10);
-    svg_.text(left - 16, numbers_y, "round", {.anchor = "end", .bold = true});
+    svg_.text(left_ - 16, numbers_y, "round", {.anchor = "end", .bold = true});
     if (report_.has_data()) {
-      svg_.text(left - 16, grid_top_ - 9, "slices per message",
+      svg_.text(left_ - 16, grid_top_ - 9, "slices per message",
                 {.fill = remark.fill, .font_size = 11, .anchor = "end"});
     }
     for (std::size_t column = 0; column < columns_.size(); ++column) {
@@ -186,10 +208,10 @@ class RoundsPlot {
       label =
           fmt::format("{} {}", report_.has_root() && rank == request.root ? "root" : "rank", rank);
       style.bold = rank == request.rank;
-      if (report_.starts_host(row)) draw_host(row);
+      draw_domains(row);
     }
-    svg_.text(left - 16, y_of(row) + 4.5, label, style);
-    svg_.rect(left, y_of(row) - 0.5, x_of(columns_.size()) - left, 1, {.fill = "#d5d9de"});
+    svg_.text(left_ - 16, y_of(row) + 4.5, label, style);
+    svg_.rect(left_, y_of(row) - 0.5, x_of(columns_.size()) - left_, 1, {.fill = "#d5d9de"});
     for (std::size_t column = 0; column <= columns_.size(); ++column) {
       svg_.circle(x_of(column), y_of(row), 3.5,
                   {.fill = row < shown() ? dark_grey : "white", .stroke = dark_grey});
@@ -204,15 +226,20 @@ class RoundsPlot {
       if (highlighted != (!highlights() || message.from == rank || message.to == rank)) continue;
       const double width = 1.4 + 2.8 * std::sqrt((message.slices - 1.0) / max_slices_);
       svg_.begin_group({.css_class = "message", .opacity = highlighted ? 1 : crowded ? 0.16 : 0.5});
-      arrow(x_of(column) + 4, y_of(row_of(message.from)), x_of(column + 1) - 4,
-            y_of(row_of(message.to)), width,
+      const int from = row_of(message.from);
+      const int to = row_of(message.to);
+      const double stub = std::min(column_width_ / 2 - 3, 30.0);
+      const double x0 = from < rows() ? x_of(column) + 4 : x_of(column + 1) - stub;
+      const double x1 = to < rows() ? x_of(column + 1) - 4 : x_of(column) + stub;
+      arrow(x0, from < rows() ? y_of(from) : y_of(to) + 9, x1,
+            to < rows() ? y_of(to) : y_of(from) + 9, width,
             message.reduced && report_.has_data() ? reduce_colour : copy_colour);
       svg_.end_group();
     }
   }
 
   void draw_legend() {
-    double x = left;
+    double x = left_;
     if (report_.has_data()) {
       for (const auto& [colour, meaning] :
            {std::pair(reduce_colour, "reduced on arrival"), {copy_colour, "copied"}}) {
@@ -225,13 +252,18 @@ class RoundsPlot {
     std::string key = max_slices_ > 1 && report_.has_data() ? "Wider arrows carry more. " : "";
     if (highlights()) key += fmt::format("Dark ones are rank {}'s.", report_.request.rank);
     svg_.text(x, y_, key, remark);
+    if (!report_.has_levels() || shown() == report_.request.ranks) return;
+    svg_.text(left_, y_ += 20,
+              fmt::format("Short ones stand for messages to and from the other {}.",
+                          counted(report_.request.ranks - shown(), "rank")),
+              remark);
   }
 
   void draw_candidates() {
     const std::string size = format_size(static_cast<double>(explanation_.priced_bytes));
     svg_.text(margin, y_ += 44, report_.has_data() ? "Predicted time at " + size : "Predicted time",
               subheading);
-    double x = left + 170;
+    double x = left_ + 170;
     for (const TimePart& part : parts) {
       svg_.rect(x, y_ - 11, 12, 12, {.fill = part.colour});
       svg_.text(x + 17, y_, part.name);
@@ -251,9 +283,9 @@ class RoundsPlot {
     const bool allowed = candidate.excluded.empty();
     const char* colour = allowed || chosen ? "" : "#777";
     y_ += bar_pitch;
-    svg_.text(left - 16, y_, candidate.algorithm,
+    svg_.text(left_ - 16, y_, candidate.algorithm,
               {.fill = colour, .anchor = "end", .bold = chosen});
-    double x = left;
+    double x = left_;
     for (const TimePart& part : parts) {
       svg_.rect(x, y_ - 13, candidate.*part.seconds * scale, 17,
                 {.fill = part.colour, .opacity = allowed ? 1 : 0.4});
@@ -273,6 +305,9 @@ class RoundsPlot {
   const ExplainReport& report_;
   const Explanation& explanation_;
   std::vector<const Round*> columns_;  // Of the current lane. Null where rounds are left out.
+  // The rows are labelled with a column for each level, and then the rank.
+  double left_ = std::max(
+      180.0, margin + 76 + level_label_width * static_cast<double>(report_.domain_levels().size()));
   double span_ = 0;
   double column_width_ = 0;
   int max_slices_ = 1;

@@ -21,10 +21,15 @@ std::string ExplainReport::call() const {
   return has_root() ? fmt::format("{}, root {}", text, request.root) : text;
 }
 
-bool ExplainReport::starts_host(std::size_t position) const {
+std::size_t ExplainReport::level_between(int rank, int other) const {
+  const auto levels = domain_levels();
+  const auto parts = [&](const auto& level) { return level.domains[rank] != level.domains[other]; };
+  return std::ranges::find_if(levels, parts) - levels.begin();
+}
+
+std::size_t ExplainReport::level_started_at(std::size_t position) const {
   const std::vector<int>& ranks = explanation.pictured_ranks;
-  return spans_hosts() &&
-         (position == 0 || host_of(ranks[position]) != host_of(ranks[position - 1]));
+  return position == 0 ? 0 : level_between(ranks[position], ranks[position - 1]);
 }
 
 std::string ExplainReport::network(std::size_t index) const {
@@ -56,9 +61,10 @@ std::string message_sizes(const Explanation::Round& round) {
   return fmt::format("{}-{} slices", least.slices, most.slices);
 }
 
-const char* name_of(Explanation::Place place) {
+std::string name_of(const Explanation::End& buffer) {
   constexpr const char* names[] = {"input", "output", "scratch", "peer"};
-  return names[static_cast<int>(place)];
+  const char* name = names[static_cast<int>(buffer.place)];
+  return buffer.slice < 0 ? name : fmt::format("{}[{}]", name, buffer.slice);
 }
 
 }  // namespace shoal::cli

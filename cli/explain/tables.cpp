@@ -14,13 +14,15 @@ using Place = Explanation::Place;
 
 constexpr std::size_t max_steps_in_full = 32;
 constexpr std::size_t max_listed_slices = 8;
+constexpr std::size_t max_listed_operands = 8;
 constexpr std::size_t first_steps = 12;
 constexpr std::size_t last_steps = 6;
 
 void print_candidates(const ExplainReport& report) {
   const Explanation& explanation = report.explanation;
-  fmt::print("\nPredicted for the busiest rank, {}with a core for each rank",
-             report.spans_hosts() ? "" : "in one host ");
+  fmt::print(
+      "\nPredicted for the busiest rank, {}{}", report.spans_hosts() ? "" : "in one host ",
+      report.has_machine() ? "with each rank pinned to a core" : "with a core for each rank");
   for (std::size_t index = 0; index < explanation.networks.size(); ++index) {
     fmt::print("{} {}", index == 0 ? ", over" : " and", report.network(index));
   }
@@ -46,16 +48,15 @@ void print_candidates(const ExplainReport& report) {
   }
   print_table(rows, "lrrrrrrrrr");
 
-  std::string names;
-  const auto& all = explanation.candidates;
-  for (auto each = all.begin(); each != all.end(); ++each) {
-    if (each->excluded.empty()) continue;
-    names += (names.empty() ? "" : ", ") + each->algorithm;
-    const auto next = std::find_if(each + 1, all.end(),
-                                   [](const Candidate& later) { return !later.excluded.empty(); });
-    if (next != all.end() && next->excluded == each->excluded) continue;
-    fmt::print("Excluded ({}): {}.\n", each->excluded, names);
-    names.clear();
+  std::vector<std::string_view> reasons;
+  for (const Candidate& each : explanation.candidates) {
+    if (each.excluded.empty() || std::ranges::count(reasons, each.excluded) != 0) continue;
+    reasons.push_back(each.excluded);
+    std::string names;
+    for (const Candidate& other : explanation.candidates) {
+      if (other.excluded == each.excluded) names += (names.empty() ? "" : ", ") + other.algorithm;
+    }
+    fmt::print("Excluded ({}): {}.\n", each.excluded, names);
   }
 }
 
@@ -87,7 +88,18 @@ void print_choice(const ExplainReport& report) {
              counted(chosen.rounds, "round"));
 }
 
-std::string receivers(const Explanation::Round& round, int sender, int ranks) {
+void print_levels(const ExplainReport& report) {
+  if (!report.explanation.levels_are_counted) return;
+  fmt::print("\nWhat the whole call sends, by the outermost level that it crosses:\n");
+  std::vector<TableRow> rows{{"between", "messages", "bytes"}};
+  for (const Explanation::Level& level : report.explanation.levels) {
+    rows.push_back({counted(level.count, level.name), fmt::format("{:.0f}", level.messages),
+                    format_size(level.bytes)});
+  }
+  print_table(rows, "lrr");
+}
+
+std::string receivers(const Explanation::Round& round, int sender, int ranks, bool is_narrow) {
   int count = 0;
   int receiver = 0;
   for (const Explanation::Message& message : round.messages) {
@@ -96,7 +108,7 @@ std::string receivers(const Explanation::Round& round, int sender, int ranks) {
     receiver = message.to;
   }
   if (count <= 1) return count == 0 ? "." : std::to_string(receiver);
-  return count == ranks - 1 ? "all" : fmt::format("({} ranks)", count);
+  return count == ranks - 1 ? "all" : fmt::format("({}{})", count, is_narrow ? "" : " ranks");
 }
 
 // As "reduce 2 slices between hosts".
@@ -107,6 +119,13 @@ std::string describe_round(const ExplainReport& report, const Explanation::Round
     text = fmt::format(" {} {}", round.messages.front().reduced ? "reduce" : "copy",
                        message_sizes(round));
   }
+  if (report.has_levels()) {
+    std::size_t level = report.domain_levels().size();
+    for (const Explanation::Message& each : round.messages) {
+      level = std::min(level, report.level_between(each.from, each.to));
+    }
+    return fmt::format("{} between {}s", text, report.explanation.levels[level].name);
+  }
   if (!report.spans_hosts()) return text;
   const auto crossing = std::count_if(
       round.messages.begin(), round.messages.end(),
@@ -116,13 +135,14 @@ std::string describe_round(const ExplainReport& report, const Explanation::Round
          (crossing == std::ssize(round.messages) ? " between hosts" : " in and between hosts");
 }
 
-// A cell for each pictured rank, with a bar between hosts.
+// A cell for each pictured rank, with a bar between the outermost domains.
 template <class Cell>
 TableRow row_of_ranks(const ExplainReport& report, const std::string& heading, Cell cell) {
   TableRow row{heading};
   const std::vector<int>& ranks = report.explanation.pictured_ranks;
   for (std::size_t position = 0; position < ranks.size(); ++position) {
-    if (position > 0 && report.starts_host(position)) row.emplace_back("|");
+    if (position > 0 && !report.domain_levels().empty() && report.level_started_at(position) == 0)
+      row.emplace_back("|");
     row.push_back(cell(ranks[position]));
   }
   return row;
@@ -132,14 +152,15 @@ void print_rounds(const ExplainReport& report, const Explanation::Lane& lane) {
   const Explanation& explanation = report.explanation;
   const int ranks = report.request.ranks;
   const std::size_t shown = explanation.pictured_ranks.size();
-  fmt::print("\nWhom each rank sends to{}:\n",
+  fmt::print("\nWhom each rank sends to{}{}:\n", report.has_levels() ? " (or to how many)" : "",
              std::ssize(explanation.pictured_ranks) < ranks
                  ? fmt::format(", for {} of the {} ranks", shown, ranks)
                  : "");
   std::vector<TableRow> rows;
-  if (report.spans_hosts()) {
-    rows.push_back(row_of_ranks(report, "host",
-                                [&](int rank) { return std::to_string(report.host_of(rank)); }));
+  for (std::size_t level = 0; level < report.domain_levels().size(); ++level) {
+    rows.push_back(row_of_ranks(report, explanation.levels[level].name, [&](int rank) {
+      return std::to_string(report.domain_of(level, rank));
+    }));
   }
   rows.push_back(row_of_ranks(report, "rank", [](int rank) { return std::to_string(rank); }));
   int previous = 0;
@@ -148,8 +169,9 @@ void print_rounds(const ExplainReport& report, const Explanation::Lane& lane) {
       rows.push_back({fmt::format("... {} more rounds ...", round.number - previous - 1)});
     }
     previous = round.number;
-    rows.push_back(row_of_ranks(report, fmt::format("round {}", round.number),
-                                [&](int rank) { return receivers(round, rank, ranks); }));
+    rows.push_back(row_of_ranks(report, fmt::format("round {}", round.number), [&](int rank) {
+      return receivers(round, rank, ranks, report.has_levels());
+    }));
     rows.back().push_back(describe_round(report, round));
   }
   print_table(rows, "l" + std::string(rows.front().size() - 1, 'r') + "l");
@@ -176,10 +198,14 @@ std::string describe_slices(const Explanation::Step& step, int total) {
 // Consecutive peers become a range.
 std::string describe_operands(const std::vector<Explanation::End>& operands) {
   std::string text;
+  std::size_t listed = 0;
   for (std::size_t first = 0, last = 0; first < operands.size(); first = ++last) {
+    if (listed++ == max_listed_operands) {
+      return fmt::format("{} and {} more", text, operands.size() - first);
+    }
     if (first > 0) text += ", ";
     if (operands[first].place != Place::peer) {
-      text += name_of(operands[first].place);
+      text += name_of(operands[first]);
       continue;
     }
     while (last + 1 < operands.size() && operands[last + 1].peer == operands[last].peer + 1) ++last;
@@ -189,7 +215,9 @@ std::string describe_operands(const std::vector<Explanation::End>& operands) {
   return text;
 }
 
-void print_steps(const ExplainReport& report, const std::vector<Explanation::Step>& steps) {
+void print_steps(const ExplainReport& report, const Explanation::Lane& lane) {
+  const std::vector<Explanation::Step>& steps = lane.steps;
+  const int slices = lane.gathers ? report.request.ranks : report.explanation.chosen().slices;
   fmt::print("\nSteps of rank {}{}:\n", report.request.rank,
              report.has_data() ? "" : ", on buffers of no bytes");
   std::vector<TableRow> rows{{"round", "slices", "step"}};
@@ -202,8 +230,7 @@ void print_steps(const ExplainReport& report, const std::vector<Explanation::Ste
     const Explanation::Step& step = steps[index];
     std::string sources = describe_operands(step.sources);
     if (step.sources.size() > 1) sources = fmt::format("reduce({})", sources);
-    rows.push_back({std::to_string(step.round),
-                    describe_slices(step, report.explanation.chosen().slices),
+    rows.push_back({std::to_string(step.round), describe_slices(step, slices),
                     sources + " -> " + describe_operands(step.destinations)});
   }
   print_table(rows, "rll");
@@ -216,12 +243,13 @@ void print_explanation(const ExplainReport& report) {
   for (const std::string& note : report.notes) fmt::print("{}\n", note);
   print_candidates(report);
   print_choice(report);
+  print_levels(report);
   const auto& lanes = report.explanation.lanes;
   for (std::size_t index = 0; index < lanes.size(); ++index) {
     if (lanes.size() > 1)
       fmt::print("\n{}{}.\n", report.lane(index), index > 0 ? ", at the same time" : "");
     if (report.request.ranks > 1) print_rounds(report, lanes[index]);
-    print_steps(report, lanes[index].steps);
+    print_steps(report, lanes[index]);
   }
 }
 

@@ -12,11 +12,18 @@
 
 namespace shoal {
 
-/// The call to explain. The cost model assumes that each rank has a core of its own.
+/// The call to explain. With no `machine`, each rank has a core of its own in a host with no
+/// levels.
 struct ExplainRequest {
+  /// How a host's ranks are pinned, each to one core. Fewer ranks than cores are spread evenly.
+  enum class Placement : std::uint8_t {
+    blocks,       ///< Consecutive ranks are neighbours, as under `shoal run`.
+    round_robin,  ///< They take the sockets in turn, or whatever the outermost level is.
+  };
+
   Collective collective = Collective::all_reduce;  ///< Any but `send` and `recv`.
-  int ranks = 1;                                   ///< Up to 65,536.
-  std::size_t bytes = 0;                           ///< The larger of a rank's two buffers.
+  int ranks = 1;          ///< Up to 65,536. With a `machine`, 0 means one for each core.
+  std::size_t bytes = 0;  ///< The larger of a rank's two buffers.
   DataType type = DataType::float32;
   int root = 0;
   int rank = 0;             ///< Whose steps to list.
@@ -24,6 +31,9 @@ struct ExplainRequest {
   /// Each rank's host, as any number that is not negative. Empty for one host.
   std::vector<int> hosts{};
   Reduce op = Reduce::sum;  ///< With the type, it decides how wide partial results are.
+  /// Every host, in hwloc's synthetic syntax, as "package:2 numa:2 l3:4 core:8". Or "this".
+  std::string machine{};
+  Placement placement = Placement::blocks;
 };
 
 /// An algorithm cuts the data into slices, and is run in passes, each over a chunk of every slice.
@@ -53,6 +63,7 @@ struct Explanation {
   struct End {
     Place place = Place::input;
     int peer = -1;
+    int slice = -1;  ///< In a lane that gathers: the slice that is read, if not the step's own.
   };
 
   /// A step copies one source to its destinations, or reduces several sources in order.
@@ -95,7 +106,23 @@ struct Explanation {
     std::vector<Step> steps;  ///< All of one pass, for the requested rank.
     /// All rounds if there are at most 32, and otherwise the first 10 and the last 4.
     std::vector<Round> pictured_rounds;
+    /// The data is one slice, and the scratch has one such slice for each rank, in which inputs are
+    /// collected unreduced.
+    bool gathers = false;
   };
+
+  /// The ranks' domains at one level, and what the chosen algorithm sends between them.
+  struct Level {
+    std::string name;  ///< "host", "socket", "NUMA node", "cache domain" or "rank".
+    int count = 1;
+    std::vector<int> domains;  ///< Each rank's, counted over all hosts. Empty for "rank".
+    /// For the whole call at its own size. A message counts at the outermost level that it crosses,
+    /// and a send to several peers once for each.
+    double messages = 0;
+    double bytes = 0;
+  };
+  /// Counting takes time that grows with the square of the ranks, so it stops here.
+  static constexpr int max_counted_ranks = 1024;
 
   const Candidate& chosen() const { return candidates[choice]; }
 
@@ -114,13 +141,21 @@ struct Explanation {
 
   /// The ranks whose messages `Lane::pictured_rounds` lists: all, if there are at most 16.
   /// Otherwise 12 consecutive ones, starting at the root or, if there is none, including the
-  /// requested rank. They are grouped by host.
+  /// requested rank. In hosts with levels, they are a few from two domains at each level. They are
+  /// grouped by host and domain.
   std::vector<int> pictured_ranks;
+
+  int ranks = 1;
+  /// From the outside in, those that divide the ranks. The last is always "rank". Their messages
+  /// and bytes are counted only for a request with a `machine`, and up to `max_counted_ranks`.
+  std::vector<Level> levels;
+  bool levels_are_counted = false;
 };
 
 /// Makes the choice that a communicator would, under this process's SHOAL_ALGORITHM,
-/// SHOAL_REPRODUCIBLE, SHOAL_COSTS and SHOAL_BANDWIDTH. Any thread may call it. Time and memory
-/// grow linearly with the ranks. A bad request throws an `Error` with the code `invalid_argument`.
+/// SHOAL_REPRODUCIBLE, SHOAL_COSTS and SHOAL_BANDWIDTH. Any thread may call it. Unless it counts
+/// messages, time and memory grow linearly with the ranks. A bad request throws an `Error` with the
+/// code `invalid_argument`.
 SHOAL_API Explanation explain(const ExplainRequest& request);
 
 /// Whether the collective has an algorithm of that family, as "ring".

@@ -17,6 +17,8 @@ Schedule mesh_reduce_scatter(RankInfo info);
 Schedule mesh_gather(RankInfo info);
 Schedule mesh_scatter(RankInfo info);
 Schedule mesh_all_to_all(RankInfo info);
+// The round in which each rank reduces its own slice.
+void add_mesh_reduce_scatter(ScheduleBuilder& steps, RankInfo info, StepOperand result);
 
 Schedule ring_all_reduce(RankInfo info);
 Schedule ring_reduce(RankInfo info);
@@ -35,8 +37,25 @@ Schedule nhr_broadcast(RankInfo info);
 Schedule nhr_all_gather(RankInfo info);
 Schedule nhr_reduce_scatter(RankInfo info);
 
-// Mesh inside each host, and `inner` between hosts. With one host, or one rank in each, it is just
-// `inner`. For all_reduce, reduce_scatter, all_gather, broadcast, reduce and barrier.
+// These follow the levels of one host, and need `RankInfo::domains`.
+Schedule tree_all_reduce(RankInfo info);
+Schedule tree_all_reduce_two_shot(RankInfo info);
+Schedule tree_reduce(RankInfo info);
+Schedule tree_broadcast(RankInfo info);
+Schedule tree_all_gather(RankInfo info);
+Schedule tree_reduce_scatter(RankInfo info);
+// So do these, which also reduce in rank order.
+Schedule gather_all_reduce(RankInfo info);
+Schedule gather_reduce(RankInfo info);
+Schedule direct_all_reduce(RankInfo info);
+Schedule chain_all_reduce(RankInfo info);
+Schedule chain_all_reduce_star(RankInfo info);
+Schedule pipeline_all_reduce(RankInfo info);
+Schedule chain_reduce(RankInfo info);
+Schedule chain_reduce_scatter(RankInfo info);
+
+// A tree inside each host, and `inner` between hosts. With one host, or one rank in each, it is
+// just `inner`. For all_reduce, reduce_scatter, all_gather, broadcast, reduce and barrier.
 Schedule hierarchical(Collective collective, BuildSchedule inner, RankInfo info);
 
 }  // namespace shoal::detail

@@ -1,26 +1,19 @@
-// Hierarchical: mesh inside each host, and an inner schedule in which each host counts as one rank.
+// Hierarchical: a tree inside each host, and an inner schedule in which a host counts as one rank.
 //
 // There are as many rails as the smallest host has ranks. The nth rank of each host leads it on
-// rail n, which runs the inner schedule on its own share of the slices. An opening round brings the
-// leaders their host's data, and a closing round hands the results out. So a slice crosses between
-// hosts no more often than if each had one rank, and the ranks of a host share that work.
+// rail n, which runs the inner schedule on its own share of the slices. Opening rounds bring the
+// leaders their host's data, and closing rounds hand the results out, one for each level of a host.
+// So a slice crosses between hosts no more often than if each had one rank, and the ranks of a host
+// share that work.
 #include <algorithm>
 #include <utility>
 
 #include "algorithms/algorithms.hpp"
+#include "algorithms/tree.hpp"
 #include "schedule/hosts.hpp"
 
 namespace shoal::detail {
 namespace {
-
-Slices compact(std::vector<int> slices) {
-  const int stride = slices.size() > 1 ? slices[1] - slices[0] : 1;
-  const auto uneven = [&](int a, int b) { return b - a != stride; };
-  if (stride < 0 || std::ranges::adjacent_find(slices, uneven) != slices.end()) {
-    return Slices::of(std::move(slices));
-  }
-  return {slices.front(), static_cast<int>(slices.size()), stride};
-}
 
 class Hierarchy {
  public:
@@ -33,15 +26,15 @@ class Hierarchy {
         inner_(inner({host_, hosts.count(), root_host_})) {}
 
   Schedule all_reduce() {
-    run_inner(reduce_to_leaders(), output);
-    steps_.next_round();
-    spread_from_leaders();
+    const Tree tree = tree_of_leaders();
+    run_inner(tree.reduce(steps_), output);
+    tree.spread(steps_, output);
     return steps_.finish();
   }
 
   Schedule reduce_scatter() {
     const std::vector<int> followers = own_followers();
-    run_inner(reduce_to_leaders(), followers.empty() ? output : scratch);
+    run_inner(tree_of_leaders().reduce(steps_), followers.empty() ? output : scratch);
     if (some_rank_follows()) steps_.next_round();
     for (const int rank : followers) steps_.copy({rank}, scratch, peer(rank));
     if (!followers.empty()) steps_.copy({info_.rank}, scratch, output);
@@ -56,25 +49,26 @@ class Hierarchy {
     if (!followers.empty()) steps_.copy({info_.rank}, input, output);
     for (const int rank : followers) steps_.copy({rank}, peer(rank), output);
     run_inner(followers.empty() ? input : output, output);
-    steps_.next_round();
-    spread_from_leaders();
+    tree_of_leaders().spread(steps_, output);
     return steps_.finish();
   }
 
   Schedule broadcast() {
     const int beside_root = hosts_.size(root_host_) - 1;
     const bool shares_first = host_ == root_host_ && beside_root > 0;
-    if (beside_root > 0) steps_.next_round();
-    if (info_.is_root()) steps_.multicast({0, slices_}, input, neighbours());
-    if (shares_first) steps_.copy({0, slices_}, info_.is_root() ? input : peer(info_.root), output);
+    const Tree tree =
+        host_ == root_host_ ? Tree(info_, std::vector(slices_, info_.root)) : tree_of_leaders();
+    if (beside_root > 0) host_ == root_host_ ? tree.spread(steps_, input) : tree.skip(steps_);
+    if (shares_first && info_.is_root()) steps_.copy({0, slices_}, input, output);
     run_inner(shares_first ? output : input, output);
-    if (info_.size - beside_root > hosts_.count()) steps_.next_round();
-    if (host_ != root_host_) spread_from_leaders();
+    if (info_.size - beside_root > hosts_.count()) {
+      host_ == root_host_ ? tree.skip(steps_) : tree.spread(steps_, output);
+    }
     return steps_.finish();
   }
 
   Schedule reduce() {
-    run_inner(reduce_to_leaders(), info_.is_root() ? output : scratch);
+    run_inner(tree_of_leaders().reduce(steps_), info_.is_root() ? output : scratch);
     if (rails_ > 1 || hosts_.ranks(root_host_).front() != info_.root) steps_.next_round();
     if (info_.is_root()) {
       receive_from_leaders();
@@ -97,14 +91,6 @@ class Hierarchy {
     return ranks;
   }
 
-  std::vector<StepOperand> neighbours() const {
-    std::vector<StepOperand> peers;
-    for (const int rank : here_) {
-      if (rank != info_.rank) peers.push_back(peer(rank));
-    }
-    return peers;
-  }
-
   // Maps slices of the inner schedule to the slices of the whole that this rail carries for them.
   Slices on_rail(int rail, const Slices& inner) const {
     if (!has_parts_) return {inner.first * rails_ + rail, inner.count, inner.stride * rails_};
@@ -114,29 +100,17 @@ class Hierarchy {
       const auto ranks = hosts_.ranks(inner.at(i, inner_.slices));
       for (int k = rail; k < std::ssize(ranks); k += rails_) parts.push_back(ranks[k]);
     }
-    return compact(std::move(parts));
+    return Slices::compact(std::move(parts));
   }
   Slices share_of(int rail) const { return on_rail(rail, {0, inner_.slices}); }
 
-  // Returns where a leader then holds its host's contribution.
-  StepOperand reduce_to_leaders() {
-    steps_.next_round();
-    if (here_.size() == 1) return input;
-    for (int turn = 1; turn <= rails_; ++turn) {
-      const int rail = (index_ + turn) % rails_;
-      if (rail != index_) steps_.copy(share_of(rail), input, peer(here_[rail]));
+  Tree tree_of_leaders() const {
+    std::vector<int> owners(slices_);
+    for (int rail = 0; rail < rails_; ++rail) {
+      const Slices share = share_of(rail);
+      for (int i = 0; i < share.count; ++i) owners[share.at(i, slices_)] = here_[rail];
     }
-    if (leads()) {
-      std::vector<StepOperand> sources = neighbours();
-      sources.insert(sources.begin() + index_, input);
-      steps_.reduce(share_of(index_), std::move(sources), accumulator, /*completes=*/false);
-    }
-    return accumulator;
-  }
-
-  void spread_from_leaders() {
-    if (leads()) steps_.multicast(share_of(index_), output, neighbours());
-    receive_from_leaders();
+    return {info_, std::move(owners)};
   }
 
   void receive_from_leaders() {
@@ -199,6 +173,8 @@ Schedule hierarchical(Collective collective, BuildSchedule inner, RankInfo info)
   if (info.hosts.empty()) return inner(info);
   const Hosts hosts(info.hosts);
   if (hosts.count() == 1 || hosts.count() == info.size) return inner(info);
+  std::optional<Domains> flat;
+  if (info.domains == nullptr) info.domains = &flat.emplace(info.size, info.hosts);
   Hierarchy hierarchy(collective, inner, info, hosts);
   switch (collective) {
     case Collective::reduce_scatter: return hierarchy.reduce_scatter();

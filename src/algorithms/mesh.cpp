@@ -37,13 +37,13 @@ void receive_each_slice(ScheduleBuilder& steps, RankInfo info) {
   }
 }
 
-void reduce_scatter(ScheduleBuilder& steps, RankInfo info, StepOperand result) {
+}  // namespace
+
+void add_mesh_reduce_scatter(ScheduleBuilder& steps, RankInfo info, StepOperand result) {
   steps.next_round();
   send_each_its_slice(steps, info);
   steps.reduce({info.rank}, everyone_in_order(info), result, /*completes=*/true);
 }
-
-}  // namespace
 
 // One round, in which every rank reduces everything.
 Schedule mesh_all_reduce_one_shot(RankInfo info) {
@@ -57,7 +57,7 @@ Schedule mesh_all_reduce_one_shot(RankInfo info) {
 // Each rank reduces one slice, and shares the result.
 Schedule mesh_all_reduce_two_shot(RankInfo info) {
   ScheduleBuilder steps(info.size);
-  reduce_scatter(steps, info, output);
+  add_mesh_reduce_scatter(steps, info, output);
   steps.next_round();
   steps.multicast({info.rank}, output, others(info));
   receive_each_slice(steps, info);
@@ -95,7 +95,7 @@ Schedule mesh_reduce_one_shot(RankInfo info) {
 // Each rank reduces one slice, and the root collects them.
 Schedule mesh_reduce_two_shot(RankInfo info) {
   ScheduleBuilder steps(info.size);
-  reduce_scatter(steps, info, info.is_root() ? output : scratch);
+  add_mesh_reduce_scatter(steps, info, info.is_root() ? output : scratch);
   steps.next_round();
   if (info.is_root()) {
     receive_each_slice(steps, info);
@@ -124,7 +124,7 @@ Schedule mesh_all_gather(RankInfo info) {
 
 Schedule mesh_reduce_scatter(RankInfo info) {
   ScheduleBuilder steps(info.size);
-  reduce_scatter(steps, info, output);
+  add_mesh_reduce_scatter(steps, info, output);
   return steps.finish();
 }
 

@@ -8,13 +8,13 @@
 namespace shoal::detail {
 namespace {
 
-// One of the families that need no hosts, or nothing for an empty name.
+// One of the flat families, or nothing for an empty name.
 std::optional<Family> find_flat_family(std::string_view name) {
   if (name.empty()) return std::nullopt;
   std::vector<Family> valid;
   std::vector<std::string_view> names;
   for (const FamilyTraits& each : family_table) {
-    if (each.needs_hosts) continue;
+    if (!each.is_flat) continue;
     valid.push_back(each.value);
     names.push_back(each.name);
   }

@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "algorithms/algorithms.hpp"
+#include "schedule/domains.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -18,7 +19,8 @@ Schedule over_hosts(RankInfo info) {
 
 template <Collective collective, BuildSchedule inner>
 constexpr Algorithm hierarchy(std::string_view variant) {
-  return {collective, F::hierarchical, variant, over_hosts<collective, inner>};
+  return {collective, F::hierarchical,     variant, over_hosts<collective, inner>, nullptr,
+          {},         Scope::several_hosts};
 }
 
 template <Collective collective, BuildSchedule mesh, BuildSchedule nhr>
@@ -28,7 +30,35 @@ constexpr Algorithm concurrent() {
           "",
           over_hosts<collective, mesh>,
           over_hosts<collective, nhr>,
-          {F::mesh, F::nhr}};
+          {F::mesh, F::nhr},
+          Scope::several_hosts};
+}
+
+template <BuildSchedule build>
+Schedule with_domains(RankInfo info) {
+  std::optional<Domains> flat;
+  if (info.domains == nullptr) info.domains = &flat.emplace(info.size);
+  return build(info);
+}
+
+template <BuildSchedule build>
+constexpr Algorithm in_deep_host(Collective collective, std::string_view variant,
+                                 Order order = Order::of_family) {
+  return {collective, F::hierarchical,      variant, with_domains<build>, nullptr,
+          {},         Scope::one_deep_host, order};
+}
+
+template <BuildSchedule build>
+constexpr Algorithm over_levels(Collective collective, std::string_view variant,
+                                Order order = Order::of_family) {
+  Algorithm algorithm = in_deep_host<build>(collective, variant, order);
+  algorithm.scope = Scope::one_host_of_levels;
+  return algorithm;
+}
+
+constexpr Algorithm crossing_least(Algorithm algorithm) {
+  algorithm.crosses_least = true;
+  return algorithm;
 }
 
 // Grouped by collective. The uneven forms have only mesh: there, each count is checked by the two
@@ -46,6 +76,13 @@ constexpr Algorithm registry[] = {
     hierarchy<C::all_reduce, mesh_all_reduce_two_shot>("mesh"),
     hierarchy<C::all_reduce, mesh_all_reduce_one_shot>("one-shot"),
     concurrent<C::all_reduce, mesh_all_reduce_two_shot, nhr_all_reduce>(),
+    crossing_least(in_deep_host<tree_all_reduce>(C::all_reduce, "tree")),
+    crossing_least(over_levels<tree_all_reduce_two_shot>(C::all_reduce, "two-shot")),
+    in_deep_host<gather_all_reduce>(C::all_reduce, "gather", Order::one_step),
+    over_levels<direct_all_reduce>(C::all_reduce, "direct", Order::one_step),
+    crossing_least(over_levels<chain_all_reduce>(C::all_reduce, "chain", Order::handed_on)),
+    crossing_least(over_levels<chain_all_reduce_star>(C::all_reduce, "star", Order::handed_on)),
+    crossing_least(over_levels<pipeline_all_reduce>(C::all_reduce, "pipeline", Order::handed_on)),
     {C::reduce, F::mesh, "one-shot", mesh_reduce_one_shot},
     {C::reduce, F::mesh, "two-shot", mesh_reduce_two_shot},
     {C::reduce, F::ring, "", ring_reduce},
@@ -53,6 +90,9 @@ constexpr Algorithm registry[] = {
     hierarchy<C::reduce, rhd_reduce>("rhd"),
     hierarchy<C::reduce, ring_reduce>("ring"),
     hierarchy<C::reduce, mesh_reduce_one_shot>("mesh"),
+    in_deep_host<tree_reduce>(C::reduce, "tree"),
+    in_deep_host<gather_reduce>(C::reduce, "gather", Order::one_step),
+    over_levels<chain_reduce>(C::reduce, "chain", Order::handed_on),
     {C::broadcast, F::mesh, "", mesh_broadcast},
     {C::broadcast, F::ring, "", ring_broadcast},
     {C::broadcast, F::rhd, "", rhd_broadcast},
@@ -61,6 +101,7 @@ constexpr Algorithm registry[] = {
     hierarchy<C::broadcast, rhd_broadcast>("rhd"),
     hierarchy<C::broadcast, ring_broadcast>("ring"),
     hierarchy<C::broadcast, mesh_broadcast>("mesh"),
+    crossing_least(over_levels<tree_broadcast>(C::broadcast, "tree")),
     {C::all_gather, F::mesh, "", mesh_all_gather},
     {C::all_gather, F::ring, "", ring_all_gather},
     {C::all_gather, F::rhd, "", rhd_all_gather},
@@ -70,6 +111,7 @@ constexpr Algorithm registry[] = {
     hierarchy<C::all_gather, ring_all_gather>("ring"),
     hierarchy<C::all_gather, mesh_all_gather>("mesh"),
     concurrent<C::all_gather, mesh_all_gather, nhr_all_gather>(),
+    crossing_least(over_levels<tree_all_gather>(C::all_gather, "tree")),
     {C::reduce_scatter, F::mesh, "", mesh_reduce_scatter},
     {C::reduce_scatter, F::ring, "", ring_reduce_scatter},
     {C::reduce_scatter, F::rhd, "", rhd_reduce_scatter},
@@ -79,14 +121,18 @@ constexpr Algorithm registry[] = {
     hierarchy<C::reduce_scatter, ring_reduce_scatter>("ring"),
     hierarchy<C::reduce_scatter, mesh_reduce_scatter>("mesh"),
     concurrent<C::reduce_scatter, mesh_reduce_scatter, nhr_reduce_scatter>(),
+    over_levels<tree_reduce_scatter>(C::reduce_scatter, "tree"),
+    over_levels<chain_reduce_scatter>(C::reduce_scatter, "chain", Order::handed_on),
     {C::gather, F::mesh, "", mesh_gather},
     {C::scatter, F::mesh, "", mesh_scatter},
     {C::all_to_all, F::mesh, "", mesh_all_to_all},
     // A barrier is a reduction of nothing: no rank can finish before all have begun.
     {C::barrier, F::mesh, "", mesh_all_reduce_one_shot},
+    {C::barrier, F::mesh, "star", mesh_all_reduce_star},
     {C::barrier, F::nhr, "", nhr_reduce_scatter},
     hierarchy<C::barrier, nhr_reduce_scatter>("nhr"),
     hierarchy<C::barrier, mesh_all_reduce_one_shot>("mesh"),
+    in_deep_host<tree_all_reduce>(C::barrier, "tree"),
     {C::all_gather_v, F::mesh, "", mesh_all_gather},
     {C::reduce_scatter_v, F::mesh, "", mesh_reduce_scatter},
     {C::all_to_all_v, F::mesh, "", mesh_all_to_all},

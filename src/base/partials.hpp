@@ -16,4 +16,13 @@ constexpr int partial_width(DataType type, Reduce op) {
   return is_float(type) ? 1 : size_of(type) == 1 ? 4 : 2;
 }
 
+// Whether a reduction in rank order gets the same bits in several steps as in one. Scaling loses
+// the smallest values of floats that have no wider form, and only theirs have a width of 1.
+constexpr bool partials_are_exact(int width) { return width != 1; }
+
+// Whether the order of a reduction can change its bits.
+constexpr bool needs_order(DataType type, Reduce op) {
+  return is_float(type) && op != Reduce::min && op != Reduce::max;
+}
+
 }  // namespace shoal::detail

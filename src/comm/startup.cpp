@@ -1,5 +1,6 @@
 #include "comm/startup.hpp"
 
+#include <algorithm>
 #include <functional>
 
 #include "base/fail.hpp"
@@ -46,6 +47,24 @@ std::shared_ptr<ProgressThread> attach_by_bootstrap(Bootstrap bootstrap, int ran
   std::vector<Descriptor> heaps = run_bootstrap(bootstrap);
   if (progress_thread) progress_thread->context()->allocator.segment().open_heaps(std::move(heaps));
   return progress_thread;
+}
+
+// As "2 sockets, 8 cache domains".
+std::string describe_levels(const Context& context) {
+  const std::vector<Location>& locations = context.locations();
+  const Domains domains(static_cast<int>(locations.size()), context.hosts(), locations);
+  std::string text;
+  for (int tier = 0; tier <= domains.last_tier(); ++tier) {
+    if (!domains.is_physical(tier) || domains.count(tier) == 1) continue;
+    text += fmt::format("{}{} {}s", text.empty() ? "" : ", ", domains.count(tier),
+                        to_string(domains.level(tier)));
+  }
+  if (text.empty()) text = "none";
+  if (const auto free = std::ranges::count(locations, Location::none, &Location::cache)) {
+    text += fmt::format("; {} of {} ranks are not known to be pinned within one cache domain", free,
+                        locations.size());
+  }
+  return text;
 }
 
 }  // namespace
@@ -118,6 +137,10 @@ Communicator Startup::finish(const std::shared_ptr<ProgressThread>& progress_thr
                 fmt::format("\"{}\": rank {} of {}, by a full start from {} in {:.1f} us", name_,
                             world.rank(), world.size(), method_,
                             Seconds(Clock::now() - start_time_).count() * 1e6));
+  if (world.rank() == 0 && world.size() > 1 && settings_.logs(LogLevel::info)) {
+    settings_.log(LogLevel::info,
+                  "levels that divide the ranks: " + describe_levels(*progress_thread->context()));
+  }
   return world;
 }
 

@@ -74,10 +74,13 @@ Planner& Context::planner(std::span<const int> members, int rank, const Settings
     if (numbers.size() == 1) topology.hosts.clear();
     if (topology.spans_hosts()) topology.networks = placement_.networks;
   }
+  std::vector<Location> own_locations(size);
+  for (int index = 0; index < size; ++index) own_locations[index] = locations()[members[index]];
+  topology.set_locations(std::move(own_locations));
   const Preference& preference = settings.preference;
   return planners_
-      .try_emplace({size, rank, topology.hosts, preference, networks_version_}, topology, rank,
-                   preference, topology.spans_hosts() ? 1 : max_threads_)
+      .try_emplace({size, rank, topology.hosts, topology.locations, preference, networks_version_},
+                   topology, rank, preference, topology.spans_hosts() ? 1 : max_threads_)
       .first->second;
 }
 

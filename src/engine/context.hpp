@@ -59,7 +59,8 @@ class Context {
   int max_threads_ = 1;  // Of any rank on this host.
   std::mutex mutex_;
   int networks_version_ = 0;
-  std::map<std::tuple<int, int, std::vector<int>, Preference, int>, Planner> planners_;
+  std::map<std::tuple<int, int, std::vector<int>, std::vector<Location>, Preference, int>, Planner>
+      planners_;
 };
 
 }  // namespace shoal::detail

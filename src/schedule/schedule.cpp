@@ -4,6 +4,15 @@
 
 namespace shoal::detail {
 
+Slices Slices::compact(std::vector<int> slices) {
+  const int stride = slices.size() > 1 ? slices[1] - slices[0] : 1;
+  const auto uneven = [&](int a, int b) { return b - a != stride; };
+  if (stride < 0 || std::ranges::adjacent_find(slices, uneven) != slices.end()) {
+    return of(std::move(slices));
+  }
+  return {slices.front(), static_cast<int>(slices.size()), stride};
+}
+
 void ScheduleBuilder::add(Slices slices, std::vector<StepOperand> sources,
                           std::vector<StepOperand> destinations, bool completes) {
   schedule_.steps.push_back({std::max(schedule_.rounds - 1, 0), std::move(slices),

@@ -4,6 +4,10 @@
 // and the scratch. (A buffer that holds only this rank's part has just the slice `rank`.) A rank
 // takes its steps in order. Messages between two ranks arrive in order, and each is received in the
 // round in which it is sent.
+//
+// A schedule that `gathers` is the exception. Its data is all of slice 0, and each slice of its
+// scratch has room for that. So a rank can collect several ranks' inputs, and send them on in one
+// message. The two ends of a message may keep it in different slices.
 #pragma once
 
 #include <cstdint>
@@ -26,6 +30,8 @@ struct Slices {
   static Slices of(std::vector<int> slices) {
     return {slices.front(), static_cast<int>(slices.size()), 1, std::move(slices)};
   }
+  // The same, but with a stride where there is one.
+  static Slices compact(std::vector<int> slices);
   int at(int index, int total) const {
     return listed.empty() ? (first + index * stride) % total : listed[index];
   }
@@ -40,6 +46,8 @@ struct StepOperand {
   // What is read or written there is a partial result, which may be wider than an element. A send
   // has the form of its source.
   bool partial = false;
+  // Only in a schedule that gathers: the slice that a write reads here, if not the step's own.
+  int slice = -1;
 
   bool is_peer() const { return buffer == BufferKind::peer; }
 };
@@ -51,6 +59,10 @@ inline constexpr StepOperand scratch{BufferKind::scratch};
 inline constexpr StepOperand accumulator{BufferKind::scratch, -1, true};
 constexpr StepOperand peer(int rank, bool partial = false) {
   return {BufferKind::peer, rank, partial};
+}
+
+constexpr StepOperand slice_of(StepOperand local, int slice) {
+  return {local.buffer, -1, false, slice};
 }
 
 // Either a send, from one local buffer to some peers, or a write to one local buffer, of one source
@@ -68,12 +80,17 @@ struct Step {
   const std::vector<StepOperand>& peer_side() const { return sends() ? destinations : sources; }
 };
 
-// `slices` and `rounds` are the same on every rank.
+// All but the steps is the same on every rank.
 struct Schedule {
   int slices = 1;
   int rounds = 1;
   std::vector<Step> steps;
+  bool gathers = false;
+
+  int data_slices() const { return gathers ? 1 : slices; }
 };
+
+class Domains;
 
 // All that an algorithm may know: which rank's schedule it builds, and in what group.
 struct RankInfo {
@@ -82,6 +99,9 @@ struct RankInfo {
   int root = 0;
   // Each rank's host, counted from 0 in the order of their lowest ranks. Empty for one host.
   std::span<const int> hosts{};
+  // The same hosts, and the levels inside them. If it is null, they have none.
+  const Domains* domains = nullptr;
+  int partial_width = 0;  // As in base/partials.hpp.
 
   int ahead(int distance) const { return (rank + distance) % size; }
   int behind(int distance) const { return (rank + size - distance) % size; }
@@ -95,7 +115,8 @@ using BuildSchedule = Schedule (*)(RankInfo);
 
 class ScheduleBuilder {
  public:
-  explicit ScheduleBuilder(int slices) : schedule_{.slices = slices, .rounds = 0, .steps = {}} {}
+  explicit ScheduleBuilder(int slices, bool gathers = false)
+      : schedule_{.slices = slices, .rounds = 0, .steps = {}, .gathers = gathers} {}
 
   // Opens a round, the first one too; local steps before it join it. Idle ranks count it as well.
   void next_round() { ++schedule_.rounds; }

@@ -29,7 +29,7 @@ enum class Defect : std::uint8_t {
   wrong_result,        // An output is unwritten, lacks a contribution or is another rank's.
   wrong_completion,    // An average would not divide the full sum exactly once.
   wrong_form,          // Takes a partial result for elements, or the reverse.
-  rank_order,          // Not one reduction over all ranks in order, though that was claimed.
+  rank_order,          // Not a left fold over the ranks in order, though that was claimed.
   unequal_bits,        // Two ranks reduce the same slice by different trees.
   unsafe_in_place,     // Right only while the input and the output are apart.
   hazard,              // A zero-copy send's source may be overwritten before it is read.

@@ -8,6 +8,7 @@
 #include "base/fail.hpp"
 #include "base/float_mode.hpp"
 #include "base/partials.hpp"
+#include "select/levels.hpp"
 #include "select/picture.hpp"
 #include "select/selector.hpp"
 
@@ -45,6 +46,9 @@ void check(const ExplainRequest& request) {
     fail(ErrorCode::invalid_argument, "there are {} ranks, but hosts are given for {}.",
          request.ranks, request.hosts.size());
   }
+  if (request.placement > ExplainRequest::Placement::round_robin) {
+    fail(ErrorCode::invalid_argument, "the placement is not a valid value.");
+  }
   for (const int host : request.hosts) {
     if (host < 0) fail(ErrorCode::invalid_argument, "{} is not a host: they count from 0.", host);
   }
@@ -52,8 +56,12 @@ void check(const ExplainRequest& request) {
 
 // Also notes the hosts and the networks in the explanation.
 Topology lay_out(const ExplainRequest& request, const Settings& settings,
-                 Explanation& explanation) {
-  Topology topology = Topology::one_host(request.ranks, 1, settings.costs);
+                 const std::optional<Machine>& machine, Explanation& explanation) {
+  std::map<int, int> host_sizes;
+  int most = request.hosts.empty() ? request.ranks : 0;
+  for (const int host : request.hosts) most = std::max(most, ++host_sizes[host]);
+  const double sharing = machine ? std::max(1.0, 1.0 * most / machine->cores()) : 1;
+  Topology topology = Topology::one_host(request.ranks, sharing, settings.costs);
   std::map<int, int> numbers;
   for (const int host : request.hosts) numbers.emplace(host, static_cast<int>(numbers.size()));
   if (numbers.size() < 2) return topology;
@@ -95,7 +103,7 @@ std::vector<Explanation::End> describe(const std::vector<StepOperand>& operands)
   std::vector<Explanation::End> described;
   described.reserve(operands.size());
   for (const StepOperand& operand : operands)
-    described.push_back({places[static_cast<int>(operand.buffer)], operand.peer});
+    described.push_back({places[static_cast<int>(operand.buffer)], operand.peer, operand.slice});
   return described;
 }
 
@@ -111,12 +119,17 @@ std::vector<Explanation::Step> describe(const Schedule& schedule) {
 }
 
 void add_lanes(Explanation& explanation, const Algorithm& algorithm, const Topology& topology,
-               RankInfo info) {
+               RankInfo info, std::size_t bytes) {
   const auto add = [&](BuildSchedule build, std::string name, double share) {
+    if (explanation.levels_are_counted) {
+      const std::size_t chunk = chunk_bytes(algorithm.collective, topology);
+      count_messages(explanation.levels, build, info, share * static_cast<double>(bytes),
+                     static_cast<double>(chunk) / std::max(info.partial_width, 1));
+    }
     const Schedule schedule = build(info);
     explanation.lanes.push_back(
         {std::move(name), share, schedule.rounds, describe(schedule),
-         picture_of(build, info, explanation.pictured_ranks, schedule.rounds)});
+         picture_of(build, info, explanation.pictured_ranks, schedule.rounds), schedule.gathers});
   };
   if (algorithm.build_second == nullptr) return add(algorithm.build, algorithm.name(), 1);
   add(algorithm.build, std::string(to_string(algorithm.lane_families[0])),
@@ -125,13 +138,19 @@ void add_lanes(Explanation& explanation, const Algorithm& algorithm, const Topol
       1 - first_lane_share(topology));
 }
 
-std::string why_ignored(Family forced, const std::vector<Candidate>& candidates) {
+std::string why_ignored(Family forced, bool reproducible,
+                        const std::vector<Candidate>& candidates) {
+  std::string reason;
   for (const Candidate& each : candidates) {
     if (each.algorithm->family != forced) continue;
-    return each.applies ? "SHOAL_REPRODUCIBLE=1 needs floats reduced in rank order"
-                        : "it " + std::string(each.excluded);
+    if (each.applies && reproducible) {
+      return "SHOAL_REPRODUCIBLE=1 needs floats reduced in rank order";
+    }
+    if (each.applies) return "that variant has no schedule for this call";
+    if (reason.empty()) reason = "it " + std::string(each.excluded);
+    if (each.algorithm->needs_one_host()) reason = "it needs several hosts, or a host with levels";
   }
-  return "it has no schedule for this call";
+  return reason.empty() ? "it has no schedule for this call" : reason;
 }
 
 }  // namespace
@@ -142,34 +161,45 @@ bool has_algorithm(Collective collective, std::string_view family) {
                              [&](const auto& each) { return to_string(each.family) == family; });
 }
 
-Explanation explain(const ExplainRequest& request) {
+Explanation explain(const ExplainRequest& given) {
   using namespace detail;
+  ExplainRequest request = given;
+  std::optional<Machine> machine;
+  if (!request.machine.empty()) machine = machine_named(request.machine);
+  if (machine && request.ranks == 0) request.ranks = machine->cores();
   check(request);
   const DefaultFloatMode mode;
   const Settings settings = Settings::from_environment().with({.algorithm = request.algorithm});
-  const int size = size_class(request.collective == Collective::barrier ? 0 : request.bytes);
+  const std::size_t bytes = request.collective == Collective::barrier ? 0 : request.bytes;
+  const int width = reduces(request.collective) ? partial_width(request.type, request.op) : 0;
   Explanation explanation;
-  const Topology topology = lay_out(request, settings, explanation);
+  Topology topology = lay_out(request, settings, machine, explanation);
+  if (machine) place_ranks(topology, *machine, request.placement);
   const std::vector<Candidate> candidates =
-      candidates_for(request.collective, topology, size, is_float(request.type),
-                     settings.preference, partial_width(request.type, request.op));
+      candidates_for(request.collective, topology, size_class(bytes),
+                     needs_order(request.type, request.op), settings.preference, width);
 
-  explanation.priced_bytes = class_bytes(size);
-  // Those that do not apply come last, so the others keep their positions.
+  explanation.priced_bytes = class_bytes(size_class(bytes));
+  const Algorithm& algorithm = *candidates[best_of(candidates)].algorithm;
   for (const Candidate& each : candidates) {
+    if (each.algorithm == &algorithm) explanation.choice = explanation.candidates.size();
     if (each.applies) explanation.candidates.push_back(describe(each, explanation.priced_bytes));
   }
-  explanation.choice = best_of(candidates);
   explanation.reproducible = settings.preference.reproducible;
-  const Algorithm& algorithm = *candidates[explanation.choice].algorithm;
   if (const auto forced = settings.preference.forced) {
     explanation.forced = settings.preference.forced_name();
-    if (algorithm.family != *forced) explanation.forcing_ignored = why_ignored(*forced, candidates);
+    if (algorithm.family != *forced)
+      explanation.forcing_ignored = why_ignored(*forced, explanation.reproducible, candidates);
   }
 
-  const RankInfo info{request.rank, request.ranks, request.root, topology.hosts};
+  const Domains domains = topology.domains();
+  const RankInfo info{request.rank,   request.ranks, request.root,
+                      topology.hosts, &domains,      algorithm.has_partials() ? width : 0};
+  explanation.ranks = request.ranks;
+  explanation.levels = levels_of(domains);
+  explanation.levels_are_counted = machine && request.ranks <= Explanation::max_counted_ranks;
   explanation.pictured_ranks = ranks_to_picture(request.collective, info);
-  add_lanes(explanation, algorithm, topology, info);
+  add_lanes(explanation, algorithm, topology, info, bytes);
   return explanation;
 }
 

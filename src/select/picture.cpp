@@ -1,8 +1,12 @@
 #include "select/picture.hpp"
 
 #include <algorithm>
+#include <array>
 #include <map>
+#include <set>
 #include <utility>
+
+#include "schedule/domains.hpp"
 
 namespace shoal::detail {
 namespace {
@@ -34,7 +38,9 @@ class RoundCollector {
   }
 
   Schedule schedule_of(int rank) const {
-    return build_({rank, info_.size, info_.root, info_.hosts});
+    RankInfo info = info_;
+    info.rank = rank;
+    return build_(info);
   }
 
   // A message between two pictured ranks is added for its receiver, which knows what it is for.
@@ -88,9 +94,51 @@ class RoundCollector {
   std::map<int, std::vector<bool>> reducing_rounds_;
 };
 
+// Up to `most` of the tier's domains among `ranks`: those of the root and of the requested rank,
+// and then the first.
+std::vector<std::span<const int>> some_domains(RankInfo info, std::span<const int> ranks, int tier,
+                                               std::size_t most) {
+  const Domains& domains = *info.domains;
+  const int first = domains.domain_of(tier, ranks.front());
+  const int last = domains.domain_of(tier, ranks.back());
+  std::set<int> chosen;
+  for (const int rank : {info.root, info.rank}) {
+    const int domain = domains.domain_of(tier, rank);
+    if (domain >= first && domain <= last) chosen.insert(domain);
+  }
+  for (int domain = first; domain <= last && chosen.size() < most; ++domain) chosen.insert(domain);
+  std::vector<std::span<const int>> found;
+  found.reserve(chosen.size());
+  for (const int domain : chosen) found.push_back(domains.ranks(tier, domain));
+  return found;
+}
+
+std::vector<int> ranks_of_each_level(RankInfo info) {
+  const Domains& domains = *info.domains;
+  const bool all = info.size <= max_ranks_in_full;
+  std::vector<std::span<const int>> parents;
+  const std::array ends{domains.ranks(0, 0).front(), domains.ranks(0, domains.count(0) - 1).back()};
+  parents.emplace_back(ends);
+  for (int tier = 0; tier <= domains.last_tier(); ++tier) {
+    const bool is_last = tier == domains.last_tier();
+    if (!domains.is_physical(tier) && !is_last) continue;
+    const std::size_t most = all ? max_ranks_in_full
+                             : is_last
+                                 ? std::max<std::size_t>(2, max_ranks_in_full / parents.size())
+                                 : 2;
+    for (const std::span<const int> parent : std::exchange(parents, {})) {
+      std::ranges::copy(some_domains(info, parent, tier, most), std::back_inserter(parents));
+    }
+  }
+  std::vector<int> ranks(parents.size());
+  std::ranges::transform(parents, ranks.begin(), [](auto single) { return single.front(); });
+  return ranks;
+}
+
 }  // namespace
 
 std::vector<int> ranks_to_picture(Collective collective, RankInfo info) {
+  if (info.domains->outermost_tier()) return ranks_of_each_level(info);
   const bool all = info.size <= max_ranks_in_full;
   std::vector<int> ranks(all ? info.size : ranks_in_excerpt);
   int first = std::min(info.rank - info.rank % ranks_in_excerpt, info.size - ranks_in_excerpt);

@@ -27,12 +27,16 @@ struct Candidate {
   bool applies = true;        // If not, it has no schedule here, and so no cost.
 };
 
+// Whether the algorithms that are excluded get a price too.
+enum class Pricing : bool { all, allowed };
+
 // Prices the algorithms of one collective, in the order of `algorithms_for`. Ranks must choose
-// alike, so no result depends on the calling thread's floating-point mode. `floats` says whether
-// the elements are floating-point, and `width` is their `partial_width`.
+// alike, so no result depends on the calling thread's floating-point mode. `needs_order` and
+// `width` are as in base/partials.hpp.
 std::vector<Candidate> candidates_for(Collective collective, const Topology& topology,
-                                      int size_class, bool floats, const Preference& preference,
-                                      int width = 0);
+                                      int size_class, bool needs_order,
+                                      const Preference& preference, int width = 0,
+                                      Pricing pricing = Pricing::all);
 
 // The position of the quickest that is not excluded.
 std::size_t best_of(const std::vector<Candidate>& candidates);

@@ -2,24 +2,38 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <vector>
 
 #include "base/machine.hpp"
+#include "schedule/domains.hpp"
 #include "settings/settings.hpp"
 #include "shoal/types.hpp"
 
 namespace shoal::detail {
 
-// What it costs, in seconds, to move data between two ranks.
+// What a message costs, in seconds, for crossing one level of a host.
+struct Link {
+  // These add to the `Fabric`'s.
+  double round;
+  double message;
+  double byte_received;
+  // The link's own time. The ranks of a domain share it.
+  double shared_message;
+  double shared_byte;
+};
+
+// What it costs, in seconds, to move data between two ranks of a host.
 struct Fabric {
   double round;    // The latency until a message can be read.
   double message;  // To post one, or to take one.
   double byte_sent;
   double byte_received;
-  double byte_local;  // To read or write a byte of the rank's own.
-  bool multicast;     // One write serves all the readers of a send.
+  double byte_local;                          // To read or write a byte of the rank's own.
+  bool multicast;                             // One write serves all the readers of a send.
+  std::array<Link, level_count - 1> links{};  // By `Level`.
 };
 
 // What it costs, in seconds, to move data between two hosts.
@@ -47,10 +61,13 @@ struct Topology {
   // algorithm runs at once. Only its second lane uses the second network.
   std::vector<Network> networks{};
   Caches caches{};  // The least of any rank of the job.
-  // Where each rank lies in its host. Empty if the ranks of each host all lie alike.
+  // Where each rank lies in its host. Empty if all lie alike.
   std::vector<Location> locations{};
 
   bool spans_hosts() const { return !hosts.empty(); }
+  // Numbers the domains anew, so that groups of one shape have equal locations.
+  void set_locations(std::vector<Location> given);
+  Domains domains() const { return Domains(ranks, hosts, locations); }
 };
 
 // The part of each slice that a concurrent algorithm sends over the first network.

@@ -3,6 +3,8 @@ shoal_test(api SANITIZERS address thread
                    groups_test.cpp messages_test.cpp threads_test.cpp
            USES test_support)
 
+shoal_test(levels SANITIZERS address SOURCES levels_test.cpp USES test_support)
+
 shoal_test(api_processes SOURCES launchers_test.cpp processes_test.cpp start_test.cpp
            USES test_support test_programs)
 add_dependencies(api_processes_test example_all_reduce example_groups example_shrink)

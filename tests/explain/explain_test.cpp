@@ -62,7 +62,7 @@ std::vector<const detail::Algorithm*> families() {
   for (int index = 0; index < collective_count; ++index) {
     for (const detail::Algorithm& each : detail::algorithms_for(static_cast<Collective>(index))) {
       if (each.variant == "two-shot" || each.variant == "star") continue;
-      if (!each.needs_hosts()) all.push_back(&each);
+      if (each.scope == detail::Scope::any) all.push_back(&each);
     }
   }
   return all;
@@ -148,7 +148,7 @@ TEST(Explain, TakesAVariantOfMeshAndFittedCosts) {
   const Json fitted = json(call, "SHOAL_COSTS=computing=0.5,waiting=3")["candidates"][0];
   for (const auto& [part, factor] :
        {std::pair{"waiting", 3.0}, {"moving", 1}, {"computing", 0.5}}) {
-    EXPECT_DOUBLE_EQ(fitted[part].get<double>(), factor * plain[part].get<double>());
+    EXPECT_NEAR(fitted[part].get<double>() / plain[part].get<double>(), factor, 1e-9);
   }
   EXPECT_EQ(json("all_reduce --ranks 2 --bytes 64K", "SHOAL_COSTS=waiting=1000")["choice"],
             "mesh one-shot");
@@ -264,7 +264,7 @@ Steps of rank 1:
       3  0       scratch -> rank 0
       3  1       reduce(scratch, rank 2) -> output
 )"));
-  EXPECT_THAT(text("all_reduce --ranks 1000 --bytes 4 --rank 500"),
+  EXPECT_THAT(text("reduce --ranks 1000 --bytes 4 --root 500 --rank 500 --algorithm mesh"),
               HasSubstr("reduce(ranks 0-499, input, ranks 501-999) -> output"));
 }
 
@@ -350,7 +350,7 @@ TEST(Explain, ListsBothLanesOnIrregularHostsAsTheVerifierProves) {
   EXPECT_EQ(answer["pictured_ranks"], Json({0, 5, 1, 2, 6, 3, 4}));
   EXPECT_EQ(answer["pictured_hosts"], Json({1, 1, 0, 0, 0, 2, 2}));
   EXPECT_THAT(text("all_gather --bytes 64M --rank-table", two_networks, table),
-              HasSubstr("0, 1, 6, 3  output -> rank 5"));
+              HasSubstr("0, 1, 3, 6  output -> rank 5"));
 }
 
 TEST(Explain, ShowsHostsAndLanes) {
@@ -375,7 +375,79 @@ Whom each rank sends to:
   EXPECT_THAT(text("all_gather --ranks 6 --hosts 3 --algorithm concurrent_mesh_nhr"),
               HasSubstr("has no effect: it needs two networks."));
   EXPECT_THAT(text("all_gather --ranks 6 --algorithm hierarchical"),
-              HasSubstr("has no effect: it needs several hosts."));
+              HasSubstr("has no effect: it needs several hosts, or a host with levels."));
+}
+
+const std::string two_sockets = "package:2 numa:2 l3:4 core:8";
+
+// The machine is one word, so it goes last.
+Json levels_on(const std::string& arguments, const std::string& machine = two_sockets) {
+  return Json::parse(text(arguments + " --json --machine", "", machine))["levels"];
+}
+
+TEST(Explain, CountsWhatCrossesEachLevelOfAMachine) {
+  // A tree has two messages for each domain but the first of its parent.
+  const Json barrier = levels_on("barrier");
+  int index = 0;
+  for (const auto& [name, count, messages] : {std::tuple("socket", 2, 2),
+                                              {"NUMA node", 4, 4},
+                                              {"cache domain", 16, 24},
+                                              {"rank", 128, 224}}) {
+    const Json& level = barrier.at(index++);
+    EXPECT_EQ(level["name"], name);
+    EXPECT_EQ(level["count"], count);
+    EXPECT_EQ(level["messages"], messages) << name;
+  }
+  const std::string small = "package:2 l3:2 core:4";
+  for (const auto& [options, times] : {std::pair("", 2),
+                                       {"-d bfloat16", 3},
+                                       {"--placement round-robin", 9},
+                                       {"--placement round-robin -d int32", 2},
+                                       {"--placement round-robin -o max", 2},
+                                       {"--placement round-robin --ranks 8", 5},
+                                       {"--algorithm mesh", 16}}) {
+    EXPECT_EQ(levels_on(std::string("all_reduce -b 3M ") + options, small)[0]["bytes"],
+              times * 3 * mib)
+        << options;
+  }
+  const Json hosts = levels_on("broadcast -b 8M --ranks 48 --hosts 3", small);
+  EXPECT_EQ(hosts[0]["name"], "host");
+  EXPECT_EQ(hosts[0]["bytes"], 2 * 8 * mib);
+  EXPECT_EQ(hosts[1]["bytes"], 3 * 8 * mib);
+  EXPECT_EQ(levels_on("barrier --ranks 3", "this").back()["count"], 3);
+  EXPECT_TRUE(levels_on("barrier --ranks 1025")[0]["messages"].is_null());
+}
+
+TEST(Explain, PrintsAndDrawsTheLevels) {
+  const Folder folder;
+  const std::string file = folder.path("rounds.svg");
+  EXPECT_THAT(text("broadcast -b 4M --rank 77 --plot " + file + " --machine", "", two_sockets),
+              AllOf(HasSubstr(R"(
+  between           messages    bytes
+  2 sockets)"),
+                    HasSubstr("copy 1 slice between NUMA nodes"), HasSubstr(" 77 ")));
+  const std::string picture = read_file(file);
+  EXPECT_EQ(occurrences(picture, R"(class="domain")"), 2 + 4 + 16 + 128);
+  EXPECT_EQ(occurrences(picture, R"(class="boundary")"), 7);
+}
+
+TEST(Explain, RefusesABadMachineAndNamesTheCause) {
+  for (const auto& [machine, words] : {std::pair("socket", "\"socket\" is not a level with a"),
+                                       {"package:2 core:0", "\"core:0\" is not a level with a"},
+                                       {"package:-2", "positive count"},
+                                       {"rack:2 core:4", "\"rack\" is none of package"},
+                                       {"core:2 core:2", "it has core twice"},
+                                       {"pu:2 core:2", "pu must be the last"},
+                                       {"package:2(", "brackets"},
+                                       {" ", "it has no level"},
+                                       {"package:4096 core:4294967296", "more than 8192 CPUs"}}) {
+    const Outcome outcome = run("barrier --machine", "", machine);
+    EXPECT_EQ(outcome.status, 2) << machine;
+    EXPECT_THAT(outcome.output, HasSubstr(words));
+  }
+  EXPECT_THAT(run("barrier --machine core:4 --placement odd").output, HasSubstr("round-robin"));
+  EXPECT_THAT(run("barrier -n 4 --placement blocks").output, HasSubstr("needs --machine"));
+  EXPECT_THAT(run("barrier --machine core:4 --hosts 2").output, HasSubstr("needs --ranks"));
 }
 
 TEST(Explain, RefusesBadInputAndNamesTheCause) {

@@ -38,6 +38,17 @@ void check_all(const Communicator& group, int first_turn, int turns) {
   }
 }
 
+TEST(Fusions, WorkOverTheLevelsOfAHost) {
+  setenv("SHOAL_TEST_MACHINE", "package:2 core:2", 1);
+  int turn = 0;
+  for (const std::string variant : {"tree", "gather", "chain", "pipeline"}) {
+    on_threads(4, [&](const Communicator& world) { check_all(world, turn, 1); },
+               {.algorithm = "hierarchical " + variant});
+    turn += 5;
+  }
+  unsetenv("SHOAL_TEST_MACHINE");
+}
+
 TEST(AllGatherAdd, IsExactAtAwkwardSizes) {
   on_rank_counts([](const Communicator& world) {
     for (int turn = 0; turn < 24; ++turn) {

@@ -40,11 +40,12 @@ TEST(Abi, PublicTypesHaveTheSizesOfThisSoname) {
   EXPECT_EQ(sizeof(RootInfo), 512);
   EXPECT_EQ(sizeof(RankTable), 48);
   EXPECT_EQ(sizeof(Chip), 24);
-  EXPECT_EQ(sizeof(ExplainRequest), 96);
-  EXPECT_EQ(sizeof(Explanation), 184);
+  EXPECT_EQ(sizeof(ExplainRequest), 136);
+  EXPECT_EQ(sizeof(Explanation), 224);
   EXPECT_EQ(sizeof(Explanation::Candidate), 144);
   EXPECT_EQ(sizeof(Explanation::Step), 96);
-  EXPECT_EQ(sizeof(Explanation::Lane), 96);
+  EXPECT_EQ(sizeof(Explanation::Lane), 104);
+  EXPECT_EQ(sizeof(Explanation::Level), 80);
   EXPECT_EQ(sizeof(Mesh), 16);
   EXPECT_EQ(sizeof(Sharding), 72);
   EXPECT_EQ(sizeof(Layout), 16);

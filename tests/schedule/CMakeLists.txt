@@ -1,7 +1,8 @@
 shoal_test(
   schedule
-  SOURCES algorithms_test.cpp hosts_test.cpp jobs.cpp select_test.cpp verifier_test.cpp
-  USES shoal_select shoal_verifier)
+  SOURCES algorithms_test.cpp hosts_test.cpp jobs.cpp levels_test.cpp select_test.cpp
+          verifier_test.cpp
+  USES shoal_select shoal_plan_verifier)
 
 # Like shoal_verifier, this proof is run by the tests and stays out of libshoal.
 add_library(shoal_plan_verifier STATIC EXCLUDE_FROM_ALL plan_verifier.cpp)

@@ -195,7 +195,8 @@ Topology on(const Placement& hosts, const std::vector<double>& rates = {gbit}) {
 }
 
 Cost cost(const Algorithm& algorithm, const Topology& topology, std::size_t bytes) {
-  return cost_of(algorithm.collective, profile_of(algorithm, topology), topology, bytes);
+  return cost_of(algorithm.collective, profile_of(algorithm, topology, topology.domains()),
+                 topology, bytes);
 }
 
 Candidate choice(Collective collective, const Topology& topology, std::size_t bytes,
@@ -212,6 +213,7 @@ TEST(NetworkCost, OfALargeCallIsTheTimeOfTheBusiestLink) {
     for (const bool needing_hosts : {false, true}) {
       for (const Algorithm* algorithm : every_algorithm(needing_hosts)) {
         if (algorithm->collective == C::barrier || algorithm->build_second != nullptr) continue;
+        if (algorithm->needs_one_host()) continue;
         SCOPED_TRACE(label(*algorithm, ranks_in(hosts)));
         const double bytes = crossing_of(schedules_on(algorithm->build, hosts), hosts).busiest *
                              static_cast<double>(large);

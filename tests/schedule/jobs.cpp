@@ -92,6 +92,7 @@ class Machine {
       for (int index = 0; index < passes * slices_; ++index) {
         const int pass = index / slices_;
         const int slice = index % slices_;
+        if (slice >= schedules_[rank].data_slices()) continue;
         const std::optional<Number> wanted = expected(rank, pass, slice);
         if (wanted && *wanted != at(rank, BufferKind::output, pass, slice)) {
           return fmt::format("slice {} of rank {} is wrong in pass {}", slice, rank, pass);
@@ -147,8 +148,10 @@ class Machine {
       const int slice = step.slices.at(i, slices_);
       Number sum = 0;
       for (const StepOperand& from : step.sources) {
-        const Item item = from.is_peer() ? channel(from.peer, rank).back().at(i)
-                                         : Item{at(rank, from.buffer, pass, slice), nullptr};
+        const Item item =
+            from.is_peer()
+                ? channel(from.peer, rank).back().at(i)
+                : Item{at(rank, from.buffer, pass, from.slice < 0 ? slice : from.slice), nullptr};
         sum += item.zero_copy != nullptr ? *item.zero_copy : item.copy;
       }
       at(rank, step.destinations[0].buffer, pass, slice) = step.completes ? complete(sum) : sum;

@@ -45,6 +45,7 @@ void for_each_lowering(const std::vector<HostList>& layouts,
     for (const Algorithm& algorithm : all_algorithms()) {
       if (!algorithm.serves(ranks)) continue;
       if (algorithm.needs_hosts() && std::ranges::max(layout) == 0) continue;
+      if (algorithm.needs_one_host() && std::ranges::max(layout) != 0) continue;
       const int stride = !has_root(algorithm.collective) ? ranks : ranks <= 5 ? 1 : (ranks - 1) / 2;
       for (int root = 0; root < ranks; root += stride) {
         for (const auto build : {algorithm.build, algorithm.build_second}) {

@@ -26,7 +26,8 @@ Step as_step(const LoweredStep& lowered) {
   for (std::size_t i = 0; i < lowered.peers.size(); ++i) {
     step.sources.at(lowered.peer_positions.at(i)) = peer(lowered.peers[i]);
   }
-  for (const auto& local : lowered.locals) step.sources.at(local.position) = {local.buffer};
+  for (const auto& local : lowered.locals)
+    step.sources.at(local.position) = {local.buffer, -1, false, local.slice};
   for (std::size_t i = 0; i < lowered.partial_sources.size(); ++i) {
     step.sources.at(i).partial = lowered.partial_sources[i] != 0;
   }
@@ -57,7 +58,8 @@ void check_form(const Proof& proof, const Plan& plan, std::span<const int> hosts
               (!step.remote || step.peers.size() == 1),
           "takes the wrong transport");
   require(step.reduces == (step.source_count > 1 || step.completes), "takes the wrong kernel");
-  require(!plan.is_plain || (is_plain(step) && hosts.empty()), "is not plain, though its plan is");
+  require(!plan.is_plain || (is_plain(step) && hosts.empty() && !plan.gathers),
+          "is not plain, though its plan is");
   require(plan.uses_scratch || step.buffer != BufferKind::scratch, "has no scratch to use");
   require(step.sends || !(step.zero_copy[0] || step.zero_copy[1]), "is zero-copy, but no send");
   require(!step.is_final || (!step.sends && step.buffer == BufferKind::output),
@@ -246,7 +248,7 @@ std::optional<Violation> verify_plans(ExpectedResult expected, std::span<const P
   int rounds = 1;
   std::vector<Schedule> schedules;
   for (const Plan& plan : plans) {
-    Schedule& schedule = schedules.emplace_back(Schedule{plan.slices, 0, {}});
+    Schedule& schedule = schedules.emplace_back(Schedule{plan.slices, 0, {}, plan.gathers});
     for (const LoweredStep& step : plan.steps) {
       schedule.steps.push_back(as_step(step));
       rounds = std::max(rounds, step.round + 1);

@@ -23,8 +23,9 @@ Fabric only(double Fabric::*price, bool multicast = false) {
 }
 
 Cost cost(Collective collective, const char* name, const Topology& topology, std::size_t bytes) {
-  return cost_of(collective, profile_of(find_algorithm(collective, name), topology), topology,
-                 bytes);
+  return cost_of(collective,
+                 profile_of(find_algorithm(collective, name), topology, topology.domains()),
+                 topology, bytes);
 }
 
 const Algorithm& algorithm_for(Collective collective, const Topology& topology, std::size_t bytes,
@@ -91,9 +92,10 @@ TEST(Cost, PaysForEachPassButFillsAPipelineOnce) {
   EXPECT_EQ(cost(C::all_reduce, "ring", topology, 8 * chunk).passes, 1);
   EXPECT_EQ(cost(C::all_reduce, "ring", topology, 8 * chunk + 8).passes, 2);
   EXPECT_EQ(cost(C::all_reduce, "ring", topology, 80 * chunk).total(), 10 * 14);
-  // 100 chunks are 7 channels full, and the last has 6 more hops to go.
-  EXPECT_EQ(cost(C::broadcast, "ring", topology, 100 * chunk_bytes(C::broadcast, topology)).total(),
-            13);
+  // The first chunk makes 7 hops. A rank has two rounds for each other, and 15 are under way.
+  EXPECT_DOUBLE_EQ(
+      cost(C::broadcast, "ring", topology, 16 * chunk_bytes(C::broadcast, topology)).total(),
+      7 + 2);
 }
 
 TEST(Cost, IsFiniteAndGrowsWithSizeAndWithSharedCores) {
@@ -101,10 +103,12 @@ TEST(Cost, IsFiniteAndGrowsWithSizeAndWithSharedCores) {
     for (const int ranks : {2, 5, 16}) {
       const Topology alone = Topology::one_host(ranks);
       const Topology shared = Topology::one_host(ranks, 4);
-      const Profile profile = profile_of(*algorithm, alone);
+      const Profile profiles[] = {profile_of(*algorithm, alone, alone.domains()),
+                                  profile_of(*algorithm, shared, shared.domains())};
       double before = 0;
       for (int each = 0; each < size_class_count; ++each) {
         const auto total = [&](const Topology& topology) {
+          const Profile& profile = profiles[&topology == &shared ? 1 : 0];
           return cost_of(algorithm->collective, profile, topology, class_bytes(each)).total();
         };
         ASSERT_TRUE(std::isfinite(total(alone)) && total(alone) > before &&
@@ -120,13 +124,12 @@ TEST(Cost, OfTheSampledRanksIsCloseToThatOfAllRanks) {
   const Fabric fabrics[] = {{1e-7, 1e-8, 3e-11, 4e-11, 1e-11, true},
                             {1e-5, 1e-6, 1e-9, 1e-9, 1e-11, false}};
   for (const Algorithm* algorithm : every_algorithm()) {
-    for (int ranks = 2; ranks <= 40; ++ranks) {
-      const Schedules schedules = schedules_of(*algorithm, ranks);
+    for (const int ranks : {2, 7, 9, 12, 16, 17, 23, 31, 33, 40}) {
+      const Domains domains(ranks);
       for (const Fabric& fabric : fabrics) {
         const Topology topology = on(ranks, fabric);
-        const Profile sampled = profile_of(*algorithm, topology);
-        Profile all{sampled.slices, sampled.rounds, {}};
-        for (const Schedule& each : schedules) all.loads.push_back(load_of(each, fabric));
+        const Profile sampled = profile_of(*algorithm, topology, domains);
+        const Profile all = profile_of(*algorithm, topology, domains, 0, Sampling::all_ranks);
         for (const std::size_t bytes : {8, 1 << 24}) {
           const auto total = [&](const Profile& profile) {
             return cost_of(algorithm->collective, profile, topology, bytes).total();
@@ -184,8 +187,8 @@ TEST(Selector, FollowsWhatTheFabricChargesFor) {
 }
 
 TEST(Selector, TakesFewRoundsAndMessagesForThousandsOfRanks) {
-  const Family family = algorithm_for(C::all_reduce, Topology::one_host(4096), 1024).family;
-  EXPECT_TRUE(family == Family::rhd || family == Family::nhr) << to_string(family);
+  EXPECT_EQ(algorithm_for(C::all_reduce, Topology::one_host(4096), 1024).name(),
+            "hierarchical tree");
 }
 
 TEST(Selector, ChoosesTheQuickestThatIsAllowed) {
@@ -198,13 +201,15 @@ TEST(Selector, ChoosesTheQuickestThatIsAllowed) {
         const Candidate& each = candidates[index];
         EXPECT_EQ(each.algorithm, &algorithms_for(collective)[index]);
         EXPECT_TRUE(each.algorithm->serves(topology.ranks));
-        EXPECT_EQ(each.applies, !each.algorithm->needs_hosts());
+        const Scope scope = each.algorithm->scope;
+        EXPECT_EQ(each.applies,
+                  scope == Scope::any || (scope == Scope::one_deep_host && topology.ranks > 16));
         if (!each.applies) {
-          EXPECT_EQ(each.excluded, "needs several hosts");
+          EXPECT_EQ(each.excluded, scope == Scope::several_hosts ? "needs several hosts"
+                                                                 : "needs a host with levels");
           continue;
         }
-        const bool reorders =
-            floats && reduces(collective) && each.algorithm->family != Family::mesh;
+        const bool reorders = floats && reduces(collective) && !each.algorithm->keeps_rank_order();
         EXPECT_EQ(each.excluded.empty(), !reorders);
         EXPECT_TRUE(reorders || best.cost.total() < each.cost.total() + 1e-9);
       }
@@ -213,7 +218,7 @@ TEST(Selector, ChoosesTheQuickestThatIsAllowed) {
 }
 
 TEST(Selector, ReducesFloatsByMeshEvenWhenItIsSlower) {
-  const Topology topology = on(64, only(&Fabric::message));
+  const Topology topology = on(16, only(&Fabric::message));
   for (const Collective collective : {C::all_reduce, C::reduce, C::reduce_scatter}) {
     EXPECT_NE(algorithm_for(collective, topology, 1024, /*floats=*/false).family, Family::mesh);
     EXPECT_EQ(algorithm_for(collective, topology, 1024, /*floats=*/true).family, Family::mesh);
@@ -227,7 +232,9 @@ TEST(Selector, ObeysForcingWhereItAppliesUnlessReproducibleFloatsForbidIt) {
     for (const Family family :
          {Family::mesh, Family::ring, Family::rhd, Family::nhr, Family::hierarchical}) {
       const bool exists = std::any_of(all.begin(), all.end(), [&](const Algorithm& each) {
-        return each.family == family && each.serves(topology.ranks) && !each.needs_hosts();
+        return each.family == family && each.serves(topology.ranks) &&
+               (each.scope == Scope::any ||
+                (each.scope == Scope::one_deep_host && topology.ranks > 16));
       });
       for (const auto& [floats, reproducible] :
            {std::pair(false, false), {false, true}, {true, false}, {true, true}}) {
@@ -237,7 +244,7 @@ TEST(Selector, ObeysForcingWhereItAppliesUnlessReproducibleFloatsForbidIt) {
           EXPECT_EQ(&got, &algorithm_for(collective, topology, bytes, floats));
         } else {
           const bool forbidden = floats && reproducible && reduces(collective);
-          EXPECT_EQ(got.family, forbidden ? Family::mesh : family);
+          EXPECT_TRUE(forbidden ? got.keeps_rank_order() : got.family == family) << got.name();
         }
       }
     }

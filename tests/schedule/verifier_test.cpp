@@ -171,6 +171,19 @@ TEST(VerifierRejects, ReductionsInAnotherOrder) {
     expect_proved({C::reduce}, each);
     expect_defect(in_order, each, Defect::rank_order, "rank order");
   }
+  // A partial result that is marked as one keeps its bits, but only as the first operand.
+  ExpectedResult marked = in_order;
+  marked.marks_partials = true;
+  expect_proved(marked, with_root({sum({input, peer(1)}, accumulator, false),
+                                   sum({accumulator, peer(2)}, output, true)}));
+  expect_defect(marked,
+                with_root({sum({peer(1), peer(2)}, accumulator, false),
+                           sum({input, accumulator}, output, true)}),
+                Defect::rank_order, "left fold");
+  Schedules gathered = registered(C::reduce, "hierarchical gather", 3);
+  expect_proved(in_order, gathered);
+  std::swap(gathered[0].steps.back().sources[1], gathered[0].steps.back().sources[2]);
+  expect_defect(in_order, gathered, Defect::rank_order, "rank order");
   Schedules unequal = one_shot(3);
   std::swap(unequal[2].steps[1].sources[0], unequal[2].steps[1].sources[2]);
   expect_defect({C::all_reduce}, unequal, Defect::unequal_bits, "rank 2's output");

@@ -33,7 +33,7 @@ class ChunkMap {
                                     const Plan& plan) {
     plan_ = &plan;
     output_in_scratch_ = false;
-    slices_.lay_out(call, checked, plan.slices);
+    slices_.lay_out(call, checked, plan.gathers ? 1 : plan.slices);
     pass_ = {0, slices_.longest_slice(), plan.chunk, plan.chunk};
     if (plan.uses_scratch) lay_out_scratch();
   }
@@ -76,7 +76,8 @@ class ChunkMap {
   [[gnu::always_inline]] void for_each_chunk(const LoweredStep& step, Visit visit) const {
     for (int i = 0; i < (plain ? 1 : step.slices.count); ++i) {
       const int slice = plain ? step.slices.first : step.slices.at(i, plan_->slices);
-      const std::size_t length = pass_.length(slices_.bytes_of<plain>(step.buffer, slice));
+      const int of_data = !plain && plan_->gathers ? 0 : slice;
+      const std::size_t length = pass_.length(slices_.bytes_of<plain>(step.buffer, of_data));
       if (length != 0) visit(slice, !plain && step.sends_partial ? length * plan_->width : length);
     }
   }

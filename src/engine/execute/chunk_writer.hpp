@@ -105,7 +105,8 @@ class ChunkWriter {
                                                              const LoweredStep& step, int slice) {
     const std::byte** sources = sources_.data();
     for (const auto& each : step.locals) {
-      sources[each.position] = chunks.chunk<plain>(each.buffer, slice);
+      sources[each.position] =
+          chunks.chunk<plain>(each.buffer, !plain && each.slice >= 0 ? each.slice : slice);
     }
     return sources;
   }

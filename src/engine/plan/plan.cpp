@@ -42,7 +42,7 @@ LoweredStep lower(const Step& step, bool has_partials) {
       lowered.peers.push_back(operand.peer);
       lowered.peer_positions.push_back(position++);
     } else {
-      lowered.locals.push_back({operand.buffer, position++});
+      lowered.locals.push_back({operand.buffer, position++, operand.slice});
     }
   }
   if (!has_partials) return lowered;
@@ -183,8 +183,9 @@ Plan::Plan(const Schedule& schedule, RankInfo info, int algorithm, std::size_t c
       slices(schedule.slices),
       width(std::max(partial_width, 1)),
       chunk(chunk / width),
-      is_plain(info.hosts.empty()),
+      is_plain(info.hosts.empty() && !schedule.gathers),
       spans_hosts(!info.hosts.empty()),
+      gathers(schedule.gathers),
       last_writes(slices, -1) {
   const Schedule split = split_remote_sends(schedule, info);
   const std::array zero_copy{zero_copy_steps(split, false), zero_copy_steps(split, true)};

@@ -16,7 +16,8 @@ namespace shoal::detail {
 struct LoweredStep {
   struct LocalSource {
     BufferKind buffer;
-    int position;  // Among the sources of the write.
+    int position;    // Among the sources of the write.
+    int slice = -1;  // As in `StepOperand`.
   };
 
   bool sends;   // Otherwise it is a write: a receive, a local copy or a reduction.
@@ -67,6 +68,7 @@ struct Plan {
   bool uses_scratch = false;
   bool is_plain;  // Each step has one slice, no partial result and no remote peer.
   bool spans_hosts;
+  bool gathers;  // As in `Schedule`.
   std::vector<LoweredStep> steps;
   std::vector<int> last_writes;  // For each slice of the output, the step that writes it last.
   // Out of place, and in place. Each is sorted by `before`.

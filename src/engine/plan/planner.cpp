@@ -21,21 +21,27 @@ Planner::Planner(const Topology& topology, int rank, Preference preference, int 
 
 const Plan& Planner::make_plan(Signature signature, std::size_t bytes) {
   const Collective collective = signature.collective();
-  const bool floats = is_float(signature.type());
+  const bool ordered = needs_order(signature.type(), signature.op());
   const int wanted = partial_width(signature.type(), signature.op());
-  const std::size_t best = best_of(
-      candidates_for(collective, topology_, size_class(bytes), floats, preference_, wanted));
+  Table& table = tables_.at(static_cast<int>(collective));
+  auto& choice = table.choices.at(kind_of(signature)).at(size_class(bytes));
   const auto algorithms = algorithms_for(collective);
+  // Another root needs another plan, but keeps the choice.
+  const std::size_t known = choice;
+  const std::size_t best =
+      known != 0 ? (known - 1) % algorithms.size()
+                 : best_of(candidates_for(collective, topology_, size_class(bytes), ordered,
+                                          preference_, wanted, Pricing::allowed));
   const Algorithm& algorithm = algorithms[best];
   const int width = algorithm.has_partials() ? wanted : 0;
   const std::size_t row = std::bit_width(static_cast<unsigned>(width)) * algorithms.size() + best;
 
   const std::lock_guard lock(mutex_);
-  Table& table = tables_.at(static_cast<int>(collective));
-  table.choices.at(kind_of(signature)).at(size_class(bytes)) = static_cast<std::uint8_t>(row + 1);
+  choice = static_cast<std::uint8_t>(row + 1);
   auto& slot = table.plans.at(row * table.roots + signature.root());
   if (slot == nullptr) {
-    const RankInfo info{rank_, topology_.ranks, signature.root(), topology_.hosts};
+    const Domains domains = topology_.domains();
+    const RankInfo info{rank_, topology_.ranks, signature.root(), topology_.hosts, &domains, width};
     const std::size_t chunk = chunk_bytes(collective, topology_);
     Plan& plan =
         plans_.emplace_back(algorithm.build(info), info, static_cast<int>(best), chunk, width);

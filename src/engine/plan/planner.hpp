@@ -39,14 +39,15 @@ class Planner {
  private:
   static constexpr std::size_t width_count = 4;  // A `partial_width` is 0, 1, 2 or 4.
 
-  // Calls of one kind get the same algorithms. They agree in `partial_width`, and in being floats.
+  // Calls of one kind get the same algorithms. They agree in `partial_width`, and in `needs_order`.
   static std::size_t kind_of(Signature signature) {
     static constexpr auto kinds = [] {
       std::array<std::array<std::uint8_t, reduce_count>, data_type_count> all{};
       for (int type = 0; type < data_type_count; ++type) {
         for (int op = 0; op < reduce_count; ++op) {
           const unsigned width = partial_width(DataType(type), Reduce(op));
-          all[type][op] = 2 * std::bit_width(width) + (is_float(DataType(type)) ? 1 : 0);
+          all[type][op] =
+              2 * std::bit_width(width) + (needs_order(DataType(type), Reduce(op)) ? 1 : 0);
         }
       }
       return all;

@@ -21,6 +21,7 @@ struct StepId {
 struct Proof {
   int size() const { return static_cast<int>(schedules.size()); }
   int slices() const { return schedules.front().slices; }
+  bool gathers() const { return schedules.front().gathers; }
   int step_count(int rank) const { return static_cast<int>(schedules[rank].steps.size()); }
   const Step& step(StepId at) const { return schedules[at.rank].steps[at.step]; }
   std::vector<int> slices_of(const Step& step) const;
@@ -41,6 +42,11 @@ struct Proof {
 };
 
 const char* name_of(BufferKind buffer);
+
+// The slice of `operand` that a step uses for its own `slice`.
+inline int slice_in(StepOperand operand, int slice) {
+  return operand.slice < 0 ? slice : operand.slice;
+}
 
 // In place, such a step writes nothing.
 inline bool copies_input_to_output(const Step& step) {

@@ -1,5 +1,5 @@
-// Runs the schedules on symbols. Both ends of every message agree on its slices, so data cannot
-// stray into another slice, and a symbol need only say whose data it is and how that was reduced.
+// Runs the schedules on symbols. Both ends of every message agree on its slices, or the data has
+// only one. So a symbol need only say whose data it is and how that was reduced.
 #include <algorithm>
 #include <map>
 #include <utility>
@@ -15,7 +15,8 @@ constexpr Symbol unwritten = -1;
 
 struct Tree {
   std::vector<int> ranks;  // Its leaves, from left to right.
-  int height = 0;
+  // It adds one input at a time to a running result, which loses no bits on the way.
+  bool is_left_fold = true;
   bool completed = false;
 };
 
@@ -44,7 +45,7 @@ class SymbolicRun {
           operands.push_back(sent_[from->rank][from->step][i]);
           ++from;
         } else {
-          operands.push_back(read(at, source.buffer, slice));
+          operands.push_back(read(at, source.buffer, slice_in(source, slice)));
         }
       }
       if (step.sends()) {
@@ -78,8 +79,8 @@ class SymbolicRun {
     }
     if (!tree.completed) reject(Defect::wrong_completion, "is never completed");
     if (proof_.expected.keeps_rank_order &&
-        (tree.height > 1 || !std::ranges::is_sorted(tree.ranks))) {
-      reject(Defect::rank_order, "is not reduced in one step, in rank order");
+        (!tree.is_left_fold || !std::ranges::is_sorted(tree.ranks))) {
+      reject(Defect::rank_order, "is not a left fold in rank order, rounded once");
     }
     if (collective == Collective::all_reduce &&
         symbol != memory_[cell(0, BufferKind::output, slice)]) {
@@ -116,6 +117,10 @@ class SymbolicRun {
     std::vector<bool> seen(proof_.size());
     for (const Symbol symbol : operands) {
       const Tree& operand = trees_[symbol];
+      // Unless partial results are marked, each step rounds its result to an element.
+      const bool continues =
+          tree.ranks.empty() && operand.is_left_fold && proof_.expected.marks_partials;
+      tree.is_left_fold &= operand.ranks.size() == 1 || continues;
       for (const int rank : operand.ranks) {
         if (seen[rank]) proof_.reject(Defect::repeated_addend, at, "counts rank {} twice", rank);
         seen[rank] = true;
@@ -123,7 +128,6 @@ class SymbolicRun {
       }
       if (operand.completed)
         proof_.reject(Defect::wrong_completion, at, "works on a completed sum");
-      tree.height = std::max(tree.height, operand.height + 1);
     }
     if (completes && std::ssize(tree.ranks) != proof_.size()) {
       proof_.reject(Defect::wrong_completion, at, "completes a sum of only {} of {} contributions",
@@ -171,7 +175,7 @@ void check_in_place(const Proof& proof) {
         proof.reject(Defect::unsafe_in_place, {rank, index}, "writes the root's data");
       }
       for (const int slice : proof.slices_of(step)) {
-        if (reads && overwritten[slice]) {
+        if (reads && overwritten[proof.gathers() ? 0 : slice]) {
           proof.reject(Defect::unsafe_in_place, {rank, index},
                        "reads slice {} of the input, which in place has been overwritten", slice);
         }

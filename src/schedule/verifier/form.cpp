@@ -28,6 +28,7 @@ void check_job(const Proof& proof) {
           "the root is not one of the ranks");
   for (const Schedule& each : proof.schedules) {
     require(each.slices == proof.slices(), "the ranks disagree about the number of slices");
+    require(each.gathers == proof.gathers(), "the ranks disagree about whether they gather");
     require(each.rounds == proof.schedules.front().rounds,
             "the ranks disagree about the number of rounds");
   }
@@ -36,6 +37,8 @@ void check_job(const Proof& proof) {
           "there must be at least one slice, and no more slices than ranks");
   require(!has_parts(proof.expected.collective) || proof.slices() == proof.size(),
           "this collective needs one slice for each rank");
+  require(!has_parts(proof.expected.collective) || !proof.gathers(),
+          "data with a part for each rank cannot be gathered in one slice");
 }
 
 void check_step(const Proof& proof, StepId at) {
@@ -58,6 +61,12 @@ void check_step(const Proof& proof, StepId at) {
   require(!has_repeats(proof.slices_of(step)), "names a slice twice");
 
   require(!step.sources.empty() && !step.destinations.empty(), "lacks a source or a destination");
+  for (const StepOperand& from : step.sources) {
+    require(from.slice < 0 || (proof.gathers() && !step.sends() && !from.is_peer() && count == 1 &&
+                               exists(from.slice)),
+            "reads another slice than its own where it may not");
+  }
+  require(step.destinations.front().slice < 0, "writes another slice than its own");
   const std::vector<int> peers = peers_of(step);
   if (step.sends()) {
     require(step.sources.size() == 1 && !step.sources.front().is_peer() && !step.completes &&
@@ -84,7 +93,7 @@ void check_access(const Proof& proof, StepId at) {
   for (const int slice : proof.slices_of(step)) {
     for (const auto* operands : {&step.sources, &step.destinations}) {
       for (const StepOperand& operand : *operands) {
-        if (proof.has(at.rank, operand.buffer, slice)) continue;
+        if (proof.has(at.rank, operand.buffer, slice_in(operand, slice))) continue;
         proof.reject(Defect::forbidden_access, at, "uses slice {} of the {}, which this rank lacks",
                      slice, name_of(operand.buffer));
       }
@@ -103,7 +112,8 @@ void check_message(const Proof& proof, StepId from, StepId to) {
                              proof.expected.collective == Collective::all_to_all_v;
   const bool agree = is_all_to_all ? proof.slices_of(send) == std::vector{to.rank} &&
                                          proof.slices_of(receive) == std::vector{from.rank}
-                                   : proof.slices_of(send) == proof.slices_of(receive);
+                     : proof.gathers() ? send.slices.count == receive.slices.count
+                                       : proof.slices_of(send) == proof.slices_of(receive);
   if (!agree) {
     proof.reject(Defect::wrong_slices, from, "sends other slices than {} expects",
                  proof.describe(to));

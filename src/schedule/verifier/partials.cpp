@@ -29,7 +29,8 @@ void check_partials(const Proof& proof, const Partners& partners) {
       for (const StepOperand& from : step.sources) {
         const bool sent = from.is_peer() && proof.step(*sender++).sources.front().partial;
         const auto is_as_marked = [&](int slice) {
-          return from.partial == (from.buffer == BufferKind::scratch ? in_scratch[slice] : sent);
+          return from.partial ==
+                 (from.buffer == BufferKind::scratch ? in_scratch[slice_in(from, slice)] : sent);
         };
         if (std::ranges::all_of(slices, is_as_marked)) continue;
         proof.reject(Defect::wrong_form, at, "reads {} from the {} in the other form",

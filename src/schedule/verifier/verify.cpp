@@ -13,6 +13,7 @@ std::vector<int> Proof::slices_of(const Step& step) const {
 
 bool Proof::has(int rank, BufferKind buffer, int slice) const {
   if (buffer != BufferKind::input && buffer != BufferKind::output) return true;
+  if (gathers() && slice != 0) return false;
   const CollectiveTraits& traits = traits_of(expected.collective);
   const BufferTraits own = buffer == BufferKind::input ? traits.input : traits.output;
   if (own.use == BufferTraits::Use::on_root && rank != expected.root) return false;
