@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from bench.arrays import report as arrays
 from bench.ascend import report as ascend
 from bench.fused import report as fused
-from bench.grid import across_hosts, baseline, choice, one_host
+from bench.grid import across_hosts, baseline, choice, one_host, ucx
 from bench.harness.page import ROOT
 from bench.layouts import report as layouts
 from bench.ops import report as ops
@@ -25,6 +25,7 @@ BENCHMARKS = {
     "groups": one_host.groups,
     "scale": scale.growth,
     "tcp": across_hosts.tcp,
+    "ucx": ucx.beside_open_mpi,
     "one-network": across_hosts.one_network,
     "two-networks": across_hosts.two_networks,
     "hierarchy": across_hosts.hierarchy,

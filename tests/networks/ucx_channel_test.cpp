@@ -1,4 +1,6 @@
 // What a channel over UCX promises, at moments that only a test beneath the engine can arrange.
+#include <sys/socket.h>
+
 #include <deque>
 #include <random>
 
@@ -188,6 +190,39 @@ TEST_F(UcxChannel, RegainsCreditThatWasReturnedToAParkedWorker) {
   for (unsigned seed = 0; seed < sent; ++seed) expect_message(channel(1), 8, seed);
   release_blobs();
   EXPECT_TRUE(comes_true([&] { return send(channel(0), Pages(8), false); }));
+}
+
+// Returns how many it has cut. This process has none but UCX's.
+int cut_tcp_connections() {
+  int cut = 0;
+  for (int descriptor = STDERR_FILENO + 1; descriptor < 256; ++descriptor) {
+    sockaddr_storage peer{};
+    socklen_t size = sizeof peer;
+    if (getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &size) == 0 &&
+        peer.ss_family == AF_INET && shutdown(descriptor, SHUT_RDWR) == 0) {
+      ++cut;
+    }
+  }
+  return cut;
+}
+
+TEST_F(UcxChannel, ReplacesAnEndpointThatFailsButGivesUpIfThatFailsToo) {
+  if (std::getenv("UCX_TLS") != std::string("tcp")) GTEST_SKIP() << "this needs UCX's TCP";
+  const Pages source(mib, 10);
+  ASSERT_TRUE(send(channel(0), source, true));
+  await_header(1, 1);
+  ASSERT_GT(cut_tcp_connections(), 0);
+  expect_message(channel(1), mib, 10);
+  expect_read(channel(0));
+  EXPECT_FALSE(has_given_up(0) || has_given_up(1));
+  // Each end may have one repair left.
+  EXPECT_TRUE(comes_true([&] {
+    if (!channel(0).has_unread_send()) {
+      cut_tcp_connections();
+      send(channel(0), Pages(8), false);
+    }
+    return has_given_up(0) || has_given_up(1);
+  }));
 }
 
 // One group streams both ways. Others are withdrawn by either end, at any stage of a rendezvous.

@@ -110,13 +110,6 @@ void ChannelTable::on_closed(int peer) {
   });
 }
 
-bool ChannelTable::is_waiting_for(int peer) {
-  bool is_waiting = false;
-  for_each_channel_to(
-      peer, [&](Channel& channel) { is_waiting |= channel.is_busy() || channel.has_work(); });
-  return is_waiting;
-}
-
 void ChannelTable::pump() {
   for (std::size_t index = 0; index < queued_.size();) {
     Channel& channel = *queued_[index];

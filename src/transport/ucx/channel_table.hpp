@@ -49,7 +49,6 @@ class ChannelTable final : private LinkHandler {
   void on_finished(const Operation& operation) override;
   void on_closing(int peer, Worker* worker) override;
   void on_closed(int peer) override;
-  bool is_waiting_for(int peer) override;
 
   template <class Action>
   void for_each_channel_to(int peer, Action action);

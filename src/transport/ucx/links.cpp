@@ -12,8 +12,13 @@
 namespace shoal::detail::ucx {
 namespace {
 
-// An endpoint also fails when its peer ends or restarts, which the control plane soon reports.
-constexpr std::chrono::seconds failure_grace(1);
+// An endpoint also fails when its peer ends or restarts, which the control plane soon reports. The
+// wait for that is counted in periods, since this process may be stopped meanwhile.
+constexpr std::chrono::milliseconds grace_period(200);
+constexpr int grace_periods = 3;
+// A link that has worked is replaced when it fails. If it fails again this soon, the peer is given
+// up.
+constexpr std::chrono::seconds least_repair_interval(30);
 // UCX does not promise that closing an endpoint ends all of its requests.
 constexpr std::chrono::milliseconds longest_close(250);
 // A rank that cannot replace its worker tries again, and finally gives its peers up.
@@ -132,8 +137,23 @@ void Links::on_peer_ended(int peer) {
 }
 
 void Links::reject(int peer) {
-  links_[peer].has_failed = true;
+  Link& link = links_[peer];
+  link.has_failed = true;
+  link.may_repair = false;
   control_.report_unreachable(peer);
+}
+
+void Links::handle_failure(int peer, Link& link) {
+  const Clock::time_point now = Clock::now();
+  if (now - link.closed_at < grace_period) return;
+  link.closed_at = now;
+  if (++link.periods_failed != grace_periods) return;
+  if (link.may_repair) {
+    link.repaired_at = now;
+    must_restart_ = true;
+  } else {
+    control_.report_unreachable(peer);
+  }
 }
 
 bool Links::tend(int peer, Link& link) {
@@ -148,9 +168,7 @@ bool Links::tend(int peer, Link& link) {
   }
   if (link.has_ended) return true;
   if (link.has_failed) {
-    if (Clock::now() - link.closed_at < failure_grace) return false;
-    link.closed_at = Clock::now();
-    if (handler_.is_waiting_for(peer)) control_.report_unreachable(peer);
+    handle_failure(peer, link);
     return false;
   }
   const bool is_answered = link.theirs.answered == epoch_;
@@ -192,6 +210,8 @@ bool Links::maintain() {
   const auto fail_link = [&](int peer, Link& link) {
     if (!link.is_open()) return;
     link.has_failed = true;
+    link.periods_failed = 0;
+    link.may_repair = link.is_greeted && !(link.repaired_at > Clock::now() - least_repair_interval);
     close(peer, link);
   };
   for (; worker_->finished() != nullptr; worker_->pop_finished()) {

@@ -33,7 +33,6 @@ class LinkHandler {
   virtual void on_closing(int peer, Worker* worker) = 0;
   // None of the peer's operations is left.
   virtual void on_closed(int peer) = 0;
-  virtual bool is_waiting_for(int peer) = 0;
 
  protected:
   ~LinkHandler() = default;
@@ -59,7 +58,9 @@ class Links {
   // Passes on the operations that have ended, and tends the links. True if anything changed.
   bool maintain();
   // Whether `maintain` has work that no event will announce.
-  bool needs_maintenance() const { return has_new_link_ || (worker_ && worker_->has_news()); }
+  bool needs_maintenance() const {
+    return has_new_link_ || must_restart_ || (worker_ && worker_->has_news());
+  }
   // Whether an endpoint is closing, which takes more calls of `Worker::progress`.
   bool is_closing() const;
 
@@ -93,6 +94,9 @@ class Links {
     bool has_failed = false;  // It stays closed until either end has a new epoch.
     bool has_ended = false;
     Clock::time_point closed_at;
+    int periods_failed = 0;
+    bool may_repair = false;
+    std::optional<Clock::time_point> repaired_at;
 
     bool is_open() const { return !is_closing && !has_failed && !has_ended; }
     void reset() {
@@ -110,6 +114,7 @@ class Links {
   bool on_message(const Header& header, Payload payload);
   void close(int peer, Link& link);
   void attend_to(int peer);
+  void handle_failure(int peer, Link& link);
   // Returns whether the link needs no more attention.
   bool tend(int peer, Link& link);
   Header header_for(const Link& link) const;
