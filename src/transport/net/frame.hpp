@@ -49,6 +49,10 @@ struct Frame {
   std::uint64_t group = 0;
   std::uint64_t taken = 0;  // Returns credit: how much of the receiver's data has been consumed.
   Signature signature{};
+  // The kernel packs a header and its payload into one buffer, and copies faster if the payload
+  // keeps its alignment there.
+  std::array<std::uint64_t, 3> padding{};
 };
+static_assert(sizeof(Frame) == 64);
 
 }  // namespace shoal::detail
