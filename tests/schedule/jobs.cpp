@@ -49,9 +49,9 @@ constexpr int passes = 3;
 // Stands in for an average's division. It is not linear, so it shows wherever it is misplaced.
 Number complete(Number sum) { return sum / 3; }
 
-class Machine {
+class Interpreter {
  public:
-  Machine(const ExpectedResult& expected, const Schedules& schedules, std::mt19937& random)
+  Interpreter(const ExpectedResult& expected, const Schedules& schedules, std::mt19937& random)
       : claim_(expected),
         schedules_(schedules),
         size_(static_cast<int>(schedules.size())),
@@ -198,22 +198,22 @@ class Machine {
 
 std::string run_on_numbers(const ExpectedResult& expected, const Schedules& schedules,
                            std::mt19937& random) {
-  Machine machine(expected, schedules, random);
+  Interpreter interpreter(expected, schedules, random);
   const int size = static_cast<int>(schedules.size());
   for (bool moved = true; moved;) {
     moved = false;
     const int first = static_cast<int>(random() % size);
     for (int i = 0; i < size && !moved; ++i) {
-      while (machine.try_step((first + i) % size)) {
+      while (interpreter.try_step((first + i) % size)) {
         moved = true;
         if (random() % 4 == 0) break;
       }
     }
   }
   for (int rank = 0; rank < size; ++rank) {
-    if (!machine.finished(rank)) return fmt::format("rank {} is stuck", rank);
+    if (!interpreter.finished(rank)) return fmt::format("rank {} is stuck", rank);
   }
-  return machine.check_outputs();
+  return interpreter.check_outputs();
 }
 
 }  // namespace shoal::detail::test

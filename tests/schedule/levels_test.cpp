@@ -17,7 +17,7 @@ namespace {
 
 using C = Collective;
 using Locations = std::vector<Location>;
-constexpr std::size_t large = std::size_t{64} << 20;
+constexpr std::size_t large_bytes = std::size_t{64} << 20;
 
 // One rank for each core, in blocks.
 Locations on_cores(const std::string& description) {
@@ -300,13 +300,13 @@ TEST(ManyCores, ALargeCallMovesTheLeastBetweenSockets) {
     const int others = sockets_in(locations) - 1;
     const int last = static_cast<int>(locations.size()) - 1;
     for (const DataType type : types) {
-      expect_least(count_default(C::all_reduce, locations, large, type),
+      expect_least(count_default(C::all_reduce, locations, large_bytes, type),
                    least_for_all_reduce(locations, type));
     }
     expect_least(count_default(C::all_reduce, locations, 1 << 20, DataType::float32, Reduce::max),
                  2 * others);
-    expect_least(count_default(C::all_gather, locations, large, DataType::float32), others);
-    expect_least(count_default(C::broadcast, locations, large, DataType::float32, {}, last),
+    expect_least(count_default(C::all_gather, locations, large_bytes, DataType::float32), others);
+    expect_least(count_default(C::broadcast, locations, large_bytes, DataType::float32, {}, last),
                  others);
   };
   for_all_servers(check);
@@ -319,11 +319,11 @@ TEST(ManyCores, ALargeCallMovesTheLeastBetweenSockets) {
 TEST(ManyCores, ALargeReduceOrReduceScatterDoesToo) {
   const Locations blocks = on_cores("package:2 numa:2 l3:4 core:8");
   // The sum ends in the second socket. All of it returns to rank 0, or half to the first's ranks.
-  expect_least(count_default(C::reduce, blocks, large, DataType::float32), 2);
-  expect_least(count_default(C::reduce_scatter, blocks, large, DataType::float32), 1.5);
-  expect_least(count_default(C::reduce_scatter, blocks, large, DataType::bfloat16), 2.5);
+  expect_least(count_default(C::reduce, blocks, large_bytes, DataType::float32), 2);
+  expect_least(count_default(C::reduce_scatter, blocks, large_bytes, DataType::float32), 1.5);
+  expect_least(count_default(C::reduce_scatter, blocks, large_bytes, DataType::bfloat16), 2.5);
   for (const Collective collective : {C::reduce, C::reduce_scatter}) {
-    expect_least(count_default(collective, round_robin(blocks), large, DataType::int32), 1);
+    expect_least(count_default(collective, round_robin(blocks), large_bytes, DataType::int32), 1);
   }
 }
 
