@@ -57,6 +57,7 @@ void measure_networks(const std::shared_ptr<ProgressThread>& progress_thread, in
                  fmt::format("network {} carries {:.1f} Mbit/s", network, rate * 8e-6));
     context.net()->set_rate(network, rate);
     measured.push_back(Network::tcp(rate));
+    measured.back().has_rendezvous = settings.transport == Transport::ucx;
   }
   context.set_networks(std::move(measured));
 }

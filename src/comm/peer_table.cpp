@@ -126,6 +126,7 @@ void PeerTable::configure(Context& context) {
       if (given > 0 && (rate == 0 || given < rate)) rate = given;
     }
     placement.networks.push_back(rate > 0 ? Network::tcp(rate) : Network::tcp());
+    placement.networks.back().has_rendezvous = settings_.transport == Transport::ucx;
   }
   static_assert(sizeof(Key) <= sizeof(Mac));
   const auto key = from_bytes<Key>(bytes_in(mac_of(bytes_in(job_key_), {"connections"})));

@@ -8,7 +8,7 @@
 namespace shoal::detail {
 
 // Between hosts a message costs a system call, so chunks are larger, unless the link is so slow
-// that they would take long to fill a pipeline.
+// that they would take long to fill a pipeline. A handshake for each makes them larger still.
 std::size_t network_chunk_bytes(const Topology& topology);
 
 // The kernel sends in packets of a little under 64 KiB, and each costs microseconds however short

@@ -47,6 +47,7 @@ struct Network {
   // Streams to different hosts compete for a link, and leave gaps as they back off. Each doubling
   // of those hosts adds this part to a byte's time.
   double contention = 0;
+  bool has_rendezvous = false;  // A large message needs a handshake, as over UCX.
 };
 
 // All that a choice of algorithm may depend on. It is the same on every rank.
