@@ -48,6 +48,7 @@ Schedule tree_reduce_scatter(RankInfo info);
 Schedule gather_all_reduce(RankInfo info);
 Schedule gather_reduce(RankInfo info);
 Schedule direct_all_reduce(RankInfo info);
+Schedule leaders_all_reduce(RankInfo info);
 Schedule chain_all_reduce(RankInfo info);
 Schedule chain_all_reduce_star(RankInfo info);
 Schedule pipeline_all_reduce(RankInfo info);

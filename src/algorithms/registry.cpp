@@ -56,6 +56,14 @@ constexpr Algorithm over_levels(Collective collective, std::string_view variant,
   return algorithm;
 }
 
+template <BuildSchedule build>
+constexpr Algorithm one_tree(Collective collective, std::string_view variant,
+                             Order order = Order::of_family) {
+  Algorithm algorithm = in_deep_host<build>(collective, variant, order);
+  algorithm.is_one_tree = true;
+  return algorithm;
+}
+
 constexpr Algorithm crossing_least(Algorithm algorithm) {
   algorithm.crosses_least = true;
   return algorithm;
@@ -76,9 +84,10 @@ constexpr Algorithm registry[] = {
     hierarchy<C::all_reduce, mesh_all_reduce_two_shot>("mesh"),
     hierarchy<C::all_reduce, mesh_all_reduce_one_shot>("one-shot"),
     concurrent<C::all_reduce, mesh_all_reduce_two_shot, nhr_all_reduce>(),
-    crossing_least(in_deep_host<tree_all_reduce>(C::all_reduce, "tree")),
+    crossing_least(one_tree<tree_all_reduce>(C::all_reduce, "tree")),
     crossing_least(over_levels<tree_all_reduce_two_shot>(C::all_reduce, "two-shot")),
-    in_deep_host<gather_all_reduce>(C::all_reduce, "gather", Order::one_step),
+    one_tree<gather_all_reduce>(C::all_reduce, "gather", Order::one_step),
+    in_deep_host<leaders_all_reduce>(C::all_reduce, "leaders", Order::one_step),
     over_levels<direct_all_reduce>(C::all_reduce, "direct", Order::one_step),
     crossing_least(over_levels<chain_all_reduce>(C::all_reduce, "chain", Order::handed_on)),
     crossing_least(over_levels<chain_all_reduce_star>(C::all_reduce, "star", Order::handed_on)),
@@ -90,8 +99,8 @@ constexpr Algorithm registry[] = {
     hierarchy<C::reduce, rhd_reduce>("rhd"),
     hierarchy<C::reduce, ring_reduce>("ring"),
     hierarchy<C::reduce, mesh_reduce_one_shot>("mesh"),
-    in_deep_host<tree_reduce>(C::reduce, "tree"),
-    in_deep_host<gather_reduce>(C::reduce, "gather", Order::one_step),
+    one_tree<tree_reduce>(C::reduce, "tree"),
+    one_tree<gather_reduce>(C::reduce, "gather", Order::one_step),
     over_levels<chain_reduce>(C::reduce, "chain", Order::handed_on),
     {C::broadcast, F::mesh, "", mesh_broadcast},
     {C::broadcast, F::ring, "", ring_broadcast},
@@ -132,7 +141,7 @@ constexpr Algorithm registry[] = {
     {C::barrier, F::nhr, "", nhr_reduce_scatter},
     hierarchy<C::barrier, nhr_reduce_scatter>("nhr"),
     hierarchy<C::barrier, mesh_all_reduce_one_shot>("mesh"),
-    in_deep_host<tree_all_reduce>(C::barrier, "tree"),
+    one_tree<tree_all_reduce>(C::barrier, "tree"),
     {C::all_gather_v, F::mesh, "", mesh_all_gather},
     {C::reduce_scatter_v, F::mesh, "", mesh_reduce_scatter},
     {C::all_to_all_v, F::mesh, "", mesh_all_to_all},

@@ -66,6 +66,8 @@ struct Algorithm {
   Order order = Order::of_family;
   // No schedule with its order moves much less between sockets.
   bool crosses_least = false;
+  // It sends one message each way along the edges of one tree.
+  bool is_one_tree = false;
 
   std::string name() const;
   constexpr const FamilyTraits& traits() const { return row_of(family_table, family); }

@@ -23,9 +23,16 @@ int overlap_of(Collective collective, const Profile& profile, const Topology& to
   return has_root(collective) && profile.slices == 1 ? cells_in_a_channel : 1;
 }
 
-LaneTime time_of(const LaneProfile& lane, double slice, double largest_chunk, int overlap) {
+// If what a rank stages in a pass outgrows its share of the cache, the data goes through memory.
+double slowdown_of(double staged_bytes, const Topology& topology) {
+  const auto share = static_cast<double>(topology.caches.last);
+  return !topology.spans_hosts() && share != 0 && staged_bytes > share ? 2.5 : 1;
+}
+
+LaneTime time_of(const LaneProfile& lane, double slice, double largest_chunk, int overlap,
+                 double slowdown) {
   const double passes = std::max(std::ceil(slice / largest_chunk), 1.0);
-  const double chunk = slice / passes;
+  const double chunk = slowdown * slice / passes;
   const double period =
       std::max({lane.link.at(chunk), lane.processor.at(chunk), lane.held.at(chunk) / overlap});
   return {passes, lane.pass.at(chunk) + (passes - 1) * period, passes * lane.link.at(chunk),
@@ -37,13 +44,17 @@ LaneTime time_of(const LaneProfile& lane, double slice, double largest_chunk, in
 Cost cost_of(Collective collective, const Profile& profile, const Topology& topology,
              std::size_t bytes) {
   const double slice = static_cast<double>(bytes) / profile.slices;
-  const double chunk = static_cast<double>(chunk_bytes(collective, topology)) / profile.width;
+  const double chunk =
+      static_cast<double>(chunk_bytes(collective, topology, profile.lanes.front().chunks)) /
+      profile.width;
   const int overlap = overlap_of(collective, profile, topology);
   double share = profile.lanes.size() == 1 ? 1 : first_lane_share(topology);
   Cost cost;
   LaneTime all;
   for (const LaneProfile& lane : profile.lanes) {
-    const LaneTime time = time_of(lane, share * slice, chunk, overlap);
+    const double staged = lane.load.sent * std::min(share * slice, chunk);
+    const LaneTime time =
+        time_of(lane, share * slice, chunk, overlap, slowdown_of(staged, topology));
     // The lanes have a link each but share the processor, so each waits for the other's posting.
     all = {
         std::max(all.passes, time.passes),

@@ -121,12 +121,12 @@ std::vector<Explanation::Step> describe(const Schedule& schedule) {
 void add_lanes(Explanation& explanation, const Algorithm& algorithm, const Topology& topology,
                RankInfo info, std::size_t bytes) {
   const auto add = [&](BuildSchedule build, std::string name, double share) {
+    const Schedule schedule = build(info);
     if (explanation.levels_are_counted) {
-      const std::size_t chunk = chunk_bytes(algorithm.collective, topology);
+      const std::size_t chunk = chunk_bytes(algorithm.collective, topology, schedule.slices);
       count_messages(explanation.levels, build, info, share * static_cast<double>(bytes),
                      static_cast<double>(chunk) / std::max(info.partial_width, 1));
     }
-    const Schedule schedule = build(info);
     explanation.lanes.push_back(
         {std::move(name), share, schedule.rounds, describe(schedule),
          picture_of(build, info, explanation.pictured_ranks, schedule.rounds), schedule.gathers});

@@ -191,6 +191,7 @@ class LaneProfiler {
     info_.rank = sample.rank;
     const Schedule schedule = build_(info_);
     lane_.slices = schedule.data_slices();
+    lane_.chunks = schedule.slices;
     lane_.rounds = schedule.rounds;
     rounds_.resize(schedule.rounds);
     host_.rounds.resize(schedule.rounds);

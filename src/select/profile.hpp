@@ -34,6 +34,7 @@ struct ChunkTime {
 // One pass of one schedule. A concurrent algorithm has two such lanes.
 struct LaneProfile {
   int slices = 1;
+  int chunks = 1;  // In a pass: more than the slices if the schedule gathers.
   int rounds = 0;
   ChunkTime pass;          // From its first round to its last.
   ChunkTime held;          // For how long it is among a rank's passes in flight.

@@ -45,7 +45,8 @@ class Rules {
                     any_that_runs([](const Algorithm& each) { return each.crosses_least; });
     // Where ranks share cores, the rounds of a tree cost far more than messages.
     spares_messages_ = bytes <= most_bytes_of_a_small_call && topology.ranks_per_core == 1 &&
-                       topology.ranks > Domains::max_children && any_that_runs(is_one_tree);
+                       topology.ranks > Domains::max_children &&
+                       any_that_runs([](const Algorithm& each) { return each.is_one_tree; });
   }
 
   std::string_view why_it_cannot_run(const Algorithm& algorithm) const {
@@ -77,11 +78,6 @@ class Rules {
     });
   }
 
-  // Those for any deep host send one message each way along the edges of one tree.
-  static bool is_one_tree(const Algorithm& algorithm) {
-    return algorithm.scope == Scope::one_deep_host;
-  }
-
   bool reorders(const Algorithm& algorithm) const {
     return needs_order_ && !algorithm.keeps_rank_order();
   }
@@ -91,8 +87,7 @@ class Rules {
         (!algorithm.crosses_least || algorithm.keeps_rank_order() != needs_order_)) {
       return "may move more bytes between sockets";
     }
-    if (spares_messages_ && !is_one_tree(algorithm))
-      return "may send more messages between sockets";
+    if (spares_messages_ && !algorithm.is_one_tree) return "may send more messages between sockets";
     if (!topology_.spans_hosts()) return {};
     const bool shared = topology_.hosts.back() < topology_.ranks - 1;
     if (algorithm.family == Family::hierarchical && !shared) return "no host has several ranks";

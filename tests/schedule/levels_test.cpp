@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <numeric>
 #include <set>
@@ -77,14 +78,15 @@ void prove(const Algorithm& algorithm, const Topology& topology, int root, int w
     const RankInfo info{static_cast<int>(plans.size()), topology.ranks, root, topology.hosts};
     plans.emplace_back(schedule, info, 0, 4096, /*partial_width=*/2);
     ASSERT_EQ(schedule.rounds, schedules[0].rounds);
-    // The staging ring holds a chunk for each rank in a round.
     std::vector<int> sent(schedule.rounds);
     for (const Step& step : schedule.steps) {
       if (step.sends()) sent[step.round] += step.slices.count;
       const bool hands_on = algorithm.keeps_rank_order() && step.destinations.front().partial;
       ASSERT_TRUE(partials_are_exact(width) || !hands_on);
     }
-    ASSERT_LE(std::ranges::max(sent), topology.ranks);
+    // The staging ring holds a round of the algorithms that have a slice for each rank.
+    ASSERT_LE(std::ranges::max(sent) * chunk_bytes(algorithm.collective, topology, schedule.slices),
+              std::bit_ceil(topology.ranks * chunk_bytes(C::all_reduce, topology)));
   }
   // This proves the steps, their rank order where that is claimed, and the flags of their plans.
   const auto violation = verify_plans(expected_of(algorithm, root), plans, topology.hosts);

@@ -98,6 +98,26 @@ TEST(Cost, PaysForEachPassButFillsAPipelineOnce) {
       7 + 2);
 }
 
+TEST(Chunks, AndTheStreamingThresholdFollowTheCaches) {
+  constexpr std::size_t kib = 1 << 10;
+  constexpr std::size_t mib = 1 << 20;
+  struct Row {
+    Caches caches;
+    std::size_t chunk, rooted_chunk, streamed;
+  };
+  for (const Row& row : {Row{{512 * kib, 16 * mib}, 64 * kib, 16 * kib, 8 * mib},
+                         Row{{mib, 4 * mib}, 128 * kib, 32 * kib, 2 * mib},
+                         Row{{1280 * kib, mib}, 128 * kib, 32 * kib, mib},
+                         Row{{2 * mib, 130 * mib}, 256 * kib, 64 * kib, 32 * mib},
+                         Row{{}, 64 * kib, 16 * kib, 8 * mib}}) {
+    Topology topology = Topology::one_host(2);
+    topology.caches = row.caches;
+    EXPECT_EQ(chunk_bytes(C::all_reduce, topology), row.chunk);
+    EXPECT_EQ(chunk_bytes(C::broadcast, topology), row.rooted_chunk);
+    EXPECT_EQ(streamed_bytes(row.caches), row.streamed);
+  }
+}
+
 TEST(Cost, IsFiniteAndGrowsWithSizeAndWithSharedCores) {
   for (const Algorithm* algorithm : every_algorithm()) {
     for (const int ranks : {2, 5, 16}) {
@@ -161,6 +181,9 @@ TEST(Selector, TakesOneShotWhenSmallAndTwoShotWhenLarge) {
 
 TEST(Selector, SendsNoMessageForEachPairAmongManyRanksOnFewCores) {
   EXPECT_EQ(algorithm_for(C::all_reduce, Topology::one_host(80, 40), 64, true).name(), "mesh star");
+  Topology crowded = Topology::one_host(80, 40);
+  crowded.caches = {.own = 512 << 10, .last = (32 << 20) / 80};
+  EXPECT_EQ(algorithm_for(C::all_reduce, crowded, 1 << 20, true).name(), "hierarchical leaders");
   EXPECT_EQ(algorithm_for(C::all_reduce, Topology::one_host(8, 4), 64, true).name(),
             "mesh one-shot");
 }

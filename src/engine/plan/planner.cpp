@@ -42,9 +42,9 @@ const Plan& Planner::make_plan(Signature signature, std::size_t bytes) {
   if (slot == nullptr) {
     const Domains domains = topology_.domains();
     const RankInfo info{rank_, topology_.ranks, signature.root(), topology_.hosts, &domains, width};
-    const std::size_t chunk = chunk_bytes(collective, topology_);
-    Plan& plan =
-        plans_.emplace_back(algorithm.build(info), info, static_cast<int>(best), chunk, width);
+    const Schedule schedule = algorithm.build(info);
+    const std::size_t chunk = chunk_bytes(collective, topology_, schedule.slices);
+    Plan& plan = plans_.emplace_back(schedule, info, static_cast<int>(best), chunk, width);
     plan.threads = max_threads_;
     if (algorithm.build_second != nullptr) {
       plan.second =
