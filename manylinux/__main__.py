@@ -60,7 +60,7 @@ def make(words: list[str], python_version: str, cuda: bool) -> Path:
     check(wheel, toolchain, python, builds, work / "installed")
     say(
         f"the wheel has the adapter for PyTorch {', '.join(each.version for each in builds)}, and "
-        f"{'the' if cuda else 'no'} CUDA kernels. oneDNN and UCX come from the system."
+        f"{'the' if cuda else 'no'} CUDA kernels. oneDNN, OpenSSL and UCX come from the system."
     )
     # Only a wheel that has passed gets here.
     (folder := ROOT / "build/dist").mkdir(exist_ok=True)

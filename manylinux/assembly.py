@@ -42,6 +42,7 @@ def _compile_package(toolchain: Toolchain, python: Path, cuda: bool, work: Path,
     definitions = {
         "SHOAL_BUNDLE": "OFF",
         "SHOAL_CUDA": "ON" if cuda else "OFF",
+        "SHOAL_OPENSSL_INCLUDE_DIR": toolchain.prefix / "include",
         "SHOAL_UCX_INCLUDE_DIR": toolchain.prefix / "include",
     }
     for kind in ("EXE", "MODULE", "SHARED"):

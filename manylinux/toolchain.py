@@ -20,7 +20,7 @@ TARGET = "x86_64-conda-linux-gnu"
 COMPILER = ["gxx_impl_linux-64=12", "sysroot_linux-64=2.28"]
 # These need no newer runtime. hwloc uses libxml2, whose other build would bring in ICU.
 LIBRARIES = ["cli11=2.3", "fmt=9.1", "libhwloc=2.15", "libhwy=1.1", "libiconv", "libsodium"]
-LIBRARIES += ["libxml2-16=2.15.4=hbdfff7e_*", "nlohmann_json=3.11", "ucx=1.14"]
+LIBRARIES += ["libxml2-16=2.15.4=hbdfff7e_*", "nlohmann_json=3.11", "openssl=3", "ucx=1.14"]
 OLD_RUNTIME = ["libstdcxx-ng=7.5", "libgcc-ng=7.5"]
 # The members of libstdc++.a that may be copied in. None may hold state that the process must
 # share, such as a handler, a locale, an error category or the exceptions in flight.

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <mutex>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "base/fail.hpp"
@@ -53,7 +54,7 @@ void after_fork_in_child() {
 
 void at_exit() {
   const std::lock_guard lock(process().hooks->mutex);
-  for (const auto* action : process().hooks->actions) (*action)();
+  for (const auto* action : std::exchange(process().hooks->actions, {})) (*action)();
 }
 
 // Never destroyed: other threads may still use it while the process exits.
@@ -100,6 +101,8 @@ ExitHook::~ExitHook() {
   const std::lock_guard lock(process().hooks->mutex);
   std::erase(process().hooks->actions, &action_);
 }
+
+void ExitHook::run_before_present_handlers() { std::atexit(at_exit); }
 
 UninheritedDescriptor::UninheritedDescriptor(Descriptor descriptor)
     : descriptor_(std::move(descriptor)) {

@@ -44,6 +44,9 @@ class ExitHook {
   ExitHook& operator=(const ExitHook&) = delete;
   ~ExitHook();
 
+  // Makes the hooks run before all the exit handlers that exist now, such as a new library's.
+  static void run_before_present_handlers();
+
  private:
   std::function<void()> action_;
 };

@@ -4,7 +4,7 @@
 // hosts on TCP ports. Each client authenticates (handshake.hpp), and then:
 //
 //   server: welcome  with the job's shared-memory file, if the client is local
-//   client: ready    with its own heap file, if it is local
+//   client: ready    with its own heap file, if it is local, and whether it encrypts
 //   ...              if the job needs a network, all ranks exchange their addresses (peer info)
 //   server: files    all local ranks' heap files, to each local client
 //   server: start
@@ -32,6 +32,7 @@ struct Bootstrap {
   // Of the ranks that may, the first to bind the Unix socket becomes the server.
   bool may_serve = true;
   Seconds timeout{};
+  bool encrypts = false;  // The server checks that all ranks agree.
   std::function<Descriptor()> make_job_file{};
   // Registers this rank in the job's file, and returns its own heap file.
   std::function<Descriptor(Descriptor job_file)> attach{};

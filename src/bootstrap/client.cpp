@@ -125,16 +125,18 @@ class BootstrapClient {
     }
   }
 
+  Packet ready() const { return {.kind = Kind::ready, .text = bootstrap_.encrypts ? "1" : "0"}; }
+
   void handle(const Packet& packet, std::vector<Descriptor> attached) {
     if (packet.kind == Kind::error) throw Error(packet.code, packet.text);
     if (packet.kind == Kind::welcome && attached.size() == 1) {
       server_rank_ = packet.rank;
       pass_listeners();
       const Descriptor own = bootstrap_.attach(std::move(attached.front()));
-      server_.send({.kind = Kind::ready}, deadline_, {&own, 1});
+      server_.send(ready(), deadline_, {&own, 1});
     } else if (packet.kind == Kind::welcome && server_.is_remote()) {
       server_rank_ = packet.rank;
-      server_.send({.kind = Kind::ready}, deadline_);
+      server_.send(ready(), deadline_);
     } else if (packet.kind == Kind::probe) {
       probe(packet.text);
     } else if (packet.kind == Kind::peer_info_request && bootstrap_.make_peer_info &&

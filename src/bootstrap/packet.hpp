@@ -18,7 +18,7 @@ struct Packet {
     hello,    // Client: its rank, the job's size, and the text that begins a handshake.
     error,    // Either side, when it fails: a code, and the message as text.
     welcome,  // Server: with the job's file.
-    ready,    // Client: with its heap file.
+    ready,    // Client: with its heap file. The text is its SHOAL_ENCRYPT.
     files,    // Server: with some of the local ranks' heap files.
     start,    // Server: the last packet.
     timeout,  // Client: its time is up, so the server should report who is missing.

@@ -106,6 +106,7 @@ class BootstrapServer {
       has_joined_[bootstrap_.rank] = true;
       record_answer(bootstrap_.rank, bootstrap_.attach(duplicate(job_file_)));
       serve_until_all_answer();
+      check_encryption();
       if (const std::vector<Endpoint> addresses = addresses_reached(); !addresses.empty()) {
         const Nonce salt = make_nonce();
         job_key_ = derive_job_key(credentials_.secret(true), salt);
@@ -146,6 +147,17 @@ class BootstrapServer {
       second_server_.advance(deadline_);
       serve();
     }
+  }
+
+  // It waits until all have joined, so that a late rank gets the error too.
+  void check_encryption() const {
+    if (!disagreeing_rank_) return;
+    const int own = bootstrap_.rank;
+    fail(
+        ErrorCode::mismatch,
+        "init: rank {} has SHOAL_ENCRYPT=1, but rank {} does not. Set it on every rank or on none.",
+        bootstrap_.encrypts ? own : *disagreeing_rank_,
+        bootstrap_.encrypts ? *disagreeing_rank_ : own);
   }
 
   // The distinct addresses of this host to which remote clients have connected. Loopback addresses
@@ -256,6 +268,7 @@ class BootstrapServer {
     if (has_answered_[client.rank] || packet->kind != stage_) return;
     const std::string& text = packet->text;
     if (stage_ == Kind::ready && files.size() == (client.socket.is_remote() ? 0 : 1)) {
+      if ((text == "1") != bootstrap_.encrypts) disagreeing_rank_ = client.rank;
       record_answer(client.rank, files.empty() ? Descriptor() : std::move(files.front()));
     } else if (stage_ == Kind::probe && text.size() == votes_.size()) {
       for (std::size_t i = 0; i < text.size(); ++i) votes_[i] += text[i] == '1' ? 1 : 0;
@@ -350,6 +363,7 @@ class BootstrapServer {
   Clock::time_point deadline_;
   Kind stage_ = Kind::ready;  // The packet that the server needs from every client to go on.
   Descriptor job_file_;
+  std::optional<int> disagreeing_rank_;  // One whose SHOAL_ENCRYPT is not the server's.
   Mac job_key_{};
   std::vector<int> votes_;  // For each probed address, how many clients reach it.
   std::vector<std::string> peer_infos_;

@@ -136,4 +136,14 @@ std::string user_secret() {
   return parse_secret(text, path);
 }
 
+std::string encryption_secret() {
+  const std::optional<std::string> token = environment("SHOAL_TOKEN");
+  if (!token) return user_secret();
+  if (token->size() >= min_secret_bytes) return *token;
+  fail(ErrorCode::invalid_argument,
+       "init: SHOAL_ENCRYPT=1 needs a secret that nobody can guess, but SHOAL_TOKEN has fewer than "
+       "{} characters. Make one with `openssl rand -hex 32`.",
+       min_secret_bytes);
+}
+
 }  // namespace shoal::detail

@@ -10,6 +10,8 @@
 #include "base/process.hpp"
 #include "base/wire.hpp"
 #include "bootstrap/interfaces.hpp"
+#include "bootstrap/user_secret.hpp"
+#include "transport/tls/backend.hpp"
 #include "transport/ucx/transport.hpp"
 
 namespace shoal::detail {
@@ -23,6 +25,10 @@ std::string PeerTable::make_peer_info(const Endpoint& reachable, bool is_near_se
   if (settings_.transport == Transport::shm) {
     fail(ErrorCode::unsupported,
          "init: the job spans several hosts, but rank {} has SHOAL_TRANSPORT=shm.", rank_);
+  }
+  if (settings_.encrypts) {
+    load_tls();
+    secret_ = encryption_secret();
   }
   PeerInfo info{};
   // The server and its local clients have mapped the same memory already. Other ranks of one host
@@ -53,7 +59,28 @@ std::string PeerTable::make_peer_info(const Endpoint& reachable, bool is_near_se
     info.rates.at(info.networks) = each.bytes_per_second;
     info.addresses.at(info.networks++) = address;
   }
+  if (settings_.encrypts) info.secret_check = secret_check_of(info);
   return std::string(bytes_in(info));
+}
+
+std::uint64_t PeerTable::secret_check_of(PeerInfo info) const {
+  info.secret_check = 0;
+  return from_bytes<std::uint64_t>(bytes_in(mac_of(secret_, {"peer info", bytes_in(info)})));
+}
+
+// The job's key alone would not do: its token may have crossed the network in clear, through a
+// store. The table goes in too, so that ranks which were given different ones cannot connect.
+void PeerTable::add_secret_to_key() {
+  std::string table;
+  for (std::size_t rank = 0; rank < infos_.size(); ++rank) {
+    if (infos_[rank].secret_check != secret_check_of(infos_[rank])) {
+      fail(ErrorCode::mismatch,
+           "init: SHOAL_ENCRYPT=1, but ranks {} and {} do not have the same secret. {}", rank_,
+           rank, how_to_share_the_secret());
+    }
+    table += bytes_in(infos_[rank]);
+  }
+  job_key_ = mac_of(secret_, {"encrypted job", bytes_in(job_key_), table});
 }
 
 void PeerTable::set_peer_table(const std::vector<std::string>& infos, const Mac& job_key) {
@@ -65,6 +92,7 @@ void PeerTable::set_peer_table(const std::vector<std::string>& infos, const Mac&
            info.transport != infos_[0].transport ? "SHOAL_TRANSPORT" : "SHOAL_BANDWIDTH");
     }
   }
+  if (settings_.encrypts) add_secret_to_key();
 }
 
 int PeerTable::networks() const {
@@ -130,6 +158,8 @@ void PeerTable::configure(Context& context) {
   }
   static_assert(sizeof(Key) <= sizeof(Mac));
   const auto key = from_bytes<Key>(bytes_in(mac_of(bytes_in(job_key_), {"connections"})));
+  if (settings_.encrypts)
+    backend_ = make_tls_backend(std::move(backend_), {mac_of(bytes_in(job_key_), {"tls"})});
   const MakeMessageTransport make_ucx = [&](ControlPlane& control, Doorbell& doorbell) {
     return make_ucx_transport({rank_, control, doorbell});
   };

@@ -37,6 +37,7 @@ class PeerTable {
     std::array<std::uint64_t, 4> cores;  // The affinity mask, with CPU numbers modulo 256.
     double quota;
     std::uint64_t quota_group;
+    std::uint64_t secret_check;  // With encryption, a MAC of the other fields.
     Binding binding;
     std::array<double, max_networks> rates;
     std::array<Endpoint, max_networks> addresses;
@@ -46,11 +47,14 @@ class PeerTable {
     std::uint8_t unused;
   };
   static Cores cores_of(const PeerInfo& info);
+  std::uint64_t secret_check_of(PeerInfo info) const;
+  void add_secret_to_key();
 
   const Settings& settings_;
   int rank_;
   std::unique_ptr<NetBackend> backend_;
   std::vector<PeerInfo> infos_;
+  std::string secret_;  // Only with encryption.
   Mac job_key_{};
 };
 

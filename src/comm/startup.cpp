@@ -110,6 +110,7 @@ Communicator Startup::join(Bootstrap bootstrap) const {
   if (size == 1) return make_all_ranks(1).front();
   PeerTable table(settings_, rank);
   bootstrap.timeout = settings_.time_to_start();
+  bootstrap.encrypts = settings_.encrypts;
   bootstrap.needs_peer_table = forces_network();
   bootstrap.make_peer_info = std::bind_front(&PeerTable::make_peer_info, &table);
   bootstrap.set_peer_table = std::bind_front(&PeerTable::set_peer_table, &table);

@@ -102,6 +102,12 @@ Settings Settings::from_environment() {
   settings.threads = threads_in("SHOAL_THREADS");
   settings.log_level = static_cast<LogLevel>(choice("SHOAL_LOG", level_names));
   settings.transport = static_cast<Transport>(choice("SHOAL_TRANSPORT", transport_names));
+  settings.encrypts = choice("SHOAL_ENCRYPT", switch_names) == 1;
+  if (settings.encrypts && settings.transport == Transport::ucx) {
+    fail(ErrorCode::invalid_argument,
+         "SHOAL_ENCRYPT=1 cannot be used with SHOAL_TRANSPORT=ucx, since UCX would send the data "
+         "in clear. Use auto or tcp.");
+  }
   settings.interfaces = environment("SHOAL_SOCKET_IFNAME").value_or("");
   const std::string rates = environment("SHOAL_BANDWIDTH").value_or("");
   settings.measure_rates = rates == "measure";

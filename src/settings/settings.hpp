@@ -48,6 +48,7 @@ struct Settings {
   int threads = 1;
   LogLevel log_level = LogLevel::warn;
   Transport transport = Transport::automatic;
+  bool encrypts = false;
   std::string interfaces;  // In NCCL's syntax.
   std::vector<Rate> rates;
   bool measure_rates = false;

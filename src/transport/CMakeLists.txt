@@ -8,6 +8,15 @@ else()
   set(ucx ucx/absent.cpp)
 endif()
 
+# The same holds for OpenSSL, in which this header came with version 3.
+find_path(SHOAL_OPENSSL_INCLUDE_DIR openssl/core.h NO_SYSTEM_ENVIRONMENT_PATH)
+if(SHOAL_OPENSSL_INCLUDE_DIR)
+  set(tls tls/backend.cpp tls/library.cpp tls/session.cpp tls/stream.cpp)
+  include_directories(SYSTEM ${SHOAL_OPENSSL_INCLUDE_DIR})
+else()
+  set(tls tls/absent.cpp)
+endif()
+
 shoal_layer(
   SOURCES channel_set.cpp group_transport.cpp
           channels/channel_table.cpp channels/send_buffers.cpp
@@ -18,5 +27,5 @@ shoal_layer(
           net/net_transport.cpp net/recv_buffer.cpp net/retired_groups.cpp net/status_snapshot.cpp
           shm/allocator.cpp shm/arena.cpp shm/directory.cpp shm/heap.cpp shm/heap_snapshot.cpp
           shm/region.cpp shm/segment.cpp tcp/backend.cpp tcp/channel.cpp tcp/transport.cpp
-          ${ucx}
+          ${tls} ${ucx}
   USES shoal_call shoal_settings ${CMAKE_DL_LIBS})

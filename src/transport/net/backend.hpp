@@ -24,6 +24,7 @@ enum class StreamState : std::uint8_t {
   silent,    // Nothing answered within the keepalive limit.
   broken,    // Never a stream's state: the `MessageTransport` cannot reach the peer.
   invalid,   // This end could not authenticate or process the input.
+  altered,   // The input failed TLS's integrity check.
   reported,  // Never a stream's state: a third rank has lost the peer.
 };
 

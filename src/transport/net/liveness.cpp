@@ -63,7 +63,8 @@ void ConnectionManager::on_closed(PeerConnection& connection) {
   std::erase(peer.half_duplex_out, &connection);
   std::erase(peer.half_duplex_in, &connection);
   // The dialer may have dropped it before the handshake's end. Our own connection will tell.
-  if (!connection.dialled && !connection.has_received && state != StreamState::invalid) return;
+  const bool has_bad_input = state == StreamState::invalid || state == StreamState::altered;
+  if (!connection.dialled && !connection.has_received && !has_bad_input) return;
   if (state == StreamState::closed)
     return record_end(connection.peer, Evidence::certain, state, connection.path);
   const bool we_write = connection.dialled || connection.is_half_duplex();
@@ -162,6 +163,9 @@ std::string ConnectionManager::cause_of_death(int peer) const {
           address);
     case StreamState::invalid:
       return fmt::format("what came from {} could not be authenticated or taken in", address);
+    case StreamState::altered:
+      return fmt::format("what came from {} was altered on the way: it failed TLS's check",
+                         address);
     case StreamState::reported:
       return fmt::format("{} and another rank cannot reach each other", address);
     case StreamState::open:
