@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from bench.arrays import report as arrays
 from bench.ascend import report as ascend
 from bench.fused import report as fused
-from bench.grid import across_hosts, baseline, choice, one_host, ucx
+from bench.grid import across_hosts, baseline, choice, encryption, one_host, ucx
 from bench.harness.page import ROOT
 from bench.layouts import report as layouts
 from bench.ops import report as ops
@@ -26,6 +26,7 @@ BENCHMARKS = {
     "scale": scale.growth,
     "tcp": across_hosts.tcp,
     "ucx": ucx.beside_open_mpi,
+    "encryption": encryption.cost,
     "one-network": across_hosts.one_network,
     "two-networks": across_hosts.two_networks,
     "hierarchy": across_hosts.hierarchy,

@@ -74,7 +74,7 @@ TEST(OpenSsl, ServesAChildThatIsForkedDuringTraffic) {
     const Communicator world = self.join({.timeout = 20s});
     std::vector<int> data(mib, 1);
     for (int turn = 1; turn <= 3; ++turn) {
-      const Handle work = world.async().all_reduce(data);
+      const Handle work = world.async().all_reduce(data, data);
       if (self.rank == 0) isolated([] { on_threads(2, check_all_reduce); });
       work.wait();
       EXPECT_TRUE(data == std::vector<int>(mib, 1 << turn));
