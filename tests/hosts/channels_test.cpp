@@ -21,7 +21,7 @@ using detail::Signature;
 using detail::StreamTag;
 using Bytes = std::vector<std::byte>;
 
-constexpr Signature signature = Signature::of(Collective::broadcast, DataType::uint8, {}, 0, 1);
+const Signature signature = Signature::of(Collective::broadcast, DataType::uint8, {}, 0, 1);
 constexpr std::size_t large = 200'000;
 constexpr std::int64_t unlimited = INT64_MAX;
 

@@ -57,7 +57,7 @@ void FrameStream::copy_backlog() try {
     copied_bytes_ += std::min<std::size_t>(uncopied_.bytes(), uncopied_header_.bytes);
   const std::size_t later = backlog_.size();
   append_to_backlog(uncopied_.rest());
-  std::ranges::rotate(backlog_, backlog_.begin() + static_cast<std::ptrdiff_t>(later));
+  std::rotate(backlog_.data(), backlog_.data() + later, backlog_.data() + backlog_.size());
   uncopied_.clear();
 } catch (...) {
   uncopied_.clear();
