@@ -50,22 +50,20 @@ TEST(OpenSsl, ErrorsOfTheProgramsOwnDoNotFailACall) {
 }
 
 // OpenSSL's exit handler is newer than Shoal's first one, and than the communicator's destructor.
-TEST(OpenSsl, ThatTheProgramInitialisedMayCleanUpAtExit) {
-  const Latch over;
-  Job job(2, [&](const Job::Self& self) {
+TEST(OpenSsl, ThatTheProgramInitialisedCleansUpOnlyAfterTheRankHasLeft) {
+  Job(2, [told = Latch()](const Job::Self& self) {
+    static const Latch peer_is_told = told;
     static std::optional<Communicator> world;
     init_all(1);
     openssl<int(std::uint64_t, void*)>("OPENSSL_init_ssl")(0, nullptr);
+    openssl<int(void (*)())>("OPENSSL_atexit")([] { peer_is_told.wait(); });
     use_tls();
-    world = self.join({.timeout = 20s});
+    world = self.join({.timeout = 10s});
     check_all_reduce(*world);
     if (self.rank == 0) return;
-    over.wait();
     EXPECT_TRUE(throws([&] { world->barrier(); }, ErrorCode::peer_left, {"rank 0 left"}));
-  });
-  job.wait(0);
-  over.arrive();
-  job.finish();
+    told.arrive();
+  }).finish();
 }
 
 TEST(OpenSsl, ServesAChildThatIsForkedDuringTraffic) {

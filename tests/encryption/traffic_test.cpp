@@ -17,13 +17,13 @@ std::atomic<bool> alters_next_large_send = false;
 }  // namespace
 
 // Stands in for a faulty link.
-extern "C" [[gnu::visibility("default")]] ssize_t sendmsg(int socket, const msghdr* message,
+extern "C" [[gnu::visibility("default")]] ssize_t sendmsg(int fd, const msghdr* message,
                                                           int flags) {
   for (const iovec& piece : std::span(message->msg_iov, message->msg_iovlen)) {
     if (piece.iov_len > 3000 && alters_next_large_send.exchange(false))
       static_cast<char*>(piece.iov_base)[2000] ^= 1;
   }
-  return syscall(SYS_sendmsg, socket, message, flags);
+  return syscall(SYS_sendmsg, fd, message, flags);
 }
 
 namespace shoal::test {
