@@ -1,6 +1,7 @@
 // What a channel over UCX promises, at moments that only a test beneath the engine can arrange.
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <deque>
 #include <random>
 
@@ -190,6 +191,29 @@ TEST_F(UcxChannel, RegainsCreditThatWasReturnedToAParkedWorker) {
   for (unsigned seed = 0; seed < sent; ++seed) expect_message(channel(1), 8, seed);
   release_blobs();
   EXPECT_TRUE(comes_true([&] { return send(channel(0), Pages(8), false); }));
+}
+
+// Otherwise the sender would find that its peer has finished the call, and report a mismatch.
+TEST_F(UcxChannel, BelievesNoStatusThatHasOvertakenAnAcknowledgement) {
+  const auto is_covered = [&](std::uint64_t group, const detail::MessageCounts& sent) {
+    return std::ranges::equal(transport(0).messages_arrived(group, 1), sent, std::greater_equal());
+  };
+  const Pages source(mib);
+  ASSERT_TRUE(send(channel(0, 3), source, true));
+  await_header(1, 3);
+  hold_blobs();
+  for (const std::uint64_t group : {1, 2}) ASSERT_TRUE(send(channel(0, group), Pages(8), false));
+  // The acknowledgements go to the worker that this parks.
+  transport(0).withdraw(3);
+  for (const std::uint64_t group : {1, 2}) expect_message(channel(1, group), 8, 0);
+  const std::array sent{transport(1).messages_sent(1, 0), transport(1).messages_sent(2, 0)};
+  EXPECT_EQ(is_covered(1, sent[0]), !channel(0, 1).has_unread_send());
+  // A failed group awaits nothing, and needs its peers' status to shrink.
+  transport(0).withdraw(2);
+  EXPECT_TRUE(is_covered(2, sent[1]));
+  release_blobs();
+  expect_read(channel(0, 1));
+  EXPECT_TRUE(is_covered(1, sent[0]));
 }
 
 // Returns how many it has cut. This process has none but UCX's.

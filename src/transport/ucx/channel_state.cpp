@@ -68,7 +68,10 @@ bool ChannelState::send(const OutgoingMessage& message) {
 
 // A peer may take a message and end before its answer leaves, so then reading is all that counts.
 bool ChannelState::has_unread_send(bool has_peer_ended) const {
-  return has_peer_ended ? !std::ranges::all_of(outbox_, &Outgoing::was_read) : !outbox_.empty();
+  const auto is_unread = [](const Outgoing& each) {
+    return !each.was_read || each.parts_in_flight != 0;
+  };
+  return has_peer_ended ? std::ranges::any_of(outbox_, is_unread) : !outbox_.empty();
 }
 
 void ChannelState::post(Signature signature, std::span<const iovec> pieces) {

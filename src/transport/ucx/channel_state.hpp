@@ -41,6 +41,12 @@ class ChannelState {
   void take();
   std::optional<Signature> next_signature() const;
 
+  // How many of the peer's messages this end acknowledges, and how many of its own await no answer.
+  std::uint64_t acknowledgements_sent() const { return status_.arrived; }
+  std::uint64_t acknowledgements_arrived() const {
+    return is_withdrawn_ ? UINT64_MAX : first_sent_;
+  }
+
   // `kept` means that the channel now holds the payload's descriptor.
   Verdict on_message(const Header& header, Payload payload);
   void on_finished(const Operation& operation);

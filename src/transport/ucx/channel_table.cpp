@@ -55,6 +55,16 @@ std::optional<Signature> ChannelTable::unread(std::uint64_t group, int peer) {
   return std::nullopt;
 }
 
+MessageCounts ChannelTable::counts(std::uint64_t group, int peer,
+                                   std::uint64_t (ChannelState::*count)() const) const {
+  MessageCounts counts{};
+  const auto found = groups_.find(group);
+  if (found == groups_.end() || !found->second.peers.contains(peer)) return counts;
+  for (const auto& [set, channel] : found->second.peers.at(peer))
+    counts.at(set) = (channel.*count)();
+  return counts;
+}
+
 void ChannelTable::enqueue(Channel& channel) {
   if (channel.is_queued || !channel.has_work()) return;
   queued_.push_back(&channel);

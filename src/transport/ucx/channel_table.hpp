@@ -32,6 +32,9 @@ class ChannelTable final : private LinkHandler {
   bool withdraw(std::uint64_t group);
   bool retire(std::uint64_t group);
   std::optional<Signature> unread(std::uint64_t group, int peer);
+  // One of `ChannelState`'s counts, for each channel set.
+  MessageCounts counts(std::uint64_t group, int peer,
+                       std::uint64_t (ChannelState::*count)() const) const;
 
   // Has the next `advance` do whatever work the channel has.
   void enqueue(Channel& channel);

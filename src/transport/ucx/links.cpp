@@ -82,7 +82,7 @@ Header Links::header_for(const Link& link) const {
 
 bool Links::has_ended(int peer) const {
   const auto found = links_.find(peer);
-  return found != links_.end() && found->second.has_ended && !found->second.is_closing;
+  return found != links_.end() && found->second.has_ended;
 }
 
 bool Links::is_closing() const {

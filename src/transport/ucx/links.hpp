@@ -48,7 +48,7 @@ class Links {
   Worker* worker() const { return worker_.get(); }
   // A header for the peer if it can be sent to now. Otherwise this starts to connect.
   std::optional<Header> connect(int peer);
-  // Whether the peer has gone, and none of its operations is left.
+  // Whether the peer has gone. Its endpoint may still be closing.
   bool has_ended(int peer) const;
 
   void on_blob(int peer, std::string_view blob);

@@ -66,9 +66,17 @@ class UcxTransport final : public MessageTransport {
     const Guard guard(*this);
     return table_.unread(group, peer);
   }
-  // A call completes only once its messages have arrived, so no status can overtake them.
-  MessageCounts messages_sent(std::uint64_t /*group*/, int /*peer*/) override { return {}; }
-  MessageCounts messages_arrived(std::uint64_t /*group*/, int /*peer*/) override { return {}; }
+  // A call completes only once its messages have arrived, so no status can overtake them. It can
+  // overtake the acknowledgements for which the peer's call still waits, so these are counted.
+  MessageCounts messages_sent(std::uint64_t group, int peer) override {
+    if (is_lock_stuck_) return {};
+    const Guard guard(*this);
+    return table_.counts(group, peer, &ChannelState::acknowledgements_sent);
+  }
+  MessageCounts messages_arrived(std::uint64_t group, int peer) override {
+    const Guard guard(*this);
+    return table_.counts(group, peer, &ChannelState::acknowledgements_arrived);
+  }
   std::uint64_t copied_bytes() const override { return table_.copied_bytes(); }
   void on_blob(int peer, std::span<const std::byte> blob) override {
     notify({peer, std::string(reinterpret_cast<const char*>(blob.data()), blob.size())});
@@ -114,7 +122,7 @@ class UcxTransport final : public MessageTransport {
   Descriptor events_{epoll_create1(EPOLL_CLOEXEC)};
   Descriptor wake_event_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
 
-  // The control plane takes only this lock, so it never waits for UCX.
+  // The control plane's notices take only this lock, so they never wait for UCX.
   std::mutex notices_mutex_;
   std::vector<Notice> notices_;
   std::unordered_set<int> ended_;
@@ -122,6 +130,8 @@ class UcxTransport final : public MessageTransport {
 
   std::mutex mutex_;
   std::atomic<int> waiters_{0};
+  std::atomic<bool> is_lock_stuck_{
+      false};  // The exiting thread, which answers probes, may hold it.
   ChannelTable table_;
   // By group, and then by peer and channel set.
   std::unordered_map<std::uint64_t, std::map<std::pair<int, int>, UcxChannel>> channels_;
@@ -221,6 +231,7 @@ std::unique_lock<std::mutex> UcxTransport::lock_for_exit() {
   for (const Clock::time_point limit = Clock::now() + 1s; !lock.try_lock() && Clock::now() < limit;)
     std::this_thread::yield();
   --waiters_;
+  is_lock_stuck_ = !lock;
   return lock;
 }
 
