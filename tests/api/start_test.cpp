@@ -25,8 +25,11 @@ void check_start(int size, const std::function<Communicator(int)>& start) {
 
 std::string write_rank_table(const Folder& folder) {
   std::string path = folder.path("ranks.json");
+  // A table's contents identify its job, and tests run side by side.
   write_file(path, R"({"version": "1.0", "status": "completed", "server_count": "1",
-    "server_list": [{"server_id": "node", "device": [{"device_id": "0", "rank_id": "0"},
+    "server_list": [{"server_id": "node)" +
+                       std::to_string(getpid()) +
+                       R"(", "device": [{"device_id": "0", "rank_id": "0"},
       {"device_id": "1", "rank_id": "1"}, {"device_id": "2", "rank_id": "2"}]}]})");
   return path;
 }

@@ -134,7 +134,8 @@ void expect_returned(const ResourceUsage& before) {
   EXPECT_TRUE(
       eventually([&] { return ResourceUsage().shared <= before.shared + 4 * (4 * mib); }, 3s))
       << ResourceUsage().shared;
-  EXPECT_LE(ResourceUsage().descriptors, before.descriptors);
+  // The thread that returns the memory may have a file of the C library's open for a moment.
+  EXPECT_TRUE(eventually([&] { return ResourceUsage().descriptors <= before.descriptors; }, 1s));
   EXPECT_LE(ResourceUsage().threads, before.threads);
 }
 
