@@ -55,7 +55,8 @@ std::string PeerTable::make_peer_info(const Endpoint& reachable, bool is_near_se
     const Endpoint address =
         each.address.with_port(backend_->listen(each.address, each.bytes_per_second));
     settings_.log(LogLevel::info,
-                  fmt::format("rank {} listens at {} on {}", rank_, address.text(), each.name));
+                  fmt::format("rank {} listens at {} on {}{}", rank_, address.text(), each.name,
+                              settings_.encrypts ? ", under TLS 1.3" : ""));
     info.rates.at(info.networks) = each.bytes_per_second;
     info.addresses.at(info.networks++) = address;
   }

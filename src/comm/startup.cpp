@@ -4,7 +4,9 @@
 #include <functional>
 
 #include "base/fail.hpp"
+#include "base/process.hpp"
 #include "bootstrap/interfaces.hpp"
+#include "bootstrap/user_secret.hpp"
 #include "comm/measure.hpp"
 #include "comm/peer_table.hpp"
 #include "transport/shm/heap.hpp"
@@ -111,6 +113,8 @@ Communicator Startup::join(Bootstrap bootstrap) const {
   PeerTable table(settings_, rank);
   bootstrap.timeout = settings_.time_to_start();
   bootstrap.encrypts = settings_.encrypts;
+  // Refuses a short token now: if it also differs from the others', this rank never joins.
+  if (settings_.encrypts && environment("SHOAL_TOKEN")) encryption_secret();
   bootstrap.needs_peer_table = forces_network();
   bootstrap.make_peer_info = std::bind_front(&PeerTable::make_peer_info, &table);
   bootstrap.set_peer_table = std::bind_front(&PeerTable::set_peer_table, &table);

@@ -29,15 +29,16 @@ constexpr std::array required_settings = {
     Setting{"", "MM_ERROR_HANDLING", "y"},
     Setting{"POSIX_", "ERROR_HANDLING", "y"},
     Setting{"SYSV_", "ERROR_HANDLING", "y"},
+    // Each segment costs a system call at both ends. These hold 256 KiB and their headers. UCX
+    // aborts if ranks differ in them.
+    Setting{"TCP_", "TX_SEG_SIZE", "257K"},
+    Setting{"TCP_", "RX_SEG_SIZE", "257K"},
 };
 
 // The user's variable of the same name takes precedence over these.
 constexpr std::array default_settings = {
     // Otherwise UCX denies single-copy reads to endpoints that survive a peer's death.
     Setting{"CMA_", "MEMORY_INVALIDATE", "y"},
-    // Each segment costs a system call at both ends. These hold 256 KiB and their headers.
-    Setting{"TCP_", "TX_SEG_SIZE", "257K"},
-    Setting{"TCP_", "RX_SEG_SIZE", "257K"},
 };
 
 }  // namespace
