@@ -328,6 +328,30 @@ TEST(PlanVerifierRejects, AnEarlierPost) {
   }
 }
 
+// Rank 1 copies its input into another slice of the scratch, from which it goes to rank 0.
+Schedule gather_through_scratch(RankInfo info) {
+  ScheduleBuilder steps(2, /*gathers=*/true);
+  steps.next_round();
+  if (info.rank == 0) {
+    steps.copy({1}, peer(1), scratch);
+    steps.reduce({0}, {input, slice_of(scratch, 1)}, output, /*completes=*/true);
+  } else {
+    steps.copy({1}, slice_of(input, 0), scratch);
+    steps.copy({1}, scratch, peer(0));
+  }
+  steps.next_round();
+  info.rank == 0 ? steps.copy({0}, output, peer(1)) : steps.copy({0}, peer(0), output);
+  return steps.finish();
+}
+
+TEST(Plans, PostNothingOverASliceThatAGatheringStepHasYetToRead) {
+  Lowered lowered({Collective::all_reduce, Family::ring, "by hand", gather_through_scratch},
+                  gather_through_scratch, {0, 1}, 0, 0);
+  EXPECT_FALSE(lowered.verify());
+  EXPECT_EQ(std::exchange(lowered.plans[1].posts[1].at(0).before, 0), 1);
+  expect_rejected(lowered, Defect::wrong_flag, "reads where a message may have landed");
+}
+
 TEST(PlanVerifierRejects, APostForAnyOtherStep) {
   const auto add_post = [](Plan& plan, int index) {
     plan.posts[0].push_back({index, index});

@@ -138,8 +138,9 @@ class FlagRun {
     if (in_place_ && buffer == BufferKind::input) buffer = BufferKind::output;
     return memory_[{buffer == BufferKind::scratch ? 0 : pass, buffer, slice}];
   }
-  void read(BufferKind buffer, bool is_paired = false) {
-    for (const int slice : slices()) {
+  // `only` is as `StepOperand::slice`.
+  void read(BufferKind buffer, bool is_paired, int only = -1) {
+    for (const int slice : only < 0 ? slices() : std::vector{only}) {
       const Chunk& source = chunk(pass_, buffer, slice);
       require(source.posted_for < 0, "reads where a message may have landed");
       require(!source.is_final, "reads what was written as final");
@@ -201,7 +202,7 @@ class FlagRun {
   void write(std::vector<int>& last_writes) {
     require_no_prefill();
     note_receives();
-    for (const auto& local : step().locals) read(local.buffer);
+    for (const auto& local : step().locals) read(local.buffer, false, local.slice);
     const LoweredStep* paired = step().paired_send < 0 ? nullptr : &plan_.steps[step().paired_send];
     const bool forwards = paired != nullptr && paired->forwards_result;
     const bool writes =

@@ -14,7 +14,8 @@ namespace shoal::detail {
 // its `ChunkWriter` moves it. All keep their memory, so a repeated call allocates nothing.
 class PlanRunner {
  public:
-  // `number` picks its channels. No plan that it runs may have a chunk over `largest_chunk`.
+  // `number` picks its channels. `largest_chunk` is for a plan with a slice for each rank. One with
+  // fewer may have longer chunks, as long as its rounds fit the same power of two.
   PlanRunner(GroupTransport& transport, const Kernels& kernels, int number,
              std::size_t largest_chunk);
 

@@ -123,20 +123,22 @@ class Destination {
   }
 
   bool is_used_by(const LoweredStep& step) const {
-    const auto is_ours = [&](BufferKind other) {
-      return (in_place_ && other == BufferKind::input ? BufferKind::output : other) == buffer_;
-    };
-    if (!is_ours(step.buffer) &&
-        std::ranges::none_of(step.locals, is_ours, &LoweredStep::LocalSource::buffer)) {
-      return false;
-    }
     for (int i = 0; i < step.slices.count; ++i) {
-      if (is_written_[step.slices.at(i, slices_)]) return true;
+      const int slice = step.slices.at(i, slices_);
+      if (contains(step.buffer, slice)) return true;
+      for (const LoweredStep::LocalSource& local : step.locals) {
+        if (contains(local.buffer, local.slice >= 0 ? local.slice : slice)) return true;
+      }
     }
     return false;
   }
 
  private:
+  bool contains(BufferKind buffer, int slice) const {
+    return (in_place_ && buffer == BufferKind::input ? BufferKind::output : buffer) == buffer_ &&
+           is_written_[slice];
+  }
+
   int slices_;
   bool in_place_;
   BufferKind buffer_;
