@@ -1,9 +1,12 @@
 // Ranks, links and clients that misbehave between hosts.
 #include <arpa/inet.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <thread>
 
 #include "hosts/cluster.hpp"
 #include "hosts/frames.hpp"
@@ -169,6 +172,50 @@ TEST(RemoteAbort, EndsEveryRanksWaitAndSparesOtherGroups) {
       }
       EXPECT_LT(aborted.seconds_since_last_arrival(), 1);
       check_briefly(world);
+    });
+  });
+}
+
+// Sends a part of `in` to each rank until a call fails. What a successful call gives must be right.
+[[noreturn]] void exchange_until_failure(const Communicator& group, std::span<std::uint8_t> in,
+                                         std::span<std::uint8_t> out, bool point_to_point) {
+  const std::size_t part = in.size() / group.size();
+  std::vector<std::uint8_t> expected(out.size());
+  Batch batch;
+  for (int peer = 0; peer < group.size(); ++peer) {
+    std::memset(&expected[peer * part], peer + 1, part);
+    batch.send(in.subspan(peer * part, part), peer).recv(out.subspan(peer * part, part), peer);
+  }
+  std::memset(in.data(), group.rank() + 1, in.size());
+  for (;;) {
+    std::memset(out.data(), 0, out.size());
+    point_to_point ? group.run(batch) : group.all_to_all(in, out);
+    EXPECT_EQ(std::memcmp(out.data(), expected.data(), out.size()), 0);
+  }
+}
+
+// A late access to a buffer would crash the rank, or break a connection that `world` shares.
+TEST(RemoteAbort, InTheMiddleOfAPayloadFreesTheBuffersAtOnce) {
+  Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
+    cluster.run({0, 1, 1}, [](const Communicator& world) {
+      constexpr std::size_t bytes = 12 * mib;
+      for (int round = 0; round < 12; ++round) {
+        const Communicator doomed = world.subgroup({0, 1, 2});
+        const std::shared_ptr<void> memory = map_across_fork(2 * bytes);
+        const std::span both(static_cast<std::uint8_t*>(memory.get()), 2 * bytes);
+        std::memset(both.data(), 0, both.size());
+        world.barrier();
+        const std::jthread aborter([&] {
+          sleep_for(20ms + round * 3ms);
+          if (world.rank() == round % 3) doomed.abort();
+        });
+        const auto exchange = [&] {
+          exchange_until_failure(doomed, both.first(bytes), both.last(bytes), round % 2 == 1);
+        };
+        EXPECT_TRUE(throws(exchange, ErrorCode::aborted));
+        checked(mprotect(both.data(), both.size(), PROT_NONE), "mprotect");
+        run_case(world, {.count = 100'003, .floats = Floats::exact});
+      }
     });
   });
 }
