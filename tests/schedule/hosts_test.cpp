@@ -202,7 +202,7 @@ Cost cost(const Algorithm& algorithm, const Topology& topology, std::size_t byte
 Candidate choice(Collective collective, const Topology& topology, std::size_t bytes,
                  const Preference& preference = {}) {
   const auto candidates =
-      candidates_for(collective, topology, size_class(bytes), /*floats=*/true, preference);
+      candidates_for(collective, topology, size_class(bytes), /*needs_order=*/true, preference);
   return candidates[best_of(candidates)];
 }
 
