@@ -243,12 +243,10 @@ TEST(Selector, ChoosesTheQuickestThatIsAllowed) {
 TEST(Selector, ReducesFloatsByMeshEvenWhenItIsSlower) {
   const Topology topology = on(16, only(&Fabric::message));
   for (const Collective collective : {C::all_reduce, C::reduce, C::reduce_scatter}) {
-    EXPECT_NE(algorithm_for(collective, topology, 1024, /*needs_order=*/false).family,
-              Family::mesh);
-    EXPECT_EQ(algorithm_for(collective, topology, 1024, /*needs_order=*/true).family, Family::mesh);
+    EXPECT_NE(algorithm_for(collective, topology, 1024, /*floats=*/false).family, Family::mesh);
+    EXPECT_EQ(algorithm_for(collective, topology, 1024, /*floats=*/true).family, Family::mesh);
   }
-  EXPECT_NE(algorithm_for(C::all_gather, topology, 1024, /*needs_order=*/true).family,
-            Family::mesh);
+  EXPECT_NE(algorithm_for(C::all_gather, topology, 1024, /*floats=*/true).family, Family::mesh);
 }
 
 TEST(Selector, ObeysForcingWhereItAppliesUnlessReproducibleFloatsForbidIt) {
