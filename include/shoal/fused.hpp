@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "shoal/export.hpp"
+#include "shoal/moe.hpp"
 #include "shoal/types.hpp"
 
 namespace shoal {
@@ -44,6 +45,7 @@ struct MatmulArguments {
 
 /// What a fused `Call` needs besides `Call::in`, which is this rank's contribution, and
 /// `Call::out`, which is the final result. The methods of `Calls` fill it in.
-using Fusion = std::variant<AddArguments, AddRmsNormArguments, MatmulArguments>;
+using Fusion = std::variant<AddArguments, AddRmsNormArguments, MatmulArguments, RouteArguments,
+                            DispatchArguments, CombineArguments>;
 
 }  // namespace shoal

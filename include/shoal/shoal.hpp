@@ -9,6 +9,7 @@
 #include "shoal/init.hpp"
 #include "shoal/interrupt.hpp"
 #include "shoal/memory.hpp"
+#include "shoal/moe.hpp"
 #include "shoal/rank_table.hpp"
 #include "shoal/status.hpp"
 #include "shoal/stream.hpp"

@@ -31,6 +31,9 @@ enum class DataType : std::uint8_t {
 /// bool, `sum` is or and `prod` is and. Floats have no bitwise operators, and bool has no `avg`.
 enum class Reduce : std::uint8_t { sum, prod, min, max, avg, bit_and, bit_or, bit_xor };
 
+/// An 8-bit form of floats, which share a scale. `fp8` is OCP's E4M3, PyTorch's `float8_e4m3fn`.
+enum class Quantization : std::uint8_t { none, int8, fp8 };
+
 enum class Collective : std::uint8_t {
   all_reduce,
   reduce,
@@ -179,6 +182,12 @@ constexpr const CollectiveTraits& traits_of(Collective collective) {
 constexpr std::string_view to_string(DataType type) { return traits_of(type).name; }
 constexpr std::string_view to_string(Reduce op) { return traits_of(op).name; }
 constexpr std::string_view to_string(Collective collective) { return traits_of(collective).name; }
+
+constexpr std::string_view to_string(Quantization format) {
+  constexpr std::string_view names[] = {"none", "int8", "fp8"};
+  const auto index = static_cast<std::size_t>(format);
+  return index < std::size(names) ? names[index] : "unknown";
+}
 
 /// The inverses of `to_string`. An unknown name throws an error that lists the valid ones.
 SHOAL_API DataType parse_data_type(std::string_view name);
