@@ -10,8 +10,18 @@
 
 namespace shoal {
 
-/// One rank's product `left x right + bias`, of float16, bfloat16 or float32. It is summed in
-/// float32 and rounded once. Matrices are row-major, with no gaps, and aligned to their elements.
+/// One rank's product. The types of the two matrices choose its form:
+///
+///     both of one float type   left x right + bias + addend
+///     only `right` is int8     left x ((right + antiquant_offset) * antiquant_scale)
+///                                + bias + addend
+///     both int8                (left x right + bias) * row_scale * column_scale + addend
+///
+/// The float types are float16, bfloat16 and float32. Floats are summed in float32, and int8
+/// exactly. The result is rounded once, to the output's type. That is the type of `left`, or with
+/// both int8 any float type. Matrices are row-major, with no gaps, and aligned to their elements.
+/// What follows `right_is_transposed` may be empty, except that an int8 `right` alone needs its
+/// scale. A scale or an offset may also be one value for all.
 struct Matmul {
   Input left;   ///< `rows` x `inner`.
   Input right;  ///< `inner` x `columns`, or if transposed `columns` x `inner`.
@@ -19,7 +29,16 @@ struct Matmul {
   std::size_t inner = 0;
   std::size_t columns = 0;
   bool right_is_transposed = false;
-  Input bias{};  ///< Empty, or one value for each column.
+  /// For each column, of the type of `left`. With both int8, it is int32 or of any float type.
+  Input bias{};
+  /// float32, for each row of `left`. `all_gather_matmul` gathers it too, if all ranks give one.
+  Input row_scale{};
+  /// For each column: any float type, or a 64-bit integer with a float32's bits in its low half.
+  Input column_scale{};
+  Input antiquant_scale{};   ///< For each column, of any float type.
+  Input antiquant_offset{};  ///< For each column, of any float type.
+  /// Of the output's type and the shape of this rank's whole product, with all gathered rows.
+  Input addend{};
 };
 
 /// Whether oneDNN can be loaded. Without it, the calls that take a `Matmul` throw `unsupported`.

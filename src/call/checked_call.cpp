@@ -218,9 +218,10 @@ template <Collective collective>
   const std::size_t index = find_fusion(call);
   const FusionTraits& fusion = fusion_table()[index];
   const InnerCollective inner = fusion.check({fusion.name, call.in.type}, call, rank, size);
-  const std::size_t in = inner.in_count * size_of(call.in.type);
-  const std::size_t out = inner.out_count * size_of(call.in.type);
-  return {.signature = Signature::of(call.collective, call.in.type, call.op, 0, inner.in_count)
+  const DataType type = inner.type.value_or(call.in.type);
+  const std::size_t in = inner.in_count * size_of(type);
+  const std::size_t out = inner.out_count * size_of(type);
+  return {.signature = Signature::of(call.collective, type, call.op, 0, inner.in_count)
                            .fused(index, inner.row_length),
           .in_bytes = in,
           .out_bytes = out,

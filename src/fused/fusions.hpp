@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,7 @@ struct InnerCollective {
   std::size_t row_length;  // Ranks must agree on it. 0 if the arithmetic has no rows.
   bool in_place;           // Its input is overwritten, no sooner than its output would be.
   int thread_limit = 1;    // The calling thread's limit, since any thread may do the arithmetic.
+  std::optional<DataType> type{};  // Of its elements, if not that of the call's input.
 };
 
 struct FusionTraits {

@@ -26,8 +26,8 @@ TEST(Abi, PublicTypesHaveTheSizesOfThisSoname) {
   EXPECT_EQ(sizeof(Call), 160);
   EXPECT_EQ(sizeof(OwnedCall), 168);
   EXPECT_EQ(sizeof(Batch), 24);
-  EXPECT_EQ(sizeof(Fusion), 136);
-  EXPECT_EQ(sizeof(Matmul), 104);
+  EXPECT_EQ(sizeof(Fusion), 256);
+  EXPECT_EQ(sizeof(Matmul), 224);
   EXPECT_EQ(sizeof(Options), 168);
   EXPECT_EQ(sizeof(Options::Choice), 72);
   EXPECT_EQ(sizeof(Communicator), 16);
