@@ -31,7 +31,7 @@ function(shoal_layer)
   target_link_libraries(shoal PRIVATE $<BUILD_INTERFACE:shoal_${name}>)
 endfunction()
 
-set(layers support base schedule algorithms settings select layout kernels fused call rank_table
+set(layers support base schedule algorithms settings select layout kernels fused moe call rank_table
            bootstrap transport engine comm cuda sharded)
 if(SHOAL_SANITIZE STREQUAL thread)
   list(REMOVE_ITEM layers layout sharded)  # None of the tests under that sanitizer uses them.

@@ -187,16 +187,18 @@ class Calls {
     return fuse(Collective::all_reduce, matmul, out);
   }
 
-  /// Works out a mixture of experts' `routing`. An id that is out of range, or ranks that disagree,
-  /// make it throw the same error on every rank, and the communicator stays usable.
+  // The next three serve a mixture of experts. Ranks check their arguments together, when the call
+  // starts. If any rank's are bad, or they disagree, the call ends with the same error on every
+  // rank. It has then written no buffer, and the communicator stays usable.
+
+  /// Works out the `routing` of all ranks' tokens.
   auto route(const ExpertChoices& choices, const Experts& experts, Routing& routing) const {
     return fuse(Collective::all_to_all_v, choices.ids, {},
                 RouteArguments{choices, experts, routing});
   }
   /// Copies each token, a row of `hidden` floats, to the rows of the experts that it chose. `rows`
   /// needs room for `routing.rows()`, and the rest of it is kept. The `route` need only have been
-  /// made earlier. So sizes are compared with the routing when the call starts, and one that does
-  /// not fit fails the communicator, on every rank.
+  /// made earlier, and need not have completed.
   auto dispatch(const Routing& routing, Input tokens, Output rows, std::size_t hidden,
                 const RowQuantization& quantization = {}) const {
     return fuse(Collective::all_to_all_v, tokens, rows,
@@ -204,8 +206,8 @@ class Calls {
   }
   /// The way back: `out[t] = addend[t] + sum over k of weights[t, k] * the row for (t, k)`, plus
   /// the shared experts' rows. It is summed in float32 and rounded once. `weights` is float32, or
-  /// empty for ones. `addend` is float32 or of the rows' type, and may be empty. Sizes are compared
-  /// as in `dispatch`. In place: `addend` is `out`.
+  /// empty for ones. `addend` is float32 or of the rows' type, and may be empty. `rows` may have
+  /// more than `routing.rows()`. In place: `addend` is `out`.
   auto combine(const Routing& routing, Input rows, Input weights, Output out, std::size_t hidden,
                Input addend = {}) const {
     return fuse(Collective::all_to_all_v, rows, out,

@@ -217,6 +217,13 @@ template <Collective collective>
 [[gnu::noinline]] CheckedCall check_fused(const Call& call, int rank, int size) {
   const std::size_t index = find_fusion(call);
   const FusionTraits& fusion = fusion_table()[index];
+  if (fusion.is_routed()) {
+    const Signature plain = Signature::of(call.collective, DataType::uint8, call.op, 0, 0);
+    return {.signature = plain.fused(index, 0),
+            .in_place = false,
+            .has_parts = true,
+            .is_uneven = true};
+  }
   const InnerCollective inner = fusion.check({fusion.name, call.in.type}, call, rank, size);
   const DataType type = inner.type.value_or(call.in.type);
   const std::size_t in = inner.in_count * size_of(type);

@@ -39,13 +39,21 @@ static_assert(max_fusions <= fields::fusion.max());
 
 }  // namespace
 
+// Null for a plain call.
+const FusionTraits* Signature::fusion() const {
+  const auto number = has_root(collective()) ? 0 : get<std::size_t>(fields::fusion);
+  return number == 0 || number > fusion_table().size() ? nullptr : &fusion_table()[number - 1];
+}
+
+std::string_view Signature::name() const {
+  return fusion() != nullptr && fusion()->is_routed() ? fusion()->name : to_string(collective());
+}
+
 // Empty for a plain call.
 std::string Signature::describe_fusion() const {
-  const auto number = has_root(collective()) ? 0 : get<std::size_t>(fields::fusion);
-  if (number == 0 || number > fusion_table().size()) return "";
-  const FusionTraits& fusion = fusion_table()[number - 1];
-  std::string text = fmt::format("fused with {}", fusion.arithmetic);
-  if (!fusion.has_rows) return text;
+  if (fusion() == nullptr) return "";
+  std::string text = fmt::format("fused with {}", fusion()->arithmetic);
+  if (!fusion()->has_rows) return text;
   // Only the remainder of a row's length is kept, but that length divides the count.
   std::vector<std::uint64_t> rows;
   for (auto row = get<std::uint64_t>(fields::row_length); row <= count() && row < 1 << 30;
@@ -57,7 +65,7 @@ std::string Signature::describe_fusion() const {
 
 std::string Signature::arguments() const {
   const Collective kind = collective();
-  if (kind == Collective::barrier) return "";
+  if (kind == Collective::barrier || (fusion() != nullptr && fusion()->is_routed())) return "";
   if (kind == Collective::all_to_all_v && count() == 0) return "uneven parts";
   std::vector<std::string> notes;
   if (reduces(kind)) notes.emplace_back(to_string(op()));

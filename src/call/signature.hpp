@@ -5,10 +5,13 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "shoal/types.hpp"
 
 namespace shoal::detail {
+
+struct FusionTraits;
 
 // Where a value lies in a signature. signature.cpp asserts that each is wide enough.
 struct SignatureField {
@@ -77,7 +80,9 @@ struct Signature {
     return get<std::uint32_t>(signature_fields::tag);
   }
 
-  // As "1000 x float32 (sum, root 2)". Empty for a barrier.
+  // The collective's, or that of a call for a mixture of experts.
+  std::string_view name() const;
+  // As "1000 x float32 (sum, root 2)". Empty for a barrier or a call for a mixture of experts.
   std::string arguments() const;
 
   constexpr bool operator==(const Signature& other) const {
@@ -90,6 +95,7 @@ struct Signature {
   static constexpr std::uint64_t row_modulus = 16381;  // The largest prime that its field holds.
   static_assert(row_modulus <= signature_fields::row_length.max());
 
+  const FusionTraits* fusion() const;
   std::string describe_fusion() const;
   template <class T>
   constexpr T get(SignatureField field) const {

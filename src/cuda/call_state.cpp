@@ -54,6 +54,10 @@ void check_has_kernel(const Call& call) {
   Fusion fusion = *call.fusion;
   if (for_each_buffer(fusion, [](auto&&...) {})) return;
   const FusionTraits& traits = fusion_table()[find_fusion(call)];
+  if (traits.is_routed()) {
+    fail(ErrorCode::unsupported, "{} runs only on the CPU. Copy its buffers to the host.",
+         traits.name);
+  }
   fail(ErrorCode::unsupported, "{} runs only on the CPU. On a GPU, make the {} and the {} apart.",
        traits.name, traits.arithmetic, to_string(call.collective));
 }

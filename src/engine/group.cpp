@@ -23,15 +23,25 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
       sequence_hash_(static_cast<std::uint32_t>(transport_.control_block().order)),
       hang_detector_(transport_, runner_, settings.timeout) {}
 
-[[gnu::always_inline]] inline void Group::begin(const Call& call, const CheckedCall& checked) {
-  const Plan& plan = planner_.plan_for(checked.signature, checked.bytes);
+// Logs the start of a collective, and returns the signature of its messages.
+[[gnu::always_inline]] inline Signature Group::record(const Call& call, const CheckedCall& checked,
+                                                      int algorithm) {
   // In place of a tag, a collective's messages carry a hash of all calls so far and of their tags.
   const std::uint32_t hash = sequence_hash_ + static_cast<std::uint32_t>(call.tag);
-  const Signature signature = checked.signature.with_tag(hash, plan.algorithm);
+  const Signature signature = checked.signature.with_tag(hash, algorithm);
   sequence_hash_ = signature.next_sequence_hash();
   context_->teardown.note_call();
   transport_.control_block().call_log.start(++started_, signature);
-  runner_.start(call, checked, plan, signature);
+  return signature;
+}
+
+[[gnu::always_inline]] inline void Group::begin(const Call& call, const CheckedCall& checked) {
+  if (call.fusion != nullptr && call.collective == Collective::all_to_all_v) [[unlikely]] {
+    const Signature signature = record(call, checked, 0);
+    return runner_.start_routed(call, signature, started_);
+  }
+  const Plan& plan = planner_.plan_for(checked.signature, checked.bytes);
+  runner_.start(call, checked, plan, record(call, checked, plan.algorithm));
 }
 
 // The fast path: most blocking collectives find the group idle and never stall, and so need no

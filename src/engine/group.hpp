@@ -98,6 +98,7 @@ class Group : public std::enable_shared_from_this<Group> {
     return runner_.steps_taken() + started_ + (p2p_ ? p2p_->steps_with(any_source) : 0);
   }
   Diagnosis diagnosis();
+  Signature record(const Call& call, const CheckedCall& checked, int algorithm);
   void begin(const Call& call, const CheckedCall& checked);
   void queue(const Call& call, const CheckedCall& checked, Stage stage,
              const std::exception_ptr& thrown = {});

@@ -125,6 +125,10 @@ void Group::fail(const std::exception_ptr& thrown, CompletionList& completions) 
       std::rethrow_exception(thrown);
     } catch (const SignatureMismatch& mismatch) {
       fail(diagnosis.explain(mismatch), completions);
+    } catch (const CallRefused& refused) {
+      const Error error = diagnosis.error(refused.error.code(), "{}", refused.error.what());
+      transport_.control_block().call_log.finish(started_);
+      completions.fail(collectives_.pop(), std::make_exception_ptr(error));
     } catch (const PeerFailed&) {
       fail(diagnosis.explain_peer_failure(), completions);
     }

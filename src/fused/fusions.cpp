@@ -25,6 +25,11 @@ constexpr FusionTraits fusions[] = {
      check_matmul, make_multiply_then_reduce},
     {"matmul_all_reduce", Collective::all_reduce, holds<MatmulArguments>, "matmul", true,
      check_matmul, make_multiply_then_reduce},
+    {"route", Collective::all_to_all_v, holds<RouteArguments>, "routing", false, nullptr, nullptr},
+    {"dispatch", Collective::all_to_all_v, holds<DispatchArguments>, "sorting", false, nullptr,
+     nullptr},
+    {"combine", Collective::all_to_all_v, holds<CombineArguments>, "weighted sum", false, nullptr,
+     nullptr},
 };
 static_assert(std::size(fusions) <= max_fusions);
 

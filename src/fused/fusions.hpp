@@ -24,6 +24,9 @@ struct InnerCollective {
 };
 
 struct FusionTraits {
+  // A routed call has no `check` or `make`: src/moe checks it on all ranks together, and runs it.
+  bool is_routed() const { return collective == Collective::all_to_all_v; }
+
   std::string_view name;  // Of its method in `Calls`.
   Collective collective;
   bool (*takes)(const Fusion& arguments);

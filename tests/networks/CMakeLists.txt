@@ -18,7 +18,7 @@ function(over network program name filter)
     set(ucx_transport ${CMAKE_MATCH_1})
   endif()
   set(device lo)
-  if(program STREQUAL "hosts")
+  if(name MATCHES "^hosts")
     set(device eth0)
   endif()
   set(variables SHOAL_TRANSPORT=${transport} UCX_TLS=${ucx_transport} UCX_NET_DEVICES=${device})
@@ -59,6 +59,7 @@ foreach(transport tcp ucx)
   over(${transport} api calls "-${quick_calls};${slow_calls};${by_rounding};${in_one_host}")
   over(${transport} failures faults "-${quick_faults};${slow_faults}")
   over(${transport} failures_processes processes "${processes}")
+  over(${transport} moe experts "Moe.*")
 endforeach()
 over(tcp failures_processes groups "Machine.FiveThousand*;Shrink.SurvivorsAgree*")
 
@@ -67,6 +68,7 @@ set(hosts Hosts.*UnequalAndInterleaved* Hosts.LargeSends* RemoteDeath.* RemoteEx
           RemoteAbort.* Link.CutDuring* Link.ThatLoses* Strays.* Delivery.* Partition.OfTwo*
           Partition.ThatHeals* Quorum.*)
 over(ucx hosts hosts "${hosts}")
+over(ucx moe hosts_of_experts "MoeHosts.Are*")
 
 shoal_test(ucx SOURCES ucx_test.cpp USES shoal ${CMAKE_DL_LIBS})
 shoal_test(ucx_channels SANITIZERS address SOURCES ucx_channel_test.cpp

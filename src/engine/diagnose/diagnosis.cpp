@@ -13,9 +13,9 @@ namespace {
 
 std::string what_was_passed(Signature signature, Signature other) {
   const std::string arguments = signature.arguments();
-  if (signature.collective() == other.collective()) return "passed " + arguments;
-  return fmt::format("called {}{}{}", to_string(signature.collective()),
-                     arguments.empty() ? "" : " with ", arguments);
+  if (signature.name() == other.name()) return "passed " + arguments;
+  return fmt::format("called {}{}{}", signature.name(), arguments.empty() ? "" : " with ",
+                     arguments);
 }
 
 }  // namespace
@@ -144,7 +144,7 @@ Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Sign
   const int rank = transport_.rank();
   // An empty part of an uneven all-to-all has no type, so only its count can differ.
   const bool only_counts_differ = ours.collective() == Collective::all_to_all_v &&
-                                  theirs.collective() == ours.collective() &&
+                                  theirs.name() == ours.name() &&
                                   (theirs.count() == 0 || ours.count() == 0);
   const std::string their_call = what_was_passed(theirs, ours);
   const std::string our_call = what_was_passed(ours, theirs);

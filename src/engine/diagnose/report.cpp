@@ -26,7 +26,7 @@ std::string describe_transfer(const PointToPointRecord& note, int peer) {
 }  // namespace
 
 std::string collective_title(Signature signature, std::uint64_t number) {
-  return fmt::format("{} #{}", to_string(signature.collective()), number);
+  return fmt::format("{} #{}", signature.name(), number);
 }
 
 std::string transfer_title(Signature signature, int peer) {

@@ -12,6 +12,8 @@ CollectiveRunner::CollectiveRunner(GroupTransport& transport, Context& context,
     : transport_(transport),
       kernels_(context.kernels),
       worker_pool_(context.worker_pool),
+      topology_(planner.topology()),
+      reproducible_(reproducible),
       largest_chunk_(planner.largest_chunk()),
       first_(transport, kernels_, 0, largest_chunk_),
       fused_ops_({kernels_, transport.rank(), transport.size(),
@@ -30,6 +32,24 @@ void CollectiveRunner::start_fused(const Call& call, CheckedCall checked, const 
   if (!bindings.computes) return;
   computing_op_ = &fused_op;
   if (unfinished_.empty()) unfinished_.push_back(&first_);
+}
+
+void CollectiveRunner::start_routed(const Call& call, Signature signature, std::uint64_t number) {
+  if (!routed_) {
+    // Only relays use the second hop.
+    const std::array channels{&first_.channels(),
+                              &runner(topology_.spans_hosts() ? 1 : 0).channels()};
+    routed_ = std::make_unique<RoutedRunner>(channels, kernels_, topology_, reproducible_);
+  }
+  routed_->start(call, signature, number);
+  is_routing_ = true;
+}
+
+bool CollectiveRunner::advance_routed(Backoff& backoff) {
+  if (!routed_->advance(backoff)) return false;
+  is_routing_ = false;
+  if (const std::optional<Error>& refusal = routed_->refusal()) throw CallRefused{*refusal};
+  return true;
 }
 
 PlanRunner& CollectiveRunner::runner(int number) {
@@ -68,12 +88,13 @@ void CollectiveRunner::distribute_passes(const Call& call, const CheckedCall& ch
 }
 
 std::uint64_t CollectiveRunner::steps_taken() const {
-  std::uint64_t steps = first_.steps_taken() + own_steps_;
+  std::uint64_t steps = first_.steps_taken() + own_steps_ + (routed_ ? routed_->steps_taken() : 0);
   for (const auto& other : others_) steps += other ? other->steps_taken() : 0;
   return steps;
 }
 
 bool CollectiveRunner::advance_all(Backoff& backoff) {
+  if (is_routing_) return advance_routed(backoff);
   for (;;) {
     const std::uint64_t before = steps_taken();
     own_steps_ += std::erase_if(unfinished_, [&](PlanRunner* each) {

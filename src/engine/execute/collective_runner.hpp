@@ -8,6 +8,7 @@
 
 #include "engine/context.hpp"
 #include "engine/execute/plan_runner.hpp"
+#include "engine/execute/routed_runner.hpp"
 #include "fused/fusions.hpp"
 
 namespace shoal::detail {
@@ -24,7 +25,9 @@ class CollectiveRunner {
     if (plan.threads > 1 && checked.bytes >= min_threaded_bytes) first_.use(worker_pool_);
     if (plan.spans_hosts) distribute_passes(call, checked, plan, signature);
   }
-  // As `PlanRunner::advance`.
+  // For a mixture of experts. `number` is the call's in its group.
+  void start_routed(const Call& call, Signature signature, std::uint64_t number);
+  // As `PlanRunner::advance`. A routed call may also throw `CallRefused`.
   bool advance(Backoff& backoff) {
     return has_single_runner() ? first_.advance(backoff) : advance_all(backoff);
   }
@@ -34,6 +37,7 @@ class CollectiveRunner {
   // of waits from rank to rank.
   int waits_for() const {
     if (has_single_runner()) return first_.waits_for();
+    if (is_routing_) return routed_->waits_for();
     return unfinished_.empty() ? no_peer : unfinished_.front()->waits_for();
   }
 
@@ -43,16 +47,21 @@ class CollectiveRunner {
   // A shorter message fits one packet anyway.
   static constexpr std::size_t min_fitted_chunk = std::size_t{64} << 10;
 
-  bool has_single_runner() const { return unfinished_.empty() && computing_op_ == nullptr; }
+  bool has_single_runner() const {
+    return unfinished_.empty() && computing_op_ == nullptr && !is_routing_;
+  }
   void start_fused(const Call& call, CheckedCall checked, const Plan& plan, Signature signature);
   void distribute_passes(const Call& call, const CheckedCall& checked, const Plan& plan,
                          Signature signature);
   PlanRunner& runner(int number);
   bool advance_all(Backoff& backoff);
+  bool advance_routed(Backoff& backoff);
 
   GroupTransport& transport_;
   const Kernels& kernels_;
   WorkerPool& worker_pool_;
+  const Topology& topology_;
+  bool reproducible_;
   std::size_t largest_chunk_;
   PlanRunner first_;
   std::vector<std::unique_ptr<PlanRunner>> others_;
@@ -61,6 +70,8 @@ class CollectiveRunner {
   FusedOpCache fused_ops_;
   FusedOp* computing_op_ = nullptr;  // Computes whenever the runners have to wait.
   std::uint64_t own_steps_ = 0;      // Runners finished and tiles computed.
+  bool is_routing_ = false;          // `routed_` has the present call.
+  std::unique_ptr<RoutedRunner> routed_;
 };
 
 }  // namespace shoal::detail

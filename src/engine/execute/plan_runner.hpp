@@ -44,6 +44,8 @@ class PlanRunner {
     return plain ? advance<true>(backoff) : advance<false>(backoff);
   }
 
+  // For a call that has no plan, while this runner is idle.
+  ChannelSet& channels() { return channels_; }
   std::size_t longest_slice() const { return chunks_.slices().longest_slice(); }
   // Grows between two stops of `advance` if the call has made progress.
   std::uint64_t steps_taken() const { return steps_taken_; }

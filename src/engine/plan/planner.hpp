@@ -19,6 +19,7 @@ class Planner {
  public:
   Planner(const Topology& topology, int rank, Preference preference, int threads);
 
+  const Topology& topology() const { return topology_; }
   bool spans_hosts() const { return topology_.spans_hosts(); }
   std::size_t largest_chunk() const {
     return chunk_bytes(Collective::all_reduce, topology_) * max_threads_;
