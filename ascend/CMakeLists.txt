@@ -17,7 +17,8 @@ add_library(shoal_ascend SHARED
             src/acl/allocations.cpp src/acl/context.cpp src/acl/event.cpp src/acl/memory_api.cpp
             src/acl/stream.cpp src/acl/stream_api.cpp
             src/hccl/collectives.cpp src/hccl/communicator.cpp
-            src/aclnn/operators.cpp src/aclnn/tensor.cpp ${entries})
+            src/aclnn/executor.cpp src/aclnn/moe.cpp src/aclnn/operators.cpp
+            src/aclnn/tensor.cpp ${entries})
 target_include_directories(shoal_ascend PRIVATE include src)
 target_link_libraries(shoal_ascend PRIVATE shoal shoal_support fmt::fmt)
 target_compile_options(shoal_ascend PRIVATE -fno-semantic-interposition)

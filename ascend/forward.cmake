@@ -4,7 +4,7 @@
 function(shoal_forward entries names)
   file(GLOB_RECURSE headers CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/include/*.h)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
-  set(declaration "\n([A-Za-z0-9_ ]+\\*?)[ \n]((acl|Hccl)[A-Za-z]+)\\(([^)]*)\\)")
+  set(declaration "\n([A-Za-z0-9_ ]+\\*?)[ \n]((acl|Hccl)[A-Za-z0-9]+)\\(([^)]*)\\)")
   foreach(header IN LISTS headers)
     file(READ ${header} text)
     string(REGEX MATCHALL "${declaration}" functions "${text}")

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "shoal/export.hpp"
+#include "shoal/moe.hpp"
 #include "shoal/types.hpp"
 
 namespace shoal {
@@ -21,10 +22,22 @@ struct SHOAL_API Chip {
   /// `part` is the shape of one rank's input. `contiguous` says whether all of the tensors are.
   void check_all_gather_add(std::string_view call, DataType type,
                             std::span<const std::int64_t> part, int ranks, bool contiguous) const;
+  /// For dispatch and combine, on one rank's tokens.
+  void check_moe(std::string_view call, DataType type, const ExpertChoices& choices,
+                 std::size_t hidden, const Experts& experts) const;
+
+  struct MoeLimits {
+    std::size_t max_tokens = SIZE_MAX;
+    std::size_t min_hidden = 0;
+    std::size_t max_hidden = SIZE_MAX;
+    std::size_t hidden_multiple = 1;
+    std::size_t max_shared_experts = SIZE_MAX;
+  };
 
   std::string_view name;
   bool reduces_uint64_and_float64;
   bool has_all_gather_add;
+  MoeLimits moe;
 };
 
 }  // namespace shoal

@@ -39,7 +39,12 @@ TEST(Abi, PublicTypesHaveTheSizesOfThisSoname) {
   EXPECT_EQ(sizeof(Error), 24);
   EXPECT_EQ(sizeof(RootInfo), 512);
   EXPECT_EQ(sizeof(RankTable), 48);
-  EXPECT_EQ(sizeof(Chip), 24);
+  EXPECT_EQ(sizeof(Chip), 64);
+  EXPECT_EQ(sizeof(Experts), 16);
+  EXPECT_EQ(sizeof(ExpertChoices), 64);
+  EXPECT_EQ(sizeof(Routing), 16);
+  EXPECT_EQ(sizeof(RowOrigin), 12);
+  EXPECT_EQ(sizeof(RowQuantization), 56);
   EXPECT_EQ(sizeof(ExplainRequest), 136);
   EXPECT_EQ(sizeof(Explanation), 224);
   EXPECT_EQ(sizeof(Explanation::Candidate), 144);

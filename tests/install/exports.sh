@@ -27,7 +27,7 @@ for name in hccl ascendcl acl_rt nnopbase opapi msprofiler shoal_ascend; do
   prefix=$([[ $name != shoal_ascend ]] || echo shoal_)
   names=$(symbols "$library")
   expect "Symbols of lib$name.so that are not its C functions" \
-    "$(grep -vxE "$prefix(acl|Hccl)[A-Za-z]+" <<<"$names")" ""
+    "$(grep -vxE "$prefix(acl|Hccl)[A-Za-z0-9]+" <<<"$names")" ""
   expect "Functions of lib$name.so that no header has" \
     "$(undeclared "$root/ascend/include" <<<"${names//shoal_/}")" ""
 done

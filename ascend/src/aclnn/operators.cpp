@@ -1,109 +1,13 @@
-// The aclnn operators, translated to Shoal's fused calls. Each has two phases: GetWorkspaceSize
-// checks the arguments and returns an executor, and the second function runs that. None needs a
-// workspace.
+// The aclnn operators that are one of Shoal's fused calls.
 #include <aclnnop/aclnn_all_gather_add.h>
 #include <aclnnop/aclnn_all_gather_matmul.h>
 #include <aclnnop/aclnn_matmul_all_reduce.h>
 #include <aclnnop/aclnn_matmul_reduce_scatter.h>
 
-#include "acl/context.hpp"
-#include "aclnn/tensor.hpp"
-#include "hccl/communicator.hpp"
+#include "aclnn/executor.hpp"
 
 namespace shoal::ascend {
 namespace {
-
-// A tensor argument, with its name for errors. An optional one that is absent has no elements.
-struct OpTensor : TensorView {
-  static OpTensor required(const aclTensor* handle, std::string_view name) {
-    if (handle == nullptr) refuse(codes::null, "{} is null.", name);
-    return {*object_of<TensorView>(handle), name, true};
-  }
-  static OpTensor optional(const aclTensor* handle, std::string_view name) {
-    return handle != nullptr ? required(handle, name) : OpTensor{{}, name, false};
-  }
-
-  void check_is_float() const {
-    if (is_float(elements.type) && elements.type != DataType::float64) return;
-    refuse(codes::invalid, "{} is {}, but must be float16, bfloat16 or float32.", name,
-           to_string(elements.type));
-  }
-  void check_dimensions(std::size_t min, std::size_t max) const {
-    if (sizes.size() >= min && sizes.size() <= max) return;
-    refuse(codes::invalid, "{} is {}, which has too {} dimensions.", name, text_of(sizes),
-           sizes.size() < min ? "few" : "many");
-  }
-  // It must have this shape and the type of `model`, with no gaps.
-  void check(const Sizes& expected, const OpTensor& model, bool may_be_transposed = false) const {
-    if (!is_given) return;
-    if (elements.type != model.elements.type) {
-      refuse(codes::invalid, "{} is {}, but {} is {}.", name, to_string(elements.type), model.name,
-             to_string(model.elements.type));
-    }
-    if (sizes != expected) {
-      refuse(codes::invalid, "{} has the shape {}, but must have {}.", name, text_of(sizes),
-             text_of(expected));
-    }
-    if (!is_contiguous() && !(may_be_transposed && is_transposed())) {
-      refuse(codes::invalid, "{} has the strides {}, but must be contiguous{}.", name,
-             text_of(strides), may_be_transposed ? " or a transposed view" : "");
-    }
-  }
-
-  std::string_view name;
-  bool is_given;
-};
-
-// A checked call, between an operator's two phases.
-struct OpExecutor {
-  static constexpr std::string_view kind = "executor";
-
-  std::string_view function;  // The name of the second phase.
-  std::weak_ptr<Comm> comm;
-  OwnedCall call;
-  AddressRange buffers;
-};
-
-// An operator's first phase. It stores the fused call that is made on it in a new executor.
-class OpBuilder : public Calls<OpBuilder> {
- public:
-  OpBuilder(std::string_view function, std::uint64_t* workspace, aclOpExecutor** executor)
-      : function_(function),
-        workspace_(require(workspace, "workspaceSize")),
-        executor_(require(executor, "executor")) {}
-
-  const Comm& find_group(const char* name) { return *(comm_ = Comm::named(name)); }
-  void use(std::initializer_list<const OpTensor*> operands) {
-    for (const OpTensor* each : operands) buffers_ |= comm_->checked(each->name, each->elements);
-  }
-  void run(const Call& call) const {
-    const auto made =
-        std::make_shared<OpExecutor>(OpExecutor{function_, comm_, OwnedCall(call), buffers_});
-    executor_ = static_cast<aclOpExecutor*>(HandleTable<OpExecutor>::add(made));
-    workspace_ = 0;
-  }
-
- private:
-  std::string_view function_;
-  std::uint64_t& workspace_;
-  aclOpExecutor*& executor_;
-  std::shared_ptr<Comm> comm_;
-  AddressRange buffers_;
-};
-
-aclnnStatus execute(const char* function, aclOpExecutor* handle, aclrtStream stream) {
-  return aclnn_call(function, [&] {
-    if (const std::string_view own = object_of<OpExecutor>(handle)->function; own != function) {
-      refuse(codes::unusable, "the executor is one of {}.", own);
-    }
-    // Check the stream first, so that a bad handle does not use the executor up.
-    find_stream(stream);
-    const std::shared_ptr<OpExecutor> executor = remove_object<OpExecutor>(handle);
-    const std::shared_ptr<Comm> comm = executor->comm.lock();
-    if (!comm) refuse(codes::unusable, "the executor's communicator has been destroyed.");
-    comm->submit(*executor->call, executor->buffers, stream, executor->call->out);
-  });
-}
 
 // The shape of the ranks' tensors, joined along dimension 0.
 Sizes joined(Sizes sizes, int ranks) {

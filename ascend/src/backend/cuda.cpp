@@ -23,6 +23,9 @@ class CudaComm : public CommBackend {
     if (call.fusion != nullptr && std::holds_alternative<MatmulArguments>(*call.fusion)) {
       throw Error(ErrorCode::unsupported, "matrix products run only with SHOAL_DEVICE=cpu.");
     }
+    if (call.fusion != nullptr && call.collective == Collective::all_to_all_v) {
+      throw Error(ErrorCode::unsupported, "the MoE operators run only with SHOAL_DEVICE=cpu.");
+    }
     run({&call, 1}, queue,
         [owned = std::make_shared<OwnedCall>(call),
          gpu = communicator_.get()](cuda::Stream stream) { gpu->on(stream).run(**owned); });

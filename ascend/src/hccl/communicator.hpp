@@ -1,6 +1,7 @@
 // The object behind an `HcclComm`.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <thread>
@@ -36,6 +37,13 @@ struct Comm {
       if (is_float(computed.type) && found->device->saturates) queue.saturate(computed);
     };
     found->add(buffers, add, comm_backend.get());
+  }
+  // Like `submit`, for a short function that uses the buffers from the host.
+  void submit_function(const std::function<void()>& function, AddressRange buffers,
+                       aclrtStream stream) const {
+    const std::shared_ptr<AclStream> found = checked_stream(stream);
+    if (!found) return function();
+    found->add(buffers, [&](DeviceQueue& queue) { queue.stream.then(function); });
   }
   // Blocks until its calls have ended.
   void close() const;
