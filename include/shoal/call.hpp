@@ -49,6 +49,7 @@ struct Call {
   const Fusion* fusion = nullptr;
   /// A receive into host memory also takes a shorter message, and keeps the rest of `out`.
   bool takes_fewer = false;
+  Quantization quantization = Quantization::none;  ///< Only for a plain `all_reduce`.
 };
 
 /// A `Call` with its own copies of the parts and the fusion, for running after its maker has
@@ -95,6 +96,17 @@ class Calls {
   /// In place: `in` is `out`.
   auto all_reduce(Input in, Output out, Reduce op = Reduce::sum) const {
     return submit(Collective::all_reduce, in, out, op);
+  }
+  /// The same, but between hosts the values travel as 8-bit codes, with a scale for every 128. That
+  /// adds an error, which docs/clusters.md bounds. All ranks still get the same bits. For the `sum`
+  /// and `avg` of float16, bfloat16 and float32. In one host, and in the reproducible mode, nothing
+  /// is quantised.
+  auto all_reduce(Input in, Output out, Reduce op, Quantization format) const {
+    return submit({.collective = Collective::all_reduce,
+                   .in = in,
+                   .out = out,
+                   .op = op,
+                   .quantization = format});
   }
   /// Only the root's `out` is used. In place: `in` is `out`.
   auto reduce(Input in, Output out, int root, Reduce op = Reduce::sum) const {

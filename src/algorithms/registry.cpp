@@ -169,4 +169,10 @@ std::span<const Algorithm> algorithms_for(Collective collective) {
   return {first, std::find_if_not(first, std::end(registry), matches)};
 }
 
+const Algorithm& quantized_all_reduce() {
+  return *std::ranges::find_if(algorithms_for(C::all_reduce), [](const Algorithm& each) {
+    return each.family == F::hierarchical && each.variant == "mesh";
+  });
+}
+
 }  // namespace shoal::detail

@@ -86,5 +86,8 @@ inline constexpr std::size_t max_algorithms = 63;
 std::span<const Algorithm> all_algorithms();
 // Mesh comes first, and the flat families before the others. There are none for send and recv.
 std::span<const Algorithm> algorithms_for(Collective collective);
+// The one schedule whose messages between hosts are quantised. There a value crosses only twice: in
+// its host's sum, and in the result. A ring would quantise it again at every host.
+const Algorithm& quantized_all_reduce();
 
 }  // namespace shoal::detail

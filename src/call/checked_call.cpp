@@ -240,6 +240,27 @@ template <Collective collective>
           .thread_limit = inner.thread_limit};
 }
 
+[[gnu::noinline]] CheckedCall check_quantized(const Call& call, int rank, int size) {
+  if (call.quantization > Quantization::fp8) {
+    refuse(call, "{} is not a valid quantization", static_cast<int>(call.quantization));
+  }
+  if (call.collective != C::all_reduce || call.fusion != nullptr) {
+    refuse(call, "only a plain all_reduce can be quantised");
+  }
+  Call plain = call;
+  plain.quantization = Quantization::none;
+  CheckedCall checked = check_call(plain, rank, size);
+  if (!is_float(call.in.type) || call.in.type == DataType::float64) {
+    refuse(call, "only float16, bfloat16 and float32 can be quantised, but the input is {}",
+           to_string(call.in.type));
+  }
+  if (call.op != Reduce::sum && call.op != Reduce::avg) {
+    refuse(call, "only sum and avg can be quantised, but the operator is {}", to_string(call.op));
+  }
+  checked.signature = checked.signature.quantized(call.quantization);
+  return checked;
+}
+
 template <std::size_t... index>
 constexpr auto checkers(std::index_sequence<index...> /*all*/) {
   return std::array{check_as<static_cast<Collective>(index)>...};
@@ -253,6 +274,7 @@ CheckedCall check_call(const Call& call, int rank, int size) {
   if (index >= checker.size()) {
     fail(ErrorCode::invalid_argument, "{} is not a valid collective.", index);
   }
+  if (call.quantization != Quantization::none) return check_quantized(call, rank, size);
   if (call.fusion != nullptr) return check_fused(call, rank, size);
   return checker[index](call, rank, size);
 }

@@ -69,6 +69,8 @@ std::string Signature::arguments() const {
   if (kind == Collective::all_to_all_v && count() == 0) return "uneven parts";
   std::vector<std::string> notes;
   if (reduces(kind)) notes.emplace_back(to_string(op()));
+  if (quantization() != Quantization::none)
+    notes.push_back(fmt::format("quantised to {}", to_string(quantization())));
   if (has_root(kind)) notes.push_back(fmt::format("root {}", root()));
   if (const std::string fused = describe_fusion(); !fused.empty()) notes.push_back(fused);
   if (is_point_to_point(kind)) notes.push_back(fmt::format("tag {}", tag()));

@@ -32,6 +32,8 @@ inline constexpr SignatureField root{1, 14, 18};
 // A fused call has no root, so these two share its bits.
 inline constexpr SignatureField fusion{1, 14, 4};
 inline constexpr SignatureField row_length{1, 18, 14};
+// An all_reduce that is not fused has no rows.
+inline constexpr SignatureField quantization = row_length;
 inline constexpr SignatureField tag{1, 32, 32};
 }  // namespace signature_fields
 
@@ -50,6 +52,9 @@ struct Signature {
   constexpr Signature fused(std::size_t fusion, std::uint64_t row_length) const {
     return with(signature_fields::fusion, fusion + 1)
         .with(signature_fields::row_length, row_length % row_modulus);
+  }
+  constexpr Signature quantized(Quantization format) const {
+    return with(signature_fields::quantization, format);
   }
   constexpr Signature with_type(DataType type) const { return with(signature_fields::type, type); }
   constexpr Signature with_count(std::uint64_t count) const {
@@ -75,6 +80,11 @@ struct Signature {
   Reduce op() const { return get<Reduce>(signature_fields::op); }
   int algorithm() const { return get<int>(signature_fields::algorithm); }
   int root() const { return has_root(collective()) ? get<int>(signature_fields::root) : 0; }
+  Quantization quantization() const {
+    const bool may =
+        collective() == Collective::all_reduce && get<int>(signature_fields::fusion) == 0;
+    return may ? get<Quantization>(signature_fields::quantization) : Quantization::none;
+  }
   int tag() const { return get<int>(signature_fields::tag); }
   constexpr std::uint32_t sequence_hash() const {
     return get<std::uint32_t>(signature_fields::tag);

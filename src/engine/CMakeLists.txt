@@ -1,8 +1,8 @@
 shoal_layer(
   SOURCES context.cpp group.cpp group_failures.cpp group_order.cpp group_teardown.cpp
           plan/plan.cpp plan/planner.cpp
-          execute/collective_runner.cpp execute/plan_runner.cpp execute/routed_runner.cpp
-          execute/worker_pool.cpp
+          execute/chunk_codec.cpp execute/collective_runner.cpp execute/plan_runner.cpp
+          execute/routed_runner.cpp execute/worker_pool.cpp
           p2p/channels.cpp p2p/point_to_point.cpp p2p/receiver.cpp p2p/sender.cpp
           progress/callbacks.cpp progress/progress.cpp progress/progress_thread.cpp
           progress/reservation.cpp progress/task.cpp progress/thread_state.cpp

@@ -40,7 +40,9 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
     const Signature signature = record(call, checked, 0);
     return runner_.start_routed(call, signature, started_);
   }
-  const Plan& plan = planner_.plan_for(checked.signature, checked.bytes);
+  const Plan& plan = call.quantization == Quantization::none
+                         ? planner_.plan_for(checked.signature, checked.bytes)
+                         : planner_.quantized_plan_for(checked.signature, checked.bytes);
   runner_.start(call, checked, plan, record(call, checked, plan.algorithm));
 }
 

@@ -3,6 +3,7 @@ shoal_test(hosts
                    faults_test.cpp frames_test.cpp handshake_test.cpp jobs_test.cpp leaving_test.cpp
                    partition_test.cpp start_test.cpp
            USES test_support test_programs shoal_transport)
+shoal_test(quantized SANITIZERS address SOURCES quantized_test.cpp USES test_support)
 shoal_test(tcp_channels SANITIZERS address thread SOURCES channels_test.cpp
            USES test_support shoal_transport)
 

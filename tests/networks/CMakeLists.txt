@@ -68,6 +68,7 @@ set(hosts Hosts.*UnequalAndInterleaved* Hosts.LargeSends* RemoteDeath.* RemoteEx
           RemoteAbort.* Link.CutDuring* Link.ThatLoses* Strays.* Delivery.* Partition.OfTwo*
           Partition.ThatHeals* Quorum.*)
 over(ucx hosts hosts "${hosts}")
+over(ucx quantized hosts_quantized "*ManyPasses*;*LongChunks*")
 over(ucx moe hosts_of_experts "MoeHosts.Are*")
 
 shoal_test(ucx SOURCES ucx_test.cpp USES shoal ${CMAKE_DL_LIBS})

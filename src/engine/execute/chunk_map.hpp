@@ -37,7 +37,12 @@ class ChunkMap {
     pass_ = {0, slices_.longest_slice(), plan.chunk, plan.chunk};
     if (plan.uses_scratch) lay_out_scratch();
   }
-  // These three may follow `start`. The last leaves every `period`th pass over a range of bytes.
+  // These four may follow `start`. The last leaves every `period`th pass over a range of bytes.
+  void align_slices_to(std::size_t bytes) {
+    slices_.align_to(bytes);
+    pass_.limit = slices_.longest_slice();
+    if (plan_->uses_scratch) lay_out_scratch();
+  }
   void widen_for_threads() {
     pass_.stride = pass_.chunk *= plan_->threads;
     if (plan_->uses_scratch) lay_out_scratch();

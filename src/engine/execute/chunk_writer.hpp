@@ -49,6 +49,7 @@ class ChunkWriter {
   }
   // Says where a peer's payload lies, for the next write.
   void set_source(int position, const std::byte* payload) { sources_[position] = payload; }
+  const std::byte* const* sources() const { return sources_.data(); }
 
   // Writes the step's chunks, and makes the copy `recv_send` in the same loop.
   template <bool plain>

@@ -62,19 +62,21 @@ PlanRunner& CollectiveRunner::runner(int number) {
 
 void CollectiveRunner::distribute_passes(const Call& call, const CheckedCall& checked,
                                          const Plan& plan, Signature signature) {
+  if (plan.quantizes) first_.quantize();
   const std::size_t longest = first_.longest_slice();
   const std::size_t border = plan.second ? first_lane_bytes(plan.share, longest) : longest;
   const auto distribute = [&](const Plan& own, int lane, std::size_t from, std::size_t to) {
     // All ranks must cut alike, and in an uneven call they do not know each other's lengths. A
-    // fused operator needs the plan's own chunks.
-    const bool fits = !checked.is_uneven && call.fusion == nullptr && to - from > own.chunk &&
-                      own.chunk * own.width >= min_fitted_chunk;
+    // fused operator or a codec needs the plan's own chunks.
+    const bool fits = !checked.is_uneven && call.fusion == nullptr && !own.quantizes &&
+                      to - from > own.chunk && own.chunk * own.width >= min_fitted_chunk;
     const std::size_t chunk = fits ? fit_to_packets(own.chunk) : own.chunk;
     for (int index = 0; index < passes_in_flight; ++index, from += chunk) {
       const int number = lane * passes_in_flight + index;
       if (number != 0 && from >= to) return;
       PlanRunner& next = runner(number);
       if (number != 0) next.start(call, checked, own, signature);
+      if (number != 0 && own.quantizes) next.quantize();
       // The second lane has few peers at a time, so it takes several connections to each.
       const int stripe = lane == 0 ? 0 : index % max_stripes;
       next.restrict(from, to, chunk, passes_in_flight,

@@ -18,7 +18,8 @@ PlanRunner::PlanRunner(GroupTransport& transport, const Kernels& kernels, int nu
       is_first_(number == 0),
       writer_(kernels, transport.size()),
       chunks_(transport.rank(), transport.size()),
-      prefilled_(transport.size()) {}
+      prefilled_(transport.size()),
+      codec_(kernels, transport.size()) {}
 
 void PlanRunner::use(WorkerPool& workers) {
   writer_.use(workers);
@@ -28,6 +29,14 @@ void PlanRunner::use(WorkerPool& workers) {
 void PlanRunner::use(FusedOp& op, const FusedOp::Bindings& bindings) {
   writer_.use(FusedDelivery{&op, bindings.takes_output, bindings.computes});
   if (bindings.out == nullptr) chunks_.keep_output_in_scratch();
+}
+
+void PlanRunner::quantize() {
+  // A block is then the same run of elements, however the ranks lie.
+  chunks_.align_slices_to(block_values * size_of(signature_.type()));
+  codec_.start(signature_, chunks_);
+  const Plan& plan = chunks_.plan();
+  channels_.shared().allow_rounds_of(plan.slices * plan.chunk * plan.width);
 }
 
 void PlanRunner::restrict(std::size_t from, std::size_t to, std::size_t chunk, int period,
@@ -57,6 +66,11 @@ template <bool plain>
 
 std::span<const iovec> PlanRunner::pieces_of(const LoweredStep& step) {
   pieces_.clear();
+  if (step.coding != Coding::none) {
+    if (const iovec codes = codec_.codes_for(chunks_, step); codes.iov_len != 0)
+      pieces_.push_back(codes);
+    return pieces_;
+  }
   chunks_.for_each_chunk<false>(step, [&](int slice, std::size_t length) {
     pieces_.push_back({chunks_.chunk<false>(step.buffer, slice), length});
   });
@@ -109,7 +123,11 @@ void PlanRunner::post_receives(const LoweredStep* next) {
 template <bool plain>
 [[gnu::always_inline]] inline int PlanRunner::receive(const LoweredStep& step, std::size_t bytes,
                                                       Backoff& backoff) {
-  const auto sent = [&](int at) { return plain ? bytes : chunks_.source_bytes(step, at, bytes); };
+  const bool has_codes = !plain && step.coding != Coding::none;
+  const auto sent = [&](int at) {
+    if (plain) return bytes;
+    return has_codes ? codec_.message_bytes(bytes) : chunks_.source_bytes(step, at, bytes);
+  };
   const ReduceKernel kernel = step.reduces ? writer_.reduce_kernel<plain>(signature_) : nullptr;
   bool reads_directly = false;
   bool has_landed = false;
@@ -135,7 +153,9 @@ template <bool plain>
   }
   const bool is_paired = step.paired_send >= 0 && bytes > Cell::inline_bytes;
   const RecvSend recv_send = is_paired ? prepare_paired_send(step, bytes) : RecvSend{};
-  if (reads_directly) [[unlikely]] {
+  if (has_codes) {
+    codec_.write(chunks_, step, writer_.sources());
+  } else if (reads_directly) [[unlikely]] {
     const ShmChannels::DirectReadGuard guard(channels_.shared(), step.peers);
     writer_.write<plain>(chunks_, step, signature_, kernel, recv_send);
     guard.confirm();

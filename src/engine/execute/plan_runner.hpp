@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "engine/execute/chunk_codec.hpp"
 #include "engine/execute/chunk_writer.hpp"
 #include "engine/progress/backoff.hpp"
 #include "transport/channel_set.hpp"
@@ -11,7 +12,8 @@
 namespace shoal::detail {
 
 // The runner itself only sends, receives and waits. Its `ChunkMap` says where the data lies, and
-// its `ChunkWriter` moves it. All keep their memory, so a repeated call allocates nothing.
+// its `ChunkWriter` or `ChunkCodec` moves it. All keep their memory, so a repeated call allocates
+// nothing.
 class PlanRunner {
  public:
   // `number` picks its channels. `largest_chunk` is for a plan with a slice for each rank. One with
@@ -29,11 +31,12 @@ class PlanRunner {
     if (checked.is_uneven && !chunks_.slices().is_uneven())
       signature_ = signature.with_count(call.in_parts.counts[0]).with_type(call.in.type);
   }
-  // These three may follow `start`: for a large call, for a fused one, and between hosts. The last
-  // leaves this runner every `period`th pass over a range of each slice, and one network path.
-  // Its `chunk` may be shorter than the plan's.
+  // These four may follow `start`: for a large call, a fused one, a quantised one, and between
+  // hosts. The last leaves this runner every `period`th pass over a range of each slice, and one
+  // network path. Its `chunk` may be shorter than the plan's.
   void use(WorkerPool& workers);
   void use(FusedOp& op, const FusedOp::Bindings& bindings);
+  void quantize();
   void restrict(std::size_t from, std::size_t to, std::size_t chunk, int period, int path);
 
   // True once the call has completed. Throws `SignatureMismatch` or `PeerFailed` rather than use
@@ -83,6 +86,7 @@ class PlanRunner {
   std::uint64_t steps_taken_ = 0;
   std::vector<std::byte*> prefilled_;  // By peer: a block that already holds our next message.
   std::vector<iovec> pieces_;
+  ChunkCodec codec_;
 };
 
 }  // namespace shoal::detail

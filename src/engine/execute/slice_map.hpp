@@ -35,6 +35,12 @@ class SliceMap {
     if (uneven_) lay_out_uneven(call, checked);
   }
 
+  // For an all_reduce of several slices: makes each start at a multiple of `bytes`.
+  void align_to(std::size_t bytes) {
+    longest_ = round_up(longest_, bytes);
+    stride_ = {longest_, longest_};
+  }
+
   // False for an uneven collective whose parts on this rank happen to be equal.
   bool is_uneven() const { return uneven_; }
   // Set only in an uneven call.

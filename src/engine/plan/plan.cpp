@@ -204,4 +204,21 @@ Plan::Plan(const Schedule& schedule, RankInfo info, int algorithm, std::size_t c
   if (spans_hosts) place_posts(*this, info);
 }
 
+void quantize_remote_messages(Plan& plan, RankInfo info) {
+  plan.quantizes = true;
+  plan.posts = {};  // Codes cannot land where their values belong.
+  for (LoweredStep& step : plan.steps) {
+    if (step.peers.empty() || info.hosts[step.peers.front()] == info.hosts[info.rank]) continue;
+    if (step.sends) {
+      step.coding = step.buffer == BufferKind::output ? Coding::forward : Coding::encode;
+    } else {
+      step.coding = step.completes ? Coding::reduce : Coding::decode;
+    }
+    // A slice's codes are next written in the following pass, after their readers have answered.
+    step.zero_copy = {step.sends, step.sends};
+    step.paired_send = -1;
+    step.forwards_result = false;
+  }
+}
+
 }  // namespace shoal::detail

@@ -11,6 +11,15 @@
 
 namespace shoal::detail {
 
+// What a step of a quantised plan does, if its messages cross between hosts.
+enum class Coding : std::uint8_t {
+  none,
+  encode,   // Sends the codes of this host's sum.
+  reduce,   // Adds the other hosts' codes to that sum, encodes the result and writes it decoded.
+  forward,  // Sends the codes of that result.
+  decode,   // Writes another host's result.
+};
+
 // A schedule's `Step` says what moves. This adds how it may move: with which copies left out, and
 // which stores past the cache. `verify_plans` in tests/schedule proves those flags.
 struct LoweredStep {
@@ -36,6 +45,7 @@ struct LoweredStep {
   int paired_send = -1;
   bool forwards_result = false;  // This send alone reads what the reduction before it wrote.
   bool sends_partial = false;    // As in `StepOperand`.
+  Coding coding = Coding::none;
   int round;
   Slices slices;
   std::vector<int> peers;
@@ -69,6 +79,7 @@ struct Plan {
   bool is_plain;  // Each step has one slice, no partial result and no remote peer.
   bool spans_hosts;
   bool gathers;  // As in `Schedule`.
+  bool quantizes = false;
   std::vector<LoweredStep> steps;
   std::vector<int> last_writes;  // For each slice of the output, the step that writes it last.
   // Out of place, and in place. Each is sorted by `before`.
@@ -77,5 +88,8 @@ struct Plan {
   std::unique_ptr<Plan> second;
   double share = 1;
 };
+
+// For a plan of `quantized_all_reduce`, whose chunks are whole blocks of codes.
+void quantize_remote_messages(Plan& plan, RankInfo info);
 
 }  // namespace shoal::detail

@@ -1,9 +1,12 @@
 #include "engine/plan/planner.hpp"
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 
 #include "algorithms/registry.hpp"
+#include "kernels/quantize.hpp"
+#include "select/network_chunks.hpp"
 
 namespace shoal::detail {
 
@@ -51,6 +54,29 @@ const Plan& Planner::make_plan(Signature signature, std::size_t bytes) {
           std::make_unique<Plan>(algorithm.build_second(info), info, plan.algorithm, chunk, width);
       plan.share = first_lane_share(topology_);
     }
+    slot = &plan;
+  }
+  return *slot;
+}
+
+const Plan& Planner::quantized_plan_for(Signature signature, std::size_t bytes) {
+  if (!spans_hosts() || preference_.reproducible) return plan_for(signature, bytes);
+  const int width = partial_width(signature.type(), signature.op());
+  auto& slot = quantized_plans_.at(width);
+  if (const Plan* plan = slot.load(std::memory_order_acquire)) return *plan;
+
+  const std::lock_guard lock(mutex_);
+  if (slot == nullptr) {
+    const Algorithm& algorithm = quantized_all_reduce();
+    const auto position = &algorithm - algorithms_for(Collective::all_reduce).data();
+    const Domains domains = topology_.domains();
+    const RankInfo info{rank_, topology_.ranks, 0, topology_.hosts, &domains, width};
+    // It is the codes that should fill a message of the usual size.
+    const std::size_t blocks = std::max<std::size_t>(
+        fit_to_packets(network_chunk_bytes(topology_)) / encoded_bytes(block_values), 1);
+    Plan& plan = plans_.emplace_back(algorithm.build(info), info, static_cast<int>(position),
+                                     blocks * block_values * sizeof(float), width);
+    quantize_remote_messages(plan, info);
     slot = &plan;
   }
   return *slot;

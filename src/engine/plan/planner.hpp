@@ -36,6 +36,8 @@ class Planner {
     }
     return make_plan(signature, bytes);
   }
+  // For an all_reduce that may be quantised. In one host, and in the reproducible mode, it is not.
+  const Plan& quantized_plan_for(Signature signature, std::size_t bytes);
 
  private:
   static constexpr std::size_t width_count = 4;  // A `partial_width` is 0, 1, 2 or 4.
@@ -70,6 +72,7 @@ class Planner {
   Preference preference_;
   int max_threads_;
   std::array<Table, collective_count> tables_;
+  std::array<std::atomic<const Plan*>, 3> quantized_plans_{};  // By `partial_width`.
   std::mutex mutex_;
   std::deque<Plan> plans_;
 };

@@ -2,6 +2,7 @@
 // buffers that two ranks pass back and forth. Each is allocated on first use.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <span>
 #include <vector>
@@ -31,6 +32,8 @@ class SendBuffers {
         round_bytes_(round_bytes),
         ping_pong_(peers),
         rings_(has_ring_per_peer_ ? peers : 1) {}
+
+  void allow_rounds_of(std::size_t bytes) { round_bytes_ = std::max(round_bytes_, bytes); }
 
   // Reserves space for the next message to `peers`.
   SendSlot reserve(ChannelTable& channels, std::span<const int> peers, std::size_t bytes,

@@ -27,6 +27,8 @@ class ShmChannels {
         last_zero_copy_(transport.size()) {}
 
   GroupTransport& transport() const { return channels_.transport(); }
+  // Raises `round_bytes` for good.
+  void allow_rounds_of(std::size_t bytes) { buffers_.allow_rounds_of(bytes); }
 
   // Sends one copy to all of `peers`, and returns `no_peer`. Or sends to none, and returns a peer
   // that must first make room. `fill` copies the pieces to the address given to it.
