@@ -57,7 +57,9 @@ struct FloatPair {
 };
 
 // Rows are short and lie anywhere, so the processor would find each one's next page too late.
-constexpr std::size_t prefetch_bytes = 512;
+HWY_INLINE void prefetch_ahead(const std::byte* at, std::size_t bytes) {
+  for (std::size_t line = 0; line < bytes; line += line_bytes) __builtin_prefetch(at + 1024 + line);
+}
 
 template <class Format>
 HWY_NOINLINE void add_rows(const WeightedSum& job) {
@@ -66,19 +68,29 @@ HWY_NOINLINE void add_rows(const WeightedSum& job) {
   const auto zero = hn::Set(Floats(), job.rows.empty() ? 0.0F : -0.0F);
   const std::size_t out_width = P::width(job.is_wide);
   std::size_t at = 0;
-  for (; job.count - at >= 2 * P::count; at += 2 * P::count) {
-    typename P::Value first{zero, zero};
-    typename P::Value second{zero, zero};
-    for (const WeightedRow& row : job.rows) {
-      const auto weight = splat(first, row.weight);
-      const std::size_t width = P::width(row.is_wide);
+  constexpr std::size_t pairs = 4;
+  constexpr std::size_t step = pairs * P::count;
+  for (; job.count - at >= step; at += step) {
+    typename P::Value sums[pairs];
+    for (auto& sum : sums) sum = {zero, zero};
+    const auto add = [&](const WeightedRow& row, auto is_wide) HWY_ATTR {
+      const auto weight = splat(sums[0], row.weight);
+      constexpr std::size_t width = P::width(is_wide);
       const std::byte* const from = row.data + at * width;
-      __builtin_prefetch(from + prefetch_bytes);
-      first = first + weight * P::open(from, row.is_wide);
-      second = second + weight * P::open(from + P::count * width, row.is_wide);
+      prefetch_ahead(from, step * width);
+      HWY_UNROLL(4)
+      for (std::size_t i = 0; i < pairs; ++i) {
+        sums[i] = sums[i] + weight * P::open(from + i * P::count * width, is_wide);
+      }
+    };
+    for (const WeightedRow& row : job.rows) {
+      row.is_wide ? add(row, std::true_type()) : add(row, std::false_type());
     }
-    P::close(first, job.destination + at * out_width, job.is_wide);
-    P::close(second, job.destination + (at + P::count) * out_width, job.is_wide);
+    HWY_UNROLL(4)
+    for (std::size_t i = 0; i < pairs; ++i) {
+      P::close(sums[i], job.destination + (at + i * P::count) * out_width, job.is_wide);
+    }
+    prefetch_ahead(job.destination + at * out_width, step * out_width);
   }
   for (; at < job.count; at += P::count) {
     const std::size_t count = std::min(P::count, job.count - at);

@@ -41,7 +41,8 @@ class Dispatch final : public RoutedOp, private DownwardFlow {
     token_bytes_ = hidden * size_of(call.in.type);
     row_bytes_ = quantizes ? hidden : token_bytes_;
     sent_bytes_ = sends_codes() ? hidden + sizeof(float) : token_bytes_;
-    stores_ = setting.kernels.stores_for(routing_->origins.size() * row_bytes_);
+    // The usual threshold leaves half of the cache to the input, which here is small.
+    stores_ = setting.kernels.stores_for(routing_->origins.size() * row_bytes_ / 2);
     return {};
   }
 
