@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "fused/cases.hpp"
+#include "moe/cases.hpp"
 
 namespace shoal::test {
 namespace {
@@ -72,6 +73,12 @@ void check_fused_call(const Communicator& group, Random rng) {
   } else {
     check_add_rms_norm(group, rows, columns, variant);
   }
+}
+
+void check_experts(const Communicator& group, Random rng) {
+  MoeCase what = MoeCase::random(rng.next(), group.size());
+  if (rng.one_in(6)) what.hidden = 3000;
+  MoeRank(what, group.rank()).run(group);
 }
 
 void check_receives_from_any(const Communicator& group, Random rng, int tag) {
@@ -142,6 +149,11 @@ class Caller {
     const Communicator& group = *team.group;
     if (rng.one_in(8)) {
       rng.one_in(3) ? check_receives_from_any(group, rng, tag) : check_fused_call(group, rng);
+      ++checked_;
+      return;
+    }
+    if (rng.one_in(16)) {
+      check_experts(group, rng);
       ++checked_;
       return;
     }
