@@ -53,7 +53,7 @@ class _AfterExitHandlers:
 
 @functools.cache
 def _adapter() -> ModuleType:
-    module = build.load()
+    module = build.loaded()
     _futures.install(module)
     _correct_shrunk_groups(module.ProcessGroupShoal)
     _correct_setting_timeouts()

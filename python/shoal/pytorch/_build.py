@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import functools
 import hashlib
 import importlib.util
 import os
@@ -54,6 +55,10 @@ def load() -> ModuleType:
     return module
 
 
+# The backend and the torch_npu stand-in share the module, which can be loaded only once.
+loaded = functools.cache(load)
+
+
 def ahead_of_time() -> Path:
     """Compiles the adapter into the Python environment if possible, where every user finds it."""
     name = _file_name()
@@ -77,7 +82,7 @@ def compiler_arguments() -> list[str]:
     arguments = [*FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     arguments += [f"-I{folder}" for folder in HEADER_FOLDERS]
     arguments += [word for folder in include_folders() for word in ("-isystem", str(folder))]
-    for source in sorted(ADAPTER.glob("*.cpp")):
+    for source in sorted(ADAPTER.rglob("*.cpp")):
         if source.name != "module.cpp":
             arguments += ["-include", str(source)]
     return [*arguments, str(ADAPTER / "module.cpp")]

@@ -9,6 +9,7 @@
 #include "fused.hpp"
 #include "futures.hpp"
 #include "interrupts.hpp"
+#include "npu/device.hpp"
 #include "operators.hpp"
 #include "shoal/interrupt.hpp"
 
@@ -22,6 +23,8 @@ PYBIND11_MODULE(shoal_adapter, module) {
   shoal::pytorch::BackendClass backend_class(module, "ProcessGroupShoal");
   shoal::pytorch::bind_fused_calls(backend_class);
   shoal::pytorch::bind_operators(module);
+  py::module_ device = module.def_submodule("npu");
+  shoal::pytorch::npu::bind_device(device);
   backend_class.def_static("start", &Backend::start, WithoutGil())
       .def_static("derive", &Backend::derive, WithoutGil())
       .def_static("without_members", &Backend::without_members, WithoutGil())
