@@ -12,6 +12,7 @@ from bench.fused import report as fused
 from bench.grid import across_hosts, baseline, choice, encryption, one_host, ucx
 from bench.harness.page import ROOT
 from bench.layouts import report as layouts
+from bench.npu import report as npu
 from bench.ops import report as ops
 from bench.pytorch import report as pytorch
 from bench.scale import report as scale
@@ -34,6 +35,7 @@ BENCHMARKS = {
     "fused-add": fused.adds,
     "fused-matmul": fused.products,
     "hccl": ascend.cost,
+    "npu": npu.beside_cpu,
     "pytorch": pytorch.backends,
     "ops": ops.all_reduces,
     "layouts": layouts.operators,

@@ -64,15 +64,14 @@ def figures(version: str, samples: Samples) -> list[str]:
     return [intro, whole_jobs, table(head, rows), functional_table(samples)]
 
 
-def run_ranks(module: str, rounds: int) -> Any:
+def run_ranks(module: str, rounds: int, *options: str) -> Any:
     """Runs the module as a job of two ranks, and returns what its `write_report` wrote."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
         job = ["-m", module, str(rounds), str(report)]
         variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        subprocess.run(
-            [*PYTHON, "-m", "shoal", "run", "-n", "2", "python", *job], env=variables, check=True
-        )
+        launcher = [*PYTHON, "-m", "shoal", "run", *options, "-n", "2"]
+        subprocess.run([*launcher, "python", *job], env=variables, check=True)
         return json.loads(report.read_text())
 
 

@@ -16,10 +16,10 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 DEVICE = torch.device("npu", 1)
-# Only the shapes of their results can be compared.
-RANDOM_OR_UNDEFINED = re.compile(
+# Their values are random or undefined, or PyTorch picks their precision by the device's name.
+UNCOMPARABLE = re.compile(
     r"rand|dropout|empty|normal$|uniform|bernoulli|multinomial|exponential$|cauchy|geometric|rrelu"
-    r"|lowrank|fractional|resize|multi_head_attention|scaled_dot_product"
+    r"|lowrank|fractional|resize|cross_entropy.chunked"
 )
 # They take or give sparse tensors, or exist only on CUDA.
 NOT_DENSE = re.compile(r"sparse|jiterator|aten\._(flash|efficient)_attention|_scaled_mm")
@@ -30,7 +30,9 @@ ON_THE_CPU = {"tensor_split": 1}
 def to_device(value, device):
     """A copy with the same strides and offset, and with all of its storage."""
     if isinstance(value, torch.Tensor):
-        storage = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).to(device, copy=True)
+        storage = (
+            torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).to(device, copy=True)
+        )
         moved = torch.empty(0, dtype=value.dtype, device=device)
         moved.set_(storage.untyped_storage(), value.storage_offset(), value.shape, value.stride())
         moved = moved.conj() if value.is_conj() else moved
@@ -70,6 +72,10 @@ def with_empty_out(info, sample):
     return call
 
 
+def drops_out(info, sample):
+    return "multi_head" in info.name or sample.kwargs.get("dropout_p", 0) > 0
+
+
 def compare(info, call, sample):
     """False if the CPU refuses the call."""
     try:
@@ -83,7 +89,7 @@ def compare(info, call, sample):
         if isinstance(theirs, torch.Tensor) and is_on_device and info.name != "to":
             assert ours.device == DEVICE or "device" in sample.kwargs, f"it is on {ours.device}"
     for ours, theirs in zip(found + found_after, expected + expected_after, strict=True):
-        if not RANDOM_OR_UNDEFINED.search(info.name):
+        if not (UNCOMPARABLE.search(info.full_name) or drops_out(info, sample)):
             assert_close(ours, theirs, equal_nan=True, check_device=False)
         elif isinstance(theirs, torch.Tensor):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)

@@ -1,8 +1,9 @@
 """`torch.npu`, which mirrors `torch.cuda`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -27,6 +28,7 @@ __all__ = [
     "init",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
     "is_jit_compile_false",
     "matmul",
@@ -40,7 +42,9 @@ __all__ = [
 ]
 
 globals().update(TENSOR_TYPES)
-Device = torch.device | str | int | None
+# Without it, activation checkpointing would not save the random state.
+_initialized = True
+Device: TypeAlias = torch.device | str | int | None
 
 # These tune the chip's kernels, and so change nothing here.
 config = SimpleNamespace(allow_internal_format=True, jit_compile=False)
@@ -68,7 +72,21 @@ def init() -> None:
     """The device is ready once `torch_npu` has been imported."""
 
 
+def _lazy_call(call: Callable[[], object], **_options: object) -> None:
+    call()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "default_generators":
+        return random._generators()
+    raise AttributeError(f"Shoal's stand-in for torch.npu has no attribute {name!r}")
+
+
 def _is_in_bad_fork() -> bool:
+    return False
+
+
+def is_current_stream_capturing() -> bool:
     return False
 
 

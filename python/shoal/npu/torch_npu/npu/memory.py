@@ -14,6 +14,7 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_summary",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
     "reset_peak_memory_stats",
@@ -36,3 +37,8 @@ memory_reserved = _on_device("memory_reserved")
 memory_stats = _on_device("memory_stats")
 reset_accumulated_memory_stats = _on_device("reset_accumulated_memory_stats")
 reset_max_memory_allocated = reset_peak_memory_stats = _on_device("reset_peak_memory_stats")
+
+
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    now, most = memory_allocated(device), max_memory_allocated(device)
+    return f"npu:{index_of(device)} has {now} bytes allocated, and has had at most {most}."

@@ -11,13 +11,20 @@ from torch_npu._device import index_of
 __all__ = ["Event", "Stream", "current_stream", "default_stream", "set_stream", "stream"]
 
 
-class Event(torch.Event):  # type: ignore[misc]
+class _EventType(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Event) and value.device.type == "npu"
+
+
+class Event(metaclass=_EventType):
+    """Makes a plain `torch.Event`, since PyTorch's streams take no subclass."""
+
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> Any:
         if interprocess:
             raise NotImplementedError("Shoal's npu has no events between processes.")
-        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
+        return torch.Event("npu", enable_timing=enable_timing, blocking=blocking)
 
 
 class Stream(torch.Stream):  # type: ignore[misc]

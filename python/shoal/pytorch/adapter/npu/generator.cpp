@@ -93,7 +93,10 @@ at::Generator next_host_generator(at::Generator generator) {
   data.seeded_ = true;
   std::uint64_t counter = scramble(scramble(seed) + offset);
   for (std::size_t word = 0; word < data.state_.size(); word += 2) {
-    const std::uint64_t bits = scramble(counter += 0x9e3779b97f4a7c15);
+    // The generator wyrand, which takes one multiplication for 64 bits.
+    counter += 0xa0761d6478bd642f;
+    const auto product = static_cast<unsigned __int128>(counter) * (counter ^ 0xe7037ed1a0b428db);
+    const auto bits = static_cast<std::uint64_t>(product ^ product >> 64);
     std::memcpy(&data.state_[word], &bits, sizeof(bits));
   }
   // The words are random already, so the engine may hand them out before its first twist.

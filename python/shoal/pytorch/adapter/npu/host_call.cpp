@@ -96,7 +96,7 @@ class HostCall {
         if (pair.host.is_same(result)) return pair.npu;
       }
     }
-    if (!device_ || device_->is_cpu() || writes_to_cpu_) return result;
+    if (!device_ || device_->type() != device_type) return result;
     TORCH_CHECK_NOT_IMPLEMENTED(
         result.layout() == at::kStrided && !result.is_nested() && !result.is_quantized(),
         op_.operator_name(), ": an npu has only dense tensors.");
@@ -123,7 +123,7 @@ class HostCall {
 
   void use(c10::Device device, Role role) {
     if (!device_) device_ = device;
-    TORCH_CHECK(device == *device_ || role.may_be_elsewhere,
+    TORCH_CHECK(device == *device_ || role.may_be_anywhere,
                 "Expected all tensors to be on the same device, but found at least two devices, ",
                 *device_, " and ", device, "! (in ", op_.operator_name(), ")");
   }
@@ -135,8 +135,7 @@ class HostCall {
   at::Tensor to_host(at::Tensor tensor, Role role, bool is_single) {
     if (tensor.device().type() != device_type) {
       const bool is_scalar = tensor.is_cpu() && tensor.dim() == 0 && !role.is_written;
-      if (!is_scalar && !role.may_be_elsewhere) use(tensor.device(), role);
-      writes_to_cpu_ |= role.is_written;
+      if (!is_scalar && !(role.may_be_on_cpu && tensor.is_cpu())) use(tensor.device(), role);
       return tensor;
     }
     use(tensor.device(), role);
@@ -162,17 +161,19 @@ class HostCall {
 
   const c10::OperatorHandle& op_;
   std::optional<c10::Device> device_;
-  bool writes_to_cpu_ = false;
   c10::SmallVector<TensorPair, 4> tensors_;
   c10::SmallVector<StoragePair, 4> storages_;
 };
 
-// As on other accelerators: the two sides of a copy, indices, and the lengths of sequences.
-bool may_be_elsewhere(const c10::FunctionSchema& schema, const c10::Argument& argument) {
-  return schema.name() == "aten::copy_" || schema.name() == "aten::is_set_to" ||
-         (schema.name() == "aten::copy" && argument.name() == "src") ||
-         argument.name().ends_with("lengths") ||
+// As on other accelerators: indices, and the lengths of sequences.
+bool may_be_on_cpu(const c10::Argument& argument) {
+  return argument.name().ends_with("lengths") ||
          (argument.name() == "indices" && *argument.type() == *c10::ListType::ofOptionalTensors());
+}
+
+bool may_be_anywhere(const c10::FunctionSchema& schema, const c10::Argument& argument) {
+  return (schema.name().starts_with("aten::copy") && argument.name() == "src") ||
+         (schema.name() == "aten::is_set_to" && argument.name() == "tensor");
 }
 
 }  // namespace
@@ -181,8 +182,8 @@ ArgumentRoles::ArgumentRoles(const c10::FunctionSchema& schema) {
   const auto generator = c10::OptionalType::create(c10::GeneratorType::get());
   for (const c10::Argument& argument : schema.arguments()) {
     const c10::AliasInfo* const alias = argument.alias_info();
-    roles.push_back({alias != nullptr && alias->isWrite(), may_be_elsewhere(schema, argument),
-                     argument.type()->isSubtypeOf(*generator)});
+    roles.push_back({alias != nullptr && alias->isWrite(), may_be_on_cpu(argument),
+                     may_be_anywhere(schema, argument), argument.type()->isSubtypeOf(*generator)});
   }
 }
 

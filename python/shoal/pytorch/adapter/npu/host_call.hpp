@@ -14,7 +14,8 @@ struct ArgumentRoles {
 
   struct Role {
     bool is_written;
-    bool may_be_elsewhere;  // On the CPU, or for a copy on any device.
+    bool may_be_on_cpu;
+    bool may_be_anywhere;
     bool is_generator;
   };
   c10::SmallVector<Role, 8> roles;
