@@ -10,8 +10,8 @@ import threading
 
 import pytest
 import torch
-from npus import FOLDER, with_npu
-from ranks import command
+from npus import FOLDER, start_npu, with_npu
+from ranks import command, on_ranks
 from torch import nn
 from torch.testing import assert_close
 
@@ -164,6 +164,17 @@ def test_recurrent_modules_train_as_on_the_cpu(kind):
 
 
 @with_npu
+def test_calls_that_libraries_make_only_on_accelerators():
+    assert torch.histc(torch.tensor([1, 2, 2]).npu(), 4, 0, 3).tolist() == [0, 1, 2, 0]
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        expected = encoder(x, src_key_padding_mask=padding)
+        found = encoder.npu()(x.npu(), src_key_padding_mask=padding.npu())
+    assert_close(found[~padding].cpu(), expected[~padding])
+
+
+@with_npu
 def test_saving_pinning_and_counting_memory():
     torch.npu.reset_peak_memory_stats(1)
     whole = torch.arange(1024.0, device="npu:1")
@@ -220,3 +231,23 @@ def test_it_cannot_be_imported_unasked_or_beside_the_real_one(tmp_path):
     (tmp_path / "torch_npu/__init__.py").touch()
     error = python_with([FOLDER, tmp_path], "import torch_npu", status=1).stderr
     assert f"The real torch_npu is installed, in {tmp_path}" in error
+
+
+@on_ranks(3, backend="hccl", prepare=start_npu)
+def test_sync_batch_norm_equals_one_batch_norm_over_all_ranks():
+    torch.manual_seed(0)
+    x, weights = torch.randn(5, 3, 2) * 3 + 1, torch.randn(5, 3, 2)
+    own = [slice(0, 2), slice(2, 2), slice(2, 5)][torch.distributed.get_rank()]
+    plain = nn.BatchNorm1d(3)
+    nn.init.normal_(plain.weight)
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)).npu()
+    part = x[own].npu().requires_grad_()
+    expected, found = plain(x.requires_grad_()), synced(part)
+    (expected * weights).sum().backward()
+    (found * weights[own].npu()).sum().backward()
+    total = torch.zeros(3).npu() if synced.weight.grad is None else synced.weight.grad
+    torch.distributed.all_reduce(total)
+    assert_close([found, total], [expected[own], plain.weight.grad], check_device=False)
+    if len(part):
+        assert_close(part.grad.cpu(), x.grad[own])
+        assert_close(synced.running_var.cpu(), plain.running_var)

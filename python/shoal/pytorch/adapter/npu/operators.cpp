@@ -96,6 +96,17 @@ std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double chanc
   return {input.mul(mask).mul_(chance == 1 ? 0 : 1 / (1 - chance)), mask};
 }
 
+// On an accelerator, transformers counts each expert's tokens with integers, which the CPU refuses.
+at::Tensor histogram(const at::Tensor& input, std::int64_t bins, const at::Scalar& min,
+                     const at::Scalar& max) {
+  const at::Tensor values = input.is_floating_point() ? input : input.to(at::kDouble);
+  at::Tensor counts = values.new_empty({0});
+  return at::histc_out(counts, values, bins, min, max).to(input.scalar_type());
+}
+
+// With this answer, TransformerEncoder keeps its padded tensor and makes no nested one.
+bool can_nest(const at::Tensor& /*padded*/, const at::Tensor& /*mask*/) { return false; }
+
 // Collectives write past PyTorch's kernels, so memory is never shared until it is written.
 at::Tensor lazy_clone(const at::Tensor& tensor) { return tensor.clone(); }
 
@@ -123,6 +134,8 @@ void register_operators() {
   library.impl("view_as_real", TORCH_FN(at::native::view_as_real));
   library.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
   library.impl("native_dropout", TORCH_FN(dropout));
+  library.impl("histc", TORCH_FN(histogram));
+  library.impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(can_nest));
   library.impl("_lazy_clone", TORCH_FN(lazy_clone));
   library.impl("record_stream", TORCH_FN(record_stream));
   for (torch::Library* each : {&library, &new_library("aten", Key::AutogradPrivateUse1)}) {
