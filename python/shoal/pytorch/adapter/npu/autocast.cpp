@@ -1,6 +1,8 @@
 // `torch.autocast("npu")`, with the lists of operators that PyTorch gives every accelerator.
 #include <ATen/autocast_mode.h>
 
+#include <span>
+
 #include "memory.hpp"
 #include "registration.hpp"
 
