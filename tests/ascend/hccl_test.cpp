@@ -92,11 +92,13 @@ void check_moves(const Npu& npu, HcclDataType type, std::size_t width, std::size
 }
 
 TEST(Hccl, MovesEveryTypeWithEveryOperator) {
-  constexpr std::array widths = {1, 2, 4, 2, 4, 8, 8, 1, 2, 4, 8, 2, 16, 1, 1, 1, 1};
+  constexpr std::array widths = {1, 2, 4, 2, 4, 8, 8, 1, 2, 4, 8, 2, 16, 0, 1, 1, 1, 1};
   static_assert(widths.size() == HCCL_DATA_TYPE_RESERVED);
+  static_assert(HCCL_DATA_TYPE_HIF8 == 14 && HCCL_DATA_TYPE_FP8E8M0 == 17);
   for (const int size : {1, 3}) {
     Npus(size).on_threads([&](const Npu& npu) {
       for (std::size_t type = 0; type < widths.size(); ++type) {
+        if (widths[type] == 0) continue;
         check_moves(npu, static_cast<HcclDataType>(type), widths[type], 37);
       }
       for (const std::size_t count : {0, 5001}) check_moves(npu, HCCL_DATA_TYPE_INT128, 16, count);

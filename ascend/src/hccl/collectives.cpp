@@ -30,11 +30,15 @@ struct ElementType {
          {D::float64},
          {D::bfloat16},
          {D::uint64, 2, "int128"},
+         {},
          {D::uint8, 1, "hif8"},
          {D::uint8, 1, "fp8e4m3"},
          {D::uint8, 1, "fp8e5m2"},
          {D::uint8, 1, "fp8e8m0"}}};
     check_enum(type, HCCL_DATA_TYPE_RESERVED - 1, "HcclDataType");
+    if (type > HCCL_DATA_TYPE_INT128 && type < HCCL_DATA_TYPE_HIF8) {
+      refuse(codes::invalid, "{} is not a valid HcclDataType. HCCL_DATA_TYPE_HIF8 is 14.", +type);
+    }
     return types[type];
   }
   static ElementType of(HcclDataType sent, HcclDataType received) {
