@@ -15,8 +15,11 @@ namespace shoal {
 /// A failed check throws `unsupported`, with a message that starts with `call` and names the chip.
 /// No call blocks, and any thread may make them.
 struct SHOAL_API Chip {
-  /// The chip that `SHOAL_SOC` names now, or null if it is unset. Throws on an unknown name.
+  /// The chip that `SHOAL_SOC` names now, or null if it is unset. A family's name stands for one of
+  /// its chips. Throws on an unknown name.
   static const Chip* from_environment();
+  /// That chip's name, or else a default one, since programs choose their code by it.
+  static const char* reported_name();
 
   void check_reduces(std::string_view call, DataType type) const;
   /// `part` is the shape of one rank's input. `contiguous` says whether all of the tensors are.

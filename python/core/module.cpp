@@ -6,6 +6,8 @@
 #include <tuple>
 
 #include "communicator.hpp"
+#include "runtime.hpp"
+#include "shoal/chip.hpp"
 #include "shoal/infer.hpp"
 #include "shoal/summaries.hpp"
 
@@ -191,6 +193,33 @@ void bind_summaries(py::module_& module) {
       without_gil);
 }
 
+// Raises `shoal.Error`, where pybind11 would raise `LayoutError`.
+template <class Body>
+auto with_shoal_errors(const Body& body) {
+  try {
+    return body();
+  } catch (const Error&) {
+    python::set_python_error();
+    throw py::error_already_set();
+  }
+}
+
+void check_chip_moe(const std::string& call, const std::string& type, std::size_t tokens,
+                    std::size_t top_k, std::size_t hidden, std::size_t experts, int shared_ranks,
+                    int shared_count) {
+  with_shoal_errors([&] {
+    if (const Chip* chip = Chip::from_environment()) {
+      chip->check_moe(call, parse_data_type(type), {{}, tokens, top_k}, hidden,
+                      {experts, shared_ranks, shared_count});
+    }
+  });
+}
+
+void bind_chip(py::module_& module) {
+  module.def("soc_name", [] { return with_shoal_errors(Chip::reported_name); });
+  module.def("check_chip_moe", &check_chip_moe);
+}
+
 }  // namespace
 }  // namespace shoal
 
@@ -200,5 +229,6 @@ PYBIND11_MODULE(_core, module) {
   shoal::bind_layouts(module);
   shoal::bind_plans(module);
   shoal::bind_summaries(module);
+  shoal::bind_chip(module);
   if (!shoal::python::bind_communicator(module.ptr())) throw py::error_already_set();
 }

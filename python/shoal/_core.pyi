@@ -188,6 +188,18 @@ def steps(
 ) -> list[tuple[str, list[_Transfer], TensorSpec, TensorSpec, bool]]:
     """Each step's collective or "", transfers, source and target, and whether it fills gaps."""
 
+def soc_name() -> str: ...
+def check_chip_moe(
+    call: str,
+    dtype: str,
+    tokens: int,
+    top_k: int,
+    hidden: int,
+    experts: int,
+    shared_ranks: int,
+    shared_count: int,
+    /,
+) -> None: ...
 def draw_svg(tensors: Sequence[TensorSpec], titles: Sequence[str], /) -> str: ...
 def register_rule(op: str, text: str, /) -> None: ...
 def summarise_topk(

@@ -4,19 +4,56 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
+#include <map>
+#include <mutex>
 
 #include "base/fail.hpp"
 #include "base/process.hpp"
-#include "base/text.hpp"
 
 namespace shoal {
 namespace {
 
-constexpr Chip chips[] = {
-    {"Ascend910B", false, true, {256, 32, 7168, 32, 0}},
-    {"Ascend910_93", false, true, {512, 1024, 8192, 1, 4}},
-    {"Ascend950", true, false, {}},
+bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
+
+// Chips whose names start alike, and whose limits are the same.
+struct Family {
+  std::string_view prefix;
+  bool (*has_model)(std::string_view suffix);
+  Chip typical;  // What the bare prefix stands for.
 };
+
+constexpr Family families[] = {
+    // Programs take a bare Ascend910B for the older 910, which has no bfloat16.
+    {"Ascend910B",
+     [](std::string_view suffix) {
+       constexpr std::string_view models[] = {"1", "2", "2C", "3", "4", "4-1"};
+       return std::ranges::count(models, suffix) != 0;
+     },
+     {"Ascend910B3", false, true, {256, 32, 7168, 32, 0}}},
+    {"Ascend910_93",
+     [](std::string_view suffix) {
+       return suffix.size() == 2 && std::ranges::all_of(suffix, is_digit);
+     },
+     {"Ascend910_9391", false, true, {512, 1024, 8192, 1, 4}}},
+    {"Ascend950",
+     [](std::string_view suffix) {
+       return !is_digit(suffix.front()) && std::ranges::all_of(suffix, [](unsigned char letter) {
+         return std::isalnum(letter) != 0 || letter == '_';
+       });
+     },
+     {"Ascend950", true, false, {}}},
+};
+
+// Callers keep the pointer, so each name's chip lives for ever.
+const Chip* interned(const std::string& name, const Chip& limits) {
+  static std::mutex mutex;
+  static auto& chips = *new std::map<std::string, Chip>;
+  const std::lock_guard lock(mutex);
+  const auto [entry, is_new] = chips.try_emplace(name, limits);
+  if (is_new) entry->second.name = entry->first;
+  return &entry->second;
+}
 
 [[noreturn]] void refuse_on(const Chip& chip, std::string_view call, std::string_view limit) {
   detail::fail(ErrorCode::unsupported, "{}: {}, which SHOAL_SOC names, {}.", call, chip.name,
@@ -27,7 +64,22 @@ constexpr Chip chips[] = {
 
 const Chip* Chip::from_environment() {
   const auto name = detail::environment("SHOAL_SOC");
-  return name ? &detail::find_row("SHOAL_SOC", *name, chips) : nullptr;
+  if (!name) return nullptr;
+  for (const Family& family : families) {
+    if (*name == family.prefix) return &family.typical;
+    if (name->starts_with(family.prefix) && family.has_model(name->substr(family.prefix.size()))) {
+      return interned(*name, family.typical);
+    }
+  }
+  detail::fail(ErrorCode::invalid_argument,
+               "\"{}\" is not a valid SHOAL_SOC. Choose a family from Ascend910B, Ascend910_93, "
+               "Ascend950, or one of their chips, such as Ascend910B3 or Ascend910_9391.",
+               *name);
+}
+
+const char* Chip::reported_name() {
+  const Chip* chip = from_environment();
+  return (chip != nullptr ? *chip : families[0].typical).name.data();
 }
 
 void Chip::check_reduces(std::string_view call, DataType type) const {

@@ -37,6 +37,7 @@ TEST(HcclFailures, BadArgumentsAreRefusedAndChangeNothing) {
   }
   constexpr int bad = HCCL_E_PARA;
   refused(HcclBroadcast(data, 1, HCCL_DATA_TYPE_RESERVED, 0, comm, stream), bad, {"HcclDataType"});
+  refused(HcclBroadcast(data, 1, HcclDataType(13), 0, comm, stream), bad, {"13 is not a valid"});
   refused(HcclBroadcast(data, 1, static_cast<HcclDataType>(-1), 0, comm, stream), bad);
   refused(HcclAllReduce(data, data, 1, int32, HCCL_REDUCE_RESERVED, comm, stream), bad, {"Op"});
   refused(HcclBroadcast(data, 1, int32, 2, comm, stream), bad, {"HcclBroadcast", "root is rank 2"});
@@ -218,6 +219,29 @@ TEST(HcclFailures, WorkInFlightOutlivesItsBuffersStreamAndCommunicator) {
     ok(aclrtSynchronizeDevice());
     EXPECT_TRUE(result == sum_of({0, 1, 2}, result.size()));
   });
+}
+
+TEST(Chips, GoByTheirRealNames) {
+  EXPECT_STREQ(aclrtGetSocName(), "Ascend910B3");
+  for (const auto& [family, typical] :
+       {std::pair("Ascend910B", "Ascend910B3"), std::pair("Ascend910_93", "Ascend910_9391")}) {
+    const Variable chip("SHOAL_SOC", family);
+    EXPECT_STREQ(aclrtGetSocName(), typical);
+  }
+  for (const std::string name :
+       {"Ascend910B1", "Ascend910B4", "Ascend910_9382", "Ascend950PR_9599"}) {
+    const Variable chip("SHOAL_SOC", name);
+    EXPECT_EQ(aclrtGetSocName(), name);
+    const Npus npus(1);
+    const DeviceInts data(Ints(2));
+    const int code = HcclAllReduce(data, data, 1, HCCL_DATA_TYPE_FP64, sum, npus[0].comm, nullptr);
+    name.starts_with("Ascend950") ? ok(code) : refused(code, HCCL_E_NOT_SUPPORT, {name});
+  }
+  for (const char* name :
+       {"Ascend910", "Ascend910B5", "Ascend910_939", "Ascend9500", "Ascend310P3"}) {
+    const Variable chip("SHOAL_SOC", name);
+    refused(aclInit(nullptr), ACL_ERROR_INVALID_PARAM, {name, "such as Ascend910B3"});
+  }
 }
 
 TEST(Chips, ReduceWideTypesOnlyFromAscend950On) {
