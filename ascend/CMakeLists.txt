@@ -1,8 +1,3 @@
-# The wheel leaves these out.
-if(SKBUILD)
-  return()
-endif()
-
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/ascend/lib64)
 set(CMAKE_CXX_VISIBILITY_PRESET default)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
@@ -12,7 +7,7 @@ include(forward.cmake)
 shoal_forward(${entries} ${names})
 
 add_library(shoal_ascend SHARED
-            src/errors.cpp src/settings.cpp src/unsupported.cpp
+            src/bridge.cpp src/errors.cpp src/settings.cpp src/unsupported.cpp
             src/backend/cpu.cpp src/backend/cuda.cpp src/backend/cuda_queue.cpp
             src/acl/allocations.cpp src/acl/context.cpp src/acl/event.cpp src/acl/memory_api.cpp
             src/acl/stream.cpp src/acl/stream_api.cpp
@@ -20,7 +15,8 @@ add_library(shoal_ascend SHARED
             src/aclnn/executor.cpp src/aclnn/moe.cpp src/aclnn/operators.cpp
             src/aclnn/tensor.cpp ${entries})
 target_include_directories(shoal_ascend PRIVATE include src)
-target_link_libraries(shoal_ascend PRIVATE shoal shoal_support fmt::fmt)
+target_link_libraries(shoal_ascend PRIVATE shoal shoal_support fmt::fmt ${CMAKE_DL_LIBS})
+target_compile_definitions(shoal_ascend PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 target_compile_options(shoal_ascend PRIVATE -fno-semantic-interposition)
 if(SHOAL_SANITIZE)
   # In C, any number is a value of an enum.
@@ -41,6 +37,12 @@ foreach(name IN LISTS libraries)
   target_link_libraries(${name} PRIVATE shoal_ascend)
   set_target_properties(${name} PROPERTIES INSTALL_RPATH "$ORIGIN")
 endforeach()
+if(SKBUILD)
+  # RPATH lets conda's Python supply its own C++ library, which a later `import torch` needs.
+  foreach(name IN LISTS libraries ITEMS shoal_ascend)
+    target_link_options(${name} PRIVATE LINKER:--disable-new-dtags)
+  endforeach()
+endif()
 add_custom_target(ascend_libraries DEPENDS ${libraries})
 
 install(TARGETS shoal_ascend ${libraries} LIBRARY DESTINATION ascend/lib64)

@@ -39,8 +39,8 @@ done < <(find "$home" -name '*.h')
 
 symbols() { nm --dynamic --defined-only "$home/lib64/lib$1.so" | awk '$2 == "T" { print $3 }'; }
 for name in hccl ascendcl acl_rt nnopbase opapi msprofiler; do
-  expect "The functions of lib$name.so" "$(symbols shoal_ascend | sed 's/^shoal_//' | sort)" \
-    symbols $name
+  expect "The functions of lib$name.so" \
+    "$(symbols shoal_ascend | sed -nE 's/^shoal_(acl|Hccl)/\1/p' | sort)" symbols $name
 done
 undocumented() {
   for name in $(symbols hccl); do

@@ -26,6 +26,10 @@ for name in hccl ascendcl acl_rt nnopbase opapi msprofiler shoal_ascend; do
   # The six forward each function F to the implementation's shoal_F.
   prefix=$([[ $name != shoal_ascend ]] || echo shoal_)
   names=$(symbols "$library")
+  # It also exports the bridge from PyTorch.
+  if [[ $prefix ]]; then
+    names=$(grep -vxE 'shoal_(bridge|(adopt|release)_communicator|(use|finish)_device)' <<<"$names")
+  fi
   expect "Symbols of lib$name.so that are not its C functions" \
     "$(grep -vxE "$prefix(acl|Hccl)[A-Za-z0-9]+" <<<"$names")" ""
   expect "Functions of lib$name.so that no header has" \

@@ -5,6 +5,8 @@
 #include <map>
 #include <shared_mutex>
 
+#include "acl/context.hpp"
+
 namespace shoal::ascend {
 namespace {
 
@@ -122,6 +124,8 @@ AddressRange checked_buffer(std::string_view name, const void* data, std::size_t
     refuse(codes::unusable, "{} needs {} bytes, but its allocation has only {} from there.", name,
            bytes, room);
   }
+  // Nothing tells an npu tensor's memory from the host's.
+  if (region.backend == nullptr && has_framework_device()) return {data, bytes};
   if (chip != nullptr && region.device == DeviceBackend::host) {
     refuse(
         codes::unusable,

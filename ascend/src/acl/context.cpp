@@ -14,6 +14,7 @@ namespace {
 // A handle and not a pointer, so that it becomes invalid when any thread destroys the context.
 thread_local void* current_context = nullptr;
 std::atomic<bool> initialized{false};
+std::atomic<int> framework_device{DeviceBackend::host};
 
 // A device is in use while it has a context: one that was created, or the default one, which lasts
 // until every aclrtSetDevice has been undone.
@@ -52,11 +53,21 @@ class Devices {
     return current_context = add_context(use_of(id));
   }
 
+  // It is made at first use, and lasts as long as the process.
+  std::shared_ptr<AclContext> framework_context(int id) {
+    const std::lock_guard lock(mutex_);
+    DeviceUse& use = use_of(id);
+    if (use.framework_context == nullptr) use.framework_context = add_context(use);
+    return object_of<AclContext>(use.framework_context);
+  }
+
   void destroy_context(void* handle) {
     std::unique_lock lock(mutex_);
-    if (uses_.at(object_of<AclContext>(handle)->device->id).default_context == handle) {
+    const DeviceUse& use = uses_.at(object_of<AclContext>(handle)->device->id);
+    if (use.default_context == handle) {
       refuse(codes::unusable, "that is a device's default context, which aclrtResetDevice ends.");
     }
+    if (use.framework_context == handle) refuse(codes::unusable, "that is PyTorch's context.");
     remove_context(handle, lock);
   }
 
@@ -65,6 +76,7 @@ class Devices {
     std::shared_ptr<AclStream> default_stream;
     int contexts = 0;
     void* default_context = nullptr;
+    void* framework_context = nullptr;
     std::map<std::thread::id, int> sets{};
   };
 
@@ -124,6 +136,7 @@ std::shared_ptr<AclContext> AclContext::find_current() {
 
 std::shared_ptr<AclContext> AclContext::current() {
   if (auto context = find_current()) return context;
+  if (has_framework_device()) return Devices::instance().framework_context(framework_device);
   refuse(codes::no_context,
          "this thread has no context. Call aclrtSetDevice or aclrtSetCurrentContext first.");
 }
@@ -137,6 +150,13 @@ std::shared_ptr<AclStream> find_stream(aclrtStream handle) {
 std::shared_ptr<AclStream> get_stream(aclrtStream handle) {
   return handle != nullptr ? object_of<AclStream>(handle) : AclContext::current()->default_stream;
 }
+
+void finish_framework_stream(aclrtStream handle) {
+  if (handle == nullptr && !AclContext::find_current()) get_stream(handle)->synchronize();
+}
+
+void set_framework_device(int id) { framework_device = id; }
+bool has_framework_device() { return framework_device >= 0; }
 
 void check_device(int id) {
   if (const int count = device_count(); id < 0 || id >= count) {
@@ -171,11 +191,7 @@ aclError aclFinalize() {
 
 const char* aclrtGetSocName() {
   const char* name = nullptr;
-  guarded(__func__, [&] {
-    const shoal::Chip* chip = shoal::Chip::from_environment();
-    // Programs expect some chip's name, even where none sets limits.
-    name = chip != nullptr ? chip->name.data() : "Ascend910B";
-  });
+  guarded(__func__, [&] { name = shoal::Chip::reported_name(); });
   return name;
 }
 

@@ -12,7 +12,8 @@ namespace shoal::ascend {
 struct AclContext {
   static constexpr std::string_view kind = "context";
 
-  // The calling thread's context. If it has none, the first returns null and the second refuses.
+  // The calling thread's context. If it has none, the first returns null. The second then returns
+  // that of the framework's device, or refuses.
   static std::shared_ptr<AclContext> find_current();
   static std::shared_ptr<AclContext> current();
 
@@ -25,6 +26,14 @@ struct AclContext {
 // `find_stream` then returns null, and `get_stream` refuses.
 std::shared_ptr<AclStream> find_stream(aclrtStream handle);
 std::shared_ptr<AclStream> get_stream(aclrtStream handle);
+
+// Call it after adding work through `get_stream`. The framework takes the null stream for its own,
+// whose work has always ended, so this waits for it unless the thread has set a device itself.
+void finish_framework_stream(aclrtStream handle);
+
+// The device that PyTorch uses, once it has used one. Its memory is not from `aclrtMalloc`.
+void set_framework_device(int id);
+bool has_framework_device();
 
 void check_device(int id);
 

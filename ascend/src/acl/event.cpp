@@ -160,7 +160,10 @@ aclError aclrtResetEvent(aclrtEvent event, aclrtStream stream) {
 }
 
 aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
-  return acl_call(__func__, [&] { object_of<AclEvent>(event)->make_wait(get_stream(stream)); });
+  return acl_call(__func__, [&] {
+    object_of<AclEvent>(event)->make_wait(get_stream(stream));
+    finish_framework_stream(stream);
+  });
 }
 
 aclError aclrtSynchronizeEvent(aclrtEvent event) {

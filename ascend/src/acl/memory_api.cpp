@@ -94,6 +94,7 @@ aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t cou
     get_stream(stream)->add(buffers, [&](DeviceQueue& queue) {
       if (count != 0) queue.copy(dst, src, count);
     });
+    finish_framework_stream(stream);
   });
 }
 
@@ -104,6 +105,7 @@ aclError aclrtMemsetAsync(void* pointer, size_t maxCount, int32_t value, size_t 
     get_stream(stream)->add(buffer, [&](DeviceQueue& queue) {
       if (count != 0) queue.fill(pointer, value, count);
     });
+    finish_framework_stream(stream);
   });
 }
 

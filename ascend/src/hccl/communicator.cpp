@@ -176,7 +176,7 @@ HcclComm make_sub(const Comm& parent, std::span<const std::uint32_t> members, st
   }
   Options options{.name = config.name, .id = id};
   if (!variable("SHOAL_REPRODUCIBLE")) options.reproducible = config.deterministic;
-  const Communicator group = parent.group.subgroup(ranks, options);
+  const Communicator group = parent.group->subgroup(ranks, options);
   return HandleTable<Comm>::add(std::make_shared<Comm>(
       group, config.name.empty() ? make_name("sub", seed, group.rank()) : config.name,
       parent.backend, parent.device));
@@ -184,14 +184,22 @@ HcclComm make_sub(const Comm& parent, std::span<const std::uint32_t> members, st
 
 }  // namespace
 
-Comm::Comm(Communicator group, std::string name, DeviceBackend& backend, int device)
-    : group(std::move(group)),
-      rank(this->group.rank()),
-      size(this->group.size()),
+Comm::Comm(const Communicator& group, std::string name, DeviceBackend& backend, int device)
+    : group(group),
+      rank(group.rank()),
+      size(group.size()),
       name(std::move(name)),
       backend(backend),
       device(device),
-      comm_backend(backend.make_comm(this->group, device)) {}
+      comm_backend(backend.make_comm(group, device)) {}
+
+Comm::Comm(Adopted group, std::string name, int device)
+    : rank(group.rank),
+      size(group.size),
+      name(std::move(name)),
+      backend(cpu_backend()),
+      device(device),
+      comm_backend(std::move(group.backend)) {}
 
 std::shared_ptr<Comm> Comm::named(const char* name) {
   require(name, "group");
@@ -200,8 +208,12 @@ std::shared_ptr<Comm> Comm::named(const char* name) {
   std::erase_if(found, [&](const auto& each) { return each->name != name; });
   if (found.empty()) {
     refuse(codes::invalid,
-           "no communicator is called \"{:.128}\". HcclGetCommName gives the group.", name);
+           "no communicator is called \"{:.128}\". HcclGetCommName gives the group, or in PyTorch "
+           "get_hccl_comm_name.",
+           name);
   }
+  // A process that is one rank of a PyTorch job need not have told PyTorch its device.
+  if (found.size() == 1 && found[0]->is_adopted() && found[0]->chip == nullptr) return found[0];
   if (context) {
     const int device = context->device->id;
     std::erase_if(found, [&](const auto& each) {

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 
@@ -16,7 +17,16 @@ namespace shoal::ascend {
 struct Comm {
   static constexpr std::string_view kind = "communicator";
 
-  Comm(Communicator group, std::string name, DeviceBackend& backend, int device);
+  // A PyTorch group. Only operators reach it, by its name, and their calls block. PyTorch's own
+  // work is on no ACL stream, so nothing else would order the two.
+  struct Adopted {
+    int rank;
+    int size;
+    std::unique_ptr<CommBackend> backend;
+  };
+
+  Comm(const Communicator& group, std::string name, DeviceBackend& backend, int device);
+  Comm(Adopted group, std::string name, int device);
   // Finds a communicator by name. If there are several, the thread's device decides, or else which
   // thread created them.
   static std::shared_ptr<Comm> named(const char* name);
@@ -32,11 +42,16 @@ struct Comm {
               Output computed = {}) const {
     const std::shared_ptr<AclStream> found = checked_stream(stream);
     if (!found) return comm_backend->run(work, nullptr);
+    if (is_adopted()) {
+      found->synchronize();
+      comm_backend->run(work, nullptr);
+    }
     const auto add = [&](DeviceQueue& queue) {
-      comm_backend->run(work, &queue);
+      if (!is_adopted()) comm_backend->run(work, &queue);
       if (is_float(computed.type) && found->device->saturates) queue.saturate(computed);
     };
     found->add(buffers, add, comm_backend.get());
+    if (is_adopted()) found->synchronize();
   }
   // Like `submit`, for a short function that uses the buffers from the host.
   void submit_function(const std::function<void()>& function, AddressRange buffers,
@@ -44,11 +59,13 @@ struct Comm {
     const std::shared_ptr<AclStream> found = checked_stream(stream);
     if (!found) return function();
     found->add(buffers, [&](DeviceQueue& queue) { queue.stream.then(function); });
+    if (is_adopted()) found->synchronize();
   }
   // Blocks until its calls have ended.
   void close() const;
+  bool is_adopted() const { return !group; }
 
-  const Communicator group;
+  const std::optional<Communicator> group;
   const int rank;
   const int size;
   const std::string name;
