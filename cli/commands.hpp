@@ -17,6 +17,7 @@ struct RunOptions {
   bool pin = true;
   bool keep_going = false;
   bool dry_run = false;
+  bool npu = false;
   std::optional<double> grace_seconds;
   std::vector<std::string> command;
 };

@@ -72,6 +72,7 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
       .add_option("--grace", options.grace_seconds,
                   "Time for ranks to end before SIGKILL (3 after a failure, 30 after SIGTERM)")
       ->type_name("SECONDS");
+  command.add_flag("--npu", options.npu, "Let Python import Shoal's stand-in for torch_npu");
   command.add_flag("--dry-run", options.dry_run, "Print each rank's CPUs, and start nothing");
   command.add_option("PROGRAM", "The program, followed by its own arguments");
   command.footer(

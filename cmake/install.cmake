@@ -17,3 +17,14 @@ install(FILES ${PROJECT_BINARY_DIR}/shoalConfigVersion.cmake DESTINATION lib/cma
 
 configure_file(cmake/shoal.pc.in shoal.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/shoal.pc DESTINATION lib/pkgconfig)
+
+# The torch_npu stand-in, which `shoal run --npu` and set_env.sh look for in PREFIX/npu. In a wheel it
+# is there as a part of the Python package. An editable install can hold no symbolic link, so there
+# the file PREFIX/npu.link names the checkout's folder.
+set(npu ${PROJECT_SOURCE_DIR}/python/shoal/npu)
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/npu.link CONTENT "${npu}\n" @ONLY)
+if(NOT SKBUILD)
+  install(DIRECTORY ${npu} DESTINATION . OPTIONAL PATTERN __pycache__ EXCLUDE)
+elseif(SKBUILD_STATE STREQUAL editable)
+  install(FILES ${PROJECT_BINARY_DIR}/npu.link DESTINATION .)
+endif()

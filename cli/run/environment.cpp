@@ -8,6 +8,8 @@
 #include <array>
 #include <cstdint>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <string>
 
 #include "errors.hpp"
@@ -67,6 +69,14 @@ Descriptor reserve_port(int number) {
   return won ? std::move(holder) : Descriptor();
 }
 
+// In a build tree or an editable install, the file npu.link names the checkout's folder.
+std::string npu_folder() {
+  const auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+  std::ifstream link(prefix / "npu.link");
+  std::string linked;
+  return std::getline(link, linked) ? linked : (prefix / "npu").string();
+}
+
 }  // namespace
 
 Descriptor export_job(int ranks) {
@@ -91,6 +101,19 @@ Descriptor export_job(int ranks) {
 void export_rank(int rank) {
   set("RANK", std::to_string(rank));
   set("LOCAL_RANK", std::to_string(rank));
+}
+
+void export_npu_path() {
+  const std::string folder = npu_folder();
+  if (!std::filesystem::is_directory(folder + "/torch_npu")) {
+    throw Error(ErrorCode::system,
+                fmt::format("--npu: {} has no torch_npu. Install Shoal again.", folder));
+  }
+  if (folder.find(':') != std::string::npos) {
+    refuse("--npu: PYTHONPATH cannot hold {}, since it has a colon.", folder);
+  }
+  const std::string others = variable("PYTHONPATH");
+  set("PYTHONPATH", others.empty() ? folder : folder + ":" + others);
 }
 
 }  // namespace shoal::cli

@@ -1,4 +1,4 @@
-// Sets the variables through which ranks find each other. Both functions change the calling
+// Sets the variables that ranks start with. These functions change the calling
 // process's own environment, for its children to inherit.
 #pragma once
 
@@ -10,5 +10,8 @@ namespace shoal::cli {
 [[nodiscard]] Descriptor export_job(int ranks);
 
 void export_rank(int rank);
+
+// Puts the folder of the torch_npu stand-in first on PYTHONPATH.
+void export_npu_path();
 
 }  // namespace shoal::cli

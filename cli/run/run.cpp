@@ -8,6 +8,7 @@
 
 #include "commands.hpp"
 #include "errors.hpp"
+#include "run/environment.hpp"
 #include "run/failures.hpp"
 #include "run/placement.hpp"
 #include "run/signals.hpp"
@@ -57,6 +58,7 @@ int run(const RunOptions& options) {
     return 0;
   }
   if (options.command.empty()) refuse("name a program to run, as in `shoal run -n 2 ./program`.");
+  if (options.npu) export_npu_path();
 
   open_standard_streams();
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit statuses would be thrown away.

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from shoal import _PREFIX
 
@@ -15,6 +16,9 @@ PATHS = {
     "lib": _PREFIX / "lib",
     "cmake": _PREFIX / "lib/cmake/shoal",
     "pkgconfig": _PREFIX / "lib/pkgconfig",
+    "ascend": _PREFIX / "ascend",
+    # In an editable install this is in the checkout, and not under the prefix.
+    "npu": Path(__file__).resolve().parent / "npu",
 }
 
 
@@ -38,7 +42,7 @@ def build_torch(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 
 
 SUBCOMMANDS = {
-    "paths": (paths, "Print where the C++ headers and libraries are"),
+    "paths": (paths, "Print where the headers, libraries and torch_npu are"),
     "build-torch": (build_torch, "Compile the PyTorch backend now, not on first use"),
 }
 
