@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import shoal
-from ranks import fork, statuses
+import torch
+from ranks import fork, on_ranks, statuses
 
 FOLDER = Path(shoal.__file__).parent / "npu"
 
@@ -24,3 +25,18 @@ def with_npu(test):
         assert statuses([fork(lambda: (start_npu(), test(**arguments)))]) == [0]
 
     return run
+
+
+def on_npus(*sizes):
+    """Like `on_ranks`, with "hccl". A rank's device is not its number, nor the default one."""
+
+    def decorate(test):
+        @on_ranks(*sizes, backend="hccl", prepare=start_npu)
+        @functools.wraps(test)
+        def run(**arguments):
+            torch.npu.set_device(torch.distributed.get_rank() + 1)
+            test(**arguments)
+
+        return run
+
+    return decorate

@@ -7,6 +7,7 @@ import time
 from datetime import timedelta
 
 import pytest
+import shoal
 import torch
 import torch.distributed as dist
 from ranks import JOB_TIMEOUT, fork, on_ranks, run_job, statuses, store_barrier
@@ -97,6 +98,13 @@ def test_a_chips_limits_are_enforced(chip, monkeypatch):
                     with fails(f"{chip}.* cannot reduce {name}"):
                         call()
             dist.broadcast(torch.ones(2).to(dtype), 0)
+        # torch_npu widens these two, but not to scatter them.
+        for dtype in (torch.uint8, torch.bool):
+            dist.all_reduce(torch.ones(2).to(dtype))
+            dist.reduce(torch.ones(2).to(dtype), 0)
+            shoal.ops.all_reduce(torch.ones(2).to(dtype))
+            with fails(f"{chip}.* cannot reduce"):
+                shoal.ops.reduce_scatter(torch.ones(2).to(dtype))
         check_works()
 
     monkeypatch.setenv("SHOAL_SOC", chip)

@@ -31,7 +31,13 @@ def register() -> None:
     if "SHOAL" not in dist.Backend._plugins:
         # Parts of PyTorch use a GPU whenever a plug-in names one. Counting does not start CUDA.
         devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
+        devices += ["npu"] if _has_stand_in() else []
         dist.Backend.register_backend("shoal", _create, extended_api=True, devices=devices)
+
+
+def _has_stand_in() -> bool:
+    """Whether "npu" and "hccl" are those of our stand-in for torch_npu."""
+    return "torch_npu.distributed._backend" in sys.modules
 
 
 class _AfterExitHandlers:
@@ -73,7 +79,7 @@ def _correct_shrunk_groups(backend_class: type) -> None:
         group = create(backend, *arguments, **named)
         if isinstance(backend, backend_class):
             custom = dist.ProcessGroup.BackendType.CUSTOM
-            for device in dist.Backend.backend_capability["shoal"]:
+            for device in dist.Backend.backend_capability[backend.name()]:
                 group._register_backend(torch.device(device), custom, backend)
             group._set_default_backend(custom)
         return group
@@ -111,18 +117,23 @@ def _backend_of(group: Any) -> Any:
         backend = group._get_backend(device)
         # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
         backend = getattr(backend, "wrapped_pg", backend)
-        if backend.name() == "shoal":
+        if _is_shoal(backend):
             return backend
     return None
 
 
-def _create(group: Any, _options: object) -> Any:
+def _is_shoal(backend: Any) -> bool:
+    name: str = backend.name()
+    return name == "shoal" or (name == "hccl" and _has_stand_in())
+
+
+def _create(group: Any, _options: object, class_name: str = "ProcessGroupShoal") -> Any:
     adapter = _adapter()
     # Importing this is what makes the flight recorder's dumps use the adapter.
     import_module("shoal.pytorch._recorder").start(adapter)
     if "deepspeed.comm" in sys.modules:
         import_module("shoal.pytorch._deepspeed").install()
-    backend = _connect(adapter.ProcessGroupShoal, group)
+    backend = _connect(getattr(adapter, class_name), group)
     backend.options.group_name = group.group_id
     backend.options.global_ranks_in_group = group.global_ranks_in_group
     return backend

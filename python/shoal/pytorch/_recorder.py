@@ -37,7 +37,8 @@ def start(adapter: Any) -> None:
     adapter.configure_recorder(capacity, bool(size), cpp_stacks in ("1", "y", "yes", "t", "true"))
     wrap_flight_recorder()
     # From 2.16 on, PyTorch would otherwise record each call again, with its stack.
-    vars(dist.distributed_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add("shoal")
+    recorded = ["shoal", "hccl"] if pytorch._has_stand_in() else ["shoal"]
+    vars(dist.distributed_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).update(recorded)
 
 
 # _shoal_autoload calls these four in place of PyTorch's functions, whose parameters they repeat.

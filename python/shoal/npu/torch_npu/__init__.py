@@ -4,15 +4,24 @@ from typing import Any
 
 import torch
 
-from torch_npu import _device, _kernels, npu
+from torch_npu import _C, _device, _kernels, distributed, npu
 from torch_npu._formats import Format, get_npu_format, npu_format_cast, npu_format_cast_
 
-__all__ = ["Format", "get_npu_format", "npu", "npu_format_cast", "npu_format_cast_"]
+__all__ = [
+    "_C",
+    "Format",
+    "distributed",
+    "get_npu_format",
+    "npu",
+    "npu_format_cast",
+    "npu_format_cast_",
+]
 # Each release of torch_npu has the version of the PyTorch that it is for.
 __version__ = torch.__version__.partition("+")[0]
 
 _device.start(npu)
 _kernels.register()
+distributed.register()
 
 
 class _MissingOperatorError(AttributeError, NotImplementedError):

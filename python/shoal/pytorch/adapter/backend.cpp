@@ -46,63 +46,69 @@ Backend& as_shoal(const Backend::Pointer& backend) { return static_cast<Backend&
 
 }  // namespace
 
-Backend::Backend(int rank, int size, std::string name, StorePointer store, Milliseconds timeout,
-                 const Chip* chip)
+Backend::Backend(int rank, int size, std::string name, StorePointer store,
+                 c10::intrusive_ptr<Options> options)
     : c10d::Backend(rank, size),
       id_(++groups_made),
       name_(std::move(name)),
       first_store_(store),
-      options_(c10::make_intrusive<Options>("shoal", timeout)),
-      chip_(chip),
-      timeout_(timeout),
+      options_(std::move(options)),
+      chip_(Chip::from_environment()),
+      timeout_(options_->timeout),
       refusal_(not_configured),
       store_(std::move(store)) {}
 
-Backend::Backend(const Communicator& communicator, StorePointer store, Milliseconds timeout,
-                 const Chip* chip)
-    : Backend(communicator.rank(), communicator.size(), communicator.name(), std::move(store),
-              timeout, chip) {
-  communicator_ = communicator;
-  refusal_ = nullptr;
+c10::intrusive_ptr<Backend> Backend::make(int rank, int size, std::string name, StorePointer store,
+                                          Milliseconds timeout) {
+  return c10::make_intrusive<Backend>(rank, size, std::move(name), std::move(store),
+                                      c10::make_intrusive<Options>("shoal", timeout));
 }
 
-Backend::Pointer Backend::without_members(const StorePointer& store, int rank, int size,
-                                          const std::string& name, Milliseconds timeout) {
-  return with_torch_errors([&]() -> Pointer {
-    return c10::make_intrusive<Backend>(rank, size, name, store, effective_timeout(timeout),
-                                        Chip::from_environment());
-  });
+c10::intrusive_ptr<Backend> Backend::with_members(Factory factory, const Communicator& group,
+                                                  StorePointer store, Milliseconds timeout) {
+  auto backend = factory(group.rank(), group.size(), group.name(), std::move(store), timeout);
+  backend->communicator_ = group;
+  backend->refusal_ = nullptr;
+  return backend;
 }
 
-Backend::Pointer Backend::start(const StorePointer& store, int rank, int size,
+Backend::Pointer Backend::without_members(Factory factory, const StorePointer& store, int rank,
+                                          int size, const std::string& name, Milliseconds timeout) {
+  return with_torch_errors(
+      [&]() -> Pointer { return factory(rank, size, name, store, effective_timeout(timeout)); });
+}
+
+Backend::Pointer Backend::start(Factory factory, const StorePointer& store, int rank, int size,
                                 const std::string& name, Milliseconds timeout) {
   timeout = effective_timeout(timeout);
   return with_torch_errors([&]() -> Pointer {
-    const Chip* chip = Chip::from_environment();
+    Chip::from_environment();  // A bad name is refused before any wait for peers.
     TorchStore keys(store, timeout);
     const Communicator world = shoal::init(keys, rank, size, {.name = name, .timeout = timeout});
-    return c10::make_intrusive<Backend>(world, store, timeout, chip);
+    return with_members(factory, world, store, timeout);
   });
 }
 
-Backend::Pointer Backend::derive(Backend* parent, const StorePointer& store,
+Backend::Pointer Backend::derive(Factory factory, Backend* parent, const StorePointer& store,
                                  const std::vector<int>& ranks, int own_rank, int number,
                                  Milliseconds timeout) {
   const std::string name = group_name("group", number, ranks);
-  return subgroup(parent, store_within(parent != nullptr ? parent->store() : store, name), ranks,
-                  own_rank, name, effective_timeout(timeout));
+  return subgroup(factory, parent, store_within(parent != nullptr ? parent->store() : store, name),
+                  ranks, own_rank, name, effective_timeout(timeout));
 }
 
-Backend::Pointer Backend::subgroup(Backend* parent, const StorePointer& store,
+Backend::Pointer Backend::subgroup(Factory factory, Backend* parent, const StorePointer& store,
                                    const std::vector<int>& ranks, int own_rank,
                                    const std::string& name, Milliseconds timeout) {
   return with_torch_errors([&]() -> Pointer {
-    const Chip* chip = Chip::from_environment();
     const auto source = parent != nullptr ? parent->comms_if_any() : std::nullopt;
     TorchStore keys(store, timeout);
     const Communicator group = init_subgroup(source ? &source->host : nullptr, keys, ranks,
                                              own_rank, {.name = name, .timeout = timeout});
-    return c10::make_intrusive<Backend>(group, store, timeout, chip);
+    const auto backend = with_members(factory, group, store, timeout);
+    // The fall-back goes through the store, unless the group has only one member.
+    backend->is_derived_ = source && !source->host.error() && !keys.is_used();
+    return backend;
   });
 }
 
@@ -114,7 +120,7 @@ Backend::Pointer Backend::split(const StorePointer& /*store*/, const std::vector
   std::unique_lock lock(mutex_);
   const std::string name = group_name("split", ++splits_[members], members);
   lock.unlock();
-  Pointer child = subgroup(this, store_within(store(), name), ranks, rank_, name,
+  Pointer child = subgroup(factory(), this, store_within(store(), name), ranks, rank_, name,
                            effective_timeout(options->timeout));
   Options& filled = *as_shoal(child).options_;
   filled.group_name = options->group_name;
@@ -134,7 +140,7 @@ Backend::Pointer Backend::shrink(const Sizes& excluded, int flags,
     // PyTorch destroys this group next, which would hang on a call that needs an excluded rank.
     if ((flags & shrink_aborts) != 0 || !collectives_end_soon()) abort();
     const std::string place = group_name("shrunk", 1, shrunk.world_ranks());
-    auto child = c10::make_intrusive<Backend>(shrunk, store_within(store(), place), timeout, chip_);
+    auto child = with_members(factory(), shrunk, store_within(store(), place), timeout);
     // The default group lists no ranks, and PyTorch numbers them afresh when that shrinks.
     const std::vector<std::uint64_t>& listed = options_->global_ranks_in_group;
     for (std::int64_t rank = 0; rank < std::ssize(listed); ++rank) {
@@ -248,6 +254,7 @@ void Backend::close(const Communicators& comms, const char* refusal) {
   std::unique_lock lock(mutex_);
   refusal_ = refusal;
   lock.unlock();
+  on_close();
   with_torch_errors([&] {
     comms.host.finalize();
     for (const auto& state : pending_collectives_->unfinished()) state->wait();

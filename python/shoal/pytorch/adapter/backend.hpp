@@ -42,24 +42,28 @@ struct OpInfo {
 using Lowering = c10::function_ref<void(OpRequest&)>;
 
 // No method needs the GIL, and most may block.
-class Backend final : public c10d::Backend {
+class Backend : public c10d::Backend {
  public:
   using Pointer = c10::intrusive_ptr<c10d::Backend>;
+  // Makes a group of this class, or of a derived one, that has no members yet.
+  using Factory = c10::intrusive_ptr<Backend> (*)(int rank, int size, std::string name,
+                                                  StorePointer store, Milliseconds timeout);
 
-  static Pointer start(const StorePointer& store, int rank, int size, const std::string& name,
-                       Milliseconds timeout);
+  static c10::intrusive_ptr<Backend> make(int rank, int size, std::string name, StorePointer store,
+                                          Milliseconds timeout);
+  static Pointer start(Factory factory, const StorePointer& store, int rank, int size,
+                       const std::string& name, Milliseconds timeout);
   // Creates the subgroup of `parent` with `ranks`, which include the caller's `own_rank`. `number`
   // tells apart groups with equal ranks. If the parent is null or has failed, the group bootstraps
   // by itself, through the parent's store or else through `store`.
-  static Pointer derive(Backend* parent, const StorePointer& store, const std::vector<int>& ranks,
-                        int own_rank, int number, Milliseconds timeout);
+  static Pointer derive(Factory factory, Backend* parent, const StorePointer& store,
+                        const std::vector<int>& ranks, int own_rank, int number,
+                        Milliseconds timeout);
   // Creates a group that waits for no peer, and refuses calls until `reconfigure`.
-  static Pointer without_members(const StorePointer& store, int rank, int size,
+  static Pointer without_members(Factory factory, const StorePointer& store, int rank, int size,
                                  const std::string& name, Milliseconds timeout);
-  Backend(int rank, int size, std::string name, StorePointer store, Milliseconds timeout,
-          const Chip* chip);
-  Backend(const Communicator& communicator, StorePointer store, Milliseconds timeout,
-          const Chip* chip);
+  Backend(int rank, int size, std::string name, StorePointer store,
+          c10::intrusive_ptr<Options> options);
 
   // The tag of the collectives that this thread starts. They match only those with the same tag.
   static inline thread_local int collective_tag = 0;
@@ -147,6 +151,11 @@ class Backend final : public c10d::Backend {
   bool try_run_alone(Call call);
   // The chip whose limits apply, or null.
   const Chip* chip() const { return chip_; }
+  // Precedes every operation, and may refuse its tensors.
+  virtual void admit(const char* /*call*/, at::TensorList /*inputs*/, at::TensorList /*results*/) {}
+  // Refuses a reduction that this backend, or the chip, does not have.
+  virtual ReduceSpec reduction_for(Collective collective, const char* call,
+                                   const c10d::ReduceOp& op, at::ScalarType scalar) const;
 
   // PyTorch is renaming these. Both names are defined, so one overrides in every version.
   // NOLINTBEGIN(modernize-use-override)
@@ -158,8 +167,8 @@ class Backend final : public c10d::Backend {
                                     const c10d::ReduceScatterOptions& options);
   WorkPointer reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
                                               const c10d::ReduceScatterOptions& options);
-  WorkPointer all_to_all_single(at::Tensor& output, at::Tensor& input, Sizes& output_rows,
-                                Sizes& input_rows, const c10d::AllToAllOptions& options);
+  virtual WorkPointer all_to_all_single(at::Tensor& output, at::Tensor& input, Sizes& output_rows,
+                                        Sizes& input_rows, const c10d::AllToAllOptions& options);
   WorkPointer gather_single(at::Tensor& output, at::Tensor& input,
                             const c10d::GatherOptions& options);
 
@@ -185,6 +194,21 @@ class Backend final : public c10d::Backend {
   }
   // NOLINTEND(modernize-use-override)
 
+ protected:
+  // What makes this group's splits and shrunk groups.
+  virtual Factory factory() const { return &make; }
+  // Runs when the group is destroyed, and when it leaves its members to be reconfigured.
+  virtual void on_close() {}
+  template <class CallOptions>
+  WorkPointer run(c10d::OpType type, const char* title, at::TensorList inputs,
+                  at::TensorList results, const CallOptions& options, Lowering lower) {
+    return run({type, title, inputs, results, options.asyncOp, options.timeout}, lower);
+  }
+  // Throws once the group has been shut down, and while it has no members.
+  Communicator communicator();
+  // Whether the communicator came from a parent's, with no start of its own.
+  bool is_derived() const { return is_derived_; }
+
  private:
   static constexpr const char* not_configured =
       "the process group has no members. Call reconfigure first.";
@@ -200,11 +224,6 @@ class Backend final : public c10d::Backend {
     return timeout_;
   }
 
-  template <class CallOptions>
-  WorkPointer run(c10d::OpType type, const char* title, at::TensorList inputs,
-                  at::TensorList results, const CallOptions& options, Lowering lower) {
-    return run({type, title, inputs, results, options.asyncOp, options.timeout}, lower);
-  }
   WorkPointer run_traced(const OpInfo& info, Lowering lower, OpTrace& trace);
   OpTrace start_trace(const OpInfo& info, const OpRequest& request, const OpContext& context,
                       std::uint64_t collectives, Milliseconds timeout);
@@ -215,8 +234,11 @@ class Backend final : public c10d::Backend {
                      const OpContext& context, const OpTrace& trace);
   StatePointer start_async(OpRequest& request, const OpContext& context);
   StatePointer start_on_thread(OpRequest& request, const OpContext& context);
-  static Pointer subgroup(Backend* parent, const StorePointer& store, const std::vector<int>& ranks,
-                          int own_rank, const std::string& name, Milliseconds timeout);
+  static Pointer subgroup(Factory factory, Backend* parent, const StorePointer& store,
+                          const std::vector<int>& ranks, int own_rank, const std::string& name,
+                          Milliseconds timeout);
+  static c10::intrusive_ptr<Backend> with_members(Factory factory, const Communicator& group,
+                                                  StorePointer store, Milliseconds timeout);
   WorkPointer point_to_point(c10d::OpType type, const char* title, Tensors& tensors, int peer,
                              int tag);
 
@@ -239,8 +261,6 @@ class Backend final : public c10d::Backend {
 
   StorePointer store();
   std::vector<std::uint64_t> global_ranks() const;
-  // Throws once the group has been shut down, and while it has no members.
-  Communicator communicator();
   // These two add the GPU communicator, if the group has used one.
   Communicators all_comms() { return {communicator(), accelerator_.gpu()}; }
   std::optional<Communicators> comms_if_any();
@@ -250,6 +270,7 @@ class Backend final : public c10d::Backend {
   const StorePointer first_store_;
   const c10::intrusive_ptr<Options> options_;
   const Chip* const chip_;
+  bool is_derived_ = false;
   Accelerator accelerator_;
   std::mutex timeout_mutex_;
   std::atomic<Milliseconds> timeout_;

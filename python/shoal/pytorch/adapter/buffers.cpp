@@ -44,7 +44,7 @@ const at::Tensor& single_tensor(const char* call, at::TensorList tensors) {
 template <class Copy>
 void TensorBuffers::copy_input(const Copy& copy) {
   copy(*this);
-  if (mode_ == StartMode::queued && device_.is_cpu()) input_copies_.emplace_back(copy);
+  if (mode_ == StartMode::queued && is_on_host_) input_copies_.emplace_back(copy);
 }
 
 void TensorBuffers::repack() const {
@@ -79,7 +79,7 @@ Output TensorBuffers::map(at::TensorList tensors, bool is_read, bool is_written)
     bytes += tensor.nbytes();
   }
   const DataType type = DtypeInfo(scalar).type;
-  if (const auto start = device_ == buffer_device_ ? start_of(tensors, is_written) : std::nullopt) {
+  if (const auto start = is_staged_ ? std::nullopt : start_of(tensors, is_written)) {
     if (mode_ != StartMode::blocking) held_.append(tensors.begin(), tensors.end());
     return {*start, bytes / size_of(type), type};
   }
@@ -121,8 +121,7 @@ Output TensorBuffers::merged(at::TensorList inputs, at::TensorList outputs, Comb
 
 std::byte* TensorBuffers::allocate(std::size_t bytes) {
   const NoAutogradGuard no_autograd;
-  const auto options =
-      at::dtype(at::kByte).device(buffer_device_).pinned_memory(device_ != buffer_device_);
+  const auto options = at::dtype(at::kByte).device(buffer_device_).pinned_memory(is_staged_);
   held_.push_back(at::empty({static_cast<std::int64_t>(bytes)}, options));
   return static_cast<std::byte*>(held_.back().mutable_data_ptr());
 }
@@ -136,7 +135,7 @@ at::Tensor TensorBuffers::view(const void* data, at::IntArrayRef sizes,
 }
 
 void TensorBuffers::pack(const at::Tensor& tensor, std::byte* to) const {
-  if (device_.is_cpu() && is_plain(tensor)) {
+  if (is_on_host_ && is_plain(tensor)) {
     std::memcpy(to, tensor.const_data_ptr(), tensor.nbytes());
   } else {
     const NoAutogradGuard no_autograd;
@@ -146,7 +145,7 @@ void TensorBuffers::pack(const at::Tensor& tensor, std::byte* to) const {
 }
 
 void TensorBuffers::unpack(const std::byte* from, const at::Tensor& tensor) const {
-  if (device_.is_cpu() && is_plain(tensor)) {
+  if (is_on_host_ && is_plain(tensor)) {
     std::memcpy(tensor.mutable_data_ptr(), from, tensor.nbytes());
   } else {
     const NoAutogradGuard no_autograd;

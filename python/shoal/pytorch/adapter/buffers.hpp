@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "elements.hpp"
+#include "npu/device.hpp"
 #include "shoal/types.hpp"
 
 namespace shoal::pytorch {
@@ -22,6 +23,13 @@ struct NoAutogradGuard {
   c10::impl::ExcludeDispatchKeyGuard guard{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                            c10::python_ks};
 };
+
+// Whether the host can address the device's memory, and its streams hold no unfinished work. Its
+// tensors are then treated like the CPU's.
+inline bool is_host_memory(c10::Device device) { return device.is_cpu() || npu::is_npu(device); }
+inline bool is_host_memory(const at::Tensor& tensor) {
+  return tensor.is_cpu() || npu::is_npu(tensor.device());
+}
 
 // When an operation's calls run, which decides what must be kept for them.
 enum class StartMode : std::uint8_t {
@@ -38,9 +46,13 @@ class TensorBuffers {
   // In blocking mode it takes no reference to a tensor that it uses in place.
   TensorBuffers(const char* call, StartMode mode) : call_(call), mode_(mode) {}
 
-  // Must come first if the tensors are not on the CPU. Unless `is_direct`, Shoal gets host copies.
+  // One of these must come first if the tensors are not on the CPU.
+  void set_host_device(c10::Device device) { device_ = device; }
+  // Unless `is_direct`, Shoal gets host copies.
   void set_device(c10::Device device, bool is_direct) {
     device_ = device;
+    is_on_host_ = false;
+    is_staged_ = !is_direct;
     if (is_direct) buffer_device_ = device;
   }
 
@@ -57,7 +69,7 @@ class TensorBuffers {
   // Returns a copy of `in` if it overlaps `out`, unless it starts `in_place` elements after `out`.
   Input without_overlap(Input in, Output out, std::optional<std::ptrdiff_t> in_place);
 
-  // Copies CPU inputs again, for a queued operation that is about to start.
+  // Copies inputs in host memory again, for a queued operation that is about to start.
   void repack() const;
   // Copies results to the tensors that Shoal could not write directly.
   void copy_out() const;
@@ -78,6 +90,8 @@ class TensorBuffers {
 
   const char* call_;
   StartMode mode_;
+  bool is_on_host_ = true;                 // Whether the tensors are in host memory.
+  bool is_staged_ = false;                 // Whether Shoal cannot use their memory.
   c10::Device device_ = c10::kCPU;         // Where the tensors are.
   c10::Device buffer_device_ = c10::kCPU;  // Where the buffers that Shoal sees are.
   c10::SmallVector<at::Tensor, 2> held_;

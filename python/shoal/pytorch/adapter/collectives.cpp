@@ -1,7 +1,7 @@
 // Lowers each of PyTorch's collectives to Shoal's calls.
 #include <algorithm>
-#include <numeric>
 
+#include "arguments.hpp"
 #include "backend.hpp"
 
 namespace shoal::pytorch {
@@ -18,21 +18,6 @@ Counts counts_of(at::TensorList tensors) {
     counts.push_back(tensor.numel() * DtypeInfo(tensor.scalar_type()).units);
   }
   return counts;
-}
-
-std::int64_t elements_in(at::TensorList tensors) {
-  std::int64_t elements = 0;
-  for (const at::Tensor& tensor : tensors) elements += tensor.numel();
-  return elements;
-}
-
-std::ptrdiff_t offset_of(const Counts& counts, int rank) {
-  return std::accumulate(counts.begin(), counts.begin() + rank, std::size_t{0});
-}
-
-bool is_even(at::TensorList tensors) {
-  return std::ranges::all_of(
-      tensors, [&](const at::Tensor& each) { return each.numel() == tensors[0].numel(); });
 }
 
 bool is_worth_packing(at::TensorList tensors) {
@@ -52,17 +37,6 @@ at::TensorList one_for_each_rank(const char* call, at::TensorList tensors, std::
   return tensors;
 }
 
-// Returns an empty list if the rank passed none, as all but the root of a gather do.
-at::TensorList list_in(const TensorLists& lists) {
-  return lists.size() == 1 ? at::TensorList(lists.front()) : at::TensorList();
-}
-
-void check_same_type(const char* call, at::TensorList one, at::TensorList other) {
-  if (type_of(one) == type_of(other) || elements_in(one) == 0 || elements_in(other) == 0) return;
-  refuse(call, "the tensors must have one type, but are ", name_of(type_of(one)), " and ",
-         name_of(type_of(other)));
-}
-
 void check_even_parts(const char* call, at::TensorList whole, at::TensorList part, int ranks) {
   check_same_type(call, whole, part);
   if (elements_in(whole) == elements_in(part) * ranks) return;
@@ -79,20 +53,6 @@ void check_same_size(const char* call, at::TensorList tensors) {
   if (!is_even(tensors)) refuse(call, "the tensors of the list differ in size");
 }
 
-// Turns split sizes along dimension 0 into element counts. No sizes mean an even split.
-Counts counts_of_splits(const char* call, const at::Tensor& tensor, Sizes rows, std::size_t ranks) {
-  if (tensor.dim() == 0) refuse(call, "a tensor with no dimensions cannot be split");
-  const std::int64_t all_rows = tensor.size(0);
-  if (rows.empty()) rows.assign(ranks, all_rows / static_cast<std::int64_t>(ranks));
-  const auto fits = [&](std::int64_t each) { return each >= 0 && each <= all_rows; };
-  if (rows.size() != ranks || !std::ranges::all_of(rows, fits) ||
-      c10::sum_integers(rows) != all_rows) {
-    refuse(call, "the split sizes ", at::IntArrayRef(rows), " do not divide ", all_rows,
-           " rows among ", ranks, " ranks");
-  }
-  return counts_of_rows(tensor, rows);
-}
-
 // A root beyond the range of int must not wrap into a valid one.
 int root_of(const char* call, std::int64_t root, int ranks) {
   if (root < 0 || root >= ranks) {
@@ -103,29 +63,36 @@ int root_of(const char* call, std::int64_t root, int ranks) {
 
 }  // namespace
 
+ReduceSpec Backend::reduction_for(Collective collective, const char* call, const c10d::ReduceOp& op,
+                                  at::ScalarType scalar) const {
+  return {call, op, scalar, chip_ != nullptr && !is_widened(collective, scalar) ? chip_ : nullptr};
+}
+
 void Backend::lower_all_reduce(OpRequest& request, at::TensorList tensors,
                                const c10d::ReduceOp& op) const {
   const at::ScalarType scalar = type_of(tensors);
-  const ReduceSpec reduction(request.name, op, scalar, chip_);
+  const ReduceSpec reduction = reduction_for(Collective::all_reduce, request.name, op, scalar);
   const Output data = request.buffers().update(tensors);
   if (reduction.op == Reduce::avg || reduction.factor) request.bumps_versions = true;
   request.all_reduce(request.buffers().scaled(data, scalar, reduction.factor), data, reduction.op);
 }
 
 WorkPointer Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  return run(
-      OpType::ALLREDUCE, "shoal:all_reduce", tensors, tensors, options, [&](OpRequest& request) {
-        if (tensors.size() > 1) {
-          const ReduceSpec reduction(request.name, options.reduceOp, type_of(tensors), chip_);
-          const Output data =
-              request.buffers().merged(tensors, tensors, reduction.local_form(request.name));
-          return request.all_reduce(data, data, reduction.op);
-        }
-        const at::Tensor& tensor = single_tensor(request.name, tensors);
-        if (!tensor.is_sparse()) return lower_all_reduce(request, tensor, options.reduceOp);
-        all_reduce_sparse(request, tensor,
-                          ReduceSpec(request.name, options.reduceOp, tensor.scalar_type(), chip_));
-      });
+  return run(OpType::ALLREDUCE, "shoal:all_reduce", tensors, tensors, options,
+             [&](OpRequest& request) {
+               if (tensors.size() > 1) {
+                 const ReduceSpec reduction = reduction_for(Collective::all_reduce, request.name,
+                                                            options.reduceOp, type_of(tensors));
+                 const Output data =
+                     request.buffers().merged(tensors, tensors, reduction.local_form(request.name));
+                 return request.all_reduce(data, data, reduction.op);
+               }
+               const at::Tensor& tensor = single_tensor(request.name, tensors);
+               if (!tensor.is_sparse()) return lower_all_reduce(request, tensor, options.reduceOp);
+               all_reduce_sparse(request, tensor,
+                                 reduction_for(Collective::all_reduce, request.name,
+                                               options.reduceOp, tensor.scalar_type()));
+             });
 }
 
 WorkPointer Backend::allreduce_coalesced(Tensors& tensors,
@@ -142,7 +109,8 @@ WorkPointer Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options
   return run(OpType::REDUCE, "shoal:reduce", tensors, tensors, options, [&](OpRequest& request) {
     const at::Tensor& tensor = single_tensor(request.name, tensors);
     const int root = root_of(request.name, options.rootRank, size_);
-    const ReduceSpec reduction(request.name, options.reduceOp, tensor.scalar_type(), chip_);
+    const ReduceSpec reduction =
+        reduction_for(Collective::reduce, request.name, options.reduceOp, tensor.scalar_type());
     TensorBuffers& buffers = request.buffers();
     const Output out = rank_ == root ? buffers.update(tensor) : Output();
     if (reduction.op == Reduce::avg || reduction.factor) request.bumps_versions = true;
@@ -155,7 +123,8 @@ WorkPointer Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options
 void Backend::lower_reduce_scatter(OpRequest& request, const at::Tensor& part, at::TensorList whole,
                                    const c10d::ReduceOp& op) const {
   check_same_type(request.name, whole, part);
-  const ReduceSpec reduction(request.name, op, type_of(whole), chip_);
+  const ReduceSpec reduction =
+      reduction_for(Collective::reduce_scatter, request.name, op, type_of(whole));
   request.bumps_versions = true;
   TensorBuffers& buffers = request.buffers();
   const Input in = buffers.scaled(buffers.read(whole), type_of(whole), reduction.factor);

@@ -8,6 +8,7 @@
 #include <string>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include "shoal/call.hpp"
 #include "shoal/chip.hpp"
 #include "shoal/types.hpp"
 
@@ -30,6 +31,13 @@ Counts counts_of_rows(const at::Tensor& tensor, at::IntArrayRef rows);
 
 // The dtype's name in Python, without "torch.".
 std::string name_of(at::ScalarType scalar);
+
+// torch_npu reduces these as int32, so every chip takes them. Reducing them as they are gives what
+// narrowing that result would.
+inline bool is_widened(Collective collective, at::ScalarType scalar) {
+  return (collective == Collective::all_reduce || collective == Collective::reduce) &&
+         (scalar == at::kByte || scalar == at::kBool);
+}
 
 using Combine = void (*)(at::Tensor& into, const at::Tensor& other);
 

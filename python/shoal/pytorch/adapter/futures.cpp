@@ -1,6 +1,7 @@
 #include "futures.hpp"
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
@@ -12,6 +13,7 @@
 
 #include "completion_pool.hpp"
 #include "interrupts.hpp"
+#include "npu/device.hpp"
 #include "process_local.hpp"
 #include "sequencer.hpp"
 
@@ -116,6 +118,14 @@ bool is_in_reducer() {
          });
 }
 
+// A future of npu tensors names no device, since it has no stream to wait for. Its callback then
+// gets the current device of the thread that attaches it.
+std::optional<c10::Device> device_for_callback(const Future& future) {
+  if (!future.devices().empty()) return future.devices().front();
+  if (!npu::is_npu(c10::Device(c10::kPrivateUse1, 0))) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(c10::kPrivateUse1).getDevice();
+}
+
 }  // namespace
 
 Pointer from_python(const py::handle& future) {
@@ -164,10 +174,9 @@ py::object attach(const py::object& method, const py::object& future, const py::
     if (names_collective) sequencer::note_call(code, /*is_p2p=*/false);
     if (names_p2p) sequencer::note_call(code, /*is_p2p=*/true);
     const auto place = reserve_place(source, dependencies, code);
-    const auto run = [place, trigger](Future& /*future*/) {
-      sequencer::run(place, [trigger] {
-        c10::OptionalDeviceGuard current;
-        if (!trigger->devices().empty()) current.reset_device(trigger->devices().front());
+    const auto run = [place, trigger, device = device_for_callback(*trigger)](Future& /*future*/) {
+      sequencer::run(place, [trigger, device] {
+        const c10::OptionalDeviceGuard current(device);
         trigger->markCompleted();
       });
     };

@@ -8,27 +8,45 @@
 #include "flight_recorder.hpp"
 #include "fused.hpp"
 #include "futures.hpp"
+#include "hccl.hpp"
 #include "interrupts.hpp"
 #include "npu/device.hpp"
 #include "operators.hpp"
 #include "shoal/interrupt.hpp"
+
+namespace {
+
+using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
+
+template <class Made, class... Arguments>
+auto making(shoal::pytorch::Backend::Pointer (*create)(typename Made::Factory, Arguments...)) {
+  return [create](Arguments... arguments) { return create(&Made::make, arguments...); };
+}
+
+template <class Made, class Class>
+void bind_constructors(Class& backend_class) {
+  backend_class.def_static("start", making<Made>(&Made::start), WithoutGil())
+      .def_static("derive", making<Made>(&Made::derive), WithoutGil())
+      .def_static("without_members", making<Made>(&Made::without_members), WithoutGil());
+}
+
+}  // namespace
 
 PYBIND11_MODULE(shoal_adapter, module) {
   namespace py = pybind11;
   namespace futures = shoal::pytorch::futures;
   namespace recorder = shoal::pytorch::flight_recorder;
   using shoal::pytorch::Backend;
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  using shoal::pytorch::HcclBackend;
+  using shoal::pytorch::HcclOptions;
 
   shoal::pytorch::BackendClass backend_class(module, "ProcessGroupShoal");
   shoal::pytorch::bind_fused_calls(backend_class);
   shoal::pytorch::bind_operators(module);
   py::module_ device = module.def_submodule("npu");
   shoal::pytorch::npu::bind_device(device);
-  backend_class.def_static("start", &Backend::start, WithoutGil())
-      .def_static("derive", &Backend::derive, WithoutGil())
-      .def_static("without_members", &Backend::without_members, WithoutGil())
-      .def_static("set_collective_tag", [](int tag) { Backend::collective_tag = tag; })
+  bind_constructors<Backend>(backend_class);
+  backend_class.def_static("set_collective_tag", [](int tag) { Backend::collective_tag = tag; })
       .def_static("take_shorter_messages", [] { Backend::takes_shorter_messages = true; })
       .def_property_readonly("options", &Backend::options)
       .def_property_readonly("generation", &Backend::generation)
@@ -41,6 +59,22 @@ PYBIND11_MODULE(shoal_adapter, module) {
       // PyTorch calls this on the ranks outside a new group, which Shoal does not involve.
       .def("perform_nocolor_split",
            [](const Backend& /*backend*/, const py::object& /*device*/) {});
+
+  py::class_<HcclBackend, Backend, c10::intrusive_ptr<HcclBackend>> hccl_class(module,
+                                                                               "ProcessGroupHCCL");
+  bind_constructors<HcclBackend>(hccl_class);
+  hccl_class.def_static("set_logging", [](bool is_on) { HcclBackend::logs = is_on; })
+      .def("configure", &HcclBackend::configure)
+      .def_property_readonly("comm_name", &HcclBackend::comm_name)
+      .def_property_readonly("is_used", &HcclBackend::is_used)
+      .def("mark_used", &HcclBackend::mark_used)
+      .def("share_with_c", &HcclBackend::share_with_c, WithoutGil())
+      .def("reduce_scatter_tensor_uneven", &HcclBackend::reduce_scatter_uneven, WithoutGil())
+      .def("all_gather_into_tensor_uneven", &HcclBackend::all_gather_uneven, WithoutGil());
+  py::class_<HcclOptions, c10d::Backend::Options, c10::intrusive_ptr<HcclOptions>>(hccl_class,
+                                                                                   "Options")
+      .def(py::init([] { return c10::make_intrusive<HcclOptions>(); }))
+      .def_readwrite("hccl_config", &HcclOptions::hccl_config);
 
   shoal::set_interrupt_check(&shoal::pytorch::check_interrupts);
   module.def("prepare_for_exit", &shoal::pytorch::prepare_for_exit, WithoutGil());

@@ -137,14 +137,17 @@ void all_reduce_into(Backend& backend, const Tensor& in, const Tensor& out, std:
   const char* const name = "all_reduce";
   const c10d::ReduceOp asked = reduce_op(name, op);
   const auto call_on = [&](TensorBuffers& buffers) -> Call {
-    const ReduceSpec reduction(name, asked, in.scalar_type(), backend.chip());
+    const ReduceSpec reduction =
+        backend.reduction_for(Collective::all_reduce, name, asked, in.scalar_type());
     const Output result = in.is_same(out) ? buffers.update(out) : buffers.write(out);
     return {Collective::all_reduce, in.is_same(out) ? Input(result) : buffers.read(in), result,
             reduction.op};
   };
   // Decoding makes many of these, so small that the general way would take most of their time.
-  if (in.is_cpu() && in.layout() == at::kStrided && in.numel() != 0 && is_plain(in)) {
+  if (is_host_memory(in) && in.layout() == at::kStrided && in.numel() != 0 && is_plain(in)) {
+    with_torch_errors([&] { backend.admit(name, in, {}); });
     TensorBuffers buffers(name, StartMode::blocking);
+    buffers.set_host_device(in.device());
     if (backend.try_run_alone(with_torch_errors([&] { return call_on(buffers); }))) return;
   }
   run(backend, OpType::ALLREDUCE, "shoal:all_reduce", in,
@@ -187,7 +190,8 @@ Tensor reduce_scatter(Backend& backend, const Tensor& whole, std::int64_t dim,
   partition.cut(sizes);
   Tensor part = empty_result(whole, partition.result_shape());
   const auto lower = [&](OpRequest& request) {
-    const ReduceSpec reduction(request.name, asked, whole.scalar_type(), backend.chip());
+    const ReduceSpec reduction =
+        backend.reduction_for(Collective::reduce_scatter, request.name, asked, whole.scalar_type());
     const Input in = request.buffers().read(partition.parts_of(whole));
     const Output out = request.buffers().write(part);
     if (partition.is_even()) return request.reduce_scatter(in, out, reduction.op);
@@ -270,11 +274,14 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(below, stack);
 }
 
-TORCH_LIBRARY_IMPL(shoal, AutogradCPU, library) {
+void add_autograd_kernels(torch::Library& library) {
   for (const char* name : {"all_reduce", "all_gather", "reduce_scatter"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&autograd_kernel>());
   }
 }
+
+TORCH_LIBRARY_IMPL(shoal, AutogradCPU, library) { add_autograd_kernels(library); }
+TORCH_LIBRARY_IMPL(shoal, AutogradPrivateUse1, library) { add_autograd_kernels(library); }
 
 TORCH_LIBRARY_IMPL(shoal, CompositeExplicitAutograd, library) {
   library.impl("all_reduce", &Entry<all_reduce>::from_dispatcher);

@@ -66,7 +66,7 @@ WorkPointer Backend::point_to_point(c10d::OpType type, const char* title, Tensor
       refuse(request.name, "there is no rank ", peer);
     }
     if (type == c10d::OpType::SEND) return request.send(request.buffers().read(tensor), peer, tag);
-    if (!takes_shorter_messages || !tensor.is_cpu()) {
+    if (!takes_shorter_messages || !is_host_memory(tensor)) {
       return request.recv(request.buffers().write(tensor), peer, tag);
     }
     // If the tensor goes through a copy, the elements after the message must come back unchanged.

@@ -127,13 +127,17 @@ WorkPointer Backend::run_traced(const OpInfo& info, Lowering lower, OpTrace& tra
     const StartMode if_async = may_queue ? StartMode::queued : StartMode::async;
     OpRequest request(info.title + std::strlen("shoal:"), blocks ? StartMode::blocking : if_async);
     request.finalizer.end_profile = work->take_end_of_profile();
+    admit(request.name, info.inputs, info.results);
     auto ordered_lock = may_queue && blocks ? lock_group(request.name, info.timeout) : nullptr;
+    const bool is_on_host = !tensors.empty() && is_host_memory(tensors.front());
     // It follows these anyway. If a tensor goes through a copy, that must have their results.
-    if (blocks && !is_p2p && !tensors.empty() && tensors.front().is_cpu()) {
+    if (blocks && !is_p2p && is_on_host) {
       const auto longer_timeout = long_waits_->allow(context.comms, info.timeout);
       for (const auto& state : pending_collectives_->unfinished()) state->wait_leaving_callbacks();
     }
-    if (!tensors.empty() && !tensors.front().is_cpu()) {
+    if (is_on_host) {
+      request.buffers().set_host_device(tensors.front().device());
+    } else if (!tensors.empty()) {
       const c10::Device device = tensors.front().device();
       context.streams = accelerator_.prepare(request.name, device, context.comms, timeout_);
       request.buffers().set_device(device, context.comms.gpu.has_value());

@@ -23,8 +23,12 @@ class TorchStore final : public Store {
   TorchStore(c10::intrusive_ptr<c10d::Store> store, std::chrono::milliseconds timeout)
       : store_(std::move(store)), timeout_(timeout) {}
 
-  void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
+  void set(const std::string& key, const std::string& value) override {
+    is_used_ = true;
+    store_->set(key, value);
+  }
   std::string get(const std::string& key) override {
+    is_used_ = true;
     store_->wait({key}, timeout_);
     return store_->get_to_str(key);
   }
@@ -44,10 +48,13 @@ class TorchStore final : public Store {
     const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
     return tcp != nullptr ? tcp->getHost() : "";
   }
+  // Whether a key has been written or read.
+  bool is_used() const { return is_used_; }
 
  private:
   c10::intrusive_ptr<c10d::Store> store_;
   std::chrono::milliseconds timeout_;
+  bool is_used_ = false;
 };
 
 }  // namespace shoal::pytorch

@@ -48,7 +48,7 @@ struct TimeoutOverride {
 // Where an operation runs, and for how long it may.
 struct OpContext {
   Communicators comms;
-  std::optional<StreamPair> streams{};  // Empty if the tensors are on the CPU.
+  std::optional<StreamPair> streams{};  // Empty if the tensors are in host memory.
   std::optional<TimeoutOverride> own_timeout{};
 };
 
@@ -98,7 +98,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   int source() const { return source_; }
   // The stream that copies the results out, if they are on a device.
   const std::optional<c10::Stream>& stream() const { return stream_; }
-  // Null on the CPU, and until the operation has succeeded.
+  // Null in host memory, and until the operation has succeeded.
   const ReadyEvent* ready_event() const {
     return is_finished_ && ready_event_ ? &*ready_event_ : nullptr;
   }
