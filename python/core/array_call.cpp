@@ -21,6 +21,14 @@ std::vector<std::size_t> sizes_of(PyObject* sequence, std::size_t reals, const A
   return sizes;
 }
 
+Quantization quantization_of(PyObject* name, const Argument& argument) {
+  const std::string_view text = argument.to_text(name);
+  if (text != "int8" && text != "fp8") {
+    argument.refuse(ErrorCode::invalid_argument, {"is \"", text, "\", not int8, fp8 or None"});
+  }
+  return text == "int8" ? Quantization::int8 : Quantization::fp8;
+}
+
 }  // namespace
 
 ArrayCall::ArrayCall(const Arguments& arguments, int rank, int size) {
@@ -36,6 +44,9 @@ ArrayCall::ArrayCall(const Arguments& arguments, int rank, int size) {
 void ArrayCall::read_scalars(const Arguments& arguments) {
   if (PyObject* op = arguments[Role::op]) {
     call_.op = parse_reduce(arguments.argument(Role::op).to_text(op));
+  }
+  if (PyObject* name = arguments[Role::quantization]; is_given(name)) {
+    call_.quantization = quantization_of(name, arguments.argument(Role::quantization));
   }
   if (PyObject* tag = arguments[Role::tag]) call_.tag = arguments.argument(Role::tag).to_int(tag);
   PyObject* peer = arguments[Role::peer];

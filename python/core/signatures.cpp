@@ -4,10 +4,14 @@ namespace shoal::python {
 
 constexpr std::array<Signature, collective_count> signatures{{
     {Collective::all_reduce,
-     "all_reduce($self, /, data, out=None, op='sum')\n--\n\n"
-     "Reduces all ranks' `data` into every rank's `out`, or else in place.",
+     "all_reduce($self, /, data, out=None, op='sum', quantization=None)\n--\n\n"
+     "Reduces all ranks' `data` into every rank's `out`, or else in place. With a `quantization` "
+     "of 'int8' or 'fp8', values cross between hosts in that form.",
      1,
-     {{{"data", Role::in}, {"out", Role::out}, {"op", Role::op}}}},
+     {{{"data", Role::in},
+       {"out", Role::out},
+       {"op", Role::op},
+       {"quantization", Role::quantization}}}},
     {Collective::reduce,
      "reduce($self, /, data, out=None, root=0, op='sum')\n--\n\n"
      "Reduces all ranks' `data` into the root's `out`, or else into the root's `data`.",

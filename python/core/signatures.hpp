@@ -10,7 +10,18 @@
 namespace shoal::python {
 
 // The field of a `Call` that a parameter fills.
-enum class Role { in, out, op, peer, tag, in_counts, in_offsets, out_counts, out_offsets };
+enum class Role {
+  in,
+  out,
+  op,
+  quantization,
+  peer,
+  tag,
+  in_counts,
+  in_offsets,
+  out_counts,
+  out_offsets
+};
 inline constexpr std::size_t role_count = static_cast<std::size_t>(Role::out_offsets) + 1;
 
 struct Signature {

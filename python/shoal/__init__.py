@@ -50,7 +50,7 @@ if "torch.serialization" in sys.modules:
 def __getattr__(name: str) -> Any:
     if name in _LAZY_NAMES:
         return globals().setdefault(name, getattr(import_module(_LAZY_NAMES[name]), name))
-    if name in ("fused", "ops"):
+    if name in ("ddp", "fused", "ops"):
         return import_module(f"shoal.{name}")
     if name == "__version__":
         from importlib.metadata import version
@@ -60,4 +60,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*_LAZY_NAMES, "fused", "ops", "__version__"})
+    return sorted({*_LAZY_NAMES, "ddp", "fused", "ops", "__version__"})

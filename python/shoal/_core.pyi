@@ -64,7 +64,13 @@ class Handle:
     def source(self) -> int | None: ...
 
 class _Calls(Generic[_Result, _Received]):
-    def all_reduce(self, data: _Array, out: _Array | None = None, op: _Op = "sum") -> _Result: ...
+    def all_reduce(
+        self,
+        data: _Array,
+        out: _Array | None = None,
+        op: _Op = "sum",
+        quantization: Literal["int8", "fp8"] | None = None,
+    ) -> _Result: ...
     def reduce(
         self, data: _Array, out: _Array | None = None, root: int = 0, op: _Op = "sum"
     ) -> _Result: ...

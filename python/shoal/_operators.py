@@ -96,6 +96,10 @@ def _resized(input: Tensor, dim: int, length: int) -> Tensor:
     return input.new_empty(shape)
 
 
+def _alike(input: Tensor, *rest: Any) -> Tensor:
+    return input.new_empty(input.shape)
+
+
 def _gathered(
     input: Tensor, dim: int, sizes: Any, group: str, rank: int, ranks: int, tag: int = 0
 ) -> Tensor:
@@ -114,6 +118,12 @@ def _all_reduce_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (operators.all_reduce(grad, _linear(op), *place, tag + 1),)
 
 
+# Rounding has no useful derivative, so this is the plain call's gradient, sent in the same form.
+def _quantized_all_reduce_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+    *arguments, tag = ctx.arguments
+    return (operators.quantized_all_reduce(grad, *arguments, tag + 1),)
+
+
 def _all_gather_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     dim, sizes, *place, tag = ctx.arguments
     return (operators.reduce_scatter(grad, dim, sizes, "sum", *place, tag + 1),)
@@ -127,11 +137,14 @@ def _reduce_scatter_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor]:
 
 PLACE = "str group, int rank, int ranks"
 _PARTS = "Tensor input, int dim, SymInt[]? sizes"
-# The adapter has these three's kernels.
+_QUANTIZED = f"input, str quantization, str op, {PLACE}"
+# The adapter has these four's kernels.
 library.define(f"all_reduce(Tensor input, str op, {PLACE}, int tag=0) -> Tensor")
+library.define(f"quantized_all_reduce(Tensor {_QUANTIZED}, int tag=0) -> Tensor")
 library.define(f"all_gather({_PARTS}, {PLACE}, int tag=0) -> Tensor")
 library.define(f"reduce_scatter({_PARTS}, str op, {PLACE}, int tag=0) -> Tensor")
-register("all_reduce", lambda input, *rest: input.new_empty(input.shape), _all_reduce_gradient)
+register("all_reduce", _alike, _all_reduce_gradient)
+register("quantized_all_reduce", _alike, _quantized_all_reduce_gradient)
 register("all_gather", _gathered, _all_gather_gradient)
 register("reduce_scatter", _scattered, _reduce_scatter_gradient)
 
@@ -140,5 +153,11 @@ library.define(f"all_reduce_(Tensor(a!) input, str op, {PLACE}) -> Tensor(a!)")
 library.impl(
     "all_reduce_",
     lambda input, *rest: input.copy_(operators.all_reduce(input, *rest)),
+    "CompositeImplicitAutograd",
+)
+library.define(f"quantized_all_reduce_(Tensor(a!) {_QUANTIZED}) -> Tensor(a!)")
+library.impl(
+    "quantized_all_reduce_",
+    lambda input, *rest: input.copy_(operators.quantized_all_reduce(input, *rest)),
     "CompositeImplicitAutograd",
 )

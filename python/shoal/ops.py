@@ -38,10 +38,26 @@ def _call(name: str, group: Any, tensor: Tensor, *arguments: Any) -> Tensor:
     return _dispatch(name, group, tensor, *arguments)
 
 
+def _quantized(name: str, group: Any, tensor: Tensor, quantization: Any, op: str) -> Tensor:
+    if not isinstance(quantization, str):
+        raise TypeError(f'{name}: quantization is {quantization!r}, not "int8", "fp8" or None.')
+    return _call(f"quantized_{name}", group, tensor, quantization, op)
+
+
 def all_reduce_(
-    tensor: Tensor, group: dist.ProcessGroup | None = None, *, op: str = "sum"
+    tensor: Tensor,
+    group: dist.ProcessGroup | None = None,
+    *,
+    op: str = "sum",
+    quantization: str | None = None,
 ) -> Tensor:
-    """Reduces all ranks' tensors in place, and returns the tensor."""
+    """Reduces all ranks' tensors in place, and returns the tensor.
+
+    With a `quantization` of "int8" or "fp8", a sum or an average crosses between hosts in that
+    form. That adds an error, which docs/clusters.md bounds.
+    """
+    if quantization is not None:
+        return _quantized("all_reduce_", group, tensor, quantization, op)
     # `_call`, written out: its own cost would be a fifth of a small call's.
     if not is_dynamo_compiling():
         chosen = _world.default_pg if group is None else group
@@ -51,9 +67,15 @@ def all_reduce_(
 
 
 def all_reduce(
-    tensor: Tensor, group: dist.ProcessGroup | None = None, *, op: str = "sum"
+    tensor: Tensor,
+    group: dist.ProcessGroup | None = None,
+    *,
+    op: str = "sum",
+    quantization: str | None = None,
 ) -> Tensor:
-    """The reduction of all ranks' tensors, as a new tensor."""
+    """The reduction of all ranks' tensors, as a new tensor. See `all_reduce_`."""
+    if quantization is not None:
+        return _quantized("all_reduce", group, tensor, quantization, op)
     return _call("all_reduce", group, tensor, op)
 
 

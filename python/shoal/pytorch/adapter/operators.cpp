@@ -33,6 +33,13 @@ c10d::ReduceOp reduce_op(const char* call, std::string_view op) {
   return c10d::ReduceOp::PRODUCT;
 }
 
+Quantization quantization_named(std::string_view name) {
+  if (name == "int8") return Quantization::int8;
+  TORCH_CHECK_VALUE(name == "fp8", "all_reduce: quantization is \"", name,
+                    "\", not int8, fp8 or None.");
+  return Quantization::fp8;
+}
+
 Tensor empty_result(const Tensor& input, at::IntArrayRef shape) {
   if (input.is_cpu()) return at::detail::empty_cpu(shape, input.scalar_type());
   return input.new_empty(shape);
@@ -133,15 +140,19 @@ void run_on_parts(Backend& backend, OpType type, const char* title, const Tensor
                            "other dimensions. This rank passed ", in.sizes(), "."));
 }
 
-void all_reduce_into(Backend& backend, const Tensor& in, const Tensor& out, std::string_view op) {
+void all_reduce_into(Backend& backend, const Tensor& in, const Tensor& out, std::string_view op,
+                     Quantization format = Quantization::none) {
   const char* const name = "all_reduce";
   const c10d::ReduceOp asked = reduce_op(name, op);
   const auto call_on = [&](TensorBuffers& buffers) -> Call {
     const ReduceSpec reduction =
         backend.reduction_for(Collective::all_reduce, name, asked, in.scalar_type());
     const Output result = in.is_same(out) ? buffers.update(out) : buffers.write(out);
-    return {Collective::all_reduce, in.is_same(out) ? Input(result) : buffers.read(in), result,
-            reduction.op};
+    return {.collective = Collective::all_reduce,
+            .in = in.is_same(out) ? Input(result) : buffers.read(in),
+            .out = result,
+            .op = reduction.op,
+            .quantization = format};
   };
   // Decoding makes many of these, so small that the general way would take most of their time.
   if (is_host_memory(in) && in.layout() == at::kStrided && in.numel() != 0 && is_plain(in)) {
@@ -165,6 +176,33 @@ Tensor all_reduce(Backend& backend, const Tensor& input, std::string_view op) {
   Tensor result = empty_result(input, input.sizes());
   all_reduce_into(backend, input, result, op);
   return result;
+}
+
+Tensor quantized_all_reduce_(Backend& backend, const Tensor& tensor, std::string_view format,
+                             std::string_view op) {
+  all_reduce_into(backend, tensor, tensor, op, quantization_named(format));
+  bump_versions(tensor);
+  return {};
+}
+
+Tensor quantized_all_reduce(Backend& backend, const Tensor& input, std::string_view format,
+                            std::string_view op) {
+  Tensor result = empty_result(input, input.sizes());
+  all_reduce_into(backend, input, result, op, quantization_named(format));
+  return result;
+}
+
+// For DDP's hooks. It is asynchronous and in place, as `dist.all_reduce` with AVG would be.
+WorkPointer start_quantized_average(Backend& backend, const Tensor& tensor,
+                                    std::string_view format) {
+  const auto lower = [&](OpRequest& request) {
+    const Output data = request.buffers().update(tensor);
+    request.bumps_versions = true;
+    request.all_reduce(data, data, Reduce::avg, quantization_named(format));
+  };
+  return backend.run(
+      {.type = OpType::ALLREDUCE, .title = "shoal:all_reduce", .inputs = tensor, .results = tensor},
+      lower);
 }
 
 Tensor all_gather(Backend& backend, const Tensor& part, std::int64_t dim,
@@ -275,7 +313,7 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 void add_autograd_kernels(torch::Library& library) {
-  for (const char* name : {"all_reduce", "all_gather", "reduce_scatter"}) {
+  for (const char* name : {"all_reduce", "quantized_all_reduce", "all_gather", "reduce_scatter"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&autograd_kernel>());
   }
 }
@@ -285,6 +323,7 @@ TORCH_LIBRARY_IMPL(shoal, AutogradPrivateUse1, library) { add_autograd_kernels(l
 
 TORCH_LIBRARY_IMPL(shoal, CompositeExplicitAutograd, library) {
   library.impl("all_reduce", &Entry<all_reduce>::from_dispatcher);
+  library.impl("quantized_all_reduce", &Entry<quantized_all_reduce>::from_dispatcher);
   library.impl("all_gather", &Entry<all_gather>::from_dispatcher);
   library.impl("reduce_scatter", &Entry<reduce_scatter>::from_dispatcher);
 }
@@ -306,6 +345,10 @@ void bind_operators(pybind11::module_& module) {
       {}};
   if (PyModule_AddFunctions(module.ptr(), fast_calls) != 0) throw pybind11::error_already_set();
   bind("all_reduce", &Entry<all_reduce>::from_python);
+  bind("quantized_all_reduce", &Entry<quantized_all_reduce>::from_python);
+  bind("quantized_all_reduce_", &Entry<quantized_all_reduce_>::from_python);
+  module.def("start_quantized_average", &start_quantized_average,
+             pybind11::call_guard<pybind11::gil_scoped_release>());
   bind("all_gather", &Entry<all_gather>::from_python);
   bind("reduce_scatter", &Entry<reduce_scatter>::from_python);
   module.def("direct_backend", [](const pybind11::list& tensors, pybind11::handle group) {

@@ -46,7 +46,7 @@ class OpRequest : public Calls<OpRequest> {
   // A tensor with no elements matches one of any type. In an uneven all-to-all the peers may have
   // elements for each other, so this rank's type stays.
   static void ignore_empty_types(Call& call) {
-    if (call.fusion != nullptr) return;
+    if (call.fusion != nullptr || call.quantization != Quantization::none) return;
     if (call.in.count != 0) {
       call.out.type = call.in.type;
     } else if (call.out.count != 0 || call.collective == Collective::all_to_all_v) {
