@@ -10,6 +10,9 @@ target_link_libraries(fused_add PRIVATE shoal)
 add_executable(fused_matmul fused/matmul.cpp)
 target_link_libraries(fused_matmul PRIVATE shoal ${CMAKE_DL_LIBS})
 
+add_executable(quantized_all_reduce quantized/all_reduce.cpp)
+target_link_libraries(quantized_all_reduce PRIVATE shoal)
+
 add_executable(hccl_cost ascend/cost.cpp)
 target_link_libraries(hccl_cost PRIVATE shoal hccl Threads::Threads)
 

@@ -15,6 +15,7 @@ from bench.layouts import report as layouts
 from bench.npu import report as npu
 from bench.ops import report as ops
 from bench.pytorch import report as pytorch
+from bench.quantized import report as quantized
 from bench.scale import report as scale
 
 BENCHMARKS = {
@@ -31,6 +32,7 @@ BENCHMARKS = {
     "one-network": across_hosts.one_network,
     "two-networks": across_hosts.two_networks,
     "hierarchy": across_hosts.hierarchy,
+    "quantized": quantized.beside_plain,
     "predictions": across_hosts.predictions,
     "fused-add": fused.adds,
     "fused-matmul": fused.products,

@@ -71,6 +71,14 @@ void fused() {
   expect(c == filled(m * n, 28 * 3 * 2), "product");
 }
 
+void quantized() {
+  const shoal::Communicator world = shoal::init();
+  const Floats in = filled(3, world.rank());
+  Floats out(3);
+#include "clusters/quantised-all-reduce.inc"
+  expect(out == filled(3, 28), "sum");
+}
+
 // Every row rises, so its last element is its best.
 void sharded() {
   constexpr int columns = 50257;
@@ -105,6 +113,7 @@ int main(int /*count*/, char** arguments) try {
   const std::map<std::string, void (*)()> snippets = {
       {"cpp/groups", groups},
       {"cpp/asynchronous-calls", asynchronous_calls},
+      {"clusters/quantised-all-reduce", quantized},
       {"fused/in-c", fused},
       {"layouts/in-c", sharded},
       {"layouts/writing-a-rule", rule},
