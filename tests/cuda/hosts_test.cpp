@@ -43,6 +43,23 @@ TEST_P(Hosts, CallsFollowTheStreamAndTransfersMatchByTagAndSource) {
   });
 }
 
+TEST_P(Hosts, AnAllReduceIsQuantisedOnlyBetweenThem) {
+  across_hosts(2, [](Rig& rig) {
+    // Beside the 127 in its block, 1.25 becomes 1.
+    const auto sum_on = [&](const cuda::Communicator& gpu) {
+      const Output data = rig.floats(100, rig.rank == 0 ? 1.25F : 0);
+      const Output peak = rig.floats(1, rig.rank == 0 ? 127 : 0);
+      rig.device->copy(rig.stream, static_cast<std::byte*>(peak.data),
+                       static_cast<std::byte*>(data.data) + 99 * sizeof(float), sizeof(float));
+      gpu.on(rig.stream).all_reduce(data, data, Reduce::sum, Quantization::int8);
+      return Output(data.data, 99, data.type);
+    };
+    EXPECT_TRUE(rig.holds(sum_on(rig.gpu), 1));
+    const cuda::Communicator alone(rig.world.split(rig.rank, 0).value(), rig.device);
+    EXPECT_TRUE(rig.holds(sum_on(alone), rig.rank == 0 ? 1.25F : 0));
+  });
+}
+
 TEST_P(Hosts, ErrorsReachEveryRank) {
   across_hosts(2, [](Rig& rig) {
     const Output data = rig.floats(100, 1);

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "fused/cases.hpp"
+#include "hosts/quantized.hpp"
 #include "moe/cases.hpp"
 
 namespace shoal::test {
@@ -79,6 +80,16 @@ void check_experts(const Communicator& group, Random rng) {
   MoeCase what = MoeCase::random(rng.next(), group.size());
   if (rng.one_in(6)) what.hidden = 3000;
   MoeRank(what, group.rank()).run(group);
+}
+
+void check_quantized_call(const Communicator& group, Random rng, bool in_place) {
+  QuantizedTrial trial({rng.pick({Quantization::int8, Quantization::fp8}),
+                        static_cast<std::size_t>(rng.below(rng.one_in(10) ? 200'000 : 3000)),
+                        rng.pick({DataType::float16, DataType::bfloat16, DataType::float32}),
+                        rng.pick({Reduce::sum, Reduce::avg}), rng.next()},
+                       group, in_place);
+  trial.start(group);
+  trial.check();
 }
 
 void check_receives_from_any(const Communicator& group, Random rng, int tag) {
@@ -154,6 +165,11 @@ class Caller {
     }
     if (rng.one_in(16)) {
       check_experts(group, rng);
+      ++checked_;
+      return;
+    }
+    if (rng.one_in(20)) {
+      check_quantized_call(group, rng, own_.one_in(2));
       ++checked_;
       return;
     }
