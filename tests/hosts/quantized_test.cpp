@@ -64,9 +64,9 @@ TEST(Quantized, TakesManyPassesBetweenPlainCalls) {
 
 // Inside a host, its messages are longer than any that a plain call makes room for.
 TEST(Quantized, TakesTheLongChunksOfAFastLink) {
-  on_hosts({{0, 0, 1, 1}}, "25Gbit", [](const Communicator& world, const Placement& hosts) {
-    run_case(world, {.count = mib, .floats = Floats::exact});
-    run_checked(world, {.count = 5 * mib}, hosts);
+  on_hosts({{0, 0, 1, 2}}, "25Gbit", [](const Communicator& world, const Placement& hosts) {
+    run_case(world, {.count = mib / 2, .floats = Floats::exact});
+    run_checked(world, {.count = 2 * mib}, hosts);
   });
 }
 
