@@ -33,9 +33,9 @@ struct RankTable {
   std::vector<Host> hosts;  ///< The servers, in file order.
 };
 
-/// Reads and checks a rank table of version 1.0 or 1.2, or one without a version. Any thread may
-/// call it. It blocks only to read the file, which may be a pipe. Throws an `Error` with the code
-/// `invalid_argument` that names the file and the problem.
+/// Reads and checks a rank table of version 1.0, 1.2 or 2.0, a global one with a single group, or
+/// one without a version. Any thread may call it. It blocks only to read the file, which may be a
+/// pipe. Throws an `Error` with the code `invalid_argument` that names the file and the problem.
 SHOAL_API RankTable read_rank_table(const std::filesystem::path& file);
 
 }  // namespace shoal

@@ -16,6 +16,7 @@ using Json = nlohmann::json;
 using Kind = JsonNode::Kind;
 
 constexpr std::size_t max_depth = 32;
+constexpr int levels_per_rank = 8;
 
 // What a JSON object describes, in any of the formats.
 enum ObjectType : std::size_t {
@@ -28,6 +29,9 @@ enum ObjectType : std::size_t {
   group,
   instance,
   instance_device,
+  server_group,
+  listed_rank,
+  level,
   object_types
 };
 
@@ -45,6 +49,19 @@ constexpr SchemaField schema[] = {
     {table, "super_pod_list", pod},
     {table, "group_count"},
     {table, "group_list", group},
+    {table, "server_group_list", server_group},
+    {table, "rank_count"},
+    {table, "rank_list", listed_rank},
+    {server_group, "server_count"},
+    {server_group, "server_list", server},
+    {server_group, "super_pod_list", pod},
+    {listed_rank, "rank_id"},
+    {listed_rank, "device_id"},
+    {listed_rank, "host_ip"},
+    {listed_rank, "host_port"},
+    {listed_rank, "level_list", level},
+    {level, "net_layer"},
+    {level, "net_instance_id"},
     {server, "server_id"},
     {server, "host_ip"},
     {server, "host_port"},
@@ -166,8 +183,8 @@ class TreeBuilder {
     const auto [parent, type] = open_.back();
     if (type == none) return {};
     if (parent->kind == Kind::list) {
-      // No kind of entry can outnumber the ranks, since each stands for at least one.
-      if (++entries_[type] > max_ranks) {
+      // No other kind of entry can outnumber the ranks, since each stands for at least one.
+      if (++entries_[type] > (type == level ? levels_per_rank : 1) * max_ranks) {
         source_.refuse(input_.last_read(), "\"{}\" takes the table over the limit of 65,536 ranks.",
                        parent->key);
       }

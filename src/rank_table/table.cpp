@@ -47,24 +47,18 @@ class TableReader {
   RankTable read(const JsonNode& root) && {
     if (root.kind != Kind::object) refuse(root, "is not a rank table, which is a JSON object.");
     // These checks come first, since a wrong version or status explains any other error.
-    check_version(root);
+    const int version = major_version(root);
     check_status(root);
 
-    const JsonNode* servers = root.non_empty_member("server_list");
-    const JsonNode* groups = root.non_empty_member("group_list");
-    if (servers == nullptr && groups == nullptr) {
-      refuse_file(source_.name(), R"(the table has neither a "server_list" nor a "group_list".)");
-    }
-    if (servers != nullptr && groups != nullptr && root.non_empty_member("version") == nullptr) {
-      refuse(*groups, R"(stands beside a "server_list", and no "version" says which counts.)");
-    }
-    if (servers != nullptr) {
-      read_servers(root);
+    const JsonNode& list = main_list(root, version);
+    const JsonNode& body = list.key == "server_group_list" ? only_group(list) : root;
+    if (list.key == "rank_list") {
+      read_ranks(root);
     } else {
-      read_groups(root);
+      list.key == "group_list" ? read_groups(root) : read_servers(body);
+      check_count(body, "server_count", table_.hosts.size(), "the table", "server");
+      read_super_pods(body);
     }
-    check_count(root, "server_count", table_.hosts.size(), "the table", "server");
-    read_super_pods(root);
     place_ranks();
     return std::move(table_);
   }
@@ -132,13 +126,52 @@ class TableReader {
     return static_cast<std::uint16_t>(value);
   }
 
-  void check_version(const JsonNode& root) const {
+  // 0 if the table has no version.
+  int major_version(const JsonNode& root) const {
     const JsonNode* node = root.non_empty_member("version");
-    if (node == nullptr) return;
+    if (node == nullptr) return 0;
     std::string version = fold_case(node->text);
     if (version.starts_with('v')) version.erase(0, 1);
-    if (version == "1" || version == "1.0" || version == "1.2") return;
-    refuse(*node, "is not supported. Shoal reads versions 1.0 and 1.2, and tables without one.");
+    if (version == "1" || version == "1.0" || version == "1.2") return 1;
+    if (version == "2" || version == "2.0") return 2;
+    refuse(*node,
+           "is not supported. Shoal reads versions 1.0, 1.2 and 2.0, and tables without one.");
+  }
+
+  // The list that holds the ranks. Where there are several, the version says which counts.
+  const JsonNode& main_list(const JsonNode& root, int version) const {
+    if (const JsonNode* ranks = root.non_empty_member("rank_list"); ranks && version == 2) {
+      return *ranks;
+    }
+    const JsonNode* first = nullptr;
+    for (const char* key : {"server_list", "server_group_list", "group_list", "rank_list"}) {
+      const JsonNode* list = root.non_empty_member(key);
+      if (list != nullptr && first != nullptr && version == 0) {
+        refuse(*list, fmt::format(R"(stands beside a "{}", and no "version" says which counts.)",
+                                  first->key));
+      }
+      if (first == nullptr) first = list;
+    }
+    if (version == 2) {
+      refuse(*root.member("version"), R"(needs a "rank_list", but the table has none.)");
+    }
+    if (first == nullptr) {
+      refuse_file(source_.name(),
+                  R"(the table has neither a "server_list" nor a "group_list", "rank_list" or )"
+                  R"("server_group_list".)");
+    }
+    return *first;
+  }
+
+  const JsonNode& only_group(const JsonNode& list) const {
+    const auto& groups = non_empty_object_list(list);
+    if (groups.size() > 1) {
+      refuse(list, fmt::format("makes this a global rank table, of {} groups that each count their "
+                               "own ranks. A job needs the table of one group.",
+                               groups.size()));
+    }
+    require(groups[0], "server_list", "group");
+    return groups[0];
   }
 
   void check_status(const JsonNode& root) const {
@@ -184,12 +217,53 @@ class TableReader {
     if (entries_.empty()) refuse(*root.member("group_list"), "has no instances.");
   }
 
+  // Version 2.0 names no servers. Layer 0 is the chassis, so its ranks are taken for one host.
+  void read_ranks(const JsonNode& root) {
+    const auto& ranks = non_empty_object_list(*root.member("rank_list"));
+    check_count(root, "rank_count", ranks.size(), "the table", "rank");
+    std::map<std::string, std::size_t> host_by_id;
+    for (const JsonNode& rank : ranks) {
+      const std::string id = chassis_of(rank);
+      if (id.empty() && ranks.size() > 1) {
+        source_.refuse(rank.offset, R"(this rank's "level_list" has no "net_instance_id" for )"
+                                    R"("net_layer" 0, which says what host it is on.)");
+      }
+      const std::size_t host =
+          host_by_id.try_emplace(fold_case(id), host_by_id.size()).first->second;
+      if (host == table_.hosts.size()) table_.hosts.emplace_back().id = id;
+      note_address(rank, host);
+      entries_.push_back({&rank,
+                          &require(rank, "rank_id", "rank"),
+                          0,
+                          {static_cast<int>(host), integer(require(rank, "device_id", "rank"))},
+                          port(rank)});
+    }
+  }
+
+  // Empty if the rank names none.
+  std::string chassis_of(const JsonNode& rank) const {
+    const JsonNode* levels = rank.non_empty_member("level_list");
+    if (levels == nullptr) return {};
+    const JsonNode* chassis = nullptr;
+    for (const JsonNode& level : object_list(*levels)) {
+      const JsonNode& layer = require(level, "net_layer", "level");
+      if (integer(layer) != 0) continue;
+      if (chassis != nullptr) refuse(layer, R"(is given twice in one "level_list".)");
+      chassis = &level;
+    }
+    return chassis != nullptr ? name(*chassis, "net_instance_id") : "";
+  }
+
+  void note_address(const JsonNode& owner, std::size_t host) {
+    const std::string address = name(owner, "host_ip");
+    std::string& known = table_.hosts[host].address;
+    if (known.empty() && is_address(address)) known = address;
+  }
+
   // `owner` is a server or an instance. `index` is a known host's, or the next one for a new host.
   void add_devices(const JsonNode& owner, const JsonNode& devices, std::size_t index) {
     if (index == table_.hosts.size()) table_.hosts.emplace_back().id = name(owner, "server_id");
-    const std::string address = name(owner, "host_ip");
-    std::string& known = table_.hosts[index].address;
-    if (known.empty() && is_address(address)) known = address;
+    note_address(owner, index);
     const auto owner_port = port(owner);
     const JsonNode* first_rank = owner.non_empty_member("rank_id");
     std::size_t rank_offset = 0;

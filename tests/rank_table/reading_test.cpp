@@ -43,6 +43,15 @@ TEST(RankTable, ReadsVersion12WithServersMaskedAlike) {
                {host("127.*.*.*", "", "8"), host("b", "::1", "8"), host("127.*.*.*", "", "9")});
 }
 
+TEST(RankTable, InVersion20AChassisIsAHost) {
+  expect_table(parse(samples::version_2_0), {{1, 4}, {0, 6}, {0, 1}},
+               {host("left"), host("right")});
+}
+
+TEST(RankTable, ReadsTheOnlyGroupOfAGlobalTable) {
+  expect_table(parse(samples::global), {{1, 5}, {0, 3}}, {host("a"), host("b", "", "7")});
+}
+
 TEST(RankTable, InstancesShareAHostAndFollowFileOrder) {
   expect_table(parse(samples::groups_in_file_order), {{0, 3}, {0, 1}, {1, 0}, {0, 2}},
                {host("East"), host("127.0.0.4", "127.0.0.4")});
@@ -171,6 +180,8 @@ TEST(RankTable, ReadsRealTables) {
   // In each of them, ranks count through devices 0, 1, ... of one server after another.
   const std::map<std::string, std::pair<int, Hosts>> expected = {
       {"cross-cluster", {8, {host("server_0_10.*.*.*"), host("server_1_10.*.*.*")}}},
+      {"global-v12-super-pod", {1, {host("xx.xx.xx.xx", "", "0")}}},
+      {"v20-superpod-950", {1, {host("xx")}}},
       {"named-server", {4, {host("node_0")}}},
       {"one-server-loopback", {8, {host("127.0.0.1", "127.0.0.1")}}},
       {"one-server-masked", {8, {host("10.*.*.*")}}},
@@ -251,7 +262,8 @@ TEST(RankTable, MutatedTablesGiveATableOrAClearError) {
         << testing::PrintToString(bytes);
   };
   for (const std::string_view sample :
-       {plain, samples::version_1_2, samples::groups_in_file_order, samples::groups_with_ranks}) {
+       {plain, samples::version_1_2, samples::version_2_0, samples::global,
+        samples::groups_in_file_order, samples::groups_with_ranks}) {
     for (std::size_t size = 0; size <= sample.size(); ++size) check(sample.substr(0, size));
     for (int trial = 0; trial < 2000 && !HasFailure(); ++trial) {
       check(mutate(std::string(sample), random));

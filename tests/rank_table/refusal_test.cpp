@@ -73,8 +73,31 @@ TEST(RankTableErrors, StatusAndVersionComeBeforeOtherFaults) {
   EXPECT_THAT(refusal(R"({"server_list": null, "server_count": "9", "status": "initializing"})"),
               HasSubstr(R"("status": "initializing" means that the table is not ready.)"));
   EXPECT_THAT(refusal(edit(valid, "completed", "")), HasSubstr(R"("status": "" means)"));
-  EXPECT_THAT(refusal(R"({"rank_list": [{"rank_id": 0}], "version": "2.0"})"),
-              HasSubstr(R"("version": "2.0" is not supported. Shoal reads versions 1.0 and 1.2)"));
+  EXPECT_THAT(
+      refusal(R"({"rank_list": [{"rank_id": 0}], "version": "3.0"})"),
+      HasSubstr(R"("version": "3.0" is not supported. Shoal reads versions 1.0, 1.2 and 2.0)"));
+}
+
+TEST(RankTableErrors, SayWhatAVersion20TableLacks) {
+  expect_refusals(
+      samples::version_2_0,
+      {{R"("rank_count": 3)", R"("rank_count": 4)", 2, "the table lists 3 ranks."},
+       {R"("rank_list")", R"("server_list")", 2, R"("version": "2.0" needs a "rank_list")"},
+       {R"("rank_id": 0,)", R"("rank_id": 2,)", 7,
+        "repeats rank 2 from line 4, and rank 0 is missing"},
+       {R"("rank_id": 0,)", "", 7, R"(this rank has no "rank_id".)"},
+       {R"("device_id": 4,)", "", 7, R"(this rank has no "device_id".)"},
+       {R"("net_layer": "0")", R"("net_layer": "2")", 9, "says what host it is on."},
+       {R"("net_layer": 1)", R"("net_layer": 0)", 6, "is given twice"}});
+}
+
+TEST(RankTableErrors, SayWhatAGlobalTableOfSeveralGroupsIs) {
+  expect_refusals(
+      samples::global,
+      {{R"([{"group_id")", R"([{"group_id": "1", "server_list": []}, {"group_id")", 3,
+        "a global rank table, of 2 groups that each count their own ranks."},
+       {R"("2", "server_list")", R"("2", "servers")", 3, R"(this group has no "server_list".)"},
+       {R"(count": "2")", R"(count": "1")", 3, "the table lists 2 servers."}});
 }
 
 TEST(RankTableErrors, QuoteAValueThatIsNotAWholeNumber) {
@@ -115,7 +138,8 @@ TEST(RankTableErrors, SayWhatIsWrongWithTheShape) {
        {R"("instance_list")", R"("instance_list": [], "x")", 2, "has no instances."}});
   EXPECT_THAT(refusal("[{}]"), HasSubstr("[...] is not a rank table, which is a JSON object."));
   EXPECT_EQ(refusal("{}"),
-            R"(rank table t.json: the table has neither a "server_list" nor a "group_list".)");
+            R"(rank table t.json: the table has neither a "server_list" nor a "group_list", )"
+            R"("rank_list" or "server_group_list".)");
 }
 
 TEST(RankTableErrors, ShowBadSyntaxAndSuggestTheCure) {

@@ -33,6 +33,28 @@ inline constexpr std::string_view version_1_2 = R"({
   "server_count": "3", "version": "1.2", "status": "completed"
 })";
 
+// Two chassis share a layer 1, and one rank lists its layers in reverse.
+inline constexpr std::string_view version_2_0 = R"({
+  "status": "completed", "version": "2.0", "rank_count": 3,
+  "rank_list": [
+    {"rank_id": 2, "local_id": 9, "device_id": 1, "level_list": [
+      {"net_layer": 0, "net_instance_id": "left", "rank_addr_list": [{"addr": "127.9.0.1"}]},
+      {"net_layer": 1, "net_instance_id": "pod"}]},
+    {"rank_id": 0, "local_id": 8, "device_id": 4, "level_list": [
+      {"net_layer": 1, "net_instance_id": "pod"}, {"net_layer": 0, "net_instance_id": "right"}]},
+    {"rank_id": "1", "device_id": "6", "level_list": [{"net_layer": "0", "net_instance_id": "left"}]}
+  ]
+})";
+
+inline constexpr std::string_view global = R"({
+  "version": "1.2", "status": "completed",
+  "server_group_list": [{"group_id": "2", "server_count": "2", "server_list": [
+      {"server_id": "a", "device": [{"device_id": "3", "rank_id": "1"}]},
+      {"server_id": "b", "device": [{"device_id": "5", "rank_id": "0"}]}],
+    "super_pod_list": [{"super_pod_id": "7", "server_list": [{"server_id": "b"}]}]}
+  ]
+})";
+
 inline constexpr std::string_view groups_in_file_order = R"({
   "status": "completed", "group_count": "2",
   "group_list": [
