@@ -7,9 +7,21 @@
 
 namespace shoal::detail {
 
+std::uint64_t GroupIds::id_of(std::uint64_t key, std::uint64_t use) const {
+  return Hash().add(seed_).add(key).add(use).value() | std::uint64_t{1} << 63;
+}
+
 std::uint64_t GroupIds::next(std::uint64_t key) {
   const std::lock_guard lock(mutex_);
-  return Hash().add(seed_).add(key).add(uses_[key]++).value() | std::uint64_t{1} << 63;
+  return id_of(key, uses_[key]++);
+}
+
+bool GroupIds::claim(std::uint64_t key, std::uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  std::uint64_t& uses = uses_[key];
+  if (id_of(key, uses) != id) return false;
+  ++uses;
+  return true;
 }
 
 CommImpl::CommImpl(std::shared_ptr<ProgressThread> progress_thread, std::uint64_t id,
@@ -21,7 +33,7 @@ CommImpl::CommImpl(std::shared_ptr<ProgressThread> progress_thread, std::uint64_
       rank(rank),
       name(std::move(name)),
       settings(settings),
-      children(id),
+      children(std::make_shared<GroupIds>(id)),
       shrink_ids(std::make_shared<GroupIds>(~id)),
       group(std::make_shared<Group>(this->progress_thread->context(), id, this->world_ranks, rank,
                                     this->name, settings)) {

@@ -23,8 +23,12 @@ class GroupIds {
 
   // Returns a different id each time that the key is used. It is never 0.
   std::uint64_t next(std::uint64_t key);
+  // Like `next`, but does nothing and returns false unless that would give `id`.
+  bool claim(std::uint64_t key, std::uint64_t id);
 
  private:
+  std::uint64_t id_of(std::uint64_t key, std::uint64_t use) const;
+
   std::uint64_t seed_;
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, std::uint64_t> uses_;
@@ -62,7 +66,7 @@ struct CommImpl {
   const int rank;
   const std::string name;
   const Settings settings;
-  GroupIds children;  // The ids of the groups that are derived from this one.
+  std::shared_ptr<GroupIds> children;  // The ids of the groups that are derived from this one.
   // Shared with every communicator that this one shrinks to, since after a failed shrink the
   // survivors may retry from different ones.
   std::shared_ptr<GroupIds> shrink_ids;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <utility>
 
 #include "base/fail.hpp"
@@ -74,12 +75,15 @@ Communicator derive(CommImpl& parent, const std::vector<int>& ranks, const Optio
                          [&](int rank) { return parent.world_ranks[rank]; });
   // The key uses the sorted list, so that members who order the ranks differently still get the
   // same id, and the engine can report the mismatch.
-  const std::uint64_t key =
-      hash_of(sorted(world_ranks)).add(kind).add(options.id).add(options.name).value();
+  const Hash siblings = hash_of(sorted(world_ranks)).add(kind);
+  const std::uint64_t key = Hash(siblings).add(options.id).add(options.name).value();
   std::string name =
       options.name.empty() ? parent.name + "{" + ranges_of(members) + "}" : options.name;
-  return Communicator(make_child(parent, parent.children.next(key), std::move(world_ranks),
-                                 std::move(name), settings));
+  const auto child = make_child(parent, parent.children->next(key), std::move(world_ranks),
+                                std::move(name), settings);
+  child->group->set_origin({Hash(siblings).add(parent.group->id()).value(), key, options.id,
+                            std::bind_front(&GroupIds::claim, parent.children)});
+  return Communicator(child);
 }
 
 }  // namespace detail

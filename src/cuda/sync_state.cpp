@@ -35,7 +35,7 @@ SyncState::SyncState(CommImpl& control, bool is_private)
       world_ranks_(control.world_ranks),
       timeout_(control.settings.timeout),
       transport_(control.context.allocator, nullptr, 0,
-                 control.children.next(Hash().add("cuda sync").value()),
+                 control.children->next(Hash().add("cuda sync").value()),
                  is_private ? std::span(world_ranks_).subspan(control.rank, 1) : world_ranks_,
                  is_private ? 0 : control.rank, control.name) {}
 

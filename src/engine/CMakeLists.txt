@@ -6,6 +6,7 @@ shoal_layer(
           p2p/channels.cpp p2p/point_to_point.cpp p2p/receiver.cpp p2p/sender.cpp
           progress/callbacks.cpp progress/progress.cpp progress/progress_thread.cpp
           progress/reservation.cpp progress/task.cpp progress/thread_state.cpp
-          diagnose/diagnosis.cpp diagnose/hang_detector.cpp diagnose/report.cpp diagnose/teardown.cpp
+          diagnose/diagnosis.cpp diagnose/hang_detector.cpp diagnose/id_mismatch.cpp
+          diagnose/report.cpp diagnose/teardown.cpp
   USES shoal_moe shoal_select shoal_transport)
 target_compile_options(shoal_engine PRIVATE -fno-plt)

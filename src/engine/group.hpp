@@ -14,6 +14,7 @@
 #include "engine/context.hpp"
 #include "engine/diagnose/diagnosis.hpp"
 #include "engine/diagnose/hang_detector.hpp"
+#include "engine/diagnose/id_mismatch.hpp"
 #include "engine/execute/collective_runner.hpp"
 #include "engine/p2p/point_to_point.hpp"
 #include "engine/progress/task.hpp"
@@ -50,6 +51,8 @@ class Group : public std::enable_shared_from_this<Group> {
   // Runs the program's interrupt check. If that throws, calls `interrupt` and rethrows.
   void check_interrupt();
 
+  // For a subgroup, before its first call.
+  void set_origin(GroupOrigin origin);
   void set_timeout(Seconds timeout);
   // `reason` follows "rank 3 aborted the communicator".
   void abort(std::string_view reason = ".");
@@ -120,6 +123,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void fail_if_still_stalled(const HangDetector::StallReport& report, CompletionList& completions);
   bool fail_open_transfers(const HangDetector::StallReport& report, CompletionList& completions);
   std::vector<PointToPoint::Pending> awaited_transfers(const Task& task) const;
+  void fail_if_ids_differ(Clock::time_point now, const Task& task, Clock::duration waited);
   void fail_if_blocked_by(const HangDetector::BlockingPeer& blocker);
   std::optional<std::string> name_if_behind(const Teardown& notice, bool in_transfer);
   void cancel_transfers(CompletionList& completions);
@@ -148,6 +152,7 @@ class Group : public std::enable_shared_from_this<Group> {
   RequestList finalizers_;  // The waits of `finalize`, which end when no call is left.
   std::atomic<int> blocked_callers_{0};
   HangDetector hang_detector_;
+  std::optional<IdMismatchDetector> id_mismatch_;
 };
 
 }  // namespace shoal::detail

@@ -29,6 +29,7 @@ void Group::inspect(Clock::time_point now) {
   inspect_with([&](CompletionList& completions, auto& blockers) {
     if (!busy()) return;
     if (has_transfers()) p2p_->note_stall();
+    if (id_mismatch_) id_mismatch_->note_calls();
     const auto report = hang_detector_.inspect(now, p2p_.get());
     if (report) fail_if_still_stalled(*report, completions);
     // `inspect_wait` covers a waiting thread, but not a program that waits through a callback.
@@ -58,6 +59,37 @@ void Group::inspect_wait(Clock::time_point now, const Task& task, Clock::duratio
       if (report) fail_if_still_stalled(*report, completions);
     }
   });
+  if (id_mismatch_) fail_if_ids_differ(now, task, waited);
+}
+
+void Group::set_origin(GroupOrigin origin) {
+  id_mismatch_.emplace(transport_, context_->teardown, std::move(origin), creator_);
+}
+
+// The other members learn of it as of any failure: this rank joins their groups, and fails those.
+void Group::fail_if_ids_differ(Clock::time_point now, const Task& task,
+                               Clock::duration waited) try {
+  ProgressGuard guard(*this);
+  if (error_ || task.done()) return;
+  std::vector<int> awaited;
+  if (current_collective() != nullptr) awaited.push_back(runner_.waits_for());
+  for (const auto& transfer : awaited_transfers(task)) awaited.push_back(transfer.peer);
+  const auto siblings = id_mismatch_->inspect_wait(now, waited, awaited, &this_thread_state);
+  if (siblings.empty()) return;
+  const Error error =
+      diagnosis().error(ErrorCode::mismatch, "{}", id_mismatch_->describe(siblings));
+  std::vector<int> members(transport_.size());
+  for (int rank = 0; rank < transport_.size(); ++rank) members[rank] = transport_.world_rank(rank);
+  for (const IdMismatchDetector::Sibling& sibling : siblings) {
+    GroupTransport joined(context_->allocator, context_->net(), transport_.network(), sibling.group,
+                          members, transport_.rank(), sibling.name);
+    joined.fail(error);
+    joined.close();
+  }
+  fail(error, guard.completions);
+} catch (const std::exception&) {
+  ProgressGuard guard(*this);
+  fail(std::current_exception(), guard.completions);
 }
 
 // The transfers that `task` waits for, one for each peer. `finalize` waits for all the group's.
@@ -149,6 +181,7 @@ void Group::fail(const Error& error, CompletionList& completions) {
   // their calls have ended.
   transport_.fail(error);
   if (is_loss_of_peer(error)) tell_launcher_of_lost_peer();
+  if (id_mismatch_ && error.code() == ErrorCode::mismatch) id_mismatch_->note_mismatch();
   while (Request* request = collectives_.front()) {
     if (request->call == nullptr) {
       remove_placeholder(*request);

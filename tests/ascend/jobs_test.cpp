@@ -106,6 +106,28 @@ TEST(HcclJobs, ATableAcrossHostsJoinsAtMasterAddrOrItsOwnAddressOrSaysWhatIsMiss
   });
 }
 
+TEST(HcclJobs, DifferentSubCommunicatorIdsAreNamedAcrossHosts) {
+  Cluster::with({.hosts = 2}, [](const Cluster& cluster) {
+    Folder folder;
+    cluster
+        .launch({0, 1, 0},
+                [&](const Job::Self& self) {
+                  HcclComm comm = join_by_root_info(folder, self.rank, 3);
+                  std::uint32_t members[] = {0, 1, 2};
+                  HcclCommConfig config = config_named();
+                  HcclComm sub = nullptr;
+                  const std::uint64_t id = self.rank == 1 ? 4711 : 815;
+                  ok(HcclCreateSubCommConfig(&comm, 3, members, id, self.rank, &config, &sub));
+                  ok(HcclBarrier(sub, nullptr));
+                  refused(aclrtSynchronizeStream(nullptr), ACL_ERROR_RT_PARAM_INVALID,
+                          {"id 4711", "id 815"});
+                  ok(HcclCommDestroy(sub));
+                  check_job(comm, self.rank);
+                })
+        .finish();
+  });
+}
+
 // Ranks that are given different algorithms disagree, and the error names them.
 TEST(HcclJobs, Level1ChoosesTheAlgorithmBetweenHosts) {
   Cluster::with({.hosts = 2}, [](const Cluster& cluster) {

@@ -111,7 +111,7 @@ void HangDetector::find_blocking_peers(Clock::time_point now, std::vector<Blocki
   if (is_idle(point.waits_for)) return observe(now, point.waits_for, point, found);
   // The awaited rank has made the call. If it is tearing down, it will not look for who blocks that
   // call, so we do.
-  if (transport_.teardown_of(point.waits_for).kind == Teardown::Kind::none) return;
+  if (!transport_.teardown_of(point.waits_for).is_teardown()) return;
   probe_all();
   for (int rank = 0; rank < transport_.size(); ++rank) {
     if (is_idle(rank)) observe(now, rank, point, found);
@@ -133,7 +133,7 @@ void HangDetector::find_blocking_peers(Clock::time_point now, const PointToPoint
 void HangDetector::observe(Clock::time_point now, int rank, const StallPoint& point,
                            std::vector<BlockingPeer>& found) {
   const Teardown notice = transport_.teardown_of(rank);
-  if (notice.kind == Teardown::Kind::none || rank == transport_.rank()) return;
+  if (!notice.is_teardown() || rank == transport_.rank()) return;
   FirstSeen& first = first_seen_[{point.peer, rank}];
   if (first.steps != point.steps || first.notice.kind != notice.kind ||
       first.notice.group != notice.group || first.notice.count != notice.count) {

@@ -29,7 +29,17 @@ TeardownState::Notice::~Notice() {
 std::uint64_t TeardownState::publish(const Teardown& notice) {
   shared_.store(notice);
   is_interrupted_ = notice.kind == Teardown::Kind::interrupted;
+  is_tearing_down_ = notice.is_teardown();
   return ++notices_;
+}
+
+void TeardownState::note_missing_members(Teardown notice, bool is_urgent) {
+  const std::lock_guard lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  if (is_tearing_down_ || (!is_urgent && now < urgent_until_)) return;
+  if (is_urgent) urgent_until_ = now + std::chrono::milliseconds(500);
+  notice.count = notices_ + 1;
+  publish(notice);
 }
 
 void TeardownState::note_interrupt() {

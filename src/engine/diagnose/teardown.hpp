@@ -9,6 +9,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "support/clock.hpp"
 #include "transport/shm/teardown.hpp"
 
 namespace shoal::detail {
@@ -40,6 +41,9 @@ class TeardownState {
     if (is_interrupted_.load(std::memory_order_relaxed)) [[unlikely]]
       withdraw_interrupt();
   }
+  // Publishes a `lacks_members` notice, with a new number in `count`, unless a teardown is under
+  // way. One that `is_urgent` is not replaced for a moment by one that is not.
+  void note_missing_members(Teardown notice, bool is_urgent);
   void count_inspection() { shared_.count_inspection(); }
 
   // The rank's open groups, by id. `find` gives null for any other.
@@ -59,6 +63,8 @@ class TeardownState {
   std::mutex mutex_;
   std::uint64_t notices_ = 0;  // Only the latest is published.
   std::uint64_t interrupted_at_ = 0;
+  bool is_tearing_down_ = false;
+  Clock::time_point urgent_until_;
   int open_shrinks_ = 0;
   // The groups that its shrinks have made, or tried to make.
   std::set<std::uint64_t> shrunk_groups_;

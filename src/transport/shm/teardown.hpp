@@ -17,8 +17,12 @@ struct Teardown {
     shrinking,
     finalizing,   // The rank is blocked until they have made its collective number `count`.
     interrupted,  // The rank has made no call since `count` ms after the epoch.
+    // No teardown: some member has yet to create `group`. See id_mismatch.hpp for the other fields.
+    lacks_members,
   };
   static constexpr unsigned words = 16;
+
+  bool is_teardown() const { return kind != Kind::none && kind != Kind::lacks_members; }
 
   // Marks a world rank that a shrink leaves out. In a job of over 1,024 ranks this exempts others
   // too, which then learn of the shrink only from their peers' errors.
