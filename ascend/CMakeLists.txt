@@ -10,8 +10,8 @@ add_library(shoal_ascend SHARED
             src/bridge.cpp src/errors.cpp src/settings.cpp src/unsupported.cpp
             src/backend/cpu.cpp src/backend/cuda.cpp src/backend/cuda_queue.cpp
             src/acl/allocations.cpp src/acl/context.cpp src/acl/event.cpp src/acl/memory_api.cpp
-            src/acl/stream.cpp src/acl/stream_api.cpp
-            src/hccl/collectives.cpp src/hccl/communicator.cpp
+            src/acl/stream.cpp src/acl/stream_api.cpp src/acl/virtual_memory.cpp
+            src/hccl/collectives.cpp src/hccl/communicator.cpp src/hccl/memory_ranges.cpp
             src/aclnn/executor.cpp src/aclnn/moe.cpp src/aclnn/operators.cpp
             src/aclnn/tensor.cpp ${entries})
 target_include_directories(shoal_ascend PRIVATE include src)

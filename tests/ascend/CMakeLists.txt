@@ -1,5 +1,5 @@
 set(sources cuda_test.cpp failures_test.cpp hccl_test.cpp moe_test.cpp operators_test.cpp
-            runtime_test.cpp teardown_test.cpp)
+            runtime_test.cpp sub_ids_test.cpp teardown_test.cpp virtual_memory_test.cpp)
 if(NOT SHOAL_SANITIZE)
   list(APPEND sources jobs_test.cpp)
   add_test(NAME Ascend.ProgramsBuildAndRunFromAMovedTree

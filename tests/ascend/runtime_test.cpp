@@ -281,21 +281,6 @@ TEST_F(Runtime, RefusesBadArgumentsAndHandles) {
 }
 
 TEST(Acl, WhatIsNotSupportedSaysSo) {
-  for (const int code :
-       {aclrtReserveMemAddress(nullptr, 0, 0, nullptr, 0), aclrtReleaseMemAddress(nullptr),
-        aclrtMallocPhysical(nullptr, 0, nullptr, 0), aclrtFreePhysical(nullptr),
-        aclrtMapMem(nullptr, 0, 0, nullptr, 0), aclrtUnmapMem(nullptr),
-        aclrtMemGetAllocationGranularity(nullptr, {}, nullptr)}) {
-    refused(code, ACL_ERROR_RT_FEATURE_NOT_SUPPORT, {"not supported"});
-  }
-  for (const int code : {HcclCommSetMemoryRange(nullptr, nullptr, 0, 0, 0),
-                         HcclCommUnsetMemoryRange(nullptr, nullptr),
-                         HcclCommActivateCommMemory(nullptr, nullptr, 0, 0, nullptr, 0),
-                         HcclCommDeactivateCommMemory(nullptr, nullptr),
-                         HcclCommSymWinRegister(nullptr, nullptr, 0, nullptr, 0),
-                         HcclCommSymWinDeregister(nullptr)}) {
-    refused(code, HCCL_E_NOT_SUPPORT, {"not supported"});
-  }
   EXPECT_EQ(aclprofCreateConfig(nullptr, 0, ACL_AICORE_PIPE_UTILIZATION, nullptr, 0), nullptr);
   for (const int code : {aclprofInit("", 0), aclprofStart(nullptr), aclprofStop(nullptr),
                          aclprofDestroyConfig(nullptr), aclprofFinalize()}) {

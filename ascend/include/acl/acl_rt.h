@@ -110,7 +110,8 @@ aclError aclrtMemsetAsync(void* pointer, size_t maxCount, int32_t value, size_t 
                           aclrtStream stream);
 aclError aclrtGetMemInfo(aclrtMemAttr attr, size_t* free, size_t* total);
 
-/* Virtual memory is not supported: these return ACL_ERROR_RT_FEATURE_NOT_SUPPORT. */
+/* Virtual memory. Sizes are rounded up to the granularity, of which a mapping's address and offset
+ * must be multiples. */
 
 typedef void* aclrtDrvMemHandle;
 typedef enum { ACL_MEM_HANDLE_TYPE_NONE = 0 } aclrtMemHandleType;
@@ -142,9 +143,11 @@ aclError aclrtReserveMemAddress(void** pointer, size_t size, size_t alignment, v
 aclError aclrtReleaseMemAddress(void* pointer);
 aclError aclrtMallocPhysical(aclrtDrvMemHandle* handle, size_t size,
                              const aclrtPhysicalMemProp* prop, uint64_t flags);
+/* Memory that is still mapped is kept until it is unmapped. */
 aclError aclrtFreePhysical(aclrtDrvMemHandle handle);
 aclError aclrtMapMem(void* pointer, size_t size, size_t offset, aclrtDrvMemHandle handle,
                      uint64_t flags);
+/* Waits for the work of streams that may use the mapping. */
 aclError aclrtUnmapMem(void* pointer);
 aclError aclrtMemGetAllocationGranularity(aclrtPhysicalMemProp* prop,
                                           aclrtMemGranularityOptions option, size_t* granularity);

@@ -95,7 +95,8 @@ HcclResult HcclBatchSendRecv(HcclSendRecvItem* sendRecvInfo, uint32_t itemNum, H
                              aclrtStream stream);
 HcclResult HcclBarrier(HcclComm comm, aclrtStream stream);
 
-/* Not supported: these return HCCL_E_NOT_SUPPORT. */
+/* Registered memory. A range lies in reserved addresses, and a window in device memory. None of
+ * these waits for a peer. */
 
 HcclResult HcclCommSetMemoryRange(HcclComm comm, void* base, size_t size, size_t alignment,
                                   uint64_t flags);

@@ -61,6 +61,13 @@ class Allocations {
     has_freed_ = !freed_.empty();
   }
 
+  void replace(AddressRange range, std::span<const MemoryRegion> regions) {
+    const std::lock_guard lock(mutex_);
+    ++version_;
+    regions_.erase(regions_.lower_bound(range.begin), regions_.lower_bound(range.end));
+    for (const MemoryRegion& region : regions) regions_[region.begin] = region;
+  }
+
   // Each thread caches a few regions, so that repeated calls take no lock.
   MemoryRegion find(const void* pointer) {
     struct RegionCache {
@@ -95,7 +102,8 @@ class Allocations {
   MemoryRegion take(void* memory, bool is_host) {
     const std::lock_guard lock(mutex_);
     const auto found = regions_.find(reinterpret_cast<std::uintptr_t>(memory));
-    if (found == regions_.end() || (found->second.device == DeviceBackend::host) != is_host) {
+    if (found == regions_.end() || found->second.kind != MemoryRegion::Kind::allocated ||
+        (found->second.device == DeviceBackend::host) != is_host) {
       refuse(codes::unusable, "{} did not come from {}, or was already freed.", memory,
              is_host ? "aclrtMallocHost" : "aclrtMalloc");
     }
@@ -118,11 +126,14 @@ AddressRange checked_buffer(std::string_view name, const void* data, std::size_t
   if (bytes == 0) return {};
   if (data == nullptr) refuse(codes::null, "{} is null.", name);
   const MemoryRegion region = find_region(data);
+  if (region.kind == MemoryRegion::Kind::unmapped) {
+    refuse(codes::unusable, "{} is at a reserved address to which no memory is mapped.", name);
+  }
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   const std::size_t room = (region.backend != nullptr ? region.end : UINTPTR_MAX) - address;
   if (bytes > room) {
-    refuse(codes::unusable, "{} needs {} bytes, but its allocation has only {} from there.", name,
-           bytes, room);
+    refuse(codes::unusable, "{} needs {} bytes, but its {} has only {} from there.", name, bytes,
+           region.kind == MemoryRegion::Kind::mapped ? "mapping" : "allocation", room);
   }
   // Nothing tells an npu tensor's memory from the host's.
   if (region.backend == nullptr && has_framework_device()) return {data, bytes};
@@ -145,6 +156,9 @@ void* allocate_memory(DeviceBackend& backend, std::size_t bytes, int device) {
 }
 void free_memory(void* memory, bool is_host) { Allocations::instance().free(memory, is_host); }
 MemoryRegion find_region(const void* address) { return Allocations::instance().find(address); }
+void set_regions(AddressRange reservation, std::span<const MemoryRegion> regions) {
+  Allocations::instance().replace(reservation, regions);
+}
 void release_freed_memory() { Allocations::instance().release(); }
 
 }  // namespace shoal::ascend

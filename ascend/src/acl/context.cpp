@@ -152,7 +152,7 @@ std::shared_ptr<AclStream> get_stream(aclrtStream handle) {
 }
 
 void finish_framework_stream(aclrtStream handle) {
-  if (handle == nullptr && !AclContext::find_current()) get_stream(handle)->synchronize();
+  if (handle == nullptr && has_framework_device()) get_stream(handle)->synchronize();
 }
 
 void set_framework_device(int id) { framework_device = id; }

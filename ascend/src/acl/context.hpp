@@ -27,8 +27,8 @@ struct AclContext {
 std::shared_ptr<AclStream> find_stream(aclrtStream handle);
 std::shared_ptr<AclStream> get_stream(aclrtStream handle);
 
-// Call it after adding work through `get_stream`. The framework takes the null stream for its own,
-// whose work has always ended, so this waits for it unless the thread has set a device itself.
+// Call it after adding work. PyTorch gives the null stream as its own, and its next operator waits
+// for nothing. So once it has a device, this waits for that stream.
 void finish_framework_stream(aclrtStream handle);
 
 // The device that PyTorch uses, once it has used one. Its memory is not from `aclrtMalloc`.

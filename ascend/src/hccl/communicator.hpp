@@ -7,8 +7,9 @@
 #include <string>
 #include <thread>
 
-#include "acl/stream.hpp"
+#include "acl/context.hpp"
 #include "backend/backend.hpp"
+#include "hccl/memory_ranges.hpp"
 #include "shoal/chip.hpp"
 
 namespace shoal::ascend {
@@ -51,7 +52,7 @@ struct Comm {
       if (is_float(computed.type) && found->device->saturates) queue.saturate(computed);
     };
     found->add(buffers, add, comm_backend.get());
-    if (is_adopted()) found->synchronize();
+    finish_if_eager(*found, stream);
   }
   // Like `submit`, for a short function that uses the buffers from the host.
   void submit_function(const std::function<void()>& function, AddressRange buffers,
@@ -59,7 +60,7 @@ struct Comm {
     const std::shared_ptr<AclStream> found = checked_stream(stream);
     if (!found) return function();
     found->add(buffers, [&](DeviceQueue& queue) { queue.stream.then(function); });
-    if (is_adopted()) found->synchronize();
+    finish_if_eager(*found, stream);
   }
   // Blocks until its calls have ended.
   void close() const;
@@ -74,8 +75,12 @@ struct Comm {
   const Chip* const chip = Chip::from_environment();
   const std::thread::id creator = std::this_thread::get_id();
   const std::unique_ptr<CommBackend> comm_backend;
+  MemoryRanges memory_ranges;
 
  private:
+  void finish_if_eager(AclStream& stream, aclrtStream handle) const {
+    if (is_adopted() || (handle == nullptr && has_framework_device())) stream.synchronize();
+  }
   std::shared_ptr<AclStream> checked_stream(aclrtStream handle) const;
 };
 
