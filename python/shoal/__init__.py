@@ -1,7 +1,7 @@
 """Shoal: fast collective communication, and distributed tensors.
 
-Only `DistTensor`, `distribute` and `fused` need PyTorch. `torch.distributed` finds the backend
-"shoal" by itself.
+Only `DistTensor`, `distribute`, `ddp`, `fused`, `moe` and `ops` need PyTorch. `torch.distributed`
+finds the backend "shoal" by itself.
 """
 
 import sys
@@ -50,7 +50,7 @@ if "torch.serialization" in sys.modules:
 def __getattr__(name: str) -> Any:
     if name in _LAZY_NAMES:
         return globals().setdefault(name, getattr(import_module(_LAZY_NAMES[name]), name))
-    if name in ("ddp", "fused", "ops"):
+    if name in ("ddp", "fused", "moe", "ops"):
         return import_module(f"shoal.{name}")
     if name == "__version__":
         from importlib.metadata import version
@@ -60,4 +60,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*_LAZY_NAMES, "ddp", "fused", "ops", "__version__"})
+    return sorted({*_LAZY_NAMES, "ddp", "fused", "moe", "ops", "__version__"})

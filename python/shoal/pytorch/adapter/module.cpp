@@ -10,6 +10,7 @@
 #include "futures.hpp"
 #include "hccl.hpp"
 #include "interrupts.hpp"
+#include "moe.hpp"
 #include "npu/device.hpp"
 #include "operators.hpp"
 #include "shoal/interrupt.hpp"
@@ -43,6 +44,7 @@ PYBIND11_MODULE(shoal_adapter, module) {
   shoal::pytorch::BackendClass backend_class(module, "ProcessGroupShoal");
   shoal::pytorch::bind_fused_calls(backend_class);
   shoal::pytorch::bind_operators(module);
+  shoal::pytorch::bind_moe_calls(module);
   py::module_ device = module.def_submodule("npu");
   shoal::pytorch::npu::bind_device(device);
   bind_constructors<Backend>(backend_class);
