@@ -12,6 +12,7 @@ from bench.fused import report as fused
 from bench.grid import across_hosts, baseline, choice, encryption, one_host, ucx
 from bench.harness.page import ROOT
 from bench.layouts import report as layouts
+from bench.moe import report as moe
 from bench.npu import report as npu
 from bench.ops import report as ops
 from bench.pytorch import report as pytorch
@@ -40,6 +41,8 @@ BENCHMARKS = {
     "npu": npu.beside_cpu,
     "pytorch": pytorch.backends,
     "ops": ops.all_reduces,
+    "moe": moe.one_host,
+    "moe-hosts": moe.two_hosts,
     "layouts": layouts.operators,
     "inference": layouts.plans,
     "arrays": arrays.beside_mpi4py,
