@@ -16,12 +16,11 @@ import shoal.fused
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from experts import Layer
 from gpus import RealGpu, StandIn
 from ranks import eventually, run_job, store_barrier
 from test_collectives import LAYOUTS, WAYS, check_moves, check_reductions
 from test_jobs import batches, network, own_share, train
-from test_moe import check_layer
+from test_moe import check_device
 from torch.distributed import DistBackendError, ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -154,17 +153,7 @@ def test_every_call_gives_the_result_of_the_cpu(gpu, run):
 
 
 def test_experts_get_a_devices_tokens_through_the_host(gpu, run):
-    def body():
-        layer, rank = Layer.random([5, 0, 3]), dist.get_rank()
-        check_layer(layer, lay=lambda tensor: tensor.to(gpu.device))
-        x, weights = layer.xs[rank], layer.weights[rank]
-        leaves = [each.to(gpu.device).requires_grad_() for each in (x, weights)]
-        rows, _, routing = shoal.moe.dispatch(leaves[0], layer.ids[rank].to(gpu.device), 7)
-        shoal.moe.combine(rows, routing, leaves[1]).backward(torch.ones_like(x).to(gpu.device))
-        assert_close(leaves[0].grad.cpu(), weights.sum(1, keepdim=True).expand_as(x))
-        assert_close(leaves[1].grad.cpu(), x.sum(1, keepdim=True).expand_as(weights))
-
-    run(body, 3)
+    run(lambda: check_device(gpu.device), 3)
 
 
 def test_every_call_works_between_hosts(gpu, run, monkeypatch):

@@ -11,9 +11,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from experts import Layer, assert_rounded_once, rolled
+from npus import on_npus
 from ranks import EXAMPLES, fork, on_ranks, run_job, statuses
 from shoal import moe
 from torch.distributed import DistBackendError
+from torch.testing import assert_close
 from values import rank_and_size
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -90,6 +92,22 @@ def test_strided_tensors_other_weights_and_subgroups():
 def test_ranks_on_a_network_get_the_same(monkeypatch):
     monkeypatch.setenv("SHOAL_TRANSPORT", "tcp")
     run_job(lambda: check_layer(Layer.random([9, 4], hidden=3000, dtype=torch.bfloat16)), 3)
+
+
+def check_device(device):
+    layer, rank = Layer.random([5, 0, 3]), dist.get_rank()
+    check_layer(layer, lay=lambda tensor: tensor.to(device))
+    x, weights = layer.xs[rank], layer.weights[rank]
+    leaves = [each.to(device).requires_grad_() for each in (x, weights)]
+    rows, _, routing = moe.dispatch(leaves[0], layer.ids[rank].to(device), 7)
+    moe.combine(rows, routing, leaves[1]).backward(torch.ones_like(x).to(device))
+    assert_close(leaves[0].grad.cpu(), weights.sum(1, keepdim=True).expand_as(x))
+    assert_close(leaves[1].grad.cpu(), x.sum(1, keepdim=True).expand_as(weights))
+
+
+@on_npus(3)
+def test_npu_tensors_and_their_gradients_stay_on_their_device():
+    check_device("npu")
 
 
 @on_ranks(2)
