@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from torch_npu import _C, _device, _kernels, distributed, npu
+from torch_npu import _C, _device, _kernels, _operators, distributed, npu
 from torch_npu._formats import Format, get_npu_format, npu_format_cast, npu_format_cast_
+from torch_npu._operators import *  # noqa: F403
 
 __all__ = [
     "_C",
@@ -15,6 +16,7 @@ __all__ = [
     "npu",
     "npu_format_cast",
     "npu_format_cast_",
+    *_operators.__all__,
 ]
 # Each release of torch_npu has the version of the PyTorch that it is for.
 __version__ = torch.__version__.partition("+")[0]
