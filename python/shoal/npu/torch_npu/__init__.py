@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_npu import _C, _device, _kernels, _operators, distributed, npu
+from torch_npu import _C, _device, _kernels, _operators, _queues, distributed, npu
 from torch_npu._formats import Format, get_npu_format, npu_format_cast, npu_format_cast_
 from torch_npu._operators import *  # noqa: F403
 
@@ -23,6 +23,7 @@ __version__ = torch.__version__.partition("+")[0]
 
 _device.start(npu)
 _kernels.register()
+_queues.install()
 distributed.register()
 
 
