@@ -1,0 +1,1 @@
+"""Additions to torch_npu that a program must import by name."""
