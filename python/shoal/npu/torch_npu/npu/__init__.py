@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from torch_npu._acl import finish_device, use_device
 from torch_npu._device import index_of
 from torch_npu.npu import amp, memory, random, streams
 from torch_npu.npu._tensor_types import TENSOR_TYPES
@@ -69,7 +70,8 @@ def is_initialized() -> bool:
 
 
 def init() -> None:
-    """The device is ready once `torch_npu` has been imported."""
+    """The device is ready once `torch_npu` has been imported. This gives it to ACL too."""
+    use_device(current_device())
 
 
 def _lazy_call(call: Callable[[], object], **_options: object) -> None:
@@ -107,12 +109,14 @@ def current_device() -> int:
 
 
 def set_device(device: Device) -> None:
-    torch.accelerator.set_device_index(index_of(device))
+    index = index_of(device)
+    torch.accelerator.set_device_index(index)
+    use_device(index)
 
 
 def synchronize(device: Device = None) -> None:
-    """An operator has ended when its call returns. So this only checks the device."""
-    index_of(device)
+    """An operator has ended when its call returns. So this waits only for ACL's streams."""
+    finish_device(index_of(device))
 
 
 class device:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_npu._acl import use_device
 from torch_npu._device import index_of
 
 __all__ = ["Event", "Stream", "current_stream", "default_stream", "set_stream", "stream"]
@@ -28,13 +29,16 @@ class Event(metaclass=_EventType):
 
 
 class Stream(torch.Stream):  # type: ignore[misc]
-    # To the C interfaces this is the null stream, on which a call blocks.
-    npu_stream = 0
-
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> Any:
         if identity:
             return super().__new__(cls, **identity)
         return super().__new__(cls, torch.device("npu", index_of(device)), priority=priority)
+
+    @property
+    def npu_stream(self) -> int:
+        """To the C interfaces this is the null stream, on which a call blocks."""
+        use_device(index_of(None))
+        return 0
 
 
 def _with_id(stream_id: int, device: Any) -> Stream:
