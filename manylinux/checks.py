@@ -11,6 +11,7 @@ from manylinux.environments import PyTorch
 from manylinux.toolchain import Toolchain
 
 ARRAY_JOB, PYTORCH_JOB = ROOT / "manylinux/array_job.py", ROOT / "manylinux/pytorch_job.py"
+NPU_JOB = "import torch; assert torch.ones(2, device='npu').sum().item() == 2"
 JOB_SECONDS = 300
 # The compiler that a user would have, unless CXX names another.
 OWN_COMPILER = f"{VARIABLES.get('CMAKE_CXX_COMPILER_LAUNCHER', '')} {VARIABLES.get('CXX', 'c++')}"
@@ -87,6 +88,9 @@ def _check_built_in(installation: Installation, toolchain: Toolchain) -> None:
     installation.run(
         "/usr/bin/env", "LD_BIND_NOW=1", *oldest, installation.package / "bin/shoal", "--version"
     )
+    ascend = f"LD_LIBRARY_PATH={installation.package / 'ascend/lib64'}"
+    installation.run("/usr/bin/env", ascend, "python", ROOT / "examples/ascend/ctypes_client.py")
+    installation.run("shoal", "run", "-n", "1", "--npu", "python", "-c", NPU_JOB)
     try:
         installation.run(*oldest, installation.python, "-c", "import torch")
     except Failure:
@@ -94,6 +98,11 @@ def _check_built_in(installation: Installation, toolchain: Toolchain) -> None:
     else:
         installation.run_job("shoal", installation.package, before=oldest)
         installation.run("shoal", "run", "-n", "2", *oldest, installation.python, ARRAY_JOB)
+        # ctypes binds every symbol at once.
+        hccl = installation.package / "ascend/lib64/libhccl.so"
+        installation.run(
+            *oldest, installation.python, "-c", f"import ctypes; ctypes.CDLL('{hccl}')"
+        )
         say("jobs also ran on glibc 2.28 and the libstdc++ of GCC 7")
 
 

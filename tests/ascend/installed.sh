@@ -5,7 +5,7 @@ here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 examples=$here/../../examples/ascend
 work=$(realpath "$(mktemp -d)")
 trap 'rm -rf "$work"' EXIT
-unset LD_LIBRARY_PATH DESTDIR
+unset LD_LIBRARY_PATH DESTDIR PYTHONPATH
 export SHOAL_TOKEN=$work SHOAL_TIMEOUT=60
 
 # expect WHAT EXPECTED COMMAND... compares the sorted lines that the command prints.
@@ -25,6 +25,9 @@ cd "$work"
 # shellcheck disable=SC1091
 source "moved here/ascend/set_env.sh"
 home=$ASCEND_HOME_PATH
+expect "The stand-in" "$work/moved here/npu/torch_npu/__init__.py" ls "$PYTHONPATH/torch_npu/__init__.py"
+expect "shoal run --npu" "$PYTHONPATH" \
+  env -u PYTHONPATH "$home/../bin/shoal" run -n 1 --npu printenv PYTHONPATH
 strict=(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror)
 c=("$CXX" -x c -std=c99 "${strict[@]}" -Wstrict-prototypes -I"$home/include")
 cxx=("$CXX" -x c++ -std=c++11 "${strict[@]}" -I"$home/include")

@@ -37,6 +37,16 @@ class Starting(CommandTest):
         expected = [[rank, rank, "3", "3", "127.0.0.1"] for rank in "012"]
         self.assertEqual(rows(self.succeed(*script(3, show))), expected)
 
+    def test_only_npu_puts_the_stand_in_on_the_python_path(self) -> None:
+        folder = Path(__file__).resolve().parents[2] / "python/shoal/npu"
+        for before, options, after in [
+            ("", ["--npu"], f"{folder}"),
+            ("/a:/b", ["--npu"], f"{folder}:/a:/b"),
+            ("/a", [], "/a"),
+        ]:
+            job = script(1, "echo $PYTHONPATH", *options)
+            self.assertEqual(self.succeed(*job, env=environment(PYTHONPATH=before)), f"{after}\n")
+
     def test_jobs_at_once_get_their_own_free_ports_and_tokens(self) -> None:
         show = "echo $MASTER_PORT $SHOAL_TOKEN; cat"
         jobs = [self.start(*script(2, show)) for _ in range(5)]

@@ -64,6 +64,20 @@ def installed(tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("wheel")).install("--no-index", wheel)
 
 
+def check_finds_the_stand_in(environment, folder):
+    assert environment.path("npu") == folder
+    assert (folder / "torch_npu/__init__.py").is_file() and any(folder.glob("*.dist-info/METADATA"))
+    shell = [
+        "bash",
+        "-c",
+        '. "$0" && printenv PYTHONPATH',
+        environment.path("ascend") / "set_env.sh",
+    ]
+    for words in (["--npu", "printenv", "PYTHONPATH"], shell):
+        path = environment.run("shoal", "run", "-n", "1", *words).stdout
+        assert Path(path.strip().split(":")[0]) == folder
+
+
 def check_whole(environment):
     prefix = environment.path("prefix")
     assert prefix.is_relative_to(environment.folder)
@@ -71,14 +85,18 @@ def check_whole(environment):
         assert (prefix / name).is_file()
     assert (prefix / "internal/support/completion.hpp").is_file()
     assert [each.name for each in (prefix / "include").iterdir()] == ["shoal"]
-    for binary in ("bin/shoal", "lib/libshoal.so"):
+    assert [each.parent for each in prefix.rglob("libshoal.so*")] == [prefix / "lib"]
+    homes = (prefix / "lib", prefix / "ascend/lib64")
+    for binary in ("bin/shoal", "lib/libshoal.so", "ascend/lib64/libhccl.so"):
         for line in command("ldd", prefix / binary, env=environment.variables).stdout.splitlines():
             name, *rest = line.split()
-            assert SYSTEM.match(name) or Path(rest[1]).resolve().parent == prefix / "lib", line
+            assert SYSTEM.match(name) or Path(rest[1]).resolve().parent in homes, line
     version = environment.run("python", "-c", "import shoal; print(shoal.__version__)").stdout
     assert environment.run("shoal", "--version").stdout == f"shoal {version}"
     assert environment.run("python", "-c", INFERENCE).stdout == "(1, -1)\n"
     environment.run("shoal", "bench", "-n", "2", "-b", "64", "-e", "64")
+    check_finds_the_stand_in(environment, prefix / "npu")
+    assert "'torch_npu'" in environment.run("python", "-c", "import torch_npu", status=1).stderr
 
 
 def test_a_wheel_installs(installed):
@@ -95,6 +113,7 @@ def test_an_editable_install_uses_the_checkouts_files(tmp_path):
     assert environment.run("python", "-c", INFERENCE).stdout == "(1, -1)\n"
     job = environment.run("shoal", "run", "-n", "1", tmp_path / "bin/python", "-c", ONE_RANK)
     assert Path(job.stdout.strip()) == ROOT / "python/shoal/pytorch/adapter"
+    check_finds_the_stand_in(environment, ROOT / "python/shoal/npu")
 
 
 def test_the_checkout_installs(tmp_path):
@@ -127,6 +146,14 @@ def test_a_program_builds_against_the_printed_paths(installed, tmp_path):
     command("cmake", "--build", tmp_path)
     assert installed.run("shoal", "run", "-n", "2", tmp_path / "consumer").stdout == "3 20\n" * 2
     assert (installed.path("pkgconfig") / "shoal.pc").is_file()
+
+
+def test_an_ascend_program_builds_against_the_package(installed, tmp_path):
+    home, examples, program = installed.path("ascend"), ROOT / "examples/ascend", tmp_path / "a.out"
+    flags = [f"-I{home}/include", f"-L{home}/lib64", "-lhccl", f"-Wl,-rpath,{home}/lib64"]
+    command("c++", "-x", "c", examples / "all_reduce.c", *flags, "-o", program)
+    job = installed.run("shoal", "run", "-n", "2", program, examples / "ranks.json")
+    assert job.stdout.count("0 3 6 ... 2997") == 2
 
 
 def test_the_command_is_the_native_one_with_more_subcommands(installed):
