@@ -37,12 +37,10 @@ foreach(name IN LISTS libraries)
   target_link_libraries(${name} PRIVATE shoal_ascend)
   set_target_properties(${name} PROPERTIES INSTALL_RPATH "$ORIGIN")
 endforeach()
-if(SKBUILD)
-  # RPATH lets conda's Python supply its own C++ library, which a later `import torch` needs.
-  foreach(name IN LISTS libraries ITEMS shoal_ascend)
-    target_link_options(${name} PRIVATE LINKER:--disable-new-dtags)
-  endforeach()
-endif()
+# RPATH lets conda's Python supply its own C++ library, which a later `import torch` needs.
+foreach(name IN LISTS libraries ITEMS shoal_ascend)
+  target_link_options(${name} PRIVATE LINKER:--disable-new-dtags)
+endforeach()
 add_custom_target(ascend_libraries DEPENDS ${libraries})
 
 install(TARGETS shoal_ascend ${libraries} LIBRARY DESTINATION ascend/lib64)
