@@ -1,6 +1,8 @@
-shoal_layer(SOURCES kernels.cpp quantize.cpp weighted_sum.cpp USES shoal_base hwy::hwy)
+shoal_layer(SOURCES kernels.cpp quantize.cpp thin_gemm.cpp weighted_sum.cpp
+            USES shoal_base hwy::hwy)
 # Highway includes each of its files again for every instruction set.
-set_source_files_properties(quantize.cpp weighted_sum.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(quantize.cpp thin_gemm.cpp weighted_sum.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Only some instruction sets can fuse a multiply with an add, which would change the bits.
 target_compile_options(shoal_kernels PRIVATE -ffp-contract=off)
 # Unoptimised, each of Highway's operations is a call, and tests take minutes.
