@@ -1,5 +1,7 @@
 #include "fused/matmul.hpp"
 
+#include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "fused/product.hpp"
@@ -7,6 +9,13 @@
 
 namespace shoal::detail {
 namespace {
+
+LeftRows own_rows_of(const Matmul& matmul) {
+  const Input scale = matmul.row_scale;
+  return {{static_cast<const std::byte*>(matmul.left.data), matmul.inner, matmul.left.type},
+          scale.count != 0 ? static_cast<const std::byte*>(scale.data) : nullptr,
+          scale.count > 1 ? sizeof(float) : 0};
+}
 
 // Takes the bands of a product in the order in which they were listed.
 class TiledMatmul : public FusedOp {
@@ -23,9 +32,10 @@ class TiledMatmul : public FusedOp {
   }
 
  protected:
-  void begin(const Matmul& matmul, std::size_t rows, std::byte* out, int thread_limit) {
-    product.start(matmul, rows, out, thread_limit);
-    left_band_bytes = product.band_rows() * matmul.inner * size_of(matmul.right.type);
+  void begin(const Call& call, std::size_t rows, std::byte* out, int thread_limit) {
+    const Matmul& matmul = std::get<MatmulArguments>(*call.fusion).matmul;
+    product.start(matmul, rows, out, call.out.type, thread_limit);
+    own_rows = own_rows_of(matmul);
     states_.assign(product.bands(), State::unlisted);
     list_.clear();
     next_ = 0;
@@ -38,11 +48,11 @@ class TiledMatmul : public FusedOp {
     }
     return states_[band] == State::done;
   }
-  virtual const std::byte* left_of(std::size_t band) const = 0;
+  virtual LeftRows left_of(std::size_t band) const = 0;
   virtual void finished(std::size_t /*band*/) {}
 
   Product product;
-  std::size_t left_band_bytes = 0;
+  LeftRows own_rows;
   Workspace<std::byte> between;
 
  private:
@@ -53,48 +63,78 @@ class TiledMatmul : public FusedOp {
   std::size_t next_ = 0;
 };
 
+// Rows that have scales travel with them, as one all-gather within a buffer of ours.
 class GatherThenMultiply : public TiledMatmul {
  public:
   using TiledMatmul::TiledMatmul;
 
   Bindings start(const Call& call, int thread_limit) override {
     const auto& [matmul, gather_output] = std::get<MatmulArguments>(*call.fusion);
-    const std::size_t rows = matmul.rows * setting.ranks;
-    const std::size_t row_bytes = matmul.inner * size_of(call.in.type);
-    part_ = static_cast<const std::byte*>(call.in.data);
-    part_bytes_ = matmul.rows * row_bytes;
-    gathered_ = gather_output.count != 0 ? static_cast<std::byte*>(gather_output.data)
-                                         : between.reserve(rows * row_bytes);
-    begin(matmul, rows, static_cast<std::byte*>(call.out.data), thread_limit);
-    row_tracker_.expect(rows * row_bytes, left_band_bytes);
+    part_rows_ = matmul.rows;
+    inner_ = matmul.inner;
+    const std::size_t rows = part_rows_ * setting.ranks;
+    const std::size_t row_length = gathered_row_length(matmul);
+    const std::size_t row_bytes = row_length * size_of(call.in.type);
+    const bool has_scales = row_length != inner_ && rows != 0;
+    auto* const wanted =
+        gather_output.count != 0 ? static_cast<std::byte*>(gather_output.data) : nullptr;
+    std::byte* const whole =
+        wanted != nullptr && !has_scales ? wanted : between.reserve(rows * row_bytes);
+    unpacked_ = has_scales ? wanted : nullptr;
+    gathered_ = {
+        {whole, row_length, call.in.type}, has_scales ? whole + inner_ : nullptr, row_bytes};
+    begin(call, rows, static_cast<std::byte*>(call.out.data), thread_limit);
+    row_tracker_.expect(rows * row_bytes, product.band_rows() * row_bytes);
     for (std::size_t band = 0; band < product.bands(); ++band) {
-      if (is_own(band)) list(band);
+      if (is_own(band) || row_bytes == 0) list(band);
     }
-    return {part_, gathered_, product.bands() != 0, true};
+    const std::byte* const part =
+        has_scales ? pack(whole + setting.rank * part_rows_ * row_bytes) : own_rows.matrix.data;
+    return {part, whole, product.bands() != 0 || unpacked_ != nullptr, true};
   }
 
   void deliver(const Piece& piece) override {
     if (piece.keep != nullptr) {
       setting.kernels.copy(piece.from, piece.keep, piece.bytes, Stores::cached);
     }
-    row_tracker_.add(piece.offset, piece.bytes, [&](std::size_t band) { list(band); });
+    row_tracker_.add(piece.offset, piece.bytes, [&](std::size_t band) {
+      if (unpacked_ != nullptr) unpack(band);
+      if (product.bands() != 0) list(band);
+    });
   }
 
  private:
-  // Such a band need not wait for anything, and neither need one of no bytes.
-  bool is_own(std::size_t band) const {
-    const std::size_t start = band * left_band_bytes;
-    const std::size_t end = std::min(start + left_band_bytes, setting.ranks * part_bytes_);
-    return start >= setting.rank * part_bytes_ && end <= (setting.rank + 1) * part_bytes_;
+  std::size_t first_row(std::size_t band) const {
+    return std::min(band * product.band_rows(), setting.ranks * part_rows_);
   }
-  const std::byte* left_of(std::size_t band) const override {
-    const std::size_t start = band * left_band_bytes;
-    return is_own(band) ? part_ + (start - setting.rank * part_bytes_) : gathered_ + start;
+  // Such a band need not wait for anything.
+  bool is_own(std::size_t band) const {
+    return first_row(band) >= setting.rank * part_rows_ &&
+           first_row(band + 1) <= (setting.rank + 1) * part_rows_;
+  }
+  LeftRows left_of(std::size_t band) const override {
+    return is_own(band) ? own_rows.from(first_row(band) - setting.rank * part_rows_)
+                        : gathered_.from(first_row(band));
   }
 
-  const std::byte* part_ = nullptr;
-  std::size_t part_bytes_ = 0;
-  std::byte* gathered_ = nullptr;
+  const std::byte* pack(std::byte* part) const {
+    for (std::size_t row = 0; row < part_rows_; ++row) {
+      const LeftRows from = own_rows.from(row);
+      std::byte* const to = part + row * gathered_.matrix.stride;
+      std::memcpy(std::copy_n(from.matrix.data, inner_, to), from.scales, sizeof(float));
+    }
+    return part;
+  }
+  void unpack(std::size_t band) const {
+    for (std::size_t row = first_row(band); row < first_row(band + 1); ++row) {
+      std::memcpy(unpacked_ + row * inner_, gathered_.matrix.from(row).data, inner_);
+    }
+  }
+
+  std::size_t part_rows_ = 0;
+  std::size_t inner_ = 0;
+  LeftRows gathered_;
+  std::byte* unpacked_ = nullptr;  // The caller's gather output, if the rows arrive with scales.
   RowTracker row_tracker_;
 };
 
@@ -106,12 +146,11 @@ class MultiplyThenReduce : public TiledMatmul {
 
   Bindings start(const Call& call, int thread_limit) override {
     const Matmul& matmul = std::get<MatmulArguments>(*call.fusion).matmul;
-    const std::size_t row_bytes = matmul.columns * size_of(call.in.type);
+    const std::size_t row_bytes = matmul.columns * size_of(call.out.type);
     auto* const out = static_cast<std::byte*>(call.out.data);
     std::byte* const whole =
         call.collective == Collective::all_reduce ? out : between.reserve(matmul.rows * row_bytes);
-    left_ = static_cast<const std::byte*>(call.in.data);
-    begin(matmul, matmul.rows, whole, thread_limit);
+    begin(call, matmul.rows, whole, thread_limit);
     band_bytes_ = product.band_rows() * row_bytes;
     return {.in = whole, .out = out, .computes = true};
   }
@@ -125,51 +164,17 @@ class MultiplyThenReduce : public TiledMatmul {
   }
 
  private:
-  const std::byte* left_of(std::size_t band) const override {
-    return left_ + band * left_band_bytes;
+  LeftRows left_of(std::size_t band) const override {
+    return own_rows.from(band * product.band_rows());
   }
   void finished(std::size_t band) override {
     if (band + 1 < product.bands()) list(band + 1);
   }
 
-  const std::byte* left_ = nullptr;
   std::size_t band_bytes_ = 0;
 };
 
 }  // namespace
-
-InnerCollective check_matmul(const ArgumentChecker& check, const Call& call, std::size_t rank,
-                             std::size_t size) {
-  const auto& [matmul, gather_output] = std::get<MatmulArguments>(*call.fusion);
-  const bool gathers = call.collective == Collective::all_gather;
-  const bool scatters = call.collective == Collective::reduce_scatter;
-  check.need_floats();
-  if (scatters && matmul.rows % size != 0) {
-    check.refuse("{} rows do not divide among {} ranks", matmul.rows, size);
-  }
-  const std::size_t rows = gathers    ? check.times(matmul.rows, size)
-                           : scatters ? matmul.rows / size
-                                      : matmul.rows;
-  const Argument left = check.required("left matrix", call.in, matmul.rows, matmul.inner);
-  const Argument right = check.required("right matrix", matmul.right, matmul.inner, matmul.columns);
-  const Argument bias = check.optional("bias", matmul.bias, 1, matmul.columns);
-  const Argument out = check.required("output", call.out, rows, matmul.columns);
-  const Argument gathered =
-      check.optional("gather output", gather_output, gathers ? rows : 0, matmul.inner);
-  for (const Argument& each : {left, right, out, gathered}) {
-    if (each.begin() % size_of(call.in.type) != 0) {
-      check.refuse("the {} is not aligned to its elements", each.name);
-    }
-  }
-  check.apart(out, {left, right, bias, gathered});
-  check.apart(gathered, {right, bias});
-  const bool in_place = check.in_place(gathered, left, rank * call.in.count);
-  const int threads = OneDnn::get(check.call_name()).thread_limit();
-  if (gathers)
-    return {call.in.count, check.times(rows, matmul.inner), matmul.inner, in_place, threads};
-  return {check.times(matmul.rows, matmul.columns), call.out.count, matmul.columns, !scatters,
-          threads};
-}
 
 std::unique_ptr<FusedOp> make_gather_then_multiply(const FusedOp::Setting& setting) {
   return std::make_unique<GatherThenMultiply>(setting);

@@ -12,11 +12,6 @@ namespace {
 constexpr std::size_t margin = 68;  // So that no buffer starts on a cache line.
 constexpr std::byte marker{0xa5};
 
-// The largest relative error of one rounding.
-double rounding_of(DataType type) {
-  return type == DataType::bfloat16 ? 0x1p-8 : type == DataType::float16 ? 0x1p-11 : 0x1p-24;
-}
-
 std::uint64_t seed_of(int rank, int role) { return mix(rank, role); }
 
 std::vector<double> gathered_values(int ranks, std::size_t count) {
@@ -55,6 +50,10 @@ void add_product(std::span<const double> left, int rank, Sizes sizes, Variant va
 }
 
 }  // namespace
+
+double rounding_of(DataType type) {
+  return type == DataType::bfloat16 ? 0x1p-8 : type == DataType::float16 ? 0x1p-11 : 0x1p-24;
+}
 
 std::vector<double> values(std::uint64_t seed, std::size_t count) {
   std::vector<double> all(count);

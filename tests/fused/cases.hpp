@@ -11,6 +11,9 @@
 
 namespace shoal::test {
 
+// The largest relative error of one rounding.
+double rounding_of(DataType type);
+
 // Reproducible values in (-2, 2), which every float type holds and adds up without rounding.
 std::vector<double> values(std::uint64_t seed, std::size_t count);
 

@@ -65,6 +65,62 @@ TEST(FusedArguments, AreRefusedByNameAndChangeNothing) {
   });
 }
 
+TEST(FusedArguments, OfAScaledProductAreRefusedByName) {
+  const Communicator alone = init_all(1).front();
+  const std::vector<std::int8_t> codes(4);
+  const std::vector<BFloat16> halves(4);
+  std::vector<int> integers(4);
+  const Floats32 two(2), three(3), four(4);
+  Floats32 out(4);
+  const auto refuses = [&](const char* words, Matmul matmul, Input Matmul::*field, Input value) {
+    matmul.*field = value;
+    EXPECT_TRUE(throws([&] { alone.matmul_all_reduce(matmul, out); }, ErrorCode::invalid_argument,
+                       {words}));
+  };
+  const Matmul floats{four, four, 2, 2, 2}, int8{codes, codes, 2, 2, 2};
+  const Matmul mixed{
+      .left = four, .right = codes, .rows = 2, .inner = 2, .columns = 2, .antiquant_scale = two};
+  refuses("is int32, but must be float16, bfloat16, float32 or int8", floats, &Matmul::left,
+          integers);
+  refuses("scale needs two int8 matrices", floats, &Matmul::row_scale, two);
+  refuses("scale needs two int8 matrices", mixed, &Matmul::column_scale, two);
+  refuses("needs a float left matrix and an int8 right one", floats, &Matmul::antiquant_scale, two);
+  refuses("needs a float left matrix and an int8 right one", int8, &Matmul::antiquant_offset, two);
+  refuses("so it needs an antiquant scale", mixed, &Matmul::antiquant_scale, {});
+  refuses("the input is int8, but the right matrix is float32", int8, &Matmul::right, four);
+  refuses("the row scale has 3 elements, but needs 1 or 2", int8, &Matmul::row_scale, three);
+  refuses("the antiquant offset has 3 elements", mixed, &Matmul::antiquant_offset, three);
+  refuses("the row scale is bfloat16, but must be float32", int8, &Matmul::row_scale,
+          std::span(halves).first(2));
+  refuses("the column scale is int32", int8, &Matmul::column_scale, std::span(integers).first(2));
+  refuses("the column scale is null", int8, &Matmul::column_scale, {nullptr, 2, DataType::float32});
+  refuses("the bias is int8, but must be int32", int8, &Matmul::bias, std::span(codes).first(2));
+  refuses("the bias is int32", mixed, &Matmul::bias, std::span(integers).first(2));
+  refuses("the addend must have the output's type, float32", int8, &Matmul::addend, halves);
+  refuses("the addend has 3 elements, but needs 2 x 2", floats, &Matmul::addend, three);
+  refuses("the output and the addend overlap", floats, &Matmul::addend, out);
+  refuses("the output and the row scale overlap", int8, &Matmul::row_scale, std::span(out).last(2));
+  const std::vector<std::int8_t> too_long(131072);
+  refuses("more than 131071 terms could overflow", {too_long, {}, 1, too_long.size(), 1},
+          &Matmul::right, too_long);
+  EXPECT_TRUE(throws([&] { alone.matmul_all_reduce(int8, integers); }, ErrorCode::invalid_argument,
+                     {"the output is int32, but must be float16"}));
+}
+
+TEST(FusedMismatch, OfRowScalesThatOnlyOneRankGathersIsAnError) {
+  NEED_ONEDNN();
+  on_threads(2, [](const Communicator& world) {
+    const std::vector<std::int8_t> codes(4);
+    const Floats32 scales(world.rank() == 0 ? 2 : 0);
+    Floats32 out(8);
+    EXPECT_TRUE(throws(
+        [&] {
+          world.all_gather_matmul({codes, codes, 2, 2, 2, false, {}, scales}, out);
+        },
+        ErrorCode::mismatch, {"12 x int8", "4 x int8"}));
+  });
+}
+
 TEST(FusedMismatch, WithAPlainCallIsNamed) {
   on_threads(2, [](const Communicator& world) {
     const Floats32 part(3);

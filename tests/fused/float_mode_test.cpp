@@ -25,7 +25,7 @@ TEST(Fusions, HaveTheSameBitsInAnyFloatMode) {
         const Array addend = inexact(type, 8, 2 * side * side, scale);
         const Array weight = inexact(type, 9, side * side, 1);
         const auto bytes_in = [&](Mode mode) {
-          const Array out(type, 4 * side * side);
+          const Array out(type, 7 * side * side);
           const auto part = [&](std::size_t first, std::size_t count) {
             return out.part(first * side * side, count * side * side);
           };
@@ -35,6 +35,22 @@ TEST(Fusions, HaveTheSameBitsInAnyFloatMode) {
                                         1e-6F, part(2, 1));
           if (has_matmul()) {
             world.matmul_all_reduce({in.all(), weight.all(), side, side, side}, part(3, 1));
+            const Input codes(weight.all().data, side * side, DataType::int8);
+            const Input scales = addend.part(0, side);
+            world.matmul_all_reduce({codes, codes, side, side, side, false, {}, {}, scales},
+                                    part(4, 1));
+            world.all_gather_matmul({in.all(),
+                                     codes,
+                                     side,
+                                     side,
+                                     side,
+                                     true,
+                                     scales,
+                                     {},
+                                     {},
+                                     weight.part(0, side),
+                                     weight.part(1, side)},
+                                    part(5, 2));
           }
           EXPECT_TRUE(in_mode.is_intact());
           return out.bytes();
@@ -57,12 +73,18 @@ TEST(Fusions, HaveTheSameBitsInAnyFloatModeOfTheOpenMpThreads) {
   using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
   const auto parallel = reinterpret_cast<Parallel>(dlsym(openmp, "GOMP_parallel"));
 
-  constexpr std::size_t side = 256;
+  constexpr std::size_t side = 256, few = 8;
   const Array left = inexact(DataType::float32, 1, side * side, 0x1p-126);
   const Array right = inexact(DataType::float32, 2, side * side, 1);
+  const Input codes(right.all().data, side * side, DataType::int8);
   const auto product = [&] {
-    const Array out(DataType::float32, side * side);
-    init_all(1).front().matmul_all_reduce({left.all(), right.all(), side, side, side}, out.all());
+    const Array out(DataType::float32, (side + few) * side);
+    const Communicator alone = init_all(1).front();
+    alone.matmul_all_reduce({left.all(), right.all(), side, side, side}, out.part(0, side * side));
+    // These threads run our own kernel.
+    Matmul thin{left.part(0, few * side), codes, few, side, side};
+    thin.antiquant_scale = right.part(0, side);
+    alone.matmul_all_reduce(thin, out.part(side * side, few * side));
     return out.bytes();
   };
   // A thread of its own, whose OpenMP threads end with it.

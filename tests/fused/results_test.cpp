@@ -103,7 +103,12 @@ TEST(Matmul, MatchesTheReferenceAtAwkwardSizes) {
       }
       // Beyond one tile, along each dimension.
       for (int turn = 0; turn < (world.size() == 2 ? 6 : 0); ++turn) {
-        for (const Sizes sizes : {Sizes{2053, 2, 3}, {2, 2053, 3}, {2, 3, 4099}, {130, 1031, 2}}) {
+        for (const Sizes sizes : {Sizes{2053, 2, 3},
+                                  {2, 2053, 3},
+                                  {2, 3, 4099},
+                                  {130, 1031, 2},
+                                  {1, 8209, 3},
+                                  {1, 3, 16411}}) {
           check_matmul(world, collective, sizes, variant_of(turn));
         }
       }
