@@ -2,15 +2,26 @@
 
 Each call blocks, and all ranks of the group make it. Ranks' parts are joined or cut along
 dimension 0. All have gradients, and compile.
+
+The types of `input` and `other` choose the form of a product:
+
+    one float type  input @ other + bias + addend
+    other is int8   input @ ((other + antiquant_offset) * antiquant_scale) + bias + addend
+    both are int8   (input @ other + bias) * row_scale * column_scale + addend
+
+`row_scale` has a value for each row of `input`, and the other scales and the offset one for each
+column. Each may also be a single value. The result of two int8 matrices has the type `out_dtype`,
+or else that of `out`, or else bfloat16. Scales, offsets and that form's bias have no gradient.
 """
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from shoal._fusions import SHAPES, Checker
+from shoal._fusions import RESULTS, Checker, Product, run
 from shoal._operators import check_tensor, operators, place_in
 from shoal.pytorch import _adapter
 
@@ -22,7 +33,7 @@ __all__ = [
     "matmul_reduce_scatter",
 ]
 
-_OPTIONAL = {"bias", "out", "gather_out", "sum_out"}
+_OPTIONAL = {*Product._fields[1:], "out", "gather_out", "sum_out"}
 
 
 def _unless_compiling(group: Any) -> Any:
@@ -36,7 +47,7 @@ def _call(name: str, group: Any, given: dict[str, Any], **outs: Tensor | None) -
     tensors = {
         role: each
         for role, each in (*given.items(), *outs.items())
-        if role != "eps" and (each is not None or role not in _OPTIONAL)
+        if role not in ("eps", "out_dtype") and (each is not None or role not in _OPTIONAL)
     }
     chosen = _unless_compiling(group)
     backend = None if chosen is None else _adapter().direct_backend([*tensors.values()], chosen)
@@ -49,13 +60,14 @@ def _call(name: str, group: Any, given: dict[str, Any], **outs: Tensor | None) -
             raise ValueError(f"{name}: the two outputs overlap.")
     call = Checker(name, input, backend.size() if backend else place[-1])
     results = []
-    for (role, out), shape in zip(outs.items(), SHAPES[name](call, *arguments[1:]), strict=True):
-        call.check(role, out, shape)
+    described = RESULTS[name](call, *arguments[1:])
+    for (role, out), (shape, dtype) in zip(outs.items(), described, strict=True):
+        call.check(role, out, shape, dtype)
         needs_memory = backend and out is None and role != "gather_out"
-        results.append(input.new_empty(shape) if needs_memory else out)
+        results.append(input.new_empty(shape, dtype=dtype) if needs_memory else out)
 
     if backend:
-        getattr(backend, name)(*arguments, *(*results, None)[:2])
+        run(backend, name, arguments, results)
         return results
     values = getattr(operators, name)(*arguments, *place)
     pairs = zip(results, values if len(outs) > 1 else [values], strict=True)
@@ -100,18 +112,61 @@ def all_reduce_add_rms_norm(
     return normed, total
 
 
+def _multiply(
+    name: str,
+    input: Tensor,
+    other: Tensor,
+    bias: Tensor | None,
+    extras: tuple[Tensor | None, ...],
+    dtype: torch.dtype | None,
+    group: Any,
+    **outs: Tensor | None,
+) -> Tensor:
+    chosen = _unless_compiling(group)
+    if chosen is not None and all(each is None for each in (*extras, dtype, *outs.values())):
+        attempt = getattr(_adapter().ProcessGroupShoal, f"try_{name}")
+        if (result := attempt(input, other, bias, chosen)) is not None:
+            return result
+    if dtype is None:
+        check_tensor(name, "input", input)
+        of_int8 = outs["out"].dtype if isinstance(outs["out"], Tensor) else torch.bfloat16
+        dtype = of_int8 if input.dtype == torch.int8 else input.dtype
+    values = input, other, bias, *extras, dtype
+    given = dict(zip(("input", *Product._fields), values, strict=True))
+    return _call(name, group, given, **outs)[0]
+
+
 def all_gather_matmul(
     input: Tensor,
     other: Tensor,
     bias: Tensor | None = None,
     *,
+    addend: Tensor | None = None,
+    row_scale: Tensor | None = None,
+    column_scale: Tensor | None = None,
+    antiquant_scale: Tensor | None = None,
+    antiquant_offset: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     group: dist.ProcessGroup | None = None,
     out: Tensor | None = None,
     gather_out: Tensor | None = None,
 ) -> Tensor:
-    """`all_gather(input) @ other + bias`. `gather_out` gets the all-gather."""
-    given = {"input": input, "other": other, "bias": bias}
-    return _call("all_gather_matmul", group, given, out=out, gather_out=gather_out)[0]
+    """`all_gather(input) @ other + bias`. `gather_out` gets the all-gather.
+
+    `row_scale` is for this rank's rows, and is gathered with them. `addend` is for all rows.
+    """
+    extras = addend, row_scale, column_scale, antiquant_scale, antiquant_offset
+    return _multiply(
+        "all_gather_matmul",
+        input,
+        other,
+        bias,
+        extras,
+        out_dtype,
+        group,
+        out=out,
+        gather_out=gather_out,
+    )
 
 
 def matmul_reduce_scatter(
@@ -119,12 +174,18 @@ def matmul_reduce_scatter(
     other: Tensor,
     bias: Tensor | None = None,
     *,
+    addend: Tensor | None = None,
+    row_scale: Tensor | None = None,
+    column_scale: Tensor | None = None,
+    antiquant_scale: Tensor | None = None,
+    antiquant_offset: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     group: dist.ProcessGroup | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """This rank's part of the sum of every rank's `input @ other + bias`."""
-    given = {"input": input, "other": other, "bias": bias}
-    return _call("matmul_reduce_scatter", group, given, out=out)[0]
+    extras = addend, row_scale, column_scale, antiquant_scale, antiquant_offset
+    return _multiply("matmul_reduce_scatter", input, other, bias, extras, out_dtype, group, out=out)
 
 
 def matmul_all_reduce(
@@ -132,9 +193,15 @@ def matmul_all_reduce(
     other: Tensor,
     bias: Tensor | None = None,
     *,
+    addend: Tensor | None = None,
+    row_scale: Tensor | None = None,
+    column_scale: Tensor | None = None,
+    antiquant_scale: Tensor | None = None,
+    antiquant_offset: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     group: dist.ProcessGroup | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum of every rank's `input @ other + bias`."""
-    given = {"input": input, "other": other, "bias": bias}
-    return _call("matmul_all_reduce", group, given, out=out)[0]
+    extras = addend, row_scale, column_scale, antiquant_scale, antiquant_offset
+    return _multiply("matmul_all_reduce", input, other, bias, extras, out_dtype, group, out=out)

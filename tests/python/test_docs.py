@@ -22,6 +22,12 @@ def check_fused(names):
     torch.testing.assert_close(names["y"], SIZE * sums)
 
 
+def check_int8(names):
+    exact = names["x"] @ names["weight"].t()
+    torch.testing.assert_close(names["y"].float(), exact.repeat(SIZE, 1), rtol=0, atol=0.5)
+    torch.testing.assert_close(names["z"] / SIZE, exact, rtol=0, atol=0.5)
+
+
 def check_layouts(names):
     values, indices = torch.topk(names["logits"], 5)
     assert torch.equal(names["values"].full(), values)
@@ -33,7 +39,11 @@ def check_backend(names):
     assert dist.get_backend() == "shoal"
 
 
-CHECKS = {"fused/in-python": check_fused, "layouts/in-python": check_layouts}
+CHECKS = {
+    "fused/in-python": check_fused,
+    "fused/int8-matrices-and-scales": check_int8,
+    "layouts/in-python": check_layouts,
+}
 
 
 def run_rank(code, port, rank):

@@ -66,6 +66,143 @@ def test_the_products_match_float64():
         run_job(check_products, size)
 
 
+def codes(seed, *shape):
+    generator = torch.Generator().manual_seed(seed)
+    size = (dist.get_world_size(), *shape)
+    return torch.randint(-128, 128, size, generator=generator, dtype=torch.int8)
+
+
+def check_int8_products():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    lefts, weights = codes(1, 2 * size, 3, 37), codes(2, 19, 37)
+    by_row, by_column = every_ranks(3, torch.float32, 2 * size, 3), codes(4, 19) / 4096
+    biases = codes(5, 19).int() * 100
+    for dtype, scale, bias in (
+        (torch.bfloat16, by_column.bfloat16(), biases),
+        (torch.float16, by_column.view(torch.int32).long(), biases.float()),
+        (torch.float32, by_column[:, None], biases),
+    ):
+        addends = every_ranks(6, dtype, 2 * size, 3, 19)
+        own = (lefts[rank], weights[rank].t(), bias[rank])
+        scales = {"row_scale": by_row[rank], "column_scale": scale[rank]}
+        scales |= {} if dtype == torch.bfloat16 else {"out_dtype": dtype}
+
+        def scaled(source, whose):
+            sums = lefts[source].long() @ weights[whose].long().t() + biases[whose]
+            return sums.double() * by_row[source, ..., None] * by_column[whose]
+
+        exact = sum(scaled(each, each) + addends[each] for each in range(size))
+        check(fused.matmul_all_reduce(*own, **scales, addend=addends[rank]), exact, dtype)
+        part = fused.matmul_reduce_scatter(*own, **scales, addend=addends[rank])
+        check(part, exact.chunk(size)[rank], dtype)
+        gathered, addend = torch.zeros_like(lefts).flatten(0, 1), addends.flatten(0, 1)
+        product = fused.all_gather_matmul(*own, **scales, addend=addend, gather_out=gathered)
+        check(product, torch.cat([scaled(each, rank) for each in range(size)]) + addend, dtype)
+        assert torch.equal(gathered, lefts.flatten(0, 1))
+
+    # Unscaled, into a float32 `out`: exact.
+    out = fused.matmul_all_reduce(lefts[rank], weights[rank].t(), out=torch.empty(2 * size, 3, 19))
+    assert torch.equal(out.long(), (lefts.long() @ weights.long().mT[:, None]).sum(0))
+
+
+def check_int8_weights():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for dtype, rows, count in ((torch.bfloat16, 1, 19), (torch.float16, 50, 1)):
+        lefts, weights = every_ranks(1, dtype, rows * size, 37), codes(2, 37, 19)
+        scales, offsets = every_ranks(3, dtype, count) / 64, every_ranks(4, dtype, count) * 20
+        rights = (weights.double() + offsets[:, None]) * scales[:, None]
+        own = (lefts[rank], weights[rank])
+        extras = {"antiquant_scale": scales[rank], "antiquant_offset": offsets[rank]}
+        exact = (lefts.double() @ rights).sum(0)
+        check(fused.matmul_all_reduce(*own, **extras), exact, dtype)
+        check(fused.matmul_reduce_scatter(*own, **extras), exact.chunk(size)[rank], dtype)
+        product = fused.all_gather_matmul(*own, **extras)
+        check(product, lefts.flatten(0, 1).double() @ rights[rank], dtype)
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize("checks", [check_int8_products, check_int8_weights])
+def test_scaled_products_match_float64(checks):
+    need_onednn()
+    run_job(checks, 3)
+
+
+def check_scaled_gradients(wrap):
+    rank = dist.get_rank()
+    xs, addends = every_ranks(1, torch.float32, 4, 5), every_ranks(2, torch.float32, 8, 3)
+    weights, scales, offsets = codes(3, 5, 3), codes(4, 3) / 1024, codes(5, 3) / 8
+    lefts, by_row = codes(6, 4, 5), codes(7, 4) / 1024
+    factors = every_ranks(8, torch.float32, 4, 3)
+
+    def calls(x, addend):
+        right, scale = weights[rank], scales[rank]
+        rows = {"row_scale": by_row[rank], "out_dtype": torch.float32}
+        wide = fused.all_gather_matmul(lefts[rank], right, addend=addend, **rows)
+        extras = {"antiquant_scale": scale, "antiquant_offset": offsets[rank]}
+        return fused.matmul_reduce_scatter(x.repeat(2, 1), right, addend=wide, **extras)
+
+    own = [each[rank].clone().requires_grad_() for each in (xs, addends)]
+    result = wrap(calls)(*own)
+    (result * factors[rank]).sum().backward()
+
+    xs.requires_grad_(), addends.requires_grad_()
+    wides = lefts.flatten(0, 1).float() @ weights.float() * by_row.view(8, 1) + addends
+    rights = (weights + offsets[:, None]) * scales[:, None]
+    expected = (xs.repeat(1, 2, 1) @ rights + wides).sum(0).view(2, 4, 3)
+    (expected * factors).sum().backward()
+    torch.testing.assert_close(
+        [result, own[0].grad, own[1].grad],
+        [expected[rank], xs.grad[rank], addends.grad[rank]],
+        rtol=1e-4,
+        atol=1e-3,
+    )
+
+
+def check_missing_gradients():
+    left, learnt = codes(1, 2, 2)[0], torch.ones(2, requires_grad=True)
+    for role in ("bias", "row_scale", "column_scale"):
+        with pytest.raises(NotImplementedError, match="no gradient for a scale"):
+            fused.matmul_all_reduce(left, left, **{role: learnt}).sum().backward()
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_scaled_products_have_gradients_and_compile(compiler):
+    need_onednn()
+    # Once here, and not in every forked rank.
+    import torch._dynamo
+
+    def wrap(calls):
+        return torch.compile(calls, fullgraph=True, backend=compiler) if compiler else calls
+
+    run_job(lambda: (check_scaled_gradients(wrap), check_missing_gradients()), 2)
+
+
+@on_ranks(1)
+def test_bad_scales_are_refused_by_name():
+    x, q, two = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.int8), torch.ones(2)
+    for words, left, right, extras in (
+        ("need an int8 input", x, q, {"antiquant_scale": two, "row_scale": two}),
+        ("need a float input and int8 other", x, x, {"antiquant_scale": two}),
+        ("need a float input and int8 other", q, q, {"antiquant_offset": two}),
+        ("needs an antiquant_scale", x, q, {}),
+        ("the input is torch.int8, but other is torch.float32", q, x, {}),
+        (r"row_scale has shape \(2, 2\), but needs \(2,\) or one", q, q, {"row_scale": x}),
+        (r"column_scale has shape \(2, 1\)", q, q, {"column_scale": two[:, None]}),
+        ("row_scale is torch.float16, not float32", q, q, {"row_scale": two.half()}),
+        ("bias is torch.int8, not int32", q, q, {"bias": q[0]}),
+        ("but bias is torch.float16", x, x, {"bias": two.half()}),
+        (r"bias has shape \(1, 2\)", x, x, {"bias": two[None]}),
+        ("out_dtype is torch.int32, not float16", q, q, {"out_dtype": torch.int32}),
+        ("must be the input's torch.float32", x, x, {"out_dtype": torch.float16}),
+        ("addend is torch.float32, not bfloat16", q, q, {"addend": x}),
+        (r"addend has shape \(2,\)", x, x, {"addend": two}),
+        ("out is torch.float32, not float16", q, q, {"out_dtype": torch.float16, "out": x}),
+    ):
+        with pytest.raises(ValueError, match=words):
+            fused.matmul_all_reduce(left, right, **extras)
+
+
 @on_ranks(3)
 def test_fusions_take_strided_tensors_and_subgroups():
     pair = dist.new_group([0, 2])

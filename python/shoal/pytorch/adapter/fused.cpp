@@ -62,6 +62,10 @@ void all_reduce_add_rms_norm(Backend& backend, const Tensor& in, const Tensor& r
   run_fused(backend, "shoal:all_reduce_add_rms_norm", in, out, sum, add_call);
 }
 
+bool is_fused_float(at::ScalarType scalar) {
+  return scalar == at::kFloat || scalar == at::kBFloat16 || scalar == at::kHalf;
+}
+
 // A decoder makes this call in every layer, where Python's checks would take most of its time.
 // Returns None, having done nothing, unless the arguments are plainly right.
 pybind11::object try_norm(pybind11::handle input, pybind11::handle residual,
@@ -75,10 +79,8 @@ pybind11::object try_norm(pybind11::handle input, pybind11::handle residual,
     const Tensor& tensor = THPVariable_Unpack(object.ptr());
     return tensor.sizes() == shape && tensor.scalar_type() == in.scalar_type();
   };
-  const at::ScalarType scalar = in.scalar_type();
-  if ((scalar != at::kFloat && scalar != at::kBFloat16 && scalar != at::kHalf) || in.dim() == 0 ||
-      !has_shape(residual, in.sizes()) || !has_shape(weight, in.size(-1)) ||
-      !(out.is_none() || has_shape(out, in.sizes())) ||
+  if (!is_fused_float(in.scalar_type()) || in.dim() == 0 || !has_shape(residual, in.sizes()) ||
+      !has_shape(weight, in.size(-1)) || !(out.is_none() || has_shape(out, in.sizes())) ||
       !(sum.is_none() || has_shape(sum, in.sizes()))) {
     return pybind11::none();
   }
@@ -95,23 +97,94 @@ pybind11::object try_norm(pybind11::handle input, pybind11::handle residual,
   return pybind11::make_tuple(normed, total);
 }
 
-// Returns the binding of a matrix fusion, which `add_call(request, matmul, data)` records.
-auto matmul_fusion(const char* title,
-                   void (*add_call)(OpRequest&, const Matmul&, const FusedBuffers&)) {
-  return [=](Backend& backend, const Tensor& left, const Tensor& right, const OptionalTensor& bias,
-             const Tensor& out, const OptionalTensor& gathered) {
-    const auto add_matmul = [&](OpRequest& request, const FusedBuffers& data) {
-      TensorBuffers& buffers = request.buffers();
-      const std::size_t rows = c10::multiply_integers(left.sizes().slice(0, left.dim() - 1));
-      const std::size_t inner = left.size(-1), columns = out.size(-1);
-      const bool is_transposed = !right.is_contiguous();
-      const NoAutogradGuard no_autograd;
-      const Input factor = buffers.read(is_transposed ? right.t() : right);
-      const Input addend = bias ? buffers.read(*bias) : Input();
-      add_call(request, {data.in, factor, rows, inner, columns, is_transposed, addend}, data);
+// The optional tensors of a product, named as in `Matmul`.
+struct MatmulExtras {
+  OptionalTensor bias;
+  OptionalTensor addend{};
+  OptionalTensor row_scale{};
+  OptionalTensor column_scale{};
+  OptionalTensor antiquant_scale{};
+  OptionalTensor antiquant_offset{};
+};
+
+void run_matmul(Backend& backend, Collective collective, const Tensor& left, const Tensor& right,
+                const MatmulExtras& extras, const Tensor& out, const OptionalTensor& gathered) {
+  const auto add_call = [&](OpRequest& request, const FusedBuffers& data) {
+    TensorBuffers& buffers = request.buffers();
+    const auto read = [&](const OptionalTensor& each) {
+      return each ? buffers.read(*each) : Input();
     };
-    run_fused(backend, title, left, out, gathered, add_matmul);
+    const std::size_t rows = c10::multiply_integers(left.sizes().slice(0, left.dim() - 1));
+    const bool is_transposed = !right.is_contiguous();
+    const NoAutogradGuard no_autograd;
+    const Matmul matmul{.left = data.in,
+                        .right = buffers.read(is_transposed ? right.t() : right),
+                        .rows = rows,
+                        .inner = static_cast<std::size_t>(left.size(-1)),
+                        .columns = static_cast<std::size_t>(out.size(-1)),
+                        .right_is_transposed = is_transposed,
+                        .bias = read(extras.bias),
+                        .row_scale = read(extras.row_scale),
+                        .column_scale = read(extras.column_scale),
+                        .antiquant_scale = read(extras.antiquant_scale),
+                        .antiquant_offset = read(extras.antiquant_offset),
+                        .addend = read(extras.addend)};
+    if (collective == Collective::all_gather) {
+      request.all_gather_matmul(matmul, data.out, data.intermediate);
+    } else if (collective == Collective::reduce_scatter) {
+      request.matmul_reduce_scatter(matmul, data.out);
+    } else {
+      request.matmul_all_reduce(matmul, data.out);
+    }
   };
+  const char* const title = collective == Collective::all_gather ? "shoal:all_gather_matmul"
+                            : collective == Collective::reduce_scatter
+                                ? "shoal:matmul_reduce_scatter"
+                                : "shoal:matmul_all_reduce";
+  run_fused(backend, title, left, out, gathered, add_call);
+}
+
+template <Collective collective>
+void matmul_fusion(Backend& backend, const Tensor& left, const Tensor& right,
+                   const OptionalTensor& bias, const OptionalTensor& addend,
+                   const OptionalTensor& row_scale, const OptionalTensor& column_scale,
+                   const OptionalTensor& antiquant_scale, const OptionalTensor& antiquant_offset,
+                   const Tensor& out, const OptionalTensor& gathered) {
+  run_matmul(backend, collective, left, right,
+             {bias, addend, row_scale, column_scale, antiquant_scale, antiquant_offset}, out,
+             gathered);
+}
+
+// As `try_norm`, for a product of floats that has at most a bias, and makes its own output.
+template <Collective collective>
+pybind11::object try_matmul(pybind11::handle input, pybind11::handle other, pybind11::handle bias,
+                            pybind11::handle group) {
+  const auto backend = direct_backend(input, group);
+  if (!backend || !skips_dispatcher(other) || !(bias.is_none() || skips_dispatcher(bias))) {
+    return pybind11::none();
+  }
+  const Tensor& left = THPVariable_Unpack(input.ptr());
+  const Tensor& right = THPVariable_Unpack(other.ptr());
+  const MatmulExtras extras{bias.is_none() ? OptionalTensor() : THPVariable_Unpack(bias.ptr())};
+  const at::ScalarType scalar = left.scalar_type();
+  const std::int64_t ranks = backend->getSize();
+  if (!is_fused_float(scalar) || right.scalar_type() != scalar || left.dim() < 2 ||
+      right.dim() != 2 || right.size(0) != left.size(-1) ||
+      (collective == Collective::reduce_scatter && left.size(0) % ranks != 0) ||
+      (extras.bias &&
+       (extras.bias->scalar_type() != scalar || extras.bias->sizes() != right.sizes().slice(1)))) {
+    return pybind11::none();
+  }
+  at::DimVector shape(left.sizes());
+  shape.back() = right.size(1);
+  if (collective == Collective::all_gather) shape.front() *= ranks;
+  if (collective == Collective::reduce_scatter) shape.front() /= ranks;
+  const Tensor out = left.new_empty(shape);
+  {
+    const pybind11::gil_scoped_release release;
+    run_matmul(*backend, collective, left, right, extras, out, std::nullopt);
+  }
+  return pybind11::cast(out);
 }
 
 }  // namespace
@@ -123,18 +196,12 @@ void bind_fused_calls(BackendClass& backend_class) {
   backend_class.def_static("try_norm", &try_norm);
   bind("all_gather_add", &all_gather_add);
   bind("all_reduce_add_rms_norm", &all_reduce_add_rms_norm);
-  bind("all_gather_matmul",
-       matmul_fusion("shoal:all_gather_matmul", [](auto& request, auto& matmul, auto& data) {
-         request.all_gather_matmul(matmul, data.out, data.intermediate);
-       }));
-  bind("matmul_reduce_scatter",
-       matmul_fusion("shoal:matmul_reduce_scatter", [](auto& request, auto& matmul, auto& data) {
-         request.matmul_reduce_scatter(matmul, data.out);
-       }));
-  bind("matmul_all_reduce",
-       matmul_fusion("shoal:matmul_all_reduce", [](auto& request, auto& matmul, auto& data) {
-         request.matmul_all_reduce(matmul, data.out);
-       }));
+  backend_class.def_static("try_all_gather_matmul", &try_matmul<Collective::all_gather>);
+  backend_class.def_static("try_matmul_reduce_scatter", &try_matmul<Collective::reduce_scatter>);
+  backend_class.def_static("try_matmul_all_reduce", &try_matmul<Collective::all_reduce>);
+  bind("all_gather_matmul", &matmul_fusion<Collective::all_gather>);
+  bind("matmul_reduce_scatter", &matmul_fusion<Collective::reduce_scatter>);
+  bind("matmul_all_reduce", &matmul_fusion<Collective::all_reduce>);
 }
 
 }  // namespace shoal::pytorch
