@@ -7,6 +7,7 @@ from bench.harness.cluster import cluster, may_make_hosts
 from bench.harness.jobs import Contender, measure
 from bench.harness.page import BUILD, machine, publish
 from bench.harness.results import Results, size_text, table, time_text
+from bench.pytorch.report import run_ranks
 
 # In the order of Kind in matmul.cpp.
 MATMULS = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce")
@@ -69,3 +70,24 @@ def products(rounds: int) -> None:
     head = ["", "Mbit/s", "Product, ms", "Transfer, ms", "Pair, ms", "Fused, ms", "Over the pair"]
     intro = f"{min(rounds, 5)} rounds on the link and {rounds} in shared memory, on {machine()}."
     publish("fused-matmul", [intro, table([*head, "In shared memory"], rows)])
+
+
+def beside_pytorch(rounds: int) -> None:
+    run = run_ranks("bench.fused.ranks", rounds)
+    samples = {(f"{name} {layout}", rows): times for name, layout, rows, times in run["cells"]}
+    own, wide = Results(samples, ["bfloat16"]), Results(samples, ["float32"])
+    rows = []
+    for layout, count in dict.fromkeys((layout, count) for _, layout, count, _ in run["cells"]):
+        cells = [(f"{name} {layout}", count) for name in MATMULS]
+        times = (time_text(own.time(cells[-1], way)) for way in ("bfloat16", "fused"))
+        ratios = (f"**{own.ratio(cell, 'fused'):.1f}x**" for cell in cells)
+        least = min(wide.ratio(cell, "fused") for cell in cells)
+        rows.append([f"`{layout}`", f"{count:,}", *times, *ratios, f"{least:.2f}x"])
+    head = ["Right matrix", "Rows", "Pair, µs", "Fused, µs", *MATMULS, "Over float32"]
+    counts = sorted({len(times["fused"]) for times in samples.values()})
+    taken = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
+    intro = (
+        f"{taken} rounds on {machine()}, with PyTorch {run['version']}. "
+        f"The worst of {len(samples)} cells is **{own.worst('fused'):.2f}x**."
+    )
+    publish("fused-bfloat16", [intro, table(head, rows)])
