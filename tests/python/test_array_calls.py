@@ -206,7 +206,8 @@ def test_a_bad_argument_is_named_and_sends_nothing(world):
     data, pairs = np.ones(4, "f"), np.ones(3, "F")
     type_errors = {
         "missing required argument 'whole'": lambda: world.all_gather(data),
-        "at most 3 arguments": lambda: world.all_reduce(data, data, "sum", 0),
+        "at most 4 arguments": lambda: world.all_reduce(data, data, "sum", None, 0),
+        "`quantization` must be a string": lambda: world.all_reduce(data, quantization=8),
         "at most 6 arguments": lambda: world.all_to_all_v(*[data] * 7),
         "unexpected keyword argument 'root'": lambda: world.async_.all_reduce(data, root=0),
         "multiple values for argument 'data'": lambda: world.all_reduce(data, data=data),
