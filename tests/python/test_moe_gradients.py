@@ -144,7 +144,7 @@ def test_autocast_changes_only_the_experts():
 
 @on_ranks(2)
 def test_16_bit_gradients_are_summed_in_float32():
-    layer, rank = Layer.random([20], hidden=4099, dtype=torch.bfloat16), dist.get_rank()
+    layer, rank = Layer.random([20], hidden=12289, dtype=torch.bfloat16), dist.get_rank()
     weights, grad = layer.weights[rank].requires_grad_(), layer.xs[rank].flip(0)
     rows, _, routing = moe.dispatch(layer.xs[rank], layer.ids[rank], 7)
     moe.combine(rows.requires_grad_(), routing, weights).backward(grad)

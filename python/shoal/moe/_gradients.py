@@ -22,7 +22,7 @@ from shoal.pytorch import _adapter
 _ROWS, _WEIGHTS, _IS_WEIGHTED, _FIRST_LINK = 1, 2, 4, 8
 _MAX_LINKS = 16
 # Rows are widened to float32 this many elements at a time, which stay in cache.
-_PIECE = 1 << 16
+_PIECE = 1 << 18
 
 
 def _anchor() -> Tensor:
