@@ -6,6 +6,7 @@ import signal
 import sys
 import sysconfig
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -66,7 +67,10 @@ def installed(tmp_path_factory):
 
 def check_finds_the_stand_in(environment, folder):
     assert environment.path("npu") == folder
-    assert (folder / "torch_npu/__init__.py").is_file() and any(folder.glob("*.dist-info/METADATA"))
+    assert (folder / "torch_npu/__init__.py").is_file()
+    # The metadata is an egg-info, since the build backend drops any dist-info from a wheel.
+    (found,) = metadata.distributions(name="torch_npu", path=[str(folder)])
+    assert [each.group for each in found.entry_points] == ["torch.backends"]
     shell = [
         "bash",
         "-c",
