@@ -37,7 +37,7 @@ BENCHMARKS = {
     "predictions": across_hosts.predictions,
     "fused-add": fused.adds,
     "fused-matmul": fused.products,
-    "fused-bfloat16": fused.beside_pytorch,
+    "fused-pytorch": fused.beside_pytorch,
     "hccl": ascend.cost,
     "npu": npu.beside_cpu,
     "pytorch": pytorch.backends,

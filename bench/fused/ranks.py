@@ -12,7 +12,7 @@ from torch import Tensor
 from bench.pytorch.timing import SECONDS_PER_SAMPLE, sample, write_report
 
 ROWS = 1, 4, 16, 64, 256, 2048
-# Without bfloat16 instructions, PyTorch's product is dozens of times slower in the second layout.
+# Without bfloat16 instructions, PyTorch's product is several times slower in the second layout.
 SIDES = {"weight.t()": 1024, "weight": 384}
 SECONDS_PER_CELL = 3
 Multiply = Callable[[Tensor], Tensor]

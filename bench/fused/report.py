@@ -90,4 +90,4 @@ def beside_pytorch(rounds: int) -> None:
         f"{taken} rounds on {machine()}, with PyTorch {run['version']}. "
         f"The worst of {len(samples)} cells is **{own.worst('fused'):.2f}x**."
     )
-    publish("fused-bfloat16", [intro, table(head, rows)])
+    publish("fused-pytorch", [intro, table(head, rows)])

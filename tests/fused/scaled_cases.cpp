@@ -187,7 +187,7 @@ void check_int8_extremes(const Communicator& alone, std::size_t rows, std::size_
       for (std::size_t row = 0; row < rows; ++row) {
         const auto odd_one = static_cast<std::int8_t>(row % 100 + 1);
         left[row * inner + row % inner] = odd_one;
-        for (const int weight : weights) expected.push_back(static_cast<float>(odd_one * weight));
+        for (const auto weight : weights) expected.push_back(static_cast<float>(odd_one * weight));
       }
       std::vector<float> out(expected.size());
       alone.matmul_all_reduce({left, right, rows, inner, weights.size(), is_transposed, bias}, out);
