@@ -1,8 +1,9 @@
 # Runs the tests again with SHOAL_DEVICE=cuda, on the stand-in driver and on a GPU.
-# These need what only the CPU has: host buffers in calls, saturation, algorithms, matrix products.
+# These need what only the CPU has: host buffers in calls, saturation, algorithms, matrix products,
+# MoE, virtual memory, and waits that compare the ids of sub-communicators.
 set(cpu_only *BadArgumentsAreRefused* *AStreamThatTimedOutGoesOn* *WorkInFlightOutlives*
              *OneBufferMayHold* *CallsOnSeveralStreams* *Saturate *ChooseTheAlgorithm* *MatrixProducts*
-             *WaitsOnAnotherCommunicator*)
+             *WaitsOnAnotherCommunicator* AclnnMoe.* VirtualMemory.* SubCommunicatorIds.*)
 list(JOIN cpu_only : cpu_only)
 
 # Jobs fork, which a process that has started the driver cannot.
