@@ -68,7 +68,7 @@ def _adapter() -> ModuleType:
     return module
 
 
-def _correct_shrunk_groups(backend_class: type) -> None:
+def _correct_shrunk_groups(backend_class: type[Any]) -> None:
     """PyTorch labels every shrunk group as Gloo's or NCCL's, and DDP then crashes in a cast."""
     c10d = vars(dist.distributed_c10d)
     if not (create := c10d.get("_create_shrunk_process_group")):
