@@ -9,6 +9,7 @@ import threading
 import pytest
 import shoal
 import torch
+import torch._dynamo  # Once here, and not in every rank.
 import torch.distributed as dist
 from npus import on_npus, start_npu
 from ranks import eventually, run_job, store_barrier
@@ -171,6 +172,20 @@ def test_shoals_own_calls_take_npu_tensors(backend):
 
 
 @on_npus(2)
+def test_dispatch_and_combine_copy_no_tokens():
+    rank, (everyones, own) = dist.get_rank(), inputs(4, 16)
+    ids = torch.full([4, 1], 1 - rank, dtype=torch.int32, device="npu")
+    weights, out = own.new_ones(4, 1), torch.empty_like(own)
+    with torch.profiler.profile() as profile:
+        rows, _, routing = shoal.moe.dispatch(own, ids, 2)
+        shoal.moe.combine(rows, routing, weights, out=out)
+    names = {event.name for event in profile.events()}
+    assert "shoal:dispatch" in names and "aten::copy_" not in names
+    assert rows.device == own.device
+    assert_same([rows, out], [everyones[1 - rank], own])
+
+
+@on_npus(2)
 def test_a_callback_runs_on_its_ranks_device_and_may_make_calls():
     everyones, own = inputs(7)
 
@@ -209,7 +224,10 @@ def test_each_way_to_start_gives_npu_tensors_to_hccl(backend, is_bound, tmp_path
     assert dist.is_hccl_available() and dist.is_backend_available("hccl")
     mesh = dist.init_device_mesh("npu", (1, 2), mesh_dim_names=("outer", "inner"))
     groups = [dist.group.WORLD, dist.new_group(), mesh.get_group("inner"), mesh.get_group("outer")]
-    groups += [dist.split_group(split_ranks=[[0], [1]])] if is_bound else []
+    # Older versions of PyTorch split only groups that have a backend for CUDA.
+    if is_bound and torch.__version__ >= (2, 14):
+        groups.append(dist.split_group(split_ranks=[[0], [1]], pg_options=named("alone")))
+        assert backend_of(groups[-1]).get_hccl_comm_name(rank) == "alone"
     for group in groups:
         assert type(backend_of(group)) is hccl_class()
         check_sums(group)

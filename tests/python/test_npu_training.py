@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+import torch._dynamo  # Once here, and not in every rank.
 import torch.distributed as dist
 from npus import FOLDER, on_npus
 from ranks import ROOT, torchrun
@@ -49,6 +50,7 @@ def test_ddp_with_and_without_hooks():
         if hook:
             model.register_comm_hook(None, hook)
         train(model, "npu", own_rows())
+        assert model._get_ddp_logging_data()["avg_backward_compute_time"] > 0
         is_rounded = hook is default_hooks.fp16_compress_hook
         check_weights(model.parameters(), **({"atol": 1e-3, "rtol": 0} if is_rounded else {}))
 

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from shoal.moe._agreement import agree
 from shoal.moe._routing import Routing
-from shoal.pytorch import _adapter
+from shoal.pytorch import _adapter, _has_stand_in
 
 # The flags of a combine: what needs a gradient, whether there are weights, and then a bit for each
 # of the routing's links.
@@ -89,7 +89,8 @@ class _Combine(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _piece_rows(rows: Tensor) -> int:
-    return _PIECE // max(1, rows.size(1)) + 1 if rows.is_cpu else max(1, len(rows))
+    is_in_host_memory = rows.is_cpu or (rows.device.type == "npu" and _has_stand_in())
+    return _PIECE // max(1, rows.size(1)) + 1 if is_in_host_memory else max(1, len(rows))
 
 
 def _row_dots(left: Tensor, right: Tensor) -> Tensor:

@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.hpp"
+#include "ddp_timer.hpp"
 #include "flight_recorder.hpp"
 #include "fused.hpp"
 #include "futures.hpp"
@@ -66,6 +67,7 @@ PYBIND11_MODULE(shoal_adapter, module) {
                                                                                "ProcessGroupHCCL");
   bind_constructors<HcclBackend>(hccl_class);
   hccl_class.def_static("set_logging", [](bool is_on) { HcclBackend::logs = is_on; })
+      .def_static("register_ddp_timer", &shoal::pytorch::register_npu_ddp_timer)
       .def("configure", &HcclBackend::configure)
       .def_property_readonly("comm_name", &HcclBackend::comm_name)
       .def_property_readonly("is_used", &HcclBackend::is_used)

@@ -11,6 +11,7 @@
 #include <tuple>
 
 #include "backend.hpp"
+#include "npu/memory.hpp"
 #include "result_memory.hpp"
 
 namespace shoal::pytorch {
@@ -28,7 +29,7 @@ using Dispatched = std::pair<Tensor, OptionalTensor>;
 
 // Whether Shoal can use the tensor's own memory.
 bool is_usable(const Tensor& tensor) {
-  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+  return is_host_memory(tensor) && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          !tensor.key_set().has_any(c10::python_ks) && !tensor._is_zerotensor() && is_plain(tensor);
 }
 
@@ -49,6 +50,7 @@ class BlockingCall : public Calls<BlockingCall> {
         is_usable(tensor) && tensor.scalar_type() == scalar
             ? tensor
             : copies_.emplace_back(empty_on_reused_pages(tensor.sizes(), scalar).copy_(tensor));
+    buffers_.set_host_device(source.device());
     return with_torch_errors([&] { return buffers_.read(source); });
   }
   Input read(const Tensor& tensor) { return read(tensor, tensor.scalar_type()); }
@@ -56,6 +58,7 @@ class BlockingCall : public Calls<BlockingCall> {
     return tensor ? read(*tensor, scalar) : Input();
   }
   Output write(const Tensor& tensor) {
+    buffers_.set_host_device(tensor.device());
     return with_torch_errors([&] { return buffers_.write(tensor); });
   }
 
@@ -63,6 +66,7 @@ class BlockingCall : public Calls<BlockingCall> {
     const int outer_tag = Backend::collective_tag;
     const auto restore = c10::make_scope_exit([&] { Backend::collective_tag = outer_tag; });
     Backend::collective_tag ^= tag_;
+    backend_.admit(title_, {}, {});
     if (backend_.try_run_alone(call)) return;
     backend_.run({.type = c10d::OpType::UNKNOWN,
                   .title = title_,
@@ -88,8 +92,18 @@ Tensor host_result(const OptionalTensor& out, at::IntArrayRef shape, at::ScalarT
   return empty_on_reused_pages(out ? out->sizes() : shape, scalar);
 }
 
+// An npu takes over the memory of a new result.
+Tensor moved_to(c10::Device device, const Tensor& result) {
+  if (!npu::is_npu(device)) return result.to(device);
+  Tensor moved = at::detail::make_tensor<c10::TensorImpl>(
+      npu::adopt(result.storage(), device), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+      result.dtype());
+  moved.unsafeGetTensorImpl()->set_sizes_contiguous(result.sizes());
+  return moved;
+}
+
 Tensor deliver(const Tensor& result, const OptionalTensor& out, c10::Device device) {
-  if (!out) return device.is_cpu() ? result : result.to(device);
+  if (!out) return device.is_cpu() ? result : moved_to(device, result);
   if (!out->is_same(result)) return out->copy_(result);
   bump_versions(result);
   return result;

@@ -17,6 +17,7 @@ def is_hccl_available() -> bool:
 
 def register() -> None:
     ProcessGroupHCCL.get_hccl_comm_name = get_hccl_comm_name
+    ProcessGroupHCCL.register_ddp_timer()
     dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
     dist.Backend.default_device_backend_map["npu"] = "hccl"
     for module in (dist, dist.distributed_c10d):
