@@ -7,14 +7,108 @@ import pytest
 import torch
 import torch.distributed as dist
 from npus import on_npus
+from ranks import need_onednn
 from torch.testing import assert_close
 
 HIDDEN, TOP_K = 32, 3
 
 
+@pytest.fixture
+def onednn():
+    need_onednn()
+
+
 def name_of(group=None):
     backend = (group or dist.group.WORLD)._get_backend(torch.device("npu"))
     return backend.get_hccl_comm_name(dist.get_rank())
+
+
+def check(result, expected, dtype):
+    assert (result.dtype, result.device) == (dtype, torch.empty(0).npu().device)
+    bound = (2e-2 if dtype == torch.bfloat16 else 2e-3) * expected.abs().max().item()
+    assert_close(result.cpu().double(), expected.double(), rtol=0, atol=bound)
+
+
+@on_npus(3)
+def test_the_products_match_float64(onednn):
+    import torch_npu
+
+    rank, size, hcom = dist.get_rank(), dist.get_world_size(), name_of()
+    torch.manual_seed(0)
+
+    def own(tensor):
+        return tensor[rank].npu()
+
+    def check_all(ops, x1, x2, exact, dtype, **named):
+        """`exact` has the product of each rank's x1 with each rank's x2."""
+        given = own(x1), own(x2), hcom, size
+        product, gathered = ops.npu_all_gather_base_mm(*given, **named)
+        check(product, exact[:, rank].flatten(0, 1), dtype)
+        assert torch.equal(gathered.cpu(), x1.flatten(0, 1))
+        again, nothing = ops.npu_all_gather_base_mm(*given, gather_output=False, **named)
+        assert torch.equal(again, product) and nothing.numel() == 0
+        total = exact.diagonal().sum(-1)
+        check(ops.npu_mm_reduce_scatter_base(*given, **named), total.chunk(size)[rank], dtype)
+        return total
+
+    codes1 = torch.randint(-128, 128, (size, 2 * size, 40), dtype=torch.int8)
+    codes2 = torch.randint(-128, 128, (size, 40, 7), dtype=torch.int8)
+    for ops, dtype in (torch_npu, torch.float16), (torch.ops.npu, torch.bfloat16):
+        reduce = ops.npu_mm_all_reduce_base
+        x1, x2, x3, bias = (
+            torch.randn(size, *shape).to(dtype)
+            for shape in ((2 * size, 40), (40, 7), (2 * size, 7), (7,))
+        )
+        exact = x1.double()[:, None] @ x2.double() + bias[:, None]
+        total = check_all(ops, x1, x2, exact, dtype, bias=own(bias))
+        result = reduce(own(x1)[None], own(x2), hcom, bias=own(bias), x3=own(x3)[None])
+        check(result, (total + x3.double().sum(0))[None], dtype)
+
+        for groups, group_size in (1, 0), (2, 32):
+            scale, offset = (
+                (torch.rand(size, groups, 7) / 9).to(dtype),
+                torch.randn(size, groups, 7).to(dtype) * 30,
+            )
+            of_row = torch.arange(40) // (group_size or 40)
+            weights = (codes2.double() + offset[:, of_row]) * scale[:, of_row]
+            named = {"antiquant_scale": own(scale), "antiquant_offset": own(offset)}
+            result = reduce(own(x1), own(codes2), hcom, antiquant_group_size=group_size, **named)
+            check(result, (x1.double() @ weights).sum(0), dtype)
+
+        rows, columns = torch.rand(size, 2 * size, 1) / 9, torch.rand(size, 1, 7).bfloat16().float()
+        bias = torch.randint(-9999, 9999, (size, 7), dtype=torch.int32)
+        exact = (
+            (codes1.double()[:, None] @ codes2.double() + bias[:, None]) * rows[:, None] * columns
+        )
+        named = {"bias": own(bias), "x1_scale": own(rows), "x2_scale": own(columns)}
+        if dtype == torch.float16:
+            named["output_dtype"] = dtype
+        total = check_all(ops, codes1, codes2, exact, dtype, **named)
+        scale = columns.view(torch.int32).long() if dtype == torch.float16 else columns.to(dtype)
+        named = {"bias": own(bias), "pertoken_scale": own(rows)[:, 0], "dequant_scale": own(scale)}
+        check(reduce(own(codes1), own(codes2), hcom, **named), total, dtype)
+
+    x, reduce = torch.ones(size, size).half().npu(), torch_npu.npu_mm_all_reduce_base
+    pair = dist.new_group([0, size - 1])
+    if rank in (0, size - 1):
+        check(reduce(x, x, name_of(pair)), torch.full((size, size), 2.0 * size), x.dtype)
+    for words, call in {
+        "x2 is on cpu": lambda: reduce(x, x.cpu(), hcom),
+        "reduce_op is 'max'": lambda: reduce(x, x, hcom, reduce_op="max"),
+        "npu_mm_all_reduce_base: x3 has shape": lambda: reduce(x, x, hcom, x3=x[0]),
+        "implement comm_quant_scale_1": lambda: reduce(x, x, hcom, comm_quant_scale_1=x),
+        "needs a dequant_scale": lambda: reduce(x.char(), x.char(), hcom),
+        "nobody": lambda: reduce(x, x, "nobody"),
+        "world_size is 9": lambda: torch_npu.npu_mm_reduce_scatter_base(x, x, hcom, 9),
+        "gather_index is 1": lambda: torch_npu.npu_all_gather_base_mm(
+            x, x, hcom, size, gather_index=1
+        ),
+    }.items():
+        with pytest.raises(RuntimeError, match=words):
+            call()
+    os.environ["SHOAL_SOC"] = "Ascend910B3"
+    with pytest.raises(RuntimeError, match="x1 is torch.float32"):
+        reduce(x.float(), x.float(), hcom)
 
 
 def check_moe(ops, dtype, shared_ranks, shared, special, mask_dimensions, quant_mode):

@@ -4,6 +4,7 @@
 # ruff: noqa: B023
 
 import itertools
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -268,9 +269,10 @@ def test_a_refusal_names_the_argument():
             call()
 
 
+@pytest.mark.skipif(not find_spec("transformers"), reason="it needs transformers")
 @with_npu
 def test_transformers_flash_attention_agrees_with_its_eager_attention():
-    transformers = pytest.importorskip("transformers")
+    import transformers
     from torch_npu.optim import NpuFusedAdamW
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
