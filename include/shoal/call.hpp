@@ -201,12 +201,13 @@ class Calls {
 
   // The next three serve a mixture of experts. Ranks check their arguments together, when the call
   // starts. If any rank's are bad, or they disagree, the call ends with the same error on every
-  // rank. It has then written no buffer, and the communicator stays usable.
+  // rank. It has then written no buffer, and the communicator stays usable, unless a stream skips
+  // its later calls after that error.
 
   /// Works out the `routing` of all ranks' tokens.
   auto route(const ExpertChoices& choices, const Experts& experts, Routing& routing) const {
     return fuse(Collective::all_to_all_v, choices.ids, {},
-                RouteArguments{choices, experts, routing});
+                RouteArguments{choices, experts, routing = Routing()});
   }
   /// Copies each token, a row of `hidden` floats, to the rows of the experts that it chose. `rows`
   /// needs room for `routing.rows()`, and the rest of it is kept. The `route` need only have been

@@ -67,7 +67,7 @@ class SHOAL_API AsyncCalls : public Calls<AsyncCalls> {
 /// A bad argument throws before anything is sent, and changes nothing. A send or receive fails
 /// alone if it is cancelled, or if its peer exits while nobody waits for it. Any other error fails
 /// the communicator permanently: its later calls throw the same error, and its peers' calls fail
-/// too.
+/// too. For `route`, `dispatch` and `combine`, see call.hpp.
 ///
 /// Destroying the last copy never waits for a peer's call. What the rank has sent still arrives:
 /// the last communicator of a job waits, up to the timeout, for that data to reach other hosts.

@@ -46,13 +46,17 @@ struct RowOrigin {
 };
 
 /// Which rows go where. `route` fills it in, and any number of that communicator's `dispatch` and
-/// `combine` calls may use it. Copies share it, and unfinished calls keep it alive.
+/// `combine` calls may use it. It may be read once its `route` has completed, and is empty if that
+/// was refused.
 ///
-/// Like any output, it may be read once its `route` has completed, and until it is passed to
-/// another. Before that, and after a `route` that failed, it is empty.
+/// Copies are cheap. They and unfinished calls keep the routing that they were given, even if the
+/// original is then passed to another `route`.
 class SHOAL_API Routing {
  public:
   Routing();
+  // There is no move, so that every object has a table.
+  Routing(const Routing&) = default;
+  Routing& operator=(const Routing&) = default;
 
   std::size_t tokens() const;  ///< This rank's own.
   std::size_t top_k() const;

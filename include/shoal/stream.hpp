@@ -58,7 +58,8 @@ class SHOAL_API Stream {
  public:
   Stream();
 
-  /// `stream.on(world).all_reduce(in, out)` adds the call. Bad arguments throw at once.
+  /// `stream.on(world).all_reduce(in, out)` adds the call. Bad arguments throw at once, unless
+  /// the ranks check them together.
   StreamCalls on(Communicator communicator) const;
   /// Adds a function, which runs on whichever thread reaches it: possibly this one, before `then`
   /// returns. Like a `Handle`'s callback, it may not block.

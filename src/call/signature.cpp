@@ -45,8 +45,10 @@ const FusionTraits* Signature::fusion() const {
   return number == 0 || number > fusion_table().size() ? nullptr : &fusion_table()[number - 1];
 }
 
+bool Signature::is_routed() const { return fusion() != nullptr && fusion()->is_routed(); }
+
 std::string_view Signature::name() const {
-  return fusion() != nullptr && fusion()->is_routed() ? fusion()->name : to_string(collective());
+  return is_routed() ? fusion()->name : to_string(collective());
 }
 
 // Empty for a plain call.
@@ -65,7 +67,7 @@ std::string Signature::describe_fusion() const {
 
 std::string Signature::arguments() const {
   const Collective kind = collective();
-  if (kind == Collective::barrier || (fusion() != nullptr && fusion()->is_routed())) return "";
+  if (kind == Collective::barrier || is_routed()) return "";
   if (kind == Collective::all_to_all_v && count() == 0) return "uneven parts";
   std::vector<std::string> notes;
   if (reduces(kind)) notes.emplace_back(to_string(op()));

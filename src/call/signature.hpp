@@ -90,9 +90,11 @@ struct Signature {
     return get<std::uint32_t>(signature_fields::tag);
   }
 
-  // The collective's, or that of a call for a mixture of experts.
+  // Whether it is a call for a mixture of experts.
+  bool is_routed() const;
+  // The collective's, or the routed call's.
   std::string_view name() const;
-  // As "1000 x float32 (sum, root 2)". Empty for a barrier or a call for a mixture of experts.
+  // As "1000 x float32 (sum, root 2)". Empty for a barrier or a routed call.
   std::string arguments() const;
 
   constexpr bool operator==(const Signature& other) const {

@@ -37,7 +37,7 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
 
 [[gnu::always_inline]] inline void Group::begin(const Call& call, const CheckedCall& checked) {
   if (call.fusion != nullptr && call.collective == Collective::all_to_all_v) [[unlikely]] {
-    const Signature signature = record(call, checked, 0);
+    const Signature signature = record(call, checked, runner_.routed_algorithm());
     return runner_.start_routed(call, signature, started_);
   }
   const Plan& plan = call.quantization == Quantization::none

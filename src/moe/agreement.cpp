@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "moe/routed_op.hpp"
+
 namespace shoal::detail {
 
 void Agreement::start(const CommonArguments& arguments, std::string_view fault,
@@ -30,15 +32,14 @@ void Agreement::deliver(const TokenRange& range, const std::byte* message) {
     std::memcpy(&summaries_[range.source], message, sizeof(Summary));
 }
 
-std::optional<Error> Agreement::find_refusal(
-    std::string (*describe)(const CommonArguments&)) const {
+std::optional<Error> Agreement::find_refusal(const RoutedOp& op) const {
   // Arguments that differ come first, since they may be why an id is out of range.
   for (int rank = 1; rank < setting.tree.size(); ++rank) {
     if (summaries_[rank].arguments == summaries_[0].arguments) continue;
     return Error(
         ErrorCode::mismatch,
         fmt::format("rank {} passed {}, but rank 0 passed {}. All ranks must agree.", rank,
-                    describe(summaries_[rank].arguments), describe(summaries_[0].arguments)));
+                    op.describe(summaries_[rank].arguments), op.describe(summaries_[0].arguments)));
   }
   for (int rank = 0; rank < setting.tree.size(); ++rank) {
     const char* const fault = summaries_[rank].fault.data();

@@ -18,6 +18,8 @@ namespace shoal::detail {
 // The arguments that must be equal on all ranks.
 using CommonArguments = std::array<std::uint64_t, 4>;
 
+class RoutedOp;
+
 class Agreement final : public DownwardFlow {
  public:
   using DownwardFlow::DownwardFlow;
@@ -28,7 +30,7 @@ class Agreement final : public DownwardFlow {
              std::span<const std::size_t> assignments);
 
   // These two are for a finished flow. The error is the same on all ranks.
-  std::optional<Error> find_refusal(std::string (*describe)(const CommonArguments&)) const;
+  std::optional<Error> find_refusal(const RoutedOp& op) const;
   std::size_t assignments_from(int source) const { return summaries_[source].assignments; }
 
  private:

@@ -24,7 +24,7 @@ const RoutingTable& checked_table(const ArgumentChecker& check, const Routing& r
                                   const MoeSetting& setting) {
   const RoutingTable& table = RoutingTable::of(routing);
   if (table.call == 0) check.refuse("the routing is empty: its route failed, or was never made");
-  if (table.group != setting.group || table.rank != setting.tree.rank()) {
+  if (table.owner != setting.owner) {
     check.refuse("the routing belongs to another communicator");
   }
   return table;

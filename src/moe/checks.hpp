@@ -8,7 +8,7 @@
 
 namespace shoal::detail {
 
-// With `rows` x `columns` elements of that type, or of any if there are none.
+// With `rows` x `columns` elements of `type`. An empty buffer may have any type.
 Argument typed(const ArgumentChecker& check, std::string_view name, Input buffer, DataType type,
                std::size_t rows, std::size_t columns);
 // The first `rows` rows of a buffer that may have more.

@@ -73,7 +73,9 @@ class Combine final : public RoutedOp, private Flow {
     const auto& arguments = std::get<CombineArguments>(*call.fusion);
     return row_arguments(arguments.routing, arguments.hidden, call.in.type);
   }
-  Describe describer() const override { return describe_rows; }
+  std::string describe(const CommonArguments& arguments) const override {
+    return describe_rows(arguments);
+  }
 
   std::span<const std::size_t> start(const Call& call, std::uint64_t /*number*/) override {
     const auto& arguments = std::get<CombineArguments>(*call.fusion);

@@ -20,7 +20,6 @@ class Dispatch final : public RoutedOp, private DownwardFlow {
     return row_arguments(routing, hidden, call.in.type,
                          2 * format + (quantization.smoothing.count != 0 ? 1 : 0));
   }
-  Describe describer() const override { return describe; }
 
   std::span<const std::size_t> start(const Call& call, std::uint64_t /*number*/) override {
     const auto& [routing, hidden, quantization] = std::get<DispatchArguments>(*call.fusion);
@@ -53,7 +52,7 @@ class Dispatch final : public RoutedOp, private DownwardFlow {
   }
 
  private:
-  static std::string describe(const CommonArguments& arguments) {
+  std::string describe(const CommonArguments& arguments) const override {
     const std::uint64_t variant = arguments.back();
     if (variant == 0) return describe_rows(arguments);
     return fmt::format("{}, quantised to {}{}", describe_rows(arguments),

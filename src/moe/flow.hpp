@@ -22,7 +22,7 @@ struct MoeSetting {
   RowChannels& channels;
   const RelayTree& tree;
   const Kernels& kernels;
-  std::uint64_t group;
+  std::uint64_t owner;      // Tells this rank of this group from all others in the process.
   std::size_t chunk_bytes;  // The best length for a message. Equal on all ranks.
 };
 

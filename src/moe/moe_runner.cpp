@@ -20,9 +20,9 @@ void MoeRunner::start(const Call& call, std::uint64_t number) {
   try {
     agreement_.start(arguments, "", op_->start(call, number));
   } catch (const Error& error) {
-    // The refusal's title will name the call.
+    // It starts with the call's name and a colon, which the refusal's title has too.
     const std::string_view text = error.what();
-    agreement_.start(arguments, text.substr(text.find(' ') + 1), {});
+    agreement_.start(arguments, text.substr(text.find(": ") + 2), {});
   }
 }
 
@@ -30,7 +30,7 @@ bool MoeRunner::advance() {
   const bool has_advanced = flow_->advance();
   if (!flow_->is_finished()) return has_advanced;
   if (flow_ == &agreement_) {
-    refusal_ = agreement_.find_refusal(op_->describer());
+    refusal_ = agreement_.find_refusal(*op_);
   } else {
     ++finished_flows_;
   }

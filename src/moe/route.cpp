@@ -95,13 +95,11 @@ class Route final : public RoutedOp, private DownwardFlow {
     return {experts.count, choices.top_k, static_cast<std::uint64_t>(experts.shared_ranks),
             static_cast<std::uint64_t>(experts.shared_ranks == 0 ? 0 : experts.shared_count)};
   }
-  Describe describer() const override { return describe; }
 
   std::span<const std::size_t> start(const Call& call, std::uint64_t number) override {
     arguments_ = &std::get<RouteArguments>(*call.fusion);
     number_ = number;
     result_ = &RoutingTable::of(arguments_->routing);
-    result_->clear();
     const ArgumentChecker check("route", DataType::int32);
     check_experts(check, arguments_->experts, setting.tree.size());
     check_choices(check, arguments_->choices);
@@ -130,7 +128,7 @@ class Route final : public RoutedOp, private DownwardFlow {
   }
 
  private:
-  static std::string describe(const CommonArguments& arguments) {
+  std::string describe(const CommonArguments& arguments) const override {
     const auto [count, top_k, shared_ranks, shared_count] = arguments;
     const std::string routed =
         fmt::format("the top {} of {} experts", top_k, static_cast<std::int64_t>(count));
@@ -233,8 +231,7 @@ class Route final : public RoutedOp, private DownwardFlow {
         result.origins[result.rows[at]] = {source, each.token, each.choice};
       }
     }
-    result.group = setting.group;
-    result.rank = rank;
+    result.owner = setting.owner;
     result.call = number_;
     result.expert_count = arguments_->experts.count;
     result.shared_count = placement.shared_count();

@@ -13,12 +13,10 @@ namespace shoal::detail {
 // For one thread at a time. It keeps its memory from call to call.
 class RoutedOp {
  public:
-  using Describe = std::string (*)(const CommonArguments&);
-
   virtual ~RoutedOp() = default;
 
   virtual CommonArguments common_arguments(const Call& call) const = 0;
-  virtual Describe describer() const = 0;
+  virtual std::string describe(const CommonArguments& arguments) const = 0;
   // Throws if an argument is bad. `number` is the call's in its group. Returns what `Agreement`
   // takes as its `assignments`.
   virtual std::span<const std::size_t> start(const Call& call, std::uint64_t number) = 0;

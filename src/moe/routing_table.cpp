@@ -2,12 +2,6 @@
 
 namespace shoal {
 
-void detail::RoutingTable::clear() {
-  call = tokens = top_k = first_expert = 0;
-  counts.clear();
-  origins.clear();
-}
-
 Routing::Routing() : table_(std::make_shared<detail::RoutingTable>()) {}
 
 std::size_t Routing::tokens() const { return table_->tokens; }

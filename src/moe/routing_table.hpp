@@ -21,12 +21,8 @@ struct Assignment {
 struct RoutingTable {
   static RoutingTable& of(const Routing& routing) { return *routing.table_; }
 
-  // Keeps the memory.
-  void clear();
-
-  std::uint64_t group = 0;
-  int rank = 0;
-  std::uint64_t call = 0;  // The number of the `route` that filled it in, or 0.
+  std::uint64_t owner = 0;  // As in `MoeSetting`.
+  std::uint64_t call = 0;   // The number of the `route` that filled it in, or 0.
   std::size_t expert_count = 0;
   std::size_t shared_count = 0;
   bool holds_shared_expert = false;

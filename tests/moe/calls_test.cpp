@@ -72,6 +72,9 @@ TEST(Moe, ReusesARoutingForOtherRowsAndAfterOtherRoutes) {
     MoeRank third(MoeCase::random(2, 3), world.rank());
     third.routing = first.routing;
     third.run(world);
+    // A copy keeps its routing, whatever becomes of the original.
+    first.combine(world);
+    first.check();
   });
 }
 
@@ -164,6 +167,15 @@ TEST(Moe, RefusesBadExpertsAndTheWrongRouting) {
     EXPECT_TRUE(refuses({3}, world.rank() == 1 ? &routing : nullptr, "the routing of call #"));
     world.subgroup({0, 1, 2}).route({std::vector{0}, 1, 1}, {3}, routing);
     EXPECT_TRUE(refuses({3}, &routing, "belongs to another communicator"));
+  });
+}
+
+TEST(Moe, RefusesTheRoutingOfAnotherJob) {
+  Routing kept;
+  on_threads(1, [&](const Communicator& world) { world.route({std::vector{0}, 1, 1}, {3}, kept); });
+  on_threads(3, [&](const Communicator& world) {
+    const auto call = [&] { Arguments(world.rank()).make_calls(world, &kept); };
+    EXPECT_TRUE(throws(call, ErrorCode::invalid_argument, {"another communicator"}));
   });
 }
 

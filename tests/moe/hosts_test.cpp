@@ -70,6 +70,16 @@ TEST(MoeHosts, DoNotChangeTheBitsInTheReproducibleMode) {
   });
 }
 
+TEST(MoeHosts, MustAgreeOnTheReproducibleMode) {
+  Cluster::with({2}, [](const Cluster& cluster) {
+    cluster.run({0, 0, 1, 1}, [](const Communicator& world) {
+      const Communicator group = world.subgroup({0, 1, 2, 3}, {.reproducible = world.rank() == 0});
+      const auto call = [&] { MoeRank({.tokens = {1, 2, 3, 4}}, world.rank()).run(group); };
+      EXPECT_TRUE(throws(call, ErrorCode::mismatch, {"reproducible mode"}));
+    });
+  });
+}
+
 TEST(MoeHosts, AllLearnOfABadIdBehindARelay) {
   Cluster::with({2}, [](const Cluster& cluster) {
     cluster.run({0, 0, 1, 1}, [](const Communicator& world) {

@@ -23,7 +23,7 @@ class SimulatedRank final : public detail::RowChannels, public Calls<SimulatedRa
                 std::deque<SimulatedRank>& all)
       : bytes_to(hosts.size()),
         tree_(rank, hosts),
-        runner({*this, tree_, detail::best_kernels(), 1, chunk}),
+        runner({*this, tree_, detail::best_kernels(), rank + 1U, chunk}),
         largest_(chunk),
         all_(all) {}
 

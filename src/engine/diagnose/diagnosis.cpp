@@ -164,6 +164,11 @@ Error Diagnosis::mismatch(std::uint64_t number, int peer, Signature theirs, Sign
         "part must give the same count.",
         name_of(peer), theirs.count(), to_string((ours.count() != 0 ? ours : theirs).type()),
         name_of(rank), ours.count());
+  } else if (ours.is_routed()) {
+    cause = fmt::format(
+        "only one of {} and {} is in the reproducible mode. Every rank must have the same "
+        "SHOAL_REPRODUCIBLE and options.",
+        name_of(peer), name_of(rank));
   } else {
     const auto algorithms = algorithms_for(ours.collective());
     cause = fmt::format(

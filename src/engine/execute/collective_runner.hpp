@@ -25,6 +25,8 @@ class CollectiveRunner {
     if (plan.threads > 1 && checked.bytes >= min_threaded_bytes) first_.use(worker_pool_);
     if (plan.spans_hosts) distribute_passes(call, checked, plan, signature);
   }
+  // What a routed call's signature has for its algorithm: 1 if relays are left out.
+  int routed_algorithm() const { return reproducible_ && topology_.spans_hosts() ? 1 : 0; }
   // For a mixture of experts. `number` is the call's in its group.
   void start_routed(const Call& call, Signature signature, std::uint64_t number);
   // As `PlanRunner::advance`. A routed call may also throw `CallRefused`.

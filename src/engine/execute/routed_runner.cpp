@@ -1,6 +1,7 @@
 #include "engine/execute/routed_runner.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 
 #include "select/chunks.hpp"
@@ -28,6 +29,12 @@ std::size_t best_message_bytes(const Topology& topology) {
                     round_bytes(topology));
 }
 
+// A group's id will not do, since each job of a process numbers its groups alike.
+std::uint64_t new_owner() {
+  static std::atomic<std::uint64_t> made = 0;
+  return ++made;
+}
+
 }  // namespace
 
 RoutedRunner::RoutedRunner(std::array<ChannelSet*, 2> channels, const Kernels& kernels,
@@ -37,7 +44,7 @@ RoutedRunner::RoutedRunner(std::array<ChannelSet*, 2> channels, const Kernels& k
       kernels_(kernels),
       largest_message_(round_bytes(topology)),
       tree_(transport_.rank(), hosts_of_tree(topology, reproducible)),
-      runner_({*this, tree_, kernels, transport_.id(), best_message_bytes(topology)}) {}
+      runner_({*this, tree_, kernels, new_owner(), best_message_bytes(topology)}) {}
 
 void RoutedRunner::start(const Call& call, Signature signature, std::uint64_t number) {
   signature_ = signature;

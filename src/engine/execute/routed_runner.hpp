@@ -29,6 +29,7 @@ class RoutedRunner final : private RowChannels {
   bool advance(Backoff& backoff);
   std::uint64_t steps_taken() const { return steps_taken_; }
   int waits_for() const { return waits_for_; }
+  // As in `MoeRunner`.
   const std::optional<Error>& refusal() const { return runner_.refusal(); }
 
  private:
