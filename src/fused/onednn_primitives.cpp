@@ -84,7 +84,13 @@ DnnlObject attributes_of(const OneDnn& library, const Gemm& gemm) {
   return attributes;
 }
 
-bool is_fast(const OneDnn& library, DataType type, std::string_view implementation) {
+bool is_suitable(const OneDnn& library, const Gemm& gemm, std::string_view implementation) {
+  const DataType type = gemm.right.type;
+  // AMX multiplies four bytes of a row at a time. Where a row ends within those, oneDNN 3.13's
+  // result depends on what its scratchpad held before.
+  if (implementation.find("amx") != std::string_view::npos && gemm.inner * size_of(type) % 4 != 0) {
+    return false;
+  }
   if (implementation.find("ref") != std::string_view::npos) return false;
   if (type == DataType::bfloat16) return !library.emulates_bfloat16();
   // This one, of version 3, takes a fifth longer than `sgemm`.
@@ -118,7 +124,7 @@ DnnlObject describe_product(const OneDnn& library, const Gemm& gemm) {
   DnnlObject descriptor(made, api.primitive_desc_destroy);
   const char* implementation = nullptr;
   OneDnn::check(api.primitive_desc_query(made, dnnl::query_impl_info_str, 0, &implementation));
-  if (!is_fast(library, gemm.right.type, implementation)) descriptor.reset();
+  if (!is_suitable(library, gemm, implementation)) descriptor.reset();
   return descriptor;
 }
 

@@ -46,15 +46,15 @@ void check_every_type(const Communicator& alone, Sizes sizes) {
 
 TEST(MatmulPrimitives, TakeEveryTypeWhereTheProcessorDoes) {
   with_mock(amx_isa, "brg_matmul:avx10_1_512_amx", [](const Communicator& alone, Mock& mock) {
-    check_every_type(alone, {27, 37, 19});
+    check_every_type(alone, {27, 36, 19});
     for (const int type : {Mock::f16, Mock::bf16, Mock::f32, Mock::u8}) {
       EXPECT_GE(mock.executed[type], 2) << type;
     }
     EXPECT_EQ(mock.rounded, 2);
     // Sums of several tiles must not be rounded in between.
-    check_matmul(alone, Collective::all_reduce, {9, 16411, 2}, {DataType::bfloat16});
+    check_matmul(alone, Collective::all_reduce, {9, 16412, 2}, {DataType::bfloat16});
     EXPECT_EQ(mock.rounded, 2);
-    check_int8_extremes(alone, 5, 2051);
+    check_int8_extremes(alone, 5, 2052);
   });
 }
 
@@ -74,25 +74,32 @@ TEST(MatmulPrimitives, AreMadeOnceForEachShape) {
 }
 
 TEST(MatmulPrimitives, AreNotNeededForAShapeThatOneDnnRefuses) {
-  with_mock(amx_isa, "brg_matmul:avx10_1_512_amx", [](const Communicator& alone, Mock& mock) {
+  with_mock(amx_isa, "brg_matmul:avx10_1_512", [](const Communicator& alone, Mock& mock) {
     mock.refused_inner = 37;
     check_every_type(alone, {27, 37, 19});
     EXPECT_EQ(mock.created, 0);
   });
 }
 
+TEST(MatmulPrimitives, OfAmxGetNoRowsThatEndWithinFourBytes) {
+  with_mock(amx_isa, "brg_matmul:avx10_1_512_amx", [](const Communicator& alone, Mock& mock) {
+    check_every_type(alone, {27, 37, 19});
+    for (const int type : {Mock::f16, Mock::bf16, Mock::u8}) EXPECT_EQ(mock.executed[type], 0);
+  });
+}
+
 TEST(MatmulPrimitives, AreNeverReferenceImplementations) {
   with_mock(amx_isa, "ref:any", [](const Communicator& alone, Mock& mock) {
-    check_every_type(alone, {27, 37, 19});
-    check_int8_extremes(alone, 5, 2051);
+    check_every_type(alone, {27, 36, 19});
+    check_int8_extremes(alone, 5, 2052);
     EXPECT_EQ(mock.created, 0);
   });
 }
 
 TEST(MatmulPrimitives, NeitherEmulateBfloat16NorSaturate) {
   with_mock(avx512_isa, "gemm:jit", [](const Communicator& alone, Mock& mock) {
-    check_every_type(alone, {27, 37, 19});
-    check_int8_extremes(alone, 5, 2051);
+    check_every_type(alone, {27, 36, 19});
+    check_int8_extremes(alone, 5, 2052);
     EXPECT_EQ(mock.executed[Mock::bf16], 0);
     EXPECT_GT(mock.executed[Mock::u8], 0);
   });
