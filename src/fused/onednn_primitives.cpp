@@ -86,11 +86,10 @@ DnnlObject attributes_of(const OneDnn& library, const Gemm& gemm) {
 
 bool is_suitable(const OneDnn& library, const Gemm& gemm, std::string_view implementation) {
   const DataType type = gemm.right.type;
-  // AMX multiplies four bytes of a row at a time. Where a row ends within those, oneDNN 3.13's
-  // result depends on what its scratchpad held before.
-  if (implementation.find("amx") != std::string_view::npos && gemm.inner * size_of(type) % 4 != 0) {
-    return false;
-  }
+  // AMX takes 64 bytes of a row at a time. Where a row ends within those, and the right matrix is
+  // not transposed, oneDNN 3.13's result can depend on what its scratchpad held before.
+  const bool has_ragged_rows = !gemm.right_is_transposed && gemm.inner * size_of(type) % 64 != 0;
+  if (has_ragged_rows && implementation.find("amx") != std::string_view::npos) return false;
   if (implementation.find("ref") != std::string_view::npos) return false;
   if (type == DataType::bfloat16) return !library.emulates_bfloat16();
   // This one, of version 3, takes a fifth longer than `sgemm`.

@@ -46,22 +46,22 @@ void check_every_type(const Communicator& alone, Sizes sizes) {
 
 TEST(MatmulPrimitives, TakeEveryTypeWhereTheProcessorDoes) {
   with_mock(amx_isa, "brg_matmul:avx10_1_512_amx", [](const Communicator& alone, Mock& mock) {
-    check_every_type(alone, {27, 36, 19});
+    check_every_type(alone, {27, 64, 19});
     for (const int type : {Mock::f16, Mock::bf16, Mock::f32, Mock::u8}) {
       EXPECT_GE(mock.executed[type], 2) << type;
     }
     EXPECT_EQ(mock.rounded, 2);
     // Sums of several tiles must not be rounded in between.
-    check_matmul(alone, Collective::all_reduce, {9, 16412, 2}, {DataType::bfloat16});
+    check_matmul(alone, Collective::all_reduce, {9, 16416, 2}, {DataType::bfloat16});
     EXPECT_EQ(mock.rounded, 2);
-    check_int8_extremes(alone, 5, 2052);
+    check_int8_extremes(alone, 5, 2112);
   });
 }
 
 TEST(MatmulPrimitives, AreMadeOnceForEachShape) {
   with_mock(amx_isa, "brg_matmul:avx10_1_512_amx", [](const Communicator& alone, Mock& mock) {
     const auto multiply = [&](std::size_t rows) {
-      check_matmul(alone, Collective::all_reduce, {rows, 2, 3}, {DataType::bfloat16});
+      check_matmul(alone, Collective::all_reduce, {rows, 32, 3}, {DataType::bfloat16});
     };
     for (const std::size_t rows : {20, 21, 20, 21}) multiply(rows);
     EXPECT_EQ(mock.created, 2);
@@ -81,25 +81,28 @@ TEST(MatmulPrimitives, AreNotNeededForAShapeThatOneDnnRefuses) {
   });
 }
 
-TEST(MatmulPrimitives, OfAmxGetNoRowsThatEndWithinFourBytes) {
+TEST(MatmulPrimitives, OfAmxGetRaggedRowsOnlyWithATransposedMatrix) {
   with_mock(amx_isa, "brg_matmul:avx10_1_512_amx", [](const Communicator& alone, Mock& mock) {
-    check_every_type(alone, {27, 37, 19});
-    for (const int type : {Mock::f16, Mock::bf16, Mock::u8}) EXPECT_EQ(mock.executed[type], 0);
+    for (const bool is_transposed : {false, true}) {
+      check_matmul(alone, Collective::all_reduce, {27, 36, 19},
+                   {DataType::bfloat16, false, is_transposed});
+      EXPECT_EQ(mock.executed[Mock::bf16], is_transposed ? 1 : 0);
+    }
   });
 }
 
 TEST(MatmulPrimitives, AreNeverReferenceImplementations) {
   with_mock(amx_isa, "ref:any", [](const Communicator& alone, Mock& mock) {
-    check_every_type(alone, {27, 36, 19});
-    check_int8_extremes(alone, 5, 2052);
+    check_every_type(alone, {27, 64, 19});
+    check_int8_extremes(alone, 5, 2112);
     EXPECT_EQ(mock.created, 0);
   });
 }
 
 TEST(MatmulPrimitives, NeitherEmulateBfloat16NorSaturate) {
   with_mock(avx512_isa, "gemm:jit", [](const Communicator& alone, Mock& mock) {
-    check_every_type(alone, {27, 36, 19});
-    check_int8_extremes(alone, 5, 2052);
+    check_every_type(alone, {27, 64, 19});
+    check_int8_extremes(alone, 5, 2112);
     EXPECT_EQ(mock.executed[Mock::bf16], 0);
     EXPECT_GT(mock.executed[Mock::u8], 0);
   });
