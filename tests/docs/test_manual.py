@@ -73,7 +73,7 @@ class References(unittest.TestCase):
         usage = subprocess.check_output([ROOT / "dev", "help"], text=True)
         for command in matching(r"\./dev ([a-z]+)"):
             self.assertRegex(usage, rf"\n  {command[1]}\s")
-        for benchmark in matching(r"\./dev bench ([a-z][a-z-]*)"):
+        for benchmark in matching(r"\./dev bench ([a-z][a-z0-9-]*)"):
             self.assertIn(f'"{benchmark[1]}":', (ROOT / "bench/run.py").read_text())
 
 
