@@ -122,7 +122,7 @@ def test_a_routing_is_reused_with_batches_addends_and_outputs():
         hidden = x.size(-1)
         for room in (x.new_zeros(count + 2, hidden), x.new_zeros(hidden, count + 2).t()):
             rows, counts, same = moe.dispatch(x, routing, out=room)
-            assert same is routing and counts is routing.counts
+            assert same is routing and torch.equal(counts, routing.counts)
             assert torch.equal(room[:count], layer.dispatched(rank)) and not room[count:].any()
             assert rows.data_ptr() == room.data_ptr() and len(rows) == count
         for addend in (x * 3, x.float() / 3, x.double() / 7):
@@ -218,6 +218,9 @@ def mistakes(layer):
         "expert_rows has shape": (combine, {"expert_rows": torch.cat([rows, x])}),
         r"weights has shape \(3, 4\), but needs \(4, 3\)": (combine, {"weights": weights.t()}),
         "addend is torch.int64": (combine, {"addend": x.long()}),
+        "out is expanded": (combine, {"out": x[:1].expand_as(x)}),
+        "x is on the meta device": (dispatch, {"x": x.to("meta")}),
+        "but shared_ranks is 0": (dispatch, {"shared_experts": 2}),
         "out is torch.float16": (combine, {"out": x.half()}),
     }
 

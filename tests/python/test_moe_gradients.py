@@ -5,6 +5,7 @@ import gc
 import importlib
 import itertools
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -212,3 +213,53 @@ def test_compiled_code_gives_the_same(compiler):
         check_gradients(layer, lambda _, *inputs: forward(*inputs))
 
     run_job(body, 2)
+
+
+def on_first_rank_only(expert, rows):
+    """Every token chooses the first rank's expert, and the others skip theirs."""
+    return expert(rows) if len(rows) else torch.empty(0, rows.size(1))
+
+
+@on_ranks(3)
+def test_an_idle_rank_takes_part_after_many_dispatches_and_other_threads():
+    routing = moe.route(torch.zeros(4, 1, dtype=torch.long), 3)
+    x = torch.ones(4, 6, requires_grad=True)
+    dispatched = [moe.dispatch(x, routing)[0] for _ in range(40)]
+    with ThreadPoolExecutor(1) as pool:
+        doubled = [pool.submit(on_first_rank_only, lambda r: 2 * r, each) for each in dispatched]
+    sum(moe.combine(each.result(), routing).sum() for each in doubled).backward()
+    assert torch.equal(x.grad, torch.full((4, 6), 80.0))
+
+
+@on_ranks(3)
+def test_an_idle_rank_takes_part_in_a_gradients_gradient():
+    def derivatives(layer):
+        x = torch.linspace(0, 1, 24).view(4, 6).requires_grad_()
+        weights = torch.linspace(1, 2, 4)[:, None].requires_grad_()
+        found = [layer(x, weights).square()]
+        for _ in range(3):
+            total = sum(each.sum() for each in found)
+            found = torch.autograd.grad(total, (x, weights), create_graph=True)
+        return found
+
+    def layer(x, weights):
+        rows, _, routing = moe.dispatch(x, torch.zeros(4, 1, dtype=torch.long), 3)
+        return moe.combine(on_first_rank_only(torch.sin, rows), routing, weights)
+
+    assert_close(derivatives(layer), derivatives(lambda x, weights: x.sin() * weights))
+    x = torch.ones(4, 6, requires_grad=True)
+    (first,) = torch.autograd.grad(layer(x, None).sum(), x, create_graph=True)
+    first.sum().backward()
+    assert_close(x.grad, -x.sin())
+
+
+@on_ranks(2)
+def test_a_reused_routing_lets_go_of_earlier_steps_and_keeps_its_counts():
+    routing, inputs = moe.route(torch.zeros(4, 1, dtype=torch.long), 4), []
+    for _ in range(5):
+        x = torch.ones(4, 6, requires_grad=True)
+        inputs.append(weakref.ref(x))
+        rows, counts, _ = moe.dispatch(x, routing)
+        assert counts.cumsum_(0)[-1] == len(rows)
+        moe.combine(rows, routing).sum().backward()
+    assert [each() is not None for each in inputs] == [False] * 4 + [True]

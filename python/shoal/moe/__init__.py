@@ -158,7 +158,7 @@ def dispatch(
         refuse("dispatch", backend, routing)
         raise
     try:
-        is_recorded = is_grad_enabled() and _gradients.agree_on_dispatch(backend, x)
+        is_recorded = is_grad_enabled() and _gradients.agree_on_dispatch(backend, x, routing)
         calls = _adapter().moe
         if routing:
             rows, scales = calls.dispatch(backend, routing._table, x, dtype, smoothing, out, 0)
@@ -171,7 +171,7 @@ def dispatch(
         explain("dispatch", backend, error)
         raise
     if is_recorded:
-        rows = _gradients.record_dispatch(rows, x, routing, 0)
+        rows = _gradients.record_dispatch(rows, x, routing)
     return rows if scales is None else QuantizedRows(rows, scales), routing.counts, routing
 
 
@@ -201,13 +201,15 @@ def combine(
         refuse("combine", backend, routing)
         raise
     try:
-        flags = _gradients.agree_on_combine(routing, expert_rows, weights) if has_gradients else 0
+        needs = (
+            _gradients.agree_on_combine(routing, expert_rows, weights) if has_gradients else None
+        )
         total = _adapter().moe.combine(backend, table, expert_rows, weights, addend, out, shape, 0)
     except Exception as error:
         explain("combine", backend, error)
         raise
-    if has_gradients:
-        return _gradients.record_combine(total, expert_rows, weights, addend, routing, 0, flags)
+    if needs:
+        return _gradients.record_combine(total, expert_rows, weights, addend, routing, 0, *needs)
     return total
 
 

@@ -6,12 +6,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Size, Tensor
 
-from shoal._operators import check_tensor
+from shoal import _operators
 from shoal.moe._routing import Placement
 
 _ROW_TYPES = torch.bfloat16, torch.float16, torch.float32
 _ID_TYPES = torch.int64, torch.int32
 _FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
+
+def check_tensor(call: str, role: str, tensor: Any) -> None:
+    _operators.check_tensor(call, role, tensor)
+    if tensor.is_meta:
+        raise ValueError(f"{call}: {role} is on the meta device, and so has no values.")
 
 
 def _refuse_shape(call: str, role: str, tensor: Tensor, *needed: object) -> NoReturn:
@@ -41,6 +47,12 @@ def _check_out(call: str, out: Any, dtype: torch.dtype) -> None:
         raise ValueError(f"{call}: out is {out.dtype}, but the result is {dtype}.")
     if out.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{call}: out requires a gradient, so it cannot be overwritten.")
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{call}: out is from inference mode, so it cannot be overwritten.")
+    if out.numel() and any(
+        size > 1 and not step for size, step in zip(out.shape, out.stride(), strict=True)
+    ):
+        raise ValueError(f"{call}: out is expanded: its elements share memory.")
 
 
 def placement_of(
@@ -60,6 +72,8 @@ def placement_of(
             f"{call}: num_experts, shared_ranks and shared_experts are {num_experts!r}, "
             f"{shared_ranks!r} and {shared_experts!r}, but must be counts."
         )
+    if placement[2] > 1 and not placement[1]:
+        raise ValueError(f"{call}: shared_experts is {shared_experts}, but shared_ranks is 0.")
     return placement
 
 

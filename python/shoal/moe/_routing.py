@@ -11,17 +11,21 @@ Placement = tuple[int, int, int]
 class Routing:
     """Which rows go where. Any number of `dispatch` and `combine` calls may use it."""
 
-    __slots__ = ("_backend", "_links", "_placement", "_shape", "_table", "counts")
+    __slots__ = ("_backend", "_counts", "_links", "_placement", "_shape", "_table")
 
     def __init__(
         self, backend: Any, placement: Placement, shape: Size, table: Any, counts: Tensor
     ) -> None:
         self._backend, self._placement, self._table = backend, placement, table
         self._shape = shape  # That of the ids.
-        # An empty second result of each recent dispatch that has a gradient, the latest first.
-        self._links: tuple[Tensor, ...] = ()
-        self.counts = counts
-        """How many rows each of this rank's experts receives, as int64."""
+        # For each dispatch that has a gradient: its link, and a weak reference to its rows' marker.
+        self._links: list[tuple[Tensor, Any]] = []
+        self._counts = counts
+
+    @property
+    def counts(self) -> Tensor:
+        """How many rows each of this rank's experts receives, as int64. It is a copy."""
+        return self._counts.clone()
 
     @property
     def num_rows(self) -> int:
@@ -32,7 +36,7 @@ class Routing:
     def experts(self) -> range:
         """The ids of this rank's experts, which are none if it holds a shared expert."""
         first = self._table.first_expert()
-        return range(first, first + len(self.counts)) if self.shared_expert is None else range(0)
+        return range(first, first + len(self._counts)) if self.shared_expert is None else range(0)
 
     @property
     def shared_expert(self) -> int | None:
@@ -46,11 +50,11 @@ class Routing:
 
         Tokens count through all leading dimensions. A shared expert's column is one past the last.
         """
-        return self._table.origins().to(self.counts.device)
+        return self._table.origins().to(self._counts.device)
 
     def _unlinked(self) -> "Routing":
         """A copy for a graph to keep. With the links, the graph would keep itself alive."""
-        return Routing(self._backend, self._placement, self._shape, self._table, self.counts)
+        return Routing(self._backend, self._placement, self._shape, self._table, self._counts)
 
     def __repr__(self) -> str:
         return f"Routing(ids={tuple(self._shape)}, experts={self.experts}, rows={self.num_rows})"

@@ -147,7 +147,7 @@ class TokenSwitchShoal(base.TokenSwitch):  # type: ignore[misc]
         grad = grad_recv_topk_weights[: own.num_rows].float()
         with torch.no_grad():
             if local_ids is None:
-                total = _gradients.return_to_choices(grad, own, 1)
+                total = _gradients.return_to_choices(grad, own, 1, [])
             else:
                 total = combine(grad.where(local_ids != _NO_EXPERT, 0), own)
         return total.to(grad_recv_topk_weights.dtype)
