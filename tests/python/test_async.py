@@ -249,3 +249,20 @@ def test_the_later_of_two_results_that_go_through_copies_stays():
     for work in works:
         work.wait()
     assert torch.cat(parts).tolist() == [2] * 4
+
+
+@on_ranks(2)
+def test_a_tensors_data_may_be_replaced_while_its_call_runs():
+    count = 1 << 20
+    for step in 1, 2:
+        part, whole = torch.ones(count), torch.zeros(2 * count * step)[::step]
+        kept = whole.detach()
+        if dist.get_rank() == 0:
+            store_barrier(f"replaced {step}")
+        work = dist.all_gather_into_tensor(whole, part, async_op=True)
+        part.data = whole.data = torch.empty(0)
+        others = [torch.full((count,), 7.0) for _ in range(3)]
+        if dist.get_rank() == 1:
+            store_barrier(f"replaced {step}")
+        work.wait()
+        assert kept.eq(1).all() and all(each.eq(7).all() for each in others)

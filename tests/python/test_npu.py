@@ -7,6 +7,7 @@ import random
 import struct
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -60,6 +61,10 @@ def test_mixing_devices_is_an_error_but_for_scalars_indices_and_copies():
         host[torch.tensor([0]).npu()]
     with pytest.raises(RuntimeError, match="same device"):
         first[torch.tensor([0]).npu(1)]
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.stack([first[0], host[0]])
+    with pytest.raises(RuntimeError, match="same device"):
+        nn.functional.cross_entropy(first, torch.tensor(1))
     with pytest.raises(TypeError, match="cpu"):
         first.numpy()
     assert (host[0] + second).device == second.device
@@ -251,3 +256,25 @@ def test_sync_batch_norm_equals_one_batch_norm_over_all_ranks():
     if len(part):
         assert_close(part.grad.cpu(), x.grad[own])
         assert_close(synced.running_var.cpu(), plain.running_var)
+
+
+@on_ranks(2, backend="hccl", prepare=start_npu)
+def test_synchronizing_and_freeing_wait_for_collectives():
+    def late_sum():
+        tensor = torch.ones(1 << 18).npu()
+        time.sleep(0.05 * torch.distributed.get_rank())
+        return tensor, torch.distributed.all_reduce(tensor, async_op=True)
+
+    for synchronize in torch.npu.synchronize, torch.accelerator.synchronize:
+        tensor, _ = late_sum()
+        synchronize()
+        assert tensor.min() == 2
+    tensor, work = late_sum()
+    tensor.untyped_storage().resize_(0)
+    assert work.is_completed()
+    # The second sum queues behind the callback, which must not wait for it.
+    future = late_sum()[1].get_future().then(lambda _: torch.npu.synchronize())
+    tensor, _ = late_sum()
+    torch.npu.synchronize()
+    assert tensor.min() == 2
+    future.wait()

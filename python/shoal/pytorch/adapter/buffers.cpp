@@ -34,6 +34,12 @@ at::Tensor copyable(const at::Tensor& tensor) {
   return tensor.itemsize() == 1 && !tensor.is_neg() ? tensor.view(at::kByte) : tensor;
 }
 
+// It keeps its memory and shape, even if the program then sets the tensor's `data`.
+at::Tensor snapshot_of(const at::Tensor& tensor) {
+  const NoAutogradGuard no_autograd;
+  return tensor.alias();
+}
+
 }  // namespace
 
 const at::Tensor& single_tensor(const char* call, at::TensorList tensors) {
@@ -80,13 +86,16 @@ Output TensorBuffers::map(at::TensorList tensors, bool is_read, bool is_written)
   }
   const DataType type = DtypeInfo(scalar).type;
   if (const auto start = is_staged_ ? std::nullopt : start_of(tensors, is_written)) {
-    if (mode_ != StartMode::blocking) held_.append(tensors.begin(), tensors.end());
+    for (const at::Tensor& tensor : mode_ != StartMode::blocking ? tensors : at::TensorList()) {
+      held_.push_back(tensor.storage());
+    }
     return {*start, bytes / size_of(type), type};
   }
   std::byte* const start = allocate(bytes);
   std::byte* at = start;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.numel() == 0) continue;
+  for (const at::Tensor& given : tensors) {
+    if (given.numel() == 0) continue;
+    const at::Tensor tensor = mode_ == StartMode::blocking ? given : snapshot_of(given);
     if (is_read) copy_input([tensor, at](const TensorBuffers& self) { self.pack(tensor, at); });
     if (is_written) output_copies_.emplace_back(tensor, at);
     at += tensor.nbytes();
@@ -122,8 +131,8 @@ Output TensorBuffers::merged(at::TensorList inputs, at::TensorList outputs, Comb
 std::byte* TensorBuffers::allocate(std::size_t bytes) {
   const NoAutogradGuard no_autograd;
   const auto options = at::dtype(at::kByte).device(buffer_device_).pinned_memory(is_staged_);
-  held_.push_back(at::empty({static_cast<std::int64_t>(bytes)}, options));
-  return static_cast<std::byte*>(held_.back().mutable_data_ptr());
+  held_.push_back(at::empty({static_cast<std::int64_t>(bytes)}, options).storage());
+  return static_cast<std::byte*>(held_.back().mutable_data());
 }
 
 at::Tensor TensorBuffers::view(const void* data, at::IntArrayRef sizes,
@@ -188,11 +197,11 @@ void TensorBuffers::copy_out() const {
 
 void TensorBuffers::record(c10::Stream stream) const {
   const c10::impl::VirtualGuardImpl devices(stream.device_type());
-  const auto record_one = [&](const at::Tensor& tensor) {
-    if (!tensor.is_cpu()) devices.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+  const auto record_one = [&](const c10::Storage& storage) {
+    if (!storage.device().is_cpu()) devices.recordDataPtrOnStream(storage.data_ptr(), stream);
   };
-  for (const at::Tensor& tensor : held_) record_one(tensor);
-  for (const auto& [tensor, from] : output_copies_) record_one(tensor);
+  for (const c10::Storage& storage : held_) record_one(storage);
+  for (const auto& [tensor, from] : output_copies_) record_one(tensor.storage());
 }
 
 }  // namespace shoal::pytorch

@@ -94,7 +94,8 @@ class TensorBuffers {
   bool is_staged_ = false;                 // Whether Shoal cannot use their memory.
   c10::Device device_ = c10::kCPU;         // Where the tensors are.
   c10::Device buffer_device_ = c10::kCPU;  // Where the buffers that Shoal sees are.
-  c10::SmallVector<at::Tensor, 2> held_;
+  // Not the tensors, whose `data` the program may set to other memory meanwhile.
+  c10::SmallVector<c10::Storage, 2> held_;
   std::vector<std::pair<at::Tensor, std::byte*>> output_copies_;
   std::vector<std::function<void(const TensorBuffers&)>> input_copies_;
 };

@@ -7,6 +7,7 @@
 
 #include "backend.hpp"
 #include "completion_pool.hpp"
+#include "npu/pending_work.hpp"
 
 namespace shoal::pytorch {
 namespace {
@@ -197,6 +198,7 @@ void Backend::leave_pending(WorkShoal& work, const OpInfo& info, OpRequest& requ
   const auto state =
       request.first_step ? start_on_thread(request, context) : start_async(request, context);
   work.attach(state);
+  npu::add_pending_work(state, info.inputs, info.results);
   if (!context.own_timeout) work.allow_longer_waits(long_waits_);
   if (trace.stopwatch) state->when_ended([stopwatch = trace.stopwatch] { stopwatch->stop(); });
   // Otherwise the profiler's event would last until somebody waited.

@@ -267,6 +267,8 @@ Sequencer& instance() { return process_local<Sequencer>(); }
 }  // namespace
 
 bool is_idle() { return !is_active; }
+bool is_in_callback() { return running != nullptr; }
+
 void submit(Submission submission) { instance().submit(std::move(submission)); }
 void release(GroupId group) { instance().release(group); }
 CallbackPointer attach(Attachment attachment) { return instance().attach(std::move(attachment)); }

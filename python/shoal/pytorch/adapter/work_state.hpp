@@ -91,6 +91,7 @@ class WorkState : public std::enable_shared_from_this<WorkState> {
   std::optional<Communicators> comms();
   // Empty unless the operation is a coalesced one.
   const WorkStates& parts() const { return parts_; }
+  bool is_queued() const { return deferred_ && !deferred_->started.done(); }
   bool is_finished() const { return is_finished_; }
   std::exception_ptr error() const { return is_finished_ ? error_ : nullptr; }
   // Whether the operation has finished with a timeout.

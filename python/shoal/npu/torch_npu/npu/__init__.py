@@ -35,6 +35,7 @@ __all__ = [
     "matmul",
     "set_compile_mode",
     "set_device",
+    "set_option",
     "synchronize",
     *memory.__all__,
     *random.__all__,
@@ -48,13 +49,17 @@ _initialized = True
 Device: TypeAlias = torch.device | str | int | None
 
 # These tune the chip's kernels, and so change nothing here.
-config = SimpleNamespace(allow_internal_format=True, jit_compile=False)
+config = SimpleNamespace(allow_internal_format=True, jit_compile=False, options={})
 conv = SimpleNamespace(allow_hf32=True)
 matmul = SimpleNamespace(allow_hf32=False)
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:
     config.jit_compile = jit_compile
+
+
+def set_option(options: dict[str, Any]) -> None:
+    config.options |= options
 
 
 def is_jit_compile_false() -> bool:
@@ -115,7 +120,8 @@ def set_device(device: Device) -> None:
 
 
 def synchronize(device: Device = None) -> None:
-    """An operator has ended when its call returns. So this waits only for ACL's streams."""
+    """An operator has ended when its call returns. So this waits for collectives and ACL."""
+    torch.accelerator.synchronize(index_of(device))
     finish_device(index_of(device))
 
 

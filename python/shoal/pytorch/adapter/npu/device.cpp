@@ -14,6 +14,7 @@
 
 #include "generator.hpp"
 #include "memory.hpp"
+#include "pending_work.hpp"
 #include "registration.hpp"
 
 namespace shoal::pytorch::npu {
@@ -40,7 +41,9 @@ struct DeviceGuardImpl final : c10::impl::DeviceGuardImplInterface {
     if (device.index() >= 0 && device.index() < device_count) current_index = device.index();
   }
   c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override { return {}; }
-  void synchronizeDevice(c10::DeviceIndex index) const override { device_at(index); }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    finish_work_on(device_at(index).index());
+  }
 
   c10::Stream getStream(c10::Device device) const override {
     return stream_on(device, current_streams[device_at(device.index()).index()]);
@@ -104,6 +107,8 @@ struct DeviceHooks final : at::PrivateUse1HooksInterface {
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator(); }
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, std::size_t bytes) const override {
+    // On the chip, `record_stream` keeps the old memory for the collectives that still use it.
+    finish_work_using(storage);
     at::native::resize_bytes_cpu(host_storage(storage).unsafeGetStorageImpl(), bytes);
     follow_host_storage(storage);
   }

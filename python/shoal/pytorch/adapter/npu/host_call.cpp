@@ -134,7 +134,7 @@ class HostCall {
 
   at::Tensor to_host(at::Tensor tensor, Role role, bool is_single) {
     if (tensor.device().type() != device_type) {
-      const bool is_scalar = tensor.is_cpu() && tensor.dim() == 0 && !role.is_written;
+      const bool is_scalar = tensor.is_cpu() && tensor.dim() == 0 && role.may_be_cpu_scalar;
       if (!is_scalar && !(role.may_be_on_cpu && tensor.is_cpu())) use(tensor.device(), role);
       return tensor;
     }
@@ -165,6 +165,13 @@ class HostCall {
   c10::SmallVector<StoragePair, 4> storages_;
 };
 
+// As on other accelerators: an operand, but no member of a list and nothing that selects.
+bool may_be_cpu_scalar(const c10::Argument& argument) {
+  const std::string& name = argument.name();
+  return argument.type()->kind() != c10::TypeKind::ListType && name != "index" &&
+         name != "indices" && name != "target";
+}
+
 // As on other accelerators: indices, and the lengths of sequences.
 bool may_be_on_cpu(const c10::Argument& argument) {
   return argument.name().ends_with("lengths") ||
@@ -182,8 +189,10 @@ ArgumentRoles::ArgumentRoles(const c10::FunctionSchema& schema) {
   const auto generator = c10::OptionalType::create(c10::GeneratorType::get());
   for (const c10::Argument& argument : schema.arguments()) {
     const c10::AliasInfo* const alias = argument.alias_info();
-    roles.push_back({alias != nullptr && alias->isWrite(), may_be_on_cpu(argument),
-                     may_be_anywhere(schema, argument), argument.type()->isSubtypeOf(*generator)});
+    const bool is_written = alias != nullptr && alias->isWrite();
+    roles.push_back({is_written, !is_written && may_be_cpu_scalar(argument),
+                     may_be_on_cpu(argument), may_be_anywhere(schema, argument),
+                     argument.type()->isSubtypeOf(*generator)});
   }
 }
 
