@@ -267,7 +267,7 @@ def test_ranks_that_part_ways_within_a_call_all_raise():
     x, ids, groups = layer.xs[rank], layer.ids[rank], [dist.new_group() for _ in range(2)]
     with pytest.raises(DistBackendError, match="gradients"), torch.set_grad_enabled(rank == 2):
         moe.dispatch(x, ids, 7, groups[0])
-    with pytest.raises(RuntimeError, match="memory" if rank == 2 else "may have raised"):
+    with pytest.raises(RuntimeError, match="allocate" if rank == 2 else "may have raised"):
         moe.dispatch(x[:, :1].expand(-1, 1 << 50) if rank == 2 else x, ids, 7, groups[1])
 
 
