@@ -176,11 +176,12 @@ def test_dispatch_and_combine_copy_no_tokens():
     rank, (everyones, own) = dist.get_rank(), inputs(4, 16)
     ids = torch.full([4, 1], 1 - rank, dtype=torch.int32, device="npu")
     weights, out = own.new_ones(4, 1), torch.empty_like(own)
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(record_shapes=True) as profile:
         rows, _, routing = shoal.moe.dispatch(own, ids, 2)
         shoal.moe.combine(rows, routing, weights, out=out)
-    names = {event.name for event in profile.events()}
-    assert "shoal:dispatch" in names and "aten::copy_" not in names
+    assert "shoal:dispatch" in {event.name for event in profile.events()}
+    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+    assert copied == [[1]], "only the counts"
     assert rows.device == own.device
     assert_same([rows, out], [everyones[1 - rank], own])
 
