@@ -71,9 +71,9 @@ void Group::fail_if_ids_differ(Clock::time_point now, const Task& task,
                                Clock::duration waited) try {
   ProgressGuard guard(*this);
   if (error_ || task.done()) return;
-  std::vector<int> awaited;
-  if (current_collective() != nullptr) awaited.push_back(runner_.waits_for());
-  for (const auto& transfer : awaited_transfers(task)) awaited.push_back(transfer.peer);
+  int awaited = no_peer;
+  if (task.is_collective() && current_collective() != nullptr) awaited = runner_.waits_for();
+  for (const auto& transfer : awaited_transfers(task)) awaited = std::max(awaited, transfer.peer);
   const auto siblings = id_mismatch_->inspect_wait(now, waited, awaited, &this_thread_state);
   if (siblings.empty()) return;
   const Error error =

@@ -141,8 +141,8 @@ class Combine final : public RoutedOp, private Flow {
   // A leaf also knows of its neighbours' assignments, for which it has no rows.
   std::span<const Assignment> at_or_below(TreeRole role, std::span<const Assignment> token) const {
     if (!RelayTree::is_leaf(role)) return token;
-    const auto own = std::ranges::equal_range(token, setting.tree.rank(), {}, &Assignment::rank);
-    return {own.begin(), own.end()};
+    const auto first = std::ranges::lower_bound(token, setting.tree.rank(), {}, &Assignment::rank);
+    return {first, std::ranges::upper_bound(token, setting.tree.rank(), {}, &Assignment::rank)};
   }
   // Calls `visit(rank, assignments)` for this rank and for each child, if they have any.
   template <class Visit>

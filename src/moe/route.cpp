@@ -130,7 +130,7 @@ class Route final : public RoutedOp, private DownwardFlow {
  private:
   std::string describe(const CommonArguments& arguments) const override {
     const auto [count, top_k, shared_ranks, shared_count] = arguments;
-    const std::string routed =
+    std::string routed =
         fmt::format("the top {} of {} experts", top_k, static_cast<std::int64_t>(count));
     if (shared_ranks == 0) return routed;
     return fmt::format("{}, with {} shared on {} ranks", routed, static_cast<int>(shared_count),

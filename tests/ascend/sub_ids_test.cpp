@@ -87,6 +87,34 @@ void both_groups_lack_a_late_member() {
   });
 }
 
+// Rank 1 is blocked in a group that rank 0 has not made, but it waits for rank 2.
+void a_third_member_is_late() {
+  on_threads(3, [](const Communicator& world) {
+    const auto group = [&](std::uint64_t id) { return world.subgroup({0, 1, 2}, {.id = id}); };
+    std::array number{world.rank()};
+    if (world.rank() == 0) group(1).recv(number, 1);
+    if (world.rank() == 1) {
+      group(2).recv(number, 2);
+      group(1).send(number, 0);
+    }
+    if (world.rank() == 2) {
+      std::this_thread::sleep_for(lateness);
+      group(2).send(number, 1);
+    }
+    EXPECT_EQ(number[0], 2);
+  });
+}
+
+// As PyTorch's groups are. Each rank has a thread for each group, and one of those starts late.
+void groups_without_ids_are_made_by_late_threads() {
+  on_threads(2, [](const Communicator& world) {
+    in_parallel(2, [&](int thread) {
+      if (thread != world.rank()) std::this_thread::sleep_for(lateness);
+      world.subgroup({0, 1}, {.name = std::to_string(thread)}).barrier();
+    });
+  });
+}
+
 // Each case takes seconds of waiting, so they run side by side.
 void run_side_by_side(const std::vector<void (*)()>& cases) {
   in_parallel(static_cast<int>(cases.size()), [&](int index) { cases[index](); });
@@ -98,7 +126,8 @@ TEST(SubCommunicatorIds, AreNamedIfTheyDiffer) {
 }
 
 TEST(SubCommunicatorIds, MayComeLateOrInAnotherOrder) {
-  run_side_by_side({a_late_member_has_another_order, both_groups_lack_a_late_member});
+  run_side_by_side({a_late_member_has_another_order, both_groups_lack_a_late_member,
+                    a_third_member_is_late, groups_without_ids_are_made_by_late_threads});
 }
 
 }  // namespace

@@ -162,6 +162,7 @@ void MoeRank::expect_rows() {
         expect_row({source, token, top_k}, expected_first_);
     });
   }
+  const std::size_t shared = shared_ranks == 0 ? 0 : shared_count;
   const std::vector<int> ranks = ranks_of_experts(spec_);
   expected_first_ = std::ranges::lower_bound(ranks, rank_) - ranks.begin();
   for (std::size_t expert = expected_first_; expert < count && ranks[expert] == rank_; ++expert) {
@@ -169,7 +170,7 @@ void MoeRank::expect_rows() {
     for_each_token([&](int source, int token) {
       for (int k = 0; k < top_k; ++k) {
         if (id_of(spec_, source, token, k) == static_cast<std::int64_t>(expert))
-          expect_row({source, token, k}, expert + (shared_ranks == 0 ? 0 : shared_count));
+          expect_row({source, token, k}, expert + shared);
       }
     });
   }

@@ -15,6 +15,8 @@ namespace {
 thread_local void* current_context = nullptr;
 std::atomic<bool> initialized{false};
 std::atomic<int> framework_device{DeviceBackend::host};
+// PyTorch's current device is the thread's. A thread that has set none gets the latest.
+thread_local int own_framework_device = DeviceBackend::host;
 
 // A device is in use while it has a context: one that was created, or the default one, which lasts
 // until every aclrtSetDevice has been undone.
@@ -136,7 +138,10 @@ std::shared_ptr<AclContext> AclContext::find_current() {
 
 std::shared_ptr<AclContext> AclContext::current() {
   if (auto context = find_current()) return context;
-  if (has_framework_device()) return Devices::instance().framework_context(framework_device);
+  if (has_framework_device()) {
+    const int id = own_framework_device >= 0 ? own_framework_device : framework_device.load();
+    return Devices::instance().framework_context(id);
+  }
   refuse(codes::no_context,
          "this thread has no context. Call aclrtSetDevice or aclrtSetCurrentContext first.");
 }
@@ -155,7 +160,7 @@ void finish_framework_stream(aclrtStream handle) {
   if (handle == nullptr && has_framework_device()) get_stream(handle)->synchronize();
 }
 
-void set_framework_device(int id) { framework_device = id; }
+void set_framework_device(int id) { framework_device = own_framework_device = id; }
 bool has_framework_device() { return framework_device >= 0; }
 
 void check_device(int id) {

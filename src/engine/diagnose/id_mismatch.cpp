@@ -12,7 +12,7 @@ namespace {
 // Another thread of either rank gets this long to make the missing group.
 constexpr std::chrono::seconds sibling_grace(3);
 // A blocked rank renews its notice many times within this.
-constexpr std::chrono::seconds max_notice_age(1);
+constexpr std::chrono::milliseconds max_notice_age(1000);
 constexpr std::size_t max_described_siblings = 4;
 
 }  // namespace
@@ -30,11 +30,15 @@ bool IdMismatchDetector::lacks_members() {
   return first_missing_ < transport_.size();
 }
 
-void IdMismatchDetector::publish(State state) {
+void IdMismatchDetector::publish(State state, int awaited) {
   if (!lacks_members()) return;
-  Details details{
-      origin_.family, origin_.key, origin_.given_id, reinterpret_cast<std::uintptr_t>(creator_),
-      state,          {}};
+  Details details{origin_.family,
+                  origin_.key,
+                  origin_.given_id,
+                  reinterpret_cast<std::uintptr_t>(creator_),
+                  state,
+                  awaited < 0 ? -1 : transport_.world_rank(awaited),
+                  {}};
   std::string_view(transport_.name()).copy(details.name.data(), details.name.size() - 1);
   notices_.note_missing_members({.group = transport_.id(),
                                  .kind = Teardown::Kind::lacks_members,
@@ -43,22 +47,55 @@ void IdMismatchDetector::publish(State state) {
 }
 
 void IdMismatchDetector::note_calls() { publish(State::has_calls); }
-void IdMismatchDetector::note_mismatch() { publish(State::failed); }
+void IdMismatchDetector::note_mismatch() {
+  notices_.note_failure_in(origin_.family);
+  publish(State::failed);
+}
 
-bool IdMismatchDetector::is_stuck_in_sibling(Clock::time_point now, int rank, const void* thread) {
-  if (transport_.control_block_of(rank) != nullptr) return false;
+// Empty unless the rank's notice is about this group or a sibling.
+std::optional<IdMismatchDetector::Details> IdMismatchDetector::details_of(int rank) const {
   const Teardown notice = transport_.teardown_of(rank);
   const auto details = std::bit_cast<Details>(notice.exempted);
-  if (notice.kind != Teardown::Kind::lacks_members || details.family != origin_.family)
-    return false;
-  if (details.state == State::failed) return true;
+  if (notice.kind != Teardown::Kind::lacks_members || details.family != origin_.family) return {};
+  return details;
+}
+
+// Follows the waits from a member that is in a sibling, to see whether they lead back here.
+bool IdMismatchDetector::is_deadlocked(Clock::time_point now, int awaited, const void* thread) {
+  if (awaited < 0 || transport_.control_block_of(awaited) != nullptr) return false;
+  const auto first = details_of(awaited);
+  if (!first || (first->given_id == 0 && origin_.given_id == 0)) return false;
+  // If this rank has had that failure too, this group is its second try.
+  if (first->state == State::failed) return !notices_.has_failed_in(origin_.family);
   // One thread may act for several ranks, and is then blocked for all of them.
-  const bool is_this_thread = !transport_.is_remote(rank) && transport_.within_process() &&
-                              details.creator == reinterpret_cast<std::uintptr_t>(thread);
-  if (details.state != State::blocked && !is_this_thread) return false;
-  // Nobody withdraws a notice when its wait ends, so only one that is being renewed counts.
-  const SeenNotice before = std::exchange(last_blocked_[rank], {notice.count, now});
-  return before.number != notice.count && now - before.time < max_notice_age;
+  if (!transport_.is_remote(awaited) && transport_.within_process() &&
+      first->creator == reinterpret_cast<std::uintptr_t>(thread) && is_renewed(now, awaited)) {
+    return true;
+  }
+  bool are_all_blocked = true;
+  for (int hops = 0; hops < transport_.size() && awaited != transport_.rank(); ++hops) {
+    transport_.ask(awaited);
+    const auto details = details_of(awaited);
+    if (!details || details->state != State::blocked) return false;
+    are_all_blocked &= is_renewed(now, awaited);
+    awaited = 0;
+    while (awaited < transport_.size() && transport_.world_rank(awaited) != details->awaited)
+      ++awaited;
+    if (awaited == transport_.size()) return false;
+  }
+  return awaited == transport_.rank() && are_all_blocked;
+}
+
+// Nobody withdraws a notice when its wait ends, so only one that is being renewed counts.
+bool IdMismatchDetector::is_renewed(Clock::time_point now, int rank) {
+  const std::uint64_t number = transport_.teardown_of(rank).count;
+  SeenNotice& seen = last_blocked_[rank];
+  if (seen.number != number) {
+    seen.was_renewed = now - seen.time < max_notice_age;
+    seen.number = number;
+    seen.time = now;
+  }
+  return seen.was_renewed && now - seen.time < max_notice_age / 4;
 }
 
 void IdMismatchDetector::claim_sibling_of(int rank, std::vector<Sibling>& claimed) {
@@ -72,19 +109,14 @@ void IdMismatchDetector::claim_sibling_of(int rank, std::vector<Sibling>& claime
   }
 }
 
-std::vector<IdMismatchDetector::Sibling> IdMismatchDetector::inspect_wait(
-    Clock::time_point now, Clock::duration waited, const std::vector<int>& awaited,
-    const void* thread) {
+std::vector<IdMismatchDetector::Sibling> IdMismatchDetector::inspect_wait(Clock::time_point now,
+                                                                          Clock::duration waited,
+                                                                          int awaited,
+                                                                          const void* thread) {
   std::vector<Sibling> siblings;
   if (waited < sibling_grace || !lacks_members()) return siblings;
-  publish(State::blocked);
-  const auto look_at = [&](int rank) {
-    if (is_stuck_in_sibling(now, rank, thread)) claim_sibling_of(rank, siblings);
-  };
-  for (const int peer : awaited) {
-    if (peer >= 0) look_at(peer);
-    for (int rank = 0; peer == any_source && rank < transport_.size(); ++rank) look_at(rank);
-  }
+  publish(State::blocked, awaited);
+  if (is_deadlocked(now, awaited, thread)) claim_sibling_of(awaited, siblings);
   // There may be as many ids as members.
   for (int rank = 0; !siblings.empty() && rank < transport_.size(); ++rank) {
     claim_sibling_of(rank, siblings);
@@ -107,8 +139,7 @@ std::string IdMismatchDetector::describe(const std::vector<Sibling>& siblings) c
   }
   return fmt::format(
       "the members made different sub-communicators, and wait for each other: {}. Every member "
-      "must "
-      "give the same id and name.",
+      "must give the same id and name.",
       text);
 }
 

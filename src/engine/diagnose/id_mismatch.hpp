@@ -3,13 +3,15 @@
 //
 // Making a subgroup sends nothing, so a missing member may only be late, or make its subgroups in
 // another order. It is taken for a mistake only if that member is itself blocked in a sibling, a
-// subgroup of the same parent and ranks, which this rank has not made.
+// subgroup of the same parent and ranks, which this rank has not made, and the waits form a cycle.
+// Another thread could still break that cycle, so groups that give no id are never failed.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -47,11 +49,11 @@ class IdMismatchDetector {
   // mismatch.
   void note_calls();
   void note_mismatch();
-  // For a `thread` that has `waited` for the `awaited` ranks, which may include `any_source`.
+  // For a `thread` that has `waited` for the `awaited` rank, which is negative for no single one.
   // Returns nothing unless there is a mismatch. This rank can then no longer make the groups it
   // returns.
-  std::vector<Sibling> inspect_wait(Clock::time_point now, Clock::duration waited,
-                                    const std::vector<int>& awaited, const void* thread);
+  std::vector<Sibling> inspect_wait(Clock::time_point now, Clock::duration waited, int awaited,
+                                    const void* thread);
   // The cause, for an error.
   std::string describe(const std::vector<Sibling>& siblings) const;
 
@@ -64,16 +66,20 @@ class IdMismatchDetector {
     std::uint64_t given_id;
     std::uint64_t creator;
     State state;
-    std::array<char, 88> name;
+    std::int64_t awaited;  // A rank of the job, or -1.
+    std::array<char, 80> name;
   };
   struct SeenNotice {
     std::uint64_t number = 0;
     Clock::time_point time;
+    bool was_renewed = false;  // It came soon after another.
   };
 
   bool lacks_members();
-  void publish(State state);
-  bool is_stuck_in_sibling(Clock::time_point now, int rank, const void* thread);
+  void publish(State state, int awaited = -1);
+  std::optional<Details> details_of(int rank) const;
+  bool is_deadlocked(Clock::time_point now, int awaited, const void* thread);
+  bool is_renewed(Clock::time_point now, int rank);
   void claim_sibling_of(int rank, std::vector<Sibling>& claimed);
 
   GroupTransport& transport_;

@@ -42,6 +42,16 @@ void TeardownState::note_missing_members(Teardown notice, bool is_urgent) {
   publish(notice);
 }
 
+void TeardownState::note_failure_in(std::uint64_t family) {
+  const std::lock_guard lock(mutex_);
+  failed_family_ = family;
+}
+
+bool TeardownState::has_failed_in(std::uint64_t family) {
+  const std::lock_guard lock(mutex_);
+  return failed_family_ == family;
+}
+
 void TeardownState::note_interrupt() {
   const std::lock_guard lock(mutex_);
   // The wall clock, which ranks in other hosts can compare with theirs.

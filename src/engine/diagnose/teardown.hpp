@@ -44,6 +44,9 @@ class TeardownState {
   // Publishes a `lacks_members` notice, with a new number in `count`, unless a teardown is under
   // way. One that `is_urgent` is not replaced for a moment by one that is not.
   void note_missing_members(Teardown notice, bool is_urgent);
+  // A family is the subgroups of one parent that have the same ranks.
+  void note_failure_in(std::uint64_t family);
+  bool has_failed_in(std::uint64_t family);
   void count_inspection() { shared_.count_inspection(); }
 
   // The rank's open groups, by id. `find` gives null for any other.
@@ -65,6 +68,7 @@ class TeardownState {
   std::uint64_t interrupted_at_ = 0;
   bool is_tearing_down_ = false;
   Clock::time_point urgent_until_;
+  std::uint64_t failed_family_ = 0;  // The latest.
   int open_shrinks_ = 0;
   // The groups that its shrinks have made, or tried to make.
   std::set<std::uint64_t> shrunk_groups_;

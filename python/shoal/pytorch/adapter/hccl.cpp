@@ -85,6 +85,8 @@ void HcclBackend::abort() {
   Backend::abort();
   const std::lock_guard lock(names_mutex_);
   if (for_c_) with_torch_errors([&] { for_c_->abort(); });
+  // Later, these might be the names of the group that replaces this one.
+  names_.clear();
 }
 
 Backend::Pointer HcclBackend::split(const StorePointer& store, const std::vector<int>& ranks,

@@ -267,7 +267,7 @@ Sequencer& instance() { return process_local<Sequencer>(); }
 }  // namespace
 
 bool is_idle() { return !is_active; }
-bool is_in_callback() { return running != nullptr; }
+const void* running_callback() { return running; }
 
 void submit(Submission submission) { instance().submit(std::move(submission)); }
 void release(GroupId group) { instance().release(group); }

@@ -48,8 +48,8 @@ struct Submission {
 
 // Whether no callback is pending and no call is queued, so that calls need not be submitted.
 bool is_idle();
-// Whether this thread is running a callback, behind which later calls queue.
-bool is_in_callback();
+// Identifies the callback that this thread is running, behind which later calls queue. Or null.
+const void* running_callback();
 void submit(Submission submission);
 void release(GroupId group);
 

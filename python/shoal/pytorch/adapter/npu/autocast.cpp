@@ -63,12 +63,14 @@ void register_autocast() {
           name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>(policy)));
     }
   };
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma)
 #define SHOAL_OPERATOR_NAME(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
   add(CastPolicy::lower_precision_fp, {AT_FORALL_LOWER_PRECISION_FP(SHOAL_OPERATOR_NAME)});
   add(CastPolicy::fp32, {AT_FORALL_FP32(SHOAL_OPERATOR_NAME) "norm.Scalar", "norm.ScalarOpt_dim"});
   add(CastPolicy::fp32_set_opt_dtype, {AT_FORALL_FP32_SET_OPT_DTYPE(SHOAL_OPERATOR_NAME)});
   add(CastPolicy::promote, {AT_FORALL_PROMOTE(SHOAL_OPERATOR_NAME)});
 #undef SHOAL_OPERATOR_NAME
+  // NOLINTEND(bugprone-suspicious-missing-comma)
   new_library("_", c10::DispatchKey::AutocastPrivateUse1)
       .fallback(torch::CppFunction::makeFallthrough());
 }

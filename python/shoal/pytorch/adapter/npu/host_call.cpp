@@ -2,6 +2,7 @@
 
 #include "generator.hpp"
 #include "memory.hpp"
+#include "pending_work.hpp"
 
 namespace shoal::pytorch::npu {
 namespace {
@@ -39,7 +40,7 @@ void convert_tensors(c10::IValue& value, Convert convert) {
       convert_tensors(element, convert);
       list.push_back(std::move(element));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 
@@ -139,6 +140,7 @@ class HostCall {
       return tensor;
     }
     use(tensor.device(), role);
+    if (role.is_resized) finish_work_using(tensor.storage());
     // Kernels compare their arguments' identities. Lists can be too long to search.
     for (std::size_t at = 0; is_single && at < tensors_.size(); ++at) {
       if (!tensors_[at].npu.is_same(tensor)) continue;
@@ -190,9 +192,9 @@ ArgumentRoles::ArgumentRoles(const c10::FunctionSchema& schema) {
   for (const c10::Argument& argument : schema.arguments()) {
     const c10::AliasInfo* const alias = argument.alias_info();
     const bool is_written = alias != nullptr && alias->isWrite();
-    roles.push_back({is_written, !is_written && may_be_cpu_scalar(argument),
-                     may_be_on_cpu(argument), may_be_anywhere(schema, argument),
-                     argument.type()->isSubtypeOf(*generator)});
+    roles.push_back({is_written, is_written && schema.name() == "aten::resize_",
+                     !is_written && may_be_cpu_scalar(argument), may_be_on_cpu(argument),
+                     may_be_anywhere(schema, argument), argument.type()->isSubtypeOf(*generator)});
   }
 }
 

@@ -14,6 +14,7 @@ struct ArgumentRoles {
 
   struct Role {
     bool is_written;
+    bool is_resized;
     bool may_be_cpu_scalar;
     bool may_be_on_cpu;
     bool may_be_anywhere;

@@ -12,6 +12,7 @@ namespace {
 
 struct PendingWork {
   std::weak_ptr<WorkState> state;
+  const void* callback;  // The one that made the call, or null.
   c10::DeviceIndex device;
   c10::SmallVector<const c10::StorageImpl*, 2> storages;
 };
@@ -25,16 +26,19 @@ struct PendingWorkList {
 template <class Matches>
 std::exception_ptr finish_work(Matches matches) {
   auto& list = process_local<PendingWorkList>();
-  WorkStates states;
+  const void* const callback = sequencer::running_callback();
+  std::vector<std::pair<StatePointer, bool>> found;
   std::unique_lock lock(list.mutex);
   for (const PendingWork& each : list.entries) {
-    if (matches(each)) states.push_back(each.state.lock());
+    if (matches(each)) found.emplace_back(each.state.lock(), each.callback == callback);
   }
   lock.unlock();
-  // Later calls queue until a callback has returned, so it must not wait for those.
-  std::erase_if(states, [](const StatePointer& state) {
-    return !state || state->is_finished() || (sequencer::is_in_callback() && state->is_queued());
-  });
+  WorkStates states;
+  for (const auto& [state, is_own] : found) {
+    if (!state || state->is_finished()) continue;
+    // Others' calls may be queued until this callback has returned, so it must not wait for those.
+    if (callback == nullptr || is_own || !state->is_queued()) states.push_back(state);
+  }
   if (states.empty()) return nullptr;
   std::optional<pybind11::gil_scoped_release> without_gil;
   if (PyGILState_Check() != 0) without_gil.emplace();
@@ -51,7 +55,7 @@ std::exception_ptr finish_work(Matches matches) {
 void add_pending_work(const StatePointer& state, at::TensorList inputs, at::TensorList results) {
   const at::TensorList first = inputs.empty() ? results : inputs;
   if (first.empty() || !is_npu(first.front().device())) return;
-  PendingWork work{state, first.front().device().index(), {}};
+  PendingWork work{state, sequencer::running_callback(), first.front().device().index(), {}};
   for (const at::TensorList tensors : {inputs, results}) {
     for (const at::Tensor& each : tensors) {
       if (each.has_storage()) work.storages.push_back(each.storage().unsafeGetStorageImpl());
