@@ -72,7 +72,9 @@ void Group::fail_if_ids_differ(Clock::time_point now, const Task& task,
   ProgressGuard guard(*this);
   if (error_ || task.done()) return;
   int awaited = no_peer;
-  if (task.is_collective() && current_collective() != nullptr) awaited = runner_.waits_for();
+  const bool finalizes = task.requests().front().call == nullptr;
+  if ((finalizes || task.is_collective()) && current_collective() != nullptr)
+    awaited = runner_.waits_for();
   for (const auto& transfer : awaited_transfers(task)) awaited = std::max(awaited, transfer.peer);
   const auto siblings = id_mismatch_->inspect_wait(now, waited, awaited, &this_thread_state);
   if (siblings.empty()) return;
