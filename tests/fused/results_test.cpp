@@ -210,3 +210,9 @@ TEST(Fusions, RunInAChildThatWasForkedAfterAProduct) {
 
 }  // namespace
 }  // namespace shoal::test
+
+// oneDNN is not instrumented, so the sanitizer cannot see how it orders its threads' first calls.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:libdnnl.so";
+}

@@ -1,6 +1,7 @@
 """Runs tests with the torch_npu stand-in. It changes PyTorch for good, so they run in children."""
 
 import functools
+import os
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 import shoal
 import torch
-from ranks import fork, on_ranks, statuses
+from ranks import command, fork, on_ranks, statuses
 
 FOLDER = Path(shoal.__file__).parent / "npu"
 
@@ -40,3 +41,8 @@ def on_npus(*sizes):
         return run
 
     return decorate
+
+
+def python_with(paths, program, **options):
+    path = os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")])
+    return command(sys.executable, "-c", program, env=os.environ | {"PYTHONPATH": path}, **options)

@@ -2,17 +2,15 @@
 
 import copy
 import io
-import os
 import random
 import struct
-import sys
 import threading
 import time
 
 import pytest
 import torch
-from npus import FOLDER, start_npu, with_npu
-from ranks import command, on_ranks
+from npus import FOLDER, python_with, start_npu, with_npu
+from ranks import on_ranks
 from torch import nn
 from torch.testing import assert_close
 
@@ -214,11 +212,6 @@ def test_formats_belong_to_storages_and_unknown_operators_are_named():
         torch_npu.npu_anchor_response_flags(plain)
     with pytest.raises(NotImplementedError):
         plain.to_sparse()
-
-
-def python_with(paths, program, **options):
-    path = os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")])
-    return command(sys.executable, "-c", program, env=os.environ | {"PYTHONPATH": path}, **options)
 
 
 @pytest.mark.usefixtures("first_use")

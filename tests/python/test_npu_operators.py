@@ -5,10 +5,11 @@
 
 import itertools
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
-from npus import with_npu
+from npus import FOLDER, python_with, with_npu
 from torch.nn.functional import rms_norm, silu
 from torch.testing import assert_close
 
@@ -269,9 +270,7 @@ def test_a_refusal_names_the_argument():
             call()
 
 
-@pytest.mark.skipif(not find_spec("transformers"), reason="it needs transformers")
-@with_npu
-def test_transformers_flash_attention_agrees_with_its_eager_attention():
+def compare_transformers_attentions():
     import transformers
     from torch_npu.optim import NpuFusedAdamW
 
@@ -293,3 +292,12 @@ def test_transformers_flash_attention_agrees_with_its_eager_attention():
         assert_close(*results, atol=0.03, rtol=0.01)
     NpuFusedAdamW(model.parameters(), lr=0.1, eps=1e-3).step()
     assert not torch.equal(model(tokens, attention_mask=mask).logits[mask], logits)
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="it needs transformers")
+@pytest.mark.usefixtures("first_use")
+def test_transformers_flash_attention_agrees_with_its_eager_attention(monkeypatch):
+    # In a new process, since transformers looks for torch_npu only when it is first imported.
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    program = f"import {__name__} as tests; tests.compare_transformers_attentions()"
+    python_with([FOLDER, Path(__file__).parent], program)
