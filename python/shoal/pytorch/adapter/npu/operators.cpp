@@ -36,6 +36,17 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   call_on_host(op, ArgumentRoles(op.schema()), *stack);
 }
 
+// Within one device, as for a change of type, the host does it in one step and not in two.
+void convert(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  static const ArgumentRoles arguments(op.schema());
+  static const int device_position = op.schema().argumentIndexWithName("device").value_or(0);
+  const c10::ArrayRef<c10::IValue> given = torch::jit::last(*stack, arguments.roles.size());
+  const c10::IValue& target = given[device_position];
+  if (target.isNone() || target.toDevice() == given.front().toTensor().device())
+    return call_on_host(op, arguments, *stack);
+  op.callBoxedForDispatchKey(Key::CompositeExplicitAutograd, *stack);
+}
+
 // A composite operator is written in terms of others, so it could run on the device. But on the
 // host its tensors are converted only once, and it picks the CPU's algorithms.
 bool runs_on_host(const c10::OperatorHandle& op) {
@@ -134,6 +145,7 @@ void register_operators() {
   library.impl("view_as_real", TORCH_FN(at::native::view_as_real));
   library.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
   library.impl("native_dropout", TORCH_FN(dropout));
+  library.impl("_to_copy", torch::CppFunction::makeFromBoxedFunction<&convert>());
   library.impl("histc", TORCH_FN(histogram));
   library.impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(can_nest));
   library.impl("_lazy_clone", TORCH_FN(lazy_clone));
