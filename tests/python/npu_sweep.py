@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 DEVICE = torch.device("npu", 1)
 # Their values are random or undefined, or PyTorch picks their precision by the device's name.
 UNCOMPARABLE = re.compile(
-    r"rand|dropout|empty|normal$|uniform|bernoulli|multinomial|exponential$|cauchy|geometric|rrelu"
+    r"rand|dropout|empty|normal\b|uniform|bernoulli|multinomial|exponential$|cauchy|geometric|rrelu"
     r"|lowrank|fractional|resize|cross_entropy.chunked"
 )
 # They take or give sparse tensors, or exist only on CUDA.
