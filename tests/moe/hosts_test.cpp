@@ -42,8 +42,8 @@ TEST(MoeHosts, CarryEachTokenOnceAndOneSumBack) {
 
 // A hash of every rank's combined output, from values whose sum depends on its order.
 std::uint64_t hash_of_rounded_sums(const Communicator& world) {
-  std::vector<int> ids;
-  for (int i = 0; i < 20 * 6; ++i) ids.push_back(static_cast<int>(mix(i, world.rank()) % 8));
+  std::array<int, std::size_t{20} * 6> ids{};
+  for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int>(mix(i, world.rank()) % 8);
   Routing routing;
   world.route({ids, 20, 6}, {8}, routing);
   std::vector<float> rows(routing.rows() * 9);
