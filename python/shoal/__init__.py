@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shoal._core import Communicator, Error, Handle, init
     from shoal._layouts import Layout, LayoutError, Mesh
+    from shoal._parallel import parallelize as parallelize
     from shoal._plans import Plan, infer, policy, register_rule
     from shoal._tensor import DistTensor as DistTensor
     from shoal._tensor import distribute as distribute
@@ -41,6 +42,7 @@ _LAZY_NAMES = {
     **dict.fromkeys(("Layout", "LayoutError", "Mesh"), "shoal._layouts"),
     **dict.fromkeys(("Plan", "infer", "policy", "register_rule"), "shoal._plans"),
     **dict.fromkeys(("DistTensor", "distribute"), "shoal._tensor"),
+    "parallelize": "shoal._parallel",
 }
 
 if "torch.serialization" in sys.modules:

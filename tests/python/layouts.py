@@ -93,7 +93,7 @@ def counting():
         (dist, "all_to_all_single"): all_to_all,
         (dist, collectives.ALL_GATHER): lambda whole, part, group: whole.nbytes - part.nbytes,
         (dist, collectives.REDUCE_SCATTER): lambda part, whole, *rest: whole.nbytes - part.nbytes,
-        (ops, "all_reduce_"): all_reduce,
+        (ops, "all_reduce"): all_reduce,
         (ops, "all_gather"): lambda part, group: part.nbytes * (group.size() - 1),
         (ops, "reduce_scatter"): lambda x, group, op: x.nbytes - x.nbytes // group.size(),
     }

@@ -42,6 +42,11 @@ _SENDABLE = {*_TYPE_OF_SIZE.values(), torch.bfloat16, torch.int32, torch.int64, 
 _FAILED = tag_of("failed")
 _purpose = ContextVar("shoal.groups", default="")
 
+# While this is set, the thread plays the first rank of any mesh and sends nothing. The function
+# gets each collective's name, its ranks, and the bytes that this rank would receive.
+current_dry_run: ContextVar[Callable[[str, Ranks, int], None] | None]
+current_dry_run = ContextVar("shoal.dry_run", default=None)
+
 
 class _WorldState:
     """State that lasts as long as the default process group."""
@@ -84,7 +89,7 @@ def _world_state() -> _WorldState:
 
 def new_tag(spec: Spec) -> int:
     """Tags a tensor that derives from no DistTensor, by counting those of its shape and layout."""
-    if not dist.is_initialized():
+    if not dist.is_initialized() or current_dry_run.get():
         return 0
     tensor_counts, key = _world_state().tensor_counts, (spec.mesh, spec.tag % 1024)
     tensor_counts[key] = tensor_counts.get(key, 0) + 1
@@ -102,6 +107,8 @@ def separate_groups(purpose: str) -> Iterator[None]:
 
 
 def own_rank(mesh: Mesh) -> int:
+    if current_dry_run.get():
+        return mesh.ranks[0]
     if not dist.is_initialized():
         if mesh.ranks == (0,):
             return 0
@@ -181,7 +188,7 @@ def _start_probe(ranks: Ranks, device: torch.device, tag: int) -> Any:
 def ensure_groups(spec: Spec, device: torch.device) -> None:
     """Precedes each collective. Making a group waits for its members, and no mismatch can end
     that wait. So all ranks first agree, in the whole mesh's group, to make all the others."""
-    if len(spec.mesh.ranks) == 1:
+    if spec.alone or current_dry_run.get():
         return
     state, key = _world_state(), (spec.mesh, _purpose.get())
     if spec.rank != state.rank:
@@ -201,7 +208,7 @@ def ensure_groups(spec: Spec, device: torch.device) -> None:
 def check_all_ranks_call(spec: Spec, device: torch.device, tag: int) -> None:
     """Raises unless all ranks of the mesh make this call, with this tag. A tagged collective of all
     ranks checks that itself, and the caller must make one next."""
-    if len(spec.mesh.ranks) == 1 or device.type == "meta":
+    if spec.alone or device.type == "meta" or current_dry_run.get():
         return
     if not _world_state().set_tag:
         with separate_groups("check"):
@@ -232,7 +239,7 @@ def check_all_ranks_call(spec: Spec, device: torch.device, tag: int) -> None:
 def report_failure(spec: Spec, device: torch.device) -> None:
     """Reports an error that other ranks may not have met, without waiting. If all ranks met it,
     their reports match and the job can go on. Otherwise the peers' next collective fails."""
-    if not dist.is_initialized() or device.type == "meta":
+    if not dist.is_initialized() or device.type == "meta" or current_dry_run.get():
         return
     state = _world_state()
     for ranks in _groups_of(spec):
@@ -276,21 +283,40 @@ def _from_keys(keys: Tensor) -> Tensor:
     return _flipped(keys).view(_TYPE_OF_SIZE[keys.itemsize])
 
 
-def all_reduce(data: Tensor, op: str, ranks: Ranks, tag: int) -> None:
-    if len(ranks) == 1:
-        return
-    if _world_state().set_tag:
-        _tagged(tag, ops.all_reduce_, data, group_of(ranks), op=op)
-    elif _drops_nan(data, op):
-        all_reduce(keys := _as_keys(data, op), op, ranks, tag)
-        data.copy_(_from_keys(keys))
-    else:
-        dist.all_reduce(data, _OPS[op], group_of(ranks))
+def all_reduce(data: Tensor, op: str, ranks: Ranks, tag: int) -> Tensor:
+    """Returns a new row-major tensor. `data` may have any shape and strides."""
+    if len(ranks) > 1 and (dry_run := current_dry_run.get()):
+        dry_run("all_reduce", ranks, _all_reduce_bytes(data, ranks))
+    elif len(ranks) > 1 and _world_state().set_tag:
+        dense = data.resolve_conj().resolve_neg().contiguous()
+        return _tagged(tag, ops.all_reduce, dense, group_of(ranks), op=op)
+    elif len(ranks) > 1 and _drops_nan(data, op):
+        return _from_keys(all_reduce(_as_keys(data, op), op, ranks, tag)).to(data.dtype)
+    total = data.clone(memory_format=torch.contiguous_format)
+    if len(ranks) > 1 and not dry_run:
+        dist.all_reduce(total.view(-1), _OPS[op], group_of(ranks))
+    return total
+
+
+def _all_reduce_bytes(data: Tensor, ranks: Ranks) -> int:
+    return int(2 * (len(ranks) - 1) * -(-data.numel() // len(ranks)) * data.itemsize)
+
+
+def start_sum(data: Tensor, ranks: Ranks, tag: int) -> Callable[[], object]:
+    """Starts an all-reduce in place, and returns the function that waits for it."""
+    if dry_run := current_dry_run.get():
+        dry_run("all_reduce", ranks, _all_reduce_bytes(data, ranks))
+        return lambda: None
+    work = _tagged(tag, group_of(ranks).allreduce, [data])
+    return lambda: _tagged(tag, work.wait)
 
 
 def all_gather(part: Tensor, ranks: Ranks, tag: int) -> Tensor:
     if len(ranks) == 1:
         return part.clone()
+    if dry_run := current_dry_run.get():
+        dry_run("all_gather", ranks, (len(ranks) - 1) * part.nbytes)
+        return part.repeat(len(ranks))
     if _world_state().set_tag:
         return _tagged(tag, ops.all_gather, part, group_of(ranks))
     whole = part.new_empty(len(ranks) * len(part))
@@ -301,6 +327,9 @@ def all_gather(part: Tensor, ranks: Ranks, tag: int) -> Tensor:
 def reduce_scatter(whole: Tensor, op: str, ranks: Ranks, tag: int) -> Tensor:
     if len(ranks) == 1:
         return whole.clone()
+    if dry_run := current_dry_run.get():
+        dry_run("reduce_scatter", ranks, (len(ranks) - 1) * whole.nbytes // len(ranks))
+        return whole[: len(whole) // len(ranks)].clone()
     if _world_state().set_tag:
         return _tagged(tag, ops.reduce_scatter, whole, group_of(ranks), op=op)
     if _drops_nan(whole, op):
@@ -311,9 +340,12 @@ def reduce_scatter(whole: Tensor, op: str, ranks: Ranks, tag: int) -> Tensor:
 
 
 def all_to_all(
-    data: Tensor, sent: list[int], received: list[int], ranks: Ranks, tag: int
+    data: Tensor, sent: list[int], received: list[int], ranks: Ranks, rank: int, tag: int
 ) -> Tensor:
     out = data.new_empty(sum(received))
+    if dry_run := current_dry_run.get():
+        dry_run("all_to_all", ranks, (len(out) - received[ranks.index(rank)]) * out.itemsize)
+        return out.zero_()
     buffers = _sendable(out), _sendable(data)
     _tagged(tag, dist.all_to_all_single, *buffers, received, sent, group_of(ranks))
     return out

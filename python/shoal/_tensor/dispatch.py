@@ -11,19 +11,29 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from shoal._layouts import LayoutError
-from shoal._plans import user_rules
+from shoal._plans import policy, user_rules
 from shoal._tensor import collectives
 from shoal._tensor.fallback import run_gathered, run_user_rule
 from shoal._tensor.partials import RankLocalError
 from shoal._tensor.planning import overwrite
-from shoal._tensor.tags import UNKNOWN, argument_tag, derive_tags, function_tag
-from shoal._tensor.tensor import DistTensor
+from shoal._tensor.redistribution import redistributor
+from shoal._tensor.reduced import ViewOf
+from shoal._tensor.tags import OWN, UNKNOWN, argument_tag, derive_tags, function_tag
+from shoal._tensor.tensor import DistTensor, wrap
 
 Function = Callable[..., Any]
 Handler = TypeVar("Handler", bound=Function)
 
 # A handler takes the function and then its arguments. It may return NotImplemented.
 HANDLERS: dict[Function, Function] = {}
+# Their partial results are reduced at once if an operand is a parameter of a parallelized model.
+PRODUCTS = {
+    *(getattr(space, name) for space in (torch, Tensor) for name in ("matmul", "mm", "addmm")),
+    Tensor.__matmul__,
+    Tensor.__rmatmul__,
+    functional.linear,
+    functional.embedding,
+}
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _VALUES = {"real", "imag", "H", "mH"}
@@ -71,9 +81,50 @@ def dispatch(
         raise
     if type(result) is DistTensor:
         _tag_results(func, args, kwargs, (result,))
+        if result._spec.partial_axes:
+            if func in PRODUCTS and _has_model_parameter(args, kwargs):
+                return reduce_now(result)
+            _link_view(result, func, args, kwargs, None)
     elif isinstance(result, _SEQUENCES) and result and type(result[0]) is DistTensor:
         _tag_results(func, args, kwargs, result)
+        for index, each in enumerate(result if result[0]._spec.partial_axes else ()):
+            _link_view(each, func, args, kwargs, index)
     return result
+
+
+def _has_model_parameter(args: Any, kwargs: Any) -> bool:
+    operands = (*args, *kwargs.values()) if kwargs else args
+    return any(type(each) is DistTensor and each._reduces_products for each in operands)
+
+
+def reduce_now(product: DistTensor) -> Tensor:
+    """Reduces a partial tensor whatever the policy. If all ranks then hold the whole, the result is
+    a plain tensor, on which the operators that follow cost nothing extra."""
+    spec = product._spec
+    target = spec.reduced
+    local = redistributor(spec, target).run(product._local, product._tags[OWN])
+    if target.replicated:
+        return local
+    result = wrap(local, target)
+    result._tags = product._tags
+    return result
+
+
+def _link_view(result: DistTensor, func: Function, args: Any, kwargs: Any, index: Any) -> None:
+    """Lets a view of a partial tensor share its base's reduction."""
+    if not args or type(base := args[0]) is not DistTensor or result is base:
+        return
+    rest = args[1:]
+    if func not in HANDLERS or any(isinstance(x, Tensor) for x in tree_leaves((rest, kwargs))):
+        return
+    if torch._C._is_alias_of(result._local, base._local) and not result._view_source:
+
+        def view(reduced: DistTensor) -> Any:
+            with policy("auto"):
+                found = func(reduced, *rest, **kwargs or {})
+            return found if index is None else found[index]
+
+        result._view_of = ViewOf(base, view)
 
 
 def _is_operator(func: Function) -> bool:

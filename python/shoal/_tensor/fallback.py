@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from shoal._layouts import LayoutError
 from shoal._plans import current_policy
-from shoal._tensor import collectives
 from shoal._tensor.aliasing import version_of
 from shoal._tensor.planning import as_view, begin_write, end_write, needs_gradient, overwrite, plan
+from shoal._tensor.random import synchronized_rng
 from shoal._tensor.redistribution import redistributor
 from shoal._tensor.spec import Spec, replicated
 from shoal._tensor.tags import OWN
@@ -139,7 +139,10 @@ def _allow_gathering(name: str, tensors: list[DistTensor]) -> Spec:
 def _whole(name: str, tensor: DistTensor) -> Tensor:
     """Gathers a tensor, with the strides that torch would give it except for a slice's gaps."""
     spec, local = tensor._spec, local_of(tensor)
-    whole = redistributor(spec, spec.whole).run(local, tensor._tags[OWN])
+    if spec.partial_axes:
+        whole = tensor.full()
+    else:
+        whole = redistributor(spec, spec.whole).run(local, tensor._tags[OWN])
     if whole is not local and spec.dense.strides:
         whole = whole.new_empty_strided(spec.shape, spec.dense.strides).copy_(whole)
     in_its_storage = whole is local and not tensor._view_source
@@ -219,24 +222,3 @@ def _write_back(name: str, changed: list[tuple[DistTensor, Tensor]]) -> None:
             end_write(each)
         else:
             overwrite(name, each, wrap(whole, each._spec.whole))
-
-
-@contextlib.contextmanager
-def synchronized_rng(device: torch.device, *specs: Spec) -> Iterator[None]:
-    """In this block two ranks draw the same random numbers if and only if they hold the same shards
-    of all these tensors, however they were seeded."""
-    spec, axes = specs[0], sorted({axis for each in specs for axis in each.sharded_axes})
-    seed = torch.randint(1 << 62, (1,), device="cpu").to(device)
-    collectives.ensure_groups(spec, device)
-    collectives.all_reduce(seed, "max", tuple(sorted(spec.mesh.ranks)), spec.tag)
-    generator = (
-        torch.default_generator
-        if device.type == "cpu"
-        else torch.get_device_module(device).default_generators[device.index]
-    )
-    state = generator.get_state()
-    generator.manual_seed(int(seed) + spec.group(axes).index(spec.rank))
-    try:
-        yield
-    finally:
-        generator.set_state(state)

@@ -14,12 +14,15 @@ from shoal._plans import current_policy, on_new_rule, plan_call
 from shoal._tensor import collectives, partials, strides
 from shoal._tensor.aliasing import ViewSource, note_write
 from shoal._tensor.redistribution import Redistributor, redistributor
+from shoal._tensor.reduced import find_reduction
 from shoal._tensor.spec import CACHED, Spec, spec_of, type_name
 from shoal._tensor.tags import OWN, derive_tags, tag_of
-from shoal._tensor.tensor import DistTensor, local_of, unwrap, wrap
+from shoal._tensor.tensor import DistTensor, local_of, reduce_once, unwrap, wrap
 
 # An operator may promote these types, which would change a partial sum that wraps or saturates.
 _NARROW = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}
+# The rules whose results may share their input's memory.
+_VIEWS = {*strides.RESHAPES, *"expand permute split chunk narrow slice select unbind".split()}
 
 
 class Merge:
@@ -124,6 +127,13 @@ class LocalPlan:
         self.moves = [Redistributor(*x, varying) for x in zip(sources, self.inputs, strict=True)]
         self._factors = partials.factors_of(rule, self.inputs)
         self.direct = all(move.direct for move in self.moves) and not self._factors
+        # The inputs that are reduced, and what is left to do with each after that.
+        self.reduces = {
+            index: Redistributor(move.target.compact, move.target, varying)
+            for index, move in enumerate(self.moves)
+            if move.communicates and move.source.partial_axes and not move.target.partial_axes
+        }
+        self.has_partial_inputs = any(source.partial_axes for source in sources)
         needs_merge = any(merge.needed for merge in self.merges)
         self.communicates = needs_merge or any(move.communicates for move in self.moves)
         self.keeps_narrow_partial = any(
@@ -180,9 +190,29 @@ def plan(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> PlannedCall:
     return call.for_tensors(tensors) if call.communicates else call, parts
 
 
+def plan_reading(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> PlannedCall:
+    """As `plan`, for a call that neither writes to its operands nor returns views of them. It uses
+    the reductions that earlier calls made of partial operands, and keeps those that it needs."""
+    call, parts = plan(rule, tensors, **arguments)
+    if not call.has_partial_inputs or current_policy.get() != "auto":
+        return call, parts
+    found = [find_reduction(x, True) if type(x) is DistTensor else None for x in tensors]
+    operands = [x if kept is None else kept for x, kept in zip(tensors, found, strict=True)]
+    if any(kept is not None for kept in found):
+        call, parts = plan(rule, operands, **arguments)
+    if not call.reduces:
+        return call, parts
+    # A plan that communicates is this call's own copy.
+    call.moves = list(call.moves)
+    for index, move in call.reduces.items():
+        parts[index] = reduce_once(operands[index], move.source, by_operator=True)._local
+        call.moves[index] = move
+    return call, parts
+
+
 def prepare(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> PlannedCall:
     """Returns the plan for a call, and its local operands in the layouts that the plan needs."""
-    call, parts = plan(rule, tensors, **arguments)
+    call, parts = (plan if rule in _VIEWS else plan_reading)(rule, tensors, **arguments)
     return call, call.move_inputs(parts)
 
 
@@ -196,7 +226,7 @@ def reduce_partial(tensor: Tensor) -> Tensor:
 
 def prepare_arithmetic(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> PlannedCall:
     """As `prepare`, for an operator whose result may have a wider type than an operand."""
-    call, parts = plan(rule, tensors, **arguments)
+    call, parts = plan_reading(rule, tensors, **arguments)
     if call.keeps_narrow_partial:
         reduced = [reduce_partial(each) if each.dtype in _NARROW else each for each in tensors]
         return prepare(rule, reduced, **arguments)

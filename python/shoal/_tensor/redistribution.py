@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal import _core
-from shoal._tensor import collectives
+from shoal._tensor import collectives, gradients
 from shoal._tensor.spec import CACHED, Spec
 
 Box = list[tuple[int, int]]
@@ -104,9 +104,7 @@ class _Step:
             return self._copy(local)
         collectives.ensure_groups(self._spec, local.device)
         if self.collective == "all_reduce":
-            total = local.clone(memory_format=torch.contiguous_format)
-            collectives.all_reduce(total.view(-1), self._op, self._ranks, tag)
-            return total
+            return collectives.all_reduce(local, self._op, self._ranks, tag)
         return self._in.unpack(self._communicate(self._out.pack(local), tag), self._fill)
 
     def _copy(self, local: Tensor) -> Tensor:
@@ -121,7 +119,8 @@ class _Step:
         if self.collective == "reduce_scatter":
             return collectives.reduce_scatter(data, self._op, self._ranks, tag)
         # This is the only uneven collective that every backend has.
-        data = collectives.all_to_all(data, self._sent, self._received, self._ranks, tag)
+        counts = self._sent, self._received
+        data = collectives.all_to_all(data, *counts, self._ranks, self._spec.rank, tag)
         if self.collective == "reduce_scatter_v":
             return functools.reduce(_COMBINE[self._op], data.split_with_sizes(self._received))
         return data
@@ -137,12 +136,14 @@ class Redistributor:
     """Moves a tensor between two layouts. If the ranks along the `varying` axes use a replica in
     different ways, each finds only a part of its gradient, and the backward pass sums those."""
 
+    runs = 0  # Counts the calls of `run` that did anything.
+
     def __init__(self, source: Spec, target: Spec, varying: Iterable[int] = ()) -> None:
         self.source, self.target = source, target
         self.steps = _steps(source, target)
         self.communicates = any(step.collective for step in self.steps)
-        self._summed = sorted({*varying} - target.varying_axes)
-        self._moves = bool(self.steps or self._summed)
+        self.summed_axes = tuple(sorted({*varying} - target.varying_axes))
+        self._moves = bool(self.steps or self.summed_axes)
         self.copies = bool(self.steps) or source.upcast != target.upcast
         self.direct = not self._moves and not self.copies
 
@@ -152,21 +153,33 @@ class Redistributor:
         source, target = (
             each.partial_over(each.partial_axes) for each in (self.source, self.target)
         )
-        back = _steps(self.target.partial_over(self._summed), self.source.without_partial)
+        back = _steps(self.target.partial_over(self.summed_axes), self.source.without_partial)
         return back, _steps(source, target)
 
     def run(self, local: Tensor, tag: int = 0) -> Tensor:
         """Returns `local` itself if nothing has to change. `tag` names the tensor or the call."""
         if self.direct:
             return local
+        differentiable = self._moves and local.requires_grad and torch.is_grad_enabled()
+        if not (differentiable or self.copies):
+            return local
+        Redistributor.runs += 1
         tag = hash((tag, self.source.tag, self.target.tag))
         if self.target.upcast:
             local = local.float()
-        if self._moves and local.requires_grad and torch.is_grad_enabled():
+        if not differentiable:
+            local = _run_steps(self.steps, local, tag)
+        elif self.steps:
             local = Redistribute.apply(local, self.steps, *self._backward_steps, tag)
         else:
-            local = _run_steps(self.steps, local, tag)
+            local = gradients.use_replica(local, self, tag)
         return local.half() if self.source.upcast and not self.target.upcast else local
+
+    def move_gradient(self, gradient: Tensor, tag: int) -> Tensor:
+        """The backward pass of `run`. It is differentiable."""
+        odd, even = self._backward_steps
+        collectives.refuse_batches(gradient)
+        return Redistribute.apply(gradient.to_dense(), odd, even, odd, tag + 1)
 
 
 def _run_steps(steps: list[Any], local: Tensor, tag: int) -> Tensor:

@@ -44,6 +44,7 @@ class Spec:
         self.shape, self.layout, self.mesh, self.rank = torch.Size(shape), layout, layout.mesh, rank
         if rank not in self.mesh.ranks:
             raise LayoutError(f"rank {rank} is not on {self.mesh!r}, so it holds no part")
+        self.alone = len(self.mesh.ranks) == 1
         self.local_shape = tuple(self.core.local_shape(rank))
         self.axes = [axes for axes, _, _ in layout._core.dimensions()]
         self.sharded_axes = [axis for axes in self.axes for axis in axes]
@@ -107,6 +108,11 @@ class Spec:
         """The same shards with no partial axes, which is a gradient's layout."""
         spec = self.partial_over(()) if self.partial_axes else self
         return spec.strided_like(self.dense.meta).with_upcast(self.upcast)
+
+    @functools.cached_property
+    def reduced(self) -> "Spec":
+        """The spec of a row-major copy with the partial values reduced."""
+        return self.without_partial.compact
 
     @functools.cached_property
     def compact(self) -> "Spec":

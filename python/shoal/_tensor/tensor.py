@@ -15,6 +15,7 @@ from shoal._layouts import Layout, LayoutError, checked, integers
 from shoal._tensor import collectives
 from shoal._tensor.aliasing import ViewSource
 from shoal._tensor.redistribution import redistributor
+from shoal._tensor.reduced import Reduction, ViewOf, find_reduction
 from shoal._tensor.spec import Spec, replicated, spec_of
 from shoal._tensor.tags import OWN, UNKNOWN, TagState, derive_tags, tag_of
 
@@ -30,6 +31,10 @@ class DistTensor(Tensor):  # type: ignore[misc]
     _spec: Spec
     _view_source: ViewSource | None = None
     _tags: TagState = UNKNOWN
+    _reduction: Reduction | None = None
+    _view_of: ViewOf | None = None
+    # Set on the parameters that `parallelize` shards. Products with them are reduced at once.
+    _reduces_products = False
     __torch_function__: Any
 
     def __new__(cls, local: Tensor, layout: Layout, shape: Sequence[int]) -> "DistTensor":
@@ -63,10 +68,19 @@ class DistTensor(Tensor):  # type: ignore[misc]
     def dtype(self) -> torch.dtype:
         return torch.float16 if self._spec.upcast else self._local.dtype
 
+    @property
+    def device(self) -> torch.device:
+        return self._local.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self._spec.shape)
+
     def full(self) -> Tensor:
         """The whole tensor, as a new plain one on every rank. Its gradient must be the same on all
         of them."""
-        return _moved_copy(local_of(self), self._spec, self._spec.whole, self._tags[OWN])
+        source = _source_for(self, self._spec.whole)
+        return _moved_copy(local_of(source), source._spec, self._spec.whole, self._tags[OWN])
 
     def redistribute(self, layout: Layout) -> "DistTensor":
         """The same values in another layout on the same mesh, whatever the policy."""
@@ -74,7 +88,8 @@ class DistTensor(Tensor):  # type: ignore[misc]
             return self
         target = self._spec.with_layout(layout)
         target = target.with_upcast(self._spec.upcast and bool(target.partial_axes))
-        moved = wrap(_moved_copy(local_of(self), self._spec, target, self._tags[OWN]), target)
+        source = _source_for(self, target)
+        moved = wrap(_moved_copy(local_of(source), source._spec, target, self._tags[OWN]), target)
         moved._tags = derive_tags(self, target.tag, counted=False)
         return moved
 
@@ -201,6 +216,38 @@ def local_of(tensor: DistTensor) -> Tensor:
     return local
 
 
+def reduce_once(tensor: DistTensor, target: Spec, by_operator: bool) -> DistTensor:
+    """A partial tensor in the layout of `target`, which is not partial. The caller must not write
+    to the result, since later calls get it too."""
+    local, spec, link = local_of(tensor), tensor._spec, tensor._view_of
+    reduced: DistTensor | None = find_reduction(tensor, for_planning=False)
+    if reduced is None or reduced._spec.layout != target.layout:
+        in_full = link and link.base.shape.numel() == spec.shape.numel() and link.describes(local)
+        if link and in_full and target.layout == spec.without_partial.layout:
+            reduced = link.view(reduce_once(link.base, link.base._spec.reduced, by_operator))
+        else:
+            target = target.compact
+            reduced = wrap(redistributor(spec, target).run(local, tensor._tags[OWN]), target)
+    assert reduced is not None
+    # The strides of later results follow from those that torch would give the whole.
+    reduced = wrap(reduced._local, reduced._spec.strided_like(spec.meta, spec.is_slice))
+    reduced._tags = derive_tags(tensor, target.tag, counted=False)
+    tensor._reduction = Reduction(local, reduced, by_operator)
+    return reduced
+
+
+def _source_for(tensor: DistTensor, target: Spec) -> DistTensor:
+    """The tensor, or its reduction if that is the cheaper way to `target`."""
+    spec = tensor._spec
+    if not spec.partial_axes or target.partial_axes:
+        return tensor
+    local_of(tensor)
+    reduced: DistTensor | None = find_reduction(tensor, for_planning=False)
+    if reduced is None and target.layout == spec.reduced.layout:
+        return reduce_once(tensor, target, by_operator=False)
+    return tensor if reduced is None else reduced
+
+
 def plain_like(value: Any) -> Any:
     """A plain tensor of a DistTensor's type and device. Other values stay as they are."""
     if not isinstance(value, DistTensor):
@@ -213,6 +260,8 @@ def read_whole(tensor: DistTensor) -> Tensor:
     """Gathers the whole tensor for a call such as `item`, which one rank may mistakenly make alone.
     The result may be the local tensor itself."""
     local, spec, tag = local_of(tensor), tensor._spec, tensor._tags[OWN]
+    if spec.partial_axes and (reduced := find_reduction(tensor, for_planning=False)) is not None:
+        local, spec = reduced._local.clone(), reduced._spec
     if not spec.replicated:
         collectives.check_all_ranks_call(spec, local.device, hash((tag, spec.tag, _READ)))
     return redistributor(spec, spec.whole).run(local, tag)

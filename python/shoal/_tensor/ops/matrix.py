@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.fallback import synchronized_rng
 from shoal._tensor.planning import LocalPlan, padded, prepare, prepare_arithmetic
+from shoal._tensor.random import synchronized_rng
 from shoal._tensor.spec import check_indices, local_indices
 from shoal._tensor.tensor import DistTensor, wrap
 
@@ -120,6 +120,6 @@ def _attention(
     # torch's kernels fail without heads, or leave the inputs out of the graph.
     nothing = sum(each.flatten()[:0] for each in parts)
     dtype, device = parts[0].dtype, parts[0].device.type
-    if torch.is_autocast_enabled(device) and dtype != torch.float64:
+    if device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
     return wrap(torch.as_tensor(nothing).to(dtype).view(call.output.local_shape), call.output)

@@ -11,7 +11,15 @@ from shoal import _core
 from shoal._tensor.dispatch import Function, handles
 from shoal._tensor.ops.reductions import widened
 from shoal._tensor.ops.views import sizes_of
-from shoal._tensor.planning import LocalPlan, Merge, memory, padded, plan, prepare, suits_kernels
+from shoal._tensor.planning import (
+    LocalPlan,
+    Merge,
+    memory,
+    padded,
+    plan_reading,
+    prepare,
+    suits_kernels,
+)
 from shoal._tensor.spec import check_indices, local_indices
 from shoal._tensor.tensor import DistTensor, wrap
 
@@ -270,7 +278,7 @@ def _cross_entropy(
             return NotImplemented
         return _against_probabilities(input, target, weight, reduction, label_smoothing)
     tensors = [each for each in (input, target, weight) if each is not None]
-    call, parts = plan("cross_entropy", tensors, reduction=reduction)
+    call, parts = plan_reading("cross_entropy", tensors, reduction=reduction)
     classes = input.shape[min(1, len(input.shape) - 1)]
     if call.moves[1].source.replicated and call.moves[1].steps:
         # Checked while every rank still has every target, so that all of them raise.
@@ -285,7 +293,8 @@ def _cross_entropy(
         check_indices(known, classes, _TARGET)
         losses = _merged_losses(call.merge, logits, known, weight, label_smoothing)
         losses = losses.masked_fill(ignored, 0)
-        dtype = widened(logits).dtype if torch.is_autocast_enabled(logits.device.type) else dtype
+        if not logits.is_meta and torch.is_autocast_enabled(logits.device.type):
+            dtype = widened(logits).dtype
     else:
         options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
         losses = func(logits, target, *given, reduction="none", **options)

@@ -12,7 +12,6 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.fallback import synchronized_rng
 from shoal._tensor.planning import (
     as_reshaped,
     as_view,
@@ -26,6 +25,7 @@ from shoal._tensor.planning import (
     redistributor_into,
     reduce_partial,
 )
+from shoal._tensor.random import synchronized_rng
 from shoal._tensor.redistribution import redistributor
 from shoal._tensor.spec import Spec
 from shoal._tensor.tags import OWN, derive_tags, function_tag
