@@ -7,6 +7,7 @@ share its groups but carry a `tag`, which makes any wrong pairing a mismatch err
 Other backends have no tags, so there they run on groups of their own.
 """
 
+import abc
 import contextlib
 import hashlib
 import itertools
@@ -42,10 +43,24 @@ _SENDABLE = {*_TYPE_OF_SIZE.values(), torch.bfloat16, torch.int32, torch.int64, 
 _FAILED = tag_of("failed")
 _purpose = ContextVar("shoal.groups", default="")
 
-# While this is set, the thread plays the first rank of any mesh and sends nothing. The function
-# gets each collective's name, its ranks, and the bytes that this rank would receive.
-current_dry_run: ContextVar[Callable[[str, Ranks, int], None] | None]
-current_dry_run = ContextVar("shoal.dry_run", default=None)
+
+class DryRun(abc.ABC):
+    """While one is current, the thread plays a mesh's rank at `position`, and sends nothing."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+        self.assumed_values = False  # Whether the program read a value that only a real run has.
+
+    @abc.abstractmethod
+    def __call__(self, name: str, ranks: Ranks, size: int) -> None:
+        """Notes a collective, and the bytes that this rank would receive in it."""
+
+    @abc.abstractmethod
+    def note_gathering(self, operator: str) -> None:
+        """Notes that an operator has no rule, and so gathers its inputs."""
+
+
+current_dry_run: ContextVar[DryRun | None] = ContextVar("shoal.dry_run", default=None)
 
 
 class _WorldState:
@@ -107,8 +122,8 @@ def separate_groups(purpose: str) -> Iterator[None]:
 
 
 def own_rank(mesh: Mesh) -> int:
-    if current_dry_run.get():
-        return mesh.ranks[0]
+    if dry_run := current_dry_run.get():
+        return mesh.ranks[dry_run.position]
     if not dist.is_initialized():
         if mesh.ranks == (0,):
             return 0
