@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from shoal._layouts import LayoutError
 from shoal._plans import current_policy
 from shoal._tensor.aliasing import version_of
+from shoal._tensor.collectives import current_dry_run
 from shoal._tensor.planning import as_view, begin_write, end_write, needs_gradient, overwrite, plan
 from shoal._tensor.random import synchronized_rng
 from shoal._tensor.redistribution import redistributor
@@ -127,7 +128,9 @@ def _allow_gathering(name: str, tensors: list[DistTensor]) -> Spec:
             f'input, whose layout is [{moved[0]}]. Call `full()`, use "auto", or add a rule '
             "with `shoal.register_rule`"
         )
-    if moved and name not in _warned:
+    if moved and (dry_run := current_dry_run.get()):
+        dry_run.note_gathering(name)
+    elif moved and name not in _warned:
         _warned.add(name)
         warnings.warn(
             f"shoal: no rule covers this call of {name}, so every rank gathers its inputs whole",

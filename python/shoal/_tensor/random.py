@@ -19,7 +19,7 @@ def synchronized_rng(device: torch.device, *specs: Spec) -> Iterator[None]:
     seed = collectives.all_reduce(seed, "max", tuple(sorted(spec.mesh.ranks)), spec.tag)
     generator = (
         torch.default_generator
-        if device.type == "cpu"
+        if device.type in ("cpu", "meta")
         else torch.get_device_module(device).default_generators[device.index]
     )
     state = generator.get_state()
