@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shoal._core import Communicator, Error, Handle, init
     from shoal._layouts import Layout, LayoutError, Mesh
     from shoal._parallel import parallelize as parallelize
+    from shoal._parallel.explanation import explain as explain
     from shoal._plans import Plan, infer, policy, register_rule
     from shoal._tensor import DistTensor as DistTensor
     from shoal._tensor import distribute as distribute
@@ -43,6 +44,7 @@ _LAZY_NAMES = {
     **dict.fromkeys(("Plan", "infer", "policy", "register_rule"), "shoal._plans"),
     **dict.fromkeys(("DistTensor", "distribute"), "shoal._tensor"),
     "parallelize": "shoal._parallel",
+    "explain": "shoal._parallel.explanation",
 }
 
 if "torch.serialization" in sys.modules:
