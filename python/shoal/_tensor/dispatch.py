@@ -26,6 +26,8 @@ Handler = TypeVar("Handler", bound=Function)
 
 # A handler takes the function and then its arguments. It may return NotImplemented.
 HANDLERS: dict[Function, Function] = {}
+# Handlers by name, for the custom operators of packages that may not have been imported yet.
+OPERATORS: dict[str, Function] = {}
 # Their partial results are reduced at once if an operand is a parameter of a parallelized model.
 PRODUCTS = {
     *(getattr(space, name) for space in (torch, Tensor) for name in ("matmul", "mm", "addmm")),
@@ -199,6 +201,9 @@ def _unhandled(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         raise LayoutError(f"{name} cannot change the shape of a DistTensor in place")
     if name in user_rules and func not in HANDLERS:
         return run_user_rule(name, func, args, kwargs)
+    handler = OPERATORS.get(str(func).removesuffix(".default")) if _is_operator(func) else None
+    if handler and (result := handler(func, *args, **kwargs)) is not NotImplemented:
+        return result
     if name.startswith("_foreach_") and hasattr(Tensor, method := name.removeprefix("_foreach_")):
         if method == "norm":
             return [torch.linalg.vector_norm(each, *args[1:], **kwargs) for each in args[0]]

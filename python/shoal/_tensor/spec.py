@@ -11,6 +11,9 @@ from shoal._layouts import Layout, LayoutError, Mesh, from_core, tensor_spec
 from shoal._tensor.tags import tag_of
 
 CACHED = 4096
+# How a dimension is sharded: its mesh axes, its segments and its cuts.
+Dimension = tuple[list[int], list[int], list[int]]
+WHOLE: Dimension = [], [], []
 _TYPE_OF_SIZE = {1: "uint8", 2: "float16", 4: "float32", 8: "float64", 16: "float64"}
 
 
@@ -55,7 +58,14 @@ class Spec:
 
     def partial_over(self, axes: Iterable[int]) -> "Spec":
         """The same shards, as partial sums over just these axes."""
-        core = _core.Layout(self.mesh._core, self.layout._core.dimensions(), list(axes), "sum")
+        return self.with_dimensions(*self.dimensions, partial=axes)
+
+    @property
+    def dimensions(self) -> list[Dimension]:
+        return list(self.layout._core.dimensions())
+
+    def with_dimensions(self, *dimensions: Dimension, partial: Iterable[int] = ()) -> "Spec":
+        core = _core.Layout(self.mesh._core, list(dimensions), sorted(partial), "sum")
         return self.with_layout(from_core(self.mesh, core))
 
     def with_layout(self, layout: Layout) -> "Spec":
