@@ -63,7 +63,7 @@ class Router:
         return moe.combine(experts(rows, own, rows.new_ones(own.shape)), routing, weights)
 
     def _estimate(self, experts: LocalExperts, x: Tensor, weights: Tensor) -> Tensor:
-        """For meta tensors: the work and the traffic if all choices of experts are equally likely."""
+        """For meta tensors: the work and the traffic if all experts are equally likely."""
         top_k, count = min(weights.shape[1], self._count), self._count
         tokens = [self._tokens.core.local_shape(rank)[0] for rank in self._ranks]
         # A token crosses to a rank once, however many of its experts live there.

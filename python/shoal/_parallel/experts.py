@@ -9,14 +9,11 @@ Any other module, or layout, runs operator by operator as usual.
 
 import functools
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal import _core
-from shoal._layouts import from_core
 from shoal._parallel.expert_routing import Router, can_dispatch
 from shoal._parallel.local_experts import (
     LocalExperts,
@@ -30,12 +27,9 @@ from shoal._plans import current_policy
 from shoal._tensor.dispatch import reduce_now
 from shoal._tensor.planning import first_spec, reduce_partial
 from shoal._tensor.redistribution import Redistributor, redistributor
-from shoal._tensor.spec import CACHED, Spec
+from shoal._tensor.spec import CACHED, WHOLE, Spec
 from shoal._tensor.tags import OWN
 from shoal._tensor.tensor import DistTensor, unwrap, wrap
-
-# How a dimension is sharded: its mesh axes, segments and cuts.
-_WHOLE: Any = [], [], []
 
 
 def install(model: nn.Module, plan: ModelPlan) -> None:
@@ -45,38 +39,29 @@ def install(model: nn.Module, plan: ModelPlan) -> None:
             module.forward = _Forward(module)
 
 
-def _dimensions(spec: Spec) -> list[Any]:
-    return list(spec.layout._core.dimensions())
-
-
-def _laid_out(spec: Spec, *dimensions: Any, partial: Sequence[int] = ()) -> Spec:
-    layout = _core.Layout(spec.mesh._core, list(dimensions), list(partial), "sum")
-    return spec.with_layout(from_core(spec.mesh, layout))
-
-
 class _Layer:
     """How one rank runs the module. `operands` are the specs of the tokens, the ids, the routing
     weights and then the parameters."""
 
     def __init__(self, up_dim: int, dispatches: bool, *operands: Spec) -> None:
         x, ids, weights, up, down, *biases = operands
-        experts, width = _dimensions(up)[0], _dimensions(up)[up_dim]
+        experts, width = up.dimensions[0], up.dimensions[up_dim]
         expert_axes, width_axes = up.axes[0], up.axes[up_dim]
         # Along these, a rank needs all tokens.
         gathered = {*width_axes, *([] if dispatches else expert_axes)}
         token_axes = [axis for axis in x.axes[0] if axis not in gathered]
-        rows = _dimensions(x)[0] if token_axes == x.axes[0] else (token_axes, [], [])
-        targets = [_laid_out(each, rows, _WHOLE) for each in (x, ids, weights)] + [up, down]
+        rows = x.dimensions[0] if token_axes == x.axes[0] else (token_axes, [], [])
+        targets = [each.with_dimensions(rows, WHOLE) for each in (x, ids, weights)] + [up, down]
         if biases:
             # The second bias must count once in the sum over the width.
-            targets.append(_laid_out(biases[0], experts, width))
-            targets.append(_laid_out(biases[1], experts, _WHOLE, partial=width_axes))
+            targets.append(biases[0].with_dimensions(experts, width))
+            targets.append(biases[1].with_dimensions(experts, WHOLE, partial=width_axes))
         varying = {*token_axes, *expert_axes, *width_axes}
         self.moves = [Redistributor(*x, varying) for x in zip(operands, targets, strict=True)]
         self.router = Router(up, targets[0], [axis for axis in expert_axes if axis in token_axes])
         self.splits_width = bool(width_axes)
-        self.partial = targets[0].partial_over(sorted(varying.difference(token_axes)))
-        self.result = _laid_out(x, _dimensions(x)[0], _WHOLE)
+        self.partial = targets[0].partial_over(varying.difference(token_axes))
+        self.result = x.with_dimensions(x.dimensions[0], WHOLE)
 
 
 _layer = functools.lru_cache(CACHED)(_Layer)
@@ -105,7 +90,7 @@ class _Forward:
         if (up, down) not in self._suitable:
             up_dim, down_dim = width_dims(self._module)
             self._suitable[up, down] = (
-                _dimensions(up)[0] == _dimensions(down)[0]
+                up.dimensions[0] == down.dimensions[0]
                 and not (up.axes[down_dim] or down.axes[up_dim])
                 and not (up.partial_axes or down.partial_axes)
                 and up.axes[up_dim] == down.axes[down_dim]

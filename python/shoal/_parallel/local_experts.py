@@ -70,7 +70,7 @@ def widths_match(module: Any, up: Spec, down: Spec) -> bool:
 class _AnyAlignment(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch._grouped_mm:
-            return multiply_groups(*args[:2], kwargs["offs"])
+            return multiply_groups(args[0], args[1], kwargs["offs"])
         return func(*args, **kwargs or {})
 
 

@@ -1,3 +1,3 @@
 """The handlers of torch's functions. Importing a module adds its handlers to the dispatch table."""
 
-from . import attributes, matrix, normalization, pointwise, reductions, sorting, views  # noqa: F401
+from . import attributes, grouped, matrix, normalization, pointwise, reductions, sorting, views  # noqa: F401

@@ -1,7 +1,21 @@
-"""Handlers for stacked weights, which hold a matrix for each expert of a mixture."""
+"""Handlers for stacked weights, which hold a matrix for each expert of a mixture.
+
+The weights stay where they are. If they are sharded by expert, a rank gives zeros for the experts
+that it lacks, and so the result is a partial sum.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from shoal._plans import current_policy
+from shoal._tensor.dispatch import OPERATORS, Function, handles
+from shoal._tensor.planning import first_spec, reduce_partial
+from shoal._tensor.redistribution import Redistributor
+from shoal._tensor.spec import WHOLE, Spec, replicated
+from shoal._tensor.tags import OWN
+from shoal._tensor.tensor import DistTensor, unwrap, wrap
 
 
 def suits_grouped_kernel(weights: Tensor) -> bool:
@@ -11,7 +25,70 @@ def suits_grouped_kernel(weights: Tensor) -> bool:
 
 def multiply_groups(rows: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
     """`grouped_mm` for matrices of any size. Rows after the last offset give zeros."""
-    *groups, rest = rows.tensor_split(offs.tolist())
-    with torch.autocast(rows.device.type, enabled=False):
+    with torch.autocast("cpu" if rows.is_meta else rows.device.type, enabled=False):
+        if rows.is_meta or not len(weights):
+            # The result stays in the graph, so that this rank takes part in the backward pass.
+            return rows @ weights[:1].sum(0)
+        *groups, rest = rows.tensor_split(offs.tolist())
         products = [group @ each for group, each in zip(groups, weights.unbind(), strict=True)]
     return torch.cat([*products, rest.new_zeros(len(rest), weights.shape[2])])
+
+
+def _multiply_own(
+    func: Function, rows: Tensor, weights: Tensor, offs: Tensor, spec: Spec
+) -> Tensor:
+    def multiply(rows: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
+        if rows.is_meta or not len(rows) or not suits_grouped_kernel(weights):
+            return multiply_groups(rows, weights, offs)
+        is_dense = weights.is_contiguous() or weights.mT.is_contiguous()
+        return func(rows.contiguous(), weights if is_dense else weights.contiguous(), offs=offs)
+
+    if not spec.axes[0] or rows.is_meta:
+        return multiply(rows, weights, offs)
+    bounds, intervals = [0, *offs.tolist()], spec.intervals[0] or [(0, 0)]
+    products = []
+    for (start, stop), own in zip(
+        intervals, weights.split([stop - start for start, stop in intervals]), strict=True
+    ):
+        first, last = bounds[start], bounds[stop]
+        product = multiply(rows[first:last], own, offs[start:stop] - first)
+        products.append(torch.nn.functional.pad(product, (0, 0, first, len(rows) - last)))
+    return sum(products[1:], products[0])
+
+
+@handles("_grouped_mm", torch)
+def _grouped_mm(
+    func: Function, input: Tensor, mat2: Tensor, offs: Any = None, *more: Any, **options: Any
+) -> Any:
+    """Rows that are sorted by expert, times stacked weights. `offs` ends each expert's rows."""
+    if offs is None or (input.ndim, mat2.ndim) != (2, 3) or input.dtype != mat2.dtype:
+        return NotImplemented
+    if any(each is not None for each in (*more, *options.values())):
+        return NotImplemented
+    if offs.shape != mat2.shape[:1] or input.shape[1] != mat2.shape[1]:
+        raise RuntimeError(
+            f"grouped_mm cannot multiply {tuple(input.shape)} by {tuple(mat2.shape)} with "
+            f"offsets of {tuple(offs.shape)}"
+        )
+    beside = first_spec(operands := [reduce_partial(each) for each in (input, mat2, offs)])
+    parts, (x, stacked, ends) = zip(*(unwrap(each, beside) for each in operands), strict=True)
+    _, inner, columns = stacked.dimensions
+    tokens = x.dimensions[0] if set(x.axes[0]).isdisjoint(stacked.sharded_axes) else WHOLE
+    output = replicated((x.shape[0], stacked.shape[2]), x.mesh, x.rank)
+    output = output.with_dimensions(tokens, columns, partial=stacked.axes[0] + stacked.axes[1])
+    targets = x.with_dimensions(tokens, inner), stacked.compact, ends.whole
+    pairs = zip((x, stacked, ends), targets, strict=True)
+    moves = [Redistributor(*pair, output.varying_axes) for pair in pairs]
+    if current_policy.get() != "auto" and any(move.communicates for move in moves):
+        return NotImplemented
+    tag = hash(tuple(each._tags[OWN] for each in operands if type(each) is DistTensor))
+    rows, weights, offs = (move.run(part, tag) for move, part in zip(moves, parts, strict=True))
+    if tokens is not WHOLE:
+        held = [offs.clamp(start, stop) - start for start, stop in x.intervals[0]]
+        offs = sum(held, torch.zeros_like(offs))
+    if output.partial_axes and rows.dtype == torch.float16:
+        rows, weights, output = rows.float(), weights.float(), output.with_upcast(True)
+    return wrap(_multiply_own(func, rows, weights, offs, stacked), output)
+
+
+OPERATORS["transformers.grouped_mm_fallback"] = _grouped_mm
