@@ -151,6 +151,7 @@ def test_tokens_travel_by_dispatch_and_a_dry_run_expects_their_bytes(models):
 def test_a_part_of_a_float16_sum_may_overflow(models):
     def body():
         alone = experts_of(models, "mixtral").half()
+        alone.config._experts_implementation = "batched_mm"
         nn.init.ones_(alone.gate_up_proj)
         with torch.no_grad():
             alone.down_proj.fill_(8)[..., models.WIDTH // 2 :] = -7.5
@@ -165,7 +166,7 @@ def test_a_part_of_a_float16_sum_may_overflow(models):
 def test_a_gate_that_mixes_its_columns_is_still_right(models):
     def body():
         alone = experts_of(models, "mixtral")
-        alone._apply_gate = lambda x: x[:, : models.WIDTH].softmax(1) * x[:, models.WIDTH :]
+        alone._apply_gate = lambda x: x.chunk(2, 1)[0].softmax(1) * x.chunk(2, 1)[1]
         compare_layer(models, sharded(models, alone, mesh_of((2,)), width="a"), alone, choices(5))
 
     run_job(body, 2)
@@ -182,7 +183,10 @@ def test_grouped_products_never_move_their_weights():
         count, inner, columns = random.randint(1, 5), *random.choices([1, 6, 16], k=2)
         ends = [*sorted(random.choices(range(8), k=count - 1)), 7]
         offs = torch.tensor(ends, dtype=torch.int32)
-        inputs = [quarters(random, 7, inner).float(), quarters(random, count, inner, columns).float()]
+        inputs = [
+            quarters(random, 7, inner).float(),
+            quarters(random, count, inner, columns).float(),
+        ]
         layouts = [random_layout(random, mesh, inputs[0].shape, ["sum"])]
         layouts.append(random_layout(random, mesh, inputs[1].shape, ()))
         case = Case(lambda x, w, offs=offs: functional.grouped_mm(x, w, offs=offs), inputs)

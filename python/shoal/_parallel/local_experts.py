@@ -60,9 +60,11 @@ def widths_match(module: Any, up: Spec, down: Spec) -> bool:
     for rank in up.mesh.ranks:
         given = part(sample, up.core.intervals(up_dim, rank))
         expected = part(whole, down.core.intervals(down_dim, rank))
-        if given.numel() * whole.numel() != expected.numel() * sample.numel():
+        try:
+            found = activate(given)
+        except (RuntimeError, IndexError, ValueError):
             return False
-        if not torch.allclose(activate(given), expected, rtol=1e-4, atol=1e-5):
+        if found.shape != expected.shape or not torch.allclose(found, expected, 1e-4, 1e-5):
             return False
     return True
 
