@@ -40,6 +40,10 @@ REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor
 _TYPE_OF_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.float32, 8: torch.float64}
 _SENDABLE = {*_TYPE_OF_SIZE.values(), torch.bfloat16, torch.int32, torch.int64, torch.complex128}
 
+ONE_BATCH = (
+    "A parallelized model takes the same whole batch on every rank, and splits it itself. To pass "
+    "each rank's own samples, wrap them as DistTensor(local, layout, whole_shape)."
+)
 _FAILED = tag_of("failed")
 _purpose = ContextVar("shoal.groups", default="")
 
@@ -100,6 +104,10 @@ def _world_state() -> _WorldState:
     if not state or state.world() is not world or state.members != state.current_members(world):
         _states[:] = [_WorldState(world)]
     return _states[0]
+
+
+def compares_tags() -> bool:
+    return _world_state().set_tag is not None
 
 
 def new_tag(spec: Spec) -> int:
@@ -180,7 +188,8 @@ def _tagged(tag: int, call: Callable[..., Any], *arguments: Any, **named: Any) -
     except dist.DistError as error:
         raise type(error)(
             f"{error}\nA DistTensor made this call. All ranks of its mesh must make the same calls "
-            "on the same tensors, which goes for item(), bool(), formatting and torch.save too."
+            "on the same tensors, which goes for item(), bool(), formatting and torch.save too. "
+            f"{ONE_BATCH}"
         ) from None
     finally:
         set_tag(0)

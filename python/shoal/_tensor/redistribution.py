@@ -148,6 +148,23 @@ class Redistributor:
         self.direct = not self._moves and not self.copies
 
     @functools.cached_property
+    def summed_ranks(self) -> tuple[int, ...]:
+        return tuple(sorted(self.target.group(self.summed_axes)))
+
+    @functools.cached_property
+    def _halves(self) -> "tuple[Redistributor, Redistributor] | None":
+        """The move and the sum of the gradient apart, if that costs no more. A bias that is sliced
+        or made partial can then have its gradient summed in a bucket."""
+        if (
+            self.communicates
+            or not self.summed_axes
+            or self.source.varying_axes & {*self.summed_axes}
+        ):
+            return None
+        target = self.target
+        return Redistributor(self.source, target), Redistributor(target, target, self.summed_axes)
+
+    @functools.cached_property
     def _backward_steps(self) -> tuple[list[_Step], list[_Step]]:
         """The steps for a gradient, and for its gradient, in which all partial values are sums."""
         source, target = (
@@ -169,6 +186,10 @@ class Redistributor:
             local = local.float()
         if not differentiable:
             local = _run_steps(self.steps, local, tag)
+        elif self.steps and self._halves and gradients.is_weight(local):
+            move, summing = self._halves
+            local = Redistribute.apply(local, move.steps, *move._backward_steps, tag)
+            local = gradients.use_replica(local, summing, tag, weight=True)
         elif self.steps:
             local = Redistribute.apply(local, self.steps, *self._backward_steps, tag)
         else:
