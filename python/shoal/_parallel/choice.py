@@ -14,7 +14,7 @@ from shoal._parallel.splits import Split, layout_of
 def choose_plan(
     model: nn.Module,
     mesh: Mesh,
-    plan: Mapping[str, Layout] | str | None,
+    plan: Mapping[str, Layout | str] | str | None,
     inputs: Any = None,
     memory_limit: int | None = None,
 ) -> ModelPlan:
