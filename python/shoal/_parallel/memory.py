@@ -1,5 +1,6 @@
 """The memory that a rank needs to train a sharded model."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -53,3 +54,14 @@ def memory_in(trace: Trace) -> Memory:
 def memory_of(model: nn.Module, plan: ModelPlan, inputs: Inputs) -> Memory:
     """That of the rank that needs the most."""
     return max(map(memory_in, distinct_traces(model, plan, inputs)), key=sum)
+
+
+def state_bytes(model: nn.Module, plan: ModelPlan) -> int:
+    """The first rank's parameters, gradients and optimiser's state, which need no dry run."""
+    total = 0
+    for name, each in model.named_parameters():
+        layout = plan.layouts.get(name)
+        shape = layout.local_shape(each.shape, plan.mesh.ranks[0]) if layout else each.shape
+        copies = 1 + (1 + _OPTIMIZER_COPIES) * each.requires_grad
+        total += copies * math.prod(shape) * each.itemsize
+    return total

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from shoal._parallel.splits import Split
-
-Splits = dict[str, Split]  # By the name of the parameter.
+from shoal._parallel.local_experts import is_experts
+from shoal._parallel.splits import Split, Splits
 
 _BY_OUTPUT = "colwise", "unit_colwise", "packed_colwise"
 _BY_INPUT = "rowwise", "unit_rowwise", "packed_rowwise"
@@ -71,8 +70,13 @@ def _split(model: nn.Module, name: str, style: str, module: nn.Module, leaf: str
         path.pop()
     if kind.startswith("packed") or (path[-1] in _FUSED_GATES and length % 2 == 0):
         return Split(dim, (length // 2,) * 2)
-    heads = _key_heads(model.get_submodule(".".join(path[:-1])))
-    return Split(dim, (length,), heads if heads and length % heads == 0 else 0)
+    heads = _key_heads(owner := model.get_submodule(".".join(path[:-1])))
+    if heads == 1:
+        # All ranks need a lone key/value head, and the queries' heads can then part.
+        if path[-1] in ("k_proj", "v_proj"):
+            return None
+        heads = length // getattr(owner, "head_dim", length)
+    return Split(dim, (length,), (heads,) if heads and length % heads == 0 else ())
 
 
 def _vocabulary(model: nn.Module) -> Iterator[nn.Module]:
@@ -86,11 +90,15 @@ def _vocabulary(model: nn.Module) -> Iterator[nn.Module]:
                 yield found
 
 
-def _experts(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """The parameters that stack one tensor for each expert."""
-    for name, style, module, leaf in _styles(model, "ep_plan"):
-        if style == "grouped_gemm":
-            yield name, module, leaf
+def _stacked(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """The module and attribute of each parameter that stacks one tensor for each expert."""
+    styles = _styles(model, "ep_plan")
+    found = {name: (x, leaf) for name, style, x, leaf in styles if style == "grouped_gemm"}
+    for path, module in model.named_modules():
+        if is_experts(module):
+            for name, _ in module.named_parameters(prefix=path):
+                found[name] = module, name.rpartition(".")[2]
+    return found
 
 
 def _inner_width(module: nn.Module, leaf: str) -> Split | None:
@@ -104,31 +112,41 @@ def _inner_width(module: nn.Module, leaf: str) -> Split | None:
     if leaf not in _FUSED_GATES:
         return Split(dim, (shape[dim],))
     if getattr(module, "is_concatenated", True):
-        return Split(dim, (shape[dim] // 2,) * 2, shape[dim] // 2)
-    return Split(dim, (shape[dim],), shape[dim] // 2)
+        return Split(dim, (shape[dim] // 2,) * 2)
+    return Split(dim, (shape[dim],), (shape[dim] // 2,))
+
+
+def _by_first_name(model: nn.Module, found: Mapping[str, Split | None]) -> Splits:
+    first = {id(parameter): name for name, parameter in model.named_parameters()}
+    named = model.named_parameters(remove_duplicate=False)
+    return {first[id(x)]: split for name, x in named if (split := found.get(name))}
 
 
 def has_own_plan(model: nn.Module) -> bool:
-    """Whether it covers more than the vocabulary."""
-    return any(
-        style != "embedding_rowwise" and module not in vocabulary
-        for vocabulary in [list(_vocabulary(model))]
-        for attribute in ("tp_plan", "ep_plan")
-        for _, style, module, _ in _styles(model, attribute)
-    )
+    """Whether its `tp_plan` covers more than the vocabulary and the experts."""
+    return bool(layer_splits(model).keys() - usual_splits(model).keys())
 
 
-def tensor_splits(model: nn.Module) -> Splits:
-    """The model's `tp_plan`, with its experts' inner widths and its vocabulary."""
-    found = {each[0]: _split(model, *each) for each in _styles(model, "tp_plan")}
-    for name, module, leaf in _experts(model):
-        found[name] = _inner_width(module, leaf)
+def layer_splits(model: nn.Module) -> Splits:
+    """What the model's `tp_plan` says."""
+    return _by_first_name(model, {x[0]: _split(model, *x) for x in _styles(model, "tp_plan")})
+
+
+def usual_splits(model: nn.Module) -> Splits:
+    """The experts' inner widths and the vocabulary, which every tensor axis shards."""
+    found = {name: _inner_width(*each) for name, each in _stacked(model).items()}
     by_vocabulary = {id(x) for each in _vocabulary(model) for x in each.parameters(recurse=False)}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
+    for name, parameter in model.named_parameters():
         if id(parameter) in by_vocabulary and parameter.ndim:
             found[name] = Split(0, (len(parameter),))
-    return {name: split for name, split in found.items() if split}
+    return _by_first_name(model, found)
 
 
 def expert_splits(model: nn.Module) -> Splits:
-    return {name: Split(0, (len(getattr(x, leaf)),)) for name, x, leaf in _experts(model)}
+    lengths = {name: len(getattr(*each)) for name, each in _stacked(model).items()}
+    return _by_first_name(model, {name: Split(0, (each,)) for name, each in lengths.items()})
+
+
+def experts(model: nn.Module) -> set[str]:
+    """The names of the modules that hold stacked experts."""
+    return {name.rpartition(".")[0] for name in _stacked(model) if name.endswith("down_proj")}
