@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shoal._layouts import Layout, LayoutError, Mesh
     from shoal._parallel import parallelize as parallelize
     from shoal._parallel.explanation import explain as explain
+    from shoal._parallel.sharded_optimizer import shard_optimizer as shard_optimizer
     from shoal._plans import Plan, infer, policy, register_rule
     from shoal._tensor import DistTensor as DistTensor
     from shoal._tensor import distribute as distribute
@@ -44,6 +45,7 @@ _LAZY_NAMES = {
     **dict.fromkeys(("Plan", "infer", "policy", "register_rule"), "shoal._plans"),
     **dict.fromkeys(("DistTensor", "distribute"), "shoal._tensor"),
     "parallelize": "shoal._parallel",
+    "shard_optimizer": "shoal._parallel.sharded_optimizer",
     "explain": "shoal._parallel.explanation",
 }
 

@@ -19,6 +19,7 @@ from training import (
     collectives_made,
     compare,
     gradients,
+    grid_of_job,
     language_model,
     mesh,
     network,
@@ -26,11 +27,6 @@ from training import (
     samples,
     whole,
 )
-
-
-def grid_of_job():
-    size = dist.get_world_size()
-    return mesh(dp=2, tp=2) if size == 4 else mesh(dp=size)
 
 
 def step(model, **inputs):
@@ -158,7 +154,7 @@ def differentiated_twice(model):
 
 
 def recomputed(model):
-    for reentrant in (False, True)[:1]:
+    for reentrant in (False, True):
         model({"x": samples(5)}, reentrant).backward()
     return gradients(model)
 

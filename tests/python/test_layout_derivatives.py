@@ -124,11 +124,3 @@ def test_hooks_and_recomputation_see_whole_gradients():
         return [whole(each) for each in (*seen, hidden.grad, x.grad, layer.weight.grad)]
 
     assert_close(run(lambda x: distribute(x, shoal.Layout(line(), "-, a"))), run(lambda x: x))
-
-
-@on_ranks(2)
-def test_a_modules_backward_hook_is_refused():
-    layer = nn.Linear(6, 3)
-    layer.register_full_backward_hook(lambda *_: None)
-    with pytest.raises(LayoutError, match="backward hook"):
-        layer(distribute(numbers(4, 6), line().layout("a", None)).requires_grad_())

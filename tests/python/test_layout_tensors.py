@@ -184,9 +184,6 @@ def test_an_operator_without_a_rule_is_gathered_or_refused():
 
 @on_ranks(2)
 def test_bad_calls_are_refused_on_every_rank():
-    class Apply(torch.autograd.Function):
-        forward = staticmethod(lambda _, call, x: call(x))
-
     mesh = line()
     x = distribute(numbers(4, 4), mesh.layout("a", None))
     elsewhere = distribute(numbers(4, 4), mesh_of((2,), (1, 0)).layout("a", None))
@@ -199,9 +196,6 @@ def test_bad_calls_are_refused_on_every_rank():
         ("cannot move", lambda: x.redistribute(elsewhere.sharding)),
         ("cannot be written", lambda: x.add_(numbers(2, 4, 4))),
         ("shape of a DistTensor in place", lambda: x.unsqueeze_(0)),
-        ("lose the gradient", lambda: Apply.apply(torch.neg, nn.Parameter(x))),
-        ("lose the gradient", lambda: Apply.apply(torch.detach, nn.Parameter(x))),
-        ("lose the gradient", lambda: Apply.apply(x.mul, numbers(4).requires_grad_()).sum()),
         ("takes no DistTensor", lambda: dist.all_reduce(x)),
     ]:
         with pytest.raises(LayoutError, match=cause):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import shoal
 import torch
+import torch.distributed as dist
 import transformers
 from shoal._tensor import collectives
 from torch import nn
@@ -44,6 +45,11 @@ def batch(size, seed=0):
 
 def mesh(**axes):
     return shoal.Mesh(tuple(axes.values()), tuple(axes))
+
+
+def grid_of_job():
+    size = dist.get_world_size()
+    return mesh(dp=2, tp=2) if size == 4 else mesh(dp=size)
 
 
 def network():

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal._layouts import LayoutError, Mesh
+from shoal._parallel import calls
 from shoal._parallel.model_plan import ModelPlan
 from shoal._tensor import DistTensor, collectives, distribute, gradients
 from shoal._tensor.spec import replicated
@@ -86,44 +87,44 @@ def _main_input(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Tensor 
 
 
 class BatchSplitter:
-    """The hooks of a model, and of its parts that may get a batch of their own."""
+    """Splits the inputs of a model, and of its parts that may get a batch of their own."""
 
     def __init__(self, mesh: Mesh, axes: tuple[str, ...]) -> None:
         self.mesh, self.axes = mesh, axes
         self._size: int | None = None  # Of the last batch.
-        self._running: int | None = None  # The id of the outermost module that is being called.
+        self._running = False
 
-    def before_model(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A checkpoint may hold the whole model, whose batch need not be the last one.
+        if self._running or (self._is_within_model() and splitter_of(module) is not self):
+            args, kwargs = self.split_again(module, args, kwargs)
+            return forward(*args, **kwargs)
         if (main := _main_input(module, args, kwargs)) is None:
-            return None
-        self._size, self._running = main.shape[0], id(module)
-        part = self._split(main)
+            return forward(*args, **kwargs)
+        self._size, part = main.shape[0], self._split(main)
         if not collectives.current_dry_run.get():
             plain = [x for x in _tensors((args, kwargs)) if not isinstance(x, DistTensor)]
             # A sum, so that the order of keywords does not matter.
             gradients.batch_tags[self.mesh] = hash(sum(map(checksum, plain)))
         self._require_equal_batches(part)
-        return self._arguments_with(part, main, args, kwargs)
+        args, kwargs = self._arguments_with(part, main, args, kwargs)
+        self._running = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._running = False
 
-    def before_submodel(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        hook = self.before_embedding if self._is_within_model() else self.before_model
-        return hook(module, args, kwargs)
-
-    def before_embedding(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def split_again(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Splits a second batch, such as token types or a decoder's ids. If it stayed whole, the
         gradient of its embeddings would have to be gathered."""
         main = _main_input(module, args, kwargs) if self._is_within_model() else None
         if main is None or main.ndim < 2 or main.shape[0] != self._size:
-            return None
+            return args, kwargs
         return self._arguments_with(self._split(main), main, args, kwargs)
-
-    def after(self, module: nn.Module, *_: Any) -> None:
-        if self._running == id(module):
-            self._running = None
 
     def _is_within_model(self) -> bool:
         """An activation checkpoint runs a part again during the backward pass."""
-        return self._running is not None or torch._C._current_graph_task_id() != -1
+        return self._running or torch._C._current_graph_task_id() != -1
 
     def _split(self, tensor: Tensor) -> Tensor:
         # All ranks run a single sample as quickly as one, and then have no gradients to sum.
@@ -137,7 +138,7 @@ class BatchSplitter:
 
     def _arguments_with(self, part: Any, main: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         if part is main:
-            return None
+            return args, kwargs
         part._tags = {OWN: hash((part._spec.tag, gradients.batch_tags.get(self.mesh, 0)))}
         return _replaced((args, kwargs), main, part)
 
@@ -157,23 +158,32 @@ class BatchSplitter:
             raise LayoutError(f"the ranks {ranks} passed different inputs. {collectives.ONE_BATCH}")
 
 
+def _forward(
+    module: nn.Module, original: Any, splitter: BatchSplitter, /, *args: Any, **kwargs: Any
+) -> Any:
+    run = torch.compiler.disable(splitter.run) if torch.compiler.is_compiling() else splitter.run
+    # A model that one process has unpickled is whole.
+    if not calls.has_ranks(splitter.mesh):
+        return original(*args, **kwargs)
+    return run(module, original, args, kwargs)
+
+
 def install(model: nn.Module, plan: ModelPlan) -> None:
-    """Called once the parameters are sharded."""
+    """`forward` is overridden, and not hooked, since wrappers such as PEFT's call it directly."""
     lengths = dict(zip(plan.mesh.names, plan.mesh.shape, strict=True))
     splitter = BatchSplitter(plan.mesh, tuple(x for x in plan.data_axes if lengths[x] > 1))
+    model._shoal_batch_splitter = splitter
     if not splitter.axes:
         return
     for name, module in model.named_modules():
         if module is model or hasattr(module, "main_input_name"):
-            hook = splitter.before_model if module is model else splitter.before_submodel
-            module.register_forward_pre_hook(hook, with_kwargs=True)
-            module.register_forward_hook(splitter.after, always_call=True)
+            calls.override(module, "forward", _forward, splitter)
         # An embedding within a list of layers holds relative positions, which all samples share.
         elif isinstance(module, nn.Embedding) and not any(map(str.isdigit, name.split("."))):
-            module.register_forward_pre_hook(splitter.before_embedding, with_kwargs=True)
+            module.register_forward_pre_hook(splitter.split_again, with_kwargs=True)
 
 
 def splitter_of(model: nn.Module) -> BatchSplitter | None:
-    hooks = (hook for each in model.modules() for hook in each._forward_pre_hooks.values())
-    owners = (getattr(hook, "__self__", None) for hook in hooks)
-    return next((each for each in owners if isinstance(each, BatchSplitter)), None)
+    """The model may have been wrapped in another module since it was parallelized."""
+    found = (vars(each).get("_shoal_batch_splitter") for each in model.modules())
+    return next(filter(None, found), None)

@@ -6,7 +6,12 @@ records the same communication in the same order, even a rank whose shard is emp
 """
 
 from shoal._loading import allow_loading
-from shoal._tensor import ops, serialization  # noqa: F401 (they register their handlers)
+from shoal._tensor import (  # noqa: F401 (they register their handlers)
+    functions,
+    ops,
+    optimizers,
+    serialization,
+)
 from shoal._tensor.dispatch import dispatch
 from shoal._tensor.tensor import DistTensor, distribute
 
@@ -15,3 +20,5 @@ __all__ = ["DistTensor", "distribute"]
 DistTensor.__torch_function__ = classmethod(dispatch)
 DistTensor.__module__ = "shoal"
 allow_loading()
+functions.install()
+optimizers.install()

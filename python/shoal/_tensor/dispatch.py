@@ -204,20 +204,4 @@ def _unhandled(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     handler = OPERATORS.get(str(func).removesuffix(".default")) if _is_operator(func) else None
     if handler and (result := handler(func, *args, **kwargs)) is not NotImplemented:
         return result
-    if name.startswith("_foreach_") and hasattr(Tensor, method := name.removeprefix("_foreach_")):
-        if method == "norm":
-            return [torch.linalg.vector_norm(each, *args[1:], **kwargs) for each in args[0]]
-        return _for_each(method, args, kwargs)
     return run_gathered(name, func, args, kwargs)
-
-
-def _for_each(method: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """Runs a `torch._foreach_*` function, as optimisers use, one tensor at a time."""
-    count = max(len(each) for each in args if isinstance(each, list | tuple))
-    columns = [each if isinstance(each, list | tuple) else [each] * count for each in args]
-    results = []
-    for first, *rest in zip(*columns, strict=True):
-        named = {"value": rest.pop()} if method.startswith("addc") and len(rest) == 3 else {}
-        tensor = first if isinstance(first, Tensor) else torch.tensor(first)
-        results.append(getattr(tensor, method)(*rest, **kwargs, **named))
-    return results

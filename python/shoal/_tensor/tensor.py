@@ -5,6 +5,7 @@ Saved files refer to this module by name (see serialization.py), so it must not 
 
 import copy
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.autograd import forward_ad
 
 from shoal._layouts import Layout, LayoutError, checked, integers
 from shoal._tensor import collectives
-from shoal._tensor.aliasing import ViewSource
+from shoal._tensor.aliasing import ViewSource, version_of
 from shoal._tensor.redistribution import redistributor
 from shoal._tensor.reduced import Reduction, ViewOf, find_reduction
 from shoal._tensor.spec import Spec, replicated, spec_of
@@ -35,6 +36,9 @@ class DistTensor(Tensor):  # type: ignore[misc]
     _view_of: ViewOf | None = None
     # Set on the parameters that `parallelize` shards. Products with them are reduced at once.
     _reduces_products = False
+    # Set on what a torch.autograd.Function gets or saves (see functions.py).
+    _stands_in = False
+    _saved_version: int | None = None
     __torch_function__: Any
 
     def __new__(cls, local: Tensor, layout: Layout, shape: Sequence[int]) -> "DistTensor":
@@ -144,13 +148,27 @@ class DistTensor(Tensor):  # type: ignore[misc]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> "DistTensor":
         if func is torch.ops.aten.detach.default:
-            return wrap(args[0]._local.detach(), args[0]._spec)
+            source, local = args[0], args[0]._local.detach()
+            detached, saved = wrap(local, source._spec), source._saved_version
+            detached._saved_version = version_of(local) if saved is None else saved
+            return detached
+        # Autograd itself gives a Function's gradients their inputs' types and shapes.
+        if func in _ON_GRADIENTS and _in_backward_pass() and not args[0].requires_grad:
+            return _ON_GRADIENTS[func](*args, **kwargs or {})
         raise LayoutError(
             f"{func} reached a DistTensor from C++, as under the transforms of torch.func, where "
             "no rule applies. Pass `.local` or `.full()`"
         )
 
 
+# True in the forward pass of a Function that functions.py watches over.
+in_function = ContextVar("shoal.in_function", default=False)
+_ON_GRADIENTS: dict[Any, Any] = {
+    torch.ops.aten._to_copy.default: lambda x, dtype=None, device=None, **_: x.to(device, dtype),
+    torch.ops.aten.sum.dim_IntList: Tensor.sum,
+    torch.ops.aten.sum.default: Tensor.sum,
+    torch.ops.aten.view.default: Tensor.reshape,
+}
 _READ = tag_of("read")
 _make_wrapper = Tensor._make_wrapper_subclass
 _outside_function = torch._C._is_fwd_grad_enabled
@@ -204,16 +222,35 @@ def local_of(tensor: DistTensor) -> Tensor:
     if forward_ad._current_level >= 0 or _transformed():
         _refuse_transforms(local)
     # Only inference mode and a Function's forward turn forward-mode differentiation off.
-    # Only a Function's result has a graph on the wrapper itself, where no backward pass looks.
+    # Only a Function puts a graph on the wrapper itself.
     if _in_graph(tensor) or (
         local.requires_grad and not _outside_function() and not torch.is_inference_mode_enabled()
     ):
-        raise LayoutError(
-            "a torch.autograd.Function, as in a module's full backward hook, would lose the "
-            "gradient of a DistTensor. Apply it to `.local` or `.full()`, or hook the tensor; for "
-            "checkpoints, pass use_reentrant=False"
-        )
+        _check_use_by_function(tensor)
     return local
+
+
+def _in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _check_use_by_function(tensor: DistTensor) -> None:
+    if in_function.get() and not _outside_function():
+        return
+    if tensor._saved_version not in (None, version_of(tensor._local)):
+        raise RuntimeError(
+            "a DistTensor that a torch.autograd.Function needs for its gradient has been modified "
+            "by an inplace operation"
+        )
+    if tensor._stands_in or (
+        _in_backward_pass() and _outside_function() and not torch.is_grad_enabled()
+    ):
+        return
+    raise LayoutError(
+        "a torch.autograd.Function would lose the gradient of a DistTensor. Either its `apply` was "
+        "stored before `from shoal import DistTensor` (import that first), or it is differentiated "
+        "twice through a result that it saved (apply it to `.local` or `.full()`)"
+    )
 
 
 def reduce_once(tensor: DistTensor, target: Spec, by_operator: bool) -> DistTensor:

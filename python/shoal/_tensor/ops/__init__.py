@@ -1,3 +1,13 @@
 """The handlers of torch's functions. Importing a module adds its handlers to the dispatch table."""
 
-from . import attributes, grouped, matrix, normalization, pointwise, reductions, sorting, views  # noqa: F401
+from . import (  # noqa: F401
+    attributes,
+    grouped,
+    lists,
+    matrix,
+    normalization,
+    pointwise,
+    reductions,
+    sorting,
+    views,
+)

@@ -13,6 +13,7 @@ from shoal._tensor.planning import as_view, end_write, first_spec
 from shoal._tensor.redistribution import as_replica, from_replica, redistributor
 from shoal._tensor.serialization import staging_buffer
 from shoal._tensor.spec import Spec
+from shoal._tensor.tags import OWN, tag_of
 from shoal._tensor.tensor import (
     NO_FORWARD_MODE,
     DistTensor,
@@ -22,6 +23,8 @@ from shoal._tensor.tensor import (
     unwrap,
     wrap,
 )
+
+_GRADIENT = tag_of("gradient")
 
 
 @handles(
@@ -59,11 +62,27 @@ def _is_set_to(func: Function, tensor: Tensor, other: Tensor) -> bool:
 @handles(
     """device get_device is_cpu is_cuda is_xpu is_mps is_meta is_sparse is_sparse_csr is_quantized
     is_mkldnn is_nested is_floating_point is_complex is_signed is_conj is_neg is_inference layout
-    is_pinned is_shared requires_grad is_leaf grad_fn output_nr retain_grad retains_grad _version
+    is_pinned is_shared is_leaf retain_grad retains_grad _version
     record_stream __dlpack_device__"""
 )
 def _of_the_local(func: Function, *args: Any, **kwargs: Any) -> Any:
     return func(*(x._local if isinstance(x, DistTensor) else x for x in args), **kwargs)
+
+
+@handles("requires_grad", Tensor)
+def _requires_grad(func: Function, tensor: DistTensor) -> bool:
+    """What a Function saved may be in the graph though its local tensor is not."""
+    return bool(tensor._local.requires_grad or torch._C._any_requires_grad(tensor))
+
+
+def _edge_of(local: Tensor) -> tuple[Any, int]:
+    """A Function's result shows that Function's node, on which modules put their hooks."""
+    node = local.grad_fn
+    return node.next_functions[0] if hasattr(node, "leaves_function") else (node, local.output_nr)
+
+
+handles("grad_fn", Tensor)(lambda _, tensor: _edge_of(tensor._local)[0])
+handles("output_nr", Tensor)(lambda _, tensor: _edge_of(tensor._local)[1])
 
 
 @handles("element_size itemsize result_type")
@@ -111,21 +130,23 @@ def _local_part(value: Tensor, spec: Spec) -> Tensor:
     return redistributor(source, target).run(local)
 
 
-def _as_gradient(local: Tensor | None, of: Spec) -> DistTensor | None:
+def as_gradient(local: Tensor | None, of: Spec) -> DistTensor | None:
     return None if local is None else wrap(as_replica(local, of), of.without_partial)
 
 
-def _local_gradient(value: Tensor, of: Spec) -> Tensor:
+def local_gradient(value: Tensor, of: Spec) -> Tensor:
     return from_replica(_local_part(value, of.without_partial), of)
 
 
 @handles("grad _grad", Tensor)
 def _get_gradient(func: Function, tensor: DistTensor) -> DistTensor | None:
-    return _as_gradient(tensor._local.grad, tensor._spec)
+    if (gradient := as_gradient(tensor._local.grad, tensor._spec)) is not None:
+        gradient._tags = {OWN: hash((tensor._spec.tag, _GRADIENT))}
+    return gradient
 
 
 def _set_gradient(func: Function, tensor: Tensor, value: Tensor | None = None) -> None:
-    tensor._local.grad = None if value is None else _local_gradient(value, tensor._spec)
+    tensor._local.grad = None if value is None else local_gradient(value, tensor._spec)
 
 
 @handles("data", Tensor)
@@ -160,8 +181,8 @@ def _register_hook(func: Function, tensor: DistTensor, hook: Callable[[Any], Any
     spec = tensor._spec
 
     def on_local(gradient: Tensor) -> Tensor | None:
-        changed = hook(_as_gradient(gradient, spec))
-        return None if changed is None else _local_gradient(changed, spec)
+        changed = hook(as_gradient(gradient, spec))
+        return None if changed is None else local_gradient(changed, spec)
 
     return tensor._local.register_hook(on_local)
 
@@ -186,7 +207,7 @@ def _seeds(outputs: Any, gradients: Any) -> list[Tensor | None]:
                 raise RuntimeError("grad can be implicitly created only for scalar outputs")
             gradient = torch.ones_like(output._local)
         elif isinstance(output, DistTensor):
-            gradient = _local_gradient(gradient, output._spec)
+            gradient = local_gradient(gradient, output._spec)
         elif isinstance(gradient, DistTensor):
             gradient = _local_part(gradient, first_spec([gradient]).whole)
         seeds.append(gradient)
@@ -211,6 +232,6 @@ def _grad(
 ) -> Any:
     found = func(_locals(outputs), _locals(inputs), _seeds(outputs, grad_outputs), **options)
     return tuple(
-        _as_gradient(gradient, of._spec) if isinstance(of, DistTensor) else gradient
+        as_gradient(gradient, of._spec) if isinstance(of, DistTensor) else gradient
         for gradient, of in zip(found, inputs, strict=True)
     )
