@@ -12,6 +12,7 @@ from bench.fused import report as fused
 from bench.grid import across_hosts, baseline, choice, encryption, one_host, ucx
 from bench.harness.page import ROOT
 from bench.layouts import report as layouts
+from bench.models import report as models
 from bench.moe import report as moe
 from bench.npu import report as npu
 from bench.ops import report as ops
@@ -45,6 +46,7 @@ BENCHMARKS = {
     "moe": moe.one_host,
     "moe-hosts": moe.two_hosts,
     "layouts": layouts.operators,
+    "models": models.llama,
     "inference": layouts.plans,
     "arrays": arrays.beside_mpi4py,
 }

@@ -44,6 +44,10 @@ ONE_BATCH = (
     "A parallelized model takes the same whole batch on every rank, and splits it itself. To pass "
     "each rank's own samples, wrap them as DistTensor(local, layout, whole_shape)."
 )
+ADVICE = (
+    "A DistTensor made this call. All ranks of its mesh must make the same calls on the same "
+    f"tensors, which goes for item(), bool(), formatting and torch.save too. {ONE_BATCH}"
+)
 _FAILED = tag_of("failed")
 _purpose = ContextVar("shoal.groups", default="")
 
@@ -186,11 +190,7 @@ def _tagged(tag: int, call: Callable[..., Any], *arguments: Any, **named: Any) -
     try:
         return call(*arguments, **named)
     except dist.DistError as error:
-        raise type(error)(
-            f"{error}\nA DistTensor made this call. All ranks of its mesh must make the same calls "
-            "on the same tensors, which goes for item(), bool(), formatting and torch.save too. "
-            f"{ONE_BATCH}"
-        ) from None
+        raise type(error)(f"{error}\n{ADVICE}") from None
     finally:
         set_tag(0)
 

@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_leaves
 
 from shoal._layouts import LayoutError
 from shoal._plans import policy, user_rules
-from shoal._tensor import collectives
+from shoal._tensor import call_cache, collectives
 from shoal._tensor.fallback import run_gathered, run_user_rule
 from shoal._tensor.partials import RankLocalError
 from shoal._tensor.planning import overwrite
-from shoal._tensor.redistribution import redistributor
+from shoal._tensor.redistribution import Redistributor, redistributor
 from shoal._tensor.reduced import ViewOf
-from shoal._tensor.tags import OWN, UNKNOWN, argument_tag, derive_tags, function_tag
+from shoal._tensor.tags import OWN, UNKNOWN, call_tag, result_tags
 from shoal._tensor.tensor import DistTensor, wrap
 
 Function = Callable[..., Any]
@@ -42,7 +42,6 @@ _VALUES = {"real", "imag", "H", "mH"}
 _RESHAPING = re.compile(r"(as_strided|resize|resize_as|set|(un)?squeeze|swap\w+|t|transpose)_")
 _IN_TYPE_OF_OUT = {"sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod"}
 _SEQUENCES = tuple, list
-_CLONES = {torch.clone, Tensor.clone}
 
 
 def handles(names: str, *namespaces: Any) -> Callable[[Handler], Handler]:
@@ -65,7 +64,7 @@ def handles(names: str, *namespaces: Any) -> Callable[[Handler], Handler]:
 def dispatch(
     cls: type, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
 ) -> Any:
-    handler = HANDLERS.get(func)
+    handler, moves_before = HANDLERS.get(func), Redistributor.runs
     try:
         if not kwargs:
             result = handler(func, *args) if handler else NotImplemented
@@ -76,27 +75,46 @@ def dispatch(
             result = handler(func, *args, **named)
         else:
             result = NotImplemented
-        if result is NotImplemented:
+        if not (handled := result is not NotImplemented):
             result = _unhandled(func, args, kwargs or {})
     except (IndexError, RuntimeError, RankLocalError) as error:
         _report(error, func, (args, kwargs))
         raise
     if type(result) is DistTensor:
-        _tag_results(func, args, kwargs, (result,))
-        if result._spec.partial_axes:
-            if func in PRODUCTS and _has_model_parameter(args, kwargs):
-                return reduce_now(result)
-            _link_view(result, func, args, kwargs, None)
-    elif isinstance(result, _SEQUENCES) and result and type(result[0]) is DistTensor:
-        _tag_results(func, args, kwargs, result)
-        for index, each in enumerate(result if result[0]._spec.partial_axes else ()):
-            _link_view(each, func, args, kwargs, index)
+        return _finish(func, args, kwargs, result, handled and Redistributor.runs == moves_before)
+    if isinstance(result, _SEQUENCES) and result and type(result[0]) is DistTensor:
+        _finish_many(func, args, kwargs, result)
     return result
 
 
-def _has_model_parameter(args: Any, kwargs: Any) -> bool:
-    operands = (*args, *kwargs.values()) if kwargs else args
-    return any(type(each) is DistTensor and each._reduces_products for each in operands)
+def _finish(func: Function, args: Any, kwargs: Any, result: DistTensor, is_local: bool) -> Tensor:
+    cached = is_local and func in call_cache.FUNCTIONS
+    if not cached and result._tags is not UNKNOWN:
+        return result
+    call = call_tag(func, args, kwargs)
+    if result._tags is UNKNOWN and call.operands:
+        result._tags = result_tags(*call)
+    reduce = None
+    if result._spec.partial_axes:
+        if func in PRODUCTS and any(each._reduces_products for each in call.operands):
+            reduce = reduce_now
+        else:
+            _link_view(result, func, args, kwargs, None)
+    finished = reduce(result) if reduce else result
+    if cached:
+        call_cache.add(func, args, kwargs, result, call, reduce)
+    return finished
+
+
+def _finish_many(func: Function, args: Any, kwargs: Any, results: Any) -> None:
+    fresh = [x for x in results if type(x) is DistTensor and x._tags is UNKNOWN]
+    if not fresh or not (call := call_tag(func, args, kwargs)).operands:
+        return
+    tag = result_tags(*call)[OWN]
+    for index, each in enumerate(fresh):
+        each._tags = {OWN: hash((tag, index))}
+    for index, each in enumerate(results if results[0]._spec.partial_axes else ()):
+        _link_view(each, func, args, kwargs, index)
 
 
 def reduce_now(product: DistTensor) -> Tensor:
@@ -131,22 +149,6 @@ def _link_view(result: DistTensor, func: Function, args: Any, kwargs: Any, index
 
 def _is_operator(func: Function) -> bool:
     return isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-
-
-def _tag_results(func: Function, args: Any, kwargs: Any, results: Any) -> None:
-    source = args[0] if args else None
-    if type(source) is not DistTensor:
-        source = next((x for x in tree_leaves((args, kwargs)) if type(x) is DistTensor), None)
-    # Repeating a call that has no other argument gives equal values, and so may give an equal tag.
-    # Clones are the exception, since they are made to be changed.
-    counted = func is not Tensor.to if len(args) > 1 or kwargs else func in _CLONES
-    fresh = [x for x in results if type(x) is DistTensor and x._tags is UNKNOWN]
-    if source is None or not fresh:
-        return
-    others = argument_tag((*args, *kwargs.values()) if kwargs else args)
-    tag = hash((function_tag(func), others, torch.is_grad_enabled()))
-    for index, result in enumerate(fresh):
-        result._tags = derive_tags(source, tag + index, counted)
 
 
 def _report(error: Any, func: Function, arguments: Any) -> None:

@@ -143,6 +143,7 @@ class LocalPlan:
 
     def for_tensors(self, tensors: Sequence[Tensor]) -> "LocalPlan":
         """Returns a copy whose collectives match only those for the same tensors."""
+        Redistributor.runs += 1
         tag = hash((self.tag, *[x._tags[OWN] for x in tensors if type(x) is DistTensor]))
         call: LocalPlan = _tagged(self, tag)
         call.merges = [_tagged(merge, tag) for merge in self.merges]

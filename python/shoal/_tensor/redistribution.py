@@ -11,6 +11,7 @@ from torch import Tensor
 from shoal import _core
 from shoal._tensor import collectives, gradients
 from shoal._tensor.spec import CACHED, Spec
+from shoal._tensor.tags import mix
 
 Box = list[tuple[int, int]]
 _COMBINE = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}
@@ -136,7 +137,7 @@ class Redistributor:
     """Moves a tensor between two layouts. If the ranks along the `varying` axes use a replica in
     different ways, each finds only a part of its gradient, and the backward pass sums those."""
 
-    runs = 0  # Counts the calls of `run` that did anything.
+    runs = 0  # Rises with each move or merge, so that a caller can tell whether any happened.
 
     def __init__(self, source: Spec, target: Spec, varying: Iterable[int] = ()) -> None:
         self.source, self.target = source, target
@@ -165,6 +166,10 @@ class Redistributor:
         return Redistributor(self.source, target), Redistributor(target, target, self.summed_axes)
 
     @functools.cached_property
+    def tag(self) -> int:
+        return mix(self.source.tag, self.target.tag)
+
+    @functools.cached_property
     def _backward_steps(self) -> tuple[list[_Step], list[_Step]]:
         """The steps for a gradient, and for its gradient, in which all partial values are sums."""
         source, target = (
@@ -181,7 +186,7 @@ class Redistributor:
         if not (differentiable or self.copies):
             return local
         Redistributor.runs += 1
-        tag = hash((tag, self.source.tag, self.target.tag))
+        tag = mix(tag, self.tag)
         if self.target.upcast:
             local = local.float()
         if not differentiable:

@@ -4,6 +4,7 @@ Saved files refer to this module by name (see serialization.py), so it must not 
 """
 
 import copy
+import operator
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -64,17 +65,13 @@ class DistTensor(Tensor):  # type: ignore[misc]
     def sharding(self) -> Layout:
         return self._spec.layout
 
-    @property
-    def shape(self) -> torch.Size:
-        return self._spec.shape
+    # Models read these so often that a Python function would cost too much.
+    shape: Any = property(operator.attrgetter("_spec.shape"))
+    device: Any = property(operator.attrgetter("_local.device"))
 
     @property
     def dtype(self) -> torch.dtype:
         return torch.float16 if self._spec.upcast else self._local.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self._local.device
 
     @property
     def ndim(self) -> int:

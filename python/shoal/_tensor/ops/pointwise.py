@@ -28,7 +28,6 @@ from shoal._tensor.planning import (
 from shoal._tensor.random import synchronized_rng
 from shoal._tensor.redistribution import redistributor
 from shoal._tensor.spec import Spec
-from shoal._tensor.tags import OWN, derive_tags, function_tag
 from shoal._tensor.tensor import DistTensor, local_of, plain_like, wrap
 
 _NOT_LINEAR = """
@@ -128,27 +127,6 @@ _register("mul", "mul multiply __mul__ __rmul__")
 _register("div", "div divide true_divide __div__ __truediv__")
 _register("neg", "neg negative")
 handles("copy_ fill_ zero_")(functools.partial(_in_place, "pointwise"))
-
-
-def _operator(rule: str, name: str) -> Function:
-    """The commonest operators skip `__torch_function__`, which costs more than a small add."""
-    func = getattr(Tensor, name)
-    tag = function_tag(func)
-
-    @functools.wraps(func)
-    def apply(left: DistTensor, right: Any) -> Any:
-        if type(right) is DistTensor and not (left._spec.partial_axes or right._spec.partial_axes):
-            call, parts = plan(rule, (left, right))
-            result = wrap(func(*call.move_inputs(parts)), call.output)
-            result._tags = derive_tags(left, tag + right._tags[OWN], True)
-            return result
-        return func(left, right)
-
-    return apply
-
-
-for _rule, _name in {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}.items():
-    setattr(DistTensor, f"__{_name}__", _operator(_rule, f"__{_name}__"))
 
 
 @handles("constant_", nn.init)

@@ -56,7 +56,9 @@ Backend::Backend(int rank, int size, std::string name, StorePointer store,
       chip_(Chip::from_environment()),
       timeout_(options_->timeout),
       refusal_(not_configured),
-      store_(std::move(store)) {}
+      store_(std::move(store)) {
+  ++membership_changes;
+}
 
 c10::intrusive_ptr<Backend> Backend::make(int rank, int size, std::string name, StorePointer store,
                                           Milliseconds timeout) {

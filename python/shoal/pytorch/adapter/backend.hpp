@@ -67,6 +67,8 @@ class Backend : public c10d::Backend {
 
   // The tag of the collectives that this thread starts. They match only those with the same tag.
   static inline thread_local int collective_tag = 0;
+  // Rises whenever any group is made or reconfigured, for those who keep a group's address.
+  static inline std::atomic<std::int64_t> membership_changes = 0;
   // Whether a receive's tensor may be larger than its message, as programs for Gloo expect.
   static inline std::atomic<bool> takes_shorter_messages = false;
 

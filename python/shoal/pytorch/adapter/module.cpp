@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.hpp"
+#include "call_cache.hpp"
 #include "ddp_timer.hpp"
 #include "flight_recorder.hpp"
 #include "fused.hpp"
@@ -46,6 +47,8 @@ PYBIND11_MODULE(shoal_adapter, module) {
   shoal::pytorch::bind_fused_calls(backend_class);
   shoal::pytorch::bind_operators(module);
   shoal::pytorch::bind_moe_calls(module);
+  py::module_ call_cache = module.def_submodule("call_cache");
+  shoal::pytorch::bind_call_cache(call_cache);
   py::module_ device = module.def_submodule("npu");
   shoal::pytorch::npu::bind_device(device);
   bind_constructors<Backend>(backend_class);

@@ -331,6 +331,12 @@ TORCH_LIBRARY_IMPL(shoal, CompositeExplicitAutograd, library) {
 }  // namespace
 }  // namespace operators
 
+void sum_in_place(Backend& backend, const at::Tensor& tensor, int tag) {
+  const int outer_tag = std::exchange(Backend::collective_tag, tag);
+  const auto restore = c10::make_scope_exit([&] { Backend::collective_tag = outer_tag; });
+  operators::all_reduce_into(backend, tensor, tensor, "sum");
+}
+
 void bind_operators(pybind11::module_& module) {
   using namespace operators;
   const auto bind = [&](const char* name, auto function) {

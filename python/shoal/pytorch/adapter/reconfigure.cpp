@@ -127,6 +127,7 @@ void Backend::join_members(const Communicator& group, const StorePointer& store,
   transfers_ = 0;
   splits_.clear();
   ++generation_;
+  ++membership_changes;
   label_ = nullptr;
   label_suffix_ = c10::str("@", uuid);
   communicator_ = group;
