@@ -38,7 +38,7 @@ using OperatorArguments = std::vector<std::pair<std::string, OperatorArgument>>;
 enum class Summary : std::uint8_t {
   best,           ///< `Merge::count` values in the input's type, and their int64 global indices.
   moments,        ///< The mean, and the sum of squared deviations. The layout gives the count.
-  squares,        ///< The sum of squares.
+  squares,        ///< The sum of squares, or for a norm of order p, of |x|^p.
   exponentials,   ///< The maximum, and the sum of exp(x - maximum).
   cross_entropy,  ///< The same two, the target's logit, and the weighted sum of the logits.
   prefix,         ///< The total; int64 for integers. Shards are in order, without segments.
@@ -101,7 +101,8 @@ struct SHOAL_API OperatorPlan {
 };
 
 /// The plan for a call, or a `LayoutError` that says why there is none. `inputs` are the tensor
-/// arguments that are present, in torch's order. Recent plans are cached.
+/// arguments that are present, in torch's order. Recent plans are cached. An argument named
+/// "rule" gives the text of a rule for this call alone.
 SHOAL_API std::shared_ptr<const OperatorPlan> infer(std::string_view op,
                                                     std::span<const TensorSpec> inputs,
                                                     const OperatorArguments& arguments = {},

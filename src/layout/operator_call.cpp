@@ -62,6 +62,12 @@ Extents OperatorCall::integers(std::string_view name) const {
   return value_of<Extents>(argument, name, "an integer or a list of integers");
 }
 
+double OperatorCall::real(std::string_view name, double fallback) const {
+  const OperatorArgument* argument = find(name);
+  if (const auto* whole = std::get_if<std::int64_t>(argument)) return static_cast<double>(*whole);
+  return argument == nullptr ? fallback : value_of<double>(argument, name, "a number");
+}
+
 bool OperatorCall::flag(std::string_view name) const {
   const OperatorArgument* argument = find(name);
   if (const auto* number = std::get_if<std::int64_t>(argument)) return *number != 0;

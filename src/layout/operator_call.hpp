@@ -22,6 +22,7 @@ struct OperatorCall {
   std::int64_t integer(std::string_view name, std::optional<std::int64_t> fallback = {}) const;
   // A lone integer is a list of one.
   Extents integers(std::string_view name) const;
+  double real(std::string_view name, double fallback) const;
   bool flag(std::string_view name) const;
   std::string word(std::string_view name, std::string_view fallback) const;
   // An argument that names a dimension of the first input.

@@ -105,14 +105,15 @@ class RuleRegistry {
 
   void cache_plan(std::uint64_t hash, CachedPlan entry, const SharedWriter& writer) {
     const std::lock_guard lock(mutex_);
-    if (writers_[entry.plan->op] != writer) return;  // The rule was replaced meanwhile.
+    if (writer && writers_[entry.plan->op] != writer) return;  // The rule was replaced meanwhile.
     make_room();
     young_[hash] = std::move(entry);
   }
 
  private:
   RuleRegistry() {
-    for (const auto table : {arithmetic_rules, row_rules, shape_rules}) {
+    for (const auto table :
+         {arithmetic_rules, indexing_rules, row_rules, shape_rules, window_rules}) {
       for (const BuiltInRule& rule : table()) add_built_in(rule);
     }
   }
@@ -141,7 +142,8 @@ class RuleRegistry {
   std::unordered_map<std::uint64_t, CachedPlan> old_;
 };
 
-OperatorPlan infer_uncached(const PlanKey& key, const RuleWriter& writer) {
+// Without a writer, the rule is among the arguments.
+OperatorPlan infer_uncached(const PlanKey& key, const SharedWriter& writer) {
   if (key.inputs.empty()) refuse("it needs a tensor with a layout, but was given none.");
   std::vector<Extents> shapes;
   for (const TensorSpec& input : key.inputs) {
@@ -153,8 +155,9 @@ OperatorPlan infer_uncached(const PlanKey& key, const RuleWriter& writer) {
     }
     shapes.push_back(input.shape);
   }
-  std::string text = writer(shapes, key.arguments);
-  const BoundRule rule = bind_rule(parse_rule(text), {shapes, key.arguments});
+  const OperatorCall call{shapes, key.arguments};
+  std::string text = writer ? (*writer)(shapes, key.arguments) : call.word("rule", "");
+  const BoundRule rule = bind_rule(parse_rule(text), call);
   OperatorPlan plan = choose_plan(rule, key.inputs, key.policy);
   plan.op = key.op;
   plan.rule = std::move(text);
@@ -170,10 +173,12 @@ std::shared_ptr<const OperatorPlan> infer(std::string_view op, std::span<const T
   const std::uint64_t hash = hash_of(key);
   SharedPlan plan = registry.find_plan(key, hash);
   if (plan) return plan;
-  const SharedWriter writer = registry.find(op);
-  if (!writer) refuse("there is no rule for the operator \"{}\". register_rule adds one.", op);
+  const bool has_own = OperatorCall{{}, arguments}.find("rule") != nullptr;
+  const SharedWriter writer = has_own ? nullptr : registry.find(op);
+  if (!writer && !has_own)
+    refuse("there is no rule for the operator \"{}\". register_rule adds one.", op);
   try {
-    plan = std::make_shared<const OperatorPlan>(infer_uncached(key, *writer));
+    plan = std::make_shared<const OperatorPlan>(infer_uncached(key, writer));
   } catch (const LayoutError& error) {
     refuse("{}: {}", op, error.what());
   }

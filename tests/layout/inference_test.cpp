@@ -178,19 +178,28 @@ TEST(Inference, EveryRuleKeepsToItsPolicyOrRefusesAnyArguments) {
   LayoutRandom random(5);
   for (const std::string& op : rule_names()) {
     int planned = 0;
-    for (int round = 0; round < 30 || (planned < 3 && round < 3000); ++round) {
+    for (int round = 0; round < 30 || (planned < 3 && round < 30000); ++round) {
       const Mesh mesh = random.among(meshes);
       const std::int64_t length = 1 + random.below(4);
       std::vector<TensorSpec> inputs;
       for (int count = random.among<int>({1, 1, 2, 2, 3, 4}); count > 0; --count) {
-        const Extents shape =
-            random.below(4) == 0 ? random.shape(random.below(4)) : Extents(random.below(4), length);
+        const Extents shape = random.below(4) == 0
+                                  ? random.shape(random.below(4))
+                                  : Extents(random.below(round < 300 ? 4 : 6), length);
         inputs.push_back({shape, random.layout(mesh, shape, {Reduce::sum, Reduce::max})});
       }
-      OperatorArguments arguments;
-      for (const char* name :
-           {"dim", "dims", "dim0", "dim1", "k", "keepdim", "chunks", "start", "length", "step",
-            "index", "size", "sizes", "split_size", "normalized_shape", "enable_gqa"}) {
+      OperatorArguments arguments = {
+          {"equation",
+           random.among<std::string>({"ij,jk", "...i,i->...", "ii", "i...j->", "a.", ""})}};
+      for (const char* name : {"stride", "padding", "dilation", "groups", "ord", "ceil_mode"}) {
+        if (random.below(4) == 0)
+          arguments.emplace_back(name,
+                                 random.among<std::int64_t>({0, 2, -1, INT64_MAX, INT64_MIN}));
+      }
+      for (const char* name : {"dim",        "dims",    "dim0",  "dim1",        "k",
+                               "keepdim",    "chunks",  "start", "length",      "step",
+                               "index",      "size",    "sizes", "split_size",  "normalized_shape",
+                               "enable_gqa", "repeats", "pad",   "kernel_size", "output_size"}) {
         arguments.emplace_back(
             name, random.among<OperatorArgument>(
                       {{}, 0, 1, -1, length, INT64_MAX, INT64_MIN, Extents{length, -1}}));
@@ -228,6 +237,14 @@ TEST(Inference, BadArgumentsAreRefusedWithTheCause) {
   const std::vector<TensorSpec> apart = {{{4}, Mesh::parse("x=2").layout("x")},
                                          {{4}, Mesh::parse("y=2").layout("y")}};
   EXPECT_TRUE(throws([&] { infer("add", apart); }, {}, {"one mesh"}));
+}
+
+TEST(Inference, ARuleAmongTheArgumentsHoldsForThatCallAlone) {
+  const Tensors x = {{{4, 6}, "dp, -"}};
+  EXPECT_EQ(outcome(flat, "fft", x, {{"rule", std::string("a b -> b a")}}), "[-, dp]");
+  EXPECT_EQ(outcome(flat, "neg", x, {{"rule", std::string("a b -> b a")}}), "[-, dp]");
+  EXPECT_EQ(outcome(flat, "neg", x), "[dp, -]");
+  EXPECT_FALSE(has_rule("fft"));
 }
 
 TEST(Inference, AUsersRuleIsInferredAndReplacesCachedPlans) {

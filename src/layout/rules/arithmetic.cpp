@@ -1,4 +1,7 @@
 // The rules of pointwise operators, products, embedding and attention.
+#include <cctype>
+#include <map>
+
 #include "layout/rules/rules.hpp"
 
 namespace shoal::layouts {
@@ -64,6 +67,84 @@ std::string addmm_rule(const OperatorCall& call, std::string_view) {
          ", m k, k n -> m n; k: sum; linear: 1, 2; bias: 0";
 }
 
+// `form` is what remains of "b m k, b k n" after the product, or of "m k, k" if it is "m".
+std::string added_product_rule(const OperatorCall& call, std::string_view form) {
+  call.expect_inputs(3, 3);
+  const bool batched = form != "m";
+  if (call.ndim(1) != (batched ? 3 : 2) || call.ndim(2) != (batched ? 3 : 1))
+    refuse("inputs 1 and 2 must be {}.", batched ? "batches of matrices" : "a matrix and a vector");
+  std::vector<std::string> names = {"m"};
+  Extents full = {call.shapes[1].end()[-2]};
+  if (batched) {
+    names.emplace_back("n");
+    full.push_back(call.shapes[2][2]);
+  }
+  if (form == "b m n") {
+    names.insert(names.begin(), "b");
+    full.insert(full.begin(), call.shapes[1][0]);
+  }
+  return fmt::format("{}, {} -> {}; k: sum{}; bias: 0", broadcast_to(call.shapes[0], names, full),
+                     batched ? "b m k, b k n" : "m k, k", form, form == "m n" ? "; b: sum" : "");
+}
+
+// An einsum's terms as lists of letters, in which "." stands for "...". The last is the output.
+std::vector<std::string> einsum_terms(std::string equation) {
+  std::erase(equation, ' ');
+  const bool has_output = equation.find("->") != std::string::npos;
+  std::vector<std::string> terms(1);
+  for (std::string_view rest = equation; !rest.empty();) {
+    const std::size_t length = rest.starts_with("...") ? 3 : rest.starts_with("->") ? 2 : 1;
+    if (length == 2 || rest[0] == ',') {
+      terms.emplace_back();
+    } else if (length == 3 || std::isalpha(static_cast<unsigned char>(rest[0])) != 0) {
+      terms.back() += rest[0];
+    } else {
+      refuse("the equation \"{}\" may have only letters, commas, ... and ->.", equation);
+    }
+    rest.remove_prefix(length);
+  }
+  if (has_output) return terms;
+  std::string letters = join(terms, "");
+  std::ranges::sort(letters);
+  std::string& output = terms.emplace_back(".");
+  for (const char letter : letters) {
+    if (letter != '.' && std::ranges::count(letters, letter) == 1) output += letter;
+  }
+  return terms;
+}
+
+std::string einsum_rule(const OperatorCall& call, std::string_view) {
+  if (call.find("equation") == nullptr) refuse("the argument equation is missing.");
+  const std::vector<std::string> terms = einsum_terms(call.word("equation", ""));
+  call.expect_inputs(count_of(terms) - 1, count_of(terms) - 1);
+  const auto is_single = [&](int input, int at) {
+    if (input == call.inputs() || terms[input][at] == '.') return false;
+    const bool after_dots = terms[input].find('.') < static_cast<std::size_t>(at);
+    const int dimension = after_dots ? at + call.ndim(input) - count_of(terms[input]) : at;
+    return dimension >= 0 && dimension < call.ndim(input) && call.shapes[input][dimension] == 1;
+  };
+  // A letter broadcasts from where its length is 1 to where it is not.
+  std::map<char, bool> is_long;
+  for (int input = 0; input < call.inputs(); ++input) {
+    for (int at = 0; at < count_of(terms[input]); ++at)
+      is_long[terms[input][at]] |= !is_single(input, at);
+  }
+  const auto name_of = [](char x) { return x == '.' ? std::string("...") : std::string(1, x); };
+  std::string text;
+  for (int term = 0; term < count_of(terms); ++term) {
+    text += term == 0 ? "" : term < call.inputs() ? ", " : " -> ";
+    for (int at = 0; at < count_of(terms[term]); ++at) {
+      const char letter = terms[term][at];
+      text += at > 0 ? " " : "";
+      text += is_single(term, at) && is_long[letter] ? "1" : name_of(letter);
+    }
+  }
+  for (const auto& entry : is_long) {
+    if (!has(terms.back(), entry.first)) text += fmt::format("; {}: sum", name_of(entry.first));
+  }
+  return text;
+}
+
 std::string embedding_rule(const OperatorCall& call, std::string_view) {
   // max_norm rewrites the rows that are looked up, which replicas must do alike.
   if (call.find("max_norm") != nullptr) return "v d, ... -> ... d; v: whole; d: whole; ...: whole";
@@ -114,6 +195,12 @@ constexpr BuiltInRule arithmetic_table[] = {
     {"dot", "k, k -> ; k: sum; linear: 0, 1"},
     {"linear", "", linear_rule},
     {"addmm", "", addmm_rule},
+    {"addmv", "m", added_product_rule},
+    {"addbmm", "m n", added_product_rule},
+    {"baddbmm", "b m n", added_product_rule},
+    {"mv", "m k, k -> m; k: sum; linear: 0, 1"},
+    {"outer ger", "m, n -> m n"},
+    {"einsum", "", einsum_rule},
     {"embedding", "", embedding_rule},
     {"scaled_dot_product_attention attention", "", attention_rule},
     {"tril triu", "... m n -> ... m n; m: whole; n: whole; linear: 0"},

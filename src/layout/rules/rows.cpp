@@ -1,4 +1,6 @@
 // The rules of operators that work along rows: reductions, norms, selections and scans.
+#include <cmath>
+
 #include "layout/rules/rules.hpp"
 
 namespace shoal::layouts {
@@ -43,6 +45,24 @@ std::string reduction_rule(const OperatorCall& call, std::string_view op) {
       op == "sum" || op == "mean" ? "; linear: 0" : fmt::format("; linear: 0 under {}", op);
   return fmt::format("{} -> {}{}{}", along.input, along.reduced, along.notes,
                      unless_cast(call, linear));
+}
+
+// A reduction that is not linear in its input.
+std::string statistic_rule(const OperatorCall& call, std::string_view role) {
+  const RowRuleParts along(call, call.dimensions("dim"), role);
+  return fmt::format("{} -> {}{}", along.input, along.reduced, along.notes);
+}
+
+std::string two_moments_rule(const OperatorCall& call, std::string_view) {
+  const RowRuleParts along(call, call.dimensions("dim"), "merge(moments)");
+  return fmt::format("{0} -> {1}, {1}{2}", along.input, along.reduced, along.notes);
+}
+
+std::string vector_norm_rule(const OperatorCall& call, std::string_view argument) {
+  const double order = call.real(argument, 2);
+  if (std::isinf(order)) return statistic_rule(call, order > 0 ? "max" : "min");
+  if (order == 0 || order == 1) return statistic_rule(call, "sum");
+  return statistic_rule(call, order > 0 ? "merge(squares)" : "whole");
 }
 
 std::string best_rule(const OperatorCall& call, bool with_values) {
@@ -119,14 +139,27 @@ std::string norm_rule(const OperatorCall& call, std::string_view summary) {
   return text;
 }
 
-// The classes' weights stay whole, since every shard needs the target's.
-std::string cross_entropy_rule(const OperatorCall& call, std::string_view) {
-  call.expect_inputs(2, 3);
-  if (call.ndim() == 0) refuse("the input must have a dimension of classes.");
-  const std::string reduction = call.word("reduction", "mean");
+std::string reduction_of_loss(const OperatorCall& call) {
+  std::string reduction = call.word("reduction", "mean");
   if (reduction != "none" && reduction != "mean" && reduction != "sum") {
     refuse("the reduction is none, mean or sum, not \"{}\".", reduction);
   }
+  return reduction;
+}
+
+std::string pointwise_loss_rule(const OperatorCall& call, std::string_view) {
+  call.expect_inputs(2, 4);
+  const std::string reduction = reduction_of_loss(call);
+  if (reduction == "none") return pointwise_rule(call, "");
+  const std::vector<std::string_view> inputs(call.inputs(), "...");
+  return fmt::format("{} -> ; ...: {}", join(inputs, ", "), reduction);
+}
+
+// The classes' weights stay whole, since every shard needs the target's.
+std::string class_loss_rule(const OperatorCall& call, std::string_view role_of_classes) {
+  call.expect_inputs(2, 3);
+  if (call.ndim() == 0) refuse("the input must have a dimension of classes.");
+  const std::string reduction = reduction_of_loss(call);
   const int classes = call.ndim() > 1 ? 1 : 0;
   const DimensionNames logits = DimensionNames(call.ndim()).with(classes, "c");
   const DimensionNames batch = logits.with(classes, "");
@@ -134,7 +167,7 @@ std::string cross_entropy_rule(const OperatorCall& call, std::string_view) {
   std::string text =
       fmt::format("{}, {}{} -> {}; c: {}", logits.text(), (probabilities ? logits : batch).text(),
                   call.inputs() == 3 ? ", w" : "", reduction == "none" ? batch.text() : "",
-                  probabilities ? "whole" : "merge(cross_entropy)");
+                  probabilities ? "whole" : role_of_classes);
   if (call.inputs() == 3) text += fmt::format("; w = {}", call.shapes[0][classes]);
   // With indices, what a mean divides by depends on the targets that are ignored.
   const std::string role =
@@ -153,6 +186,13 @@ constexpr BuiltInRule row_table[] = {
     {"amin", "min", reduction_rule},
     {"max", "max", max_rule},
     {"min", "min", max_rule},
+    {"any", "max", statistic_rule},
+    {"all", "min", statistic_rule},
+    {"count_nonzero", "sum", statistic_rule},
+    {"var std", "merge(moments)", statistic_rule},
+    {"var_mean std_mean", "", two_moments_rule},
+    {"vector_norm linalg_vector_norm", "ord", vector_norm_rule},
+    {"norm", "p", vector_norm_rule},
     {"argmax argmin", "", argmax_rule},
     {"topk", "", topk_rule},
     {"logsumexp", "", logsumexp_rule},
@@ -162,7 +202,12 @@ constexpr BuiltInRule row_table[] = {
     {"argsort", "{0} -> {0}{1}; indices: 0", sort_rule},
     {"layer_norm", "moments", norm_rule},
     {"rms_norm", "squares", norm_rule},
-    {"cross_entropy", "", cross_entropy_rule},
+    {"cross_entropy", "merge(cross_entropy)", class_loss_rule},
+    {"nll_loss", "sum, masked by offset", class_loss_rule},
+    {"binary_cross_entropy binary_cross_entropy_with_logits gaussian_nll_loss hinge_embedding_loss "
+     "huber_loss kl_div l1_loss margin_ranking_loss mse_loss poisson_nll_loss smooth_l1_loss "
+     "soft_margin_loss",
+     "", pointwise_loss_rule},
 };
 
 }  // namespace

@@ -17,8 +17,10 @@ struct BuiltInRule {
 };
 
 std::span<const BuiltInRule> arithmetic_rules();
+std::span<const BuiltInRule> indexing_rules();
 std::span<const BuiltInRule> row_rules();
 std::span<const BuiltInRule> shape_rules();
+std::span<const BuiltInRule> window_rules();
 
 // One tensor of a rule, whose dimensions start out as d0, d1 and so on.
 struct DimensionNames {
