@@ -1,17 +1,21 @@
 """Compares DistTensors with plain tensors on the samples of PyTorch's operator database.
 
-`./dev python tests/python/operator_sweep.py [SEED [PATTERN]]` tries every operator, for minutes.
+`./dev python tests/python/operator_sweep.py` tries every operator, for minutes. See its `--help`.
+operator_count.py counts the operators that need no collective.
 """
 
+import argparse
+import itertools
+import math
 import re
-import sys
 import warnings
 from collections import Counter
 from random import Random
 
 import torch
+import torch._dynamo  # Meta kernels import it, which each forked rank would repeat.
 import torch.distributed as dist
-from layouts import line, random_layout, scatter
+from layouts import mesh_of, random_layout, scatter
 from ranks import run_job
 from shoal import DistTensor, LayoutError, distribute
 from torch.testing import assert_close
@@ -63,9 +67,9 @@ def aliasing(call, arguments):
     return [whole(each) for each in tensors_of(arguments)]
 
 
-def compare(check, call, arguments, seed, partial):
-    """Says what came of it, or raises if it was silently wrong."""
-    random = Random(seed)
+def compare(check, call, arguments, mesh, seed, partial):
+    """Says what came of it, or raises if it was wrong."""
+    random, firsts = Random(seed), itertools.chain([True], itertools.repeat(False))
 
     def dense(x):
         return x.detach().clone(memory_format=torch.contiguous_format)
@@ -73,7 +77,9 @@ def compare(check, call, arguments, seed, partial):
     def spread(x):
         # The noise in partial values would round what is not a multiple of it.
         exact = partial and x.dtype == torch.float64 and bool((x * 2**20).frac().eq(0).all())
-        layout = random_layout(random, line(), x.shape, ("sum", "max") if exact else ())
+        layout = random_layout(random, mesh, x.shape, ("sum", "max") if exact else ())
+        if not next(firsts) and random.random() < 0.2:
+            return dense(x)
         return scatter(random, dense(x), layout) if exact else distribute(dense(x), layout)
 
     try:
@@ -81,13 +87,15 @@ def compare(check, call, arguments, seed, partial):
     except Exception:
         return "torch raises"
     sharded = tree_map_only(torch.Tensor, spread, arguments)
-    layouts = [f"{tuple(x.shape)} [{x.sharding}]" for x in tensors_of(sharded)]
+    layouts = [f"{tuple(x.shape)} [{getattr(x, 'sharding', 'plain')}]" for x in tensors_of(sharded)]
     try:
         found = check(call, sharded)
     except dist.DistError:
         raise
+    except LayoutError:
+        return "refused"
     except Exception as error:
-        return "refused" if isinstance(error, LayoutError) else f"raises {error!r:.90}"
+        raise WrongError(f"{layouts}: raises {error!r:.150}") from None
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         try:
             if isinstance(theirs, torch.Tensor | float):
@@ -117,53 +125,70 @@ def forms_of(op):
         yield "out", values, into_out
 
 
-def sweep(ops, seed, samples=2):
-    """How often each outcome came, and a line for each wrong result."""
-    warnings.simplefilter("ignore")
-    outcomes, wrong = Counter(), []
-    for op in (op for op in ops if not UNCOMPARABLE.search(op.name)):
-        random = Random(f"{seed} {op.full_name}")
-        types = op.supported_dtypes("cpu")
-        others = [x for x in (torch.int64, torch.complex128, torch.bool) if x in types]
-        choices = [torch.float64] * (torch.float64 in types) + random.sample(
-            others, len(others[:1])
-        )
-        for dtype in choices:
-            given = list(op.sample_inputs("cpu", dtype))
-            for sample in random.sample(given, min(samples, len(given))):
-                arguments = sample.input, sample.args, sample.kwargs
-                if any(x.layout != torch.strided for x in tensors_of(arguments)):
-                    continue
+def samples_of(op, random, count):
+    """Some samples in float64, and in one other type. Those that are rounded may become partial."""
+    types = op.supported_dtypes("cpu")
+    others = [x for x in (torch.int64, torch.complex128, torch.bool) if x in types]
+    for dtype in [torch.float64] * (torch.float64 in types) + random.sample(others, bool(others)):
+        given = [(x.input, x.args, x.kwargs) for x in op.sample_inputs("cpu", dtype)]
+        for arguments in random.sample(given, min(count, len(given))):
+            if all(x.layout == torch.strided for x in tensors_of(arguments)):
                 if partial := dtype == torch.float64 and random.random() < 0.4:
                     arguments = tree_map_only(torch.Tensor, _rounded, arguments)
-                for name, check, call in forms_of(op):
-                    try:
-                        outcome = compare(check, call, arguments, random.random(), partial)
-                        outcomes[
-                            outcome
-                            if " " not in outcome[:7] or outcome == "torch raises"
-                            else f"{op.full_name} {name} {outcome}"
-                        ] += 1
-                    except WrongError as error:
-                        options = f"{sample.args!r:.60} {sample.kwargs!r:.60}"
-                        wrong.append(f"{op.full_name} {name} {dtype} {options} of {error}")
-    return outcomes, wrong
+                yield dtype, arguments, partial
+
+
+def sweep(ops, mesh, seed, samples=2):
+    """How often each outcome came, and a line for each wrong result or unexpected error."""
+    warnings.simplefilter("ignore")
+    outcomes, faults = Counter(), []
+    for op in (op for op in ops if not UNCOMPARABLE.search(op.name)):
+        random = Random(f"{seed} {op.full_name}")
+        for dtype, arguments, partial in samples_of(op, random, samples):
+            for name, check, call in forms_of(op):
+                try:
+                    outcomes[compare(check, call, arguments, mesh, random.random(), partial)] += 1
+                except WrongError as error:
+                    options = f"{arguments[1]!r:.60} {arguments[2]!r:.60}"
+                    faults.append(
+                        " ".join(f"{op.full_name} {name} {dtype} {options} of {error}".split())
+                    )
+                except dist.DistError as error:
+                    raise AssertionError(f"the ranks disagree in {op.full_name} {name}") from error
+    return outcomes, faults
 
 
 def _rounded(x):
     return (x * 2**20).round() / 2**20 if x.dtype == torch.float64 else x
 
 
-def main(seed="0", pattern=""):
-    def body():
-        outcomes, wrong = sweep([op for op in op_db if re.search(pattern, op.name)], seed)
-        if dist.get_rank() == 0:
-            print(*(f"{count} {outcome}" for outcome, count in outcomes.most_common()), sep="\n")
-            print(*(" ".join(each.split()) for each in wrong), sep="\n")
-        assert not wrong
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("seed", nargs="?", default="0")
+    parser.add_argument("pattern", nargs="?", default="", help="picks operators by their names")
+    parser.add_argument("--mesh", default="2", help="its shape, as 3 or 2x2")
+    parser.add_argument("--samples", type=int, default=2, help="for each operator and type")
+    parser.add_argument("--backend", default="shoal")
+    options = parser.parse_args()
+    shape = tuple(map(int, options.mesh.split("x")))
+    ops = [op for op in op_db if re.search(options.pattern, op.name)]
 
-    run_job(body, 2)
+    def body(batch):
+        outcomes, faults = sweep(batch, mesh_of(shape), options.seed, options.samples)
+        if dist.get_rank() == 0:
+            print(f"{batch[0].name} to {batch[-1].name}: {dict(outcomes)}", *faults, sep="\n")
+        assert not faults
+
+    failures = 0
+    for start in range(0, len(ops), 50):
+        try:
+            run_job(
+                lambda batch=ops[start : start + 50]: body(batch), math.prod(shape), options.backend
+            )
+        except AssertionError:
+            failures += 1
+    raise SystemExit(f"{failures} batches failed" if failures else 0)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -162,15 +162,15 @@ def test_an_operator_without_a_rule_is_gathered_or_refused():
     whole = numbers(5, 3).requires_grad_()
     x = distribute(whole, line().layout("a", None))
     for policy in ("strict", "merge"):
-        with shoal.policy(policy), pytest.raises(LayoutError, match=f"flip.*{policy}"):
-            x.flip(0)
+        with shoal.policy(policy), pytest.raises(LayoutError, match=f"rot90.*{policy}"):
+            x.rot90()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        flipped, _ = torch.flip(x, [0]), x.flip(0)
-    assert [(each.filename, "flip" in str(each.message)) for each in caught] == [(__file__, True)]
-    (flipped * numbers(5, 3)).sum().backward()
-    assert torch.equal(flipped.local, whole.flip(0))
-    assert torch.equal(whole.grad, numbers(5, 3).flip(0))
+        turned, _ = torch.rot90(x), x.rot90()
+    assert [(each.filename, "rot90" in str(each.message)) for each in caught] == [(__file__, True)]
+    (turned * numbers(3, 5)).sum().backward()
+    assert torch.equal(turned.local, whole.rot90())
+    assert torch.equal(whole.grad, numbers(3, 5).rot90(-1))
 
     warnings.simplefilter("ignore")
     x, whole = x.detach(), whole.detach().clone()

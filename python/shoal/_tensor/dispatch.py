@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from shoal._layouts import LayoutError
 from shoal._plans import policy, user_rules
 from shoal._tensor import call_cache, collectives
+from shoal._tensor.calls import run_by_family
 from shoal._tensor.fallback import run_gathered, run_user_rule
 from shoal._tensor.partials import RankLocalError
 from shoal._tensor.planning import overwrite
@@ -206,4 +207,5 @@ def _unhandled(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     handler = OPERATORS.get(str(func).removesuffix(".default")) if _is_operator(func) else None
     if handler and (result := handler(func, *args, **kwargs)) is not NotImplemented:
         return result
-    return run_gathered(name, func, args, kwargs)
+    result = run_by_family(name, func, args, kwargs)
+    return run_gathered(name, func, args, kwargs) if result is NotImplemented else result

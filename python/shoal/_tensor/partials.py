@@ -14,7 +14,11 @@ from shoal._tensor.spec import Spec
 
 # The operands of each rule that are multiplied together.
 _FACTORS = {"mul": (0, 1), "div": (0, 1), "matmul": (0, 1), "linear": (0, 1), "addmm": (1, 2)}
-_ARITHMETIC = {*_FACTORS, "add", "sub", "sum", "mean", "prod", "cumsum"}
+_ARITHMETIC = {
+    *_FACTORS,
+    *"add sub sum mean prod cumsum einsum addbmm addmv baddbmm index_add".split(),
+    *(f"conv{kind}{count}d" for kind in ("", "_transpose") for count in (1, 2, 3)),
+}
 
 
 def _result_type(operands: Sequence[tuple[Spec, torch.dtype]]) -> torch.dtype:

@@ -173,7 +173,7 @@ def first_spec(tensors: Sequence[Any]) -> Spec:
     return next(each._spec for each in tensors if type(each) is DistTensor)
 
 
-def plan(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> PlannedCall:
+def plan(rule: str, tensors: Sequence[Tensor], /, **arguments: Any) -> PlannedCall:
     """Returns the plan for a call, and its local operands in their present layouts."""
     parts, operands = [], []
     for tensor in tensors:
@@ -191,7 +191,7 @@ def plan(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> PlannedCall:
     return call.for_tensors(tensors) if call.communicates else call, parts
 
 
-def plan_reading(rule: str, tensors: Sequence[Tensor], **arguments: Any) -> PlannedCall:
+def plan_reading(rule: str, tensors: Sequence[Tensor], /, **arguments: Any) -> PlannedCall:
     """As `plan`, for a call that neither writes to its operands nor returns views of them. It uses
     the reductions that earlier calls made of partial operands, and keeps those that it needs."""
     call, parts = plan(rule, tensors, **arguments)
@@ -315,4 +315,5 @@ def memory(local: Tensor | None) -> tuple[int, int, str]:
 
 
 def suits_kernels(local: Tensor) -> bool:
-    return bool(local.is_cpu and local.dtype.is_floating_point and local.dtype.itemsize > 1)
+    is_float = local.dtype.is_floating_point and local.dtype.itemsize > 1
+    return bool(local.is_cpu and is_float and not local.is_neg())

@@ -2,12 +2,18 @@
 
 from . import (  # noqa: F401
     attributes,
+    composites,
+    families,
     grouped,
+    indexing,
     lists,
+    losses,
     matrix,
     normalization,
     pointwise,
+    products,
     reductions,
     sorting,
+    statistics,
     views,
 )

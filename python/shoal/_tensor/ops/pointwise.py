@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from shoal._tensor.calls import tags_of
 from shoal._tensor.dispatch import Function, handles
 from shoal._tensor.planning import (
     as_reshaped,
@@ -30,18 +31,11 @@ from shoal._tensor.redistribution import redistributor
 from shoal._tensor.spec import Spec
 from shoal._tensor.tensor import DistTensor, local_of, plain_like, wrap
 
-_NOT_LINEAR = """
-    abs absolute acos acosh addcdiv addcmul arccos arccosh arcsin arcsinh arctan arctan2 arctanh
-    asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor ceil celu clamp clamp_max clamp_min clip copysign cos cosh
-    deg2rad digamma elu eq erf erfc erfinv exp exp2 expit expm1 fix float_power floor floor_divide
-    fmax fmin fmod frac gcd ge gelu greater greater_equal gt hardshrink hardsigmoid hardswish
-    hardtanh heaviside hypot i0 isclose isfinite isinf isnan isneginf isposinf lcm ldexp le
-    leaky_relu lerp less less_equal lgamma log log10 log1p log2 logaddexp logaddexp2 logical_and
-    logical_not logical_or logical_xor logit logsigmoid lt masked_fill maximum minimum mish
-    nan_to_num ne nextafter not_equal pow rad2deg reciprocal relu relu6 remainder round rsqrt rsub
-    selu sgn sigmoid sign signbit silu sin sinc sinh softplus softshrink softsign sqrt square tan
-    tanh tanhshrink threshold trunc xlogy
+# The pointwise functions that torch does not tag as such: aliases, composites and operators.
+_UNTAGGED = """
+    absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh expit fix floor_divide gammainc
+    gammaincc gammaln greater greater_equal hardswish isclose leaky_relu less less_equal
+    logsigmoid multigammaln ndtr not_equal psi softsign tanhshrink
     __and__ __eq__ __floordiv__ __ge__ __gt__ __invert__ __le__ __lshift__ __lt__ __mod__ __ne__
     __or__ __pow__ __rand__ __rdiv__ __rfloordiv__ __rlshift__ __rmod__ __ror__ __rpow__
     __rrshift__ __rshift__ __rsub__ __rtruediv__ __rxor__ __xor__
@@ -120,7 +114,16 @@ def _register(rule: str, names: str) -> None:
     handles(" ".join(in_place))(functools.partial(_in_place, rule))
 
 
-_register("pointwise", _NOT_LINEAR)
+def _tagged_pointwise() -> str:
+    """Leaves out those that give a pair, a Python value, random numbers or their own input."""
+    names = {each for space in (torch, functional) for each in vars(space) if each.islower()}
+    names |= {f"special_{each}" for each in vars(torch.special)}
+    names -= {"conj_physical", "equal", "frexp", "rrelu"}
+    public = (each for each in names if "_" not in (each[0], each[-1]))
+    return " ".join(x.removeprefix("special_") for x in public if torch.Tag.pointwise in tags_of(x))
+
+
+_register("pointwise", f"{_tagged_pointwise()} {_UNTAGGED}")
 _register("add", "add __add__ __radd__")
 _register("sub", "sub subtract __sub__")
 _register("mul", "mul multiply __mul__ __rmul__")
@@ -184,7 +187,7 @@ def _same_values(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -
 
 @handles(
     """to type type_as cpu cuda float double half bfloat16 long int short char byte bool cfloat
-    cdouble""",
+    cdouble chalf""",
     Tensor,
 )
 def _cast(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:

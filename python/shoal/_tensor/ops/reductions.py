@@ -38,24 +38,6 @@ def _sum(
     return wrap((widened(local).sum(dim, keepdim) / call.divisor).to(local.dtype), call.output)
 
 
-@handles("linalg_vector_norm", torch._C._linalg)
-def _vector_norm(
-    func: Function,
-    x: DistTensor,
-    ord: float = 2,
-    dim: Any = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> Any:
-    """Handles only the Euclidean norm, which gradient clipping uses."""
-    if ord != 2 or not x.is_floating_point() or x._spec.replicated:
-        return NotImplemented
-    squares = widened(x if dtype is None else x.to(dtype)).square().sum(dim, keepdim).abs()
-    # At zero, the root's slope is infinite but torch takes the norm's to be zero.
-    zero = squares == 0
-    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0).to(dtype or x.dtype)
-
-
 class _PartialReduction(torch.autograd.Function):  # type: ignore[misc]
     """The gradient of a partial maximum, minimum or product depends on what other ranks hold."""
 
