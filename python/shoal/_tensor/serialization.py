@@ -179,6 +179,17 @@ def _planning_group(frames: list[FrameType]) -> Any:
     return None
 
 
+def _leave_default_group(frames: list[FrameType], spec: Spec) -> None:
+    """By default `async_save` exchanges its plans in the default group, from a thread of its own.
+    They would race with the model's collectives, so this moves them to another group."""
+    if spec.replicated or len(spec.mesh.ranks) < dist.get_world_size():
+        return
+    for frame in (each for each in frames if each.f_code.co_name == "_save_state_dict"):
+        if (exchange := frame.f_locals["distW"]).group in (None, dist.group.WORLD):
+            with collectives.separate_groups("checkpoint plans"):
+                exchange.group = collectives.group_of(tuple(sorted(spec.mesh.ranks)))
+
+
 def _write_items(tensor: DistTensor, name: str, _: object) -> list[Any]:
     """Replicas offer the same chunks, and the planner has one of them write each."""
     from torch.distributed.checkpoint import metadata, planner
@@ -190,6 +201,8 @@ def _write_items(tensor: DistTensor, name: str, _: object) -> list[Any]:
     spec = source.without_partial.with_upcast(False) if is_joint else source.whole
     # `async_save` plans in a thread of its own, while the program goes on with its collectives.
     in_background = threading.current_thread() is not threading.main_thread()
+    if in_background and is_joint:
+        _leave_default_group(frames, source)
     purpose = f"checkpoint {group.group_name if is_joint else ''}"
     with collectives.separate_groups(purpose) if in_background else contextlib.nullcontext():
         if not (is_joint or source.replicated):
