@@ -154,7 +154,8 @@ class DistTensor(Tensor):  # type: ignore[misc]
             return _ON_GRADIENTS[func](*args, **kwargs or {})
         raise LayoutError(
             f"{func} reached a DistTensor from C++, as under the transforms of torch.func, where "
-            "no rule applies. Pass `.local` or `.full()`"
+            "no rule applies. Pass `.local` or `.full()`. If DDP or transformers' Trainer did "
+            'this, train without them: `parallelize` splits the batch along a mesh axis "dp"'
         )
 
 
