@@ -3,7 +3,6 @@
 import copy
 import io
 import operator
-import sys
 import warnings
 from unittest import mock
 
@@ -12,7 +11,7 @@ import shoal
 import torch
 import torch.distributed as dist
 from layouts import counting, line, mesh_of, numbers
-from ranks import EXAMPLES, on_ranks
+from ranks import on_ranks
 from shoal import DistTensor, LayoutError, distribute
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -21,9 +20,6 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
-
-sys.path.append(str(EXAMPLES))
-import sharded_gpt2
 
 
 @on_ranks(4, backend="gloo")
@@ -345,47 +341,9 @@ def test_dtensors_convert_without_a_copy():
         odd + distribute_tensor(whole, grid)
 
 
-def small_gpt2(width=20, vocabulary=53):
-    torch.manual_seed(1)
-    shapes = {"wte.weight": (vocabulary, width), "wpe.weight": (16, width)}
-    matrices = {
-        "attn.c_attn": (1, 3),
-        "attn.c_proj": (1, 1),
-        "mlp.c_fc": (1, 4),
-        "mlp.c_proj": (4, 1),
-    }
-    for name in ("h.0.ln_1", "h.0.ln_2", "h.1.ln_1", "h.1.ln_2", "ln_f"):
-        shapes |= dict.fromkeys([f"{name}.weight", f"{name}.bias"], (width,))
-    for layer in ("h.0", "h.1"):
-        for name, (rows, columns) in matrices.items():
-            shapes[f"{layer}.{name}.weight"] = rows * width, columns * width
-            shapes[f"{layer}.{name}.bias"] = (columns * width,)
-    weights = {name: torch.randn(shape, dtype=torch.float64) / 3 for name, shape in shapes.items()}
-    # Strong positions keep the tokens from repeating.
-    return weights | {"wpe.weight": weights["wpe.weight"] * 9}
-
-
 @on_ranks(1)
 def test_as_a_plain_tensors_data_it_raises_and_does_not_crash():
     weight = nn.Parameter(torch.ones(3, 3))
     weight.data = distribute(weight.data, shoal.Mesh((1,), ("tp",)).layout("tp", None))
     with pytest.raises(RuntimeError, match="cannot be another tensor's"):
         weight + 1
-
-
-@on_ranks(2, 3)
-def test_the_gpt2_example_equals_its_unsharded_self():
-    warnings.simplefilter("error")
-    weights, heads, prompt = small_gpt2(), 5, [3, 52, 17]
-    mesh = shoal.Mesh((dist.get_world_size(),), ("tp",))
-    model = sharded_gpt2.Gpt2(sharded_gpt2.shard(weights, heads, mesh), heads)
-    alone = sharded_gpt2.Gpt2(weights, heads)
-    tokens = model.generate(prompt, 10)
-    assert tokens == alone.generate(prompt, 10) and len(set(tokens)) > 2
-
-    with counting() as received:
-        logits = model.logits(prompt, {})
-    assert logits.sharding == mesh.layout("tp")
-    assert_close(logits.full(), alone.logits(prompt, {}))
-    # One all-reduce after the embedding and two in each layer, and nothing else.
-    assert len(received) == 5

@@ -1,14 +1,17 @@
 """transformers' models, parallelized by their own plans: loading, saving and generating."""
 
 import copy
+import runpy
+import sys
 import warnings
+from unittest import mock
 
 import pytest
 import shoal
 import torch
 import torch.distributed as dist
 import transformers
-from ranks import on_ranks
+from ranks import EXAMPLES, on_ranks
 from safetensors.torch import save_file
 from shoal import DistTensor, parallelize
 from torch.testing import assert_close
@@ -17,7 +20,7 @@ from transformers import BertForMaskedLM, GPT2LMHeadModel, LlamaForCausalLM, Mix
 transformers.logging.disable_progress_bar()
 IDS = torch.arange(12).view(2, 6) * 7 % 37
 SIZES = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 6, "vocab_size": 37}
-DECODER = {"intermediate_size": 20, "num_key_value_heads": 3}
+DECODER = {"intermediate_size": 40, "num_key_value_heads": 3}
 OPTIONS = {
     LlamaForCausalLM: DECODER | {"tie_word_embeddings": True},
     MixtralForCausalLM: DECODER | {"num_local_experts": 11},
@@ -115,3 +118,20 @@ def test_generate_gives_the_tokens_of_one_process_however_the_ranks_were_seeded(
             torch.manual_seed(3 + dist.get_rank())
             found = model.generate(IDS, **options)
             assert type(found) is torch.Tensor and torch.equal(found, expected), way
+
+
+@on_ranks(3)
+def test_the_gpt2_example_decodes_as_one_process(tmp_path):
+    made(GPT2LMHeadModel).save_pretrained(tmp_path)
+    dist.barrier()
+    main = runpy.run_path(EXAMPLES / "sharded_gpt2.py")["main"]
+    main.__globals__["MODEL"], sys.argv = str(tmp_path), ["example", "--tokens=9", "--check"]
+    tokenizer = mock.Mock(encode=lambda text: [3, 30, 17], decode=str)
+    with (
+        mock.patch.object(dist, "init_process_group"),
+        mock.patch.object(transformers.AutoTokenizer, "from_pretrained", return_value=tokenizer),
+        mock.patch("builtins.print") as printed,
+    ):
+        rank = dist.get_rank()
+        main()
+    assert rank or "are those of `transformers`" in printed.call_args.args[0]
