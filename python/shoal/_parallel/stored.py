@@ -126,22 +126,23 @@ def _stack(parts: Sequence[Stored], dim: int = 0) -> Stored:
 
 
 def _read_box(
-    path: Path, offset: int, shape: list[int], dtype: torch.dtype, out: Tensor, starts: Starts
+    path: Path, offset: int, shape: list[int], staging: Tensor, out: Tensor, starts: Starts
 ) -> None:
+    """`staging` has the file's type. What needs converting or reordering passes through it."""
     if not out.numel():
         return
-    if out.is_cpu and out.dtype == dtype and out.is_contiguous():
+    if out.is_cpu and out.dtype == staging.dtype and out.is_contiguous():
         _read_runs(path, offset, shape, out, starts)
-    elif out.numel() * dtype.itemsize <= _STAGING_BYTES:
-        staged = torch.empty(out.shape, dtype=dtype, device="cpu")
+    elif out.numel() <= len(staging):
+        staged = staging[: out.numel()].view(out.shape)
         _read_runs(path, offset, shape, staged, starts)
         out.copy_(staged)
     else:
         dim = next(dim for dim, length in enumerate(out.shape) if length > 1)
         first, second = out.chunk(2, dim)
         later = _with(starts, dim, starts[dim] + first.shape[dim])
-        _read_box(path, offset, shape, dtype, first, starts)
-        _read_box(path, offset, shape, dtype, second, later)
+        _read_box(path, offset, shape, staging, first, starts)
+        _read_box(path, offset, shape, staging, second, later)
 
 
 def _read_runs(path: Path, offset: int, shape: list[int], out: Tensor, starts: Starts) -> None:
@@ -161,7 +162,7 @@ def _read_runs(path: Path, offset: int, shape: list[int], out: Tensor, starts: S
                 left, position = left[count:], position + count
 
 
-def _open_file(path: Path) -> dict[str, Stored]:
+def _open_file(path: Path, staging: Tensor) -> dict[str, Stored]:
     found, size = {}, path.stat().st_size
     try:
         with path.open("rb") as file:
@@ -178,7 +179,9 @@ def _open_file(path: Path) -> dict[str, Stored]:
                 raise ValueError(f"the shape of {key} does not agree with its bytes")
             if 8 + length + end > size:
                 raise ValueError(f"it is truncated, and ends before {key} does")
-            read = functools.partial(_read_box, path, 8 + length + begin, shape, dtype)
+            read = functools.partial(
+                _read_box, path, 8 + length + begin, shape, staging.view(dtype)
+            )
             found[key] = Stored(shape, dtype, read)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise LayoutError(f"{path} cannot be read as safetensors: {error}") from None
@@ -201,4 +204,6 @@ def open_checkpoint(path: Path) -> dict[str, Stored]:
             raise LayoutError(f"{path} is no index of safetensors files") from None
     if absent := [each for each in files if not each.is_file()]:
         raise LayoutError(f"the checkpoint's file {absent[0]} does not exist")
-    return {key: stored for file in files for key, stored in _open_file(file).items()}
+    # One buffer for all, since many short-lived ones would leave gaps between the weights.
+    staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu")
+    return {key: stored for file in files for key, stored in _open_file(file, staging).items()}
