@@ -2,7 +2,10 @@
 
 import copy
 import io
+import itertools
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import shoal
@@ -133,6 +136,22 @@ def test_a_refusal_names_the_cause_on_all_ranks_and_leaves_the_model_whole():
 
 
 @on_ranks(2)
+def test_parameters_that_share_their_memory_go_on_sharing_it():
+    torch.manual_seed(dist.get_rank())
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight.data, model[1].bias.data = model[0].weight.data, model[0].bias.data
+    model.register_buffer("rows", torch.randn(4).expand(3, 4))
+    with pytest.raises(LayoutError, match="share their memory"):
+        parallelize(model, line(), {"0.weight": "-, tp"})
+    parallelize(model, line(), {"*.weight": "-, tp"})
+    with torch.no_grad():
+        for first, second in zip(model[0].parameters(), model[1].parameters(), strict=True):
+            assert torch.equal(whole(first.add_(1)), whole(second))
+            assert_equal_on_ranks(whole(second))
+    assert_equal_on_ranks(model.rows.contiguous())
+
+
+@on_ranks(2)
 def test_copies_conversions_and_state_dicts_keep_layouts_and_ties():
     model, other = parallelize(Model(), line(), PLAN), Model(1)
     duplicate = copy.deepcopy(model)
@@ -154,6 +173,27 @@ def test_copies_conversions_and_state_dicts_keep_layouts_and_ties():
 def empty_model():
     with torch.device("meta"):
         return Model()
+
+
+@on_ranks(2)
+def test_a_rank_reads_only_its_part_and_holds_little_more(tmp_path):
+    def counter(file, name):
+        return int(re.search(rf"{name}:\s+(\d+)", Path(file).read_text())[1])
+
+    path, weight = tmp_path / "model.safetensors", torch.arange(1 << 24).view(4096, 4096).float()
+    if dist.get_rank() == 0:
+        save_file({"weight": weight}, path)
+    parallelize(Model(), line(), PLAN)
+    for layout, dtype in itertools.product(
+        ["-, tp", "tp segments(1000 3096), -"], [torch.float32, torch.float64]
+    ):
+        model = nn.Linear(4096, 4096, False, "meta", dtype)
+        Path("/proc/self/clear_refs").write_text("5")
+        resident, read = counter("/proc/self/status", "VmRSS"), counter("/proc/self/io", "rchar")
+        part = parallelize(model, line(), {"weight": layout}, checkpoint=path).weight
+        assert 1024 * (counter("/proc/self/status", "VmHWM") - resident) < 1.3 * part.local.nbytes
+        assert counter("/proc/self/io", "rchar") - read < 0.51 * weight.nbytes
+        assert torch.equal(part.local, shoal.distribute(weight, part.sharding).local.to(dtype))
 
 
 @on_ranks(3)
@@ -241,7 +281,7 @@ def test_dropout_follows_the_first_ranks_seed_also_when_it_is_recomputed():
     assert_close(run(7 + rank)[0], expected)
     assert torch.initial_seed() == 7 + rank
     assert_close(run(7 + rank, lambda *x: checkpoint(*x, use_reentrant=False))[0], expected)
-    for reentrant in (False,):
+    for reentrant in False, True:
         model.run = lambda *x, reentrant=reentrant: checkpoint(*x, use_reentrant=reentrant)
         assert_close(run(7 + rank)[0], expected)
     model.run = None
@@ -261,3 +301,11 @@ def test_a_draw_that_nothing_announced_is_shared_or_refused():
         late(IDS)
     torch.manual_seed(dist.get_rank())
     assert_close(late(IDS).full(), expected)
+
+    model = parallelize(Model(), line(), PLAN)
+    model.up.register_forward_hook(lambda module, args, x: nn.functional.dropout(x))
+    outputs = []
+    for _ in range(2):
+        torch.manual_seed(dist.get_rank())
+        outputs.append(model(IDS).full())
+    assert_close(*outputs)

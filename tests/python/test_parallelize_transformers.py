@@ -6,11 +6,14 @@ import sys
 import warnings
 from unittest import mock
 
+import huggingface_hub
 import pytest
 import shoal
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate import init_empty_weights
+from layouts import counting
 from ranks import EXAMPLES, on_ranks
 from safetensors.torch import save_file
 from shoal import DistTensor, parallelize
@@ -71,8 +74,29 @@ def test_what_all_ranks_save_loads_in_one_process_and_in_parts(tmp_path):
         assert_same(model, alone)
         model.to_empty(device="cpu").load_state_dict(alone.state_dict())
         assert_same(model, alone)
+    with init_empty_weights():
+        model = kind(transformers.AutoConfig.from_pretrained(folder))
+    assert_same(parallelize(model, line()), alone)
     with pytest.warns(match="stays on the meta device.*has the shape"):
         assert parallelize(empty(kind, folder, vocab_size=5), line()).device.type == "meta"
+
+
+@on_ranks(1)
+def test_weights_come_from_the_cache_unless_their_revision_is_in_doubt(tmp_path):
+    huggingface_hub.constants.HF_HUB_CACHE, alone = str(tmp_path), made(LlamaForCausalLM)
+    alone.config.name_or_path, snapshots = "some/one", tmp_path / "models--some--one/snapshots"
+
+    def loaded():
+        with torch.device("meta"):
+            model = LlamaForCausalLM(alone.config)
+        return parallelize(model, line())
+
+    assert loaded().device.type == "meta"
+    alone.save_pretrained(snapshots / "a")
+    assert_same(loaded(), alone)
+    alone.config.save_pretrained(snapshots / "b")
+    with pytest.warns(match="several revisions"):
+        assert loaded().device.type == "meta"
 
 
 @on_ranks(3)
@@ -91,7 +115,10 @@ def test_checkpoints_with_older_names_load(tmp_path):
 @on_ranks(2)
 def test_saving_on_one_rank_alone_is_an_error_on_all(tmp_path):
     model = parallelize(made(LlamaForCausalLM), line())
-    with pytest.raises(dist.DistError, match="same call"):
+    with pytest.raises(
+        dist.DistError,
+        match="Every rank must" if dist.get_rank() else "call save_pretrained together",
+    ):
         dist.barrier() if dist.get_rank() else model.save_pretrained(tmp_path)
     assert not [*tmp_path.iterdir()]
 
@@ -118,6 +145,25 @@ def test_generate_gives_the_tokens_of_one_process_however_the_ranks_were_seeded(
             torch.manual_seed(3 + dist.get_rank())
             found = model.generate(IDS, **options)
             assert type(found) is torch.Tensor and torch.equal(found, expected), way
+
+
+@on_ranks(2)
+def test_dropout_adds_one_small_collective_to_a_training_step():
+    for kind in GPT2LMHeadModel, BertForMaskedLM:
+        model, found = parallelize(made(kind), line()), []
+        for training in False, True:
+            with counting() as received:
+                model.train(training)(IDS, labels=IDS).loss.backward()
+            found.append(received)
+        assert found[1] == [8, *found[0]]
+
+
+@on_ranks(2)
+def test_a_compiled_model_gives_one_processs_gradients():
+    alone, model = made(LlamaForCausalLM), parallelize(made(LlamaForCausalLM), line())
+    for each in alone, torch.compile(model, backend="eager"):
+        each(IDS, labels=IDS).loss.backward()
+    assert_close([whole(x.grad) for x in model.parameters()], [x.grad for x in alone.parameters()])
 
 
 @on_ranks(3)

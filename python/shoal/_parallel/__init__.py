@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal._layouts import Layout, LayoutError, Mesh
-from shoal._parallel import calls, loading, sharding
+from shoal._parallel import calls, loading, pretrained, sharding
 from shoal._parallel.choice import choose_plan
 from shoal._parallel.model_plan import ModelPlan
 from shoal._tensor import DistTensor, agreement, collectives
@@ -41,6 +41,7 @@ def parallelize(
         if not isinstance(model, nn.Module):
             raise LayoutError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}")
         sharding.check_unsharded(model)
+        pretrained.tie_empty_weights(model)
         chosen = choose_plan(model, mesh, plan, inputs, memory_limit)
         sharding.check_plan(model, chosen)
         with torch.inference_mode(False), torch.no_grad():

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from shoal._layouts import LayoutError, Mesh
 from shoal._parallel.model_plan import ModelPlan
@@ -42,8 +42,7 @@ class _History:
     """What a module's earlier calls have shown. It is the same on all ranks."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self.mesh, self.seeded_alike = mesh, True
-        self.loaded: Tensor | None = None
+        self.mesh, self.seeded_alike, self.loaded = mesh, True, False
         self.probabilities: list[tuple[nn.Module, str]] = []
         self.modes: set[bool] = set()
         self.modes_that_draw: set[bool] = set()
@@ -57,7 +56,8 @@ class _History:
                 for key, value in vars(each).items()
                 if type(value) in (int, float) and _PROBABILITY.search(key)
             ]
-        return any(x.training and 0 < vars(x).get(key, 0) < 1 for x, key in self.probabilities)
+        values = (vars(each).get(key) for each, key in self.probabilities if each.training)
+        return any(value and 0 < value < 1 for value in values)
 
 
 def install(model: nn.Module, plan: ModelPlan) -> None:
@@ -77,9 +77,9 @@ def is_installed(module: nn.Module) -> bool:
 
 def compare_generators(model: nn.Module, mesh: Mesh) -> None:
     """Where the ranks were seeded differently, a first call must not risk a draw unprepared."""
-    (shared := SharedRng(mesh, _device_of(model))).compare()
+    differing = SharedRng(mesh, _device_of(model)).differing_ranks()
     for module in filter(is_installed, model.modules()):
-        module._shoal_history.seeded_alike = not shared.differed
+        module._shoal_history.seeded_alike = not differing
 
 
 def _device_of(module: nn.Module) -> torch.device:
@@ -87,18 +87,18 @@ def _device_of(module: nn.Module) -> torch.device:
     return torch.device("cpu") if first is None else first.device
 
 
-def _checked_device(module: nn.Module, history: _History) -> torch.device:
+def _require_values(module: nn.Module, history: _History) -> None:
     """Some operators take meta weights without complaint, and return whatever was in memory."""
-    if history.loaded is None and not collectives.current_dry_run.get():
-        tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
-        if empty := [name for name, each in tensors.items() if each.is_meta]:
-            raise LayoutError(
-                f"{empty[0]} has no values, as it is on the meta device ({len(empty)} tensors are)."
-                " Pass `checkpoint=` to `parallelize`, or call `to_empty` and load a checkpoint, "
-                "or call `load_state_dict` with assign=True"
-            )
-        history.loaded = next(iter(tensors.values()), None)
-    return torch.device("cpu") if history.loaded is None else history.loaded.device
+    if history.loaded or collectives.current_dry_run.get():
+        return
+    tensors = itertools.chain(module.named_parameters(), module.named_buffers())
+    if empty := [name for name, each in tensors if each.is_meta]:
+        raise LayoutError(
+            f"{empty[0]} has no values, as it is on the meta device ({len(empty)} tensors are). "
+            "Pass `checkpoint=` to `parallelize`, or call `to_empty` and load a checkpoint, or "
+            "call `load_state_dict` with assign=True"
+        )
+    history.loaded = True
 
 
 def _forward(
@@ -113,12 +113,12 @@ def _forward(
 def _run(module: nn.Module, original: Any, history: _History, args: Any, kwargs: Any) -> Any:
     if enclosing_rng(history.mesh):
         return original(*args, **kwargs)
-    device, mode = _checked_device(module, history), module.training
+    _require_values(module, history)
     if not has_ranks(history.mesh):
         return original(*args, **kwargs)
-    foreseen = history.has_dropout(module)
+    mode, foreseen = module.training, history.has_dropout(module)
     in_doubt = mode not in history.modes and not history.seeded_alike
-    shared = SharedRng(history.mesh, device)
+    shared = SharedRng(history.mesh, _device_of(module))
     try:
         with shared:
             if foreseen or in_doubt or mode in history.modes_that_draw:
@@ -127,7 +127,7 @@ def _run(module: nn.Module, original: Any, history: _History, args: Any, kwargs:
         history.modes.add(mode)
         return result
     finally:
-        if shared.drew and shared.agreed and not foreseen:
+        if shared.drew and not foreseen:
             history.modes_that_draw.add(mode)
 
 
@@ -135,10 +135,10 @@ def _generate(
     module: nn.Module, original: Any, history: _History, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Sampling draws outside of `forward`."""
-    device = _checked_device(module, history)
+    _require_values(module, history)
     with module.register_forward_hook(_gather_logits), contextlib.ExitStack() as stack:
         if has_ranks(history.mesh):
-            stack.enter_context(SharedRng(history.mesh, device)).agree()
+            stack.enter_context(SharedRng(history.mesh, _device_of(module))).agree()
         return original(*args, **kwargs)
 
 

@@ -3,6 +3,7 @@ become the model's, and how to compute the buffers that are in no file."""
 
 import copy
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,24 +23,35 @@ def is_pretrained(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
+def tie_empty_weights(model: nn.Module) -> None:
+    """accelerate's `init_empty_weights` undoes the ties that a configuration asks for."""
+    if is_pretrained(model) and all(each.is_meta for each in model.parameters()):
+        model.tie_weights()
+
+
 def origin_of(model: nn.Module) -> Path | None:
     """The weights beside the configuration that the model was made from. Nothing is downloaded."""
     if not is_pretrained(model) or not (name := str(model.config.name_or_path)):
         return None
-    from huggingface_hub import try_to_load_from_cache
+    folder = Path(name) if Path(name).is_dir() else _cached_snapshot(name)
+    files = [folder / file for file in (SINGLE, INDEX)] if folder else []
+    return next(filter(Path.is_file, files), None)
 
-    revision = getattr(model.config, "_commit_hash", None)
-    for file in SINGLE, INDEX:
-        try:
-            local = Path(name).is_dir()
-            found = (
-                Path(name, file) if local else try_to_load_from_cache(name, file, None, revision)
-            )
-        except ValueError:  # It is no repository's name.
-            return None
-        if isinstance(found, str | Path) and Path(found).is_file():
-            return Path(found)
-    return None
+
+def _cached_snapshot(repository: str) -> Path | None:
+    """A configuration does not record its revision, so the cached ones' weights must agree."""
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+    snapshots = [each.parent for each in folder.glob("*/config.json")]
+    weights = {frozenset(map(Path.resolve, each.glob("*.safetensors"))) for each in snapshots}
+    if len(weights) > 1:
+        warnings.warn(
+            f"shoal: the model stays on the meta device, since {folder} has several revisions. "
+            "Pass one of them as `checkpoint=`",
+            stacklevel=5,
+        )
+    return snapshots[0] if len(weights) == 1 else None
 
 
 def converted(

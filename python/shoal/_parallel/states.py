@@ -29,9 +29,12 @@ def install(model: nn.Module, plan: ModelPlan) -> None:
 def fill(model: nn.Module, tensor: Tensor, values: Tensor) -> None:
     """Gives values to one of the model's plain parameters or buffers, which may have no memory."""
     if not tensor.is_meta:
-        # An expanded buffer cannot be written to, and a mapped file's pages would be copied.
+        # A needless write would copy the pages of a mapped file.
         if not torch.equal(tensor, values):
-            tensor.data = values
+            # An expanded dimension has one element in memory.
+            once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data[once].copy_(values[once])
     elif isinstance(tensor, nn.Parameter):
         replace(tensor, values)
     else:

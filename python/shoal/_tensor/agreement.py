@@ -69,7 +69,12 @@ def on_all_ranks(mesh: Mesh, action: str) -> Iterator[list[str]]:
     except Exception as error:
         failure = error
     text = "\n".join(lines)
-    found = gather_numbers(mesh, [failure is not None, digest(text.encode())], action)
+    try:
+        found = gather_numbers(mesh, [failure is not None, digest(text.encode())], action)
+    except dist.DistError as error:
+        raise type(error)(
+            f"all ranks of {mesh!r} must call {action} together. {error}"
+        ) from failure
     if any(failed for failed, _ in found):
         own = f"{type(failure).__name__}: {failure}" if failure else ""
         texts = gather_texts(mesh, own, action)

@@ -27,13 +27,17 @@ def _generators(device: torch.device) -> list[torch.Generator]:
 
 
 class SharedRng:
-    """A block in which, once `agree` is called, every rank draws from the first rank's generators.
-    A rank whose own differed gets them back at the end."""
+    """A block in which, if it starts with `agree`, every rank draws from the first rank's
+    generators. A rank whose own differed gets them back at the end.
+
+    Without `agree` the block sends nothing, unless it draws plain numbers. It then checks at its
+    end that the generators had been equal.
+    """
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
-        self.mesh, self.agreed, self.differed, self.drew = mesh, False, False, False
-        self._generators, self._borrowed = _generators(device), False
-        self._own = self._start = self._states()
+        self.mesh, self.agreed, self.drew = mesh, False, False
+        self._generators, self._borrowed, self._drew_plain = _generators(device), False, False
+        self._own = self._seen = self._states()
 
     def _states(self) -> list[Tensor]:
         return [each.get_state() for each in self._generators]
@@ -42,29 +46,29 @@ class SharedRng:
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
 
-    def has_drawn(self) -> bool:
-        return not all(map(torch.equal, self._start, self._states()))
+    def _note_draws(self) -> None:
+        self._drew_plain |= not all(map(torch.equal, self._seen, self._states()))
+        self.drew |= self._drew_plain
 
-    def compare(self) -> None:
-        """Finds whose generators differed from the first rank's at the start, by one collective."""
+    def differing_ranks(self) -> list[int]:
+        """Those whose generators began unlike the first rank's. It takes one collective."""
         data = b"".join(ctypes.string_at(each.data_ptr(), each.nbytes) for each in self._own)
-        found = agreement.gather_numbers(self.mesh, [own := agreement.digest(data)], _PURPOSE)
-        self.differed, self._borrowed = any(x != found[0] for x in found), [own] != found[0]
+        found = agreement.gather_numbers(self.mesh, [agreement.digest(data)], _PURPOSE)
+        return [rank for rank, x in zip(self.mesh.ranks, found, strict=True) if x != found[0]]
 
     def agree(self) -> None:
-        if self.agreed:
-            return
-        self.compare()
         self.agreed = True
-        if self.differed and self.has_drawn():
-            raise LayoutError(
-                "the model drew random numbers where Shoal expected none, and the ranks were "
-                "seeded differently, so their results differ. Call torch.manual_seed with one "
-                "seed on all ranks, or repeat the call, since Shoal now expects the draw"
-            )
-        if self.differed:
-            self._start = [agreement.from_first_rank(self.mesh, x, _PURPOSE) for x in self._own]
-            self._set_states(self._start)
+        if ranks := self.differing_ranks():
+            self._borrowed = collectives.own_rank(self.mesh) in ranks
+            self._seen = [agreement.from_first_rank(self.mesh, x, _PURPOSE) for x in self._own]
+            self._set_states(self._seen)
+
+    @contextlib.contextmanager
+    def synchronized_call(self) -> Iterator[None]:
+        """The draws in this inner block are right whatever the generators' states."""
+        self._note_draws()
+        yield
+        self._seen, self.drew = self._states(), True
 
     def __enter__(self) -> "SharedRng":
         self._token = _current.set(self)
@@ -72,13 +76,15 @@ class SharedRng:
 
     def __exit__(self, failure: object, *details: object) -> None:
         _current.reset(self._token)
-        self.drew = self.has_drawn()
-        try:
-            if self.drew and not failure:
-                self.agree()
-        finally:
-            if self._borrowed:
-                self._set_states(self._own)
+        self._note_draws()
+        if self._borrowed:
+            self._set_states(self._own)
+        if self._drew_plain and not (self.agreed or failure) and self.differing_ranks():
+            raise LayoutError(
+                "the model drew random numbers where Shoal expected none, and the ranks were "
+                "seeded differently, so their results differ. Call torch.manual_seed with one "
+                "seed on all ranks, or repeat the call, since Shoal now expects the draw"
+            )
 
 
 _current: ContextVar[SharedRng | None] = ContextVar("shoal.shared_rng", default=None)
@@ -94,22 +100,20 @@ def synchronized_rng(device: torch.device, *specs: Spec) -> Iterator[None]:
     """In this block two ranks draw the same random numbers if and only if they hold the same shards
     of all these tensors, however they were seeded. Replicas get those of a single process."""
     spec, axes = specs[0], sorted({axis for each in specs for axis in each.sharded_axes})
-    if shared := enclosing_rng(spec.mesh):
-        shared.agree()
-    else:
-        collectives.ensure_groups(spec, device)
-    if not axes:
-        with contextlib.nullcontext(shared) if shared else SharedRng(spec.mesh, device) as shared:
-            shared.agree()
-            yield
-        return
-    # A dry run leaves the program's generator alone.
-    seed = 0 if device.type == "meta" else int(torch.randint(1 << 62, (), device="cpu"))
-    if not shared:
-        seed = agreement.gather_numbers(spec.mesh, [seed], _PURPOSE)[0][0]
-    state = (generator := _generators(device)[-1]).get_state()
-    generator.manual_seed(seed + spec.group(axes).index(spec.rank))
-    try:
+    shared = enclosing_rng(spec.mesh)
+    with contextlib.ExitStack() as stack:
+        if not (agreed := shared and shared.agreed):
+            collectives.ensure_groups(spec, device)
+            if shared:
+                stack.enter_context(shared.synchronized_call())
+        if axes:
+            # A dry run leaves the program's generator alone.
+            seed = 0 if device.type == "meta" else int(torch.randint(1 << 62, (), device="cpu"))
+            if not agreed:
+                seed = agreement.gather_numbers(spec.mesh, [seed], _PURPOSE)[0][0]
+            generator = _generators(device)[-1]
+            stack.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed + spec.group(axes).index(spec.rank))
+        elif not agreed:
+            stack.enter_context(SharedRng(spec.mesh, device)).agree()
         yield
-    finally:
-        generator.set_state(state)
