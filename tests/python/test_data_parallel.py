@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from shoal._parallel.data_parallel import checksum
 from shoal._tensor import buckets
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from training import (
     batch,
     collectives_made,
@@ -156,6 +157,10 @@ def differentiated_twice(model):
 def recomputed(model):
     for reentrant in (False, True):
         model({"x": samples(5)}, reentrant).backward()
+    selective = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    first = model({"x": samples(2)})
+    second = checkpoint(model, {"x": samples(3)}, use_reentrant=False, context_fn=selective)
+    (first * second).backward()
     return gradients(model)
 
 

@@ -4,22 +4,26 @@ import copy
 import io
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import shoal
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks
+from ranks import on_ranks, run_job
+from shoal._tensor import buckets
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import swa_utils
 from torch.testing import assert_close
 from training import (
+    batch,
     collectives_made,
     compare,
     gradients,
     grid_of_job,
+    language_model,
     mesh,
     network,
     network_plan,
@@ -97,6 +101,30 @@ def test_each_rank_holds_its_share_of_the_state_from_the_first_step():
         held = sum(optimizer.state[each][name].local.numel() for each in model.parameters())
         # Only the bias of 11 elements does not divide.
         assert held == 171 // 3 + (dist.get_rank() < 2) + 3
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize("backend", ["shoal", "gloo"])
+def test_language_models_train_with_small_buckets_on_any_mesh(backend):
+    def train(model, shard):
+        optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        shard(optimizer, model)
+        for seed in range(2):
+            optimizer.zero_grad()
+            model(**batch(5, seed)).loss.backward()
+            optimizer.step()
+        return model.state_dict()
+
+    def body():
+        cases = ("gpt2", ("tp", "dp"), None), ("llama", ("dp", "more"), {})
+        for name, axes, plan in cases:
+            grid = shoal.Mesh((2, 2), axes, (3, 1, 0, 2))
+            model = shoal.parallelize(language_model(name), grid, plan)
+            with mock.patch.multiple(buckets, FIRST_BYTES=100, MOST_BYTES=2000):
+                found = train(model, shoal.shard_optimizer)
+            assert_close(whole(found), train(language_model(name), lambda *_: None))
+
+    run_job(body, 4, backend)
 
 
 @on_ranks(4)

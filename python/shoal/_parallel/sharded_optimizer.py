@@ -10,7 +10,7 @@ import itertools
 import math
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,6 @@ from shoal._tensor.planning import end_write
 from shoal._tensor.spec import CACHED, Spec, replicated
 from shoal._tensor.tags import OWN
 from shoal._tensor.tensor import unwrap, wrap
-
-AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 
 class _Split(NamedTuple):
@@ -41,7 +39,7 @@ class _Split(NamedTuple):
 
 
 def _shards(spec: Spec, axes: Any) -> int:
-    return math.prod(spec.mesh.shape[axis] for axis in axes)
+    return int(math.prod(spec.mesh.shape[axis] for axis in axes))
 
 
 @functools.lru_cache(CACHED)
@@ -54,7 +52,7 @@ def _split_of(spec: Spec, data_axes: tuple[int, ...]) -> _Split | None:
         return None
 
     def largest_share(dim: int) -> float:
-        length = math.ceil(spec.shape[dim] / _shards(spec, spec.axes[dim]))
+        length: int = math.ceil(spec.shape[dim] / _shards(spec, spec.axes[dim]))
         return round(math.ceil(length / _shards(spec, axes)) * _shards(spec, axes) / length, 2)
 
     dim = min(dims, key=largest_share)
@@ -123,10 +121,10 @@ class _Sharder:
         stand_in = wrap(own, split.spec)
         stand_in._tags = {OWN: split.spec.tag}
         # A program may have marked its parameters for its optimiser.
-        vars(stand_in).update(x for x in vars(parameter).items() if not x[0].startswith("_"))
+        stand_in.__dict__.update(x for x in vars(parameter).items() if not x[0].startswith("_"))
         return _Share(parameter, local, split, stand_in)
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    @torch.no_grad()  # type: ignore[misc]
     def swap_in(self, optimizer: Optimizer) -> None:
         beside = replicated((), self._mesh, collectives.own_rank(self._mesh))
         parameters = {id(x): x for group in optimizer.param_groups for x in group["params"]}
@@ -134,7 +132,7 @@ class _Sharder:
         self._shares = [each for each in shares if each]
         _replace(optimizer, {id(each.parameter): each.stand_in for each in self._shares})
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    @torch.no_grad()  # type: ignore[misc]
     def swap_out(self, optimizer: Optimizer, gather: bool) -> None:
         shares, self._shares = self._shares, []
         _replace(optimizer, {id(each.stand_in): each.parameter for each in shares})
@@ -200,7 +198,7 @@ def _replace(optimizer: Optimizer, new: dict[int, Tensor]) -> None:
     optimizer.state.update(state)
 
 
-def shard_optimizer(optimizer: AnyOptimizer, model: nn.Module) -> AnyOptimizer:
+def shard_optimizer(optimizer: Optimizer, model: nn.Module) -> Optimizer:
     """Shards an optimiser's state along the data axes of a parallelized model, and returns the same
     optimiser. All ranks of the mesh must call this. Without data axes, it changes nothing."""
     if not isinstance(optimizer, Optimizer) or not isinstance(model, nn.Module):

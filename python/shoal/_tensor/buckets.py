@@ -25,10 +25,22 @@ FIRST_BYTES, MOST_BYTES = 1 << 20, 25 << 20
 _PRIORITIES = 4096
 
 
+def placeholder_for(tensor: Tensor) -> Tensor:
+    """It has the tensor's shape, and no memory to speak of."""
+    # Whether one is made depends on older graphs, and a selective checkpoint counts operators.
+    with torch._C._DisableTorchDispatch():
+        return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
 def reserve_priorities() -> None:
     """Uses up this thread's lowest sequence numbers."""
     if (missing := _PRIORITIES - torch._C._autograd._get_sequence_nr()) > 0:
-        with torch.inference_mode(False), torch.enable_grad(), torch._C.DisableTorchFunction():
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+        ):
             leaf = torch.empty(1, device="cpu", requires_grad=True)
             for _ in range(missing):
                 leaf.t()
@@ -80,8 +92,9 @@ class _Pass:
 
     def add(self, gradient: Tensor, move: "Redistributor", tag: int) -> Callable[[], Tensor]:
         key = move.source.mesh, move.summed_axes, gradient.dtype, gradient.device
-        if (bucket := self._open.get(key)) is None:
-            bucket = self._open[key] = _Bucket(move, self._capacity)
+        if key not in self._open:
+            self._open[key] = _Bucket(move, self._capacity)
+        bucket = self._open[key]
         index = bucket.add(gradient, move, tag)
         if bucket.room <= 0:
             self._open.pop(key).start()
@@ -124,7 +137,7 @@ def defer(gradient: Tensor, move: "Redistributor", tag: int, wait: Any) -> Tenso
     if state.priority:
         state.priority -= 1
         wait._set_sequence_nr(state.priority)
-    return gradient.new_empty(()).expand(gradient.shape)
+    return placeholder_for(gradient)
 
 
 reserve_priorities()

@@ -6,7 +6,6 @@ So each DistTensor is given as a stand-in that is itself in the graph, and each 
 of it again. Between those two, the graph's gradients are DistTensors.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +54,7 @@ class _Leave(torch.autograd.Function):  # type: ignore[misc]
 def _like(tensor: DistTensor, new: DistTensor) -> DistTensor:
     """A reduction or a view that is known for one place in the graph does not hold for another."""
     stale = "_local", "_spec", "_reduction", "_view_of", "_saved_version", "_stands_in"
-    vars(new).update((key, x) for key, x in vars(tensor).items() if key not in stale)
+    new.__dict__.update((key, x) for key, x in vars(tensor).items() if key not in stale)
     return new
 
 
@@ -129,11 +128,10 @@ def install() -> None:
     """torch offers no hook for Functions, so this wraps `apply`."""
     descriptor = vars(torch.autograd.Function)["apply"]
 
-    @functools.wraps(torch.autograd.Function.apply)
-    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return _apply(descriptor.__get__(None, cls), cls is BackwardHookFunction, args, kwargs)
 
-    # Shoal's own work on local tensors.
+    # Shoal's own Functions take local tensors.
     for each in torch.autograd.Function.__subclasses__():
         if each.__module__.startswith("shoal._tensor."):
             each.apply = descriptor

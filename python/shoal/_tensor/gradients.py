@@ -26,10 +26,6 @@ _WEIGHT = "shoal.weight"
 _current_pass = torch._C._current_graph_task_id
 
 
-def placeholder_for(local: Tensor) -> Tensor:
-    return local.new_empty(()).expand(local.shape)
-
-
 def is_weight(local: Tensor) -> bool:
     """Whether the tensor derives from leaves by torch's own operators, as `w.T` and `1 + w` do.
     No collective of the backward pass then waits for its gradient."""
@@ -52,7 +48,7 @@ class _SumGradient(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, local: Tensor, move: "Redistributor", origin: Any, wait: Any) -> Tensor:
         # The key holds the id of `origin`, which must not be reused meanwhile.
         ctx.move, ctx.origin, ctx.wait, ctx.tags = move, origin[0], wait, {}
-        return placeholder_for(local)
+        return buckets.placeholder_for(local)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,7 +5,7 @@ Saved files refer to this module by name (see serialization.py), so it must not 
 
 import copy
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -161,7 +161,7 @@ class DistTensor(Tensor):  # type: ignore[misc]
 
 # True in the forward pass of a Function that functions.py watches over.
 in_function = ContextVar("shoal.in_function", default=False)
-_ON_GRADIENTS: dict[Any, Any] = {
+_ON_GRADIENTS: dict[Any, Callable[..., "DistTensor"]] = {
     torch.ops.aten._to_copy.default: lambda x, dtype=None, device=None, **_: x.to(device, dtype),
     torch.ops.aten.sum.dim_IntList: Tensor.sum,
     torch.ops.aten.sum.default: Tensor.sum,

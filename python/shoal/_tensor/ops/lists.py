@@ -114,6 +114,11 @@ def _max(func: Function, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(each.amax() for each in tensors)
 
 
+@handles("_foreach_mm", torch)
+def _products(func: Function, lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Any:
+    return tuple(left.mm(right) for left, right in zip(lefts, rights, strict=True))
+
+
 def _reduce_over_shards(data: Tensor, op: str, specs: Sequence[Spec], tag: int) -> Tensor:
     """Reduces over every axis that shards any of the specs, which lie on one mesh."""
     ranks = tuple(sorted(specs[0].group(sorted({x for each in specs for x in each.sharded_axes}))))
