@@ -6,6 +6,7 @@ import pytest
 import shoal
 import torch
 from ranks import on_ranks
+from shoal._tensor import functions
 from torch import nn
 from torch.nn.modules import module as modules
 from torch.testing import assert_close
@@ -139,6 +140,13 @@ def test_a_function_never_gives_a_wrong_gradient():
     x = nn.Parameter(shoal.distribute(samples(3), mesh(tp=2).layout("tp", None)))
     with pytest.raises(shoal.LayoutError, match="differentiated twice"):
         torch.autograd.grad(Exp.apply(x, False).sum(), x, create_graph=True)
+    # This is what `Scale.apply` gives before Shoal has wrapped it.
+    stored = vars(functions._Enter)["apply"].__get__(None, Scale)
+    with pytest.raises(shoal.LayoutError, match="stored before"):
+        stored(x, torch.ones(6))
+    with pytest.raises(shoal.LayoutError, match="stored before"):
+        factor = torch.ones(6, requires_grad=True)
+        checkpoint(lambda y: stored(x, y)[0].full(), factor, use_reentrant=True).sum().backward()
     with pytest.raises(RuntimeError, match="inplace operation"):
         Exp.apply(x, False).add_(1).sum().backward()
     scaled, _ = Scale.apply(product := x * 2, torch.ones(6))

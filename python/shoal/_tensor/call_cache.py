@@ -15,7 +15,7 @@ from shoal._plans import current_policy, on_new_rule
 from shoal._tensor import collectives, tags
 from shoal._tensor.planning import end_write, needs_gradient
 from shoal._tensor.redistribution import redistributor
-from shoal._tensor.tensor import DistTensor
+from shoal._tensor.tensor import DistTensor, in_function
 from shoal.pytorch import _adapter
 
 Function = Callable[..., Any]
@@ -163,6 +163,9 @@ def add(
         if not _adapter.cache_info().currsize or torch._C._is_torch_function_mode_enabled():
             return
         _install()
+    # A repeat would skip the check that a Function does not lose this operand's gradient.
+    if in_function.get() and any(each._local.requires_grad for each in call.operands):
+        return
     if any(each._spec.partial_axes or each._spec.upcast for each in call.operands):
         return
     if (name := _replay_of(func, args, kwargs or {}, result)) is not None:
