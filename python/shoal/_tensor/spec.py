@@ -192,9 +192,11 @@ def local_indices(spec: Spec, dim: int, index: Tensor) -> Tensor:
 
 def check_indices(index: Tensor, length: int, what: str) -> None:
     """Without this check, each shard would assume that a bad index belongs to another shard."""
-    valid = ((index >= 0) & (index < length)).all()
+    if not index.numel():
+        return
+    least, most = index.aminmax()
     message = f"{what} is out of range: it must be at least 0 and less than {length}"
     if not index.is_cpu:
-        torch._assert_async(valid, message)
-    elif not valid:
+        torch._assert_async((least >= 0) & (most < length), message)
+    elif least.item() < 0 or most.item() >= length:
         raise IndexError(message)

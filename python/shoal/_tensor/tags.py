@@ -19,6 +19,9 @@ MAX_COUNTS = 4093
 _SAMPLES = 32
 _MASK = (1 << 60) - 1
 _CLONES = {torch.clone, torch.Tensor.clone}
+_SAME_VALUES = {
+    getattr(torch.Tensor, name) for name in "to view reshape transpose permute __getitem__".split()
+}
 
 
 def tag_of(*parts: object) -> int:
@@ -75,9 +78,9 @@ class CallTag(NamedTuple):
 def call_tag(func: Any, args: Any, kwargs: Any) -> CallTag:
     operands: list[Any] = []
     others = _argument_tag((*args, *kwargs.values()) if kwargs else args, operands)
-    # Repeating a call that has no other argument gives equal values, and so may give an equal tag.
-    # Clones are the exception, since they are made to be changed.
-    counted = func is not torch.Tensor.to if len(args) > 1 or kwargs else func in _CLONES
+    # Repeating a view, or a call with no other argument, gives equal values and may give an equal
+    # tag. Clones are the exception, since they are made to be changed.
+    counted = func not in _SAME_VALUES if len(args) > 1 or kwargs else func in _CLONES
     tag = hash((function_tag(func), others, torch.is_grad_enabled()))
     return CallTag(tag & _MASK, operands, counted)
 

@@ -167,7 +167,11 @@ def _arg_extreme(
     call, (local,) = prepare(func.__name__, [input], dim=dim, keepdim=keepdim)
     if not call.merge:
         return wrap(func(local, dim, keepdim), call.output)
-    _, indices = _merged_extreme(func.__name__.removeprefix("arg"), call.merge, local)
+    # As in topk, NaN is the largest value, which does not hold for argmin.
+    if func.__name__ == "argmax" and len(call.merge.dims) == 1 and suits_kernels(local):
+        _, indices = _native_topk(call, call.merge, local, True)
+    else:
+        _, indices = _merged_extreme(func.__name__.removeprefix("arg"), call.merge, local)
     return wrap(indices.reshape(call.output.local_shape), call.output)
 
 
