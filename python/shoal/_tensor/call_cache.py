@@ -19,6 +19,8 @@ from shoal._tensor.tensor import DistTensor, in_function
 from shoal.pytorch import _adapter
 
 Function = Callable[..., Any]
+# The name of the adapter's own form of a call, and the integers that it takes.
+Kernel = tuple[str, tuple[int, ...]]
 
 
 def _functions(names: str) -> set[Function]:
@@ -38,10 +40,8 @@ _IN_PLACE = _functions(
 )
 # These are as `_LOCAL`, but may return their operand.
 _CONVERSIONS = _functions("to float contiguous")
-_VIEWS = _functions(
-    """view reshape flatten unflatten squeeze unsqueeze expand transpose permute narrow select
-    __getitem__"""
-)
+_RESHAPES = _functions("view reshape flatten unflatten squeeze unsqueeze")
+_VIEWS = _RESHAPES | _functions("expand transpose permute narrow select __getitem__")
 FUNCTIONS = _LOCAL | _IN_PLACE | _CONVERSIONS | _VIEWS
 _METHODS = """
     view reshape transpose permute unsqueeze expand contiguous to __getitem__ __add__ __sub__
@@ -63,7 +63,7 @@ class Recipe(NamedTuple):
     replay: Any
     call_tag: int
     counted: bool
-    kernel: tuple[str, int] | None
+    kernel: Kernel | None
     finish: Function | None
     sum: tuple[Any, int] | None
 
@@ -99,6 +99,15 @@ def _install() -> None:
     _installed.append(cache)
 
 
+def _keeps_shards(source: DistTensor, result: DistTensor) -> bool:
+    """Whether an index took all of each sharded dimension."""
+    before, after = (
+        [length for length, axes in zip(x.shape, x._spec.axes, strict=True) if axes]
+        for x in (source, result)
+    )
+    return before == after
+
+
 def _replay_of(func: Function, args: Any, kwargs: Any, result: DistTensor) -> str | None:
     """The name of the way to repeat a call, if there is one."""
     first = args[0] if args else None
@@ -114,9 +123,13 @@ def _replay_of(func: Function, args: Any, kwargs: Any, result: DistTensor) -> st
         flat = (x for each in others for x in (each if isinstance(each, tuple | list) else [each]))
         if any(isinstance(each, Tensor | tuple | list) for each in flat):
             return None
+        if not torch._C._is_alias_of(result._local, first._local):
+            return None
         # A view is repeated by `as_strided`, whose backward pass is slow.
-        if torch._C._is_alias_of(result._local, first._local) and not needs_gradient(first._local):
+        if not needs_gradient(first._local):
             return "view"
+        if func in _RESHAPES or (func is Tensor.__getitem__ and _keeps_shards(first, result)):
+            return "local"
     if func is functional.scaled_dot_product_attention:
         dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
         return None if dropout else "local"
@@ -126,16 +139,17 @@ def _replay_of(func: Function, args: Any, kwargs: Any, result: DistTensor) -> st
     return "local" if func in _LOCAL or func in _CONVERSIONS else None
 
 
-def _kernel_of(func: Function, args: Any, kwargs: Any) -> tuple[str, int] | None:
-    """The name of the adapter's own form of a call, and its `dim` if it has one."""
+def _kernel_of(func: Function, args: Any, kwargs: Any, result: DistTensor) -> Kernel | None:
+    if func in _RESHAPES:
+        return "view", result._spec.local_shape
     if func is torch.cat and args and len(args[0]) == 2:
         dim = args[1] if args[1:] else kwargs.get("dim", 0)
-        return ("cat", dim) if type(dim) is int and kwargs.keys() <= {"dim"} else None
+        return ("cat", (dim,)) if type(dim) is int and kwargs.keys() <= {"dim"} else None
     name, counts = _KERNELS.get(func, ("", ()))
     given = [each for each in args if each is not None]
     if len(given) not in counts or any(each is not False for each in kwargs.values()):
         return None
-    return (name, 0) if all(isinstance(each, Tensor) for each in given) else None
+    return (name, ()) if all(isinstance(each, Tensor) for each in given) else None
 
 
 def _sum_of(product: DistTensor) -> tuple[Any, int] | None:
@@ -173,7 +187,7 @@ def add(
             getattr(_installed[0].Replay, name),
             call.tag,
             call.counted,
-            _kernel_of(func, args, kwargs or {}) if name == "local" else None,
+            _kernel_of(func, args, kwargs or {}, result) if name == "local" else None,
             end_write if name == "in_place" else reduce,
             _sum_of(result) if reduce else None,
         )

@@ -114,12 +114,16 @@ def _attention(
     tensors = [each for each in (query, key, value, attn_mask) if each is not None]
     flags = {"is_causal": is_causal, "enable_gqa": enable_gqa}
     call, parts = prepare("scaled_dot_product_attention", tensors, **flags)
+    # torch's fused kernels order the result's dimensions in memory as the query's are.
+    output = call.output
+    if type(query) is DistTensor and query._spec.strides and query.shape == output.shape:
+        output = output.strided_like(query._spec.dense.meta)
     with _shared_dropout(call, parts[0].device) if dropout_p else contextlib.nullcontext():
         if 0 not in call.output.local_shape:
-            return wrap(func(*parts, dropout_p=dropout_p, scale=scale, **flags), call.output)
+            return wrap(func(*parts, dropout_p=dropout_p, scale=scale, **flags), output)
     # torch's kernels fail without heads, or leave the inputs out of the graph.
     nothing = sum(each.flatten()[:0] for each in parts)
     dtype, device = parts[0].dtype, parts[0].device.type
     if device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
-    return wrap(torch.as_tensor(nothing).to(dtype).view(call.output.local_shape), call.output)
+    return wrap(torch.as_tensor(nothing).to(dtype).view(output.local_shape), output)

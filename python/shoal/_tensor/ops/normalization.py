@@ -176,7 +176,7 @@ def _finite(peak: Tensor) -> Tensor:
 def _exponentials(merge: Merge, wide: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the maximum, exp(x - maximum) and its sum, for this rank's shard of each row."""
     peak = padded(wide.detach(), merge.dims, -math.inf).amax(merge.dims, True)
-    powers = (wide - _finite(peak)).exp()
+    powers = (wide - _finite(peak)).exp_()
     return peak, powers, powers.sum(merge.dims, True)
 
 

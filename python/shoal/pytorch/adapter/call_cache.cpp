@@ -37,22 +37,25 @@ enum class Replay : std::uint8_t {
 };
 
 // The commonest functions, which are called without having torch parse their arguments again.
-using Kernel = at::Tensor (*)(c10::ArrayRef<const at::Tensor*> tensors, std::int64_t dim);
+using Kernel = at::Tensor (*)(c10::ArrayRef<const at::Tensor*> tensors, at::IntArrayRef numbers);
 
 Kernel kernel_named(const std::string& name) {
   using Tensors = c10::ArrayRef<const at::Tensor*>;
+  using Numbers = at::IntArrayRef;
   static const std::map<std::string, Kernel> kernels = {
-      {"add", [](Tensors x, std::int64_t) { return at::add(*x[0], *x[1]); }},
-      {"mul", [](Tensors x, std::int64_t) { return at::mul(*x[0], *x[1]); }},
-      {"neg", [](Tensors x, std::int64_t) { return at::neg(*x[0]); }},
-      {"silu", [](Tensors x, std::int64_t) { return at::silu(*x[0]); }},
+      {"add", [](Tensors x, Numbers) { return at::add(*x[0], *x[1]); }},
+      {"mul", [](Tensors x, Numbers) { return at::mul(*x[0], *x[1]); }},
+      {"neg", [](Tensors x, Numbers) { return at::neg(*x[0]); }},
+      {"silu", [](Tensors x, Numbers) { return at::silu(*x[0]); }},
       {"linear",
-       [](Tensors x, std::int64_t) {
+       [](Tensors x, Numbers) {
          return x.size() == 2 ? at::linear(*x[0], *x[1]) : at::linear(*x[0], *x[1], *x[2]);
        }},
-      {"cat", [](Tensors x, std::int64_t dim) {
-         return at::cat({*x[0], *x[1]}, dim);
-       }}};
+      {"cat",
+       [](Tensors x, Numbers dim) {
+         return at::cat({*x[0], *x[1]}, dim[0]);
+       }},
+      {"view", [](Tensors x, Numbers shape) { return x[0]->view(shape); }}};
   return kernels.at(name);
 }
 
@@ -68,9 +71,9 @@ struct Entry {
   std::vector<py::object> identities;  // The key holds their addresses.
   Replay replay = Replay::local;
   Kernel kernel = nullptr;
-  std::int64_t dim = 0;
-  at::Tensor prototype;  // The result's wrapper, without its Python object.
-  py::dict attributes;   // The result's, of which only the spec is set.
+  c10::SmallVector<std::int64_t, 4> numbers;  // The kernel's.
+  at::Tensor prototype;                       // The result's wrapper, without its Python object.
+  py::dict attributes;                        // The result's, of which only the spec is set.
   c10::SmallVector<std::int64_t, 5> local_sizes;
   c10::SmallVector<std::int64_t, 5> local_strides;
   std::int64_t local_offset = 0;
@@ -181,7 +184,7 @@ py::object call_kernel(const Entry& entry, const CallKey& key) {
   at::Tensor result;
   {
     const py::gil_scoped_release release;
-    result = entry.kernel(key.tensors(), entry.dim);
+    result = entry.kernel(key.tensors(), entry.numbers);
   }
   return checked(THPVariable_Wrap(std::move(result)));
 }
@@ -284,9 +287,9 @@ void add(py::handle function, py::handle args, py::handle kwargs, py::handle res
   entry->counted = how.attr("counted").cast<bool>();
   entry->finish = how.attr("finish");
   if (const py::object kernel = how.attr("kernel"); !kernel.is_none()) {
-    const auto [name, dim] = kernel.cast<std::pair<std::string, std::int64_t>>();
+    const auto [name, numbers] = kernel.cast<std::pair<std::string, std::vector<std::int64_t>>>();
     entry->kernel = kernel_named(name);
-    entry->dim = dim;
+    entry->numbers.assign(numbers.begin(), numbers.end());
   }
   if (const py::object sum = how.attr("sum"); !sum.is_none()) {
     const auto [group, tag] = sum.cast<std::pair<py::object, std::uint64_t>>();
