@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from shoal._layouts import LayoutError
 from shoal._plans import policy, user_rules
@@ -18,9 +18,10 @@ from shoal._tensor.fallback import run_gathered, run_user_rule
 from shoal._tensor.partials import RankLocalError
 from shoal._tensor.planning import overwrite
 from shoal._tensor.redistribution import Redistributor, redistributor
-from shoal._tensor.reduced import ViewOf
+from shoal._tensor.reduced import Reduction, Values
+from shoal._tensor.spec import Spec
 from shoal._tensor.tags import OWN, UNKNOWN, call_tag, result_tags
-from shoal._tensor.tensor import DistTensor, wrap
+from shoal._tensor.tensor import DistTensor, reduction_of, wrap
 
 Function = Callable[..., Any]
 Handler = TypeVar("Handler", bound=Function)
@@ -138,14 +139,20 @@ def _link_view(result: DistTensor, func: Function, args: Any, kwargs: Any, index
     rest = args[1:]
     if func not in HANDLERS or any(isinstance(x, Tensor) for x in tree_leaves((rest, kwargs))):
         return
-    if torch._C._is_alias_of(result._local, base._local) and not result._view_source:
+    source = result._view_source
+    # Where other ranks hold a true view, this one must plan as they do.
+    stands_for_view = source and source._alone and source._base is base
+    if stands_for_view or torch._C._is_alias_of(result._local, base._local):
+        # The caller may change its lists of sizes.
+        rest, named = tree_map(lambda each: each, (rest, kwargs or {}))
 
-        def view(reduced: DistTensor) -> Any:
+        def view(local: Tensor, spec: Spec) -> Values:
             with policy("auto"):
-                found = func(reduced, *rest, **kwargs or {})
-            return found if index is None else found[index]
+                found = func(wrap(local, spec), *rest, **named)
+            found = found if index is None else found[index]
+            return found._local, found._spec
 
-        result._view_of = ViewOf(base, view)
+        result._reduction = Reduction(result._local, result._spec, reduction_of(base), view)
 
 
 def _is_operator(func: Function) -> bool:

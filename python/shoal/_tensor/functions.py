@@ -53,7 +53,7 @@ class _Leave(torch.autograd.Function):  # type: ignore[misc]
 
 def _like(tensor: DistTensor, new: DistTensor) -> DistTensor:
     """A reduction or a view that is known for one place in the graph does not hold for another."""
-    stale = "_local", "_spec", "_reduction", "_view_of", "_saved_version", "_stands_in"
+    stale = "_local", "_spec", "_reduction", "_in_graph", "_saved_version", "_stands_in"
     new.__dict__.update((key, x) for key, x in vars(tensor).items() if key not in stale)
     return new
 

@@ -14,10 +14,9 @@ from shoal._plans import current_policy, on_new_rule, plan_call
 from shoal._tensor import collectives, partials, strides
 from shoal._tensor.aliasing import ViewSource, note_write
 from shoal._tensor.redistribution import Redistributor, redistributor
-from shoal._tensor.reduced import find_reduction
 from shoal._tensor.spec import CACHED, Spec, spec_of, type_name
 from shoal._tensor.tags import OWN, derive_tags, tag_of
-from shoal._tensor.tensor import DistTensor, local_of, reduce_once, unwrap, wrap
+from shoal._tensor.tensor import DistTensor, find_reduction, local_of, reduce_once, unwrap, wrap
 
 # An operator may promote these types, which would change a partial sum that wraps or saturates.
 _NARROW = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32}

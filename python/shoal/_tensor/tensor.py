@@ -17,7 +17,7 @@ from shoal._layouts import Layout, LayoutError, checked, integers
 from shoal._tensor import collectives
 from shoal._tensor.aliasing import ViewSource, version_of
 from shoal._tensor.redistribution import redistributor
-from shoal._tensor.reduced import Reduction, ViewOf, find_reduction
+from shoal._tensor.reduced import InGraph, Reduction, Values, expose, is_given
 from shoal._tensor.spec import Spec, replicated, spec_of
 from shoal._tensor.tags import OWN, UNKNOWN, TagState, derive_tags, tag_of
 
@@ -34,7 +34,7 @@ class DistTensor(Tensor):  # type: ignore[misc]
     _view_source: ViewSource | None = None
     _tags: TagState = UNKNOWN
     _reduction: Reduction | None = None
-    _view_of: ViewOf | None = None
+    _in_graph: InGraph | None = None
     # Set on the parameters that `parallelize` shards. Products with them are reduced at once.
     _reduces_products = False
     # Set on what a torch.autograd.Function gets or saves (see functions.py).
@@ -50,6 +50,8 @@ class DistTensor(Tensor):  # type: ignore[misc]
                 f"rank {rank} must hold {spec.local_shape} of a tensor of {tuple(spec.shape)} "
                 f"with the layout [{layout}], not {tuple(local.shape)}"
             )
+        if spec.partial_axes:
+            expose(local, given=True)
         return _with_new_tag(wrap(local, spec.strided_like(local) if spec.replicated else spec))
 
     def __init__(self, local: Tensor, layout: Layout, shape: Sequence[int]) -> None:
@@ -59,6 +61,8 @@ class DistTensor(Tensor):  # type: ignore[misc]
     def local(self) -> Tensor:
         """This rank's part, which is differentiable. It is no copy. The parts of a float16 sum or
         product are of float32."""
+        if self._spec.partial_axes:
+            expose(self._local)
         return local_of(self)
 
     @property
@@ -141,14 +145,17 @@ class DistTensor(Tensor):  # type: ignore[misc]
         return duplicate
 
     @classmethod
-    def __torch_dispatch__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> "DistTensor":
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.detach.default:
             source, local = args[0], args[0]._local.detach()
+            if not (source._stands_in or _in_graph(source)):
+                # Autograd unpacks a checkpoint's input so, and then restores only the wrapper.
+                local.requires_grad_(source._local.requires_grad)
             detached, saved = wrap(local, source._spec), source._saved_version
             detached._saved_version = version_of(local) if saved is None else saved
             return detached
+        if func is torch.ops.aten._has_compatible_shallow_copy_type.default:
+            return all(type(each) is DistTensor for each in args)
         # Autograd itself gives a Function's gradients their inputs' types and shapes.
         if func in _ON_GRADIENTS and _in_backward_pass() and not args[0].requires_grad:
             return _ON_GRADIENTS[func](*args, **kwargs or {})
@@ -251,24 +258,37 @@ def _check_use_by_function(tensor: DistTensor) -> None:
     )
 
 
+def reduction_of(tensor: DistTensor) -> Reduction:
+    if not (tensor._reduction and tensor._reduction.describes(tensor._local, tensor._spec)):
+        tensor._reduction = Reduction(tensor._local, tensor._spec)
+    return tensor._reduction
+
+
+def _standing_for(tensor: DistTensor, values: Values) -> DistTensor:
+    """The reduction of a partial tensor, in that tensor's graph."""
+    local, spec, (part, target) = tensor._local, tensor._spec, values
+    if torch.is_grad_enabled() and local.requires_grad:
+        if not (tensor._in_graph and tensor._in_graph.describes(local, values)):
+            tensor._in_graph = InGraph(local, spec, values, tensor._tags[OWN])
+        part = tensor._in_graph.result
+    # The strides of later results follow from those that torch would give the whole.
+    reduced = wrap(part, target.strided_like(spec.meta, spec.is_slice))
+    reduced._tags = derive_tags(tensor, target.tag, counted=False)
+    return reduced
+
+
+def find_reduction(tensor: DistTensor, for_planning: bool) -> DistTensor | None:
+    """The reduced DistTensor that can stand for a partial one, if one has been made."""
+    values = tensor._reduction and reduction_of(tensor).find(for_planning)
+    return _standing_for(tensor, values) if values else None
+
+
 def reduce_once(tensor: DistTensor, target: Spec, by_operator: bool) -> DistTensor:
     """A partial tensor in the layout of `target`, which is not partial. The caller must not write
     to the result, since later calls get it too."""
-    local, spec, link = local_of(tensor), tensor._spec, tensor._view_of
-    reduced: DistTensor | None = find_reduction(tensor, for_planning=False)
-    if reduced is None or reduced._spec.layout != target.layout:
-        in_full = link and link.base.shape.numel() == spec.shape.numel() and link.describes(local)
-        if link and in_full and target.layout == spec.without_partial.layout:
-            reduced = link.view(reduce_once(link.base, link.base._spec.reduced, by_operator))
-        else:
-            target = target.compact
-            reduced = wrap(redistributor(spec, target).run(local, tensor._tags[OWN]), target)
-    assert reduced is not None
-    # The strides of later results follow from those that torch would give the whole.
-    reduced = wrap(reduced._local, reduced._spec.strided_like(spec.meta, spec.is_slice))
-    reduced._tags = derive_tags(tensor, target.tag, counted=False)
-    tensor._reduction = Reduction(local, reduced, by_operator)
-    return reduced
+    local_of(tensor)
+    values = reduction_of(tensor).reduce(target, tensor._tags[OWN], by_operator)
+    return _standing_for(tensor, values)
 
 
 def _source_for(tensor: DistTensor, target: Spec) -> DistTensor:
@@ -276,11 +296,13 @@ def _source_for(tensor: DistTensor, target: Spec) -> DistTensor:
     spec = tensor._spec
     if not spec.partial_axes or target.partial_axes:
         return tensor
-    local_of(tensor)
-    reduced: DistTensor | None = find_reduction(tensor, for_planning=False)
-    if reduced is None and target.layout == spec.reduced.layout:
+    local = local_of(tensor)
+    if (reduced := find_reduction(tensor, for_planning=False)) is not None:
+        return reduced
+    # Between two looks at its own buffers, a program may write to those of only some ranks.
+    if target.layout == spec.reduced.layout and not is_given(local):
         return reduce_once(tensor, target, by_operator=False)
-    return tensor if reduced is None else reduced
+    return tensor
 
 
 def plain_like(value: Any) -> Any:
