@@ -43,7 +43,8 @@ class _Saved:
 
     def __init__(self, tensor: Tensor, module: str) -> None:
         # A node's own result would otherwise keep the node alive.
-        self.tensor, self.module = tensor.detach(), module
+        self.tensor = tensor if type(tensor) is DistTensor else tensor.detach()
+        self.module = module
 
 
 class Trace(collectives.DryRun):
@@ -202,6 +203,10 @@ def trace_of(model: nn.Module, plan: ModelPlan, inputs: Inputs, position: int = 
     with _playing(trace := Trace(plan.mesh, position)):
         trace.model = meta_copy(model)
         apply_plan(trace.model, plan)
+        for name, each in model.named_parameters():
+            if type(each) is DistTensor and plan.layouts.get(name) == each.sharding:
+                # One that the program sharded by hand leaves its products partial.
+                trace.model.get_parameter(name)._reduces_products = each._reduces_products
         trace.run(inputs)
     return trace
 

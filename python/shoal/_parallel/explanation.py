@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from shoal._layouts import Layout, LayoutError, Mesh
-from shoal._parallel import picture, table
+from shoal._parallel import data_parallel, picture, table
+from shoal._parallel.calls import is_installed
 from shoal._parallel.choice import choose_plan
 from shoal._parallel.dry_run import Collective, Trace, distinct_traces
 from shoal._parallel.inputs import describe_inputs, example_inputs
 from shoal._parallel.memory import Memory, added, memory_by_module
-from shoal._parallel.model_plan import ModelPlan
+from shoal._parallel.meta_model import meta_copy
+from shoal._parallel.model_plan import ModelPlan, from_mapping
 from shoal._parallel.outline import ModuleFacts, Outline, Row, counted, rows_of, size_text
 from shoal._tensor import DistTensor
 
@@ -46,7 +48,7 @@ class Explanation:
     def __init__(self, plan: ModelPlan, traces: list[Trace], inputs: str, notes: list[str]) -> None:
         ranks = [_RankFacts(each) for each in traces]
         modules = dict(traces[0].model.named_modules())
-        self.plan, self.inputs = dict(plan.layouts), inputs
+        self.plan, self.inputs = _as_mapping(traces[0].model, plan), inputs
         self.layers = {name: _layer(name, ranks) for name in modules}
         whole = self.layers[""]
         self.collectives, self.bytes_received = whole.collectives, whole.bytes_received
@@ -70,6 +72,8 @@ class Explanation:
         lines.append(f"Memory: {size_text(self.memory.total)} ({parts})")
         if self.gathered:
             lines.append(f"No rule covers {', '.join(self.gathered)}, whose inputs are gathered.")
+        if "dispatch" in self.collectives:
+            lines.append("Every expert is taken to be chosen equally often.")
         if any(each.assumed_values for each in traces):
             lines.append("The model reads its activations' values, so a real run may differ.")
         folded = " Indented rows are for one layer of their block." * any(x.layers for x in rows)
@@ -80,6 +84,25 @@ class Explanation:
 
     def _repr_svg_(self) -> str:
         return picture.draw(self._outline)
+
+
+def _as_mapping(model: nn.Module, plan: ModelPlan) -> dict[str, Layout]:
+    """A bias that a mapping leaves out follows its weight, so a whole one must be named."""
+    implied = from_mapping(model, plan.mesh, plan.layouts).layouts
+    whole = {name: plan.mesh.layout(None) for name in implied if name not in plan.layouts}
+    return plan.layouts | whole
+
+
+def _present_plan(model: nn.Module, mesh: Mesh) -> ModelPlan | None:
+    """That of a model which is sharded on this mesh already."""
+    named = model.named_parameters(remove_duplicate=False)
+    layouts = {name: each.sharding for name, each in named if type(each) is DistTensor}
+    meshes = {each.mesh for each in layouts.values()}
+    meshes |= {each._shoal_history.mesh for each in model.modules() if is_installed(each)}
+    if meshes != {mesh}:
+        return None
+    splitter = data_parallel.splitter_of(model)
+    return ModelPlan(mesh, layouts, splitter.axes if splitter else ())
 
 
 def _enclosing(name: str) -> list[str]:
@@ -145,7 +168,7 @@ def _own_facts(name: str, module: nn.Module, ranks: list[_RankFacts]) -> ModuleF
 def explain(
     model: nn.Module,
     mesh: Mesh,
-    plan: Mapping[str, Layout] | str | None = None,
+    plan: Mapping[str, Layout | str] | str | None = None,
     *,
     inputs: Any = None,
     memory_limit: int | None = None,
@@ -154,12 +177,14 @@ def explain(
     and memory. It needs no ranks, sends nothing, and leaves the model as it is.
 
     `inputs` is a tensor, a tuple of arguments or a dict of keywords. Without it, they are guessed.
+    For a model that is parallelized on `mesh` already, the default plan is the one that it has.
     """
     if not isinstance(model, nn.Module):
         raise LayoutError(f"a model must be a torch.nn.Module, not a {type(model).__name__}")
     if not isinstance(mesh, Mesh):
         raise LayoutError(f"a mesh must be a shoal.Mesh, not {mesh!r}")
-    chosen = choose_plan(model, mesh, plan, inputs, memory_limit)
+    chosen = _present_plan(model, mesh) if plan is None else None
+    chosen = chosen or choose_plan(meta_copy(model), mesh, plan, inputs, memory_limit)
     example = example_inputs(model, inputs)
     described = describe_inputs(example)
     notes = [f"{'Assumed inputs' if inputs is None else 'Inputs'}: {described}"]

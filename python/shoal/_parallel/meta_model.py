@@ -1,6 +1,8 @@
 """Copies a model's structure, without its weights."""
 
 import copy
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -21,7 +23,8 @@ class _StandIns(TorchFunctionMode):  # type: ignore[misc]
 
 
 def meta_copy(model: nn.Module) -> nn.Module:
-    """A copy whose parameters and buffers have no memory. Tied ones stay tied."""
+    """A copy whose parameters and buffers have no memory. Tied ones stay tied. The copy of a
+    parallelized model is whole again."""
     if not isinstance(model, nn.Module):
         raise LayoutError(f"a model must be a torch.nn.Module, not a {type(model).__name__}")
     modules = list(model.modules())
@@ -37,13 +40,34 @@ def meta_copy(model: nn.Module) -> nn.Module:
         memo[id(each)] = stand_in(each, keep_values=True)
     with _StandIns():
         for module in modules:
-            state = {name: _copied(value, memo) for name, value in vars(module).items()}
+            state = {name: _copied(value, memo) for name, value in _own_state(module).items()}
             state.pop("_compiled_call_impl", None)
             if "_orig_mod" in module._modules:
                 # What torch.compile returns calls the original module through a closure.
                 state["forward"] = memo[id(module._orig_mod)].__call__
             vars(memo[id(module)]).update(state)
     return memo[id(model)]
+
+
+def _is_shoals(value: Any) -> bool:
+    function = value.func if isinstance(value, functools.partial) else value
+    function = getattr(function, "__func__", function)
+    origin = function if inspect.isfunction(function) else type(function)
+    return str(origin.__module__).startswith("shoal._parallel.")
+
+
+def _own_state(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes, without the hooks and the overrides that `parallelize` added."""
+    state = {}
+    for name, value in vars(module).items():
+        while isinstance(value, functools.partial) and _is_shoals(value):
+            value = getattr(value, "__wrapped__", value.func)
+        if name.endswith("_hooks") and isinstance(value, dict) and value:
+            hooks = value.items()
+            value = type(value)(x for x in hooks if not _is_shoals(getattr(x[1], "hook", x[1])))
+        if not _is_shoals(value):
+            state[name] = value
+    return state
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:

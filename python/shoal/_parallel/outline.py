@@ -76,8 +76,12 @@ def _renamed(row: Row, outer: str) -> Row:
 def _likeness(rows: list[Row]) -> Any:
     """Leaves out the activations, since the first layer saves those that all of them share."""
     return tuple(
-        (*row[:2], row.layers, facts.parameters, facts.output, facts.gathered, facts.memory[:3])
-        + tuple(call._replace(module="") for call in facts.calls)
+        row._replace(
+            facts=facts._replace(
+                calls=tuple(call._replace(module="") for call in facts.calls),
+                memory=facts.memory._replace(activations=0),
+            )
+        )
         for row in rows
         if (facts := row.facts).parameters or facts.calls or facts.gathered
     )
