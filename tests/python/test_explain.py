@@ -92,12 +92,13 @@ def measured(model, inputs):
 def check_prediction(model, mesh, plan, inputs):
     found = shoal.explain(model, mesh, plan, inputs=inputs)
     shoal.parallelize(model, mesh, found.plan)
+    own = measured(model, inputs)
     if dist.get_rank() == 1:
         with counting() as sent:
             assert str(shoal.explain(model, mesh, inputs=inputs)) == str(found)
         assert not sent
     by_rank = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, measured(model, inputs))
+    dist.all_gather_object(by_rank, own)
     *traffic, memories = zip(*by_rank, strict=True)
     predicted = [
         figure
@@ -203,13 +204,14 @@ class Awkward(nn.Module):
 
 def test_a_model_may_branch_on_values_and_is_left_untouched():
     model, inputs = Awkward(), (numbers(5, 8), torch.tensor([1, 0, 1, 1, 0]))
+    model.first.register_forward_hook(lambda *call: pytest.fail("a hook ran"))
     before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     attributes, python_state = repr([vars(each) for each in model.modules()]), random.getstate()
     with warnings.catch_warnings(), torch.inference_mode(), torch.autocast("cpu"):
         warnings.simplefilter("error")
         found = shoal.explain(model, PAIR, {"first.weight": "-, tp"}, inputs=inputs)
     assert found.forward == (("all_reduce",) * 3, 3 * 3 * 6 * 4)
-    assert "a real run may differ" in str(found)
+    assert "a real run may differ" in str(found) and "hooks were not run" in str(found)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert repr([vars(each) for each in model.modules()]) == attributes
     assert random.getstate() == python_state

@@ -13,7 +13,7 @@ from shoal._parallel.choice import choose_plan
 from shoal._parallel.dry_run import Collective, Trace, distinct_traces
 from shoal._parallel.inputs import describe_inputs, example_inputs
 from shoal._parallel.memory import Memory, added, memory_by_module
-from shoal._parallel.meta_model import meta_copy
+from shoal._parallel.meta_model import meta_copy, skips_hooks
 from shoal._parallel.model_plan import ModelPlan, from_mapping
 from shoal._parallel.outline import ModuleFacts, Outline, Row, counted, rows_of, size_text
 from shoal._tensor import DistTensor
@@ -188,4 +188,6 @@ def explain(
     example = example_inputs(model, inputs)
     described = describe_inputs(example)
     notes = [f"{'Assumed inputs' if inputs is None else 'Inputs'}: {described}"]
+    if skips_hooks(model):
+        notes.append("The functions that are registered as hooks were not run.")
     return Explanation(chosen, distinct_traces(model, chosen, example), described, notes)

@@ -12,6 +12,9 @@ from torch.overrides import TorchFunctionMode
 from shoal._layouts import LayoutError
 from shoal._parallel.meta_tensors import stand_in
 
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_FRAMEWORKS = {"torch", "transformers", "peft"}
+
 
 class _StandIns(TorchFunctionMode):  # type: ignore[misc]
     """Makes `deepcopy` give meta tensors."""
@@ -49,22 +52,40 @@ def meta_copy(model: nn.Module) -> nn.Module:
     return memo[id(model)]
 
 
+def _function_of(value: Any) -> Any:
+    return value.func if isinstance(value, functools.partial) else value
+
+
 def _is_shoals(value: Any) -> bool:
-    function = value.func if isinstance(value, functools.partial) else value
-    function = getattr(function, "__func__", function)
+    function = _function_of(value)
+    function = function.__func__ if inspect.ismethod(function) else function
     origin = function if inspect.isfunction(function) else type(function)
     return str(origin.__module__).startswith("shoal._parallel.")
 
 
+def _is_programs(hook: Any) -> bool:
+    """An object is copied with the model. A function would note meta tensors in the program's own
+    variables, unless it is part of a framework."""
+    function = _function_of(hook)
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return inspect.isfunction(function) and package not in _FRAMEWORKS
+
+
+def skips_hooks(model: nn.Module) -> bool:
+    """Whether the copy lacks some of the program's hooks."""
+    tables = (getattr(module, name) for module in model.modules() for name in _HOOKS)
+    return any(_is_programs(hook) for each in tables for hook in each.values())
+
+
 def _own_state(module: nn.Module) -> dict[str, Any]:
-    """A module's attributes, without the hooks and the overrides that `parallelize` added."""
+    """A module's attributes, without what `parallelize` added and the program's hooks."""
     state = {}
     for name, value in vars(module).items():
         while isinstance(value, functools.partial) and _is_shoals(value):
             value = getattr(value, "__wrapped__", value.func)
-        if name.endswith("_hooks") and isinstance(value, dict) and value:
-            hooks = value.items()
-            value = type(value)(x for x in hooks if not _is_shoals(getattr(x[1], "hook", x[1])))
+        if name in _HOOKS and value:
+            kept = (x for x in value.items() if not (_is_shoals(x[1]) or _is_programs(x[1])))
+            value = type(value)(kept)
         if not _is_shoals(value):
             state[name] = value
     return state
