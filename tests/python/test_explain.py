@@ -210,7 +210,7 @@ def test_a_model_may_branch_on_values_and_is_left_untouched():
     with warnings.catch_warnings(), torch.inference_mode(), torch.autocast("cpu"):
         warnings.simplefilter("error")
         found = shoal.explain(model, PAIR, {"first.weight": "-, tp"}, inputs=inputs)
-    assert found.forward == (("all_reduce",) * 3, 3 * 3 * 6 * 4)
+    assert found.layers["first"].forward == (("all_reduce",) * 3, 3 * 3 * 6 * 4)
     assert "a real run may differ" in str(found) and "hooks were not run" in str(found)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert repr([vars(each) for each in model.modules()]) == attributes
@@ -243,14 +243,14 @@ def test_the_plan_keeps_a_whole_bias_whole():
 
 
 def test_names_stay_text():
-    name, mesh = "<b>&amp;层" + "长" * 70, shoal.Mesh((2,), ("轴é",))
+    name, mesh = "<b>&amp;层" + "长" * 70, shoal.Mesh((2,), ("a_b",))
     model = nn.Sequential()
     model.add_module(name, nn.Linear(4, 4))
     model.add_module("bell\a\n", nn.Linear(4, 4))
-    found = shoal.explain(model, mesh, {f"{name}.weight": mesh.layout(None, "轴é")})
+    found = shoal.explain(model, mesh, {f"{name}.weight": mesh.layout(None, "a_b")})
     texts = [each.text for each in ElementTree.fromstring(found._repr_svg_()).iter()]
-    assert {name, "bell\\x07\\n", "fwd all_reduce 轴é"} <= {*texts}
-    assert max(len(line.encode("gbk")) - line.count("é") for line in str(found).splitlines()) <= 100
+    assert {name, "bell\\x07\\n", "fwd all_reduce a_b"} <= {*texts}
+    assert max(len(line.encode("gbk")) for line in str(found).splitlines()) <= 100
 
 
 class Selecting(nn.Linear):

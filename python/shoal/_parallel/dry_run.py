@@ -130,7 +130,7 @@ class Trace(collectives.DryRun):
                     output = self.model(*args, **kwargs)
                 self._count_activations()
                 if (result := _differentiated(output)) is not None:
-                    result.backward(torch.ones_like(result))
+                    _backward(getattr(result, "_local", result))
         except Exception as error:
             where = f" in {self._failed}" if self._failed else ""
             raise LayoutError(
@@ -161,6 +161,13 @@ def _differentiated(output: Any) -> Tensor | None:
     """The loss, or else the first result that has a gradient."""
     results = [each for each in _tensors_in(output) if each.requires_grad]
     return next((each for each in results if not each.ndim), results[0] if results else None)
+
+
+def _backward(local: Tensor) -> None:
+    """`Tensor.backward` would leave `MetaOperands`, which a checkpoint needs to recompute."""
+    torch.autograd.graph._engine_run_backward(
+        (local,), (torch.ones_like(local),), False, False, (), True, True
+    )
 
 
 def _meta_input(given: Tensor) -> Tensor:

@@ -247,8 +247,11 @@ class MetaOperands(TorchFunctionMode):  # type: ignore[misc]
         if func is functional.scaled_dot_product_attention:
             if DistTensor in types:
                 # The handler's call on the local tensors must come here too.
-                with MetaOperands():
+                super().__enter__()
+                try:
                     return DistTensor.__torch_function__(func, types, args, kwargs)
+                finally:
+                    super().__exit__(None, None, None)
             if (fused := _fused_attention(*args, **kwargs)) is not None:
                 return fused
         return func(*args, **kwargs)
