@@ -123,7 +123,9 @@ class Trace(collectives.DryRun):
     def run(self, inputs: Inputs) -> None:
         for name, module in self.model.named_modules():
             self.watch(name, module)
-        args, kwargs = tree_map_only(Tensor, _meta_input, inputs)
+        # A tensor that is passed twice, as ids and labels are, stays one.
+        given = {id(x): _meta_input(x) for x in tree_leaves(inputs) if isinstance(x, Tensor)}
+        args, kwargs = tree_map_only(Tensor, lambda x: given[id(x)], inputs)
         try:
             with MetaOperands():
                 with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda x: x.tensor):
