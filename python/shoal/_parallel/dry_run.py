@@ -113,8 +113,8 @@ class Trace(collectives.DryRun):
     def _count_activations(self) -> None:
         held = [*self.model.parameters(), *self.model.buffers()]
         seen = {torch._C._storage_id(getattr(each, "_local", each)) for each in held}
-        for saved in filter(None, (each() for each in self._saved)):
-            local = getattr(saved.tensor, "_local", saved.tensor)
+        for saved in [alive for each in self._saved if (alive := each())]:
+            local: Tensor = getattr(saved.tensor, "_local", saved.tensor)
             if (storage := torch._C._storage_id(local)) not in seen:
                 seen.add(storage)
                 before = self.activations.get(saved.module, 0)
