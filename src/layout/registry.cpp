@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "layout/plan.hpp"
+#include "layout/reshaping.hpp"
 #include "layout/rules/rules.hpp"
 #include "layout/text.hpp"
 
@@ -160,6 +161,7 @@ OperatorPlan infer_uncached(const PlanKey& key, const SharedWriter& writer) {
   const BoundRule rule = bind_rule(parse_rule(text), call);
   OperatorPlan plan = choose_plan(rule, key.inputs, key.policy);
   plan.op = key.op;
+  if (key.policy == Policy::automatic) keep_reshape_local(plan);
   plan.rule = std::move(text);
   return plan;
 }

@@ -144,6 +144,21 @@ Extents reshaped(LayoutRandom& random, const Extents& shape) {
   return other;
 }
 
+TEST(Inference, HeadsStayOnTheirRanksWhenJoinedWithTheBatch) {
+  const Mesh tp({2}, {"tp"});
+  const Mesh grid({2, 2}, {"dp", "tp"});
+  const auto there_and_back = [](const Mesh& mesh, const std::string& text) {
+    const TensorSpec x{{2, 3, 5}, mesh.layout(text)};
+    const auto there = infer("reshape", {&x, 1}, {{"shape", Extents{6, 5}}});
+    const auto back = infer("view", there->outputs, {{"shape", x.shape}});
+    EXPECT_TRUE(there->collectives.empty() && back->collectives.empty());
+    EXPECT_EQ(to_string(back->outputs[0].layout), text);
+    return to_string(there->outputs[0].layout);
+  };
+  EXPECT_EQ(there_and_back(tp, "-, tp, -"), "tp segments(3 3), -");
+  EXPECT_EQ(there_and_back(grid, "dp, tp, -"), "dp+tp, -");
+}
+
 TEST(Inference, ReshapeAndSliceLeaveEachElementOnItsRank) {
   LayoutRandom random(3);
   for (const Mesh& mesh : sample_meshes()) {

@@ -2,6 +2,7 @@
 
 import cmath
 import contextlib
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -98,6 +99,29 @@ def _shared_dropout(call: LocalPlan, device: torch.device) -> Iterator[None]:
         yield
 
 
+def _parts_groups(query: Tensor, key: Tensor) -> bool:
+    """Whether each rank has all the key heads, and some of the query heads that share each."""
+    if type(query) is not DistTensor or min(query.ndim, key.ndim) < 3 or key.shape[-3] < 2:
+        return False
+    _, segments, _ = query._spec.layout._core.dimensions()[-3]
+    if type(key) is DistTensor and key._spec.axes[-3]:
+        return False
+    return list(segments) == [query.shape[-3] // key.shape[-3]] * key.shape[-3]
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    *batch, heads, length, width = shared.shape
+    repeated = shared.unsqueeze(-3).expand(*batch, heads, query.shape[-3] // heads, length, width)
+    return repeated.flatten(-4, -3)
+
+
+@handles("multi_head_attention_forward", functional)
+def _multi_head_attention(func: Function, *args: Any, **kwargs: Any) -> Any:
+    """Runs torch's own code, whose operators have rules, without the check that led here."""
+    names = func.__globals__ | {"has_torch_function": lambda tensors: False}
+    return types.FunctionType(func.__code__, names, argdefs=func.__defaults__)(*args, **kwargs)
+
+
 @handles("scaled_dot_product_attention")
 def _attention(
     func: Function,
@@ -111,6 +135,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> DistTensor:
+    if enable_gqa and _parts_groups(query, key):
+        key, value, enable_gqa = _for_each_head(key, query), _for_each_head(value, query), False
     tensors = [each for each in (query, key, value, attn_mask) if each is not None]
     flags = {"is_causal": is_causal, "enable_gqa": enable_gqa}
     call, parts = prepare("scaled_dot_product_attention", tensors, **flags)
