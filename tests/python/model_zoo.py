@@ -37,7 +37,7 @@ class Entry(NamedTuple):
 ZOO = {
     "llama": Entry("llama", GQA),
     "llama-tied": Entry("llama", GQA | {"tie_word_embeddings": True, "attention_bias": True}),
-    "llama-2kv": Entry("llama", MHA | {"num_attention_heads": 6, "num_key_value_heads": 2}),
+    "mistral-2kv": Entry("mistral", ROTARY | {"num_attention_heads": 16, "num_key_value_heads": 2}),
     # The gradients of the lone key and value are summed.
     "llama-mqa": Entry("llama", MHA | {"num_key_value_heads": 1}, 2),
     "mistral": Entry("mistral", ROTARY | {"sliding_window": 4}),
@@ -68,13 +68,17 @@ ZOO = {
 }
 
 
+def auto_class(kind):
+    if kind == "bert":
+        return transformers.AutoModelForMaskedLM
+    return transformers.AutoModelForCausalLM
+
+
 def build(name, attention="sdpa"):
     """Returns None if the model lacks that kind of attention."""
     kind, options, _ = ZOO[name]
     config = transformers.AutoConfig.for_model(kind, **SIZES, **TOKENS, **options)
-    auto = (
-        transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
-    )
+    auto = auto_class(kind)
     if attention == "sdpa" and not auto._model_mapping[type(config)]._supports_sdpa:
         return None
     torch.manual_seed(0)

@@ -14,13 +14,14 @@ MOST_SEGMENTS = 64  # A dimension in more parts is sliced by position, as a sequ
 class Factor:
     """With no `parts`, it is a leaf, which can be sharded unless it must stay `whole`."""
 
-    __slots__ = ("_same_as", "kind", "length", "parts", "whole")
+    __slots__ = ("_same_as", "depth", "kind", "length", "parts", "whole")
 
     def __init__(
         self, length: int, kind: str = "", parts: tuple["Factor", ...] = (), whole: bool = False
     ) -> None:
         self.length, self.kind, self.parts, self.whole = length, kind, parts, whole
         self._same_as: Factor | None = None
+        self.depth = 0  # How many cuts and concatenations led to it.
 
     def find(self) -> "Factor":
         """The one that stands for all that were equated with this."""
@@ -47,7 +48,12 @@ def _join(kind: str, first: Factor, second: Factor) -> Factor:
     if neutral in (first.length, second.length):
         return second if first.length == neutral else first
     length = first.length * second.length if kind == PRODUCT else first.length + second.length
-    return Factor(length, kind, (first, second))
+    found = Factor(length, kind, (first, second))
+    found.depth = max(first.depth, second.depth) + (kind == SUM)
+    if found.depth <= MOST_SEGMENTS:
+        return found
+    found.keep_whole()
+    return Factor(length, whole=True)
 
 
 def joined(kind: str, parts: Sequence[Factor]) -> Factor:
@@ -60,6 +66,7 @@ def joined(kind: str, parts: Sequence[Factor]) -> Factor:
 
 def _refined(leaf: Factor, kind: str, *lengths: int) -> tuple[Factor, Factor]:
     first, second = (Factor(each, whole=leaf.whole) for each in lengths)
+    first.depth = second.depth = leaf.depth + 1
     leaf.kind, leaf.parts = kind, (first, second)
     return first, second
 
@@ -97,7 +104,9 @@ def cut(factor: Factor, at: int, refine: bool = True) -> tuple[Factor, Factor]:
     if 0 in (at, rest):
         return (Factor(0), factor) if at == 0 else (factor, Factor(0))
     if not factor.parts:
-        return _refined(factor, SUM, at, rest) if refine else _unrelated(factor, at, rest)
+        if refine and factor.depth < MOST_SEGMENTS:
+            return _refined(factor, SUM, at, rest)
+        return _unrelated(factor, at, rest)
     first, second = factor.parts
     if factor.kind == SUM and at <= first.length:
         left, right = cut(first, at, refine)

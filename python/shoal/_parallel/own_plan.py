@@ -71,6 +71,10 @@ def _split(model: nn.Module, name: str, style: str, module: nn.Module, leaf: str
     if kind.startswith("packed") or (path[-1] in _FUSED_GATES and length % 2 == 0):
         return Split(dim, (length // 2,) * 2)
     heads = _key_heads(owner := model.get_submodule(".".join(path[:-1])))
+    if path[-1] == "qkv_proj" and heads > 1 and isinstance(getattr(owner, "head_dim", None), int):
+        keys = heads * owner.head_dim
+        if length > 2 * keys and length % heads == 0:
+            return Split(dim, (length - 2 * keys, keys, keys), (heads,) * 3)
     if heads == 1:
         # All ranks need a lone key/value head, and the queries' heads can then part.
         if path[-1] in ("k_proj", "v_proj"):

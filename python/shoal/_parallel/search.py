@@ -6,7 +6,8 @@ their costs add up, and the search is for the best set of options with no confli
 """
 
 import math
-from collections.abc import Iterable, Mapping
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,10 +16,12 @@ from shoal._parallel.dataflow import Dataflow, Step, Value
 from shoal._parallel.factors import Factor
 from shoal._parallel.splits import Split, Splits
 
+_PASSES = 3  # A product's backward pass has two products of its size.
 _SUMMARY_BYTES = 16
 _BEAM = 64
-# Shares of the model's computation that are worth communicating all its products' operands, and
-# making one collective for each product. They do not depend on the model's size.
+_FEW_ROWS = 4
+# The shares of the computation that are worth communicating all the products' operands, and
+# making one collective for each product.
 _WORTH_OF_BYTES, _WORTH_OF_COLLECTIVES = 0.5, 0.05
 _REQUIRED, _BARELY = 1e3, 1e-9
 
@@ -44,6 +47,7 @@ class _Option:
 
     factor: Factor
     splits: Splits = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
     changes: list[Cost] = field(default_factory=list)
     peers: set[Factor] = field(default_factory=set)
     summed: set[Value] = field(default_factory=set)
@@ -51,6 +55,23 @@ class _Option:
 
 def _leaves(dims: Iterable[Factor]) -> list[Factor]:
     return [leaf for dim in dims for leaf in dim.leaves()]
+
+
+def _activations(step: Step) -> list[int]:
+    """The bytes of the other operands and results, if the step multiplies by a parameter."""
+    if not step.flops or not any(each.root.parameter for each in step.operands):
+        return []
+    return [x.size for x in (*step.operands, *step.results) if not x.root.parameter]
+
+
+def _prices(steps: Sequence[Step]) -> Cost:
+    """In shares of these steps' computation, so that a tiny model is sharded as a large one is."""
+    products = [sizes for step in steps if (sizes := _activations(step))]
+    return Cost(
+        1 / max(_PASSES * sum(step.flops for step in steps), 1),
+        _WORTH_OF_BYTES / max(sum(map(sum, products)), 1),
+        _WORTH_OF_COLLECTIVES / max(len(products), 1),
+    )
 
 
 class TensorAxis:
@@ -66,20 +87,10 @@ class TensorAxis:
         for leaf in {leaf for each in flow.outputs for leaf in self._leaves[each]}:
             if leaf in self._options:
                 self._options[leaf].changes.append(Cost(collectives=1))
-        products = [step for step in flow.steps if step.flops]
-        self.flops = 3 * sum(step.flops for step in products)
-        weighted = [x for x in products if any(each.root.parameter for each in x.operands)]
-        moved = sum(
-            each.size
-            for step in weighted
-            for each in (*step.operands, *step.results)
-            if not each.root.parameter
-        )
-        self._prices = Cost(
-            1 / max(self.flops, 1),
-            _WORTH_OF_BYTES / max(moved, 1),
-            _WORTH_OF_COLLECTIVES / max(len(weighted), 1),
-        )
+        self.flops = _PASSES * sum(step.flops for step in flow.steps)
+        self._prices = _prices(flow.steps)
+        narrowest = [min(sizes) for step in flow.steps if (sizes := _activations(step))]
+        self._usual_size = statistics.median_low(narrowest or [0])
 
     def _find_options(self) -> dict[Factor, _Option]:
         # A factor that repeats in a tensor cannot be sharded, nor can what attention contracts.
@@ -118,6 +129,7 @@ class TensorAxis:
         present = {leaf for each in values for leaf in self._leaves[each]}
         for leaf in present.intersection(self._options):
             option = self._options[leaf]
+            option.steps.append(step)
             option.peers |= present - {leaf}
             option.changes += self._changes(step, option)
 
@@ -128,7 +140,7 @@ class TensorAxis:
         if leaf in _leaves(step.gathered):
             return [Cost(0, each.size * others, 1) for each in holders]
         share = math.ceil(leaf.length / self._size) / leaf.length
-        changes = [Cost(flops=-3 * step.flops * (1 - share))]
+        changes = [Cost(flops=-_PASSES * step.flops * (1 - share))]
         if leaf in _leaves(step.merged):
             rows = math.prod(x.length for x in step.results[0].dims) / leaf.length
             changes.append(Cost(0, rows * _SUMMARY_BYTES * (self._size - 1), 1))
@@ -139,6 +151,14 @@ class TensorAxis:
             summed = lacking + [x for x in dict.fromkeys(replicas) if x not in option.summed]
             option.summed.update(summed)
         return changes + [Cost(0, 2 * each.size * others, 1) for each in summed]
+
+    def _own_gain(self, option: _Option) -> float:
+        """Judges an option by its own steps, which a large head or MLP may dwarf. It is 0 for a
+        layer that sees few rows, as a classifier's does."""
+        narrowest = [min(sizes) for step in option.steps if (sizes := _activations(step))]
+        if _FEW_ROWS * max(narrowest, default=0) <= self._usual_size:
+            return 0
+        return -total(option.changes).at(_prices(option.steps))
 
     def vocabulary(self) -> Splits:
         """The rows of the table in which the most is looked up, and of a head of the same shape."""
@@ -159,16 +179,14 @@ class TensorAxis:
         `only`, it shards no others that these do not tie in. Returns the cost too."""
         gains: dict[_Option, float] = {}
         for option in self._options.values():
-            gain = -total(option.changes).at(self._prices)
+            gain = max(-total(option.changes).at(self._prices), _BARELY * self._own_gain(option))
             if _overlap(option.splits, required):
                 gains[option] = gain + _REQUIRED
             elif _overlap(option.splits, wanted):
-                gains[option] = max(gain, _BARELY)
+                gains[option] = max(gain, 0) + _BARELY
             elif not only:
                 gains[option] = gain
         chosen = _best_without_conflict({x: gain for x, gain in gains.items() if gain > 0})
-        if gains and not chosen:
-            chosen = [max(gains, key=gains.__getitem__)]
         splits = {name: split for option in chosen for name, split in option.splits.items()}
         taken = {peer for option in chosen for peer in option.peers}
         # What no option covers keeps the split that was asked for, unless that would conflict.

@@ -35,6 +35,7 @@ class Call:
 
 Rule = Callable[[Call], list[Dims]]
 _RULES: dict[str, Rule] = {}
+_COLOURS = 4
 _PRODUCTS = {
     "mm": "mk,kn>mn",
     "bmm": "bmk,bkn>bmn",
@@ -202,7 +203,8 @@ def _convolution(call: Call) -> list[Dims]:
         return _unknown(call)
     factors.equate(image[1], weight[1])
     _tie([weight[0]], *bias)
-    for each in weight[2:]:
+    # An image's few colours are not worth a collective.
+    for each in weight[1 if weight[1].length <= _COLOURS else 2 :]:
         each.keep_whole()
     call.gathered = image[2:]
     return [[image[0], weight[0], *fresh(call.results[0])[2:]]]
