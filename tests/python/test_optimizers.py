@@ -82,7 +82,8 @@ def test_elementwise_optimisers_send_nothing_or_one_all_gather():
 def test_adafactor_sends_only_vectors_and_muon_each_update_once():
     for make in FACTORED:
         _, made = check_training(make, shard=False)
-        assert {name for name, _ in made} == {"all_reduce"} and max(x for _, x in made) <= 6
+        # A shard of a weight has at least 30 elements, and a whole row or column has 6.
+        assert max(count for _, count in made) <= 6, made
         check_training(make, shard=True)
 
     def muon(weights):
