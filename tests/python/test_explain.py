@@ -163,6 +163,14 @@ def test_a_large_model_folds_into_a_screen():
     assert len(found.collectives) == 4 * 32 + 3
 
 
+def test_buckets_of_gradients_belong_to_the_whole_model():
+    with torch.device("meta"):
+        model = nn.Sequential(*[nn.Linear(1000, 1000) for _ in range(9)])
+    found = shoal.explain(model, shoal.Mesh((2,), ("dp",)), {})
+    assert found.backward.bytes_received == found.memory.gradients == 9 * 1001 * 1000 * 4
+    assert len(found.collectives) > 1 and "0-8" in str(found)
+
+
 def test_checkpoints_save_memory_and_repeat_collectives():
     model, mesh = llama(), shoal.Mesh((2, 2), ("dp", "tp"))
     plain = shoal.explain(model, mesh)

@@ -72,6 +72,11 @@ class Trace(collectives.DryRun):
         axes = _axes_of(self._mesh, ranks) if self._mesh else ()
         self.collectives.append(Collective(name, ranks, size, backward, self._cause(), axes))
 
+    def note_bucket(self, ranks: tuple[int, ...], size: int) -> None:
+        """A bucket leaves when its last gradient arrives, but belongs to no one module."""
+        self("all_reduce", ranks, size)
+        self.collectives[-1] = self.collectives[-1]._replace(module="")
+
     def note_gathering(self, operator: str) -> None:
         if operator not in (found := self.gathered.setdefault(self._cause(), [])):
             found.append(operator)
@@ -80,9 +85,6 @@ class Trace(collectives.DryRun):
         node = torch._C._current_autograd_node()
         if node is None or len(self._running) > 1:
             return self._running[-1]
-        # A bucket leaves when its last gradient arrives, but belongs to no one module.
-        if hasattr(node, "variable"):
-            return ""
         return self._makers[bisect.bisect(self._first_nodes, node._sequence_nr()) - 1]
 
     def _note_change(self) -> None:

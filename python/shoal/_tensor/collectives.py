@@ -64,6 +64,10 @@ class DryRun(abc.ABC):
         """Notes a collective, and the bytes that this rank would receive in it."""
 
     @abc.abstractmethod
+    def note_bucket(self, ranks: Ranks, size: int) -> None:
+        """Notes the all-reduce of a bucket of gradients."""
+
+    @abc.abstractmethod
     def note_gathering(self, operator: str) -> None:
         """Notes that an operator has no rule, and so gathers its inputs."""
 
@@ -329,7 +333,7 @@ def _all_reduce_bytes(data: Tensor, ranks: Ranks) -> int:
 def start_sum(data: Tensor, ranks: Ranks, tag: int) -> Callable[[], object]:
     """Starts an all-reduce in place, and returns the function that waits for it."""
     if dry_run := current_dry_run.get():
-        dry_run("all_reduce", ranks, _all_reduce_bytes(data, ranks))
+        dry_run.note_bucket(ranks, _all_reduce_bytes(data, ranks))
         return lambda: None
     work = _tagged(tag, group_of(ranks).allreduce, [data])
     return lambda: _tagged(tag, work.wait)
