@@ -6,6 +6,7 @@ import itertools
 import re
 import weakref
 from pathlib import Path
+from random import Random
 
 import pytest
 import shoal
@@ -16,6 +17,7 @@ from layouts import counting, numbers
 from ranks import on_ranks, run_job
 from safetensors.torch import save_file
 from shoal import DistTensor, LayoutError, parallelize
+from shoal._parallel import stored
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close
@@ -309,3 +311,20 @@ def test_a_draw_that_nothing_announced_is_shared_or_refused():
         torch.manual_seed(dist.get_rank())
         outputs.append(model(IDS).full())
     assert_close(*outputs)
+
+
+def test_any_box_of_joined_split_and_transposed_tensors_is_read_rightly(tmp_path, monkeypatch):
+    def converted(tensors):
+        joined = torch.cat([torch.stack([tensors[x], tensors[y]], 1) for x, y in ("ab", "cd")], -1)
+        return torch.chunk(torch.transpose(joined, dim0=0, dim1=2).contiguous(), 3, dim=0)[1]
+
+    tensors = {key: numbers(4, 5, 7)[index].clone() for index, key in enumerate("abcd")}
+    save_file(tensors, path := tmp_path / "model.safetensors")
+    monkeypatch.setattr(stored, "_STAGING_BYTES", 16)
+    found, expected, random = converted(stored.open_checkpoint(path)), converted(tensors), Random(0)
+    assert found.shape == expected.shape
+    for _ in range(50):
+        box = [sorted(random.sample(range(length + 1), 2)) for length in expected.shape]
+        part = expected[tuple(slice(*each) for each in box)]
+        found.read(out := torch.empty(part.shape), [start for start, _ in box])
+        assert torch.equal(out, part)

@@ -74,6 +74,10 @@ def test_what_all_ranks_save_loads_in_one_process_and_in_parts(tmp_path):
         assert_same(model, alone)
         model.to_empty(device="cpu").load_state_dict(alone.state_dict())
         assert_same(model, alone)
+    # A conversion that Shoal does not know runs on whole tensors.
+    with mock.patch("shoal._parallel.pretrained._LAZY_OPERATIONS", set()):
+        model = empty(MixtralForCausalLM, tmp_path / "MixtralForCausalLM")
+        assert_same(parallelize(model, line()), made(MixtralForCausalLM))
     with init_empty_weights():
         model = kind(transformers.AutoConfig.from_pretrained(folder))
     assert_same(parallelize(model, line()), alone)
@@ -125,7 +129,7 @@ def test_saving_on_one_rank_alone_is_an_error_on_all(tmp_path):
 
 @on_ranks(2)
 def test_generate_gives_the_tokens_of_one_process_however_the_ranks_were_seeded():
-    warnings.filterwarnings("error", "shoal(?!.*index_)")
+    warnings.filterwarnings("error", "shoal")
     padding = torch.ones_like(IDS)
     padding[0, :2] = 0
     ways = [
@@ -145,6 +149,9 @@ def test_generate_gives_the_tokens_of_one_process_however_the_ranks_were_seeded(
             torch.manual_seed(3 + dist.get_rank())
             found = model.generate(IDS, **options)
             assert type(found) is torch.Tensor and torch.equal(found, expected), way
+        cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+        model.generate(IDS, cache=cache, max_new_tokens=2)
+        assert cache.layers[0].keys.sharding == line().layout(None, "tp", None, None)
 
 
 @on_ranks(2)

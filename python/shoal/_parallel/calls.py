@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shoal._layouts import LayoutError, Mesh
+from shoal._parallel.caches import shard_static_caches
 from shoal._parallel.model_plan import ModelPlan
 from shoal._tensor import DistTensor, collectives
 from shoal._tensor.random import SharedRng, enclosing_rng
@@ -35,7 +36,7 @@ def has_ranks(mesh: Mesh) -> bool:
     """False for a single rank, and for a model that one process has unpickled."""
     if collectives.current_dry_run.get():
         return len(mesh.ranks) > 1
-    return dist.is_initialized() and 0 < max(mesh.ranks) < dist.get_world_size()
+    return bool(dist.is_initialized() and 0 < max(mesh.ranks) < dist.get_world_size())
 
 
 class _History:
@@ -111,6 +112,7 @@ def _forward(
 
 
 def _run(module: nn.Module, original: Any, history: _History, args: Any, kwargs: Any) -> Any:
+    shard_static_caches(kwargs)
     if enclosing_rng(history.mesh):
         return original(*args, **kwargs)
     _require_values(module, history)

@@ -35,7 +35,7 @@ def origin_of(model: nn.Module) -> Path | None:
         return None
     folder = Path(name) if Path(name).is_dir() else _cached_snapshot(name)
     files = [folder / file for file in (SINGLE, INDEX)] if folder else []
-    return next(filter(Path.is_file, files), None)
+    return next((each for each in files if each.is_file()), None)
 
 
 def _cached_snapshot(repository: str) -> Path | None:
