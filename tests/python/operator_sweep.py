@@ -5,8 +5,11 @@ operator_count.py counts the operators that need no collective.
 """
 
 import argparse
+import functools
+import gc
 import itertools
 import math
+import os
 import re
 import warnings
 from collections import Counter
@@ -16,7 +19,7 @@ import torch
 import torch._dynamo  # Meta kernels import it, which each forked rank would repeat.
 import torch.distributed as dist
 from layouts import mesh_of, random_layout, scatter
-from ranks import run_job
+from ranks import fork, run_job
 from shoal import DistTensor, LayoutError, distribute
 from torch.testing import assert_close
 from torch.testing._internal.common_methods_invocations import op_db
@@ -27,6 +30,7 @@ UNCOMPARABLE = re.compile(
     r"rand|dropout|empty|normal$|uniform|bernoulli|multinomial|exponential$|cauchy|geometric|rrelu"
     r"|lowrank|attention|fractional|jiterator|as_strided|resize|sparse|unpool|^to$"
 )
+BATCH = 25  # So many operators share a job.
 
 
 class WrongError(AssertionError):
@@ -63,7 +67,9 @@ def derivatives(call, arguments):
 def aliasing(call, arguments):
     """What a write to each result does to the inputs."""
     for result in tensors_of(call(arguments)):
-        result.fill_(1)
+        # Most writes to an expanded tensor are errors.
+        if all(stride or n < 2 for stride, n in zip(result.stride(), result.shape, strict=True)):
+            result.fill_(1)
     return [whole(each) for each in tensors_of(arguments)]
 
 
@@ -100,6 +106,9 @@ def compare(check, call, arguments, mesh, seed, partial):
         try:
             if isinstance(theirs, torch.Tensor | float):
                 close = {"rtol": 1e-6, "atol": 1e-6} if check is derivatives else {}
+                if check is derivatives:
+                    # Where there is no derivative, as of a norm at zero, torch may give NaN.
+                    ours = torch.where(theirs.isnan(), theirs, ours)
                 assert_close(ours, theirs, equal_nan=True, **close)
             else:
                 assert ours == theirs
@@ -168,6 +177,7 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="picks operators by their names")
     parser.add_argument("--mesh", default="2", help="its shape, as 3 or 2x2")
     parser.add_argument("--samples", type=int, default=2, help="for each operator and type")
+    parser.add_argument("--jobs", type=int, default=1, help="how many run at once")
     parser.add_argument("--backend", default="shoal")
     options = parser.parse_args()
     shape = tuple(map(int, options.mesh.split("x")))
@@ -179,15 +189,22 @@ def main():
             print(f"{batch[0].name} to {batch[-1].name}: {dict(outcomes)}", *faults, sep="\n")
         assert not faults
 
-    failures = 0
-    for start in range(0, len(ops), 50):
-        try:
-            run_job(
-                lambda batch=ops[start : start + 50]: body(batch), math.prod(shape), options.backend
-            )
-        except AssertionError:
-            failures += 1
-    raise SystemExit(f"{failures} batches failed" if failures else 0)
+    def run_share(share):
+        failures = 0
+        for start in range(share * BATCH, len(ops), options.jobs * BATCH):
+            try:
+                run_job(
+                    functools.partial(body, ops[start : start + BATCH]),
+                    math.prod(shape),
+                    options.backend,
+                )
+            except AssertionError:
+                failures += 1
+        raise SystemExit(int(failures > 0))
+
+    gc.freeze()
+    shares = [fork(functools.partial(run_share, share)) for share in range(options.jobs)]
+    raise SystemExit(int(any([os.waitpid(each, 0)[1] for each in shares])))
 
 
 if __name__ == "__main__":

@@ -159,6 +159,8 @@ def _signatures(name: str, func: Function) -> list[list[_Parameter]] | None:
     """None for a function that takes any arguments."""
     if isinstance(func, torch._ops.OpOverload):
         return [_of_schema(func._schema)]
+    if name.startswith("__"):
+        return None
     if not inspect.isfunction(func):
         schemas = [each._schema for each in _overloads(name)]
         return [_of_schema(x) for x in schemas if not any(y.is_out for y in x.arguments)] or None

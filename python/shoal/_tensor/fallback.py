@@ -187,7 +187,8 @@ def run_gathered(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -
         for key, each in given.items()
         if key in declared or version_of(wholes[key]) != versions[key]
     }
-    _write_back(name, [(each, wholes[key]) for key, each in changed.items()])
+    with torch.no_grad() if changed.keys() <= updated else contextlib.nullcontext():
+        _write_back(name, [(each, wholes[key]) for key, each in changed.items()])
     for key, each in given.items():
         if key in updated and key not in changed and wholes[key] is not each._local:
             move = redistributor(each._spec.whole, each._spec)

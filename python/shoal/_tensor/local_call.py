@@ -26,6 +26,7 @@ from shoal._tensor.planning import (
     as_view,
     begin_write,
     end_write,
+    extended,
     first_spec,
     padded,
     plan,
@@ -43,6 +44,8 @@ from shoal._tensor.spec import (
     spec_of,
 )
 from shoal._tensor.tensor import DistTensor, unwrap, wrap
+
+_aliases = torch._C._is_alias_of
 
 
 def valid_values(part: Tensor, shape: list[int]) -> Tensor:
@@ -62,8 +65,8 @@ class LocalCall:
     compute: Function | None = None
     # Stands in for `compute` where the plan merges. It takes the `Merge` and the local tensor.
     merged: Function | None = None
-    # Makes what stands in for an empty shard.
-    filler: Callable[[Tensor, list[int]], Tensor] = valid_values
+    # Makes what stands in for an empty shard, unless the operator needs nothing.
+    filler: Callable[[Tensor, list[int]], Tensor] | None = valid_values
     # The operand that indexes a masked dimension, and whether it may count from the end.
     index: int = 1
     wraps: bool = False
@@ -83,7 +86,7 @@ class LocalCall:
         call, parts = planned[0], planned[0].move_inputs(planned[1])
         if call.merge and self.merged:
             return self._wrap(call, parts, self.merged(call.merge, *parts), call.outputs)
-        parts, outputs = self._prepared(call, parts), call.outputs
+        own, parts, outputs = parts, self._prepared(call, parts), call.outputs
         if self.is_product and call.output.partial_axes and _autocasts_to_half(parts[0]):
             # As for operands of float16, the parts of the sum must not overflow.
             with torch.autocast(parts[0].device.type, enabled=False):
@@ -91,6 +94,9 @@ class LocalCall:
             outputs = [call.output.with_upcast(True)]
         else:
             results = self._compute(call, parts)
+        if parts is not own and isinstance(results, Tensor) and _aliases(results, parts[0]):
+            # A write to a view must reach the source's place in the graph, even if it is empty.
+            parts, results = own, self._compute(call, own)
         return self._wrap(call, parts, results, outputs)
 
     def _plan(self, planner: Function) -> PlannedCall | None:
@@ -126,7 +132,7 @@ class LocalCall:
     def _prepared(self, call: LocalPlan, parts: list[Tensor]) -> list[Tensor]:
         """Fills empty shards. Many kernels reject them, or leave an operand out of the graph, and
         the rank would then miss a collective of the backward pass."""
-        if not any(0 in spec.local_shape for spec in call.inputs):
+        if not self.filler or not any(0 in spec.local_shape for spec in call.inputs):
             return parts
         is_idle = bool(_empty_dims(call.output))
         filled = []
@@ -138,7 +144,7 @@ class LocalCall:
                 shape = [*part.shape[:dim], spec.shape[dim], *part.shape[dim + 1 :]]
                 neutral = int(bool(call.output.partial_axes) and call.output.partial_op == "min")
                 filling = self.filler(part, shape) if is_idle else part.new_full(shape, neutral)
-                part = torch.cat([part, filling], dim)
+                part = extended(part, filling, dim)
             filled.append(part)
         return filled
 
@@ -159,7 +165,7 @@ class LocalCall:
         table, index, length = padded(parts[0], [dim], 0), parts[self.index], spec.shape[dim]
         if self.wraps:
             index = torch.where(index < 0, index + length, index)
-        check_indices(index, length, f"an index of {self.op}")
+        check_indices(index, length, "an index")
         own = local_indices(spec, dim, index)
 
         def pick(table: Tensor, index: Tensor) -> Tensor:
@@ -176,14 +182,16 @@ class LocalCall:
                 continue
             named = outputs[min(number, len(outputs) - 1)]
             # Some operators give a tensor of shape (0,) for a result that was not asked for.
-            if result.shape == (0,) != named.shape:
+            if (
+                result.shape == (0,) != named.shape
+                and self.filler
+                and not _aliases(result, parts[0])
+            ):
                 leaves[number] = wrap(result, replicated((0,), named.mesh, named.rank))
                 continue
             local = _trimmed(result, named)
             spec = _fitted(named, local.shape, local=True)
-            leaves[number] = self._strided(
-                local, spec, number, torch._C._is_alias_of(result, parts[0]), call
-            )
+            leaves[number] = self._strided(local, spec, number, _aliases(result, parts[0]), call)
         return leaves[0] if tree is None else tree_unflatten(leaves, tree)
 
     def _strided(
@@ -202,7 +210,9 @@ class LocalCall:
                 spec = spec.strided_like(whole, is_view and (is_part or sources[0].is_slice))
         if not is_view or type(base) is not DistTensor:
             return wrap(local, spec)
-        return as_view(self.op, local, spec, base, call.moves[0].copies or bool(call.reduces))
+        return as_view(
+            self.op, local, spec, base, call.moves[0].copies or bool(base._spec.partial_axes)
+        )
 
     def _on_meta(self, sources: list[Spec]) -> list[Any]:
         """The whole results with no memory, or none if the operator has no kernel for that."""

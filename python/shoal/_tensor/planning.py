@@ -296,13 +296,18 @@ def needs_gradient(*parts: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(p is not None and p.requires_grad for p in parts)
 
 
+def extended(local: Tensor, more: Tensor, dim: int) -> Tensor:
+    """As `cat`, but that would give a tensor of shape (0,) a gradient that is not in the graph."""
+    return torch.cat([local.unsqueeze(0), more.unsqueeze(0)], dim + 1).squeeze(0)
+
+
 def padded(local: Tensor, dims: Sequence[int], value: float) -> Tensor:
     """Gives one element to each of `dims` that has none. The result stays in the graph, so that a
     rank with an empty shard takes part in the backward pass."""
     for dim in dims:
         if not local.shape[dim]:
             shape = *local.shape[:dim], 1, *local.shape[dim + 1 :]
-            local = torch.cat([local, local.new_full(shape, value)], dim)
+            local = extended(local, local.new_full(shape, value), dim)
     return local
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shoal._tensor.calls import RULES, Call, Function, covers
-from shoal._tensor.ops.families import trailing
+from shoal._tensor.ops.families import common_shape, trailing
 from shoal._tensor.planning import needs_gradient, overwrite
 from shoal._tensor.tensor import DistTensor
 
@@ -143,9 +143,7 @@ def _at_least_each(call: Call) -> Any:
 @covers("broadcast_tensors")
 def _broadcast_tensors(call: Call) -> Any:
     tensors = tree_leaves(call.args)
-    shape = torch.broadcast_tensors(*(torch.empty(x.shape, device="meta") for x in tensors))[
-        0
-    ].shape
+    shape = common_shape(tensors)
     return tuple(each.expand(shape) for each in tensors)
 
 

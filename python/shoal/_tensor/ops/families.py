@@ -59,7 +59,7 @@ _ALONG = {
 }
 # The same for results that lose them, unless `keepdim` is set. torch tags more such operators.
 _REDUCING = {
-    "dim": "cosine_similarity kthvalue linalg_vecdot median mode nanmedian nuclear_norm",
+    "dim": "cosine_similarity hash_tensor kthvalue linalg_vecdot median mode nanmedian nuclear_norm",
     "dim1 dim2": "diagonal linalg_diagonal",
 }
 _TRANSFORMS = "fft ifft rfft irfft hfft ihfft"
@@ -107,6 +107,11 @@ def trailing(counts: Sequence[int], call: Call, **options: Any) -> Any:
                 return NotImplemented
             cores.append(range(-count if count < 0 else value.ndim - count, value.ndim))
     return run_batched(call, cores, **options)
+
+
+def common_shape(tensors: Sequence[Tensor]) -> torch.Size:
+    """The shape to which they broadcast."""
+    return torch.broadcast_tensors(*(torch.empty(x.shape, device="meta") for x in tensors))[0].shape
 
 
 def wrapped_dims(given: Any, ndim: int) -> list[int] | None:

@@ -77,7 +77,10 @@ def _as_entry(entry: Any, input: Tensor) -> Any:
 
 def _separate(input: Tensor, index: Any) -> tuple[Tensor, dict[int, Tensor]] | None:
     """Applies the basic part of an index. Also gives the index tensors, by the view's dimension."""
-    entries = [_as_entry(each, input) for each in (index if type(index) is tuple else [index])]
+    given = index if type(index) is tuple else [index]
+    if not any(isinstance(each, Tensor | list) for each in given):
+        return None
+    entries = [_as_entry(each, input) for each in given]
     if any(each is NotImplemented for each in entries) or sum(x is ... for x in entries) > 1:
         return None
 

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from shoal._tensor.calls import Call, covers
 from shoal._tensor.local_call import LocalCall
-from shoal._tensor.ops.families import trailing
+from shoal._tensor.ops.families import common_shape, trailing
+from shoal._tensor.ops.reductions import widened
 from shoal._tensor.planning import padded, plan_reading
 from shoal._tensor.spec import check_indices, local_indices
 from shoal._tensor.tensor import wrap
@@ -30,14 +31,6 @@ def _is_usual(call: Call, *more: str) -> bool:
     return is_current and call["reduction"] in (*_REDUCTIONS, *more)
 
 
-def _reduced(call: Call, losses: Any) -> Any:
-    if losses is NotImplemented or (reduction := call["reduction"]) == "none":
-        return losses
-    if reduction == "batchmean":
-        return losses.sum() / (call["input"].shape or [1])[0]
-    return getattr(losses, reduction)()
-
-
 @covers(
     """binary_cross_entropy binary_cross_entropy_with_logits gaussian_nll_loss hinge_embedding_loss
     huber_loss kl_div l1_loss margin_ranking_loss mse_loss poisson_nll_loss smooth_l1_loss
@@ -52,13 +45,27 @@ def _of_elements(call: Call) -> Any:
     # A variance with fewer dimensions lines up with the first ones.
     if isinstance(call["var"], Tensor) and call["var"].ndim != call["input"].ndim:
         return NotImplemented
-    return _reduced(call, LocalCall(call.replace(reduction="none"), {"reduction": "none"}).run())
+    reduction = call["reduction"]
+    divisor = (call["input"].shape or [1])[0] if reduction == "batchmean" else 1
+
+    def compute(*parts: Tensor) -> Tensor:
+        losses = call.on(*parts, reduction="none")
+        if reduction == "none":
+            return losses
+        count = common_shape(call.tensors).numel() if reduction == "mean" else divisor
+        return (widened(losses).sum() / count).to(losses.dtype)
+
+    arguments = {"reduction": reduction.replace("batchmean", "sum")}
+    return LocalCall(call, arguments, compute=compute, filler=None).run()
 
 
 def _of_rows(counts: Sequence[int], call: Call) -> Any:
     if not _is_usual(call) or call["distance_function"] or call.tensors[0].ndim < 2:
         return NotImplemented
-    return _reduced(call, trailing(counts, call.replace(reduction="none")))
+    losses, reduction = trailing(counts, call.replace(reduction="none")), call["reduction"]
+    if losses is NotImplemented or reduction == "none":
+        return losses
+    return getattr(losses, reduction)()
 
 
 for _counts, _names in _OF_ROWS.items():
