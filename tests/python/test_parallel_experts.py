@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import itertools
 import pickle
 import warnings
 from random import Random
@@ -195,3 +196,90 @@ def test_grouped_products_never_move_their_weights():
         with counting() as received:
             case.call(inputs[0], shoal.distribute(inputs[1], layouts[1]))
         assert not received
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
+def test_weights_that_were_distributed_by_hand_stay_in_place(models, implementation):
+    def body():
+        warnings.filterwarnings("error", "shoal: no rule")
+        mesh, size = mesh_of((2,)), TOKENS * models.HIDDEN * 4
+        for alone in (experts_of(models, each) for each in ("mixtral", "gpt_oss")):
+            alone.config._experts_implementation = implementation
+            layer = copy.deepcopy(alone)
+            for name, layout in models.experts_plan(nn.Sequential(layer), mesh, None, "a").items():
+                whole = layer.get_parameter(name[2:]).detach()
+                setattr(layer, name[2:], nn.Parameter(shoal.distribute(whole, layout)))
+            forward, backward = compare_layer(models, layer, alone, choices(4))
+            assert forward == [size] or implementation == "eager"
+            assert max(sum(forward), sum(backward)) <= TOP_K * (size + TOKENS * 4)
+
+    run_job(body, 2)
+
+
+@on_ranks(2)
+def test_the_fallback_operator_of_transformers_has_the_same_rule(models):
+    warnings.filterwarnings("error", "shoal: no rule")
+    rows, weights, offs = numbers(5, 8), numbers(2, 8, 16), torch.tensor([2, 5])
+    multiply = torch.ops.transformers.grouped_mm_fallback
+    found = multiply(rows, shoal.distribute(weights, mesh_of((2,)).layout(None, None, "a")), offs)
+    assert found.local.shape == (5, 8)
+    assert_close(found.full(), multiply(rows, weights, offs))
+
+
+class Mixture(nn.Module):
+    """Written by hand, in one of the usual ways."""
+
+    def __init__(self, style, count=3, hidden=16, width=64):
+        super().__init__()
+        self.style, self.router = style, nn.Linear(hidden, count)
+        if style == "modules":
+            self.experts = nn.ModuleList(
+                nn.Sequential(nn.Linear(hidden, width), nn.ReLU(), nn.Linear(width, hidden))
+                for _ in range(count)
+            )
+        else:
+            self.up = nn.Parameter(numbers(count, hidden, width))
+            self.down = nn.Parameter(numbers(count, width, hidden))
+
+    def forward(self, x):
+        scores = self.router(x).softmax(1)
+        weights, ids = scores.topk(TOP_K)
+        if self.style == "einsum":
+            inner = torch.einsum("th,ehw->tew", x, self.up).relu()
+            return torch.einsum("tew,ewh,te->th", inner, self.down, scores)
+        if self.style == "indexed":
+            rows = (x[:, None, None] @ self.up[ids]).relu() @ self.down[ids]
+            return (rows.squeeze(2) * weights[..., None]).sum(1)
+        if self.style == "iterated":
+            pairs = enumerate(zip(self.up, self.down, strict=True))
+            return sum((x @ up).relu() @ down * scores[:, e, None] for e, (up, down) in pairs)
+        result = torch.zeros_like(x)
+        for e in range(scores.shape[1]):
+            tokens, columns = torch.where(ids == e)
+            if self.style == "modules":
+                rows = self.experts[e](x[tokens])
+            else:
+                rows = (x[tokens] @ self.up[e]).relu() @ self.down[e]
+            result.index_add_(0, tokens, rows * weights[tokens, columns, None])
+        return result
+
+
+@on_ranks(2)
+def test_mixtures_written_by_hand_are_right_and_move_no_weight(models):
+    plans = {
+        "tp": {"up": (None, None, "tp"), "down": (None, "tp", None)},
+        "ep": {"up": ("ep", None, None), "down": ("ep", None, None)},
+    }
+    for axis, style in itertools.product(plans, "einsum indexed iterated loop modules".split()):
+        torch.manual_seed(0)
+        mesh, alone, x = shoal.Mesh((2,), (axis,)), Mixture(style), numbers(4, 16)
+        by_module = {"experts.*.0.weight": (axis, None), "experts.*.2.weight": (None, axis)}
+        given = by_module if style == "modules" else plans[axis]
+        plan = {name: mesh.layout(*axes) for name, axes in given.items()}
+        model = shoal.parallelize(copy.deepcopy(alone), mesh, plan)
+        with counting() as received:
+            (found := models.whole(model(x))).square().sum().backward()
+        (expected := alone(x)).square().sum().backward()
+        models.assert_same(found, expected, style)
+        models.assert_same_gradients(model, alone)
+        assert max(received) < 16 * 64 * 4, f"{style} along {axis}: {received}"

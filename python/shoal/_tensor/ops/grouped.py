@@ -11,11 +11,11 @@ from torch import Tensor
 
 from shoal._plans import current_policy
 from shoal._tensor.dispatch import OPERATORS, Function, handles
-from shoal._tensor.planning import first_spec, reduce_partial
+from shoal._tensor.planning import as_view, first_spec, reduce_partial
 from shoal._tensor.redistribution import Redistributor
 from shoal._tensor.spec import WHOLE, Spec, replicated
 from shoal._tensor.tags import OWN
-from shoal._tensor.tensor import DistTensor, unwrap, wrap
+from shoal._tensor.tensor import DistTensor, local_of, unwrap, wrap
 
 
 def suits_grouped_kernel(weights: Tensor) -> bool:
@@ -92,3 +92,38 @@ def _grouped_mm(
 
 
 OPERATORS["transformers.grouped_mm_fallback"] = _grouped_mm
+
+
+def select_stacked(stacked: DistTensor, index: int) -> DistTensor:
+    """`stacked[index]` along a sharded dimension, as a partial sum that is zero on other ranks."""
+    local, spec, held = local_of(stacked), stacked._spec, 0
+    for start, stop in spec.intervals[0]:
+        if start <= index < stop:
+            part = local[held + index - start]
+            break
+        held += stop - start
+    else:
+        part = local[:0].sum(0, dtype=local.dtype)
+    output = replicated(spec.shape[1:], spec.mesh, spec.rank)
+    output = output.with_dimensions(*spec.dimensions[1:], partial=spec.axes[0])
+    return as_view("select", part, output, stacked, copied=True)
+
+
+def stays_in_place(tensor: DistTensor, dim: int) -> bool:
+    """Whether it is a stack of a parallelized model's weights, whose slices along `dim` must not
+    be sent."""
+    spec = tensor._spec
+    is_stack = tensor._reduces_products and len(spec.shape) > 1 and dim in (0, -len(spec.shape))
+    return bool(is_stack and spec.axes[0] and not spec.partial_axes)
+
+
+@handles("histc")
+def _histogram(
+    func: Function, input: DistTensor, bins: int = 100, min: float = 0, max: float = 0
+) -> Any:
+    """Counts each expert's tokens. Without a range, the bins would depend on all shards."""
+    if min == max or input.dtype.itemsize < 4 or input._spec.partial_axes:
+        return NotImplemented
+    local, spec = local_of(input), input._spec
+    counts = local.new_empty(bins) if local.is_meta else func(local, bins, min, max)
+    return wrap(counts, replicated((bins,), spec.mesh, spec.rank).partial_over(spec.sharded_axes))

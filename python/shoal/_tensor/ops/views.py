@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal._tensor.dispatch import Function, handles
+from shoal._tensor.ops.grouped import select_stacked, stays_in_place
 from shoal._tensor.planning import LocalPlan, as_reshaped, as_view, prepare, prepare_arithmetic
 from shoal._tensor.tensor import DistTensor, local_of, wrap
 
@@ -144,6 +145,8 @@ def _select(func: Function, input: DistTensor, dim: int, index: int) -> DistTens
     if -len(input.shape) <= dim < len(input.shape):
         if not -input.shape[dim] <= index < (length := input.shape[dim]):
             raise IndexError(f"index {index} is out of bounds for dimension {dim} of size {length}")
+        if stays_in_place(input, dim):
+            return select_stacked(input, index % length)
         if input._spec.axes[dim]:
             # Slicing first means that only the chosen slice is sent.
             input, index = _sliced("narrow", input, dim=dim, start=index % length, length=1), 0
@@ -153,6 +156,8 @@ def _select(func: Function, input: DistTensor, dim: int, index: int) -> DistTens
 
 @handles("unbind")
 def _unbind(func: Function, input: DistTensor, dim: int = 0) -> tuple[DistTensor, ...]:
+    if stays_in_place(input, dim):
+        return tuple(select_stacked(input, index) for index in range(input.shape[0]))
     call, (local,) = prepare("unbind", [input], dim=dim)
     pieces = local.unbind(dim)
     return tuple(_view("unbind", call, piece, input, index) for index, piece in enumerate(pieces))
