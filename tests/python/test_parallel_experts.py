@@ -47,12 +47,18 @@ def choices(count, tokens=TOKENS):
     return numbers(tokens, count).topk(TOP_K).indices
 
 
+class Activation(torch.autograd.Function):
+    """A leaf would pass for a weight, whose gradient is summed in a bucket."""
+
+    forward = backward = staticmethod(lambda ctx, x: x.clone())
+
+
 def compare_layer(models, layer, alone, ids, rows=None, run=nn.Module.__call__, tolerance=1e-4):
     """With `rows`, the tokens have that layout. Returns the bytes of each pass's collectives."""
     dtype = alone.down_proj.dtype
     x, weights = numbers(len(ids), models.HIDDEN).to(dtype), numbers(*ids.shape).to(dtype)
     leaves = [each.clone().requires_grad_() for each in (x, weights, x, weights)]
-    given = [leaves[0], ids, leaves[1]]
+    given = [Activation.apply(leaves[0]), ids, Activation.apply(leaves[1])]
     given = [shoal.distribute(each, rows) for each in given] if rows else given
     layer.zero_grad(), alone.zero_grad()
     with counting() as forward:

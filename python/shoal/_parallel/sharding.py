@@ -68,6 +68,7 @@ def apply_plan(
             elif (found := values(name, tensor)) is not tensor:
                 states.fill(model, tensor, found)
     states.install(model, plan)
-    calls.install(model, plan)
+    # Both replace a module's `forward`, and the experts' must be the inner one.
     experts.install(model, plan)
+    calls.install(model, plan)
     data_parallel.install(model, plan)

@@ -37,6 +37,7 @@ class DistTensor(Tensor):  # type: ignore[misc]
     _in_graph: InGraph | None = None
     # Set on the parameters that `parallelize` shards. Products with them are reduced at once.
     _reduces_products = False
+    _is_grouped = False  # Set on the results of grouped products.
     # Set on what a torch.autograd.Function gets or saves (see functions.py).
     _stands_in = False
     _saved_version: int | None = None

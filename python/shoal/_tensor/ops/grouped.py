@@ -11,7 +11,8 @@ from torch import Tensor
 
 from shoal._plans import current_policy
 from shoal._tensor.dispatch import OPERATORS, Function, handles
-from shoal._tensor.planning import as_view, first_spec, reduce_partial
+from shoal._tensor.ops.pointwise import _like
+from shoal._tensor.planning import as_view, begin_write, end_write, first_spec, reduce_partial
 from shoal._tensor.redistribution import Redistributor
 from shoal._tensor.spec import WHOLE, Spec, replicated
 from shoal._tensor.tags import OWN
@@ -88,10 +89,35 @@ def _grouped_mm(
         offs = sum(held, torch.zeros_like(offs))
     if output.partial_axes and rows.dtype == torch.float16:
         rows, weights, output = rows.float(), weights.float(), output.with_upcast(True)
-    return wrap(_multiply_own(func, rows, weights, offs, stacked), output)
+    product = wrap(_multiply_own(func, rows, weights, offs, stacked), output)
+    product._is_grouped = True
+    return product
 
 
 OPERATORS["transformers.grouped_mm_fallback"] = _grouped_mm
+
+
+@handles("empty_like")
+def _empty_like(func: Function, input: DistTensor, *args: Any, **kwargs: Any) -> Any:
+    """A grouped product's rows are copied back into the tokens' order. If they stay partial there,
+    each token's rows are summed before they are reduced."""
+    if args or kwargs or not (input._is_grouped and input._spec.partial_axes):
+        return _like(func, input, *args, **kwargs)
+    return wrap(torch.zeros_like(local_of(input)), input._spec)
+
+
+@handles("index_copy_")
+def _copy_parts(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Copies rows between partial tensors of one layout."""
+    if kwargs or len(args) != 3 or not type(input) is type(args[2]) is DistTensor:
+        return NotImplemented
+    dim, index, source = args
+    if type(index) is not Tensor or source._spec is not input._spec or dim != 0:
+        return NotImplemented
+    if not input._spec.partial_axes or not input.ndim or input._spec.axes[0]:
+        return NotImplemented
+    func(begin_write(input, input._spec)[0], dim, index, local_of(source))
+    return end_write(input)
 
 
 def select_stacked(stacked: DistTensor, index: int) -> DistTensor:
