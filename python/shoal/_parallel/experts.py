@@ -71,6 +71,9 @@ class _Forward:
     """Takes the place of a module's `forward`. It reads the layouts at each call, since a program
     may replace the parameters."""
 
+    # `functools.wraps` would copy a `__dict__`, and specs cannot be pickled.
+    __slots__ = ("_module", "_signature", "_suitable")
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._signature = inspect.signature(type(module).forward)
