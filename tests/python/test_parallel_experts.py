@@ -217,7 +217,7 @@ def test_weights_that_were_distributed_by_hand_stay_in_place(models, implementat
                 setattr(layer, name[2:], nn.Parameter(shoal.distribute(whole, layout)))
             forward, backward = compare_layer(models, layer, alone, choices(4))
             assert forward == [size] or implementation == "eager"
-            assert max(sum(forward), sum(backward)) <= TOP_K * (size + TOKENS * 4)
+            assert max(sum(forward), sum(backward)) <= TOP_K * (size + TOKENS * 8)
 
     run_job(body, 2)
 

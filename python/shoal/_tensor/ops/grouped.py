@@ -12,9 +12,16 @@ from torch import Tensor
 from shoal._plans import current_policy
 from shoal._tensor.dispatch import OPERATORS, Function, handles
 from shoal._tensor.ops.pointwise import _like
-from shoal._tensor.planning import as_view, begin_write, end_write, first_spec, reduce_partial
+from shoal._tensor.planning import (
+    as_view,
+    begin_write,
+    end_write,
+    first_spec,
+    padded,
+    reduce_partial,
+)
 from shoal._tensor.redistribution import Redistributor
-from shoal._tensor.spec import WHOLE, Spec, replicated
+from shoal._tensor.spec import WHOLE, Spec, check_indices, local_indices, replicated
 from shoal._tensor.tags import OWN
 from shoal._tensor.tensor import DistTensor, local_of, unwrap, wrap
 
@@ -120,6 +127,17 @@ def _copy_parts(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any
     return end_write(input)
 
 
+@handles("index_add_")
+def _add_rows(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Adds an expert's rows to a plain tensor, which can hold no partial sum."""
+    if kwargs or len(args) != 3 or DistTensor in (type(input), type(args[1])):
+        return NotImplemented
+    dim, index, source = args
+    if current_policy.get() != "auto" or source._spec.sharded_axes:
+        return NotImplemented
+    return func(input, dim, index, source.full())
+
+
 def select_stacked(stacked: DistTensor, index: int) -> DistTensor:
     """`stacked[index]` along a sharded dimension, as a partial sum that is zero on other ranks."""
     local, spec, held = local_of(stacked), stacked._spec, 0
@@ -133,6 +151,25 @@ def select_stacked(stacked: DistTensor, index: int) -> DistTensor:
     output = replicated(spec.shape[1:], spec.mesh, spec.rank)
     output = output.with_dimensions(*spec.dimensions[1:], partial=spec.axes[0])
     return as_view("select", part, output, stacked, copied=True)
+
+
+def index_stacked(stacked: Any, index: Any) -> Any:
+    """The same for a tensor of indices, which is made whole so that the matrices need not be."""
+    if type(stacked) is not DistTensor or stacked.ndim < 3 or not stays_in_place(stacked, 0):
+        return NotImplemented
+    if not isinstance(index, Tensor) or index.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    if not index.ndim or current_policy.get() != "auto":
+        return NotImplemented
+    spec, index = stacked._spec, index.full() if type(index) is DistTensor else index
+    index = torch.where(index < 0, index + spec.shape[0], index)
+    check_indices(index, spec.shape[0], "an index")
+    own = local_indices(spec, 0, index)
+    found = padded(local_of(stacked), [0], 0)[own.clamp(min=0)]
+    found = found.masked_fill((own < 0).view(*own.shape, *[1] * (stacked.ndim - 1)), 0)
+    output = replicated((*index.shape, *spec.shape[1:]), spec.mesh, spec.rank)
+    dimensions = *[WHOLE] * index.ndim, *spec.dimensions[1:]
+    return wrap(found, output.with_dimensions(*dimensions, partial=spec.axes[0]))
 
 
 def stays_in_place(tensor: DistTensor, dim: int) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.ops.grouped import select_stacked, stays_in_place
+from shoal._tensor.ops.grouped import index_stacked, select_stacked, stays_in_place
 from shoal._tensor.planning import LocalPlan, as_reshaped, as_view, prepare, prepare_arithmetic
 from shoal._tensor.tensor import DistTensor, local_of, wrap
 
@@ -181,7 +181,7 @@ def _basic_index(input: Tensor, index: Any) -> list[Any] | None:
 @handles("__getitem__")
 def _get_item(func: Function, input: DistTensor, index: Any) -> Any:
     if (entries := _basic_index(input, index)) is None:
-        return NotImplemented
+        return index_stacked(input, index)
     if all(entry == slice(None) for entry in entries):
         local = local_of(input)
         return as_view("index", local.view_as(local), input._spec, input, copied=False)
