@@ -1,6 +1,7 @@
 """The plans that `parallelize` chooses: a model's own, and those that it searches for."""
 
 import copy
+import itertools
 import random
 import re
 
@@ -27,7 +28,7 @@ def layouts(model, mesh=TP, plan=None, **options):
 
 
 def mlp(*widths):
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = itertools.pairwise(widths)
     return nn.Sequential(*[x for pair in pairs for x in (nn.Linear(*pair), nn.GELU())][:-1])
 
 

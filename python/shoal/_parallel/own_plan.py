@@ -49,8 +49,9 @@ def _key_heads(owner: nn.Module) -> int:
     keys, width = getattr(owner, "k_proj", None), getattr(owner, "head_dim", None)
     if isinstance(keys, nn.Linear) and isinstance(width, int):
         return int(keys.out_features // width)
-    config = getattr(owner, "config", None)
-    counts = (getattr(config, x, None) for x in ("num_key_value_heads", "num_attention_heads"))
+    # A config raises if asked for a setting that varies by layer.
+    settings = getattr(getattr(owner, "config", None), "__dict__", {}) | vars(owner)
+    counts = map(settings.get, ("num_key_value_heads", "num_attention_heads", "num_heads"))
     return next((each for each in counts if isinstance(each, int)), 0)
 
 
