@@ -165,7 +165,7 @@ def test_the_search_finds_megatrons_plan_for_a_large_model_on_meta():
     }
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "bloom"])
 def test_the_search_shards_layers_that_the_head_and_the_mlp_dwarf(kind):
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
     config = transformers.AutoConfig.for_model(kind, **sizes)

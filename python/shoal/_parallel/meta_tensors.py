@@ -95,6 +95,9 @@ class _Kernels(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operator = kwargs or {}, _operator(func)
+        if DistTensor in types:
+            # Autograd detaches what a Function saves. Calling `func` would look like a user's call.
+            return NotImplemented
         if operator.is_view or types:
             return func(*args, **kwargs)
         tensors: list[Tensor] = []
