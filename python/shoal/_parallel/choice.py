@@ -56,9 +56,10 @@ def choose_plan(
 def _checked_limit(given: Any) -> int | None:
     if given is None:
         return None
-    if isinstance(given, bool) or not isinstance(given, numbers.Real) or not 1 <= given < math.inf:
+    is_number = isinstance(given, numbers.Real) and not isinstance(given, bool)
+    if not (is_number and 1 <= given < math.inf):
         raise LayoutError(f"memory_limit is a positive number of bytes for a rank, not {given!r}")
-    return math.floor(given)
+    return int(given)
 
 
 def _candidate(model: nn.Module, mesh: Mesh, tensor_axes: Axes, splits: Splits) -> Candidate:
@@ -94,7 +95,8 @@ def _searched(model: nn.Module, mesh: Mesh, inputs: Inputs) -> list[Candidate]:
         chosen = "tp", *itertools.compress(free, roles)
         axes = tuple(name for name in mesh.names if name in chosen)
         axis = TensorAxis(flow, size_of(mesh, axes))
-        splits, cost = {}, Cost(axis.flops)
+        splits: Splits = {}
+        cost = Cost(axis.flops)
         if axes:
             splits, cost = axis.choose({}, axis.vocabulary() | usual, only=False)
         candidate = _candidate(model, mesh, axes, splits)

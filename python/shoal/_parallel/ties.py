@@ -253,7 +253,7 @@ def _unknown(call: Call) -> list[Dims]:
 def _broadcasts(call: Call) -> bool:
     shapes = (reversed(each.shape) for each in call.operands)
     lengths = [max(each) for each in itertools.zip_longest(*shapes, fillvalue=1)]
-    return tuple(reversed(lengths)) == call.results[0].shape
+    return lengths[::-1] == list(call.results[0].shape)
 
 
 def result_dims(call: Call, takes_dim: bool) -> list[Dims]:
