@@ -1,13 +1,15 @@
 """Counts the float32 operators in PyTorch's operator database that run sharded with no collective.
 
 `./dev python tests/python/operator_count.py shoal` counts for Shoal, and `dtensor` for DTensor, by
-one method, on two ranks of Gloo. An operator counts if one of its first samples passes this trial:
-its first tensor is sharded along some dimension longer than 1, and the other tensors are either
-replicated or sharded along a dimension of the same length. The call then makes no collective, and
-gives a result that is still sharded or partial. All results equal those of one process.
+one method, on two ranks of Gloo. An operator counts if one of its first 20 samples with no empty
+tensor passes this trial. Its first tensor is sharded along some dimension longer than 1, and the
+other tensors are either replicated or sharded along a dimension of the same length. The call then
+makes no collective, and gives a result that is still sharded or partial. All results equal those of
+one process.
 """
 
 import argparse
+import gc
 import itertools
 import re
 import tempfile
@@ -113,12 +115,16 @@ def passes(library, op, arguments, dims, expected):
     return on_both_ranks(True)
 
 
-def counts(library, op, samples):
-    for sample in itertools.islice(op.sample_inputs("cpu", torch.float32), samples):
+def usable_samples(op):
+    for sample in op.sample_inputs("cpu", torch.float32):
         arguments = sample.input, sample.args, sample.kwargs
         tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
-        if not tensors or any(x.layout != torch.strided or not x.numel() for x in tensors):
-            continue
+        if tensors and all(x.layout == torch.strided and x.numel() for x in tensors):
+            yield arguments, tensors
+
+
+def counts(library, op, samples):
+    for arguments, tensors in itertools.islice(usable_samples(op), samples):
         try:
             first, args, kwargs = tree_map_only(torch.Tensor, torch.clone, arguments)
             expected = tree_leaves(op.op(first, *args, **kwargs))
@@ -132,7 +138,7 @@ def counts(library, op, samples):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("library", choices=("shoal", "dtensor"))
-    parser.add_argument("--samples", type=int, default=100, help="the most to try for an operator")
+    parser.add_argument("--samples", type=int, default=20, help="the most to try for an operator")
     options = parser.parse_args()
     ops = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
     warnings.simplefilter("ignore")
@@ -143,13 +149,14 @@ def main():
         if dist.get_rank() == 0:
             path.write_text(" ".join(missing))
 
+    gc.freeze()
     missing = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "missing")
-        for start in range(0, len(ops), 100):
-            run_job(lambda batch=ops[start : start + 100]: body(batch, path), 2, "gloo")
+        for start in range(0, len(ops), 20):
+            run_job(lambda batch=ops[start : start + 20]: body(batch, path), 2, "gloo")
             missing += path.read_text().split()
-    print("These do not count:", *missing)
+            print(f"{start} to {start + 20}, missing:", path.read_text(), flush=True)
     print(
         f"{options.library} on PyTorch {torch.__version__}: {len(ops) - len(missing)} of {len(ops)}"
     )

@@ -204,7 +204,7 @@ def main():
 
     gc.freeze()
     shares = [fork(functools.partial(run_share, share)) for share in range(options.jobs)]
-    raise SystemExit(int(any([os.waitpid(each, 0)[1] for each in shares])))
+    raise SystemExit(sum(os.waitpid(each, 0)[1] != 0 for each in shares))
 
 
 if __name__ == "__main__":

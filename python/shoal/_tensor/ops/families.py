@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal._tensor.calls import RULES, Call, covers
+from shoal._tensor.calls import RULES, Call, Function, covers
 from shoal._tensor.local_call import LocalCall
 
 # The next three tables say how many trailing dimensions are core in each argument. -n means all but
@@ -59,7 +59,8 @@ _ALONG = {
 }
 # The same for results that lose them, unless `keepdim` is set. torch tags more such operators.
 _REDUCING = {
-    "dim": "cosine_similarity hash_tensor kthvalue linalg_vecdot median mode nanmedian nuclear_norm",
+    "dim": """cosine_similarity hash_tensor kthvalue linalg_vecdot median mode nanmedian
+        nuclear_norm""",
     "dim1 dim2": "diagonal linalg_diagonal",
 }
 _TRANSFORMS = "fft ifft rfft irfft hfft ihfft"
@@ -163,11 +164,15 @@ def _transform(call: Call) -> Any:
     return along(call, last if call["dim"] is None else call["dim"], reorders=True)
 
 
-for _table, _rule in [(_BATCHED, trailing), (_MATRICES, _matrices), (_RANDOM, _random)]:
-    for _counts, _names in _table.items():
-        covers(_names, in_place=True)(functools.partial(_rule, _counts))  # type: ignore[arg-type]
-for _parameter, _names in _ALONG.items():
-    covers(_names, in_place=True)(functools.partial(_along_parameter, _parameter))
+def _register(table: dict[Any, str], rule: Function) -> None:
+    for key, names in table.items():
+        covers(names, in_place=True)(functools.partial(rule, key))
+
+
+_register(_BATCHED, trailing)
+_register(_MATRICES, _matrices)
+_register(_RANDOM, _random)
+_register(_ALONG, _along_parameter)
 for _parameter, _names in _REDUCING.items():
     covers(_names)(functools.partial(reducing, parameters=_parameter))
 for _name in _TRANSFORMS.split():

@@ -91,7 +91,8 @@ def _separate(input: Tensor, index: Any) -> tuple[Tensor, dict[int, Tensor]] | N
     if (spare := input.ndim - sum(map(width, entries))) < 0:
         return None
     basic: list[Any] = []
-    tensors, masks = {}, {}
+    tensors: dict[int, Tensor] = {}
+    masks = {}
     for entry in entries:
         dim = sum(type(each) is not int for each in basic)
         if not isinstance(entry, Tensor):
