@@ -122,8 +122,11 @@ def forms_of(op):
         return lambda given: function(given[0], *given[1], **given[2])
 
     def into_out(given):
-        out = tree_map_only(torch.Tensor, torch.zeros_like, calling(op.op)(given))
+        out = tree_map_only(torch.Tensor, torch.zeros_like, results := calling(op.op)(given))
         op.op(given[0], *given[1], **given[2], out=out)
+        # A few of torch's own operators give other values with `out`, and are no reference.
+        if not any(isinstance(each, DistTensor) for each in tensors_of(given)):
+            assert_close(tensors_of(out), tensors_of(results), equal_nan=True)
         return out
 
     for check in (values, derivatives, aliasing):

@@ -200,6 +200,45 @@ def test_batch_norm_trains_on_a_sharded_batch():
 
 
 @on_ranks(2)
+def test_writing_to_a_whole_tensor_gathers_only_what_is_written():
+    warnings.simplefilter("error")
+    cache, keys, at = torch.zeros(4, 50), numbers(4, 1).requires_grad_(), torch.tensor([7])
+    sharded = distribute(keys, line().layout("a", None))
+    with counting() as received:
+        cache.index_copy_(1, at, sharded)
+    assert received == [8] and torch.equal(cache, torch.zeros(4, 50).index_copy(1, at, keys))
+    (cache * numbers(4, 50)).sum().backward()
+    assert torch.equal(keys.grad, numbers(4, 50)[:, at])
+
+
+@on_ranks(4)
+def test_random_operators_agree_on_replicas_and_differ_between_shards():
+    warnings.simplefilter("error")
+    torch.manual_seed(dist.get_rank())
+    x = distribute(torch.ones(64, 8, 2), mesh_of((2, 2)).layout("a", None, None))
+    for drawn in (
+        x.clone().exponential_(),
+        torch.normal(0, x),
+        functional.dropout1d(x),
+        x[..., 0].multinomial(2),
+    ):
+        parts = [torch.empty_like(drawn.local) for _ in range(4)]
+        dist.all_gather(parts, drawn.local.contiguous())
+        assert [torch.equal(each, parts[0]) for each in parts] == [True, True, False, False]
+
+
+@on_ranks(2)
+def test_an_empty_shard_of_a_vector_takes_part_in_second_derivatives():
+    found, layout = [], shoal.Layout(line(), "a cuts(0)")
+    for place in (torch.clone, lambda each: distribute(each, layout)):
+        x = numbers(5).requires_grad_()
+        total = torch.polar(place(x), place(x + 1)).real.sum()
+        (slope,) = torch.autograd.grad(total, x, create_graph=True)
+        found.append(torch.autograd.grad(slope.square().sum(), x))
+    assert_close(*found)
+
+
+@on_ranks(2)
 def test_a_call_that_torch_refuses_raises_torchs_error():
     x = distribute(numbers(4, 3), line().layout("a", None))
     warnings.simplefilter("ignore")

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from shoal import _core
 from shoal._layouts import LayoutError, from_core
-from shoal._plans import policy
+from shoal._plans import current_policy, policy
 from shoal._tensor import collectives
 from shoal._tensor.calls import Call, Function
 from shoal._tensor.planning import (
@@ -113,13 +113,15 @@ class LocalCall:
 
     def _run_in_place(self) -> Any:
         target, *others = self.tensors
-        is_whole = type(target) is not DistTensor or target._spec.replicated
-        # Gathering the other operands then moves less than gathering the result would.
-        if is_whole and target.shape.numel() > sum(each.shape.numel() for each in others):
-            return NotImplemented
         if not (planned := self._plan(plan)):
             return NotImplemented
         (call, parts), (local, spec) = planned, begin_write(target, first_spec(self.tensors))
+        is_larger = spec.shape.numel() > sum(each.shape.numel() for each in others)
+        if spec.replicated and is_larger and current_policy.get() == "auto" and not self.is_random:
+            # Gathering the other operands moves less than gathering the result would.
+            wholes = [each.full() if type(each) is DistTensor else each for each in others]
+            (self.compute or self.call.on)(local, *wholes)
+            return end_write(target)
         back = redistributor_into(self.op, _fitted(call.output, spec.shape), spec)
         parts = self._prepared(call, call.move_inputs(parts))
         if parts[0] is local and back.direct:
