@@ -106,7 +106,7 @@ def compare(check, call, arguments, mesh, seed, partial):
         try:
             if isinstance(theirs, torch.Tensor | float):
                 close = {"rtol": 1e-6, "atol": 1e-6} if check is derivatives else {}
-                if check is derivatives:
+                if check is derivatives and not theirs.is_sparse:
                     # Where there is no derivative, as of a norm at zero, torch may give NaN.
                     ours = torch.where(theirs.isnan(), theirs, ours)
                 assert_close(ours, theirs, equal_nan=True, **close)

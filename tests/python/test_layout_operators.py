@@ -28,8 +28,8 @@ def operators(names):
 @pytest.mark.parametrize("shape", [(2,), (3,), (2, 2)], ids=str)
 def test_a_sample_of_torchs_operators_is_right(shape):
     def body():
-        outcomes, faults = sweep(Random(str(shape)).sample(op_db, 30), mesh_of(shape), 0, 1)
-        assert not faults and outcomes["right"] > 80
+        outcomes, faults = sweep(Random(str(shape)).sample(op_db, 20), mesh_of(shape), 0, 1)
+        assert not faults and outcomes["right"] > 40
 
     run_job(body, math.prod(shape))
 

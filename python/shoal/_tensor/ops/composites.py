@@ -69,6 +69,13 @@ def _diagonal_copy(x: Tensor, offset: int = 0) -> Any:
     return x[rows, rows + offset]
 
 
+def _diagonal_matrix(x: Tensor, offset: int) -> Any:
+    if offset:
+        return NotImplemented
+    chosen = torch.eye(x.numel(), dtype=torch.bool, device=x.device)
+    return torch.where(chosen, x.flatten()[:, None], x.new_zeros(()))
+
+
 def _prelu(x: Tensor, weight: Tensor) -> Any:
     channels = x.shape[1] if x.ndim > 1 else 1
     if weight.ndim > 1 or weight.numel() not in (1, channels) or weight.dtype != x.dtype:
@@ -94,7 +101,8 @@ _DEFINITIONS: dict[str, Function] = {
     "alias_copy": lambda x: x.clone(memory_format=torch.contiguous_format),
     "allclose": lambda *given: bool(torch.isclose(*given).all()),
     "column_stack": lambda xs: torch.cat([x if x.ndim > 1 else x.reshape(-1, 1) for x in xs], 1),
-    "diag": _diagonal_copy,
+    "diag": lambda x, offset: (_diagonal_matrix if x.ndim == 1 else _diagonal_copy)(x, offset),
+    "diagflat": _diagonal_matrix,
     "dist": lambda a, b, p: torch.linalg.vector_norm(a - b, p),
     "dsplit": lambda x, given: _tensor_split(x, given, 2, evenly=True),
     "dstack": functools.partial(_joined, 3, 2),
@@ -175,6 +183,32 @@ def _cartesian_prod(call: Call) -> Any:
     if not _are_vectors(vectors := tree_leaves(call.args), 1):
         return NotImplemented
     return torch.stack(_grids(vectors), -1).flatten(0, -2) if len(vectors) > 1 else vectors[0]
+
+
+@covers("block_diag")
+def _block_diag(call: Call) -> Any:
+    blocks = [_at_least(2, each) for each in tree_leaves(call.args)]
+    if any(each.ndim > 2 or not each.numel() for each in blocks):
+        return NotImplemented
+    bounds = list(itertools.accumulate((each.shape[1] for each in blocks), initial=0))
+    margins = [(start, bounds[-1] - stop) for start, stop in itertools.pairwise(bounds)]
+    return torch.cat(list(map(torch.constant_pad_nd, blocks, margins)))
+
+
+@covers("linalg_multi_dot")
+def _multi_dot(call: Call) -> Any:
+    """Multiplies first the neighbours that share the longest dimension."""
+    chain = list(call["tensors"])
+    if (
+        len(chain) < 2
+        or any(x.ndim not in (1, 2) for x in chain)
+        or any(x.ndim == 1 for x in chain[1:-1])
+    ):
+        return NotImplemented
+    while len(chain) > 1:
+        at = max(range(len(chain) - 1), key=lambda each: chain[each].shape[-1])
+        chain[at : at + 2] = [chain[at] @ chain[at + 1]]
+    return chain[0]
 
 
 @covers("addmm_ cumsum_ tril_ triu_")

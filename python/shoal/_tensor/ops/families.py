@@ -30,6 +30,7 @@ _BATCHED = {
     (1, 1): "bilinear max_unpool1d pairwise_distance",
     (2, 2): "max_unpool2d",
     (3, 3): "max_unpool3d",
+    (2, 2, 0, 0, 0, 0, 0, 2): "max_pool2d_with_indices_backward",
     (-1, -1): "grid_sample grid_sampler grid_sampler_2d grid_sampler_3d",
 }
 _MATRICES = {
@@ -276,23 +277,30 @@ def _elementwise(call: Call) -> Any:
     return trailing([0] * len(call.values), call)
 
 
-@covers("group_norm")
-def _group_norm(call: Call) -> Any:
-    if "cudnn_enabled" not in call.values:
-        # The functional form refuses a batch of one with one value for each group, as in a shard.
-        call.func = torch.group_norm
-    return trailing((-1,), call)
+@covers("fractional_max_pool2d fractional_max_pool2d_with_indices")
+@covers("fractional_max_pool3d fractional_max_pool3d_with_indices")
+def _fractional_pool(call: Call) -> Any:
+    """Covers the calls that bring their own random numbers."""
+    if len(call.operands) != 2 or call.operands[1] != "_random_samples":
+        return NotImplemented
+    if call["input"].ndim != 2 + (count := 2 if "2d" in call.name else 3):
+        return NotImplemented
+    return run_batched(call, [range(2, 2 + count), [2]], filler=Tensor.new_zeros)
 
 
-@covers("instance_norm")
-def _instance_norm(call: Call) -> Any:
-    is_updating = call["use_input_stats"] and call["running_mean"] is not None
-    return NotImplemented if is_updating else trailing((-1,), call)
+@covers("_scaled_dot_product_flash_attention_for_cpu")
+def _attention_kernel(call: Call) -> Any:
+    return NotImplemented if call["dropout_p"] else trailing([2] * len(call.values), call)
 
 
-@covers("native_layer_norm")
-def _native_layer_norm(call: Call) -> Any:
-    return trailing((len(call["normalized_shape"]),), call)
+@covers("histc")
+def _histc(call: Call) -> Any:
+    """Without a range, the bins depend on all the values."""
+    if not call["min"] < call["max"]:
+        return NotImplemented
+    return LocalCall(
+        call, {"rule": "... -> bins; ...: sum", "bins": call["bins"]}, filler=None
+    ).run()
 
 
 @covers("embedding_bag")

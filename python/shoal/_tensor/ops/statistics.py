@@ -141,31 +141,3 @@ def _norm(call: Call) -> Any:
     if order is None or (order == "fro" and (count == 2 or call.name == "norm")):
         return _vector_norm(call, 2) if count <= 2 or call["dim"] is None else reducing(call)
     return _vector_norm(call, order) if of_vectors and order != "nuc" else reducing(call)
-
-
-@covers("batch_norm")
-def _batch_norm(call: Call) -> Any:
-    input, weight, bias = call["input"], call["weight"], call["bias"]
-    running = call["running_mean"], call["running_var"]
-    given = [each for each in (weight, bias, *running) if each is not None]
-    if (
-        input.ndim < 2
-        or not input.is_floating_point()
-        or (running[0] is None) != (running[1] is None)
-    ):
-        return NotImplemented
-    if any(each.shape != input.shape[1:2] for each in given) or not input.shape.numel():
-        return NotImplemented
-    if not call["training"]:
-        names = " ".join(f"d{dim}" for dim in range(input.ndim))
-        return LocalCall(call, {"rule": f"{names}{', d1' * len(given)} -> {names}"}).run()
-    if (count := input.shape.numel() // input.shape[1]) < 2:
-        return NotImplemented
-    wide, shape = widened(input), (-1, *[1] * (input.ndim - 2))
-    variance, mean = torch.var_mean(wide, [0, *range(2, input.ndim)], correction=0)
-    if running[0] is not None:
-        for kept, found in zip(running, (mean, variance * (count / (count - 1))), strict=True):
-            kept.data.lerp_(found.detach().to(kept.dtype), call["momentum"])
-    scale = (variance + call["eps"]).rsqrt()
-    result = (wide - mean.view(shape)) * (scale if weight is None else scale * weight).view(shape)
-    return (result if bias is None else result + bias.view(shape)).to(input.dtype)
