@@ -1,5 +1,6 @@
 """The adapter repeats calls on DistTensors without their handlers. Nobody may notice."""
 
+import collections
 import contextlib
 import itertools
 import threading
@@ -18,8 +19,10 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 PLAIN = torch.linspace(-1, 1, 6)
+Pair = collections.namedtuple("Pair", "first second")
 CALLS = [
     lambda x: x * PLAIN + x,
     lambda x: -x / 0.3 - 2,
@@ -40,6 +43,7 @@ CALLS = [
     lambda x: x @ x.transpose(1, 2),
     lambda x: functional.scaled_dot_product_attention(x, x, x, is_causal=True),
     lambda x: x.clone().mul_(0.7).addcmul_(x, x, value=0.1),
+    lambda x: torch.stack(Pair(x, x)),
 ]
 
 
@@ -108,8 +112,16 @@ def test_what_a_call_depends_on_is_looked_at_each_time():
 
     x = x.float()
     for dtype in (torch.bfloat16, torch.float16):
+        leaf = x.detach().requires_grad_()
         with torch.autocast("cpu", dtype):
-            assert functional.linear(x, torch.ones(2, 3)).dtype == dtype
+            product = checkpoint(functional.linear, leaf, torch.ones(2, 3), use_reentrant=False)
+        assert product.dtype == dtype
+        product.sum().backward()
+
+    for stop in (1, 2):
+        assert x[:, : distribute(torch.tensor(stop), line().layout())].shape == (4, stop)
+        assert x[:, : torch.tensor(stop == 2)].shape == (4, stop - 1)
+        assert x[:, torch.tensor(stop == 2) :].shape == (4, 4 - stop)
 
     x[1:], x[1:]
     with shoal.policy("strict"), pytest.raises(LayoutError):

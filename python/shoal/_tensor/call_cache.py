@@ -4,6 +4,7 @@ A call is added after its handler has run it without moving anything. The key is
 handler's choices depend on: the function, the specs, the other arguments and the thread's modes.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -55,6 +56,7 @@ _KERNELS = {
 }
 
 _installed: list[Any] = []
+_installing = threading.Lock()
 
 
 class Recipe(NamedTuple):
@@ -108,6 +110,14 @@ def _keeps_shards(source: DistTensor, result: DistTensor) -> bool:
     return before == after
 
 
+def _has_tensor(value: Any) -> bool:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, tuple | list):
+        return any(map(_has_tensor, value))
+    return isinstance(value, Tensor)
+
+
 def _replay_of(func: Function, args: Any, kwargs: Any, result: DistTensor) -> str | None:
     """The name of the way to repeat a call, if there is one."""
     first = args[0] if args else None
@@ -119,9 +129,8 @@ def _replay_of(func: Function, args: Any, kwargs: Any, result: DistTensor) -> st
     if any(isinstance(each, torch.memory_format) for each in others):
         return None
     if func in _VIEWS and type(first) is DistTensor:
-        # An index may be a tuple. A tensor's value is not in the key.
-        flat = (x for each in others for x in (each if isinstance(each, tuple | list) else [each]))
-        if any(isinstance(each, Tensor | tuple | list) for each in flat):
+        # A tensor's value is not in the key.
+        if _has_tensor(others):
             return None
         if not torch._C._is_alias_of(result._local, first._local):
             return None
@@ -172,11 +181,16 @@ def add(
     reduce: Function | None,
 ) -> None:
     """Adds a call that moved nothing. `reduce` has turned its partial result into the whole."""
+    # No key describes a call in a mode, and the mode must not see the installation's operators.
+    if torch._C._is_torch_function_mode_enabled() or torch._C._len_torch_dispatch_stack():
+        return
     if not _installed:
         # Another backend's job should not have to compile the adapter.
-        if not _adapter.cache_info().currsize or torch._C._is_torch_function_mode_enabled():
+        if not _adapter.cache_info().currsize:
             return
-        _install()
+        with _installing:
+            if not _installed:
+                _install()
     # A repeat would skip the check that a Function does not lose this operand's gradient.
     if in_function.get() and any(each._local.requires_grad for each in call.operands):
         return

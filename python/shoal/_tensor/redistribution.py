@@ -137,7 +137,7 @@ class Redistributor:
     """Moves a tensor between two layouts. If the ranks along the `varying` axes use a replica in
     different ways, each finds only a part of its gradient, and the backward pass sums those."""
 
-    runs = 0  # Rises with each move or merge, so that a caller can tell whether any happened.
+    runs = 0  # Rises with each move, merge or read, so that a caller can tell whether any happened.
 
     def __init__(self, source: Spec, target: Spec, varying: Iterable[int] = ()) -> None:
         self.source, self.target = source, target

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from shoal._layouts import Layout, LayoutError, checked, integers
 from shoal._tensor import collectives
 from shoal._tensor.aliasing import ViewSource, version_of
-from shoal._tensor.redistribution import redistributor
+from shoal._tensor.redistribution import Redistributor, redistributor
 from shoal._tensor.reduced import InGraph, Reduction, Values, expose, is_given
 from shoal._tensor.spec import Spec, replicated, spec_of
 from shoal._tensor.tags import OWN, UNKNOWN, TagState, derive_tags, tag_of
@@ -317,6 +317,8 @@ def plain_like(value: Any) -> Any:
 def read_whole(tensor: DistTensor) -> Tensor:
     """Gathers the whole tensor for a call such as `item`, which one rank may mistakenly make alone.
     The result may be the local tensor itself."""
+    # A call that reads values, as of a slice's bounds, must not be cached.
+    Redistributor.runs += 1
     local, spec, tag = local_of(tensor), tensor._spec, tensor._tags[OWN]
     if spec.partial_axes and (reduced := find_reduction(tensor, for_planning=False)) is not None:
         local, spec = reduced._local.clone(), reduced._spec

@@ -157,7 +157,7 @@ py::object wrap(const Entry& entry, const CallKey& key, const py::object& local)
 // Replaces the DistTensors in an argument with their local tensors.
 py::object localized(py::handle value) {
   if (py::type::handle_of(value).is(names().dist_tensor)) return value.attr(names().local);
-  if (!PyTuple_CheckExact(value.ptr()) && !PyList_CheckExact(value.ptr())) {
+  if (!PyTuple_Check(value.ptr()) && !PyList_CheckExact(value.ptr())) {
     return py::reinterpret_borrow<py::object>(value);
   }
   const Py_ssize_t count = PySequence_Fast_GET_SIZE(value.ptr());
@@ -206,8 +206,11 @@ py::object run_locally(const Entry& entry, const CallKey& key, py::handle functi
   if (entry.replay == Replay::in_place) return local;
   // A short shard may be contiguous where the whole is not, and must then be copied all the same.
   if (!THPVariable_CheckExact(local.ptr()) || local.is(key.operands()[0].local)) return {};
-  // The default type and autocast's type are not in the key.
-  return THPVariable_Unpack(local.ptr()).dtype() == entry.prototype.dtype() ? local : py::object();
+  // The default type, and the device that a name such as "cuda" means, are not in the key.
+  const at::Tensor& made = THPVariable_Unpack(local.ptr());
+  const bool alike =
+      made.dtype() == entry.prototype.dtype() && made.device() == entry.prototype.device();
+  return alike ? local : py::object();
 }
 
 void reduce(Backend& backend, const py::object& local, std::uint64_t tag) {

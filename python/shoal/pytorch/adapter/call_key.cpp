@@ -1,6 +1,7 @@
 #include "call_key.hpp"
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/autocast_mode.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/Device.h>
@@ -62,6 +63,11 @@ bool CallKey::add_modes() {
   add_words(keys.included_.raw_repr(), keys.excluded_.raw_repr(),
             2 * static_cast<int>(autograd.get_grad_mode()) +
                 static_cast<int>(autograd.get_fw_grad_mode()));
+  if (!keys.excluded_.has_all(c10::autocast_dispatch_keyset)) {
+    for (const at::DeviceType device : {at::kCPU, at::kCUDA, at::kXPU, at::kPrivateUse1}) {
+      add_words(at::autocast::get_autocast_dtype(device));
+    }
+  }
   return add_identity(checked(policy));
 }
 
