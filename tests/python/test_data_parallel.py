@@ -184,6 +184,14 @@ def test_buckets_give_one_processs_gradients_however_autograd_is_used():
 
 
 @on_ranks(2)
+def test_anomaly_detection_finds_nothing_in_buckets():
+    # Memory that nothing has written then holds NaN.
+    torch.use_deterministic_algorithms(True)
+    with torch.autograd.set_detect_anomaly(True):
+        compare(accumulated, Awkward(), mesh(dp=2), {}, rtol=1e-5, atol=1e-6)
+
+
+@on_ranks(2)
 def test_buckets_start_before_the_backward_pass_ends():
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(16)))

@@ -27,9 +27,11 @@ _PRIORITIES = 4096
 
 def placeholder_for(tensor: Tensor) -> Tensor:
     """It has the tensor's shape, and no memory to speak of."""
+    # Anomaly detection looks for NaN in it.
+    make = torch.zeros if torch.is_anomaly_enabled() else torch.empty
     # Whether one is made depends on older graphs, and a selective checkpoint counts operators.
     with torch._C._DisableTorchDispatch():
-        return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+        return make((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
 def reserve_priorities() -> None:
