@@ -117,6 +117,16 @@ def within_checkpoints(x, factor):
     return checkpoint(inner, x, factor, use_reentrant=False)
 
 
+def nested(x, factor):
+    run = partial(checkpoint, use_reentrant=False)
+    return run(lambda x: run(lambda y: (y * factor).sin().sin(), x.cos()).sin(), x)
+
+
+def copied_when_saved(x, factor):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        return checkpoint(lambda y: (y * factor).sin(), x * 2, use_reentrant=False)
+
+
 def twice(x, factor):
     scaled, _ = Scale.apply(x, factor.double().expand(3, 6))
     return torch.autograd.grad(scaled.sin().sum(), x, create_graph=True)[0]
@@ -131,7 +141,14 @@ def test_autograd_functions_take_distributed_tensors():
 
     for text in ("tp, -", "-, tp", "-, -; sum(tp)"):
         place = partial(shoal.distribute, layout=shoal.Layout(mesh(tp=2), text))
-        for call in (of_mixed_operands, in_place, within_checkpoints, twice):
+        for call in (
+            of_mixed_operands,
+            in_place,
+            within_checkpoints,
+            nested,
+            copied_when_saved,
+            twice,
+        ):
             assert_close(whole(run(call, place)), run(call, lambda x: x))
 
 
@@ -153,3 +170,29 @@ def test_a_function_never_gives_a_wrong_gradient():
     product.add_(1)
     with pytest.raises(RuntimeError, match="inplace operation"):
         scaled.sum().backward()
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        torch._dynamo.graph_break()
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+@on_ranks(1)
+def test_programs_without_distributed_tensors_still_compile():
+    def note(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    layer, x, graphs = nn.Linear(3, 3), torch.ones(3, requires_grad=True), []
+    layer.register_full_backward_hook(lambda *_: None)
+    for call in (lambda x: Doubled.apply(x.sin()).cos(), Doubled.apply, layer):
+        found, expected = torch.compile(call, backend=note)(x), call(x)
+        assert_close(*(torch.autograd.grad(each.sum(), x) for each in (found, expected)))
+    targets = {node.target for graph in graphs for node in graph.graph.nodes}
+    assert {"sin", "cos"} <= targets and "detach" not in targets

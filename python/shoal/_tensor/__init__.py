@@ -7,6 +7,7 @@ records the same communication in the same order, even a rank whose shard is emp
 
 from shoal._loading import allow_loading
 from shoal._tensor import (  # noqa: F401 (they register their handlers)
+    checkpoints,
     functions,
     ops,
     optimizers,
@@ -20,5 +21,6 @@ __all__ = ["DistTensor", "distribute"]
 DistTensor.__torch_function__ = classmethod(dispatch)
 DistTensor.__module__ = "shoal"
 allow_loading()
+checkpoints.install()
 functions.install()
 optimizers.install()

@@ -6,7 +6,7 @@ So each DistTensor is given as a stand-in that is itself in the graph, and each 
 of it again. Between those two, the graph's gradients are DistTensors.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.modules._functions import BackwardHookFunction
 
 from shoal._tensor.aliasing import version_of
+from shoal._tensor.dynamo import skip_all_frames, skip_frame
 from shoal._tensor.ops.attributes import as_gradient, local_gradient
 from shoal._tensor.planning import end_write
 from shoal._tensor.spec import Spec
@@ -28,12 +29,14 @@ def _plain(gradient: Any) -> Any:
 
 class _Enter(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
+    @skip_all_frames
     def forward(ctx: Any, local: Tensor, spec: Spec | None) -> Tensor:
         ctx.spec = spec
         ctx.set_materialize_grads(False)
         return local.detach() if spec is None else wrap(local, spec)
 
     @staticmethod
+    @skip_all_frames
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         if gradient is None or ctx.spec is None:
             return _plain(gradient), None
@@ -58,6 +61,7 @@ def _like(tensor: DistTensor, new: DistTensor) -> DistTensor:
     return new
 
 
+@skip_all_frames
 def _entering(value: Any) -> Any:
     if type(value) is not DistTensor or not value.requires_grad:
         return value
@@ -66,6 +70,7 @@ def _entering(value: Any) -> Any:
     return stand_in
 
 
+@skip_all_frames
 def _leaving(result: Any, originals: dict[int, DistTensor]) -> Any:
     if type(result) is not DistTensor:
         return result
@@ -82,6 +87,7 @@ def _leaving(result: Any, originals: dict[int, DistTensor]) -> Any:
     return end_write(original)
 
 
+@skip_all_frames
 def _make_gradients_plain(results: Any, are_plain: list[bool]) -> None:
     """A plain input's gradient may have been computed from a DistTensor."""
 
@@ -95,7 +101,9 @@ def _make_gradients_plain(results: Any, are_plain: list[bool]) -> None:
         node.register_hook(convert)
 
 
-def _apply(apply: Callable[..., Any], is_hook: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+@skip_frame
+def _apply(descriptor: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    apply, is_hook = descriptor.__get__(None, cls), cls is BackwardHookFunction
     given, originals = [*args, *kwargs.values()], {}
     if torch.is_grad_enabled() and (is_hook or DistTensor in map(type, given)):
         entered = list(map(_entering, given))
@@ -106,7 +114,8 @@ def _apply(apply: Callable[..., Any], is_hook: bool, args: Any, kwargs: dict[str
                 _Enter.apply(x, None) if type(x) is not DistTensor and x.requires_grad else x
                 for x in entered
             ]
-        args, kwargs = entered[: len(args)], dict(zip(kwargs, entered[len(args) :], strict=True))
+        kwargs = dict(zip(kwargs, entered[len(args) :], strict=True))
+        args = tuple(entered[: len(args)])
     token = in_function.set(True)
     try:
         output = apply(*args, **kwargs)
@@ -127,10 +136,9 @@ def _apply(apply: Callable[..., Any], is_hook: bool, args: Any, kwargs: dict[str
 def install() -> None:
     """torch offers no hook for Functions, so this wraps `apply`."""
     descriptor = vars(torch.autograd.Function)["apply"]
-
-    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        return _apply(descriptor.__get__(None, cls), cls is BackwardHookFunction, args, kwargs)
-
+    # `torch.compile(Function.apply)` would take a plain function here for the program's own.
+    apply = functools.partial(_apply, descriptor)
+    vars(apply).update(__name__="apply", __qualname__="Function.apply", __doc__=descriptor.__doc__)
     # Shoal's own Functions take local tensors.
     for each in torch.autograd.Function.__subclasses__():
         if each.__module__.startswith("shoal._tensor."):
