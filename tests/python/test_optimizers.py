@@ -282,8 +282,42 @@ def test_a_refused_or_failed_call_leaves_the_optimiser_as_it_was():
         shoal.shard_optimizer(optimizer, model)
     optimizer = shoal.shard_optimizer(optim.SGD(weights), model)
     before = copy.deepcopy(weights)
-    optimizer.register_step_pre_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        optimizer.step()
+    with mock.patch.object(optimizer, "_init_group", side_effect=KeyError), pytest.raises(KeyError):
         optimizer.step()
     assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, weights))
     assert_close(weights, before)
+
+
+class Derived(optim.Adam):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+@on_ranks(4)
+def test_step_hooks_see_the_true_parameters_where_the_state_is_sharded():
+    def train(model, kind):
+        def before(*_):
+            nn.utils.clip_grad_value_(model.parameters(), 0.01)
+
+        def after(*_):
+            seen[seed] = copy.deepcopy(whole(model.state_dict()))
+            optimizer.zero_grad()
+
+        optimizer, seen = kind(model.parameters(), 0.1, eps=0.1), {}
+        optimizer.register_step_post_hook(after)
+        if isinstance(model[0].weight, shoal.DistTensor):
+            shoal.shard_optimizer(optimizer, model)
+        optimizer.register_step_pre_hook(before)
+        for seed in range(2):
+            loss_of(model, seed).backward()
+            optimizer.step()
+        return seen
+
+    grid = grid_of_job()
+    # Once there has been an Adam, the step of a class derived from it runs the hooks twice.
+    for kind in (optim.Adam, Derived):
+        compare(partial(train, kind=kind), network(), grid, network_plan(grid))

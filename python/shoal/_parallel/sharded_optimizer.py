@@ -102,6 +102,7 @@ class _Sharder:
     def __init__(self, mesh: Mesh, axes: tuple[str, ...]) -> None:
         self._mesh, self._axes = mesh, tuple(map(mesh.names.index, axes))
         self._shares: list[_Share] = []
+        self._depth = 0  # The hooks run again where a step calls that of its base class.
 
     def _share_of(self, parameter: Tensor, beside: Spec) -> _Share | None:
         local, spec = unwrap(parameter, beside)
@@ -161,7 +162,25 @@ class _Sharder:
             self.swap_out(optimizer, gather=False)
 
     def step(self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        closure = args[0] if args else kwargs.get("closure")
+        """Swaps in the innermost hooks, so that the program's see the true parameters."""
+        before = optimizer.register_step_pre_hook(self._begin_step)
+        after = optimizer.register_step_post_hook(self._end_step)
+        optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)
+        try:
+            with before, after:
+                return step(*args, **kwargs)
+        finally:
+            if self._depth:
+                self._depth = 0
+                optimizers.end_step(optimizer)
+                self.swap_out(optimizer, gather=False)
+
+    def _begin_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        self._depth += 1
+        if self._depth > 1:
+            return args, kwargs
+        # The optimiser is the first argument.
+        closure = args[1] if args[1:] else kwargs.get("closure")
         trackers: list[WriteTracker] = []
 
         def swap_in() -> None:
@@ -175,18 +194,19 @@ class _Sharder:
             swap_in()
             return loss
 
-        if callable(closure):
-            args = (evaluate, *args[1:]) if args else args
-            kwargs = kwargs if args else kwargs | {"closure": evaluate}
         swap_in()
-        try:
-            result = step(*args, **kwargs)
-        except BaseException:
+        optimizers.begin_step(optimizer)
+        if not callable(closure):
+            return args, kwargs
+        if args[1:]:
+            return (args[0], evaluate, *args[2:]), kwargs
+        return args, kwargs | {"closure": evaluate}
+
+    def _end_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
             optimizers.end_step(optimizer)
-            self.swap_out(optimizer, gather=False)
-            raise
-        self.swap_out(optimizer, gather=True)
-        return result
+            self.swap_out(optimizer, gather=True)
 
 
 def _replace(optimizer: Optimizer, new: dict[int, Tensor]) -> None:

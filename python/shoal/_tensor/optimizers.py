@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from shoal._layouts import Layout
+from shoal._tensor.dynamo import skip_all_frames
 from shoal._tensor.spec import CACHED, Spec, replicated
 from shoal._tensor.tensor import DistTensor, distribute
 
@@ -76,7 +77,7 @@ def place_state(optimizer: Optimizer) -> None:
                     state[name] = placed
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def begin_step(optimizer: Optimizer) -> None:
     # A step that failed did not come to its last hook.
     end_step(optimizer)
     place_state(optimizer)
@@ -90,10 +91,23 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 state.parameter = each
 
 
-def end_step(optimizer: Optimizer, *_: Any) -> None:
+def end_step(optimizer: Optimizer) -> None:
     for parameter in [key for key, state in optimizer.state.items() if type(state) is _NewState]:
         if state := dict(optimizer.state.pop(parameter)):
             optimizer.state[parameter] = state
+
+
+@skip_all_frames
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    """An optimiser with sharded state calls `begin_step` later, once it has its stand-ins."""
+    if not torch.compiler.is_compiling() and not hasattr(optimizer.step, "_shards_state"):
+        begin_step(optimizer)
+
+
+@skip_all_frames
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        end_step(optimizer)
 
 
 def _gathering_once(orthogonalize: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -110,7 +124,7 @@ def _gathering_once(orthogonalize: Callable[..., Tensor]) -> Callable[..., Tenso
 
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(end_step)
+    register_optimizer_step_post_hook(_after_step)
     muon: Any = importlib.import_module(torch.optim.Muon.step.__module__)
     if hasattr(muon, "_zeropower_via_newtonschulz"):
         muon._zeropower_via_newtonschulz = _gathering_once(muon._zeropower_via_newtonschulz)
