@@ -8,6 +8,7 @@ import copy
 import sys
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import shoal
 import torch
@@ -15,6 +16,7 @@ import torch.distributed as dist
 import transformers
 from layouts import counting
 from ranks import run_job
+from shoal._tensor import collectives
 from torch.testing import assert_close
 
 LAYERS, BATCH, LENGTH, WIDTH, VOCABULARY = 2, 2, 8, 72, 101
@@ -42,10 +44,10 @@ ZOO = {
     "llama-mqa": Entry("llama", MHA | {"num_key_value_heads": 1}, 2),
     "mistral": Entry("mistral", ROTARY | {"sliding_window": 4}),
     "qwen2": Entry("qwen2", GQA),
-    # So are those of the two norms' weights, which all heads share.
-    "qwen3": Entry("qwen3", ROTARY, 2),
+    # So are those of the two norms' weights, which all heads share, in a bucket.
+    "qwen3": Entry("qwen3", ROTARY, 1),
     "gemma2": Entry("gemma2", ROTARY),
-    "gemma3": Entry("gemma3_text", ROTARY, 2),
+    "gemma3": Entry("gemma3_text", ROTARY, 1),
     "phi": Entry("phi", GQA),
     "phi3": Entry("phi3", GQA),
     # Two norms span all heads, forward and backward.
@@ -114,7 +116,14 @@ def step_matches(reference, model, inputs, loss_of=lambda output: output.loss):
     reference.zero_grad()
     model.zero_grad()
     (expected_loss := loss_of(expected := reference(**inputs))).backward()
-    with warnings.catch_warnings(), counting() as received:
+    start_sum = collectives.start_sum
+
+    def bucket(data, ranks, tag):
+        received.append(2 * (len(ranks) - 1) * -(-data.numel() // len(ranks)) * data.itemsize)
+        return start_sum(data, ranks, tag)
+
+    buckets = mock.patch.object(collectives, "start_sum", bucket)
+    with warnings.catch_warnings(), counting() as received, buckets:
         warnings.filterwarnings("error", ".*no (sharding )?rule.*")
         (loss := loss_of(found := model(**inputs))).backward()
     assert_close(whole(loss), expected_loss)
