@@ -9,11 +9,15 @@ one process.
 """
 
 import argparse
+import contextlib
+import functools
 import gc
 import itertools
 import re
+import signal
 import tempfile
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -139,27 +143,31 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("library", choices=("shoal", "dtensor"))
     parser.add_argument("--samples", type=int, default=20, help="the most to try for an operator")
+    parser.add_argument("--limit", type=int, default=60, help="the seconds for an operator")
     options = parser.parse_args()
     ops = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
     warnings.simplefilter("ignore")
 
     def body(batch, path):
         library = ShoalTensors() if options.library == "shoal" else DTensors()
-        missing = [op.full_name for op in batch if not counts(library, op, options.samples)]
-        if dist.get_rank() == 0:
-            path.write_text(" ".join(missing))
+        for op in batch:
+            signal.alarm(options.limit)
+            outcome = "counts" if counts(library, op, options.samples) else "missing"
+            if dist.get_rank() == 0:
+                with path.open("a") as file:
+                    print(outcome, file=file)
 
     gc.freeze()
-    missing = []
+    outcomes = []
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "missing")
-        for start in range(0, len(ops), 20):
-            run_job(lambda batch=ops[start : start + 20]: body(batch, path), 2, "gloo")
-            missing += path.read_text().split()
-            print(f"{start} to {start + 20}, missing:", path.read_text(), flush=True)
-    print(
-        f"{options.library} on PyTorch {torch.__version__}: {len(ops) - len(missing)} of {len(ops)}"
-    )
+        while batch := ops[len(outcomes) :][:20]:
+            (path := Path(folder, "outcomes")).write_text("")
+            with contextlib.suppress(AssertionError):
+                run_job(functools.partial(body, batch, path), 2, "gloo")
+            for op, outcome in zip(batch, [*path.read_text().split(), "unfinished"], strict=False):
+                outcomes.append(outcome)
+                print(op.full_name, outcome, flush=True)
+    print(f"{options.library} on PyTorch {torch.__version__}: {dict(Counter(outcomes))}")
 
 
 if __name__ == "__main__":

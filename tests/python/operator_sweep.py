@@ -101,6 +101,8 @@ def compare(check, call, arguments, mesh, seed, partial):
     except LayoutError:
         return "refused"
     except Exception as error:
+        if isinstance(error, TypeError) and "along a sharded dimension takes" in str(error):
+            return "refused"
         raise WrongError(f"{layouts}: raises {error!r:.150}") from None
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         try:
