@@ -5,7 +5,6 @@ import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import shoal
@@ -36,7 +35,7 @@ PROMPT, TOKENS_PER_SAMPLE = 32, 8
 @dataclass
 class Contender:
     model: Any
-    argmax: Callable[[Tensor], Tensor] = partial(torch.argmax, dim=-1)
+    argmax: Callable[[Tensor], Tensor] = lambda logits: logits.argmax(-1)
     loss: Callable[[Tensor, Tensor], Tensor] = functional.cross_entropy
     training_context: Callable[[], Any] = contextlib.nullcontext
 

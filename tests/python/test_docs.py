@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from manual import blocks, check_transcript
 from ranks import fork, need_onednn, statuses
+from transformers import LlamaConfig, LlamaForCausalLM
 
 SIZE = 8
 SNIPPETS = [block for block in blocks("python") if not block.file]
@@ -35,6 +36,20 @@ def check_layouts(names):
     assert names["model"].weight.local.shape == (2, 4)
 
 
+def check_generation(names):
+    assert torch.equal(names["tokens"], tiny_llama().generate(names["ids"], max_new_tokens=4))
+
+
+def check_plan(names):
+    assert names["model"].model.layers[0].mlp.down_proj.weight.local.shape == (16, 4)
+
+
+def tiny_llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 8}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes))
+
+
 def check_backend(names):
     assert dist.get_backend() == "shoal"
 
@@ -43,6 +58,8 @@ CHECKS = {
     "fused/in-python": check_fused,
     "fused/int8-matrices-and-scales": check_int8,
     "layouts/in-python": check_layouts,
+    "models/the-call": check_generation,
+    "models/a-plan-by-hand": check_plan,
 }
 
 
@@ -54,6 +71,8 @@ def run_rank(code, port, rank):
     # What the snippets take for granted.
     names = {"os": os, "torch": torch, "dist": dist, "shoal": shoal}
     names |= {"logits": torch.randn(4, 64), "model": torch.nn.Linear(4, 8)}
+    if code.co_filename.startswith("models/"):
+        names |= {"model": tiny_llama(), "ids": torch.tensor([[3, 4, 5]])}
     exec(code, names)
     CHECKS.get(code.co_filename, check_backend)(names)
     if dist.is_initialized():
