@@ -124,3 +124,16 @@ def test_hooks_and_recomputation_see_whole_gradients():
         return [whole(each) for each in (*seen, hidden.grad, x.grad, layer.weight.grad)]
 
     assert_close(run(lambda x: distribute(x, shoal.Layout(line(), "-, a"))), run(lambda x: x))
+
+
+@on_ranks(3)
+def test_an_empty_shard_of_a_vector_stays_in_the_graph_of_cat():
+    def second_derivative(x, first, second):
+        joined = torch.cat([(first * x).sum() * first, second])
+        (slope,) = torch.autograd.grad(joined.pow(3).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    wholes = numbers(1).requires_grad_(), numbers(2), numbers(6)
+    parts = [distribute(each, line().layout("a")) for each in wholes[1:]]
+    for _ in range(2):
+        assert_close(second_derivative(wholes[0], *parts), second_derivative(*wholes))

@@ -118,12 +118,17 @@ def _has_tensor(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
-def _replay_of(func: Function, args: Any, kwargs: Any, result: DistTensor) -> str | None:
+def _replay_of(
+    func: Function, args: Any, kwargs: Any, operands: list[Any], result: DistTensor
+) -> str | None:
     """The name of the way to repeat a call, if there is one."""
     first = args[0] if args else None
     if result is first:
         return "in_place" if func in _IN_PLACE else "operand" if func in _CONVERSIONS else None
     if result._view_source or result._spec.upcast or not result._local.numel():
+        return None
+    # The handlers take care to keep an empty shard in the graph.
+    if any(0 in each._spec.local_shape for each in operands):
         return None
     others = *args[1:], *kwargs.values()
     if any(isinstance(each, torch.memory_format) for each in others):
@@ -196,7 +201,7 @@ def add(
         return
     if any(each._spec.partial_axes or each._spec.upcast for each in call.operands):
         return
-    if (name := _replay_of(func, args, kwargs or {}, result)) is not None:
+    if (name := _replay_of(func, args, kwargs or {}, call.operands, result)) is not None:
         recipe = Recipe(
             getattr(_installed[0].Replay, name),
             call.tag,

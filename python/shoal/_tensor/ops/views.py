@@ -236,6 +236,9 @@ def _cat(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     if not any(isinstance(each, DistTensor) for each in tensors):
         return torch.cat(tensors, dim)
     call, parts = prepare_arithmetic("cat", tensors, dim=dim)
+    if any(each.shape == (0,) for each in parts):
+        # cat would give an empty shard of a vector a gradient that is not in the graph.
+        return wrap(torch.cat([each.unsqueeze(0) for each in parts], 1).squeeze(0), call.output)
     return wrap(torch.cat(parts, dim), call.output)
 
 
