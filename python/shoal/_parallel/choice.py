@@ -13,15 +13,15 @@ from torch.utils._pytree import tree_leaves
 from shoal._layouts import Layout, LayoutError, Mesh
 from shoal._parallel import own_plan
 from shoal._parallel.dataflow import trace_dataflow
-from shoal._parallel.inputs import Inputs, example_inputs
+from shoal._parallel.dry_run import example_inputs
+from shoal._parallel.inputs import Inputs
 from shoal._parallel.memory_limit import Candidate, check_fits, fitting_plan
-from shoal._parallel.model_plan import ModelPlan, from_mapping
+from shoal._parallel.model_plan import DATA_AXES, TENSOR_AXES, ModelPlan, from_mapping
 from shoal._parallel.search import Cost, TensorAxis
 from shoal._parallel.splits import Axes, Splits, plan_of, size_of
 
 # Seconds for a flop, a byte and a collective. They decide only what an unnamed axis is used for.
 _PRICES = Cost(1e-12, 1e-10, 1e-5)
-_DATA_AXES = "dp", "ep"
 
 
 def choose_plan(
@@ -42,7 +42,7 @@ def choose_plan(
         raise LayoutError(
             f'a plan is None, "auto" or a mapping from parameter names to layouts, not {plan!r}'
         )
-    if all(name in _DATA_AXES for name in mesh.names):
+    if all(name in DATA_AXES for name in mesh.names):
         candidates = [_candidate(model, mesh, (), {})]
     elif plan is None and own_plan.has_own_plan(model):
         candidates = [_from_own_plan(model, mesh, inputs)]
@@ -72,8 +72,9 @@ def _candidate(model: nn.Module, mesh: Mesh, tensor_axes: Axes, splits: Splits) 
 def _from_own_plan(model: nn.Module, mesh: Mesh, inputs: Any) -> Candidate:
     """The plan says which dimensions to shard, and the dataflow where to cut them and what else
     follows. A model that cannot run on meta tensors does without the dataflow."""
-    others = [name for name in mesh.names if name not in _DATA_AXES]
-    axes = ("tp" if "tp" in others else others[-1],)
+    others = [name for name in mesh.names if name not in DATA_AXES]
+    last = max(reversed(others), key=lambda name: size_of(mesh, (name,)) > 1)
+    axes = tuple(name for name in others if name in TENSOR_AXES) or (last,)
     wanted, required = own_plan.layer_splits(model), own_plan.usual_splits(model)
     flow = None
     with contextlib.suppress(LayoutError):
@@ -89,10 +90,10 @@ def _searched(model: nn.Module, mesh: Mesh, inputs: Inputs) -> list[Candidate]:
     flow = trace_dataflow(model, inputs, own_plan.experts(model))
     usual = own_plan.usual_splits(model)
     batch = next((len(x) for x in tree_leaves(inputs) if isinstance(x, Tensor) and x.ndim), 1) or 1
-    free = [name for name in mesh.names if name not in (*_DATA_AXES, "tp")]
+    free = [name for name in mesh.names if name not in (*DATA_AXES, *TENSOR_AXES)]
     timed = []
     for roles in itertools.product([False, True], repeat=len(free)):
-        chosen = "tp", *itertools.compress(free, roles)
+        chosen = *TENSOR_AXES, *itertools.compress(free, roles)
         axes = tuple(name for name in mesh.names if name in chosen)
         axis = TensorAxis(flow, size_of(mesh, axes))
         splits: Splits = {}

@@ -15,8 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shoal._layouts import Layout, LayoutError, Mesh
 from shoal._parallel.inputs import Inputs as Inputs
-from shoal._parallel.inputs import describe_inputs
-from shoal._parallel.inputs import example_inputs as example_inputs
+from shoal._parallel.inputs import describe_inputs, guessed_inputs
 from shoal._parallel.meta_model import meta_copy as meta_copy
 from shoal._parallel.meta_tensors import MetaOperands as MetaOperands
 from shoal._parallel.meta_tensors import stand_in
@@ -25,6 +24,11 @@ from shoal._parallel.sharding import apply_plan
 from shoal._tensor import DistTensor, collectives, distribute
 
 _FEW_RANKS = 8
+_AUTOCAST = (
+    (torch.autocast, "__init__"),
+    (torch, "is_autocast_enabled"),
+    (torch, "get_autocast_dtype"),
+)
 
 
 class Collective(NamedTuple):
@@ -181,6 +185,25 @@ def _meta_input(given: Tensor) -> Tensor:
     return found.requires_grad_(given.requires_grad)
 
 
+def _with_cpu_for_meta(function: Any) -> Any:
+    def device(value: Any) -> Any:
+        return "cpu" if isinstance(value, str) and value == "meta" else value
+
+    return lambda *args, **named: function(
+        *map(device, args), **{key: device(each) for key, each in named.items()}
+    )
+
+
+@contextlib.contextmanager
+def _autocast_for_meta() -> Iterator[None]:
+    """Models pass `x.device.type` to these, which refuse "meta" and which no mode intercepts."""
+    with contextlib.ExitStack() as stack:
+        for owner, name in _AUTOCAST:
+            stack.callback(setattr, owner, name, function := getattr(owner, name))
+            setattr(owner, name, _with_cpu_for_meta(function))
+        yield
+
+
 @contextlib.contextmanager
 def _playing(trace: Trace) -> Iterator[None]:
     """The block draws the same random numbers on every rank, and leaves no mark on the generators.
@@ -197,6 +220,7 @@ def _playing(trace: Trace) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(_autocast_for_meta())
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         yield
@@ -207,6 +231,27 @@ def recording() -> Iterator[list[Collective]]:
     """In this block DistTensors need no ranks, and their collectives are only listed."""
     with _playing(trace := Trace()):
         yield trace.collectives
+
+
+def example_inputs(model: nn.Module, given: Any = None) -> Inputs:
+    """`given` is a tensor, a tuple of arguments or a dict of keywords. Without it, this gives the
+    first guess that the model accepts, or else the likeliest."""
+    if isinstance(given, Mapping):
+        return (), dict(given)
+    if given is not None:
+        return tuple(given) if isinstance(given, tuple | list) else (given,), {}
+    guesses = guessed_inputs(model)
+    return next((each for each in guesses if len(guesses) > 1 and _runs(model, each)), guesses[0])
+
+
+def _runs(model: nn.Module, inputs: Inputs) -> bool:
+    with recording(), torch.no_grad():
+        duplicate = meta_copy(model)
+        args, kwargs = tree_map_only(Tensor, _meta_input, inputs)
+        with contextlib.suppress(Exception), MetaOperands():
+            duplicate(*args, **kwargs)
+            return True
+    return False
 
 
 def trace_of(model: nn.Module, plan: ModelPlan, inputs: Inputs, position: int = 0) -> Trace:

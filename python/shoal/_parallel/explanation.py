@@ -10,8 +10,8 @@ from shoal._layouts import Layout, LayoutError, Mesh
 from shoal._parallel import data_parallel, picture, table
 from shoal._parallel.calls import is_installed
 from shoal._parallel.choice import choose_plan
-from shoal._parallel.dry_run import Collective, Trace, distinct_traces
-from shoal._parallel.inputs import describe_inputs, example_inputs
+from shoal._parallel.dry_run import Collective, Trace, distinct_traces, example_inputs
+from shoal._parallel.inputs import describe_inputs
 from shoal._parallel.memory import Memory, added, memory_by_module
 from shoal._parallel.meta_model import meta_copy, skips_hooks
 from shoal._parallel.model_plan import ModelPlan, from_mapping

@@ -1,8 +1,8 @@
-"""Example inputs for a dry run: the user's, or a guess from the model."""
+"""Guesses example inputs for a dry run from a model's layers and signature."""
 
+import contextlib
 import inspect
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from shoal._layouts import LayoutError
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 _BATCH, _LENGTH = 8, 128
+_LENGTHS = _LENGTH, 64, 32, 16, 8
+_SIDES = {1: _LENGTHS, 2: (224, 256, 128, 64, 32, 28, 16, 8), 3: (32, 16, 8)}
 _LABEL_PER_TOKEN = re.compile(
     r"(For(CausalLM|MaskedLM|ConditionalGeneration|TokenClassification)|LMHeadModel)$"
 )
@@ -20,18 +22,51 @@ _LABEL_PER_SAMPLE = re.compile(r"For((Sequence|Image|Audio)Classification|Multip
 _CANNOT_GUESS = "Shoal cannot guess this model's inputs. Pass an example as `inputs=`"
 
 
-def example_inputs(model: nn.Module, given: Any = None) -> Inputs:
-    """`given` is a tensor, a tuple of arguments or a dict of keywords. Without it, this guesses."""
-    if isinstance(given, Mapping):
-        return (), dict(given)
-    if given is not None:
-        return tuple(given) if isinstance(given, tuple | list) else (given,), {}
+def guessed_inputs(model: nn.Module) -> list[Inputs]:
+    """The likeliest comes first."""
     model = getattr(model, "_orig_mod", model)
     dtypes = (each.dtype for each in model.parameters() if each.is_floating_point())
     dtype = next(dtypes, torch.float32)
-    if hasattr(model, "main_input_name") and hasattr(model, "config"):
-        return (), _for_transformers(model, dtype)
-    return (_for_first_layer(model, dtype),), {}
+    inner = (x for x in model.modules() if hasattr(x, "main_input_name") and hasattr(x, "config"))
+    if (pretrained := next(inner, None)) is model:
+        return [((), _for_transformers(model, dtype))]
+    guesses = []
+    with contextlib.suppress(LayoutError):
+        if pretrained is not None:
+            named = _for_transformers(pretrained, dtype)
+            guesses.append(_arguments(model, next(iter(named.values())), named))
+    guesses += [_arguments(model, each, {}) for each in _for_first_layer(model, dtype)]
+    if not guesses:
+        raise LayoutError(_CANNOT_GUESS)
+    return guesses
+
+
+def _arguments(model: nn.Module, main: Tensor, named: dict[str, Any]) -> Inputs:
+    """Fills the required parameters of `forward`, and those in `named` that it takes."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    listed = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+    if not listed:
+        takes_keywords = any(each.kind == each.VAR_KEYWORD for each in parameters)
+        return ((), named) if named and takes_keywords else ((main,), {})
+    args, kwargs = [], {}
+    for each in listed:
+        is_required = each.default is each.empty or each is listed[0]
+        if is_required or each.name in named:
+            value = named.get(each.name, main if each is listed[0] else _beside(main, each))
+            if is_required and each.kind != each.KEYWORD_ONLY:
+                args.append(value)
+            else:
+                kwargs[each.name] = value
+    return tuple(args), kwargs
+
+
+def _beside(main: Tensor, parameter: inspect.Parameter) -> Any:
+    """A further argument, such as targets or a decoder's input, is mostly like the first."""
+    if parameter.annotation in (int, "int") or parameter.name == "start_pos":
+        return 0
+    if parameter.name == "attention_mask":
+        return _integers(*main.shape[:2], value=1)
+    return None if "mask" in parameter.name else main.clone()
 
 
 def _integers(*shape: int, value: int = 0) -> Tensor:
@@ -89,25 +124,25 @@ def _main_input(config: Any, name: str, tokens: Tensor, dtype: torch.dtype) -> T
     raise LayoutError(_CANNOT_GUESS)
 
 
-def _for_first_layer(model: nn.Module, dtype: torch.dtype) -> Tensor:
+def _for_first_layer(model: nn.Module, dtype: torch.dtype) -> list[Tensor]:
     tables = [(name, x) for name, x in model.named_modules() if isinstance(x, nn.Embedding)]
     positions = [x.num_embeddings for name, x in tables if re.search("pos|wpe", name)]
     # A BatchNorm1d takes its features from the second dimension.
     flat = any(isinstance(each, nn.BatchNorm1d) for each in model.modules())
-    rows = [_BATCH * _LENGTH] if flat else [_BATCH, min([_LENGTH, *positions])]
-    flattens = False
+    lengths = sorted({min([each, *positions]) for each in _LENGTHS}, reverse=True)
+    sequences, samples = [[_BATCH, each] for each in lengths], [[_BATCH * _LENGTH]]
     for layer in model.modules():
-        flattens |= isinstance(layer, nn.Flatten)
+        flat |= isinstance(layer, nn.Flatten)
+        rows = samples + sequences if flat else sequences + samples
         if isinstance(layer, nn.Embedding):
-            return _integers(*rows)
-        if isinstance(layer, nn.Linear):
-            return _floats(dtype, *[_BATCH * _LENGTH] if flattens else rows, layer.in_features)
-        if isinstance(layer, nn.RNNBase):
-            return _floats(dtype, *rows, layer.input_size)
+            return [_integers(*each) for each in rows]
+        if isinstance(layer, nn.Linear | nn.RNNBase):
+            width = layer.in_features if isinstance(layer, nn.Linear) else layer.input_size
+            return [_floats(dtype, *each, width) for each in rows]
         if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-            sides = {1: [_LENGTH], 2: [224] * 2, 3: [32] * 3}[len(layer.kernel_size)]
-            return _floats(dtype, _BATCH, layer.in_channels, *sides)
-    raise LayoutError(_CANNOT_GUESS)
+            ndim = len(layer.kernel_size)
+            return [_floats(dtype, _BATCH, layer.in_channels, *[x] * ndim) for x in _SIDES[ndim]]
+    return []
 
 
 def describe_inputs(inputs: Inputs) -> str:

@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from shoal import _core
 from shoal._layouts import Layout, LayoutError, Mesh, from_core, tensor_spec
 
+# The names that say what an axis is for.
+DATA_AXES = "dp", "ep", "data", "batch"
+TENSOR_AXES = "tp", "mp", "tensor", "model"
+
 
 @dataclass(frozen=True)
 class ModelPlan:
@@ -46,7 +50,7 @@ def from_mapping(model: nn.Module, mesh: Mesh, given: Mapping[str, Layout | str]
     layouts = {name: chosen[id(each)][1] for name, each in named.items() if id(each) in chosen}
     layouts = {name: layout for name, layout in layouts.items() if _axes_of(layout)}
     used = {mesh.names[axis] for each in layouts.values() for axis in _axes_of(each)}
-    data_axes = (x for x in mesh.names if x in ("dp", "ep") or x not in {*used, "tp"})
+    data_axes = (x for x in mesh.names if x in DATA_AXES or x not in {*used, *TENSOR_AXES})
     return ModelPlan(mesh, layouts, tuple(data_axes))
 
 

@@ -86,6 +86,17 @@ def _reshape(call: Call) -> list[Dims]:
     return [factors.reshaped(call.dims[0], call.results[0].shape)]
 
 
+@_rule("view_as_complex")
+def _as_complex(call: Call) -> list[Dims]:
+    call.dims[0][-1].keep_whole()
+    return [call.dims[0][:-1]]
+
+
+@_rule("view_as_real")
+def _as_real(call: Call) -> list[Dims]:
+    return [[*call.dims[0], Factor(2, whole=True)]]
+
+
 @_rule("t transpose permute")
 def _permute(call: Call) -> list[Dims]:
     dims = list(call.dims[0])
