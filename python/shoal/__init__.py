@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shoal._parallel import parallelize as parallelize
     from shoal._parallel.explanation import explain as explain
     from shoal._parallel.sharded_optimizer import shard_optimizer as shard_optimizer
+    from shoal._parallel.trainer import prepare_trainer as prepare_trainer
     from shoal._plans import Plan, infer, policy, register_rule
     from shoal._tensor import DistTensor as DistTensor
     from shoal._tensor import distribute as distribute
@@ -47,6 +48,7 @@ _LAZY_NAMES = {
     "parallelize": "shoal._parallel",
     "shard_optimizer": "shoal._parallel.sharded_optimizer",
     "explain": "shoal._parallel.explanation",
+    "prepare_trainer": "shoal._parallel.trainer",
 }
 
 if "torch.serialization" in sys.modules:

@@ -24,7 +24,7 @@ from shoal._tensor.random import SharedRng, enclosing_rng
 _PROBABILITY = re.compile(r"drop|jitter|noise|^p$|mask_\w*prob")
 
 
-def override(module: nn.Module, name: str, method: Callable[..., Any], *state: Any) -> None:
+def override(module: Any, name: str, method: Callable[..., Any], *state: Any) -> None:
     """Calls `method(module, original, *state, ...)` in place of one of the module's methods. The
     signature stays, and so does the override in a deep copy or a pickle."""
     original = getattr(module, name)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from shoal._layouts import LayoutError, Mesh
 from shoal._parallel.calls import has_ranks, override
@@ -94,21 +95,25 @@ def _save_pretrained(
             raise LayoutError("the model cannot be saved, since it has weights on the meta device")
     willing = agreement.gather_numbers(mesh, [int(is_main)], "writer")
     writes = is_main and dist.get_rank() == mesh.ranks[willing.index([1])]
-    wholes: dict[tuple[Any, ...], Tensor | None] = {}
-    for key in sharded:
-        tensor, local = state[key], state[key]._local
-        # The entries of a tied weight must again share their memory.
-        memory = torch._C._storage_id(local), local.storage_offset(), tensor.shape, tensor.sharding
-        if memory not in wholes:
-            wholes[memory] = _gather(tensor, writes)
-        state[key] = wholes[memory]
-    call.arguments["state_dict"] = state
+    call.arguments["state_dict"] = gathered(state, writes)
     # No rank returns before the files are complete.
     with agreement.on_all_ranks(mesh, "save_pretrained"):
         if writes:
             original(*call.args, **call.kwargs)
 
 
-def _gather(tensor: DistTensor, keeps: bool) -> Tensor | None:
-    whole = tensor.detach().full()
-    return whole.cpu() if keeps else None
+def gathered(state: Any, keeps: bool) -> Any:
+    """A state with whole tensors in host memory, gathered one by one. A rank that does not keep
+    them gets None in their place."""
+    wholes: dict[tuple[Any, ...], Tensor | None] = {}
+
+    def gather(tensor: DistTensor) -> Tensor | None:
+        local = tensor._local
+        # The entries of a tied weight must again share their memory.
+        memory = torch._C._storage_id(local), local.storage_offset(), tensor.shape, tensor.sharding
+        if memory not in wholes:
+            whole = tensor.detach().full()
+            wholes[memory] = whole.cpu() if keeps else None
+        return wholes[memory]
+
+    return tree_map_only(DistTensor, gather, state)

@@ -162,8 +162,9 @@ class DistTensor(Tensor):  # type: ignore[misc]
             return _ON_GRADIENTS[func](*args, **kwargs or {})
         raise LayoutError(
             f"{func} reached a DistTensor from C++, as under the transforms of torch.func, where "
-            "no rule applies. Pass `.local` or `.full()`. If DDP or transformers' Trainer did "
-            'this, train without them: `parallelize` splits the batch along a mesh axis "dp"'
+            "no rule applies. Pass `.local` or `.full()`. If transformers' Trainer did this, "
+            "call `shoal.prepare_trainer(trainer)` first. If DDP did, train without it: "
+            '`parallelize` splits the batch along a mesh axis "dp"'
         )
 
 
