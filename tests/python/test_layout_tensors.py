@@ -93,8 +93,15 @@ def test_views_write_through_or_refuse():
         each.t()[1:3].mul_(2)
         each.split(3)[1].zero_()
         each[1:, 0] += 5
+        each[2][1:].add_(1)
+        each[3] *= 3
     assert torch.equal(x.full(), whole)
-    row = x[0]
+    leaf, found = whole.clone().requires_grad_(), []
+    for each in (distribute(leaf, x.sharding) * 2, leaf * 2):
+        each[3].mul_(whole[0])
+        found += torch.autograd.grad(each.square().sum(), leaf)
+    assert_close(*found)
+    row = x.unbind()[0]
     with pytest.raises(LayoutError, match="copy and not a view"):
         row[1:].add_(1)
     x.add_(1)

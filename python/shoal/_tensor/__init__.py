@@ -8,6 +8,7 @@ records the same communication in the same order, even a rank whose shard is emp
 from shoal._loading import allow_loading
 from shoal._tensor import (  # noqa: F401 (they register their handlers)
     checkpoints,
+    compiler,
     functions,
     ops,
     optimizers,
@@ -22,5 +23,6 @@ DistTensor.__torch_function__ = classmethod(dispatch)
 DistTensor.__module__ = "shoal"
 allow_loading()
 checkpoints.install()
+compiler.install()
 functions.install()
 optimizers.install()

@@ -44,8 +44,9 @@ _CONVERSIONS = _functions("to float contiguous")
 _RESHAPES = _functions("view reshape flatten unflatten squeeze unsqueeze")
 _VIEWS = _RESHAPES | _functions("expand transpose permute narrow select __getitem__")
 FUNCTIONS = _LOCAL | _IN_PLACE | _CONVERSIONS | _VIEWS
+# With its own `__getitem__` the class would be a sequence, and `torch.tensor([a, b])` would fail.
 _METHODS = """
-    view reshape transpose permute unsqueeze expand contiguous to __getitem__ __add__ __sub__
+    view reshape transpose permute unsqueeze expand contiguous to __add__ __sub__
     __mul__ __truediv__ __neg__
 """
 # The adapter calls these itself, with so many tensors and nothing else.

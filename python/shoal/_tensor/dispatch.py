@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -44,6 +44,7 @@ _VALUES = {"real", "imag", "H", "mH"}
 _RESHAPING = re.compile(r"(as_strided|resize|resize_as|set|(un)?squeeze|swap\w+|t|transpose)_")
 _IN_TYPE_OF_OUT = {"sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod"}
 _SEQUENCES = tuple, list
+_INITIALIZERS = {name: each for name, each in vars(nn.init).items() if name.endswith("_")}
 
 
 def handles(names: str, *namespaces: Any) -> Callable[[Handler], Handler]:
@@ -209,6 +210,9 @@ def _unhandled(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         raise LayoutError(f"{name} is a collective, and takes no DistTensor. Pass `.local`")
     if _RESHAPING.fullmatch(name):
         raise LayoutError(f"{name} cannot change the shape of a DistTensor in place")
+    # transformers replaces these for a while, and torch then reports the replacement.
+    if _INITIALIZERS.get(name, func) is not func and func is getattr(nn.init, name):
+        return dispatch(DistTensor, _INITIALIZERS[name], (), args, kwargs)
     if name in user_rules and func not in HANDLERS:
         return run_user_rule(name, func, args, kwargs)
     handler = OPERATORS.get(str(func).removesuffix(".default")) if _is_operator(func) else None

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal._plans import current_policy
 from shoal._tensor.calls import RULES, Call, Function, covers
 from shoal._tensor.local_call import LocalCall
 
@@ -49,7 +50,6 @@ _MATRICES = {
 _RANDOM = {
     (0, 0): """alpha_dropout bernoulli binomial cauchy exponential geometric log_normal normal
         poisson random rrelu""",
-    (1,): "multinomial",
     (-1,): "dropout1d dropout2d dropout3d feature_alpha_dropout",
 }
 # The arguments that name the core dimensions, which the results keep in their places.
@@ -179,6 +179,15 @@ for _parameter, _names in _REDUCING.items():
 for _name in _TRANSFORMS.split():
     covers(f"fft_{_name} fft_{_name}2 fft_{_name}n")(_transform)
 RULES[torch.Tag.reduction] = reducing
+
+
+@covers("multinomial")
+def _multinomial(call: Call) -> Any:
+    """Gathering sharded classes gives every rank the samples that one process would draw."""
+    input = call["input"]
+    if input.ndim and not any(input._spec.axes[:-1]) and current_policy.get() == "auto":
+        return call.on(input.redistribute(input._spec.whole.layout))
+    return _random((1,), call)
 
 
 @covers("linalg_solve linalg_solve_ex linalg_lstsq")

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from shoal._plans import current_policy
+from shoal._tensor.aliasing import ViewSource
 from shoal._tensor.dispatch import OPERATORS, Function, handles
 from shoal._tensor.ops.pointwise import _like
 from shoal._tensor.planning import (
-    as_view,
     begin_write,
     end_write,
     first_spec,
     padded,
     reduce_partial,
 )
-from shoal._tensor.redistribution import Redistributor
+from shoal._tensor.redistribution import Redistributor, redistributor
 from shoal._tensor.spec import WHOLE, Spec, check_indices, local_indices, replicated
 from shoal._tensor.tags import OWN
 from shoal._tensor.tensor import DistTensor, local_of, unwrap, wrap
@@ -140,17 +140,26 @@ def _add_rows(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def select_stacked(stacked: DistTensor, index: int) -> DistTensor:
     """`stacked[index]` along a sharded dimension, as a partial sum that is zero on other ranks."""
-    local, spec, held = local_of(stacked), stacked._spec, 0
+    local, spec, held, row = local_of(stacked), stacked._spec, 0, None
     for start, stop in spec.intervals[0]:
         if start <= index < stop:
-            part = local[held + index - start]
+            part = local[row := held + index - start]
             break
         held += stop - start
     else:
         part = local[:0].sum(0, dtype=local.dtype)
     output = replicated(spec.shape[1:], spec.mesh, spec.rank)
     output = output.with_dimensions(*spec.dimensions[1:], partial=spec.axes[0])
-    return as_view("select", part, output, stacked, copied=True)
+
+    def restore() -> Tensor:
+        """A write, as to an embedding's padding row, may have left terms on any rank."""
+        total = redistributor(output, output.reduced).run(part.clone(), stacked._tags[OWN])
+        part.copy_(torch.zeros_like(total) if row is None else total)
+        return local
+
+    view = wrap(part, output)
+    view._view_source = ViewSource("select", stacked, restore)
+    return view
 
 
 def index_stacked(stacked: Any, index: Any) -> Any:

@@ -244,6 +244,17 @@ def _random_fill(func: Function, /, *args: Any, **kwargs: Any) -> Any:
         return _in_place("pointwise", func, *args, **kwargs)
 
 
+@handles("kaiming_uniform_", nn.init)
+def _kaiming_uniform(
+    func: Function, tensor: DistTensor, a: float, mode: str, nonlinearity: str, generator: Any
+) -> Tensor:
+    """The bound follows from the whole tensor's shape."""
+    fan = nn.init._calculate_correct_fan(tensor, mode)
+    bound = nn.init.calculate_gain(nonlinearity, a) * math.sqrt(3 / max(fan, 1))
+    with torch.no_grad():
+        return tensor.uniform_(-bound, bound, generator=generator)
+
+
 @handles("dropout", functional)
 def _dropout(
     func: Function, input: DistTensor, p: float = 0.5, training: bool = True, inplace: bool = False

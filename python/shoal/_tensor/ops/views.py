@@ -151,6 +151,8 @@ def _select(func: Function, input: DistTensor, dim: int, index: int) -> DistTens
             # Slicing first means that only the chosen slice is sent.
             input, index = _sliced("narrow", input, dim=dim, start=index % length, length=1), 0
     call, (local,) = prepare("select", [input], dim=dim, index=index)
+    if input.shape[dim] == 1 and call.moves[0].copies:
+        return as_reshaped("select", local.select(dim, index), call.output, input, call.moves[0])
     return _view("select", call, local.select(dim, index), input)
 
 
