@@ -184,6 +184,18 @@ def test_buckets_give_one_processs_gradients_however_autograd_is_used():
 
 
 @on_ranks(2)
+def test_a_weight_may_be_swapped_while_an_older_graph_lives():
+    def train(model):
+        (loss := model(samples(5)).sum()).backward()
+        model.zero_grad()
+        torch.utils.swap_tensors(model[0].weight, nn.Parameter(model[0].weight.detach() * 2))
+        model(samples(5)).square().sum().backward()
+        return loss, gradients(model)
+
+    compare(train, network(), mesh(dp=2), {})
+
+
+@on_ranks(2)
 def test_anomaly_detection_finds_nothing_in_buckets():
     # Memory that nothing has written then holds NaN.
     torch.use_deterministic_algorithms(True)

@@ -93,7 +93,9 @@ def use_replica(local: Tensor, move: "Redistributor", tag: int, weight: bool = F
     # checkpoint recomputes must not share nodes with the pass that is running.
     origin = local.grad_fn or local
     kind = local.dtype, local.device, move.source.compact, move.summed_axes
-    key = id(origin), local.output_nr, _current_pass(), *kind
+    # `swap_tensors` gives a leaf another tensor, and keeps its id.
+    place = (id(origin), local.output_nr) if local.grad_fn else local._cdata
+    key = place, _current_pass(), *kind
     placeholder = _placeholders.get(key)
     if placeholder is None:
         placeholder = _placeholders[key] = _new_placeholder(local, move, origin, weight)
