@@ -42,7 +42,8 @@ _SENDABLE = {*_TYPE_OF_SIZE.values(), torch.bfloat16, torch.int32, torch.int64, 
 
 ONE_BATCH = (
     "A parallelized model takes the same whole batch on every rank, and splits it itself. To pass "
-    "each rank's own samples, wrap them as DistTensor(local, layout, whole_shape)."
+    "each rank's own samples, wrap them as DistTensor(local, layout, whole_shape). For "
+    "transformers' Trainer, call shoal.prepare_trainer(trainer)."
 )
 ADVICE = (
     "A DistTensor made this call. All ranks of its mesh must make the same calls on the same "
