@@ -43,6 +43,7 @@ class Mesh:
     ) -> None:
         self._shape, self._names = integers(shape, "a mesh's shape", 32), _names(names)
         self._core = _core.Mesh(self._shape, self._names, integers(ranks, "a mesh's ranks", 32))
+        self._ranks = tuple(self._core.ranks())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,7 +55,7 @@ class Mesh:
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        return tuple(self._core.ranks())
+        return self._ranks
 
     def layout(
         self,

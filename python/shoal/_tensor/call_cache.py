@@ -44,9 +44,8 @@ _CONVERSIONS = _functions("to float contiguous")
 _RESHAPES = _functions("view reshape flatten unflatten squeeze unsqueeze")
 _VIEWS = _RESHAPES | _functions("expand transpose permute narrow select __getitem__")
 FUNCTIONS = _LOCAL | _IN_PLACE | _CONVERSIONS | _VIEWS
-# With its own `__getitem__` the class would be a sequence, and `torch.tensor([a, b])` would fail.
 _METHODS = """
-    view reshape transpose permute unsqueeze expand contiguous to __add__ __sub__
+    view reshape transpose permute unsqueeze expand contiguous to __getitem__ __add__ __sub__
     __mul__ __truediv__ __neg__
 """
 # The adapter calls these itself, with so many tensors and nothing else.
@@ -96,7 +95,7 @@ def _install() -> None:
     for name in _METHODS.split():
         inherited = getattr(Tensor, name)
         dispatched = inherited(probe, *samples.get(name, (0,)))
-        setattr(DistTensor, name, cache.method(dispatched, inherited))
+        cache.add_method(name, dispatched, inherited)
     DistTensor.__torch_function__ = classmethod(cache.torch_function)
     on_new_rule.append(cache.clear)
     _installed.append(cache)

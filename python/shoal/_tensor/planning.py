@@ -113,7 +113,7 @@ class LocalPlan:
         )
         self.masked_dimension, self.divisor = facts["masked_dimension"], facts["divisor"]
         self.ranges = self.core.ranges(self.rank)
-        self.rule, self.tag = rule, tag_of(rule, [spec.tag for spec in sources])
+        self.rule, self._sources = rule, sources
         self.inputs, outputs = partials.widen(rule, operands, self.inputs, self.outputs)
         named = dict(arguments)
         strided = [strides.of_output(rule, named, sources, each, self.ranges) for each in outputs]
@@ -139,6 +139,10 @@ class LocalPlan:
             dtype in _NARROW and source.partial_axes and target.partial_axes
             for (source, dtype), target in zip(operands, self.inputs, strict=True)
         )
+
+    @functools.cached_property
+    def tag(self) -> int:
+        return tag_of(self.rule, [spec.tag for spec in self._sources])
 
     def for_tensors(self, tensors: Sequence[Tensor]) -> "LocalPlan":
         """Returns a copy whose collectives match only those for the same tensors."""

@@ -141,7 +141,7 @@ class Redistributor:
 
     def __init__(self, source: Spec, target: Spec, varying: Iterable[int] = ()) -> None:
         self.source, self.target = source, target
-        self.steps = _steps(source, target)
+        self.steps = [] if source.layout == target.layout else _steps(source, target)
         self.communicates = any(step.collective for step in self.steps)
         self.summed_axes = tuple(sorted({*varying} - target.varying_axes))
         self._moves = bool(self.steps or self.summed_axes)

@@ -29,12 +29,12 @@ def of_output(
             return output.strided_like(source.meta.view(output.shape), source.is_slice)
         except RuntimeError:
             return None
-    strides = list(source.meta.stride())
     if rule in ("select", "unbind"):
+        strides = list(source.meta.stride())
         del strides[arguments["dim"]]
         return output.with_strides(strides, is_slice=True)
     if ranges and rule != "cat":
-        dim, _, _, step = ranges[0]
+        (dim, _, _, step), strides = ranges[0], list(source.meta.stride())
         strides[dim] *= step
         return output.with_strides(strides, is_slice=True)
     if all(each.strides is None for each in sources):

@@ -333,12 +333,17 @@ PyCFunction as_c_function(Function* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
-py::object make_method(py::handle dispatched, py::handle inherited) {
+void add_method(const py::str& name, py::handle dispatched, py::handle inherited) {
   static PyMethodDef definition = {"method", as_c_function(&method), METH_VARARGS | METH_KEYWORDS,
                                    nullptr};
   const py::object function =
       checked(PyCFunction_New(&definition, py::make_tuple(dispatched, inherited).ptr()));
-  return checked(PyInstanceMethod_New(function.ptr()));
+  // Setting `__getitem__` also fills this slot, and torch would then take a tensor for a sequence.
+  ssizeargfunc& item =
+      reinterpret_cast<PyTypeObject*>(names().dist_tensor.ptr())->tp_as_sequence->sq_item;
+  const ssizeargfunc before = item;
+  py::setattr(names().dist_tensor, name, checked(PyInstanceMethod_New(function.ptr())));
+  item = before;
 }
 
 }  // namespace
@@ -365,7 +370,7 @@ void bind_call_cache(pybind11::module_& module) {
   });
   module.def("add", &call_cache::add);
   module.def("clear", &call_cache::clear);
-  module.def("method", &call_cache::make_method);
+  module.def("add_method", &call_cache::add_method);
   static PyMethodDef functions[] = {
       {"torch_function", call_cache::as_c_function(&call_cache::torch_function), METH_FASTCALL,
        nullptr},
