@@ -18,7 +18,7 @@ from torch import nn
 from shoal._layouts import LayoutError, Mesh
 from shoal._parallel.caches import shard_static_caches
 from shoal._parallel.model_plan import ModelPlan
-from shoal._tensor import DistTensor, collectives
+from shoal._tensor import DistTensor, call_cache, collectives
 from shoal._tensor.random import SharedRng, enclosing_rng
 
 _PROBABILITY = re.compile(r"drop|jitter|noise|^p$|mask_\w*prob")
@@ -68,6 +68,10 @@ def install(model: nn.Module, plan: ModelPlan) -> None:
     for module in model, *parts:
         module._shoal_history = history = _History(plan.mesh)
         override(module, "forward", _forward, history)
+    for each in model.modules():
+        is_stock = type(each) is nn.Linear and "forward" not in vars(each)
+        if is_stock and isinstance(each.weight, DistTensor):
+            each.forward = functools.partial(call_cache.linear_forward, each)
     if hasattr(model, "generate"):
         override(model, "generate", _generate, model._shoal_history)
 

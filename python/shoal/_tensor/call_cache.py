@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from shoal._plans import current_policy, on_new_rule
@@ -54,6 +55,7 @@ _KERNELS = {
     for name, counts in {"add": [2], "mul": [2], "neg": [1], "silu": [1], "linear": [2, 3]}.items()
     for function in _functions(name)
 }
+_LINEAR_FORWARD = nn.Linear.forward
 
 _installed: list[Any] = []
 _installing = threading.Lock()
@@ -68,6 +70,17 @@ class Recipe(NamedTuple):
     kernel: Kernel | None
     finish: Function | None
     sum: tuple[Any, int] | None
+
+
+def linear_forward(module: nn.Linear, input: Tensor) -> Tensor:
+    """Stands for a module's own `forward`, whose way to the cache costs more than a small product."""
+    forward, found = type(module).forward, module._parameters
+    if _installed and forward is _LINEAR_FORWARD and not is_dynamo_compiling():
+        if "weight" in found and "bias" in found:
+            result = _installed[0].replay(functional.linear, (input, found["weight"], found["bias"]))
+            if result is not None:
+                return result
+    return forward(module, input)
 
 
 class _Probe(Tensor):  # type: ignore[misc]

@@ -317,6 +317,16 @@ PyObject* torch_function(PyObject* /*module*/, PyObject* const* given, Py_ssize_
   END_HANDLE_TH_ERRORS
 }
 
+// `replay(function, args)`, which returns None if the call is not cached.
+PyObject* call_replay(PyObject* /*module*/, PyObject* const* given, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 2 && PyTuple_CheckExact(given[1]),
+                   "replay takes a function and a tuple.");
+  if (py::object result = replay(given[0], given[1], nullptr)) return result.release().ptr();
+  Py_RETURN_NONE;
+  END_HANDLE_TH_ERRORS
+}
+
 // A method that looks in the cache before torch parses its arguments. `functions` holds the one
 // that torch would pass to `__torch_function__`, and the inherited method.
 PyObject* method(PyObject* functions, PyObject* args, PyObject* kwargs) {
@@ -374,6 +384,7 @@ void bind_call_cache(pybind11::module_& module) {
   static PyMethodDef functions[] = {
       {"torch_function", call_cache::as_c_function(&call_cache::torch_function), METH_FASTCALL,
        nullptr},
+      {"replay", call_cache::as_c_function(&call_cache::call_replay), METH_FASTCALL, nullptr},
       {}};
   if (PyModule_AddFunctions(module.ptr(), functions) != 0) throw py::error_already_set();
 }
