@@ -72,13 +72,13 @@ def decoder(contender: Contender, prompt: Tensor) -> Callable[[], list[int]]:
     """Each call goes on from the last, so that no length of the cache occurs twice."""
     cache, ids = DynamicCache(config=CONFIG), prompt
 
-    @torch.no_grad()  # type: ignore[misc]
     def decode() -> list[int]:
         nonlocal ids
         tokens = []
         for _ in range(TOKENS_PER_SAMPLE):
-            logits = contender.model(ids, cache=cache, logits_to_keep=1).logits
-            tokens.append(int(contender.argmax(logits[:, -1])))
+            with torch.no_grad():
+                logits = contender.model(ids, cache=cache, logits_to_keep=1).logits
+                tokens.append(int(contender.argmax(logits[:, -1])))
             ids = torch.tensor([tokens[-1:]])
         return tokens
 

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import copy
 import itertools
+import pickle
 import threading
 import weakref
 from unittest import mock
@@ -17,6 +19,7 @@ from shoal import DistTensor, Layout, LayoutError, distribute
 from shoal._tensor import call_cache, planning
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -211,3 +214,24 @@ def test_a_repeated_product_of_different_batches_is_an_error():
     model(x), model(x)
     with pytest.raises(dist.DistError, match="A DistTensor made this call"):
         model(x) if dist.get_rank() else model(x[:2])
+
+
+@on_ranks(2)
+def test_a_sharded_linear_module_follows_later_changes():
+    model, x, expected = two_layers()
+    model(x), model(x)
+    for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        duplicate[2].weight = nn.Parameter(duplicate[2].weight * 2, requires_grad=False)
+        assert_close(duplicate(x).full(), 2 * expected)
+    assert_close(model(x), expected)
+    with mock.patch.object(nn.Linear, "forward", lambda self, input: input):
+        assert_close(model(x), functional.silu(x))
+    parametrize.register_parametrization(model[2], "weight", nn.Tanh())
+    hidden = functional.silu(x @ model[0].weight.full().T)
+    assert_close(model(x).full(), hidden @ model[2].weight.full().T)
+
+
+@on_ranks(2)
+def test_a_cached_index_does_not_make_a_tensor_a_sequence():
+    x = distribute(torch.arange(4.0), line().layout(None))
+    assert torch.tensor([x[1], x[1], x[2]]).tolist() == [1, 1, 2]

@@ -73,13 +73,13 @@ class Recipe(NamedTuple):
 
 
 def linear_forward(module: nn.Linear, input: Tensor) -> Tensor:
-    """Stands for a module's own `forward`, whose way to the cache costs more than a small product."""
-    forward, found = type(module).forward, module._parameters
-    if _installed and forward is _LINEAR_FORWARD and not is_dynamo_compiling():
-        if "weight" in found and "bias" in found:
-            result = _installed[0].replay(functional.linear, (input, found["weight"], found["bias"]))
-            if result is not None:
-                return result
+    """Replaces a module's `forward`, whose own way to the cache takes several microseconds."""
+    forward, own = type(module).forward, module._parameters
+    is_stock = forward is _LINEAR_FORWARD and "weight" in own and "bias" in own
+    if _installed and is_stock and not is_dynamo_compiling():
+        result = _installed[0].replay(functional.linear, (input, own["weight"], own["bias"]))
+        if result is not None:
+            return result
     return forward(module, input)
 
 

@@ -157,6 +157,9 @@ class DistTensor(Tensor):  # type: ignore[misc]
             return detached
         if func is torch.ops.aten._has_compatible_shallow_copy_type.default:
             return all(type(each) is DistTensor for each in args)
+        # Registering a parametrization sets a weight to itself.
+        if func is torch.ops.aten.set_.source_Tensor and args[0] is args[1]:
+            return args[0]
         # Autograd itself gives a Function's gradients their inputs' types and shapes.
         if func in _ON_GRADIENTS and _in_backward_pass() and not args[0].requires_grad:
             return _ON_GRADIENTS[func](*args, **kwargs or {})
