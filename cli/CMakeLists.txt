@@ -5,7 +5,8 @@ add_executable(
   explain/explain.cpp explain/json.cpp explain/machine_plot.cpp explain/plot.cpp explain/report.cpp
   explain/tables.cpp
   run/environment.cpp run/failures.cpp run/output_prefixer.cpp run/placement.cpp run/processes.cpp
-  run/run.cpp run/signals.cpp run/supervisor.cpp)
+  run/run.cpp run/signals.cpp run/supervisor.cpp
+  trace/clocks.cpp trace/perfetto.cpp trace/rank_trace.cpp trace/timeline.cpp trace/trace.cpp)
 set_target_properties(shoal_cli PROPERTIES OUTPUT_NAME shoal)
 target_link_libraries(shoal_cli PRIVATE shoal shoal_support CLI11::CLI11 fmt::fmt
                                         nlohmann_json::nlohmann_json PkgConfig::hwloc)

@@ -10,6 +10,7 @@ namespace shoal::cli {
 
 inline constexpr int exit_failed = 1;
 inline constexpr int exit_bad_input = 2;
+inline constexpr int max_ranks = 65536;
 
 struct RunOptions {
   int ranks = 1;
@@ -75,5 +76,8 @@ struct LayoutOptions {
 int layout(const LayoutOptions& options);
 
 int topology(const std::string& file, bool json);
+
+// An empty `output` stands for timeline.pftrace in the folder.
+int trace(const std::string& folder, const std::string& output);
 
 }  // namespace shoal::cli

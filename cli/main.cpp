@@ -20,8 +20,6 @@ namespace {
 
 using Arguments = std::vector<std::string>;
 
-constexpr int max_ranks = 65536;
-
 // For the help, wrapped to fit a terminal.
 std::string list_collectives() {
   std::string text = "Collectives: ";
@@ -209,6 +207,14 @@ int dispatch(Arguments arguments) {
       ->type_name("")
       ->required();
 
+  std::string trace_folder;
+  std::string timeline;
+  CLI::App* trace_command =
+      app.add_subcommand("trace", "Merge what SHOAL_TRACE recorded into a timeline for Perfetto");
+  add_text(*trace_command, "FOLDER", "", trace_folder, "The ranks' files")->required();
+  add_text(*trace_command, "-o,--output", "FILE", timeline,
+           "The timeline (FOLDER/timeline.pftrace)");
+
   // Set last, since subcommands inherit it.
   app.footer(
       "`shoal SUBCOMMAND --help` describes a subcommand.\n"
@@ -229,6 +235,7 @@ int dispatch(Arguments arguments) {
   if (bench_command->parsed()) return bench(bench_options);
   if (explain_command->parsed()) return explain(explain_options);
   if (layout_command->parsed()) return layout(layout_options);
+  if (trace_command->parsed()) return trace(trace_folder, timeline);
   if (topology_command->parsed()) return topology(table, table_as_json);
   if (status_command->parsed()) {
     const std::string report = job_status(pid);

@@ -102,6 +102,14 @@ int PeerTable::networks() const {
   return fewest;
 }
 
+// The kernels pick the ports at random, so those tell a job from its restarts.
+std::uint64_t PeerTable::job_id() const {
+  Hash hash;
+  for (const PeerInfo& info : infos_)
+    hash.add(info.kernel).add(info.locality).add(bytes_in(info.addresses));
+  return hash.value();
+}
+
 Bootstrap PeerTable::local_bootstrap() const {
   const std::uint64_t locality = infos_[rank_].locality;
   const auto is_local = [&](const PeerInfo& info) { return info.locality == locality; };

@@ -23,6 +23,8 @@ class PeerTable {
 
   // The number of networks that every rank has.
   int networks() const;
+  // Equal on all ranks, and made from no secret.
+  std::uint64_t job_id() const;
   // A second bootstrap, in which ranks that joined over TCP find those that share their memory.
   Bootstrap local_bootstrap() const;
   // Gives the context the job's topology and its network transport. All local ranks must have

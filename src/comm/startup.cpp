@@ -4,11 +4,13 @@
 #include <functional>
 
 #include "base/fail.hpp"
+#include "base/hash.hpp"
 #include "base/process.hpp"
 #include "bootstrap/interfaces.hpp"
 #include "bootstrap/user_secret.hpp"
 #include "comm/measure.hpp"
 #include "comm/peer_table.hpp"
+#include "support/printable.hpp"
 #include "transport/shm/heap.hpp"
 
 namespace shoal::detail {
@@ -38,11 +40,13 @@ std::shared_ptr<ProgressThread> attach_alone(int rank, int size, int threads) {
 }
 
 // Null if the server is in another host, and so has no memory to share with this rank.
+// Otherwise it sets any `inode` to that of the shared segment.
 std::shared_ptr<ProgressThread> attach_by_bootstrap(Bootstrap bootstrap, int rank, int size,
-                                                    int threads) {
+                                                    int threads, std::uint64_t* inode = nullptr) {
   std::shared_ptr<ProgressThread> progress_thread;
   bootstrap.make_job_file = [&] { return Segment::make_file(size); };
   bootstrap.attach = [&](Descriptor job_file) {
+    if (inode != nullptr) *inode = inode_of(job_file);
     progress_thread = attach(Segment::open(std::move(job_file)), rank, threads);
     return own_heap();
   };
@@ -102,7 +106,9 @@ std::vector<Communicator> Startup::make_all_ranks(int size) const {
   }
   std::vector<Communicator> worlds;
   worlds.reserve(size);
-  for (const auto& progress_thread : progress_threads) worlds.push_back(finish(progress_thread));
+  const std::uint64_t job = random_word();
+  for (const auto& progress_thread : progress_threads)
+    worlds.push_back(finish(progress_thread, job));
   return worlds;
 }
 
@@ -118,13 +124,15 @@ Communicator Startup::join(Bootstrap bootstrap) const {
   bootstrap.needs_peer_table = forces_network();
   bootstrap.make_peer_info = std::bind_front(&PeerTable::make_peer_info, &table);
   bootstrap.set_peer_table = std::bind_front(&PeerTable::set_peer_table, &table);
+  std::uint64_t inode = 0;
   std::shared_ptr<ProgressThread> progress_thread =
-      attach_by_bootstrap(bootstrap, rank, size, settings_.threads);
+      attach_by_bootstrap(bootstrap, rank, size, settings_.threads, &inode);
   if (!table.is_set()) {  // All ranks share one host.
     if (forces_network())
       fail(ErrorCode::mismatch, "init: SHOAL_TRANSPORT is not the same on every rank.");
     progress_thread->context()->place_on_one_host();
-    return finish(progress_thread);
+    const RankRecord& first = progress_thread->context()->allocator.segment().record(0);
+    return finish(progress_thread, Hash().add(first.process).add(inode).value());
   }
   if (forces_network()) {
     progress_thread = attach_alone(rank, size, settings_.threads);
@@ -133,14 +141,20 @@ Communicator Startup::join(Bootstrap bootstrap) const {
   }
   table.configure(*progress_thread->context());
   if (settings_.measure_rates) measure_networks(progress_thread, table.networks(), settings_);
-  return finish(progress_thread);
+  return finish(progress_thread, table.job_id());
 }
 
-Communicator Startup::finish(const std::shared_ptr<ProgressThread>& progress_thread) const {
+Communicator Startup::finish(const std::shared_ptr<ProgressThread>& progress_thread,
+                             std::uint64_t job) const {
+  if (const auto folder = environment("SHOAL_TRACE")) {
+    Context& context = *progress_thread->context();
+    context.trace_file = TraceFile::create(
+        *folder, {job, kernel_id(), context.allocator.rank(), context.allocator.segment().ranks()});
+  }
   Communicator world = make_world(progress_thread, world_id, name_, settings_);
   settings_.log(LogLevel::info,
-                fmt::format("\"{}\": rank {} of {}, by a full start from {} in {:.1f} us", name_,
-                            world.rank(), world.size(), method_,
+                fmt::format("\"{}\": rank {} of {}, by a full start from {} in {:.1f} us",
+                            printable(name_), world.rank(), world.size(), method_,
                             Seconds(Clock::now() - start_time_).count() * 1e6));
   if (world.rank() == 0 && world.size() > 1 && settings_.logs(LogLevel::info)) {
     settings_.log(LogLevel::info,

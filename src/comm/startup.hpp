@@ -25,7 +25,9 @@ class Startup {
 
  private:
   bool forces_network() const { return settings_.transport > Transport::shm; }
-  Communicator finish(const std::shared_ptr<ProgressThread>& progress_thread) const;
+  // `job` is equal on all ranks, and tells their trace files from those of other jobs.
+  Communicator finish(const std::shared_ptr<ProgressThread>& progress_thread,
+                      std::uint64_t job) const;
 
   Clock::time_point start_time_ = Clock::now();
   Settings settings_;

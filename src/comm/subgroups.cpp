@@ -8,6 +8,7 @@
 #include "base/fail.hpp"
 #include "base/text.hpp"
 #include "engine/progress/callbacks.hpp"
+#include "support/printable.hpp"
 
 namespace shoal {
 namespace detail {
@@ -58,10 +59,10 @@ std::shared_ptr<CommImpl> make_child(const CommImpl& parent, std::uint64_t id,
   auto child = std::make_shared<CommImpl>(parent.progress_thread, id, std::move(world_ranks), rank,
                                           std::move(name), settings);
   if (logs) {
-    settings.log(
-        LogLevel::info,
-        fmt::format("\"{}\": rank {} of {}, derived from \"{}\" in {:.1f} us", child->name, rank,
-                    child->size(), parent.name, Seconds(Clock::now() - start).count() * 1e6));
+    settings.log(LogLevel::info,
+                 fmt::format("\"{}\": rank {} of {}, derived from \"{}\" in {:.1f} us",
+                             printable(child->name), rank, child->size(), printable(parent.name),
+                             Seconds(Clock::now() - start).count() * 1e6));
   }
   return child;
 }

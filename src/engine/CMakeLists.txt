@@ -8,5 +8,6 @@ shoal_layer(
           progress/reservation.cpp progress/task.cpp progress/thread_state.cpp
           diagnose/diagnosis.cpp diagnose/hang_detector.cpp diagnose/id_mismatch.cpp
           diagnose/report.cpp diagnose/teardown.cpp
+          trace/call_tracer.cpp trace/trace_file.cpp trace/trace_names.cpp
   USES shoal_moe shoal_select shoal_transport)
 target_compile_options(shoal_engine PRIVATE -fno-plt)

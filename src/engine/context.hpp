@@ -11,6 +11,7 @@
 #include "engine/execute/worker_pool.hpp"
 #include "engine/plan/planner.hpp"
 #include "engine/progress/progress.hpp"
+#include "engine/trace/trace_file.hpp"
 #include "kernels/kernels.hpp"
 #include "transport/shm/allocator.hpp"
 
@@ -47,7 +48,8 @@ class Context {
   Planner& planner(std::span<const int> members, int rank, const Settings& settings);
 
   const ForkCheck fork;
-  const Error out_of_memory;  // Made in advance, for when no other error can be.
+  const Error out_of_memory;              // Made in advance, for when no other error can be.
+  std::unique_ptr<TraceFile> trace_file;  // Null unless SHOAL_TRACE is set.
   Kernels kernels;
   ShmAllocator allocator;
   TeardownState teardown;

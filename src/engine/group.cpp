@@ -21,7 +21,13 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
       runner_(transport_, *context_, planner_, settings.preference.reproducible),
       // If members list each other in different orders, every signature then differs.
       sequence_hash_(static_cast<std::uint32_t>(transport_.control_block().order)),
-      hang_detector_(transport_, runner_, settings.timeout) {}
+      hang_detector_(transport_, runner_, settings.timeout) {
+  const bool logs = settings.logs(LogLevel::debug);
+  if (!logs && !context_->trace_file) return;
+  tracer_ = std::make_unique<CallTracer>(
+      context_->trace_file.get(), logs,
+      CallTracer::GroupInfo{id, name, members, rank, planner_.spans_hosts()});
+}
 
 // Logs the start of a collective, and returns the signature of its messages.
 [[gnu::always_inline]] inline Signature Group::record(const Call& call, const CheckedCall& checked,
@@ -35,26 +41,30 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
   return signature;
 }
 
-[[gnu::always_inline]] inline void Group::begin(const Call& call, const CheckedCall& checked) {
+[[gnu::always_inline]] inline Signature Group::begin(const Call& call, const CheckedCall& checked) {
   if (call.fusion != nullptr && call.collective == Collective::all_to_all_v) [[unlikely]] {
     const Signature signature = record(call, checked, runner_.routed_algorithm());
-    return runner_.start_routed(call, signature, started_);
+    runner_.start_routed(call, signature, started_);
+    return signature;
   }
   const Plan& plan = call.quantization == Quantization::none
                          ? planner_.plan_for(checked.signature, checked.bytes)
                          : planner_.quantized_plan_for(checked.signature, checked.bytes);
-  runner_.start(call, checked, plan, record(call, checked, plan.algorithm));
+  const Signature signature = record(call, checked, plan.algorithm);
+  runner_.start(call, checked, plan, signature);
+  return signature;
 }
 
 // The fast path: most blocking collectives find the group idle and never stall, and so need no
-// `Request`, `Task` or place in the queue.
+// `Request`, `Task` or place in the queue. A traced call always takes the queue.
 void Group::run(const Call& call) {
   const CheckedCall checked = check_call(call, transport_.rank(), transport_.size());
   const InLibrary in_library;
   check_may_block(in_library.thread());
   lock_.take();
   last_submitter_ = &in_library.thread();
-  if (in_progress_list_ || !collectives_.empty() || error_ || is_point_to_point(call.collective))
+  if (in_progress_list_ || !collectives_.empty() || error_ || tracer_ ||
+      is_point_to_point(call.collective))
     return queue(call, checked, Stage::unsubmitted);
   Backoff backoff(context_->progress.first_budget(), transport_, lock_,
                   context_->progress.yield_policy());
@@ -127,6 +137,8 @@ void Group::start(const std::shared_ptr<AsyncTask>& task) {
 inline void Group::submit(std::span<Request> requests, ProgressBudget budget,
                           CompletionList& completions) {
   for (Request& request : requests) {
+    if (tracer_) [[unlikely]]
+      tracer_->on_submit(request);
     if (error_) {
       completions.fail(request, error_);
     } else if (is_point_to_point(request.call->collective)) {
@@ -183,8 +195,12 @@ inline void Group::advance(ProgressBudget budget, CompletionList& completions) {
 }
 
 inline void Group::advance_collectives(Backoff& backoff, CompletionList& completions) {
-  while (const Request* request = current_collective()) {
-    if (!transport_.control_block().call_log.in_call()) begin(*request->call, request->checked);
+  while (Request* request = current_collective()) {
+    if (!transport_.control_block().call_log.in_call()) {
+      const Signature signature = begin(*request->call, request->checked);
+      if (tracer_) [[unlikely]]
+        tracer_->on_begin(*request, started_, signature);
+    }
     if (!runner_.advance(backoff)) return;
     transport_.control_block().call_log.finish(started_);
     completions.end(collectives_.pop());

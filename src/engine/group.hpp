@@ -102,7 +102,7 @@ class Group : public std::enable_shared_from_this<Group> {
   }
   Diagnosis diagnosis();
   Signature record(const Call& call, const CheckedCall& checked, int algorithm);
-  void begin(const Call& call, const CheckedCall& checked);
+  Signature begin(const Call& call, const CheckedCall& checked);
   void queue(const Call& call, const CheckedCall& checked, Stage stage,
              const std::exception_ptr& thrown = {});
   void complete(Task& task, Stage stage, const std::exception_ptr& thrown = {});
@@ -138,10 +138,11 @@ class Group : public std::enable_shared_from_this<Group> {
   GroupTransport transport_;
   CollectiveRunner runner_;
   RequestList collectives_;
-  std::size_t placeholders_ = 0;   // In `collectives_`.
-  std::uint64_t started_ = 0;      // As in the call log, which is gone after `close`.
-  std::uint32_t sequence_hash_;    // Of all the collectives so far.
-  bool in_progress_list_ = false;  // In the list that `Progress` drives.
+  std::size_t placeholders_ = 0;        // In `collectives_`.
+  std::uint64_t started_ = 0;           // As in the call log, which is gone after `close`.
+  std::uint32_t sequence_hash_;         // Of all the collectives so far.
+  bool in_progress_list_ = false;       // In the list that `Progress` drives.
+  std::unique_ptr<CallTracer> tracer_;  // Null unless calls are traced or logged.
   std::unique_ptr<PointToPoint> p2p_;
   // The threads that can be expected to make this group's collectives. The addresses only identify
   // them, at no cost to a call, and are never dereferenced.

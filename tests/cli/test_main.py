@@ -5,7 +5,7 @@ import signal
 
 from command import SHOAL, CommandTest, shoal
 
-SUBCOMMANDS = ("run", "bench", "explain", "topology", "status")
+SUBCOMMANDS = ("run", "bench", "explain", "topology", "status", "trace")
 
 
 class CommandLine(CommandTest):

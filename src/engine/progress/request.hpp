@@ -5,9 +5,11 @@
 #include <cstdint>
 
 #include "call/checked_call.hpp"
+#include "support/trace_format.hpp"
 
 namespace shoal::detail {
 
+class CallTracer;
 class Task;
 
 // A `Call` is the user's arguments, and a request is how far that call has come. Its `Task` is what
@@ -31,16 +33,20 @@ struct Request {
   CheckedCall checked{};
   Task* task = nullptr;
   Links in_queue{};
-  bool is_held = false;  // It has its place among the collectives, but may not start yet.
+  bool is_held = false;          // It has its place among the collectives, but may not start yet.
+  CallTracer* tracer = nullptr;  // Null unless calls are traced or logged.
+  trace_format::CallRecord* record = nullptr;  // In the trace file, if it is there.
 
   // The rest is for sends and receives.
   Links in_open{};
   State state = State::none;
-  bool is_posted = false;    // Every fragment of the send has been posted.
-  int peer = 0;              // `any_source` until such a receive has its message.
-  std::uint64_t order = 0;   // Of a receive, among all the group's.
-  std::uint64_t number = 0;  // Of the message, among those from its sender to its receiver.
-  std::size_t moved = 0;     // Bytes.
+  bool is_posted = false;   // Every fragment of the send has been posted.
+  int peer = 0;             // `any_source` until such a receive has its message.
+  std::uint64_t order = 0;  // Of a receive, among all the group's.
+  std::size_t moved = 0;    // Bytes.
+  // Of the message, among those from its sender to its receiver. A traced collective keeps its own
+  // number here, once it has begun.
+  std::uint64_t number = 0;
 };
 
 // First in, first out. Every operation takes constant time, and none allocates.

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "engine/progress/request.hpp"
+#include "engine/trace/call_tracer.hpp"
 #include "support/completion.hpp"
 
 namespace shoal::detail {
@@ -24,6 +25,7 @@ class Task : protected Completion {
   bool is_collective() const {
     return !requests_.empty() && !is_point_to_point(requests_.front().call->collective);
   }
+  bool is_async() const { return is_async_; }
   bool has_waiter() const { return !is_async_ || waiters_ != 0; }
   // Whether the program may be waiting for it, also through a callback.
   bool is_awaited() const { return has_waiter() || has_callback(); }
@@ -81,7 +83,22 @@ class CompletionList {
  public:
   // The request may be gone on return, since its task's waiter may have left.
   void end(Request& request) {
-    Task& task = *request.task;
+    if (request.tracer != nullptr) [[unlikely]]
+      request.tracer->on_end(request, nullptr);
+    count_as_ended(*request.task);
+  }
+  void fail(Request& request, const std::exception_ptr& error) {
+    if (request.tracer != nullptr) request.tracer->on_end(request, error);
+    request.task->set_error(error);
+    count_as_ended(*request.task);
+  }
+  bool any() const { return any_; }
+  void run_callbacks() {
+    if (first_ != nullptr) run_all();
+  }
+
+ private:
+  void count_as_ended(Task& task) {
     any_ = true;
     if (--task.unfinished_ != 0) return;
     if (task.is_async_) {
@@ -90,16 +107,6 @@ class CompletionList {
     }
     task.set_done();
   }
-  void fail(Request& request, const std::exception_ptr& error) {
-    request.task->set_error(error);
-    end(request);
-  }
-  bool any() const { return any_; }
-  void run_callbacks() {
-    if (first_ != nullptr) run_all();
-  }
-
- private:
   void run_all();
 
   bool any_ = false;
