@@ -51,7 +51,8 @@ trace_format::Header read_trace_header(const Descriptor& file) {
   }
   if (bytes < sizeof header) refuse("it ends within its header.");
   if (header.rank < 0 || header.rank >= header.ranks || header.ranks > max_ranks ||
-      !is_time(header.started) || !is_time(header.started_since_1970) || !is_time(header.left)) {
+      !is_time(header.started) || !is_time(header.started_since_1970) || !is_time(header.left) ||
+      (header.left != 0 && header.left < header.started)) {
     refuse("its header is damaged.");
   }
   return header;

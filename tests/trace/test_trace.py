@@ -261,6 +261,15 @@ class Folders(TraceTest):
         self.assertIn("file truncated", names(tracks["job 1", "rank 0"]))
         self.assertIn(("job 1", "rank 1 (no file)"), tracks)
 
+    def test_a_header_with_impossible_times_is_refused(self):
+        self.run_job(1, "no calls")
+        with self.file_of(0).open("r+b") as file:
+            file.seek(TIMES_AT)
+            file.write(struct.pack("<q", 2**61))
+        result = shoal("trace", self.traces)
+        self.assertEqual(result.returncode, 2)
+        self.assertIn("its header is damaged", result.stderr)
+
     def test_bad_arguments_are_refused(self):
         self.traces = self.folder()
         self.assert_refused(f"trace {self.traces}", "holds no trace", "SHOAL_TRACE")
