@@ -1,5 +1,5 @@
 add_executable(
-  shoal_cli main.cpp layout.cpp text.cpp topology.cpp
+  shoal_cli main.cpp layout.cpp status.cpp text.cpp topology.cpp
   bench/bench.cpp bench/cases.cpp bench/chart.cpp bench/rank_buffers.cpp bench/reference.cpp
   bench/report.cpp bench/timer.cpp
   explain/explain.cpp explain/json.cpp explain/machine_plot.cpp explain/plot.cpp explain/report.cpp

@@ -75,6 +75,13 @@ struct LayoutOptions {
 };
 int layout(const LayoutOptions& options);
 
+struct StatusOptions {
+  int pid = 0;
+  bool json = false;
+  bool watch = false;
+};
+int status(const StatusOptions& options);
+
 int topology(const std::string& file, bool json);
 
 // An empty `output` stands for timeline.pftrace in the folder.

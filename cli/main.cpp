@@ -11,7 +11,6 @@
 
 #include "commands.hpp"
 #include "errors.hpp"
-#include "shoal/status.hpp"
 #include "shoal/traits.hpp"
 #include "text.hpp"
 
@@ -164,6 +163,16 @@ CLI::App* add_layout(CLI::App& app, LayoutOptions& options) {
   return &command;
 }
 
+CLI::App* add_status(CLI::App& app, StatusOptions& options) {
+  CLI::App& command = *app.add_subcommand("status", "Show who is slow or stuck in a live job");
+  add_number(command, "PID", options.pid, 1, std::numeric_limits<int>::max(), "Any rank's process")
+      ->type_name("")
+      ->required();
+  command.add_flag("--json", options.json, "Print JSON, with every rank and group");
+  command.add_flag("--watch", options.watch, "Show it again each second, until the job ends");
+  return &command;
+}
+
 // Removes and returns the program of `shoal run` with its arguments. CLI11 must not see those: it
 // would take some for options, and split others at their commas.
 Arguments take_program(const CLI::App& run, Arguments& arguments) {
@@ -193,19 +202,14 @@ int dispatch(Arguments arguments) {
   const CLI::App* explain_command = add_explain(app, explain_options);
   LayoutOptions layout_options;
   const CLI::App* layout_command = add_layout(app, layout_options);
+  StatusOptions status_options;
+  const CLI::App* status_command = add_status(app, status_options);
 
   std::string table;
   bool table_as_json = false;
   CLI::App* topology_command = app.add_subcommand("topology", "Check a rank table");
   add_text(*topology_command, "FILE", "", table, "The rank table")->required();
   topology_command->add_flag("--json", table_as_json, "Print each rank's host and device as JSON");
-
-  int pid = 0;
-  CLI::App* status_command =
-      app.add_subcommand("status", "Show each rank's call in a live job, and who waits for whom");
-  add_number(*status_command, "PID", pid, 1, std::numeric_limits<int>::max(), "Any rank's process")
-      ->type_name("")
-      ->required();
 
   std::string trace_folder;
   std::string timeline;
@@ -237,11 +241,7 @@ int dispatch(Arguments arguments) {
   if (layout_command->parsed()) return layout(layout_options);
   if (trace_command->parsed()) return trace(trace_folder, timeline);
   if (topology_command->parsed()) return topology(table, table_as_json);
-  if (status_command->parsed()) {
-    const std::string report = job_status(pid);
-    fmt::print("{}{}", report, report.ends_with('\n') ? "" : "\n");
-    return 0;
-  }
+  if (status_command->parsed()) return status(status_options);
   std::fputs(app.help().c_str(), stderr);
   return exit_bad_input;
 }

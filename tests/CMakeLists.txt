@@ -21,6 +21,6 @@ function(shoal_test name)
 endfunction()
 
 foreach(suite support kernels schedule explain rank_table bootstrap api failures hosts networks
-              encryption fused moe layout ascend cuda cli trace model install docs soak)
+              encryption fused moe layout ascend cuda cli trace status model install docs soak)
   add_subdirectory(${suite})
 endforeach()

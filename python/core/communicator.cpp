@@ -6,6 +6,7 @@
 #include "array_call.hpp"
 #include "handle.hpp"
 #include "shoal/init.hpp"
+#include "shoal/status.hpp"
 
 namespace shoal::python {
 namespace {
@@ -217,6 +218,20 @@ PyObject* set_timeout(PyObject* self, PyObject* value) {
   });
 }
 
+// The fields of each `shoal.Straggler`.
+PyObject* stragglers(PyObject* self, PyObject* /*none*/) {
+  return guarded([&] {
+    Ref all = checked(PyList_New(0));
+    for (const Straggler& each : without_gil([&] { return shoal::stragglers(comm_of(self)); })) {
+      const Ref fields =
+          checked(Py_BuildValue("isdds", each.rank, to_string(each.collective).data(), each.share,
+                                each.lateness.count(), each.text.c_str()));
+      if (PyList_Append(all.get(), fields.get()) != 0) throw PythonError();
+    }
+    return all.release();
+  });
+}
+
 PyObject* rank(PyObject* self, void* /*none*/) { return PyLong_FromLong(object_of(self).rank); }
 
 PyObject* size(PyObject* self, void* /*none*/) { return PyLong_FromLong(object_of(self).size); }
@@ -281,6 +296,8 @@ PyMethodDef* communicator_methods() {
                   "Cancels unmatched sends and receives, and waits for this rank's other calls."},
       PyMethodDef{"abort", end_calls<&Communicator::abort>, METH_NOARGS,
                   "abort($self, /)\n--\n\nFails the communicator on all ranks, without waiting."},
+      PyMethodDef{"_stragglers", stragglers, METH_NOARGS,
+                  "_stragglers($self, /)\n--\n\nFor `shoal.stragglers`."},
       PyMethodDef{"set_timeout", set_timeout, METH_O,
                   "set_timeout($self, seconds, /)\n--\n\n"
                   "Sets how long this rank's waits may last without progress."});

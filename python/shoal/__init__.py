@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shoal._parallel.sharded_optimizer import shard_optimizer as shard_optimizer
     from shoal._parallel.trainer import prepare_trainer as prepare_trainer
     from shoal._plans import Plan, infer, policy, register_rule
+    from shoal._stragglers import Straggler, stragglers
     from shoal._tensor import DistTensor as DistTensor
     from shoal._tensor import distribute as distribute
 
@@ -29,10 +30,12 @@ __all__ = [
     "LayoutError",
     "Mesh",
     "Plan",
+    "Straggler",
     "infer",
     "init",
     "policy",
     "register_rule",
+    "stragglers",
 ]
 
 # What CMake installed: `bin`, `include` and `lib`. In an editable install the package has two
@@ -44,6 +47,7 @@ _LAZY_NAMES = {
     **dict.fromkeys(("Communicator", "Error", "Handle", "init"), "shoal._core"),
     **dict.fromkeys(("Layout", "LayoutError", "Mesh"), "shoal._layouts"),
     **dict.fromkeys(("Plan", "infer", "policy", "register_rule"), "shoal._plans"),
+    **dict.fromkeys(("Straggler", "stragglers"), "shoal._stragglers"),
     **dict.fromkeys(("DistTensor", "distribute"), "shoal._tensor"),
     "parallelize": "shoal._parallel",
     "shard_optimizer": "shoal._parallel.sharded_optimizer",

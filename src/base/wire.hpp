@@ -8,7 +8,7 @@ namespace shoal::detail {
 
 // Ranks compare it when they join. Raise it with any change that they must agree on: a layout in
 // shared memory, a message, a schedule, a chunk size or a constant of the cost model.
-inline constexpr std::uint32_t wire_version = 8;
+inline constexpr std::uint32_t wire_version = 9;
 
 // `T` must have no padding.
 template <class T>

@@ -175,7 +175,7 @@ void PeerTable::configure(Context& context) {
   placement.net = std::make_unique<NetTransport>(
       std::move(backend_), rank_, key, std::move(addresses), std::move(remote),
       context.allocator.segment().record(rank_), settings_,
-      settings_.transport == Transport::ucx ? make_ucx : nullptr);
+      settings_.transport == Transport::ucx ? make_ucx : nullptr, &context.allocator);
   context.place(std::move(placement));
 }
 

@@ -1,17 +1,15 @@
-// `job_status`: maps another process's job through /proc, and describes each rank's control blocks.
-#include "shoal/status.hpp"
+// `job_status` maps another process's job through /proc, and `stragglers` surveys its caller's.
+#include "comm/status.hpp"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include <cerrno>
-#include <cstring>
 #include <filesystem>
 #include <map>
+#include <thread>
 
 #include "base/fail.hpp"
-#include "base/text.hpp"
-#include "engine/diagnose/report.hpp"
+#include "comm/comm_impl.hpp"
 
 namespace shoal {
 namespace detail {
@@ -42,94 +40,107 @@ std::map<std::uint64_t, Descriptor> job_files_of(int pid) {
   return by_inode;
 }
 
-// One group, gathered from its members' control blocks. Ranks free and reuse those while this reads
-// them, so every field is checked before use.
-struct GroupView {
-  std::string name;
-  std::vector<int> members;
-  std::map<int, std::string> progress;  // By world rank.
-  bool is_open = false;
-  std::string failure;
-};
+using Segments = std::vector<std::unique_ptr<Segment>>;
 
-void read_control_block(const Segment& segment, int rank, std::uint64_t offset,
-                        std::map<std::uint64_t, GroupView>& groups) {
-  Region& region = segment.region(rank);
-  const ControlBlock& control_block = *reinterpret_cast<const ControlBlock*>(region.at(offset));
-  const int size = control_block.size;
-  if (size < 1 || size > segment.ranks() || !region.holds(offset, ControlBlock::bytes_for(size)))
-    return;
-  std::vector<int> members(size);
-  for (int i = 0; i < size; ++i) {
-    members[i] = control_block.members().data()[i].world_rank;
-    if (members[i] < 0 || members[i] >= segment.ranks()) return;
+// The largest job is first.
+Segments jobs_of(int pid) {
+  Segments jobs;
+  for (auto& [inode, file] : job_files_of(pid))
+    jobs.push_back(std::make_unique<Segment>(std::move(file)));
+  if (jobs.empty()) {
+    fail(ErrorCode::invalid_argument,
+         "process {} is in no Shoal job. Give the id of a rank, not of its launcher.", pid);
   }
-  const auto text_of = [](const auto& chars) {
-    return std::string(chars.data(), strnlen(chars.data(), chars.size()));
-  };
-  GroupView& group = groups[control_block.id];
-  group.name = text_of(control_block.name);
-  group.members = std::move(members);
-  const Liveness liveness = segment.liveness_of(rank);
-  group.progress[rank] = describe_progress(&control_block, liveness);
-  group.is_open |= liveness == Liveness::alive && !control_block.retired;
-  if (control_block.failed() && group.failure.empty())
-    group.failure = text_of(control_block.failure_text);
+  std::ranges::sort(jobs, std::greater(), &Segment::ranks);
+  return jobs;
 }
 
-std::string describe_group(const Segment& segment, const GroupView& group) {
-  std::string text = fmt::format("\"{}\", {} ranks\n", group.name, group.members.size());
-  for (std::size_t rank = 0; rank < group.members.size(); ++rank) {
-    const int member = group.members[rank];
-    if (!segment.is_here(member)) {
-      text += fmt::format("  rank {} is in another host.\n", rank);
-      continue;
-    }
-    const auto known = group.progress.find(member);
-    text += fmt::format(
-        "  rank {} ({}process {}) {}.\n", rank,
-        member == static_cast<int>(rank) ? "" : fmt::format("rank {} of the job, ", member),
-        segment.record(member).pid,
-        known != group.progress.end() ? known->second
-                                      : describe_progress(nullptr, segment.liveness_of(member)));
+bool has_live_rank(const std::unique_ptr<Segment>& segment) {
+  for (int rank = 0; rank < segment->ranks(); ++rank) {
+    if (segment->liveness_of(rank) == Liveness::alive) return true;
   }
-  if (!group.failure.empty()) text += fmt::format("  Error: {}\n", group.failure);
+  return false;
+}
+
+std::string describe_jobs(const Segments& segments, StatusFormat format) {
+  std::deque<JobStatus> jobs;
+  for (const auto& segment : segments) jobs.emplace_back(*segment);
+  if (format == StatusFormat::json) return status_as_json(jobs);
+  std::string text;
+  for (const JobStatus& job : jobs) text += (text.empty() ? "" : "\n") + status_as_text(job);
   return text;
 }
 
-std::string describe_job(const Segment& segment) {
-  std::map<std::uint64_t, GroupView> groups;
-  std::vector<int> absent;
-  for (int rank = 0; rank < segment.ranks(); ++rank) {
-    if (segment.liveness_of(rank) == Liveness::absent) absent.push_back(rank);
-    Region& region = segment.region(rank);
-    for (const std::uint64_t offset : segment.record(rank).directory.offsets(region)) {
-      read_control_block(segment, rank, offset, groups);
-    }
+// A rank may be late in one group only because it waits for a straggler in another.
+void link_stragglers(std::vector<JobStraggler>& all) {
+  std::set<std::pair<const GroupReport*, int>> late;
+  for (const JobStraggler& each : all) late.emplace(each.group, each.rank);
+  for (JobStraggler& each : all) {
+    const auto cause = std::ranges::find_if(all, [&](const JobStraggler& other) {
+      return !late.contains({other.group, each.rank}) &&
+             std::ranges::count(other.group->any->members, each.rank) != 0;
+    });
+    if (cause == all.end()) continue;
+    each.delayed_in = cause->group;
+    each.delayed_by = cause->rank;
   }
-  std::string text = fmt::format("A job of {} ranks.\n", segment.ranks());
-  if (groups.empty() && !absent.empty())
-    text += fmt::format("It is starting. Yet to join: {}.\n", ranges_of(absent));
-  for (const auto& [id, group] : groups) {
-    if (group.is_open) text += describe_group(segment, group);
-  }
-  return text;
+  std::ranges::sort(all, {}, [](const JobStraggler& each) {
+    return std::tuple(each.delayed_in != nullptr, each.rank, each.group->any->progress.id);
+  });
 }
 
 }  // namespace
+
+JobStatus::JobStatus(const Segment& segment)
+    : report(survey_job(segment)), waits(summarize_waits(report)) {
+  for (const auto& [id, group] : report.groups) {
+    bool is_open = false;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      is_open |= group.members[rank] != nullptr && group.members[rank]->progress.retired == 0 &&
+                 report.ranks[group.job_rank(rank)].is_present();
+    }
+    if (is_open) groups.push_back(&group);
+  }
+  // Ids are hashes, except the first group's.
+  if (!groups.empty()) {
+    std::ranges::sort(groups.begin() + 1, groups.end(), {}, [](const GroupReport* group) {
+      return std::tie(group->any->members, group->any->name);
+    });
+  }
+  for (const GroupReport* group : groups) {
+    for (const Straggler& each : find_stragglers(*group))
+      stragglers.push_back({group, each, group->job_rank(each.rank)});
+  }
+  link_stragglers(stragglers);
+}
+
 }  // namespace detail
 
-std::string job_status(int pid) {
-  std::string text;
-  for (auto& [inode, file] : detail::job_files_of(pid)) {
-    if (!text.empty()) text += '\n';
-    text += detail::describe_job(detail::Segment(std::move(file)));
+std::vector<Straggler> stragglers(const Communicator& communicator) {
+  const detail::CommImpl& impl = *detail::CommImpl::of(communicator);
+  const std::uint64_t id = impl.checked_group().id();
+  const detail::InLibrary in_library;
+  const detail::JobReport job = detail::survey_job(
+      impl.context.allocator.segment(),
+      detail::SurveyScope{id, impl.world_ranks, [&] { impl.context.net()->poll(); }});
+  const auto group = job.groups.find(id);
+  return group != job.groups.end() ? detail::find_stragglers(group->second)
+                                   : std::vector<Straggler>();
+}
+
+std::string job_status(int pid, StatusFormat format) {
+  return detail::describe_jobs(detail::jobs_of(pid), format);
+}
+
+void watch_job(int pid, StatusFormat format, const std::function<bool(const std::string&)>& show) {
+  const detail::Segments jobs = detail::jobs_of(pid);
+  // The first rank opens the job's memory a moment before it counts as alive.
+  for (bool is_first = true;; is_first = false) {
+    const Clock::time_point next = deadline_after(Seconds(1));
+    const bool goes_on = is_first || std::ranges::any_of(jobs, detail::has_live_rank);
+    if (!show(detail::describe_jobs(jobs, format)) || !goes_on) return;
+    std::this_thread::sleep_until(next);
   }
-  if (text.empty()) {
-    detail::fail(ErrorCode::invalid_argument,
-                 "process {} is in no Shoal job. Give the id of a rank, not of its launcher.", pid);
-  }
-  return text;
 }
 
 }  // namespace shoal

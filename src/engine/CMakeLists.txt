@@ -7,7 +7,8 @@ shoal_layer(
           progress/callbacks.cpp progress/progress.cpp progress/progress_thread.cpp
           progress/reservation.cpp progress/task.cpp progress/thread_state.cpp
           diagnose/diagnosis.cpp diagnose/hang_detector.cpp diagnose/id_mismatch.cpp
-          diagnose/report.cpp diagnose/teardown.cpp
+          diagnose/report.cpp diagnose/stragglers.cpp diagnose/survey.cpp diagnose/teardown.cpp
+          diagnose/wait_graph.cpp
           trace/call_tracer.cpp trace/trace_file.cpp trace/trace_names.cpp
   USES shoal_moe shoal_select shoal_transport)
 target_compile_options(shoal_engine PRIVATE -fno-plt)

@@ -44,6 +44,7 @@ void Context::place(Placement placement) {
   const Segment& segment = allocator.segment();
   for (int rank = 0; rank < segment.ranks(); ++rank) {
     if (segment.is_here(rank)) max_threads_ = std::max(max_threads_, segment.record(rank).threads);
+    if (!hosts().empty()) segment.record(rank).remote_status.host = hosts()[rank] + 1;
   }
   kernels.streamed_bytes = streamed_bytes(placement_.caches);
   progress.set_up(placement_.oversubscription, net());

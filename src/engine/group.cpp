@@ -37,7 +37,11 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
   const Signature signature = checked.signature.with_tag(hash, algorithm);
   sequence_hash_ = signature.next_sequence_hash();
   context_->teardown.note_call();
-  transport_.control_block().call_log.start(++started_, signature);
+  ControlBlock& block = transport_.control_block();
+  block.wait_log.start(++started_, call.collective);
+  block.call_log.start(started_, signature);
+  add_to(block.bytes,
+         checked.is_uneven ? std::max(checked.in_bytes, checked.out_bytes) : checked.bytes);
   return signature;
 }
 
@@ -160,7 +164,7 @@ void Group::submit_transfer(Request& request, CompletionList& completions) try {
   if (!was_added) completions.fail(request, error_);
 }
 
-bool Group::try_advance(ProgressBudget budget) {
+bool Group::try_advance(ProgressBudget budget, std::optional<Clock::time_point> now) {
   if (lock_.is_contended() || !lock_.try_take()) {
     // The lock's holder may need this core.
     if (!context_->progress.yield_policy().yield()) {
@@ -171,8 +175,27 @@ bool Group::try_advance(ProgressBudget budget) {
   }
   ProgressGuard guard(*this, /*is_locked=*/true);
   const std::uint64_t before = steps();
+  const bool is_timed = now && busy();
+  if (is_timed)
+    transport_.wait_timer().before_poll(transport_.control_block(), *now, timed_steps());
   advance(budget, guard.completions);
+  if (is_timed) publish_wait();
   return steps() != before || guard.completions.any();
+}
+
+int Group::awaited_peer() const {
+  const auto transfer = p2p_->first_awaited();
+  return transfer ? transfer->peer : no_peer;
+}
+
+// A send or receive counts as a wait only while a thread waits for it: it may stay open for ever.
+void Group::publish_wait() {
+  ControlBlock& block = transport_.control_block();
+  const auto transfer = has_requests() ? p2p_->first_awaited() : std::nullopt;
+  int peer = transfer ? transfer->peer : no_peer;
+  block.awaited_transfer.set(transfer ? transfer->signature : Signature{}, peer);
+  if (block.call_log.in_call() && !error_) peer = runner_.waits_for();
+  transport_.wait_timer().after_poll(block, timed_steps(), peer);
 }
 
 inline void Group::advance(ProgressBudget budget, CompletionList& completions) {
@@ -185,7 +208,8 @@ inline void Group::advance(ProgressBudget budget, CompletionList& completions) {
       if (p2p_->advance(completions)) {
         backoff.note_progress();
         if (completions.any() || !backoff.allows_another_pass()) break;
-      } else if (completions.any() || !backoff.wait()) {
+      } else if (completions.any() ||
+                 !backoff.wait(backoff.may_yield() ? awaited_peer() : no_peer)) {
         break;
       }
     }

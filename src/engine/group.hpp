@@ -42,7 +42,8 @@ class Group : public std::enable_shared_from_this<Group> {
   void release(Request& placeholder);
 
   // For `Progress`. True if a call advanced, or may have: then it is not safe to sleep.
-  bool try_advance(ProgressBudget budget);
+  // A caller that has read the clock gives the time, with which the group's waits are measured.
+  bool try_advance(ProgressBudget budget, std::optional<Clock::time_point> now = {});
   // Fails the calls that can never complete, and a collective that has timed out.
   void inspect(Clock::time_point now);
   // Fails the group if `task`, for which this thread has `waited` so long, has timed out or is
@@ -100,6 +101,12 @@ class Group : public std::enable_shared_from_this<Group> {
   std::uint64_t steps() const {
     return runner_.steps_taken() + started_ + (p2p_ ? p2p_->steps_with(any_source) : 0);
   }
+  // Of the calls whose waits are measured: the collective, or else the sends and receives.
+  std::uint64_t timed_steps() const {
+    return current_collective() != nullptr ? runner_.steps_taken() + started_ : steps();
+  }
+  int awaited_peer() const;
+  void publish_wait();
   Diagnosis diagnosis();
   Signature record(const Call& call, const CheckedCall& checked, int algorithm);
   Signature begin(const Call& call, const CheckedCall& checked);

@@ -46,6 +46,7 @@ void Group::inspect_wait(Clock::time_point now, const Task& task, Clock::duratio
     // Transfers may have been started after `finalize` began.
     if (finalizes) cancel_transfers(completions);
     if (finalizes || task.is_collective()) {
+      transport_.wait_timer().note_blocked_thread(now);
       hang_detector_.find_blocking_peers(now, blockers);
       if (!collectives_.empty() && current_collective() == nullptr) {
         const auto timeout = hang_detector_.find_timeout_in_queue(now, waited);

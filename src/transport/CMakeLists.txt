@@ -18,14 +18,16 @@ else()
 endif()
 
 shoal_layer(
-  SOURCES channel_set.cpp group_transport.cpp
+  SOURCES channel_set.cpp group_transport.cpp wait_timer.cpp
           channels/channel_table.cpp channels/send_buffers.cpp
           channels/shm_channels.cpp channels/zero_copy.cpp
           net/acceptor.cpp net/connection_manager.cpp net/connection_poller.cpp
           net/frame.cpp net/frame_stream.cpp net/graceful_shutdown.cpp
           net/handshake.cpp net/liveness.cpp net/net_progress_thread.cpp net/net_status.cpp
-          net/net_transport.cpp net/recv_buffer.cpp net/retired_groups.cpp net/status_snapshot.cpp
+          net/net_transport.cpp net/recv_buffer.cpp net/retired_groups.cpp net/status_relay.cpp
+          net/status_snapshot.cpp
           shm/allocator.cpp shm/arena.cpp shm/directory.cpp shm/heap.cpp shm/heap_snapshot.cpp
-          shm/region.cpp shm/segment.cpp tcp/backend.cpp tcp/channel.cpp tcp/transport.cpp
+          shm/rank_report.cpp shm/region.cpp shm/segment.cpp
+          tcp/backend.cpp tcp/channel.cpp tcp/transport.cpp
           ${tls} ${ucx}
   USES shoal_call shoal_settings ${CMAKE_DL_LIBS})

@@ -10,6 +10,7 @@
 #include "transport/net/net_transport.hpp"
 #include "transport/shm/allocator.hpp"
 #include "transport/shm/control_block.hpp"
+#include "transport/wait_timer.hpp"
 
 namespace shoal::detail {
 
@@ -32,6 +33,7 @@ class GroupTransport {
   bool within_process() const { return within_process_; }
 
   ControlBlock& control_block() const { return *allocation_.control_block; }
+  WaitTimer& wait_timer() { return wait_timer_; }
   std::uint64_t id() const { return control_block().id; }
   const char* name() const { return control_block().name.data(); }
   // Null until that rank has created the group. A remote rank's is as of `refresh_snapshots`.
@@ -98,6 +100,7 @@ class GroupTransport {
   GroupAllocation allocation_;
   std::map<int, ControlBlock> remote_blocks_;
   std::map<int, Teardown> remote_teardowns_;
+  WaitTimer wait_timer_;
 };
 
 }  // namespace shoal::detail

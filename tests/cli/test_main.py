@@ -1,9 +1,10 @@
 """The `shoal` command's help, exit statuses and `status` subcommand."""
 
+import json
 import os
 import signal
 
-from command import SHOAL, CommandTest, shoal
+from command import SHOAL, TIMEOUT_SECONDS, CommandTest, Terminal, shoal
 
 SUBCOMMANDS = ("run", "bench", "explain", "topology", "status", "trace")
 
@@ -39,3 +40,21 @@ class CommandLine(CommandTest):
             pass
         os.kill(pid, signal.SIGSTOP)
         self.assertRegex(self.succeed("status", pid), "all_reduce|barrier|all_gather")
+
+    def test_watch_follows_a_job_until_it_ends(self) -> None:
+        job = self.start("run", "-n", 2, "sh", "-c", f"echo $$ >&2; exec '{SHOAL}' bench -f 1.01")
+        pid = int(job.stderr.readline())
+        while job.stdout.readline().startswith("#"):
+            pass
+        piped = self.start("status", pid, "--watch", "--json")
+        terminal = Terminal("status", pid, "--watch")
+        ranks = json.loads(piped.stdout.readline())["ranks"]
+        self.assertEqual([each["state"] for each in ranks], ["running"] * 2)
+        terminal.read_until(lambda screen: "running" in screen)
+        os.kill(pid, signal.SIGKILL)
+        self.assertEqual((piped.wait(TIMEOUT_SECONDS), terminal.wait()), (0, 0))
+        ranks = json.loads(piped.stdout.readlines()[-1])["ranks"]
+        self.assertNotIn("running", [each["state"] for each in ranks])
+        screens = terminal.screen.split("\x1b[H\x1b[J")
+        self.assertIn("died", screens[-1])
+        self.assertNotIn("running", screens[-1])

@@ -1,7 +1,6 @@
 // Ranks that are killed, stopped, gone or never there, and the status of a live job.
 #include <array>
 
-#include "shoal/status.hpp"
 #include "support/checks.hpp"
 
 namespace shoal::test {
@@ -262,61 +261,6 @@ TEST(Joining, NamesADuplicateRankAtOnce) {
 
 TEST(Joining, NamesAnotherWorldSizeAtOnce) {
   expect_failed_start({{0, 5}, {1, 7}}, ErrorCode::mismatch, {"5", "7"});
-}
-
-TEST(Status, ShowsWhoWaitsForWhomWhileRanksAreBlockedOrStopped) {
-  const Latch ready;
-  const Latch released;
-  Job job(3, [&](auto& self) {
-    const Communicator world = self.join();
-    const Communicator group = world.subgroup({0, 1, 2}, {.name = "tp0"});
-    run_case(world, {.collective = Collective::all_gather});
-    for (int call = 0; call < 4; ++call) group.barrier();
-    ready.arrive();
-    if (self.rank == 2) released.wait();
-    run_case(group, {.count = 1234});
-  });
-  ready.wait(3);
-  const auto shows_all = [](const std::string& status) {
-    return contains(status, {"world", "all_gather #1", "tp0", "barrier #4", "all_reduce #5", "1234",
-                             "for rank 2"});
-  };
-  eventually([&] { return static_cast<bool>(shows_all(job_status(job.pid(0)))); }, 5s);
-  for (int rank = 0; rank < 3; ++rank) {
-    job.stop(rank);
-    EXPECT_TRUE(shows_all(job_status(job.pid(rank))));
-  }
-  const Outcome command = run_program({SHOAL_COMMAND, "status", std::to_string(job.pid(1))});
-  EXPECT_EQ(command.status, 0);
-  EXPECT_TRUE(shows_all(command.output));
-
-  for (int rank = 0; rank < 3; ++rank) job.resume(rank);
-  released.arrive();
-  job.finish();
-}
-
-TEST(Status, RefusesAProcessThatIsInNoJob) {
-  Job idle(1, [](auto& /*self*/) { pause(); });
-  const std::string pid = std::to_string(idle.pid(0));
-  EXPECT_TRUE(throws([&] { job_status(idle.pid(0)); }, ErrorCode::invalid_argument, {pid}));
-  idle.kill(0);
-  idle.finish();
-  EXPECT_TRUE(throws([&] { job_status(idle.pid(0)); }, ErrorCode::invalid_argument, {pid}));
-}
-
-TEST(Status, IsRefusedToAnotherUser) {
-  const Latch joined;
-  Job job(2, [&](auto& self) {
-    const Communicator world = self.join();
-    joined.arrive();
-    pause();
-  });
-  joined.wait(2);
-  EXPECT_TRUE(contains(job_status(job.pid(0)), {"world"}));
-  isolated([&] {
-    if (getuid() != 0 || setuid(65534) != 0) GTEST_SKIP() << "only root can become another user";
-    EXPECT_TRUE(throws([&] { job_status(job.pid(0)); }, std::nullopt, {"user"}));
-  });
 }
 
 }  // namespace

@@ -59,11 +59,12 @@ struct Recorder final : detail::FrameHandler<detail::FrameStream> {
 
 // The rules of the format, stated apart from the decoder.
 bool is_legal(const Frame& frame) {
-  if (frame.kind > Kind::close || frame.channel_set > 9) return false;
+  if (frame.kind > Kind::report || frame.channel_set > 9) return false;
   if (frame.sequence != 0 && frame.kind != Kind::data) return false;
   if (frame.kind == Kind::teardown) return frame.bytes == sizeof(detail::Teardown);
   if (frame.kind == Kind::snapshot && frame.bytes == sizeof(detail::StatusSnapshot)) return true;
   if (frame.kind == Kind::blob) return frame.bytes <= 64 * 1024;
+  if (frame.kind == Kind::report) return frame.bytes <= 64 * mib;
   if (frame.kind != Kind::data) return frame.bytes == 0;
   return frame.bytes <= 4 * mib && frame.signature.collective() <= Collective::recv &&
          frame.signature.type() <= DataType::boolean;
@@ -73,13 +74,13 @@ bool is_legal(const Frame& frame) {
 std::string random_stream(std::mt19937_64& random) {
   std::string stream;
   for (std::size_t frames = 1 + random() % 8; frames > 0; --frames) {
-    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 11),
+    Frame frame{.kind = random() % 2 == 0 ? Kind::data : static_cast<Kind>(random() % 13),
                 .channel_set = static_cast<std::uint8_t>(random() % 9),
                 .group = random()};
     if (frame.kind == Kind::data) frame.sequence = random();
     if (frame.kind == Kind::teardown) frame.bytes = sizeof(detail::Teardown);
     if (frame.kind == Kind::snapshot) frame.bytes = random() % 2 * sizeof(detail::StatusSnapshot);
-    if (frame.kind == Kind::data || frame.kind == Kind::blob)
+    if (frame.kind == Kind::data || frame.kind == Kind::blob || frame.kind == Kind::report)
       frame.bytes = random() % (std::size_t{1} << random() % 16);
     std::string header = bytes_of(frame);
     if (random() % 10 == 0) header[random() % header.size()] = static_cast<char>(random());

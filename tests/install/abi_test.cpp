@@ -40,6 +40,7 @@ TEST(Abi, PublicTypesHaveTheSizesOfThisSoname) {
   EXPECT_EQ(sizeof(RootInfo), 512);
   EXPECT_EQ(sizeof(RankTable), 48);
   EXPECT_EQ(sizeof(Chip), 64);
+  EXPECT_EQ(sizeof(Straggler), 56);
   EXPECT_EQ(sizeof(Experts), 16);
   EXPECT_EQ(sizeof(ExpertChoices), 64);
   EXPECT_EQ(sizeof(Routing), 16);

@@ -7,11 +7,6 @@
 namespace shoal::detail {
 namespace {
 
-std::string with_arguments(const std::string& title, Signature signature) {
-  const std::string arguments = signature.arguments();
-  return arguments.empty() ? title : title + " of " + arguments;
-}
-
 std::string describe_call(const ControlBlock& block, std::uint64_t number) {
   const auto signature = block.call_log.call(number);
   if (!signature) return fmt::format("call #{}", number);
@@ -24,6 +19,11 @@ std::string describe_transfer(const PointToPointRecord& note, int peer) {
 }
 
 }  // namespace
+
+std::string with_arguments(const std::string& title, Signature signature) {
+  const std::string arguments = signature.arguments();
+  return arguments.empty() ? title : title + " of " + arguments;
+}
 
 std::string collective_title(Signature signature, std::uint64_t number) {
   return fmt::format("{} #{}", signature.name(), number);

@@ -110,7 +110,7 @@ bool CollectiveRunner::advance_all(Backoff& backoff) {
     }
     if (steps_taken() == before) {
       if (!has_work) {
-        if (backoff.wait()) continue;
+        if (backoff.wait(waits_for())) continue;
         return false;
       }
       if (!backoff.allows_a_tile()) return false;

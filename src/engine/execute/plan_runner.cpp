@@ -101,7 +101,7 @@ template <bool plain>
     } else if (!channels_.remote(step.peers.front()).send(message)) {
       blocker = step.peers.front();
     }
-    if (blocker == no_peer || !backoff.wait()) return blocker;
+    if (blocker == no_peer || !backoff.wait(blocker)) return blocker;
   }
 }
 
@@ -136,7 +136,7 @@ template <bool plain>
     const auto await = [&](auto& channel) __attribute__((always_inline)) {
       const ArrivedMessage* message = nullptr;
       while ((message = channel.peek(/*polls=*/true)) == nullptr) {
-        if (!backoff.wait()) return false;
+        if (!backoff.wait(peer)) return false;
       }
       const Signature expected = signature_of<plain>(step);
       if (message->signature != expected)
@@ -225,7 +225,7 @@ bool PlanRunner::advance(Backoff& backoff) {
   }
   // The caller may reuse its buffers on return, so the peers must have finished reading them.
   for (int reader = 0; (reader = channels_.pending_reader<plain>()) != no_peer;) {
-    if (!backoff.wait()) return stop(end, reader);
+    if (!backoff.wait(reader)) return stop(end, reader);
   }
   writer_.finish_streaming();
   return true;

@@ -96,7 +96,7 @@ bool RoutedRunner::advance(Backoff& backoff) {
     const std::uint64_t before = steps_taken_;
     if (runner_.advance()) ++steps_taken_;
     if (steps_taken_ == before) {
-      if (!backoff.wait()) return stop(runner_.waits_for());
+      if (const int peer = runner_.waits_for(); !backoff.wait(peer)) return stop(peer);
       continue;
     }
     backoff.note_progress();
@@ -105,7 +105,7 @@ bool RoutedRunner::advance(Backoff& backoff) {
   }
   // The process may end on return, so the network must have taken what this rank has sent.
   for (int reader = 0; (reader = channels_of(Hop::first).pending_reader<false>()) != no_peer;) {
-    if (!backoff.wait()) return stop(reader);
+    if (!backoff.wait(reader)) return stop(reader);
   }
   kernels_.finish_streaming();
   return true;

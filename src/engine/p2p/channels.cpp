@@ -86,14 +86,18 @@ void TransferChannels::move(Request& request, int peer) {
 void TransferChannels::close(Request& request) {
   request.state = Request::State::none;
   open_[request.peer + 1].remove(request);
-  if (--open_count_ == 0)
-    transport_.control_block().pending_transfer.peer.store(no_peer, std::memory_order_relaxed);
+  ControlBlock& block = transport_.control_block();
+  block.awaited_transfer.peer.store(no_peer, std::memory_order_relaxed);
+  if (--open_count_ == 0) block.pending_transfer.peer.store(no_peer, std::memory_order_relaxed);
 }
 
 void TransferChannels::complete(Request& request, CompletionList& completions) {
   close(request);
   if (request.call->source != nullptr) *request.call->source = request.peer;
-  transport_.control_block().last_transfer.set(header_of(request), request.peer);
+  ControlBlock& block = transport_.control_block();
+  block.last_transfer.set(header_of(request), request.peer);
+  add_to(block.transfers, 1);
+  add_to(block.bytes, message_bytes(header_of(request)));
   count_step(request.peer);
   completions.end(request);
 }

@@ -60,12 +60,12 @@ void PointToPoint::cancel_all(int peer, const std::exception_ptr& error,
   }
 }
 
-bool PointToPoint::is_awaited(int peer) const {
+const Request* PointToPoint::awaited_with(int peer) const {
   const Request* request = channels_.open_with(peer).front();
   while (request != nullptr && !request->task->has_waiter()) {
     request = TransferChannels::OpenRequests::after(*request);
   }
-  return request != nullptr;
+  return request;
 }
 
 void PointToPoint::forget(int rank) {
@@ -78,6 +78,13 @@ std::optional<PointToPoint::Pending> PointToPoint::first_pending() const {
     if (const auto pending = pending_on(rank)) return pending;
   }
   return pending_on(any_source);
+}
+
+std::optional<PointToPoint::Pending> PointToPoint::first_awaited() const {
+  for (int peer = any_source; peer < channels_.transport().size(); ++peer) {
+    if (const Request* request = awaited_with(peer)) return describe(*request);
+  }
+  return std::nullopt;
 }
 
 std::optional<PointToPoint::Pending> PointToPoint::pending_on(int peer) const {

@@ -31,7 +31,7 @@ class PointToPoint {
   bool cancel(Request& request, const std::exception_ptr& error, CompletionList& completions);
   void cancel_all(int peer, const std::exception_ptr& error, CompletionList& completions);
   // Whether a thread waits for a request with that peer.
-  bool is_awaited(int peer) const;
+  bool is_awaited(int peer) const { return awaited_with(peer) != nullptr; }
 
   bool has_requests() const { return channels_.open_count() != 0; }
   // True also while a peer is owed a withdrawal or credit, for which its channel had no room.
@@ -47,11 +47,15 @@ class PointToPoint {
   };
   static Pending describe(const Request& request) { return {header_of(request), request.peer}; }
   std::optional<Pending> first_pending() const;
+  // The first for which a thread waits.
+  std::optional<Pending> first_awaited() const;
   std::optional<Pending> pending_on(int peer) const;
   std::uint64_t steps_with(int peer) const { return channels_.steps_with(peer); }
   StallTimer& stall_with(int peer) { return stalls_[peer + 1]; }
 
  private:
+  const Request* awaited_with(int peer) const;
+
   TransferChannels channels_;
   Sender sender_;
   Receiver receiver_;

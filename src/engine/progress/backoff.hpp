@@ -22,8 +22,8 @@ class Backoff {
           YieldPolicy& yield_policy)
       : budget_(budget), transport_(transport), lock_(lock), yield_policy_(yield_policy) {}
 
-  // Pauses before the next poll. False if it is time to give up the lock.
-  bool wait() {
+  // Pauses before the next poll of `peer`. False if it is time to give up the lock.
+  bool wait(int peer) {
     if (++waits_ <= budget_.polls) {
       // Not at once: the fence would delay our first poll until our own stores had landed.
       if (waits_ == polls_before_waking) transport_.wake_peers();
@@ -31,9 +31,10 @@ class Backoff {
       return true;
     }
     if (waits_ > budget_.polls + budget_.yields || lock_.is_contended()) return false;
-    transport_.wake_peers();
-    return yield_policy_.yield();
+    return yield(peer);
   }
+  // Only a yield uses the peer that `wait` is given.
+  bool may_yield() const { return budget_.yields != 0; }
   Backoff for_one_pass() const { return {{0, 0, 1}, transport_, lock_, yield_policy_}; }
   // A tile counts as many passes, so that whoever drives several groups soon moves on.
   bool allows_a_tile() {
@@ -46,6 +47,16 @@ class Backoff {
 
  private:
   static constexpr int polls_before_waking = 32;
+
+  // Where ranks share a core, a whole wait for a late peer can pass in one yield.
+  [[gnu::noinline]] bool yield(int peer) {
+    transport_.wake_peers();
+    const std::optional<Clock::duration> away = yield_policy_.yield();
+    transport_.wait_timer().note_yield(transport_.control_block(), peer,
+                                       away.value_or(Clock::duration()),
+                                       waits_ == budget_.polls + 1);
+    return away.has_value();
+  }
 
   ProgressBudget budget_;
   int waits_ = 0;

@@ -55,10 +55,10 @@ std::shared_ptr<Group> Progress::group_at(std::size_t index) {
   return index < groups_.size() ? groups_[index] : nullptr;
 }
 
-bool Progress::sweep(ProgressBudget budget) {
+bool Progress::sweep(ProgressBudget budget, Clock::time_point now) {
   bool busy = false;
   for (std::size_t index = 0; const auto group = group_at(index); ++index) {
-    busy |= group->try_advance(budget);
+    busy |= group->try_advance(budget, now);
   }
   return busy;
 }
@@ -75,8 +75,9 @@ void Progress::inspect_if_due(Clock::time_point now) {
 
 void Progress::poll() {
   const InLibrary in_library;
-  sweep({0, 0, passes_per_sweep, false});
-  inspect_if_due(Clock::now());
+  const Clock::time_point now = Clock::now();
+  sweep({0, 0, passes_per_sweep, false}, now);
+  inspect_if_due(now);
 }
 
 // Advances all groups until `done` or the deadline, and calls `tick` after each sweep. While
@@ -88,11 +89,12 @@ bool Progress::drive(Done done, Tick tick, Clock::time_point deadline, bool in_b
                                    : in_background ? max_background_yielding
                                                    : max_yielding;
   Clock::time_point last_move = Clock::now();
+  Clock::time_point awake_at = last_move;
   for (bool should_sleep = false; !done();) {
     const bool spins =
         oversubscription != Oversubscription::shared && group_count_ == 1 && !should_sleep;
     const std::uint32_t ticket = should_sleep ? doorbell_.arm() : 0;
-    const bool busy = sweep({spins ? 128 : 0, 0, passes_per_sweep});
+    const bool busy = sweep({spins ? 128 : 0, 0, passes_per_sweep}, awake_at);
     if (done()) break;
     const Clock::time_point now = Clock::now();
     inspect_if_due(now);
@@ -108,6 +110,7 @@ bool Progress::drive(Done done, Tick tick, Clock::time_point deadline, bool in_b
     } else {
       should_sleep = now - last_move >= yielding || !yield_policy_.yield();
     }
+    awake_at = busy ? now : Clock::now();
   }
   return true;
 }

@@ -69,7 +69,7 @@ class Progress {
 
   template <class Done, class Tick>
   bool drive(Done done, Tick tick, Clock::time_point deadline, bool in_background);
-  bool sweep(ProgressBudget budget);
+  bool sweep(ProgressBudget budget, Clock::time_point now);
   void inspect_if_due(Clock::time_point now);
   std::shared_ptr<Group> group_at(std::size_t index);
   bool is_unattended() const { return group_count_ != 0 && waiters_ == 0 && !stopping_; }

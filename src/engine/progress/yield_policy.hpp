@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <optional>
 
 #include "support/clock.hpp"
 
@@ -21,10 +22,10 @@ class YieldPolicy {
         std::max<Clock::duration>(time_slice, static_cast<int>(ranks_per_core) * time_per_rank);
   }
 
-  // False if the caller should sleep instead.
-  bool yield() {
+  // Returns how long the core was away, or nothing if the caller should sleep instead.
+  std::optional<Clock::duration> yield() {
     const Clock::time_point before = Clock::now();
-    if (before < resume_.load(std::memory_order_relaxed)) return false;
+    if (before < resume_.load(std::memory_order_relaxed)) return std::nullopt;
     sched_yield();
     const Clock::duration away = Clock::now() - before;
     int penalty = penalty_.load(std::memory_order_relaxed);
@@ -35,7 +36,7 @@ class YieldPolicy {
       resume_.store(before + std::min(10 * away, max_suspension), std::memory_order_relaxed);
     }
     penalty_.store(penalty, std::memory_order_relaxed);
-    return true;
+    return away;
   }
 
  private:

@@ -91,6 +91,7 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
   // Throws if this rank or the peer has long lacked a descriptor for a connection between them.
   void check_descriptors(int peer, Clock::duration waited) const;
   Evidence evidence_of(int peer) const;
+  bool is_leaving(int peer) const { return peers_[peer].leaving; }
   // When the end of a peer that has gone was noticed.
   Clock::time_point ended_at(int peer) const { return peers_[peer].ended_at; }
   std::string cause_of_death(int peer) const;

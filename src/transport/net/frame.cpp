@@ -22,6 +22,8 @@ bool is_valid(const Frame& frame) {
     case Kind::snapshot: return frame.bytes == 0 || frame.bytes == sizeof(StatusSnapshot);
     case Kind::teardown: return frame.bytes == sizeof(Teardown);
     case Kind::blob: return frame.bytes <= ControlPlane::largest_blob;
+    case Kind::report: return frame.bytes <= Frame::largest_report;
+    case Kind::report_request:
     case Kind::connected:
     case Kind::retired:
     case Kind::retired_ack:

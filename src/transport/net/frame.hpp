@@ -36,8 +36,11 @@ struct Frame {
     lost_peer,    // The sender presumes dead the rank whose number is in `group`.
     blob,         // Bytes for the `MessageTransport`, if that is not TCP.
     close,        // The sender is leaving, so the end of its connections is no death.
+    report_request,  // Asks for a `report`.
+    report,          // The `RankReport`s of the sender's host follow.
   };
   static constexpr std::size_t largest_data = std::size_t{4} << 20;
+  static constexpr std::size_t largest_report = std::size_t{64} << 20;
 
   // Returns nothing unless the header is complete and valid.
   static std::optional<Frame> decode(std::span<const std::byte> header);

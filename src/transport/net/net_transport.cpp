@@ -13,12 +13,19 @@ using namespace std::chrono_literals;
 
 NetTransport::NetTransport(std::unique_ptr<NetBackend> backend, int rank, Key key,
                            Addresses addresses, std::vector<int> remote, RankRecord& record,
-                           const Settings& settings, const MakeMessageTransport& make_messages)
+                           const Settings& settings, const MakeMessageTransport& make_messages,
+                           ShmAllocator* allocator)
     : teardown_(record.teardown),
       remote_(std::move(remote)),
       timeout_(settings.timeout),
       connections_(std::move(backend), rank, key, std::move(addresses), settings.keep_alive, *this),
-      poller_(connections_, record.doorbell, [this] { handle_deferred_frames(); }),
+      relay_(allocator != nullptr ? std::make_unique<StatusRelay>(*allocator, connections_)
+                                  : nullptr),
+      poller_(connections_, record.doorbell,
+              [this] {
+                handle_deferred_frames();
+                if (relay_) relay_->poll();
+              }),
       tcp_(connections_, poller_, *this),
       other_(make_messages ? make_messages(*this, record.doorbell) : nullptr),
       messages_(other_ ? other_.get() : &tcp_) {
@@ -151,6 +158,8 @@ void NetTransport::on_frame(PeerConnection& connection, const Frame& frame) {
     case Kind::close: return;
     case Kind::probe:
     case Kind::lost_peer:
+    case Kind::report_request:
+    case Kind::report:
     case Kind::blob: break;
   }
   const std::lock_guard lock(mutex_);
@@ -183,7 +192,9 @@ void NetTransport::handle(const DeferredFrame& deferred) {
   const auto& [peer, frame, payload] = deferred;
   if (frame.kind == Frame::Kind::probe) return answer_probe(peer, frame.group);
   if (frame.kind == Frame::Kind::lost_peer) return on_lost_peer(peer, frame.group);
-  messages_->on_blob(peer, payload);
+  if (frame.kind == Frame::Kind::blob) return messages_->on_blob(peer, payload);
+  if (!relay_) return;
+  frame.kind == Frame::Kind::report ? relay_->on_answer(peer, payload) : relay_->on_request(peer);
 }
 
 }  // namespace shoal::detail

@@ -16,6 +16,7 @@
 
 #include "base/process.hpp"
 #include "transport/net/retired_groups.hpp"
+#include "transport/net/status_relay.hpp"
 #include "transport/shm/control_block.hpp"
 #include "transport/tcp/transport.hpp"
 
@@ -29,10 +30,11 @@ using MakeMessageTransport =
 class NetTransport final : private FrameHandler<PeerConnection>, private ControlPlane {
  public:
   // `remote` lists, sorted, the ranks that only the network reaches. `record` is this rank's, and
-  // its doorbell rings whenever anything moves.
+  // its doorbell rings whenever anything moves. With its `allocator`, it serves `shoal status`.
   NetTransport(std::unique_ptr<NetBackend> backend, int rank, Key key, Addresses addresses,
                std::vector<int> remote, RankRecord& record, const Settings& settings,
-               const MakeMessageTransport& make_messages = nullptr);
+               const MakeMessageTransport& make_messages = nullptr,
+               ShmAllocator* allocator = nullptr);
   // Waits until what was sent has reached the other hosts. The process's exit does the same.
   ~NetTransport();
 
@@ -112,6 +114,7 @@ class NetTransport final : private FrameHandler<PeerConnection>, private Control
   std::vector<int> remote_;
   Seconds timeout_;
   ConnectionManager connections_;
+  std::unique_ptr<StatusRelay> relay_;
   ConnectionPoller poller_;
 
   std::mutex mutex_;  // Guards the next three.

@@ -65,6 +65,16 @@ Address ShmAllocator::allocate(GroupAllocation& allocation, std::size_t bytes) {
   return address_of(rank_, allocation.blocks.emplace_back(arena_.allocate(bytes)).offset);
 }
 
+Arena::Block ShmAllocator::allocate_block(std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  return arena_.allocate(bytes);
+}
+
+void ShmAllocator::free(Arena::Block block) {
+  const std::lock_guard lock(mutex_);
+  arena_.free(block);
+}
+
 ControlBlock* ShmAllocator::find(int world_rank, std::uint64_t id) const {
   Region& region = segment_->region(world_rank);
   const std::uint64_t offset = segment_->record(world_rank).directory.find(region, id);

@@ -34,6 +34,9 @@ class ShmAllocator {
   GroupAllocation open(std::uint64_t id, std::span<const int> members, int rank,
                        std::string_view name);
   Address allocate(GroupAllocation& allocation, std::size_t bytes);
+  // For memory that belongs to no group.
+  Arena::Block allocate_block(std::size_t bytes);
+  void free(Arena::Block block);
   // A peer's control block, or null until it has opened the group. The pointer stays valid until
   // this rank retires its own allocation for the group.
   ControlBlock* find(int world_rank, std::uint64_t id) const;

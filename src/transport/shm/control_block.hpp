@@ -12,10 +12,16 @@
 #include "shoal/error.hpp"
 #include "transport/channel_ids.hpp"
 #include "transport/shm/segment.hpp"
+#include "transport/shm/wait_log.hpp"
 
 namespace shoal::detail {
 
 inline constexpr int no_peer = -2;
+
+// For a counter with one writer, which needs no locked instruction.
+inline void add_to(std::atomic<std::uint64_t>& counter, std::uint64_t amount) {
+  counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+}
 
 class SharedSignature {
  public:
@@ -75,6 +81,7 @@ struct PointToPointRecord {
 struct ControlBlock {
   struct Member {
     std::array<std::atomic<Address>, max_channel_sets> fifos{};  // The owner's, to this member.
+    std::atomic<std::uint64_t> waited_ns{0};                     // The owner, for this member.
     int world_rank = 0;
     bool released = false;  // The owner has set its `detached` flag in this member's block.
     // The only word that the member writes. Once set, it never touches the owner's memory again.
@@ -104,11 +111,17 @@ struct ControlBlock {
 
   // These are written in every call, so they lie apart from what peers read while all is well.
   alignas(128) CallLog call_log;
-  std::atomic<std::uint64_t> direct_reads{0};  // Odd while it reads a zero-copy message.
-  std::atomic<int> waits_for{no_peer};         // The peer that it awaited at its last stall,
-  std::atomic<std::uint64_t> waits_in{0};      // and the number of that call.
+  std::atomic<std::uint64_t> direct_reads{0};   // Odd while it reads a zero-copy message.
+  std::atomic<int> waits_for{no_peer};          // The peer that it awaited at its last stall,
+  std::atomic<std::uint64_t> waits_in{0};       // and the number of that call.
+  std::atomic<std::uint64_t> stall_us{0};       // How long that stall has lasted.
+  std::atomic<bool> has_blocked_thread{false};  // A thread waits for the stalled collective.
+  std::atomic<std::uint64_t> bytes{0};          // The sum of each call's larger buffer.
+  std::atomic<std::uint64_t> transfers{0};      // The sends and receives that have completed.
   PointToPointRecord last_transfer;
   PointToPointRecord pending_transfer;
+  PointToPointRecord awaited_transfer;  // One for which a thread is blocked.
+  WaitLog wait_log;
 };
 
 }  // namespace shoal::detail

@@ -26,6 +26,19 @@ namespace shoal::detail {
 
 enum class Liveness : std::uint8_t { absent, alive, left, died };
 
+// A rank as `shoal status` shows it. One that is `silent` has not answered in time, and one that is
+// `unreachable` has been given up for dead.
+enum class RankState : std::uint8_t { silent, starting, running, stopped, left, died, unreachable };
+
+// What this host knows of a rank on another. See `StatusRelay`.
+struct RemoteStatus {
+  std::atomic<int> host;  // From 1. It is 0 until a job that spans hosts has started.
+  std::atomic<bool> is_wanted;
+  std::atomic<RankState> end;          // `silent` until a local rank has seen this one go.
+  std::atomic<std::uint64_t> answer;   // The `Address` of a 64-bit length, and that many bytes.
+  std::atomic<std::uint64_t> answers;  // How many have come.
+};
+
 // All zeros at first. Its rank fills it in before the job starts.
 struct RankRecord {
   alignas(128) Doorbell doorbell;
@@ -36,6 +49,7 @@ struct RankRecord {
   // Which of its two liveness locks the rank could take: see `LivenessLock`.
   bool has_file_lock;
   bool has_mutex;
+  std::atomic<bool> has_status_requests;
   alignas(128) pthread_mutex_t liveness_lock;
   std::atomic<std::uint64_t> lock_tested_at;  // When a peer last tested the file lock.
   std::atomic<Liveness> liveness;
@@ -44,6 +58,7 @@ struct RankRecord {
   Binding binding;
   int threads;
   SharedTeardown teardown;
+  RemoteStatus remote_status;
 };
 
 // A location in the segment that is valid in every process: a rank, and an offset in its region.

@@ -195,6 +195,8 @@ class Backend : public c10d::Backend {
     return all_to_all_single(output, input, output_rows, input_rows, options);
   }
   // NOLINTEND(modernize-use-override)
+  // Throws once the group has been shut down, and while it has no members.
+  Communicator communicator();
 
  protected:
   // What makes this group's splits and shrunk groups.
@@ -206,8 +208,6 @@ class Backend : public c10d::Backend {
                   at::TensorList results, const CallOptions& options, Lowering lower) {
     return run({type, title, inputs, results, options.asyncOp, options.timeout}, lower);
   }
-  // Throws once the group has been shut down, and while it has no members.
-  Communicator communicator();
   // Whether the communicator came from a parent's, with no start of its own.
   bool is_derived() const { return is_derived_; }
 

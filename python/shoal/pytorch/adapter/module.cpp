@@ -7,6 +7,7 @@
 #include "backend.hpp"
 #include "call_cache.hpp"
 #include "ddp_timer.hpp"
+#include "errors.hpp"
 #include "flight_recorder.hpp"
 #include "fused.hpp"
 #include "futures.hpp"
@@ -16,6 +17,7 @@
 #include "npu/device.hpp"
 #include "operators.hpp"
 #include "shoal/interrupt.hpp"
+#include "shoal/status.hpp"
 
 namespace {
 
@@ -31,6 +33,17 @@ void bind_constructors(Class& backend_class) {
   backend_class.def_static("start", making<Made>(&Made::start), WithoutGil())
       .def_static("derive", making<Made>(&Made::derive), WithoutGil())
       .def_static("without_members", making<Made>(&Made::without_members), WithoutGil());
+}
+
+// The fields of each `shoal.Straggler`.
+auto stragglers_of(shoal::pytorch::Backend& backend) {
+  std::vector<std::tuple<int, std::string, double, double, std::string>> all;
+  for (const shoal::Straggler& each : shoal::pytorch::with_torch_errors(
+           [&] { return shoal::stragglers(backend.communicator()); })) {
+    all.emplace_back(each.rank, to_string(each.collective), each.share, each.lateness.count(),
+                     each.text);
+  }
+  return all;
 }
 
 }  // namespace
@@ -58,6 +71,7 @@ PYBIND11_MODULE(shoal_adapter, module) {
       .def_property_readonly("generation", &Backend::generation)
       .def("_set_default_timeout", &Backend::setTimeout, py::arg("timeout"), WithoutGil())
       .def("poll_pending", &Backend::poll_pending, WithoutGil())
+      .def("_stragglers", &stragglers_of, WithoutGil())
       .def("label", [](Backend& backend) { return recorder::to_python(backend.label()); })
       .def(
           "get_error", [](Backend& backend) { return static_cast<int>(backend.getError()); },
