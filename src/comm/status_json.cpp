@@ -38,7 +38,7 @@ Json member_json(const JobReport& job, const GroupReport& group, int rank) {
   }
   return {
       {"name", member.name},
-      {"calls", progress.finished + progress.transfers},
+      {"calls", progress.started + progress.transfers},
       {"bytes", progress.bytes},
       {"current", collective_json(progress.current, member.in_collective() ? progress.started : 0)},
       {"last", collective_json(progress.last, progress.finished)},

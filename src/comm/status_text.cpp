@@ -20,7 +20,7 @@ constexpr std::size_t max_phrase = 72;
 
 std::string short_phrase(std::vector<int> ranks) {
   std::ranges::sort(ranks);
-  const std::string text = rank_phrase(ranks);
+  std::string text = rank_phrase(ranks);
   if (text.size() <= max_phrase) return text;
   return fmt::format("{}, ... ({} in all)", text.substr(0, text.rfind(',', max_phrase)),
                      ranks.size());
@@ -30,10 +30,9 @@ std::string quoted_name(const GroupReport& group) { return '"' + printable(group
 
 std::string describe_bytes(std::uint64_t bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);
-  double size = static_cast<double>(bytes) / 1024;
   const char* prefix = "KMGTPE";
-  for (; size >= 1024; size /= 1024) ++prefix;
-  return fmt::format("{:.1f} {}iB", size, *prefix);
+  for (; bytes >= 1024 * 1024; bytes /= 1024) ++prefix;
+  return fmt::format("{:.1f} {}iB", static_cast<double>(bytes) / 1024, *prefix);
 }
 
 // As "3 to 5", or "3" if the values read alike.
@@ -179,7 +178,7 @@ std::string describe_member(const JobReport& job, const GroupReport& group, int 
     add("in " + describe_collective(progress.current, progress.started), waits.collective);
   if (progress.open_transfer_peer != no_peer)
     add("in " + transfer(progress.open_transfer, progress.open_transfer_peer), waits.transfer);
-  if (text.empty()) add("in no call");
+  if (text.empty()) add("in no call of this group");
   if (progress.finished > 0)
     add("last finished " + describe_collective(progress.last, progress.finished));
   if (progress.last_transfer_peer != no_peer)
@@ -201,7 +200,7 @@ std::string describe_totals(const JobReport& job, const GroupReport& group) {
   for (int rank = 0; rank < group.size(); ++rank) {
     const MemberReport* member = group.members[rank];
     if (member == nullptr) continue;
-    calls.push_back(member->progress.finished + member->progress.transfers);
+    calls.push_back(member->progress.started + member->progress.transfers);
     bytes.push_back(member->progress.bytes);
     waited_ns.push_back(0);
     for (const std::uint64_t each : member->waited_ns) waited_ns.back() += each;

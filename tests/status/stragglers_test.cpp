@@ -10,7 +10,7 @@ namespace shoal::test {
 namespace {
 
 // Well above what a loaded machine adds to a call.
-constexpr std::chrono::duration<double> delay = 30ms;
+constexpr std::chrono::duration<double> delay = 40ms;
 constexpr int late_calls = 16;
 
 void all_reduce_with_late(const Communicator& group, const std::vector<int>& late,

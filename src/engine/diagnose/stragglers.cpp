@@ -21,7 +21,7 @@ constexpr std::int64_t min_imbalance = 4;
 struct Arrivals {
   std::size_t calls = 0;
   std::map<int, std::vector<std::int64_t>> lateness_us;  // By rank, in the calls where it was last.
-  std::map<int, std::int64_t> waited_us;                 // By rank, in the other calls.
+  std::map<int, std::vector<std::int64_t>> waited_us;    // By rank, in the other calls.
 };
 
 std::int64_t upper_median(std::vector<std::int64_t> values) {
@@ -46,10 +46,10 @@ void add_call(const std::map<int, CallWait>& waits, Arrivals& arrivals) {
   ++arrivals.calls;
   if (lateness < std::max(min_lateness_us, least / 8)) return;
   for (const auto& [rank, wait] : waits) {
-    if (wait.elapsed_us - least <= spread / 4) {
+    if (wait.elapsed_us - least < spread / 2) {
       arrivals.lateness_us[rank].push_back(lateness);
     } else {
-      arrivals.waited_us[rank] += lateness;
+      arrivals.waited_us[rank].push_back(std::min(wait.elapsed_us - least, lateness));
     }
   }
 }
@@ -92,11 +92,14 @@ std::vector<Straggler> find_stragglers(const GroupReport& group) {
     for (const auto& [rank, lateness] : arrivals.lateness_us) {
       const double share =
           static_cast<double>(lateness.size()) / static_cast<double>(arrivals.calls);
-      // With the median, one long pause makes no straggler.
+      // With the median and the cap, one long pause neither makes a straggler nor hides one.
       const std::int64_t typical = upper_median(lateness);
       const std::int64_t cost = typical * std::ssize(lateness);
+      std::int64_t waited = 0;
+      for (const std::int64_t each : arrivals.waited_us[rank])
+        waited += std::min(each, 2 * typical);
       if (lateness.size() >= min_late_calls && share >= min_late_share &&
-          cost >= min_imbalance * arrivals.waited_us[rank]) {
+          cost >= min_imbalance * waited) {
         by_cost.emplace(cost, Straggler{rank, kind, share, std::chrono::microseconds(typical), {}});
       }
     }
