@@ -42,7 +42,8 @@ class CommandLine(CommandTest):
         self.assertRegex(self.succeed("status", pid), "all_reduce|barrier|all_gather")
 
     def test_watch_follows_a_job_until_it_ends(self) -> None:
-        job = self.start("run", "-n", 2, "sh", "-c", f"echo $$ >&2; exec '{SHOAL}' bench -f 1.01")
+        rank = f"echo $$ >&2; exec '{SHOAL}' bench -e 8K -f 1.001"
+        job = self.start("run", "-n", 2, "sh", "-c", rank)
         pid = int(job.stderr.readline())
         while job.stdout.readline().startswith("#"):
             pass
