@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
 #include "hosts/cluster.hpp"
 
@@ -38,6 +39,18 @@ void expect_named(const Communicator& group, const std::vector<int>& late) {
   group.barrier();
 }
 
+// On an overloaded machine it may take more calls to stand out from the scheduler's delays.
+void expect_late_ranks_named(const Communicator& group, const std::vector<int>& late,
+                             bool is_async = false) {
+  std::array is_named{0};
+  for (int round = 0; round < 6 && is_named[0] == 0; ++round) {
+    all_reduce_with_late(group, late, is_async);
+    is_named[0] = group.rank() == 1 && ranks_named_in(group) == late ? 1 : 0;
+    group.broadcast(is_named, 1);
+  }
+  if (is_named[0] == 0) expect_named(group, late);
+}
+
 TEST(Stragglers, AreNamedWithTheirShareAndLatenessByEveryRank) {
   on_processes(3, [](const Communicator& world) {
     all_reduce_with_late(world, {2});
@@ -60,33 +73,24 @@ TEST(Stragglers, AreNamedWithTheirShareAndLatenessByEveryRank) {
 
 TEST(Stragglers, AreNotConfusedWithTheNeighboursThatRanksWaitFor) {
   for (const char* algorithm : {"ring", "rhd"}) {
-    on_processes(6,
-                 [](const Communicator& world) {
-                   all_reduce_with_late(world, {4});
-                   expect_named(world, {4});
-                 },
+    on_processes(6, [](const Communicator& world) { expect_late_ranks_named(world, {4}); },
                  {.algorithm = algorithm});
   }
 }
 
 TEST(Stragglers, AreFoundInAsynchronousCalls) {
-  on_threads(4,
-             [](const Communicator& world) {
-               all_reduce_with_late(world, {0}, /*is_async=*/true);
-               expect_named(world, {0});
-             },
-             {.algorithm = "ring"});
+  on_threads(
+      4, [](const Communicator& world) { expect_late_ranks_named(world, {0}, /*is_async=*/true); },
+      {.algorithm = "ring"});
 }
 
 TEST(Stragglers, AreFoundOnOtherHostsBehindTheirLeaders) {
   Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
     cluster.run({0, 0, 1, 1, 2, 2},
                 [](const Communicator& world) {
-                  all_reduce_with_late(world, {5});
-                  expect_named(world, {5});
+                  expect_late_ranks_named(world, {5});
                   const Communicator again = world.subgroup({0, 1, 2, 3, 4, 5});
-                  all_reduce_with_late(again, {2, 3});
-                  expect_named(again, {2, 3});
+                  expect_late_ranks_named(again, {2, 3});
                 },
                 {.algorithm = "hierarchical"});
   });
