@@ -78,6 +78,7 @@ void link_stragglers(std::vector<JobStraggler>& all) {
   for (JobStraggler& each : all) {
     const auto cause = std::ranges::find_if(all, [&](const JobStraggler& other) {
       return !late.contains({other.group, each.rank}) &&
+             2 * other.straggler.lateness >= each.straggler.lateness &&
              std::ranges::count(other.group->any->members, each.rank) != 0;
     });
     if (cause == all.end()) continue;

@@ -48,6 +48,7 @@ Group::Group(std::shared_ptr<Context> context, std::uint64_t id, std::span<const
 [[gnu::always_inline]] inline Signature Group::begin(const Call& call, const CheckedCall& checked) {
   if (call.fusion != nullptr && call.collective == Collective::all_to_all_v) [[unlikely]] {
     const Signature signature = record(call, checked, runner_.routed_algorithm());
+    add_to(transport_.control_block().bytes, call.in.count * size_of(call.in.type));
     runner_.start_routed(call, signature, started_);
     return signature;
   }

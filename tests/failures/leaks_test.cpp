@@ -88,6 +88,8 @@ TEST(Leaks, ADeadRanksBuffersReturnOnceTheSurvivorsHaveShrunk) {
     const Communicator survivors = world.shrink();
     EXPECT_TRUE(shared_memory_falls_to(8 * mib)) << shared_bytes({getpid()});
     EXPECT_EQ(read_file("/proc/self/maps").find("/memfd:shoal-heap"), std::string::npos);
+    // The next call's buffers would count in the other survivor's measurement.
+    survivors.barrier();
     run_case(survivors, {.count = mib, .memory = Memory::allocator});
   }).finish();
 }

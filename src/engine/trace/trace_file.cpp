@@ -76,7 +76,7 @@ std::unique_ptr<TraceFile> TraceFile::create(const std::string& folder, const Ow
   try {
     std::error_code ignored;  // `open` gives the reason, unless another rank has made the folder.
     std::filesystem::create_directories(folder, ignored);
-    Descriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    Descriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0644));
     if (!file && errno == ENOENT && ignored) throw std::system_error(ignored);
     if (!file) throw_errno();
     is_made = true;

@@ -99,10 +99,24 @@ PeerConnection& ConnectionManager::dial(int peer, int path) {
 PeerConnection* ConnectionManager::connection_to(int peer, int path) {
   if (has_ended(peer)) return nullptr;
   PeerConnection*& connection = peers_[peer].out.at(path);
-  if (connection != nullptr) return connection;
-  connection = &dial(peer, path);
-  if (path == 0) peers_[peer].is_connected = true;
+  if (connection == nullptr) {
+    connection = &dial(peer, path);
+    if (path == 0) peers_[peer].is_connected = true;
+  }
+  connection->is_optional = false;
   return connection;
+}
+
+void ConnectionManager::send_optional(int peer, const Frame& frame, const void* payload) {
+  if (has_ended(peer)) return;
+  PeerConnection* connection = peers_[peer].out[0];
+  if (connection == nullptr) {
+    if (!has_descriptors_to_spare()) return;
+    connection = connection_to(peer, 0);
+    connection->is_optional = true;
+  }
+  // Otherwise the peer has yet to accept the connection, and frames would pile up.
+  if (!connection->has_backlog() || connection->is_started()) connection->send(frame, payload);
 }
 
 PeerConnection* ConnectionManager::ready_connection(int peer, int path) const {
@@ -194,6 +208,11 @@ void ConnectionManager::on_dialer_handshake(PeerConnection& connection) {
   }
   connection.release();
   if (connection.is_half_duplex()) return;
+  if (connection.is_optional && !decided && state != StreamState::refused) {
+    peer.out[0] = nullptr;
+    peer.is_connected = false;
+    return;
+  }
   if (decided) {
     // After a reset, any answer means that the peer lives and that frames may have been lost.
     if (verdict != Reply::Status::no_descriptor || &connection == peer.liveness_check)

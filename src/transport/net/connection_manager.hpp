@@ -82,6 +82,9 @@ class ConnectionManager final : private FrameHandler<FrameStream> {
   void send_control(int peer, const Frame& frame, const void* payload = nullptr) {
     if (PeerConnection* connection = connection_to(peer, 0)) connection->send(frame, payload);
   }
+  // As `send_control`, for a frame that may be lost. If it has to dial and the network is down, the
+  // peer is not presumed dead for that. It leaves the last descriptors to the job's own traffic.
+  void send_optional(int peer, const Frame& frame, const void* payload = nullptr);
   // As `connection_to`, but it never dials, and returns only a connection that is ready.
   PeerConnection* ready_connection(int peer, int path) const;
   // A half-duplex connection on which the caller must now send exactly one message, or null.

@@ -163,6 +163,11 @@ void NetTransport::on_frame(PeerConnection& connection, const Frame& frame) {
     case Kind::blob: break;
   }
   const std::lock_guard lock(mutex_);
+  // A rank that was stopped finds many requests, and one answer serves them all.
+  const auto is_same = [&](const DeferredFrame& each) {
+    return each.peer == connection.peer && each.frame.kind == Kind::report_request;
+  };
+  if (frame.kind == Kind::report_request && std::ranges::any_of(deferred_, is_same)) return;
   deferred_.push_back({connection.peer, frame, std::move(connection.control_payload)});
   ++unhandled_frames_;
 }

@@ -31,7 +31,8 @@ struct PeerConnection : FrameStream {
   int peer = -1;  // -1 until an incoming connection is authenticated.
   int path = 0;
   StreamTag tag = 0;
-  bool dialled = false;  // This rank made the connection.
+  bool dialled = false;      // This rank made the connection.
+  bool is_optional = false;  // So far, only frames that may be lost have needed it.
   bool awaits_redial = false;
   bool has_received = false;  // A frame has come, so the peer has read all of the handshake.
   unsigned polls = 0;

@@ -19,10 +19,8 @@ void StatusRelay::send_requests() try {
       status.end = RankState::unreachable;
     } else if (connections_.has_ended(peer)) {
       status.end = connections_.is_leaving(peer) ? RankState::left : RankState::died;
-    } else if (PeerConnection* connection = connections_.connection_to(peer, 0);
-               !connection->has_backlog() || connection->is_started()) {
-      // Otherwise the peer has yet to accept the connection, and requests would pile up.
-      connection->send({.kind = Frame::Kind::report_request});
+    } else {
+      connections_.send_optional(peer, {.kind = Frame::Kind::report_request});
     }
   }
 } catch (const std::exception&) {
@@ -33,7 +31,7 @@ void StatusRelay::on_request(int peer) try {
   const std::string reports = encode_reports(report_local_ranks(allocator_.segment()));
   if (reports.size() > Frame::largest_report) return;
   const PeerLock lock = connections_.lock(peer);
-  connections_.send_control(
+  connections_.send_optional(
       peer, {.kind = Frame::Kind::report, .bytes = static_cast<std::uint32_t>(reports.size())},
       reports.data());
 } catch (const std::exception&) {

@@ -35,7 +35,9 @@ RankState state_of(const Segment& segment, int rank) {
 bool is_consistent(const MemberReport& report, int ranks) {
   const MemberReport::Progress& progress = report.progress;
   const auto is_rank = [&](int rank) { return rank >= 0 && rank < ranks; };
-  const auto is_peer = [&](int peer) { return peer < std::ssize(report.members); };
+  const auto is_peer = [&](int peer) {
+    return peer >= no_peer && peer < std::ssize(report.members);
+  };
   const auto is_known = [](CallWait wait) {
     return static_cast<int>(wait.collective) < collective_count;
   };
@@ -110,7 +112,10 @@ std::vector<MemberReport> read_groups(const Segment& segment, int rank,
   for (const std::uint64_t offset :
        group ? std::vector{directory.find(region, *group)} : directory.offsets(region)) {
     if (offset == 0) continue;
-    if (auto member = read_member(segment, rank, offset)) groups.push_back(*std::move(member));
+    auto member = read_member(segment, rank, offset);
+    // If the group was destroyed meanwhile, the report may mix its fields with another's.
+    if (member && directory.find(region, member->progress.id) == offset)
+      groups.push_back(*std::move(member));
   }
   std::ranges::sort(groups, {}, [](const MemberReport& each) {
     return std::pair(each.progress.retired, each.progress.id);
