@@ -214,5 +214,26 @@ TEST(Status, MarksAHostBehindACutLinkAndLeavesTheJobUnharmed) {
   });
 }
 
+TEST(Status, AFailedDialForAReportDoesNotEndThePeer) {
+  Cluster::with({.hosts = 3}, [](const Cluster& cluster) {
+    const Latch ready;
+    const Latch released;
+    Job job = cluster.launch({0, 1, 2}, [&](auto& /*self*/) {
+      const Communicator world = init();
+      ready.arrive();
+      released.wait();
+      run_case(world, {.floats = Floats::exact});
+    });
+    ready.wait(3);
+    // Ranks 1 and 2 have no connection yet.
+    const std::string route = " unreachable " + cluster.address(2);
+    cluster.on_host(1, [&] { configure("ip", "route add" + route); });
+    EXPECT_TRUE(soon_shows(job.pid(1), {state(0, "running"), state(2, "silent")}));
+    cluster.on_host(1, [&] { configure("ip", "route del" + route); });
+    released.arrive();
+    job.finish();
+  });
+}
+
 }  // namespace
 }  // namespace shoal::test
