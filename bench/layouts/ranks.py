@@ -1,5 +1,6 @@
 """The ranks of the layout benchmark: DistTensor, and DTensor on each backend, taking turns."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ CASES: dict[str, tuple[Callable[..., Any], list[tuple[int, ...]]]] = {
     "split of 512x4096 in four": (lambda x: torch.split(x, 1024, dim=1), [(512, 4096)]),
     "add of 8x16": (lambda x, y: x + y, [(8, 16), (8, 16)]),
 }
+_NOT_COLLECTIVES = "wait_tensor", "_wrap_tensor_autograd"
 
 
 class ByteCounter(TorchDispatchMode):  # type: ignore[misc]
@@ -37,9 +39,9 @@ class ByteCounter(TorchDispatchMode):  # type: ignore[misc]
         if DTensor in types:
             return NotImplemented
         name = func.__name__.partition(".")[0]
-        if name in ("all_gather_into_tensor", "_allgather_base_"):
+        if name in ("all_gather", "all_gather_into_tensor", "_allgather_base_"):
             self.received += min(each.nbytes for each in args if isinstance(each, Tensor))
-        elif "c10d" in func.namespace and name not in ("wait_tensor", "_wrap_tensor_autograd"):
+        elif re.search("c10d|shoal", func.namespace) and name not in _NOT_COLLECTIVES:
             raise SystemExit(f"the benchmark cannot count the bytes of {func}")
         return func(*args, **(kwargs or {}))
 
