@@ -235,3 +235,24 @@ def test_a_sharded_linear_module_follows_later_changes():
 def test_a_cached_index_does_not_make_a_tensor_a_sequence():
     x = distribute(torch.arange(4.0), line().layout(None))
     assert torch.tensor([x[1], x[1], x[2]]).tolist() == [1, 1, 2]
+
+
+@on_ranks(2, 3)
+def test_a_growing_cache_is_not_planned_for_each_length():
+    def attend(query, keys, new):
+        keys = torch.cat([keys, new], -2)
+        return keys, functional.scaled_dot_product_attention(query, keys, keys, enable_gqa=True)
+
+    torch.manual_seed(0)
+    wholes = torch.randn(1, 4, 1, 3), torch.randn(1, 2, 2, 3), torch.randn(1, 2, 1, 3)
+    # On three ranks the last holds no head.
+    query, keys, new = (distribute(x, line().layout(None, "a", None, None)) for x in wholes)
+    expected_keys, plans = wholes[1], []
+    for _ in range(4):
+        keys, found = attend(query, keys, new)
+        expected_keys, expected = attend(wholes[0], expected_keys, wholes[2])
+        assert_close((keys.full(), found.full()), (expected_keys, expected))
+        plans.append(planning._cached_plan.cache_info().misses)
+    assert dist.get_rank() == 2 or plans[0] == plans[-1]
+    with pytest.raises(LayoutError, match="5"):
+        torch.cat([keys, distribute(torch.ones(1, 2, 1, 5), keys.sharding)], 2)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shoal._layouts import LayoutError, from_core, tensor_spec
-from shoal._plans import current_policy, on_new_rule, plan_call
+from shoal._plans import current_policy, on_new_rule, plan_call, user_rules
 from shoal._tensor import collectives, partials, strides
 from shoal._tensor.aliasing import ViewSource, note_write
 from shoal._tensor.redistribution import Redistributor, redistributor
@@ -192,6 +192,29 @@ def plan(rule: str, tensors: Sequence[Tensor], /, **arguments: Any) -> PlannedCa
             arguments[name] = operator.index(value)
     call = _cached_plan(rule, current_policy.get(), tuple(arguments.items()), *operands)
     return call.for_tensors(tensors) if call.communicates else call, parts
+
+
+def output_at_any_length(
+    rule: str, tensors: Sequence[Tensor], dim: int, first: int, /, **arguments: Any
+) -> Spec | None:
+    """A decoder's cache grows with each token, and planning each length afresh would take long.
+
+    This plans as if dimension `dim` had length 1 in `tensors[first:]`, and returns that result's
+    spec. It returns None unless the dimension is whole, and the call can run on the local tensors.
+    """
+    operands = []
+    for index, tensor in enumerate(tensors):
+        if type(tensor) is not DistTensor or not -tensor.ndim <= dim < tensor.ndim:
+            return None
+        spec = tensor._spec
+        if spec.axes[dim] or spec.partial_axes or spec.upcast or 0 in spec.local_shape:
+            return None
+        operands.append((spec if index < first else spec.resized(dim, 1), tensor._local.dtype))
+    try:
+        call = _cached_plan(rule, current_policy.get(), tuple(arguments.items()), *operands)
+    except LayoutError:
+        return None  # The true plan's error has the true lengths.
+    return call.output if call.direct and not call.communicates and rule not in user_rules else None
 
 
 def plan_reading(rule: str, tensors: Sequence[Tensor], /, **arguments: Any) -> PlannedCall:

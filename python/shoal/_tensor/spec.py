@@ -73,6 +73,12 @@ class Spec:
             raise LayoutError(f"a tensor on {self.mesh!r} cannot move to {layout.mesh!r}")
         return spec_of(self.shape, layout, self.rank)
 
+    def resized(self, dim: int, length: int) -> "Spec":
+        """A row-major tensor in the same layout, with another length along a whole dimension."""
+        shape = list(self.shape)
+        shape[dim] = length
+        return spec_of(tuple(shape), self.layout, self.rank)
+
     def with_strides(self, strides: Sequence[int], is_slice: bool = False) -> "Spec":
         given = None if _is_row_major(self.shape, strides) else tuple(strides)
         return _variant(self.compact, given, is_slice, self.upcast)

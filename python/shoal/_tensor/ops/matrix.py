@@ -12,10 +12,16 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shoal._tensor.dispatch import Function, handles
-from shoal._tensor.planning import LocalPlan, padded, prepare, prepare_arithmetic
+from shoal._tensor.planning import (
+    LocalPlan,
+    output_at_any_length,
+    padded,
+    prepare,
+    prepare_arithmetic,
+)
 from shoal._tensor.random import synchronized_rng
-from shoal._tensor.spec import check_indices, local_indices
-from shoal._tensor.tensor import DistTensor, wrap
+from shoal._tensor.spec import Spec, check_indices, local_indices
+from shoal._tensor.tensor import DistTensor, local_of, wrap
 
 
 def _product(rule: str, func: Function, tensors: list[Tensor], **scales: Any) -> DistTensor:
@@ -122,6 +128,13 @@ def _multi_head_attention(func: Function, *args: Any, **kwargs: Any) -> Any:
     return types.FunctionType(func.__code__, names, argdefs=func.__defaults__)(*args, **kwargs)
 
 
+def _as_query(output: Spec, query: Tensor) -> Spec:
+    """torch's fused kernels order the result's dimensions in memory as the query's are."""
+    if type(query) is DistTensor and query._spec.strides and query.shape == output.shape:
+        return output.strided_like(query._spec.dense.meta)
+    return output
+
+
 @handles("scaled_dot_product_attention")
 def _attention(
     func: Function,
@@ -139,11 +152,12 @@ def _attention(
         key, value, enable_gqa = _for_each_head(key, query), _for_each_head(value, query), False
     tensors = [each for each in (query, key, value, attn_mask) if each is not None]
     flags = {"is_causal": is_causal, "enable_gqa": enable_gqa}
-    call, parts = prepare("scaled_dot_product_attention", tensors, **flags)
-    # torch's fused kernels order the result's dimensions in memory as the query's are.
-    output = call.output
-    if type(query) is DistTensor and query._spec.strides and query.shape == output.shape:
-        output = output.strided_like(query._spec.dense.meta)
+    rule, is_plain = "scaled_dot_product_attention", attn_mask is None and not dropout_p
+    is_plain = is_plain and key.shape[-2:-1] == value.shape[-2:-1]
+    if is_plain and (output := output_at_any_length(rule, tensors, -2, 1, **flags)):
+        return wrap(func(*map(local_of, tensors), scale=scale, **flags), _as_query(output, query))
+    call, parts = prepare(rule, tensors, **flags)
+    output = _as_query(call.output, query)
     with _shared_dropout(call, parts[0].device) if dropout_p else contextlib.nullcontext():
         if 0 not in call.output.local_shape:
             return wrap(func(*parts, dropout_p=dropout_p, scale=scale, **flags), output)

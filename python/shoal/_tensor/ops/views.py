@@ -10,7 +10,14 @@ from torch import Tensor
 
 from shoal._tensor.dispatch import Function, handles
 from shoal._tensor.ops.grouped import index_stacked, select_stacked, stays_in_place
-from shoal._tensor.planning import LocalPlan, as_reshaped, as_view, prepare, prepare_arithmetic
+from shoal._tensor.planning import (
+    LocalPlan,
+    as_reshaped,
+    as_view,
+    output_at_any_length,
+    prepare,
+    prepare_arithmetic,
+)
 from shoal._tensor.tensor import DistTensor, local_of, wrap
 
 
@@ -237,6 +244,9 @@ def _cat(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Any:
         tensors = [each.to(dtype) for each in kept]
     if not any(isinstance(each, DistTensor) for each in tensors):
         return torch.cat(tensors, dim)
+    if type(dim) is int and (joined := output_at_any_length("cat", tensors, dim, 0, dim=dim)):
+        length = sum(each.shape[dim] for each in tensors)
+        return wrap(torch.cat(list(map(local_of, tensors)), dim), joined.resized(dim, length))
     call, parts = prepare_arithmetic("cat", tensors, dim=dim)
     if any(each.shape == (0,) for each in parts):
         # cat would give an empty shard of a vector a gradient that is not in the graph.
