@@ -1,7 +1,7 @@
 """Shoal: fast collective communication, and distributed tensors.
 
-Only `DistTensor`, `distribute`, `ddp`, `fused`, `moe` and `ops` need PyTorch. `torch.distributed`
-finds the backend "shoal" by itself.
+The names in `__all__` work without PyTorch, and the others need it. `torch.distributed` finds the
+backend "shoal" by itself.
 """
 
 import sys
