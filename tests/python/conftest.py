@@ -2,6 +2,7 @@
 
 import os
 import sys
+from inspect import signature
 
 import pytest
 
@@ -11,7 +12,21 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 pytest.register_assert_rewrite("layouts", "ranks", "values")
 
-from ranks import EXAMPLES, command  # noqa: E402
+from ranks import EXAMPLES, command, fork, statuses  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "in_child: the test runs in a forked process")
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """A backward pass, even a dry run's, fixes the devices that autograd knows. In this process it
+    would break the later tests whose children add a device."""
+    if not pyfuncitem.get_closest_marker("in_child"):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in signature(pyfuncitem.obj).parameters}
+    assert statuses([fork(lambda: pyfuncitem.obj(**arguments))]) == [0]
+    return True
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,8 @@ from transformers import (
     ViTForImageClassification,
 )
 
+pytestmark = pytest.mark.in_child
+
 PAIR = shoal.Mesh((2,), ("tp",))
 SIZES = {"hidden_size": 32, "intermediate_size": 50, "num_attention_heads": 4, "vocab_size": 61}
 SIZES |= {"num_hidden_layers": 2}

@@ -1,17 +1,16 @@
 """The families of operators: right on torch's own samples, and with no needless collective."""
 
+import functools
 import math
 import warnings
 from random import Random
 from unittest import mock
 
-import operator_count
 import pytest
 import shoal
 import torch
 import torch.distributed as dist
 from layouts import Case, check, counting, line, mesh_of, numbers, quarters, random_layout
-from operator_sweep import op_db, sweep
 from ranks import on_ranks, run_job
 from shoal import distribute
 from shoal._tensor import calls
@@ -19,37 +18,39 @@ from shoal._tensor.ops import families
 from torch.nn import functional
 from torch.testing import assert_close
 
-
-def operators(names):
-    return [op for op in op_db if op.name in names.split()]
+pytestmark = pytest.mark.in_child
 
 
 @pytest.mark.usefixtures("first_use")
-@pytest.mark.parametrize("shape", [(2,), (3,), (2, 2)], ids=str)
-def test_a_sample_of_torchs_operators_is_right(shape):
-    def body():
+def test_samples_of_torchs_operators_are_right_and_mostly_need_no_collective():
+    # Importing torch's database changes its global settings, which other tests must not inherit.
+    import operator_count
+    from operator_sweep import op_db, sweep
+
+    def named(name):
+        return [op for op in op_db if op.name == name]
+
+    def compare(shape):
         outcomes, faults = sweep(Random(str(shape)).sample(op_db, 20), mesh_of(shape), 0, 1)
         assert not faults and outcomes["right"] > 40
 
-    run_job(body, math.prod(shape))
+    def count():
+        warnings.simplefilter("ignore")
+        library = operator_count.ShoalTensors()
+        ops = Random(0).sample([x for x in op_db if torch.float32 in x.supported_dtypes("cpu")], 40)
+        assert sum(operator_count.counts(library, op, 20) for op in ops) >= 28
+        assert not operator_count.counts(library, *named("masked_select"), 20)
 
+    def notice_a_broken_rule():
+        assert not sweep(named("cumprod"), line(), 0, 6)[1]
+        calls._look_up.cache_clear()
+        with mock.patch.dict(calls.RULES, cumprod=lambda call: families.trailing((0,), call)):
+            assert sweep(named("cumprod"), line(), 0, 6)[1]
 
-@on_ranks(2, backend="gloo")
-def test_most_of_a_sample_of_torchs_operators_need_no_collective():
-    warnings.simplefilter("ignore")
-    library = operator_count.ShoalTensors()
-    ops = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
-    assert sum(operator_count.counts(library, op, 20) for op in Random(0).sample(ops, 40)) >= 28
-    assert not operator_count.counts(library, *operators("masked_select"), 20)
-
-
-@on_ranks(2)
-def test_the_sweep_notices_a_broken_rule():
-    ops = operators("cumprod")
-    assert not sweep(ops, line(), 0, 6)[1]
-    calls._look_up.cache_clear()
-    with mock.patch.dict(calls.RULES, cumprod=lambda call: families.trailing((0,), call)):
-        assert sweep(ops, line(), 0, 6)[1]
+    for shape in (2,), (3,), (2, 2):
+        run_job(functools.partial(compare, shape), math.prod(shape))
+    run_job(count, 2, "gloo")
+    run_job(notice_a_broken_rule, 2)
 
 
 def common_cases(random):

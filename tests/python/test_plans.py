@@ -20,6 +20,8 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
+pytestmark = pytest.mark.in_child
+
 TP = Mesh((2,), ("tp",))
 
 

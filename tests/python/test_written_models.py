@@ -14,6 +14,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 from transformers import LlamaForCausalLM
 
+pytestmark = pytest.mark.in_child
+
 PAIR = Mesh((2,), ("tp",))
 
 
