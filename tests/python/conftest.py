@@ -15,10 +15,6 @@ pytest.register_assert_rewrite("layouts", "ranks", "values")
 from ranks import EXAMPLES, command, fork, statuses  # noqa: E402
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "in_child: the test runs in a forked process")
-
-
 def pytest_pyfunc_call(pyfuncitem):
     """A backward pass, even a dry run's, fixes the devices that autograd knows. In this process it
     would break the later tests whose children add a device."""
